@@ -13,6 +13,9 @@ DEFAULT_TEMPLATE = "base"
 VmmName = Literal["firecracker", "qemu"]
 CredentialNames = Annotated[list[Name], Field(max_length=limits.CREDENTIALS_PER_SCOPE)]
 Seconds = Annotated[int, Field(ge=1, le=limits.IDLE_SECONDS)]
+Vcpus = Annotated[int, Field(ge=1, le=limits.MAX_VCPUS)]
+MemoryMib = Annotated[int, Field(ge=limits.MIN_MEMORY_MIB, le=limits.MAX_MEMORY_MIB)]
+DiskMib = Annotated[int, Field(ge=limits.MIN_DISK_MIB, le=limits.MAX_DISK_MIB)]
 _SIX_HOURS = 6 * 3600
 
 
@@ -52,11 +55,9 @@ class CreateSandbox(Request):
 
     template: Name = DEFAULT_TEMPLATE
     checkpoint: Name | None = Field(None, description="An id or a name to start from instead.")
-    vcpus: Annotated[int, Field(ge=1, le=limits.MAX_VCPUS)] | None = None
-    memory_mib: Annotated[int, Field(ge=limits.MIN_MEMORY_MIB, le=limits.MAX_MEMORY_MIB)] | None = (
-        None
-    )
-    disk_mib: Annotated[int, Field(ge=limits.MIN_DISK_MIB, le=limits.MAX_DISK_MIB)] | None = None
+    vcpus: Vcpus | None = None
+    memory_mib: MemoryMib | None = None
+    disk_mib: DiskMib | None = None
     env: Environment = Field(default_factory=dict)
     metadata: Metadata = Field(default_factory=dict)
     network: SetNetwork | None = Field(None, description="By default, the organisation's, or none.")
