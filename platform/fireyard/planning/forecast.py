@@ -1,0 +1,60 @@
+"""The capacity to have one boot time from now.
+
+A burst is over before a host that was launched for it can join. So spare capacity is sized on the
+usual demand, and medians keep a burst from being read as a trend or as the new usual.
+"""
+
+from statistics import median
+from typing import NamedTuple
+
+from fireyard.planning.fleet import FleetView
+from fireyard.planning.policy import ScalingPolicy
+
+_SAMPLES_PER_BOOT = 15
+_BOOTS_REMEMBERED = 6
+_FEWEST_SLOPES = 5
+# Demand holds one minute's refusals, but those sandboxes would have stayed for longer than that.
+_REFUSED_STAY_MINUTES = 5
+
+
+class Sample(NamedTuple):
+    at: float
+    mib: int
+
+
+History = tuple[Sample, ...]
+
+
+def record(history: History, view: FleetView, policy: ScalingPolicy) -> History:
+    oldest = view.now - _BOOTS_REMEMBERED * policy.host_boot_seconds
+    kept = [sample for sample in history if oldest < sample.at <= view.now]
+    if not kept or view.now - kept[-1].at >= policy.host_boot_seconds / _SAMPLES_PER_BOOT:
+        kept.append(Sample(view.now, view.demand_mib))
+    return tuple(kept[-_BOOTS_REMEMBERED * _SAMPLES_PER_BOOT :])
+
+
+def forecast_mib(history: History, view: FleetView, policy: ScalingPolicy) -> int:
+    demand = view.demand_mib
+    slope = _slope(history)
+    # Neither may keep hosts for a demand that has gone.
+    usual = min(demand, median(mib + slope * (view.now - at) for at, mib in history))
+    growth = min(demand, max(slope, 0) * policy.host_boot_seconds)
+    wanted = max(
+        (usual + growth) * (1 + policy.spare_capacity_percent / 100),
+        (demand + growth + _turned_away(view)) * (1 + policy.burst_spare_capacity_percent / 100),
+    )
+    return round(wanted) + view.pool_mib
+
+
+def _slope(history: History) -> float:
+    """In MiB a second."""
+    pairs = zip(history, history[3:], strict=False)
+    slopes = [(late.mib - early.mib) / (late.at - early.at) for early, late in pairs]
+    return median(slopes) if len(slopes) >= _FEWEST_SLOPES else 0.0
+
+
+def _turned_away(view: FleetView) -> int:
+    """The demand that a full fleet hides. Retries inflate it, so it may only double the fleet."""
+    capacity = sum(host.capacity_mib for host in view.hosts)
+    refused = max(view.demand_mib - capacity, 0)
+    return max(min(refused * _REFUSED_STAY_MINUTES, capacity) - refused, 0)

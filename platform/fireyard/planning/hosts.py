@@ -1,0 +1,178 @@
+"""Which hosts to launch, recall and retire. It grows at once, and shrinks only after a wait."""
+
+import math
+from collections import Counter
+
+from fireyard.planning.fleet import FleetView, GroupView, HostView, Plan
+from fireyard.planning.memory import Memory, remember
+from fireyard.planning.policy import ScalingPolicy
+
+__all__ = ["Memory", "plan_hosts"]
+
+# A host retires only if this much is left over, so that demand at the edge does not bring it back.
+_MARGIN_OF_FORECAST = 0.1
+_MARGIN_OF_HOST = 0.25
+
+
+def plan_hosts(view: FleetView, memory: Memory, policy: ScalingPolicy) -> tuple[Plan, Memory]:
+    forecast_mib, memory = remember(memory, view, policy)
+    draft = _Draft(view, forecast_mib)
+    if all(group.min_size == group.max_size for group in view.groups):
+        return Plan(draft.explain("the fleet's size is fixed"), forecast_mib), memory
+
+    errors = {name: last.error for name, last in memory.backoffs.items() if view.now < last.until}
+    errors |= {group.name: str(group.launch_error) for group in view.groups if _has_failed(group)}
+    draft.recall_hosts()
+    draft.launch_hosts([group for group in view.groups if group.name not in errors])
+    has_watched = view.now - memory.watched_since >= policy.scale_in_after_seconds
+    if has_watched and not (draft.launch or draft.recall):
+        draft.retire_hosts(max(peak.mib for peak in memory.peaks), policy.scale_in_after_seconds)
+
+    plan = Plan(
+        reason=draft.explain(draft.describe_actions()),
+        forecast_mib=forecast_mib,
+        launch=dict(draft.launch),
+        give_up=[group.name for group in view.groups if _has_failed(group)],
+        retire=draft.retire,
+        recall=draft.recall,
+        alerts=draft.alerts(errors),
+    )
+    return plan, memory
+
+
+class _Draft:
+    """The fleet as it would be after the steps that have been chosen so far."""
+
+    def __init__(self, view: FleetView, forecast_mib: int) -> None:
+        self.view = view
+        self.forecast_mib = forecast_mib
+        self.groups = {group.name: group for group in view.groups}
+        self.serving = [host for host in view.hosts if not host.is_retiring]
+        self.joined = Counter(host.group for host in self.serving)
+        self.joined_mib = sum(host.capacity_mib for host in self.serving)
+        self.booting = Counter({group.name: _expected(group) for group in view.groups})
+        self.launch: Counter[str] = Counter()
+        self.recall: list[str] = []
+        self.retire: list[str] = []
+
+    def recall_hosts(self) -> None:
+        """Booting hosts do not count here: they serve nobody yet, and a recall costs no wait."""
+        retiring = [host for host in self.view.hosts if host.is_retiring]
+        for host in sorted(retiring, key=lambda host: (-host.used_mib, host.name)):
+            group = self.groups.get(host.group)
+            if group is None or self._size(group) >= group.max_size:
+                continue
+            if (
+                self.joined_mib < self.forecast_mib
+                or self.joined.total() < self.view.floor
+                or self.joined[group.name] < group.min_size
+            ):
+                self.recall.append(host.name)
+                self._count(host, 1)
+
+    def launch_hosts(self, groups: list[GroupView]) -> None:
+        for group in groups:
+            self._launch(group, group.min_size - self._size(group))
+        for group in groups:
+            if group.host_mib > 0:
+                for_demand = math.ceil(self._missing_mib() / group.host_mib)
+            else:
+                # The first host to join will tell their size.
+                for_demand = int(self._missing_mib() > 0) - self._size(group)
+            self._launch(group, max(for_demand, self._missing_hosts()))
+
+    def retire_hosts(self, peak_mib: int, least_age_seconds: float) -> None:
+        preference = {name: rank for rank, name in enumerate(self.groups)}
+        ours = [host for host in self.serving if host.group in self.groups]
+        ours.sort(key=lambda host: (host.used_mib, -preference[host.group], -host.age_seconds))
+        for host in ours:
+            if len(self.retire) >= self.view.may_retire or self.joined.total() <= self.view.floor:
+                return
+            margin = min(_MARGIN_OF_FORECAST * peak_mib, _MARGIN_OF_HOST * host.capacity_mib)
+            is_needed = self.joined_mib - host.capacity_mib < peak_mib + margin
+            if is_needed or self.joined[host.group] <= self.groups[host.group].min_size:
+                continue
+            if host.age_seconds < least_age_seconds:
+                # Better to wait for it than to move a fuller host's sandboxes onto it.
+                return
+            self.retire.append(host.name)
+            self._count(host, -1)
+
+    def alerts(self, errors: dict[str, str]) -> dict[str, str]:
+        alerts = {}
+        if errors:
+            causes = (f"{name} ({error.rstrip('.')})" for name, error in errors.items())
+            alerts["no_ec2_capacity"] = f"Hosts could not be launched in {', '.join(causes)}."
+        is_full = all(self._size(group) >= group.max_size for group in self.groups.values())
+        if is_full and self._is_short():
+            most = sum(group.max_size for group in self.groups.values())
+            alerts["at_max_size"] = (
+                f"The fleet is {self._shortfall()} at its maximum of {_hosts(most)}; "
+                "raise a group's max_size."
+            )
+        return alerts
+
+    def describe_actions(self) -> str:
+        actions = [f"launching {_hosts(count)} in {name}" for name, count in self.launch.items()]
+        if self.recall:
+            actions.insert(0, f"recalling {_hosts(len(self.recall))}")
+        if self.retire:
+            actions.append(f"retiring {_hosts(len(self.retire))}")
+        if self._is_short():
+            actions.append(f"{self._shortfall()}, as no group can launch more now")
+        return " and ".join(actions) or "no change"
+
+    def explain(self, outcome: str) -> str:
+        view = self.view
+        floor = f" and the floor is {_hosts(view.floor)}" if view.floor else ""
+        capacity = sum(host.capacity_mib for host in self.serving)
+        booting = sum(map(_expected, view.groups))
+        return (
+            f"Demand of {_gib(view.demand_mib)} and pools of {_gib(view.pool_mib)} call for "
+            f"{_gib(self.forecast_mib)}{floor}, against {_gib(capacity)} on "
+            f"{_hosts(len(self.serving))} with {booting} booting: {outcome}."
+        )
+
+    def _launch(self, group: GroupView, wanted: int) -> None:
+        room = min(group.max_size - self._size(group), group.room - self.launch[group.name])
+        if (count := min(wanted, room)) > 0:
+            self.launch[group.name] += count
+            self.booting[group.name] += count
+
+    def _count(self, host: HostView, change: int) -> None:
+        self.joined[host.group] += change
+        self.joined_mib += change * host.capacity_mib
+
+    def _size(self, group: GroupView) -> int:
+        return self.joined[group.name] + self.booting[group.name]
+
+    def _missing_mib(self) -> int:
+        coming = sum(self.booting[name] * group.host_mib for name, group in self.groups.items())
+        return self.forecast_mib - self.joined_mib - coming
+
+    def _missing_hosts(self) -> int:
+        return self.view.floor - self.joined.total() - self.booting.total()
+
+    def _is_short(self) -> bool:
+        return self._missing_mib() > 0 or self._missing_hosts() > 0
+
+    def _shortfall(self) -> str:
+        if self._missing_mib() > 0:
+            return f"{_gib(self._missing_mib())} short"
+        return f"{_hosts(self._missing_hosts())} short of the floor"
+
+
+def _has_failed(group: GroupView) -> bool:
+    return bool(group.launch_error) and group.unfilled > 0
+
+
+def _expected(group: GroupView) -> int:
+    return max(group.booting - group.unfilled, 0) if _has_failed(group) else group.booting
+
+
+def _gib(mib: int) -> str:
+    return f"{mib / 1024:,.1f} GiB"
+
+
+def _hosts(count: int) -> str:
+    return "1 host" if count == 1 else f"{count:,} hosts"

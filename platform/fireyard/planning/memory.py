@@ -1,0 +1,77 @@
+"""What the autoscaler carries from one decision to the next. It is stored as JSON."""
+
+from typing import NamedTuple
+
+from pydantic import BaseModel, ConfigDict
+
+from fireyard.planning import forecast
+from fireyard.planning.fleet import FleetView
+from fireyard.planning.forecast import History, Sample
+from fireyard.planning.policy import ScalingPolicy
+
+_LONGEST_GAP_SECONDS = 120
+_PEAKS = 30
+_MOST_DOUBLINGS = 3
+
+
+class Backoff(NamedTuple):
+    until: float
+    failures: int
+    error: str
+
+
+class Memory(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    demand: History = ()
+    peaks: History = ()
+    """The highest forecast in each slice of the last `scale_in_after_seconds`."""
+    backoffs: dict[str, Backoff] = {}
+    watched_since: float = 0.0
+    """The start of the present unbroken run of decisions."""
+    decided_at: float | None = None
+
+
+def remember(memory: Memory, view: FleetView, policy: ScalingPolicy) -> tuple[int, Memory]:
+    """Take in a new view, and return the forecast for it."""
+    demand = forecast.record(memory.demand, view, policy)
+    forecast_mib = forecast.forecast_mib(demand, view, policy)
+    is_unbroken = (
+        memory.decided_at is not None and 0 <= view.now - memory.decided_at <= _LONGEST_GAP_SECONDS
+    )
+    return forecast_mib, Memory(
+        demand=demand,
+        peaks=_add_peak(memory.peaks, Sample(view.now, forecast_mib), policy),
+        backoffs=_update_backoffs(memory.backoffs, view, policy),
+        watched_since=memory.watched_since if is_unbroken else view.now,
+        decided_at=view.now,
+    )
+
+
+def _add_peak(peaks: History, new: Sample, policy: ScalingPolicy) -> History:
+    width = policy.scale_in_after_seconds / _PEAKS
+    oldest = new.at - policy.scale_in_after_seconds - width
+    kept = [peak for peak in peaks if oldest < peak.at <= new.at]
+    if kept and new.at - kept[-1].at < width:
+        kept[-1] = Sample(kept[-1].at, max(kept[-1].mib, new.mib))
+    else:
+        kept.append(new)
+    return tuple(kept)
+
+
+def _update_backoffs(
+    backoffs: dict[str, Backoff], view: FleetView, policy: ScalingPolicy
+) -> dict[str, Backoff]:
+    longest = policy.launch_backoff_seconds * 2**_MOST_DOUBLINGS
+    updated = {}
+    for group in view.groups:
+        last = backoffs.get(group.name)
+        # An old error with no host waiting on it must not keep a group shut for ever.
+        is_news = last is None or (group.unfilled > 0 and view.now >= last.until)
+        if group.launch_error and is_news:
+            failures = last.failures if last else 0
+            wait = policy.launch_backoff_seconds * 2 ** min(failures, _MOST_DOUBLINGS)
+            updated[group.name] = Backoff(view.now + wait, failures + 1, group.launch_error)
+        elif last and (group.launch_error or view.now < last.until + longest):
+            updated[group.name] = last
+    return updated

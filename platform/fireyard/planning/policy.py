@@ -1,0 +1,27 @@
+"""What an operator may tune. Each field is a setting of control and an option of the simulator."""
+
+from pydantic import BaseModel, ConfigDict, Field
+
+_DAY = 24 * 3600
+
+
+class ScalingPolicy(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+    host_boot_seconds: float = Field(default=900, ge=1, le=_DAY)
+    """From asking for a host until it takes sandboxes. Demand is forecast this far ahead."""
+
+    spare_capacity_percent: float = Field(default=22, ge=0, le=1000)
+    """Room to keep above the usual demand: the largest burst that is served without warning."""
+
+    burst_spare_capacity_percent: float = Field(default=4, ge=0, le=1000)
+    """Room to keep above the present demand, while a burst is using up the spare capacity."""
+
+    scale_in_after_seconds: float = Field(default=600, ge=0, le=_DAY)
+    """How long a host must have been unneeded, and have been in the fleet, before it retires."""
+
+    retirements_per_hour: int = Field(default=20, ge=0, le=100_000)
+    """The most hosts that the autoscaler starts to drain in any hour. With 0 it never scales in."""
+
+    launch_backoff_seconds: float = Field(default=120, ge=0, le=_DAY)
+    """How long a group is left alone after a failed launch. It doubles, up to eight times this."""
