@@ -62,16 +62,23 @@ class Group:
 
 class Cloud(Protocol):
     async def survey(self) -> list[Group]:
-        """Every group, in order of preference. Instances that have ended are left out."""
+        """Every group, in order of preference. Instances that have left theirs are left out.
+
+        One that has died may keep its place until `terminate`. It has a notice, and may have no
+        `host`.
+        """
 
     async def find_ended(self, instance_ids: list[str]) -> set[str]:
         """Those on which it is certain that nothing runs, or will go on running."""
 
     async def resize(self, group: Group, desired: int) -> None:
-        """This never ends an instance."""
+        """This never ends an instance, so it may leave the group larger than `desired`."""
 
     async def terminate(self, group: Group, instance: Instance) -> None:
-        """End exactly this one, and have none launched in its place but to keep `min_size`."""
+        """End exactly this one, and have none launched in its place but to keep `min_size`.
+
+        It is safe to repeat. The instance may then be held, and wait for `release`.
+        """
 
     async def hold(self, group: Group, instance: Instance) -> None:
         """Keep one that is held waiting for longer."""

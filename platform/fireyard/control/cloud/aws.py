@@ -1,0 +1,199 @@
+"""Hosts from EC2 Auto Scaling groups.
+
+Auto Scaling's own replacement is suspended, so an instance that has died keeps its place in its
+group until it is terminated there. A survey therefore lists it, with a notice.
+"""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from datetime import UTC, datetime, timedelta
+
+from fireyard.control.cloud.aws_calls import AwsCalls, Record
+from fireyard.control.cloud.aws_notices import find_notice, is_terminating
+from fireyard.control.cloud.provider import Group, GroupSettings, Instance
+
+# Not `stopping` or `shutting-down`: metal can run on for many minutes in those.
+_ENDED_STATES = ("terminated", "stopped")
+_LEFT_STATES = ("Terminated", "Detached")
+# EC2 knows neither an instance launched moments ago nor one terminated an hour ago. Only the
+# second stays unknown.
+_CONSISTENCY_TIME = timedelta(minutes=10)
+
+
+class AutoScaling:
+    def __init__(
+        self, groups: list[GroupSettings], clock: Callable[[], datetime] = lambda: datetime.now(UTC)
+    ) -> None:
+        self._groups = groups
+        self._clock = clock
+        self._aws = AwsCalls()
+        # A change reads its group first. A thread outlives a cancelled caller, so threads lock.
+        self._changing = threading.Lock()
+        self._launched_at: dict[str, datetime] = {}
+        self._unknown_since: dict[str, datetime] = {}
+        self._terminated: dict[str, set[str]] = {group.name: set() for group in groups}
+        """By group. A description may lag behind a termination that was accepted."""
+        self._stale_launch: dict[str, Record | None] = {}
+        """By group, the latest launch from before it was last asked to grow."""
+
+    async def survey(self) -> list[Group]:
+        return await asyncio.to_thread(self._survey)
+
+    async def find_ended(self, instance_ids: list[str]) -> set[str]:
+        return await asyncio.to_thread(self._find_ended, instance_ids)
+
+    async def resize(self, group: Group, desired: int) -> None:
+        await asyncio.to_thread(self._resize, group.settings, desired)
+
+    async def terminate(self, group: Group, instance: Instance) -> None:
+        await asyncio.to_thread(self._terminate, group.settings, instance.id)
+
+    async def hold(self, group: Group, instance: Instance) -> None:
+        await asyncio.to_thread(self._aws.extend_hook, group.settings.scaling_group, instance.id)
+
+    async def release(self, group: Group, instance: Instance) -> None:
+        await asyncio.to_thread(self._aws.complete_hook, group.settings.scaling_group, instance.id)
+
+    def _survey(self) -> list[Group]:
+        described = self._describe_groups()
+        ids = [member["InstanceId"] for found in described.values() for member in _members(found)]
+        machines = self._aws.machines(ids)
+        statuses = self._aws.statuses(
+            [key for key, machine in machines.items() if machine["State"]["Name"] == "running"]
+        )
+        spot_requests = self._aws.spot_requests(
+            [key for machine in machines.values() if (key := machine.get("SpotInstanceRequestId"))]
+        )
+        now = self._clock()
+        launched_at = self._launched_at = {
+            key: machines[key]["LaunchTime"] if key in machines else self._launched_at.get(key, now)
+            for key in ids
+        }
+
+        def read_instance(settings: GroupSettings, member: Record) -> Instance:
+            key = member["InstanceId"]
+            machine = machines.get(key)
+            spot_request = spot_requests.get((machine or {}).get("SpotInstanceRequestId", ""))
+            return Instance(
+                id=key,
+                group=settings.name,
+                host=_host_name(machine),
+                launched_at=launched_at[key],
+                is_outdated=_is_outdated(member, described[settings.scaling_group]),
+                is_terminating=is_terminating(member) or key in self._terminated[settings.name],
+                is_held=member["LifecycleState"] == "Terminating:Wait",
+                notice=find_notice(member, machine, statuses.get(key), spot_request, now),
+            )
+
+        def read_group(settings: GroupSettings) -> Group:
+            found = described[settings.scaling_group]
+            is_short = self._size(settings, found) < found["DesiredCapacity"]
+            return Group(
+                settings=settings,
+                version=_version(found),
+                desired=found["DesiredCapacity"],
+                ceiling=found["MaxSize"],
+                instances=[read_instance(settings, member) for member in _members(found)],
+                launch_error=self._launch_error(settings) if is_short else None,
+            )
+
+        return [read_group(settings) for settings in self._groups]
+
+    def _launch_error(self, settings: GroupSettings) -> str | None:
+        launch = self._aws.latest_launch(settings.scaling_group)
+        if launch is None or launch["StatusCode"] not in ("Failed", "Cancelled"):
+            return None
+        stale = self._stale_launch.get(settings.name)
+        if stale and stale["ActivityId"] == launch["ActivityId"]:
+            return None
+        return str(launch.get("StatusMessage") or launch["Description"])
+
+    def _find_ended(self, instance_ids: list[str]) -> set[str]:
+        machines, now = self._aws.machines(instance_ids), self._clock()
+        ended, forgotten = set(), set()
+        for key in instance_ids:
+            if key in machines:
+                self._unknown_since.pop(key, None)
+                if machines[key]["State"]["Name"] in _ENDED_STATES:
+                    ended.add(key)
+            elif now - self._unknown_since.setdefault(key, now) >= _CONSISTENCY_TIME:
+                forgotten.add(key)
+        if forgotten:
+            # Finding the groups also proves that EC2 was asked in the right account and region.
+            forgotten -= {
+                member["InstanceId"]
+                for found in self._describe_groups().values()
+                for member in _members(found)
+                if member["HealthStatus"].lower() == "healthy"
+            }
+        return ended | forgotten
+
+    def _resize(self, settings: GroupSettings, desired: int) -> None:
+        with self._changing:
+            found = self._describe_group(settings)
+            size, current = self._size(settings, found), found["DesiredCapacity"]
+            # Scale-in protection starts only once an instance is in service.
+            desired = max(desired, found["MinSize"], min(size, current))
+            if desired == current:
+                return
+            if current <= size < desired:
+                self._stale_launch[settings.name] = self._aws.latest_launch(settings.scaling_group)
+            self._aws.set_size(settings.scaling_group, desired)
+
+    def _terminate(self, settings: GroupSettings, instance_id: str) -> None:
+        with self._changing:
+            found = self._describe_group(settings)
+            members = {member["InstanceId"]: member for member in _members(found)}
+            terminated = self._terminated[settings.name]
+            terminated &= members.keys()
+            member = members.get(instance_id)
+            if member is None or is_terminating(member) or instance_id in terminated:
+                return
+            desired = found["DesiredCapacity"]
+            would_be_replaced = _is_counted(member) and self._size(settings, found) <= desired
+            shrink = would_be_replaced and desired > found["MinSize"]
+            self._aws.terminate(instance_id, shrink=shrink)
+            terminated.add(instance_id)
+
+    def _size(self, settings: GroupSettings, found: Record) -> int:
+        return sum(
+            _is_counted(member) and member["InstanceId"] not in self._terminated[settings.name]
+            for member in _members(found)
+        )
+
+    def _describe_groups(self) -> dict[str, Record]:
+        return self._aws.groups([group.scaling_group for group in self._groups])
+
+    def _describe_group(self, settings: GroupSettings) -> Record:
+        return self._aws.groups([settings.scaling_group])[settings.scaling_group]
+
+
+def _members(group: Record) -> list[Record]:
+    members = group.get("Instances", [])
+    return [member for member in members if member["LifecycleState"] not in _LEFT_STATES]
+
+
+def _is_counted(member: Record) -> bool:
+    """Whether it is part of its group's desired capacity."""
+    is_set_aside = member["LifecycleState"] in ("EnteringStandby", "Standby", "Detaching")
+    return not (is_terminating(member) or is_set_aside)
+
+
+def _host_name(machine: Record | None) -> str | None:
+    """EKS names a node by its private DNS name. A terminated one's may already be another's."""
+    if machine is None or machine["State"]["Name"] == "terminated":
+        return None
+    return machine.get("PrivateDnsName") or None
+
+
+def _version(group_or_member: Record) -> str:
+    template = group_or_member.get("LaunchTemplate", {})
+    return f"{template.get('LaunchTemplateId', '')}:{template.get('Version', '')}"
+
+
+def _is_outdated(member: Record, group: Record) -> bool:
+    # The stack names a version by number. Were that edited to `$Latest`, no instance would ever
+    # match it, and a roll would never end.
+    is_numbered = group.get("LaunchTemplate", {}).get("Version", "").isdecimal()
+    return is_numbered and _version(member) != _version(group)

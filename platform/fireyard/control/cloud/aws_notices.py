@@ -1,0 +1,68 @@
+"""Reads, from what Auto Scaling and EC2 say of an instance, whether it is about to be lost."""
+
+from datetime import datetime, timedelta
+
+from fireyard.control.cloud.aws_calls import Record
+from fireyard.control.cloud.provider import Notice
+
+# Metal is `running` but unreachable for up to twenty minutes, while its firmware checks it.
+_BOOT_TIME = timedelta(minutes=30)
+# EC2 goes on listing an event for a week after it is over.
+_PAST_EVENTS = ("[Completed]", "[Canceled]")
+_CHECKS = {"SystemStatus": "system", "AttachedEbsStatus": "EBS", "InstanceStatus": "instance"}
+
+
+def is_terminating(member: Record) -> bool:
+    return bool(member["LifecycleState"].startswith("Terminat"))
+
+
+def find_notice(
+    member: Record,
+    machine: Record | None,
+    status: Record | None,
+    spot_request: Record | None,
+    now: datetime,
+) -> Notice | None:
+    """The most pressing. `member` is the group's record of the instance; the rest are EC2's."""
+    if is_terminating(member):
+        return Notice("termination", "Auto Scaling is terminating it")
+    if machine is None:
+        # Auto Scaling's verdict counts only here, as it may date from a slow boot.
+        is_gone = member["HealthStatus"].lower() == "unhealthy"
+        return Notice("unhealthy", "EC2 no longer knows it") if is_gone else None
+    return (
+        _interruption(spot_request or {})
+        or _shutdown(machine)
+        or _failed_check(status or {}, is_booting=now - machine["LaunchTime"] < _BOOT_TIME)
+        or _maintenance(status or {})
+    )
+
+
+def _interruption(spot_request: Record) -> Notice | None:
+    code = spot_request.get("Status", {}).get("Code", "")
+    if code.startswith(("marked-for-", "instance-terminated-", "instance-stopped-")):
+        return Notice("spot", f"its Spot request is {code}")
+    return None
+
+
+def _shutdown(machine: Record) -> Notice | None:
+    state = machine["State"]["Name"]
+    return None if state in ("pending", "running") else Notice("unhealthy", f"it is {state} in EC2")
+
+
+def _failed_check(status: Record, is_booting: bool) -> Notice | None:
+    for key, check in _CHECKS.items():
+        is_excused = is_booting and check == "instance"
+        if status.get(key, {}).get("Status") == "impaired" and not is_excused:
+            return Notice("unhealthy", f"it fails EC2's {check} status check")
+    return None
+
+
+def _maintenance(status: Record) -> Notice | None:
+    for event in status.get("Events", []):
+        description = event.get("Description", "")
+        if not description.startswith(_PAST_EVENTS):
+            start = event.get("NotBefore")
+            when = f" for {start:%Y-%m-%d %H:%M %Z}" if start else ""
+            return Notice("maintenance", f"{event['Code']} is scheduled{when}: {description}")
+    return None
