@@ -1,0 +1,140 @@
+"""Numbers and times as spreadsheets write them.
+
+`1,200` and `03/04/2026` each have two readings. The rest of the column settles which, or the user
+does; it is never guessed.
+"""
+
+import re
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Literal, NamedTuple
+
+from fireyard.model.errors import InvalidRequestError
+from fireyard.simulation.scenario import refusal
+
+DecimalMark = Literal["point", "comma"]
+DateOrder = Literal["dmy", "mdy"]
+
+# U+FFFD is what is left of a no-break space from a file that is not in Unicode.
+_GROUPING = " '\u2019\ufffd"
+_NUMBERS = {
+    mark: re.compile(
+        rf"\+?(?P<whole>\d*|[1-9]\d{{0,2}}(?:[{other}{_GROUPING}]\d{{2,3}})*[{other}{_GROUPING}]\d{{3}})"
+        rf"(?:[{own}](?P<fraction>\d*))?(?:[eE](?P<exponent>[-+]?\d{{1,2}}))?",
+        re.ASCII,
+    )
+    for mark, own, other in (("point", ".", ","), ("comma", ",", "."))
+}
+_CLOCK = re.compile(
+    r"(?<![\d:+])(\d{1,4}):([0-5]\d)(?::([0-5]\d)(?:[.,]\d+)?)?(?: ?([ap])\.?m\.?)?"
+    r"(?: ?(?:z|utc|gmt))?(?: ?([-+])(\d\d):?(\d\d)?)?$",
+    re.IGNORECASE | re.ASCII,
+)
+_NUMERIC_DATES = {"dmy": ("%d %m %Y", "%d %m %y"), "mdy": ("%m %d %Y", "%m %d %y")}
+_PLAIN_DATES = ("%Y %m %d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%d %b %y")
+
+
+class Cell(NamedTuple):
+    line: int
+    text: str
+
+    def problem(self, what: str) -> InvalidRequestError:
+        return refusal(f"line {self.line}: {self.text[:40]!r} {what}.")
+
+
+def is_number(text: str) -> bool:
+    return any(_number(text, mark) is not None for mark in _NUMBERS)
+
+
+def is_time(text: str) -> bool:
+    return is_number(text) or any(_moment(text, order, {}) is not None for order in _NUMERIC_DATES)
+
+
+def read_numbers(
+    cells: list[Cell], mark: DecimalMark | None, usual_mark: DecimalMark | None
+) -> list[float]:
+    """`usual_mark` is what the file's delimiter implies, if anything."""
+    readings = {name: [_number(cell.text, name) for cell in cells] for name in _NUMBERS}
+    whole = _complete(readings, mark, cells, "is not a number of zero or more, like the others")
+    if (differing := _first_difference(whole, cells)) is None:
+        return next(iter(whole.values()))
+    # Beside 950, 1.200 is a thousand and more; one that is written 1200 would show otherwise.
+    plain = [int(cell.text) for cell in cells if cell.text.isdecimal()]
+    if plain and 100 <= max(plain) < 1000:
+        return max(whole.values(), key=sum)
+    if usual_mark:
+        return whole[usual_mark]
+    raise differing.problem("has two readings; give --decimal point or --decimal comma")
+
+
+def read_moments(cells: list[Cell], order: DateOrder | None) -> list[float]:
+    """Dates or times of day, as seconds from the first."""
+    has_date = not _CLOCK.match(cells[0].text)
+    for cell in cells:
+        if has_date == bool(_CLOCK.match(cell.text)) and is_time(cell.text):
+            raise cell.problem("is not written like the first time; give all a date, or none")
+    readings = {}
+    for name in _NUMERIC_DATES:
+        days: dict[str, float | None] = {}
+        readings[name] = [_moment(cell.text, name, days) for cell in cells]
+    whole = _complete(readings, order, cells, "is not a time like 2026-03-14 09:30:00")
+    elapsed = {name: [at - moments[0] for at in moments] for name, moments in whole.items()}
+    if differing := _first_difference(elapsed, cells):
+        raise differing.problem("has two readings; give --date-order dmy or --date-order mdy")
+    return next(iter(elapsed.values()))
+
+
+def _complete(
+    readings: dict[str, list[float | None]], chosen: str | None, cells: list[Cell], otherwise: str
+) -> dict[str, list[float]]:
+    """The readings that fit every cell. With none, blame the cell that stops the best one."""
+    if chosen:
+        readings = {chosen: readings[chosen]}
+    complete = {
+        name: [value for value in values if value is not None]
+        for name, values in readings.items()
+        if None not in values
+    }
+    if not complete:
+        raise cells[max(values.index(None) for values in readings.values())].problem(otherwise)
+    return complete
+
+
+def _first_difference(readings: dict[str, list[float]], cells: list[Cell]) -> Cell | None:
+    rows = zip(cells, *readings.values(), strict=True)
+    return next((cell for cell, *values in rows if len(set(values)) > 1), None)
+
+
+def _number(text: str, mark: str) -> float | None:
+    match = _NUMBERS[mark].fullmatch(text)
+    if not match or not (match["whole"] or match["fraction"]):
+        return None
+    whole = "".join(filter(str.isdigit, match["whole"]))
+    return float(f"0{whole}.{match['fraction'] or 0}e{match['exponent'] or 0}")
+
+
+def _moment(text: str, order: str, days: dict[str, float | None]) -> float | None:
+    """`days` keeps the dates that have been read, since a trace repeats each many times."""
+    clock = _CLOCK.search(text)
+    date = text[: clock.start()].rstrip("T") if clock else text
+    if date not in days:
+        days[date] = 0 if clock and not date else _midnight(date, order)
+    midnight = days[date]
+    if midnight is None or not clock:
+        return midnight
+    hours, minutes, seconds, half, sign, zone_hours, zone_minutes = clock.groups(default="")
+    hour = int(hours)
+    if (half and hour > 12) or (date and hour > 24):
+        return None
+    if half:
+        hour = hour % 12 + (12 if half.lower() == "p" else 0)
+    zone = int(f"{sign}1") * (int(zone_hours or 0) * 60 + int(zone_minutes or 0))
+    return midnight + (hour * 60 + int(minutes) - zone) * 60 + int(seconds or 0)
+
+
+def _midnight(date: str, order: str) -> float | None:
+    words = " ".join(re.findall(r"[^-/., ]+", date))
+    for layout in (*_NUMERIC_DATES[order], *_PLAIN_DATES):
+        with suppress(ValueError):
+            return datetime.strptime(words, layout).replace(tzinfo=UTC).timestamp()
+    return None

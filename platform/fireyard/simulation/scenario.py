@@ -1,0 +1,38 @@
+"""Everything that a simulation assumes, other than the demand and the policy."""
+
+from typing import Self
+
+from pydantic import Field, model_validator
+
+from fireyard.model import limits
+from fireyard.model.errors import Code, InvalidRequestError
+from fireyard.model.fields import Request
+from fireyard.model.pools import PoolSize, PoolSpec
+
+
+class Scenario(Request):
+    seed: int = Field(default=1, ge=0, lt=2**64)
+    host_sandboxes: int = Field(default=220, ge=1, le=limits.SIMULATED_SANDBOXES)
+    min_hosts: int = Field(default=1, ge=0, le=limits.FLEET_HOSTS)
+    max_hosts: int = Field(default=limits.FLEET_HOSTS, ge=1, le=limits.FLEET_HOSTS)
+    pool_min: PoolSize = PoolSpec().min_size
+    pool_max: PoolSize = PoolSpec().max_size
+    lifetime_seconds: int = Field(default=600, ge=10, le=limits.SIMULATED_HOURS * 3600)
+    refill_seconds: int = Field(default=2, ge=0, le=3600)
+    moves_per_minute: int = Field(default=30, ge=0, le=limits.SIMULATED_SANDBOXES)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.min_hosts > self.max_hosts:
+            raise ValueError(f"--min-hosts is above --max-hosts, which is {self.max_hosts}")
+        if self.pool_min > self.pool_max:
+            raise ValueError(f"--pool-min is above --pool-max, which is {self.pool_max}")
+        return self
+
+    @property
+    def pool(self) -> PoolSpec:
+        return PoolSpec(min_size=self.pool_min, max_size=self.pool_max)
+
+
+def refusal(detail: str) -> InvalidRequestError:
+    return InvalidRequestError(Code.INVALID_REQUEST, detail)

@@ -1,0 +1,85 @@
+"""Random creates and deletes, second by second, whose running total follows a curve.
+
+They are drawn once, so that every fleet in a comparison meets the same ones.
+"""
+
+import math
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from itertools import pairwise
+from random import Random
+
+from fireyard.planning.pools import PoolDemand, observe, pool_target
+from fireyard.simulation.patterns import Curve
+from fireyard.simulation.scenario import Scenario
+
+_SETTLING_SECONDS = 600
+_EXACT_BELOW = 30
+
+
+@dataclass(frozen=True)
+class Workload:
+    at_start: int
+    creates: list[int]
+    deletes: list[int]
+    wanted: list[int]
+    """The sandboxes that would exist after each second, if none were refused."""
+    pool_targets: list[int]
+    """At the start, and after each second. Each rests on the creates before it alone."""
+
+
+def draw_workload(curve: Curve, scenario: Scenario) -> Workload:
+    random = Random(f"workload {scenario.seed}")
+    at_start = alive = round(curve[0].sandboxes)
+    creates, deletes, wanted = [], [], []
+    for early, late in pairwise(curve):
+        seconds = late.seconds - early.seconds
+        change = (late.sandboxes - early.sandboxes) / seconds
+        for second in range(seconds):
+            level = early.sandboxes + change * second
+            ending = level / scenario.lifetime_seconds
+            # Where the curve falls faster than sandboxes end by themselves, they end early.
+            chance = max(ending, -change) / level if level else 1 / scenario.lifetime_seconds
+            deletes.append(alive if chance >= 1 else min(_poisson(alive * chance, random), alive))
+            creates.append(_poisson(max(ending + change, 0), random))
+            alive += creates[-1] - deletes[-1]
+            wanted.append(alive)
+    return Workload(at_start, creates, deletes, wanted, _pool_targets(at_start, creates, scenario))
+
+
+def expected_creates(curve: Curve, scenario: Scenario) -> float:
+    """An upper estimate."""
+    rises = sum(max(late.sandboxes - early.sandboxes, 0) for early, late in pairwise(curve))
+    return rises + sandbox_seconds(curve) / scenario.lifetime_seconds
+
+
+def sandbox_seconds(curve: Curve) -> float:
+    return sum(
+        (early.sandboxes + late.sandboxes) / 2 * (late.seconds - early.seconds)
+        for early, late in pairwise(curve)
+    )
+
+
+def _pool_targets(at_start: int, creates: list[int], scenario: Scenario) -> list[int]:
+    spec, refill = scenario.pool, scenario.refill_seconds
+    # Only schedules read the time, and the simulated pool has none.
+    now = datetime.fromtimestamp(0, UTC)
+    earlier = round(at_start / scenario.lifetime_seconds * _SETTLING_SECONDS)
+    demand = observe(PoolDemand(), earlier, _SETTLING_SECONDS, refill)
+    targets = [pool_target(demand, spec, now)]
+    for count in creates:
+        demand = observe(demand, count, 1, refill)
+        targets.append(pool_target(demand, spec, now))
+    return targets
+
+
+def _poisson(mean: float, random: Random) -> int:
+    if mean >= _EXACT_BELOW:
+        return max(round(random.gauss(mean, math.sqrt(mean))), 0)
+    count, chance = 0, math.exp(-mean)
+    left = random.random() - chance
+    while left > 0 and chance:
+        count += 1
+        chance *= mean / count
+        left -= chance
+    return count
