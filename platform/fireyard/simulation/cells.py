@@ -9,6 +9,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Literal, NamedTuple
 
+from fireyard.model import limits
 from fireyard.model.errors import InvalidRequestError
 from fireyard.simulation.scenario import refusal
 
@@ -19,7 +20,7 @@ DateOrder = Literal["dmy", "mdy"]
 _GROUPING = " '\u2019\ufffd"
 _NUMBERS = {
     mark: re.compile(
-        rf"\+?(?P<whole>\d*|[1-9]\d{{0,2}}(?:[{other}{_GROUPING}]\d{{2,3}})*[{other}{_GROUPING}]\d{{3}})"
+        rf"\+?(?P<whole>\d{{0,20}}|[1-9]\d{{0,2}}(?:[{other}{_GROUPING}]\d{{2,3}}){{0,6}}[{other}{_GROUPING}]\d{{3}})"
         rf"(?:[{own}](?P<fraction>\d*))?(?:[eE](?P<exponent>[-+]?\d{{1,2}}))?",
         re.ASCII,
     )
@@ -69,15 +70,8 @@ def read_numbers(
 
 def read_moments(cells: list[Cell], order: DateOrder | None) -> list[float]:
     """Dates or times of day, as seconds from the first."""
-    has_date = not _CLOCK.match(cells[0].text)
-    for cell in cells:
-        if has_date == bool(_CLOCK.match(cell.text)) and is_time(cell.text):
-            raise cell.problem("is not written like the first time; give all a date, or none")
-    readings = {}
-    for name in _NUMERIC_DATES:
-        days: dict[str, float | None] = {}
-        readings[name] = [_moment(cell.text, name, days) for cell in cells]
-    whole = _complete(readings, order, cells, "is not a time like 2026-03-14 09:30:00")
+    readings = {name: _moments(cells, name) for name in _NUMERIC_DATES}
+    whole = _complete(readings, order, cells, "is not a time like the first, or like 2026-03-14 09:30")
     elapsed = {name: [at - moments[0] for at in moments] for name, moments in whole.items()}
     if differing := _first_difference(elapsed, cells):
         raise differing.problem("has two readings; give --date-order dmy or --date-order mdy")
@@ -111,6 +105,21 @@ def _number(text: str, mark: str) -> float | None:
         return None
     whole = "".join(filter(str.isdigit, match["whole"]))
     return float(f"0{whole}.{match['fraction'] or 0}e{match['exponent'] or 0}")
+
+
+def _moments(cells: list[Cell], order: str) -> list[float | None]:
+    """It ends with None at the first cell that it cannot read."""
+    has_date = not _CLOCK.match(cells[0].text)
+    days: dict[str, float | None] = {}
+    moments: list[float | None] = []
+    for cell in cells:
+        is_alike = has_date != bool(_CLOCK.match(cell.text))
+        moments.append(_moment(cell.text, order, days) if is_alike else None)
+        if moments[-1] is None:
+            break
+        if len(days) > limits.SIMULATED_HOURS:
+            raise cell.problem(f"is past the limit of {limits.SIMULATED_HOURS} hours")
+    return moments
 
 
 def _moment(text: str, order: str, days: dict[str, float | None]) -> float | None:

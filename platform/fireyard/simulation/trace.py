@@ -94,52 +94,67 @@ def _rows(text: str, delimiter: str) -> Iterator[_Row]:
         for cells in reader:
             if line > limits.TRACE_LINES:
                 raise refusal(f"line {line}: a trace may have {limits.TRACE_LINES:,} lines.")
-            if max(map(len, cells), default=0) > limits.TRACE_CELL_CHARACTERS:
+            if len(delimiter.join(cells)) > limits.TRACE_LINE_CHARACTERS:
                 raise csv.Error
             cells = [" ".join(cell.split()) for cell in cells]
-            if any(cells) and not cells[0].startswith("#"):
+            if any(cells) and not _is_comment(cells):
                 yield _Row(line, cells)
             line = reader.line_num + 1
     except csv.Error:
         raise refusal(
-            f"line {line}: a cell may have {limits.TRACE_CELL_CHARACTERS} characters; "
+            f"line {line}: a line may have {limits.TRACE_LINE_CHARACTERS:,} characters; "
             "is a quote left open?"
         ) from None
 
 
+def _is_comment(cells: list[str]) -> bool:
+    """A spreadsheet's errors, such as #REF!, start the same way."""
+    return cells[0].startswith("#") and not any(map(is_number, cells))
+
+
 def _find_columns(rows: list[_Row]) -> _Columns:
-    start = next((index for index, row in enumerate(rows[:_SAMPLED_LINES]) if _is_data(row)), None)
-    if start is None or len(rows) - start < 2:
+    header, data = _split_header(rows)
+    if len(data) < 2:
         raise refusal("a trace needs two rows or more, each with a time and a number of sandboxes.")
-    above = rows[start - 1] if start else None
-    header = above if above and len(_filled(above)) > 1 else None
-    if above and (odd := next(filter(is_number, above.cells), None)):
-        raise Cell(above.line, odd).problem("needs a time and a number of sandboxes on its line")
-    filled = _filled(header or rows[start])
-    names = {index: _words(header.cells[index]) if header else set() for index in filled}
-    time_columns = [index for index in filled if names[index] & _TIME_WORDS]
-    count_columns = [index for index in filled if names[index] & {"sandboxes"}]
+    filled = _filled(header or data[0])
+    times, counts = _named_columns(header) if header else ([], [])
     if len(filled) == 2:
-        is_swapped = count_columns == filled[:1] or time_columns == filled[1:]
-        time_columns, count_columns = (
-            (filled[1:], filled[:1]) if is_swapped else ([filled[0]], [filled[1]])
-        )
-    if len(count_columns) != 1 or len(time_columns) != 1 or count_columns == time_columns:
+        first, second = filled[:1], filled[1:]
+        times, counts = (second, first) if counts == first or times == second else (first, second)
+    if len(times) != 1 or len(counts) != 1:
         raise refusal(
-            f"line {(header or rows[start]).line}: with {len(filled)} columns, a header must name "
+            f"line {(header or data[0]).line}: with {len(filled)} columns, a header must name "
             "one `time` and one `sandboxes`."
         )
-    for row in rows[start:]:
+    for row in data:
         if extra := next(filter(None, row.cells[filled[-1] + 1 :]), None):
             raise Cell(row.line, extra).problem("is a cell too many; quote a number with a comma")
-    unit = next((_UNITS[word] for word in _UNITS if word in names[time_columns[0]]), 1)
-    data = rows[start:]
-    return _Columns(_column(data, time_columns[0]), _column(data, count_columns[0]), unit)
+    words = _words(header.cells[times[0]]) if header else set()
+    unit = next((seconds for word, seconds in _UNITS.items() if word in words), 1)
+    return _Columns(_column(data, times[0]), _column(data, counts[0]), unit)
 
 
-def _is_data(row: _Row) -> bool:
-    """Titles and a header may come before the first row that holds a time and a number."""
-    return any(map(is_number, row.cells)) and sum(map(is_time, filter(None, row.cells))) >= 2
+def _split_header(rows: list[_Row]) -> tuple[_Row | None, list[_Row]]:
+    """Titles may come first, and are dropped."""
+    above = None
+    for index, row in enumerate(rows[:_SAMPLED_LINES]):
+        if all(_named_columns(row)):
+            return row, rows[index + 1 :]
+        filled = _filled(row)
+        if len(filled) > 1 and is_time(row.cells[filled[0]]):
+            if above and any(map(is_number, above.cells)):
+                raise Cell(above.line, above.cells[0]).problem("is not a time")
+            return above, rows[index:]
+        above = row if len(filled) > 1 else None
+    return None, []
+
+
+def _named_columns(header: _Row) -> tuple[list[int], list[int]]:
+    """Those that are named as times, and those that are named as sandboxes."""
+    names = dict(enumerate(map(_words, header.cells)))
+    counts = [index for index, words in names.items() if "sandboxes" in words]
+    times = [index for index, words in names.items() if words & _TIME_WORDS]
+    return [index for index in times if index not in counts], counts
 
 
 def _filled(row: _Row) -> list[int]:
