@@ -146,7 +146,7 @@ class AutoScaling:
             found = self._describe_group(settings)
             members = {member["InstanceId"]: member for member in _members(found)}
             terminated = self._terminated[settings.name]
-            terminated &= members.keys()
+            terminated.intersection_update(members)
             member = members.get(instance_id)
             if member is None or is_terminating(member) or instance_id in terminated:
                 return
