@@ -12,6 +12,7 @@ from fireyard.planning.policy import ScalingPolicy
 
 _SAMPLES_PER_BOOT = 15
 _BOOTS_REMEMBERED = 6
+_SLOPE_SAMPLES = 3
 _FEWEST_SLOPES = 5
 # Demand holds one minute's refusals, but those sandboxes would have stayed for longer than that.
 _REFUSED_STAY_MINUTES = 5
@@ -39,18 +40,30 @@ def forecast_mib(history: History, view: FleetView, policy: ScalingPolicy) -> in
     # Neither may keep hosts for a demand that has gone.
     usual = min(demand, median(mib + slope * (view.now - at) for at, mib in history))
     growth = min(demand, max(slope, 0) * policy.host_boot_seconds)
+    sudden_growth = max(growth, min(demand, _climb(history) * policy.host_boot_seconds))
+    present = demand + sudden_growth + _turned_away(view)
     wanted = max(
         (usual + growth) * (1 + policy.spare_capacity_percent / 100),
-        (demand + growth + _turned_away(view)) * (1 + policy.burst_spare_capacity_percent / 100),
+        present * (1 + policy.burst_spare_capacity_percent / 100),
     )
     return round(wanted) + view.pool_mib
 
 
 def _slope(history: History) -> float:
     """In MiB a second."""
-    pairs = zip(history, history[3:], strict=False)
-    slopes = [(late.mib - early.mib) / (late.at - early.at) for early, late in pairs]
+    slopes = _slopes(history, _SLOPE_SAMPLES)
     return median(slopes) if len(slopes) >= _FEWEST_SLOPES else 0.0
+
+
+def _climb(history: History) -> float:
+    """The slope of the last few samples, if each one rose. A ramp has one; a jump has none."""
+    slopes = _slopes(history[-_FEWEST_SLOPES - 1 :], 1)
+    return median(slopes) if len(slopes) >= _FEWEST_SLOPES and min(slopes) > 0 else 0.0
+
+
+def _slopes(history: History, apart: int) -> list[float]:
+    pairs = zip(history, history[apart:], strict=False)
+    return [(late.mib - early.mib) / (late.at - early.at) for early, late in pairs]
 
 
 def _turned_away(view: FleetView) -> int:

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from dataclasses import replace
 
 from fireyard.planning.fleet import FleetView, GroupView, HostView, Plan
 from fireyard.planning.memory import Memory, remember
@@ -28,8 +29,12 @@ def plan_hosts(view: FleetView, memory: Memory, policy: ScalingPolicy) -> tuple[
     if has_watched and not (draft.launch or draft.recall):
         draft.retire_hosts(max(peak.mib for peak in memory.peaks), policy.scale_in_after_seconds)
 
+    # The alert stands through a retry, until the cloud has launched what was asked for.
+    for group in view.groups:
+        if group.name in memory.backoffs and (group.unfilled or draft.launch[group.name]):
+            errors.setdefault(group.name, memory.backoffs[group.name].error)
     plan = Plan(
-        reason=draft.explain(draft.describe_actions()),
+        reason=draft.explain(draft.describe_actions() or _why_idle(view, forecast_mib, policy)),
         forecast_mib=forecast_mib,
         launch=dict(draft.launch),
         give_up=[group.name for group in view.groups if _has_failed(group)],
@@ -120,7 +125,7 @@ class _Draft:
             actions.append(f"retiring {_hosts(len(self.retire))}")
         if self._is_short():
             actions.append(f"{self._shortfall()}, as no group can launch more now")
-        return " and ".join(actions) or "no change"
+        return " and ".join(actions)
 
     def explain(self, outcome: str) -> str:
         view = self.view
@@ -160,6 +165,16 @@ class _Draft:
         if self._missing_mib() > 0:
             return f"{_gib(self._missing_mib())} short"
         return f"{_hosts(self._missing_hosts())} short of the floor"
+
+
+def _why_idle(view: FleetView, forecast_mib: int, policy: ScalingPolicy) -> str:
+    unhindered = _Draft(replace(view, may_retire=1), forecast_mib)
+    unhindered.retire_hosts(forecast_mib, least_age_seconds=0)
+    if not unhindered.retire:
+        return "no change"
+    if view.may_retire <= 0:
+        return "spare hosts stay, as none may be drained now"
+    return f"spare hosts stay until they have been unneeded for {policy.scale_in_after_seconds:g} s"
 
 
 def _has_failed(group: GroupView) -> bool:

@@ -1,4 +1,4 @@
-"""What an operator may tune. Each field is a setting of control and an option of the simulator."""
+"""What an operator may tune. Each field is a setting of control, and the simulator takes it."""
 
 from pydantic import BaseModel, ConfigDict, Field
 

@@ -10,6 +10,7 @@ from fireyard.model.pools import DAYS, PoolSchedule, PoolSpec
 
 _TICK_SECONDS = 1.0
 _RATE_SECONDS = 60.0
+_RATE_LEADS = 10
 _BURST_SECONDS = 300.0
 _UNMEASURED_REFILL_SECONDS = 2.0
 _REFILL_WEIGHT = 0.2
@@ -20,7 +21,7 @@ class PoolDemand(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     per_second: float = 0.0
-    """Creates, averaged over about a minute."""
+    """Creates, averaged over a minute or more."""
     recent: float = 0.0
     """Creates within about one lead time."""
     burst: float = 0.0
@@ -39,10 +40,12 @@ def observe(
 ) -> PoolDemand:
     """Add the creates of the last `seconds`, and the time that a VM took to start, if one did."""
     seconds = max(seconds, 0.0)
-    counted = _fade(demand.per_second * _RATE_SECONDS, arrivals, seconds, _RATE_SECONDS)
+    # Over a window near the lead time, one create would pass for a steady stream.
+    window = max(_RATE_SECONDS, _RATE_LEADS * demand.lead_seconds)
+    counted = _fade(demand.per_second * window, arrivals, seconds, window)
     recent = _fade(demand.recent, arrivals, seconds, demand.lead_seconds)
     return PoolDemand(
-        per_second=counted / _RATE_SECONDS,
+        per_second=counted / window,
         recent=recent,
         burst=max(recent, _fade(demand.burst, 0, seconds, _BURST_SECONDS)),
         refill_seconds=_blend_refill(demand.refill_seconds, refill_seconds),

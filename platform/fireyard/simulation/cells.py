@@ -71,7 +71,9 @@ def read_numbers(
 def read_moments(cells: list[Cell], order: DateOrder | None) -> list[float]:
     """Dates or times of day, as seconds from the first."""
     readings = {name: _moments(cells, name) for name in _NUMERIC_DATES}
-    whole = _complete(readings, order, cells, "is not a time like the first, or like 2026-03-14 09:30")
+    whole = _complete(
+        readings, order, cells, "is not a time like the first, or like 2026-03-14 09:30"
+    )
     elapsed = {name: [at - moments[0] for at in moments] for name, moments in whole.items()}
     if differing := _first_difference(elapsed, cells):
         raise differing.problem("has two readings; give --date-order dmy or --date-order mdy")

@@ -141,7 +141,9 @@ def _split_header(rows: list[_Row]) -> tuple[_Row | None, list[_Row]]:
         if all(_named_columns(row)):
             return row, rows[index + 1 :]
         filled = _filled(row)
-        if len(filled) > 1 and is_time(row.cells[filled[0]]):
+        if is_time(row.cells[filled[0]]):
+            if len(filled) == 1:
+                raise Cell(row.line, row.cells[filled[0]]).problem("needs a second cell beside it")
             if above and any(map(is_number, above.cells)):
                 raise Cell(above.line, above.cells[0]).problem("is not a time")
             return above, rows[index:]
