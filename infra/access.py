@@ -8,6 +8,7 @@ from infra.cluster import Cluster
 from infra.component import Component
 from infra.config import EgressConfig
 from infra.data import POSTGRES_PORT, Data
+from infra.hosts import Hosts
 from infra.iam import POD_IDENTITY, Role
 from infra.network_policies import (
     DENY_ALL,
@@ -26,7 +27,7 @@ class Access(Component):
     """Pods get their AWS credentials when they are made, so every pod must wait for this."""
 
     def __init__(
-        self, egress: EgressConfig, account: Account, cluster: Cluster, data: Data
+        self, egress: EgressConfig, account: Account, cluster: Cluster, data: Data, hosts: Hosts
     ) -> None:
         super().__init__("access", after=[cluster], kubernetes=cluster.kubernetes)
         data.firewall.admit(cluster.control_firewall, POSTGRES_PORT, owner=self)
@@ -43,7 +44,8 @@ class Access(Component):
                 program, metadata=metadata, spec=policy, opts=self.child(after)
             )
 
-        for program, statements in statements_by_program(data, account).items():
+        permissions = statements_by_program(data, account, hosts.scaling_groups.values())
+        for program, statements in permissions.items():
             role = Role(program, account, POD_IDENTITY, statements=statements)
             aws.eks.PodIdentityAssociation(
                 program,

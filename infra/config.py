@@ -1,5 +1,7 @@
 """A stack's settings, as types. docs/deploy.md describes each."""
 
+import json
+import re
 from ipaddress import IPv4Address, IPv4Network
 from typing import Annotated, Self
 
@@ -10,11 +12,15 @@ from pydantic import (
     ConfigDict,
     Field,
     StringConstraints,
+    TypeAdapter,
     model_validator,
 )
 from pydantic.alias_generators import to_camel
 
 from fireyard.gateway.settings import ClosedEntry, OpenRange
+from fireyard.model import limits
+from fireyard.model.pools import PoolSchedule, PoolSpec, PoolSpecs
+from fireyard.planning.policy import ScalingPolicy
 from fireyard.serving.settings import Settings
 
 # Fixed, rather than left to EKS, because hosts must be told which it is.
@@ -26,6 +32,8 @@ Cidrs = Annotated[list[IPv4Network], Field(min_length=1, max_length=40)]
 GroupName = Annotated[str, Field(pattern=r"^[a-z]([a-z0-9-]{0,18}[a-z0-9])?$")]
 ZoneId = Annotated[str, Field(pattern=r"^Z[A-Z0-9]+$")]
 CertificateArn = Annotated[str, Field(pattern=r"^arn:[a-z-]+:acm:.+")]
+_RESERVATION_ID = r"cr-[0-9a-f]+"
+_RESERVATION_GROUP = r"arn:[a-z-]+:resource-groups:[a-z0-9-]+:\d{12}:group/.+"
 Domain = Annotated[
     str,
     StringConstraints(
@@ -39,6 +47,12 @@ def _check_certificates(text: str) -> str:
         x509.load_pem_x509_certificates(text.encode())
     except ValueError:
         raise ValueError("give one or more certificates in PEM") from None
+    return text
+
+
+def _check_reservation(text: str) -> str:
+    if not re.fullmatch(f"{_RESERVATION_ID}|{_RESERVATION_GROUP}", text):
+        raise ValueError("give a reservation's id (cr-...), or the ARN of a resource group of them")
     return text
 
 
@@ -79,13 +93,44 @@ class HostGroupConfig(Section):
     instance_type: InstanceType = "m6id.metal"
     min_size: Annotated[int, Field(ge=0, le=1000)] = 1
     max_size: Annotated[int, Field(ge=0, le=1000)] = 2
+    surge: Annotated[int, Field(ge=1, le=100)] = 1
+    priority: Annotated[int, Field(ge=-1000, le=1000)] = 0
     data_volume_gib: Annotated[int, Field(ge=100, le=16_384)] = 1000
+    capacity_reservation: Annotated[str, AfterValidator(_check_reservation)] | None = None
+    spot: bool = False
+
+    @property
+    def ceiling(self) -> int:
+        return self.max_size + self.surge
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.min_size > self.max_size:
             raise ValueError(f"minSize ({self.min_size}) is above maxSize ({self.max_size})")
+        if self.spot and self.capacity_reservation:
+            raise ValueError("Spot hosts cannot use a capacityReservation; remove one of the two")
         return self
+
+
+class AutoscalingConfig(ScalingPolicy, Section):
+    """Control's own model, with keys in camel case. So are the next two."""
+
+
+# Unlike the API, these take a number in quotes, which is how `pulumi config set` may write one.
+class ScheduleConfig(PoolSchedule, Section):
+    model_config = ConfigDict(strict=False)
+
+
+_Schedules = Annotated[list[ScheduleConfig], Field(max_length=limits.POOL_SCHEDULES)]
+
+
+class PoolConfig(PoolSpec, Section):
+    model_config = ConfigDict(strict=False)
+
+    schedules: _Schedules = []  # type: ignore[assignment]
+
+
+Pools = Annotated[dict[str, PoolConfig], AfterValidator(TypeAdapter(PoolSpecs).validate_python)]
 
 
 class ControlConfig(Section):
@@ -157,6 +202,9 @@ class StackConfig(Section):
     network: NetworkConfig = NetworkConfig()
     cluster: ClusterConfig = ClusterConfig()
     host_groups: dict[GroupName, HostGroupConfig] = {"main": HostGroupConfig()}
+    memory_overcommit: Annotated[float, Field(ge=1, le=4)] = 1.0
+    autoscaling: AutoscalingConfig = AutoscalingConfig()
+    pools: Pools | None = None
     control: ControlConfig = ControlConfig()
     database: DatabaseConfig = DatabaseConfig()
     api: ApiConfig = ApiConfig()
@@ -173,6 +221,14 @@ class StackConfig(Section):
     def least_object_retention_seconds(self) -> int:
         """An object stays while a backup may refer to it, and for a day to restore that."""
         return (self.backup_days + 1) * 24 * 3600
+
+    @property
+    def pools_json(self) -> str | None:
+        """As control reads them."""
+        if self.pools is None:
+            return None
+        pools = {name: pool.model_dump(exclude_unset=True) for name, pool in self.pools.items()}
+        return json.dumps(pools, sort_keys=True)
 
     def tuning_for(self, program: type[Settings]) -> dict[str, str]:
         """That program's share of `tuning`, as environment variables."""

@@ -70,15 +70,16 @@ class Hosts(Component):
             type="EC2_LINUX",
             opts=self.child(),
         )
-        self.scaling_groups = {}
+        self.scaling_groups: dict[str, pulumi.Output[str]] = {}
         for name, group in config.host_groups.items():
             machine = account.machines[group.instance_type]
             template = self._add_template(name, group, machine, ami, profile)
             scaling_group = aws.autoscaling.Group(
                 f"fireyard-{name}",
-                # The size is left out, so that Pulumi never resets one that was chosen since.
+                # The size is left out, so that Pulumi never resets the one that control chose.
                 min_size=group.min_size,
-                max_size=group.max_size,
+                max_size=group.ceiling,
+                capacity_reservation_specification=_reservation(group.capacity_reservation),
                 vpc_zone_identifiers=network.private_subnets_in(machine.zones),
                 launch_template={"id": template.id, "version": template.latest_version.apply(str)},
                 # Auto Scaling cannot see sandboxes, so it must never pick a host to end.
@@ -124,6 +125,7 @@ class Hosts(Component):
             image_id=ami,
             instance_type=machine.name,
             cpu_options=None if machine.is_metal else {"nested_virtualization": "enabled"},
+            instance_market_options={"market_type": "spot"} if group.spot else None,
             iam_instance_profile={"arn": profile.arn},
             metadata_options=NODE_METADATA,
             block_device_mappings=disks,
@@ -135,6 +137,22 @@ class Hosts(Component):
             ).apply(lambda details: _user_data(details, name, plan_memory(machine))),
             opts=self.child(),
         )
+
+
+def _reservation(
+    target: str | None,
+) -> aws.autoscaling.GroupCapacityReservationSpecificationArgsDict:
+    """On the group, not its template, so that changing it does not roll the hosts."""
+    if target is None:
+        return {"capacity_reservation_preference": "default"}  # Left out, an old one could stay.
+    return {
+        "capacity_reservation_preference": "capacity-reservations-first",
+        "capacity_reservation_target": (
+            {"capacity_reservation_resource_group_arns": [target]}
+            if target.startswith("arn:")
+            else {"capacity_reservation_ids": [target]}
+        ),
+    }
 
 
 def _instance_tags(group: str) -> dict[str, str]:

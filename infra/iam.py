@@ -18,7 +18,11 @@ NODE_POLICIES = (
 )
 
 
-def allow(actions: Sequence[str], resource: pulumi.Input[str], **more: object) -> Statement:
+def allow(
+    actions: Sequence[str],
+    resource: pulumi.Input[str] | Sequence[pulumi.Input[str]],
+    **more: object,
+) -> Statement:
     return {"Effect": "Allow", "Action": list(actions), "Resource": resource, **more}
 
 

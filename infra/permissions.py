@@ -1,5 +1,7 @@
 """What each program may do in AWS. A test checks every call that the platform makes against it."""
 
+from collections.abc import Iterable
+
 import pulumi
 
 from infra.data import Data
@@ -12,7 +14,36 @@ def secrets_prefix() -> str:
     return f"fireyard/{pulumi.get_stack()}"
 
 
-def statements_by_program(data: Data, account: Account) -> dict[str, list[Statement]]:
+def _size_the_fleet(
+    account: Account, scaling_groups: Iterable[pulumi.Output[str]]
+) -> list[Statement]:
+    look = [
+        "autoscaling:DescribeAutoScalingGroups",
+        "autoscaling:DescribeScalingActivities",
+        "ec2:DescribeInstanceStatus",
+        "ec2:DescribeInstances",
+        "ec2:DescribeSpotInstanceRequests",
+    ]
+    change = [
+        "autoscaling:CompleteLifecycleAction",
+        "autoscaling:RecordLifecycleActionHeartbeat",
+        "autoscaling:SetDesiredCapacity",
+        "autoscaling:TerminateInstanceInAutoScalingGroup",
+    ]
+    groups = f"arn:{account.partition}:autoscaling:{account.region}:{account.id}:autoScalingGroup"
+    arns = [
+        pulumi.Output.concat(groups, ":*:autoScalingGroupName/", name) for name in scaling_groups
+    ]
+    return [
+        # IAM cannot hold these to a resource.
+        allow(look, "*", Condition={"StringEquals": {"aws:RequestedRegion": account.region}}),
+        allow(change, arns),
+    ]
+
+
+def statements_by_program(
+    data: Data, account: Account, scaling_groups: Iterable[pulumi.Output[str]]
+) -> dict[str, list[Statement]]:
     def use_key(service: str, *actions: str) -> Statement:
         through = {"kms:ViaService": f"{service}.{account.region}.amazonaws.com"}
         return allow(actions, data.key_arn, Condition={"StringEquals": through})
@@ -40,6 +71,7 @@ def statements_by_program(data: Data, account: Account) -> dict[str, list[Statem
             allow(["kms:Decrypt", "kms:GenerateDataKey"], data.key_arn, Condition=is_an_envelope),
             allow(["secretsmanager:GetSecretValue"], f"{secrets}:{secrets_prefix()}/*"),
             *(allow(["s3:DeleteObject"], objects) for objects in (snapshots, bases)),
+            *_size_the_fleet(account, scaling_groups),
         ],
         "migrate": [*reach_database, allow(read_and_write, templates), *use_bucket],
         "worker": [

@@ -16,6 +16,8 @@ BUILDER_INSTANCE_TYPE = "m7i.large"
 _UNSUPPORTED_ZONE_IDS = ("use1-az3", "usw1-az2", "cac1-az3")
 _STANDARD_QUOTA = "L-1216C47A"
 _QUOTA_OF_FAMILY = {"x": "L-7295265B", "g": "L-DB2E81BA", "p": "L-417A185B", "u": "L-43DA4232"}
+_STANDARD_SPOT_QUOTA = "L-34B43A08"
+_SPOT_QUOTA_OF_FAMILY = {"x": "L-E3A00192", "g": "L-3819A6DF", "p": "L-7212CCBC"}
 _MIN_HOST_MEMORY_MIB = 16 * 1024
 # A managed node group's update starts up to two extra nodes in each zone.
 _CONTROL_SURGE_PER_ZONE = 2
@@ -163,20 +165,27 @@ def _check_machines(config: StackConfig, account: Account) -> Iterator[str]:
 
 
 def _check_quotas(config: StackConfig, account: Account) -> Iterator[str]:
-    """Count the fleet at its largest, with room to replace a host and to bake both images."""
+    """Count the fleet at its largest, with room to roll hosts and to bake both images."""
     control_nodes = config.control.nodes + _CONTROL_SURGE_PER_ZONE * len(account.zones)
-    counts = [(BUILDER_INSTANCE_TYPE, 2), (config.control.instance_type, control_nodes)]
-    counts += [(group.instance_type, group.max_size + 1) for group in config.host_groups.values()]
+    counts = [
+        (BUILDER_INSTANCE_TYPE, 2, False),
+        (config.control.instance_type, control_nodes, False),
+    ]
+    counts += [(it.instance_type, it.ceiling, it.spot) for it in config.host_groups.values()]
     needed: dict[str, int] = {}
-    for name, count in counts:
-        code = _QUOTA_OF_FAMILY.get(name[0], _STANDARD_QUOTA)
+    for name, count, is_spot in counts:
+        code = (
+            _SPOT_QUOTA_OF_FAMILY.get(name[0], _STANDARD_SPOT_QUOTA)
+            if is_spot
+            else _QUOTA_OF_FAMILY.get(name[0], _STANDARD_QUOTA)
+        )
         needed[code] = needed.get(code, 0) + count * account.machines[name].vcpus
     for code, vcpus in needed.items():
         quota = aws.servicequotas.get_service_quota(service_code="ec2", quota_code=code).value
         if quota < vcpus:
             yield (
-                f"fireyard:hostGroups: at each maxSize the stack needs {vcpus} vCPUs, and the "
-                f"account's quota is {quota:g}. Lower a maxSize, or run: aws service-quotas "
+                f"fireyard:hostGroups: at each maxSize and surge the stack needs {vcpus} vCPUs, "
+                f"and the account's quota is {quota:g}. Lower them, or run: aws service-quotas "
                 f"request-service-quota-increase --region {account.region} --service-code ec2 "
                 f"--quota-code {code} --desired-value {vcpus}"
             )

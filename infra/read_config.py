@@ -11,10 +11,12 @@ from pydantic.alias_generators import to_camel
 from fireyard.control.settings import ControlTuning
 from fireyard.gateway.settings import GatewayTuning
 from fireyard.worker.settings import WorkerTuning
-from infra.config import Section, StackConfig
+from infra.config import AutoscalingConfig, Section, StackConfig
 
 _NAMESPACE = "fireyard"
 _OTHER_NAMESPACES = ("aws", "kubernetes", "pulumi")
+# Linux starts no program with a variable of over 128 KiB.
+_POOLS_BYTES = 120_000
 
 
 class ConfigError(Exception):
@@ -73,7 +75,12 @@ def _check_tuning(config: StackConfig) -> Iterator[str]:
         for program in (ControlTuning, WorkerTuning, GatewayTuning)
         for name, field in program.model_fields.items()
     }
+    homes = {to_camel(name): "autoscaling." for name in AutoscalingConfig.model_fields}
+    homes["memoryOvercommit"] = ""
     for name, value in config.tuning.items():
+        if name in homes:
+            yield f"{_NAMESPACE}:tuning.{name}: set {_NAMESPACE}:{homes[name]}{name} instead."
+            continue
         if name not in fields:
             yield _unknown(f"tuning.{name}", name, fields)
             continue
@@ -90,6 +97,11 @@ def _check_together(config: StackConfig) -> Iterator[str]:
         yield (
             f"{_NAMESPACE}:ports.domain: every name under it is a sandbox's, and the API's own is "
             "one. Give ports a domain of their own."
+        )
+    if (size := len(config.pools_json or "")) > _POOLS_BYTES:
+        yield (
+            f"{_NAMESPACE}:pools: they take {size} bytes, and the limit is {_POOLS_BYTES}. "
+            "Use fewer schedules, or make some pools with `fireyard pool`."
         )
     least = config.least_object_retention_seconds
     if config.tuning.get("objectRetentionSeconds", least) < least:

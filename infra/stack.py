@@ -30,7 +30,7 @@ def deploy() -> None:
     cluster = Cluster(config, account, network, data.key_arn)
     hosts = Hosts(config, account, network, cluster, images.host_ami)
     endpoint = Endpoint(config.api, config.ports, account, network, cluster)
-    access = Access(config.egress, account, cluster, data)
+    access = Access(config.egress, account, cluster, data, hosts)
     Workloads(
         config,
         account,
@@ -39,6 +39,7 @@ def deploy() -> None:
         data=data,
         image=images.container,
         endpoint=endpoint,
+        scaling_groups=hosts.scaling_groups,
         serving=[hosts, endpoint],
     )
 

@@ -1,7 +1,7 @@
 """What runs in the cluster, in order: migration, control, workers and gateways, smoke test."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import pulumi
 import pulumi_kubernetes as kubernetes
@@ -18,6 +18,7 @@ from infra.component import Component
 from infra.config import SERVICE_CIDR, StackConfig
 from infra.data import Data
 from infra.endpoint import NODE_PORT, Endpoint
+from infra.fleet_settings import fleet_settings
 from infra.hosts import GROUP_LABEL, gateway_processes, plan_memory
 from infra.network_policies import HOST_NAMESPACE, NAMESPACE
 from infra.permissions import secrets_prefix
@@ -40,6 +41,7 @@ class Workloads(Component):
         data: Data,
         image: pulumi.Input[str],
         endpoint: Endpoint,
+        scaling_groups: Mapping[str, pulumi.Output[str]],
         serving: list[pulumi.Resource],
     ) -> None:
         """`serving` is whatever else must be in place before the smoke test, which comes last."""
@@ -75,6 +77,7 @@ class Workloads(Component):
             **object_store,
             "FIREYARD_OBJECT_RETENTION_SECONDS": str(config.least_object_retention_seconds),
             **config.tuning_for(ControlTuning),
+            **fleet_settings(config, account, scaling_groups),
             "FIREYARD_LISTEN_ADDRESS": "0.0.0.0",
             "FIREYARD_WORKER_SERVICE_ACCOUNT": f"{HOST_NAMESPACE}:worker",
             "FIREYARD_MASTER_KEY_ARN": data.key_arn,
@@ -96,6 +99,7 @@ class Workloads(Component):
                 "FIREYARD_WORKER_RELEASE": image,
                 "FIREYARD_CONTROL_URL": _CONTROL_URL,
                 "FIREYARD_HOST_MEMORY_MIB": str(plan_memory(machine).guests_mib),
+                "FIREYARD_MEMORY_OVERCOMMIT": str(config.memory_overcommit),
                 **config.tuning_for(WorkerTuning),
             }
             processes = int(config.tuning.get("gatewayProcesses", gateway_processes(machine)))

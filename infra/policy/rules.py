@@ -12,6 +12,14 @@ _WORKLOADS = (
     "kubernetes:apps/v1:DaemonSet",
     "kubernetes:batch/v1:Job",
 )
+# IAM has no way to allow these for some resources only.
+_LISTINGS = (
+    "autoscaling:DescribeAutoScalingGroups",
+    "autoscaling:DescribeScalingActivities",
+    "ec2:DescribeInstanceStatus",
+    "ec2:DescribeInstances",
+    "ec2:DescribeSpotInstanceRequests",
+)
 
 
 @dataclass(frozen=True)
@@ -51,11 +59,9 @@ def disks_are_encrypted(template: Inputs) -> object:
 
 @rule("aws:autoscaling/group:Group")
 def auto_scaling_ends_no_host(group: Inputs) -> object:
-    """Hosts must be protected from scale-in and zone rebalancing, and their number left unset."""
-    is_never_rebalanced = "AZRebalance" in group.get("suspendedProcesses", [])
-    return (
-        group.get("protectFromScaleIn") and is_never_rebalanced and "desiredCapacity" not in group
-    )
+    """Hosts must be safe from scale-in, rebalancing and replacement, and their number unset."""
+    is_left_alone = {"AZRebalance", "ReplaceUnhealthy"} <= set(group.get("suspendedProcesses", []))
+    return group.get("protectFromScaleIn") and is_left_alone and "desiredCapacity" not in group
 
 
 @rule("aws:lb/listener:Listener")
@@ -100,16 +106,19 @@ def cluster_is_locked_down(cluster: Inputs) -> object:
 
 @rule("aws:iam/rolePolicy:RolePolicy", "aws:iam/policy:Policy")
 def permissions_are_named(policy: Inputs) -> object:
-    """A policy must not allow every action of a service, or on every resource."""
+    """A policy must not allow every action of a service, nor any on every resource but listing."""
 
     def listed(value: str | list[str]) -> list[str]:
         return [value] if isinstance(value, str) else value
 
+    def is_too_wide(action: str, resources: list[str]) -> bool:
+        return action.rpartition(":")[2] == "*" or ("*" in resources and action not in _LISTINGS)
+
     return not any(
-        "*" in listed(statement.get("Resource", "*"))
-        or any(action.rpartition(":")[2] == "*" for action in listed(statement.get("Action", "*")))
+        is_too_wide(action, listed(statement.get("Resource", "*")))
         for statement in json.loads(policy["policy"])["Statement"]
         if statement["Effect"] == "Allow"
+        for action in listed(statement.get("Action", "*"))
     )
 
 

@@ -18,13 +18,28 @@ from stand_in.engine import write_aws_cli
 
 STACKS = ("dev", "staging", "prod")
 PINNED_IMAGE = f"{ACCOUNT}.dkr.ecr.us-east-1.amazonaws.com/fireyard-1@sha256:{'a' * 64}"
+RESERVATIONS = f"arn:aws:resource-groups:us-east-1:{ACCOUNT}:group/launch"
 # Between them, these take every branch that the three stacks do not.
 VARIANTS = {
     "public": {
         "api": {"domain": "API.example.com", "hostedZoneId": "Z123"},
         "release": {"shareWithAccounts": ["210987654321"]},
         "cluster": {"adminArns": [DEPLOYER, f"arn:aws:iam::{ACCOUNT}:role/sre"]},
-        "hostGroups": {"main": {}, "ebs": {"instanceType": "m6i.metal", "minSize": 0}},
+        "hostGroups": {
+            "main": {"priority": 1, "surge": 3, "capacityReservation": "cr-0123456789abcdef0"},
+            "ebs": {"instanceType": "m6i.metal", "minSize": 0, "spot": True},
+        },
+        "memoryOvercommit": 1.5,
+        "autoscaling": {"hostBootSeconds": 600, "retirementsPerHour": 0},
+        "pools": {
+            "default": {"minSize": 5},
+            "large": {
+                "memoryMib": 4096,
+                "schedules": [
+                    {"start": "08:00", "end": "18:00", "timeZone": "Europe/Paris", "minSize": 50}
+                ],
+            },
+        },
         "ports": {"domain": "ports.example.net", "hostedZoneId": "Z456"},
         "egress": {
             "openCidrs": ["10.0.0.0/8"],
@@ -44,6 +59,9 @@ VARIANTS = {
             "domain": "ports.example.net",
             "certificateArn": f"arn:aws:acm:us-east-1:{ACCOUNT}:certificate/2",
         },
+        "hostGroups": {"main": {"capacityReservation": RESERVATIONS}},
+        "pools": {},
+        "tuning": {"hostMemoryMib": 100_000},
         "release": {"hostAmi": "ami-0123456789abcdef0", "image": PINNED_IMAGE},
     },
 }

@@ -125,7 +125,7 @@ def test_a_change_touches_only_what_it_should(tmp_path):
         return changes - baked
 
     project.edit_settings(lambda config: config["fireyard:hostGroups"]["main"].update(maxSize=9))
-    assert project.changes() == {("Group", "fireyard-main")}
+    assert project.changes() == {("Group", "fireyard-main"), ("Deployment", "control")}
 
     project.append("platform/fireyard/model/limits.py", "# changed\n")
     workloads = {

@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import uuid
 from fnmatch import fnmatchcase
 
 import boto3
@@ -13,6 +14,7 @@ from botocore import xform_name
 from botocore.client import BaseClient
 
 from fireyard import InvalidRequestError, UnavailableError
+from fireyard.control.cloud.aws import AutoScaling
 from fireyard.control.migration import run_migration
 from fireyard.control.settings import ControlSettings, MigrationSettings
 from fireyard.control.vault.vault import Vault
@@ -27,6 +29,7 @@ from fireyard.store.database import open_database
 from fireyard.system.programs import HostError
 from fireyard.worker.templates import fetch_disk
 from harness import servers
+from harness.autoscaling import mock_aws
 from harness.bucket import CREDENTIALS, minio
 from harness.platform import REPOSITORY, free_port
 from harness.stacks import shape
@@ -39,6 +42,8 @@ ACTIONS = {"HeadObject": "GetObject"} | dict.fromkeys(
 KEY_USES = {"GetObject": "Decrypt", "GetSecretValue": "Decrypt", "PutObject": "GenerateDataKey"}
 # boto3's own transfers, by the call that shows that a test exercised them.
 TRANSFERS = {"upload_fileobj": "upload_part"}
+SOURCES = set((REPOSITORY / "platform").rglob("*.py"))
+FLEET_SOURCES = {path for path in SOURCES if path.parent.name == "cloud"}
 
 
 @pytest.fixture(scope="module")
@@ -183,13 +188,49 @@ async def test_a_reference_reads_the_latest_value_and_only_in_its_organisations_
             await vault.follow(organisation, reference)
 
 
+def grants(program):
+    policy = json.loads(shape("prod").one("RolePolicy", program).inputs["policy"])
+    for statement in policy["Statement"]:
+        resources = statement["Resource"]
+        for resource in [resources] if isinstance(resources, str) else resources:
+            yield from ((action, resource) for action in statement["Action"])
+
+
 def is_allowed(program, action, resource):
     return any(
-        action in statement["Action"] and fnmatchcase(resource, statement["Resource"])
-        for statement in json.loads(shape("prod").one("RolePolicy", program).inputs["policy"])[
-            "Statement"
-        ]
+        action == allowed and fnmatchcase(resource, pattern) for allowed, pattern in grants(program)
     )
+
+
+def scaling_group_arn(name):
+    groups = f"arn:aws:autoscaling:us-east-1:{ACCOUNT}:autoScalingGroup"
+    return f"{groups}:{uuid.uuid4()}:autoScalingGroupName/{name}"
+
+
+async def test_control_may_make_the_fleets_calls_and_no_others_and_change_only_its_groups(
+    tmp_path, monkeypatch
+):
+    name = shape("prod").one("Group").outputs["name"]
+    with mock_aws(tmp_path) as mock:
+        for variable, value in mock.environment.items():
+            monkeypatch.setenv(variable, value)
+        settings = mock.create_group(scaling_group=name, spot=True)
+        cloud = AutoScaling([settings])
+        (group,) = await cloud.survey()
+        await cloud.resize(group, 2)
+        for change in (cloud.terminate, cloud.hold, cloud.release):
+            await change(group, group.instances[0])
+        in_the_source = aws_calls_in(FLEET_SOURCES, boto3.Session())
+
+    assert in_the_source == {xform_name(call.operation) for call in mock.calls}, "untested above"
+    made = {f"{call.service}:{call.operation}" for call in mock.calls}
+    assert made == {it for it, _ in grants("control") if it.startswith(("ec2:", "autoscaling:"))}
+    for action in made:
+        if ":Describe" in action:
+            assert is_allowed("control", action, "*")
+        else:
+            assert is_allowed("control", action, scaling_group_arn(name))
+            assert not is_allowed("control", action, scaling_group_arn(f"{name}-2"))
 
 
 async def test_each_aws_call_that_a_program_makes_is_allowed_by_its_role(
@@ -247,12 +288,13 @@ async def test_each_aws_call_that_a_program_makes_is_allowed_by_its_role(
     assert not is_allowed("worker", "secretsmanager:GetSecretValue", secret)
     assert not is_allowed("worker", "s3:DeleteObject", f"arn:aws:s3:::{bucket}/snapshots/v1/a")
     assert not is_allowed("worker", "s3:PutObject", f"arn:aws:s3:::{bucket}/templates/x")
-    assert aws_calls_in_the_source(aws) <= {xform_name(call[2]) for call in calls}, "untested above"
+    in_the_source = aws_calls_in(SOURCES - FLEET_SOURCES, aws)
+    assert in_the_source <= {xform_name(call[2]) for call in calls}, "untested above"
 
 
-def aws_calls_in_the_source(aws):
+def aws_calls_in(paths, aws):
     names, services = set(), set()
-    for path in (REPOSITORY / "platform").rglob("*.py"):
+    for path in paths:
         if "import boto3" in (source := path.read_text()):
             for node in ast.walk(ast.parse(source)):
                 if isinstance(node, ast.Attribute):

@@ -9,6 +9,9 @@ from harness.stacks import as_pulumi_passes, declare
 from infra.config import Section
 from infra.read_config import ConfigError, read_config
 
+SCHEDULE = {"start": "08:00", "end": "18:00", "minSize": 1}
+TOO_MANY_SCHEDULES = {f"p{n}": {"schedules": [SCHEDULE] * 32} for n in range(100)}
+
 
 @pytest.mark.parametrize(
     ("settings", "message"),
@@ -18,6 +21,26 @@ from infra.read_config import ConfigError, read_config
         ({"hostGroups": {"a": {"minSize": 3}}}, r"hostGroups.a: minSize \(3\) is above maxSize"),
         ({"hostGroups": {"Big Ones": {}}}, "hostGroups.Big Ones: String should match"),
         ({"hostGroups": {"a": {"minSize": 0}}}, "hostGroups: give one group a minSize"),
+        ({"hostGroups": {"a": {"surge": 0}}}, "hostGroups.a.surge: .* or equal to 1"),
+        ({"hostGroups": {"a": {"capacityReservation": "r-1"}}}, "Reservation: give a reservation"),
+        ({"hostGroups": {"a": {"capacityReservation": "cr-1", "spot": True}}}, "a: Spot hosts"),
+        ({"memoryOvercommit": 0.5}, "memoryOvercommit: .* or equal to 1"),
+        ({"memoryOvercommit": 4.5}, "memoryOvercommit: .* or equal to 4"),
+        ({"memoryOvercommit": "NaN"}, "memoryOvercommit: "),
+        ({"tuning": {"memoryOvercommit": 2}}, "set fireyard:memoryOvercommit instead"),
+        ({"tuning": {"hostBootSeconds": 60}}, "set fireyard:autoscaling.hostBootSeconds instead"),
+        ({"autoscaling": {"hostBootSecond": 60}}, "Did you mean hostBootSeconds?"),
+        ({"autoscaling": {"hostBootSeconds": -1}}, "autoscaling.hostBootSeconds: .* greater"),
+        ({"pools": {"a": {"min_size": 1}}}, "pools.a.min_size: no such .* minSize"),
+        ({"pools": {"Big Ones": {}}}, "pools.Big Ones: String should match"),
+        ({"pools": {f"p{n}": {} for n in range(101)}}, "pools: .* at most 100"),
+        ({"pools": {"a": {"minSize": 3, "maxSize": 2}}}, "pools.a: a minimum of 3 is above"),
+        ({"pools": {"a": {"checkpoint": "c", "vcpus": 2}}}, "pools.a: a checkpoint keeps"),
+        (
+            {"pools": {"a": {"schedules": [{"start": "08:00", "timeZone": "Paris"}]}}},
+            "(?s)pools.a.schedules.0.end: Field required.*schedules.0.timeZone: no such time zone",
+        ),
+        ({"pools": TOO_MANY_SCHEDULES}, "pools: they take .* bytes"),
         ({"production": "perhaps"}, "production: Input should be a valid boolean.*'perhaps'"),
         ({"network": {"cidr": "10.0.0.0/24"}}, "network: cidr must be a /16 to /20"),
         ({"network": {"cidr": "172.20.0.0/16"}}, "does not overlap 172.20.0.0/16"),
@@ -58,6 +81,10 @@ def test_values_as_pulumi_config_set_writes_them_read_the_same():
         "tuning": {"maxSandboxes": "5"},
     }
 
+    typed |= {"pools": {"a": {"schedules": [SCHEDULE]}}, "autoscaling": {"hostBootSeconds": 60}}
+    text["pools"] = {"a": {"schedules": [SCHEDULE | {"minSize": "1"}]}}
+    text["autoscaling"] = {"hostBootSeconds": "60"}
+
     assert read_config(as_pulumi_passes(text)) == read_config(as_pulumi_passes(typed))
 
 
@@ -91,6 +118,15 @@ def test_too_small_a_quota_gives_the_command_that_raises_it():
     assert declared.resources == []
     assert f"--quota-code L-1216C47A --desired-value {needed}" in declared.error
     assert declare("prod", vcpu_quota=needed).error is None
+
+
+def test_spot_hosts_and_their_surge_count_against_the_spot_quota():
+    groups = {"main": {"maxSize": 1}, "cheap": {"spot": True, "maxSize": 2, "surge": 3}}
+
+    error = declare("dev", {"hostGroups": groups}, vcpu_quota=4 * 128).error
+
+    assert f"--quota-code L-34B43A08 --desired-value {5 * 128}" in error
+    assert "L-1216C47A" not in error
 
 
 def test_every_setting_is_in_the_manual():

@@ -10,10 +10,13 @@ from ipaddress import IPv4Address, IPv4Network
 from pathlib import Path
 
 import pytest
+from pydantic import TypeAdapter
 
+from fireyard.control.cloud.aws_calls import TERMINATION_HOOK
 from fireyard.gateway.address_space import AddressSpace
 from fireyard.model.destinations import parse_host
-from harness.stacks import EVERY_SHAPE, PINNED_IMAGE, shape
+from fireyard.model.pools import PoolSchedule, PoolSpec, PoolSpecs
+from harness.stacks import EVERY_SHAPE, PINNED_IMAGE, RESERVATIONS, shape
 from infra.policy.rules import RULES
 from infra.recipes import container_recipe, host_recipe
 
@@ -101,6 +104,59 @@ def test_each_kind_of_machine_gets_what_it_needs():
     assert [len(template["blockDeviceMappings"]) for template in (metal, without_disks)] == [1, 2]
     # The stand-in offers metal in two of the three zones.
     assert len(shape("prod").one("Group").inputs["vpcZoneIdentifiers"]) == 2
+
+
+def control_env(name):
+    return env_of(shape(name).one("Deployment").inputs["spec"]["template"])
+
+
+def test_control_is_told_each_group_in_order_of_preference_and_may_surge_above_its_maximum():
+    stack = shape("public")
+
+    told = json.loads(control_env("public")["FIREYARD_HOST_GROUPS"])
+
+    assert [group["name"] for group in told] == ["main", "ebs"]
+    for group, sizes in zip(told, ((1, 2, 5), (0, 2, 3)), strict=True):
+        made = stack.one("Group", f"fireyard-{group['name']}").outputs
+        assert (group["scaling_group"], group["min_size"]) == (made["name"], made["minSize"])
+        assert (group["min_size"], group["max_size"], made["maxSize"]) == sizes
+        assert stack.one("LifecycleHook", group["name"]).inputs["name"] == TERMINATION_HOOK
+
+
+@pytest.mark.parametrize(("name", "overcommit"), [("prod", 1), ("public", 1.5), ("pinned", 1)])
+def test_control_expects_of_a_new_host_the_memory_that_its_worker_is_given(name, overcommit):
+    worker = env_of(shape(name).one("DaemonSet", "worker-main").inputs["spec"]["template"])
+    group = json.loads(control_env(name)["FIREYARD_HOST_GROUPS"])[0]
+
+    assert float(worker["FIREYARD_MEMORY_OVERCOMMIT"]) == overcommit
+    assert group["host_mib"] == int(int(worker["FIREYARD_HOST_MEMORY_MIB"]) * overcommit)
+
+
+def test_pools_and_the_scaling_policy_reach_control_only_when_they_are_set():
+    env = control_env("public")
+    office_hours = PoolSchedule(start="08:00", end="18:00", time_zone="Europe/Paris", min_size=50)
+
+    assert TypeAdapter(PoolSpecs).validate_json(env["FIREYARD_POOLS"]) == {
+        "default": PoolSpec(min_size=5),
+        "large": PoolSpec(memory_mib=4096, schedules=[office_hours]),
+    }
+    assert float(env["FIREYARD_HOST_BOOT_SECONDS"]) == 600
+    assert env["FIREYARD_RETIREMENTS_PER_HOUR"] == "0"
+    assert control_env("pinned")["FIREYARD_POOLS"] == "{}"
+    assert not {"FIREYARD_POOLS", "FIREYARD_HOST_BOOT_SECONDS"} & set(control_env("prod"))
+
+
+def test_only_a_group_that_asks_gets_spot_or_a_reservation():
+    def bought(name, group):
+        template = shape(name).one("LaunchTemplate", f"fireyard-{group}-host").inputs
+        scaling = shape(name).one("Group", f"fireyard-{group}").inputs
+        target = scaling["capacityReservationSpecification"].get("capacityReservationTarget")
+        return template.get("instanceMarketOptions"), target
+
+    assert bought("prod", "main") == (None, None)
+    assert bought("public", "ebs") == ({"marketType": "spot"}, None)
+    assert bought("public", "main") == (None, {"capacityReservationIds": ["cr-0123456789abcdef0"]})
+    assert bought("pinned", "main")[1] == {"capacityReservationResourceGroupArns": [RESERVATIONS]}
 
 
 def test_production_is_redundant_and_the_others_are_cheap():
@@ -226,6 +282,17 @@ WEAKENINGS = {
         True,
     ),
 }
+
+
+def test_only_listing_may_be_allowed_on_every_resource():
+    (rule,) = [rule for rule in RULES if rule.name == "permissions-are-named"]
+
+    def holds(*actions):
+        statement = {"Effect": "Allow", "Action": actions, "Resource": "*"}
+        return rule.holds({"policy": json.dumps({"Statement": [statement]})})
+
+    assert holds("ec2:DescribeInstances")
+    assert not holds("ec2:DescribeInstances", "autoscaling:SetDesiredCapacity")
 
 
 @pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.name)
