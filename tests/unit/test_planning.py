@@ -230,6 +230,17 @@ def test_a_floor_is_reached_and_kept():
     assert len(settled(fleet([0] * 6, floor=4)).retire) == 2
 
 
+def test_every_group_is_brought_up_to_its_minimum():
+    assert settled(fleet([0], groups=[METAL, replace(SPARE, min_size=2)])).launch == {"spare": 2}
+
+
+@pytest.mark.parametrize("raised", [{"floor": 2}, {"groups": [replace(METAL, min_size=2)]}])
+def test_a_higher_floor_or_minimum_recalls_a_host(raised):
+    plan = settled(fleet([0, 0], retiring=["h1"], **raised))
+
+    assert (plan.recall, plan.launch) == (["h1"], {})
+
+
 def test_a_group_of_unknown_size_gets_one_host_at_a_time():
     unknown = replace(METAL, host_mib=0)
 
