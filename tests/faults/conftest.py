@@ -22,6 +22,7 @@ def platform(tmp_path_factory, bucket):
     platform = Platform(
         tmp_path_factory.mktemp("faults"),
         object_store=f"s3://{bucket.name}",
+        pools="{}",
         object_retention_seconds=2,
         host_silence_seconds=5,
         host_lost_seconds=6,

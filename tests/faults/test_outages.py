@@ -2,11 +2,9 @@
 
 import os
 import shutil
-import signal
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import pytest
 
@@ -28,17 +26,6 @@ def object_of(platform, box):
     return "snapshots/v1/" + platform.sql(
         f"SELECT snapshot_id FROM sandboxes WHERE id = '{box.id}'"
     )
-
-
-@contextmanager
-def cut_off(platform, host):
-    """Its VMs run on, and its worker neither speaks nor answers."""
-    worker = platform.process(host)
-    worker.send_signal(signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        worker.send_signal(signal.SIGCONT)
 
 
 def test_a_resume_prefers_the_host_with_a_copy_and_works_on_any(platform, bucket, box):
@@ -132,7 +119,7 @@ def test_a_host_that_is_cut_off_is_said_to_be_lost_and_comes_back_whole(platform
     with pytest.raises(ConflictError, match="still reporting"):
         platform.client.fence_host(box.info.host)
 
-    with ThreadPoolExecutor() as threads, cut_off(platform, box.info.host):
+    with ThreadPoolExecutor() as threads, platform.cut_off(box.info.host):
         suspended = threads.submit(box.suspend)
         eventually(
             lambda: "is lost" in (Sandbox.connect(box.id, client=platform.client).info.reason or "")
@@ -147,7 +134,7 @@ def test_once_fenced_its_sandboxes_go_back_to_their_last_durable_point_if_asked(
     host, vmm = box.info.host, platform.vmm_of(box.id)
     unsaved = platform.create()
     assert unsaved.info.host == host
-    with cut_off(platform, host):
+    with platform.cut_off(host):
         eventually(lambda: box.refresh().reason)
         assert box.resume(recover=True).host == host, "it may still run, and must not run twice"
 

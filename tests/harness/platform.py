@@ -153,6 +153,26 @@ class Platform:
         finally:
             watchdog.send_signal(signal.SIGCONT)
 
+    @contextmanager
+    def cut_off(self, host):
+        """Its VMs run on, and its worker neither speaks nor answers."""
+        worker = self.process(host)
+        worker.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            worker.send_signal(signal.SIGCONT)
+
+    @contextmanager
+    def unwritable(self, folder):
+        """Even for root."""
+        folder.mkdir(parents=True, exist_ok=True)
+        subprocess.run(["chattr", "+i", folder], check=True)
+        try:
+            yield
+        finally:
+            subprocess.run(["chattr", "-i", folder], check=True)
+
     def cgroups(self, pattern=""):
         root = Path("/sys/fs/cgroup")
         name = f"{self.name}-*{pattern}"

@@ -10,12 +10,21 @@ from fireyard import HostInfo, RateLimitError, UnavailableError
 from fireyard.control.placement import rank_hosts, spread_children
 from fireyard.control.rate_limits import RateLimiter
 from fireyard.local.vmm_choice import choose_vmm
+from fireyard.model.hosts import HostUsage
 from fireyard.model.sandboxes import MachineSize
 from fireyard.system.programs import HostError
 
 small = st.integers(0, 8)
 hosts = st.builds(
-    HostInfo, memory_mib=small, used_memory_mib=small, max_sandboxes=small, used_sandboxes=small
+    HostInfo,
+    memory_mib=small,
+    used_memory_mib=small,
+    max_sandboxes=small,
+    used_sandboxes=small,
+    status=st.sampled_from(["in_service", "in_service", "draining"]),
+    pooled_vms=st.just(0),
+    pooled_memory_mib=st.just(0),
+    usage=st.none(),
 )
 
 
@@ -26,9 +35,28 @@ def test_placement_offers_exactly_the_hosts_with_room_and_the_fullest_first(flee
     for host in fleet:
         overfull = host.used_memory_mib + memory_mib > host.memory_mib
         has_room = not overfull and host.used_sandboxes + 1 <= host.max_sandboxes
-        assert (host in ranked) == (has_room and host.is_ready)
+        assert (host in ranked) == (has_room and host.is_ready and host.status == "in_service")
     free = [(not host.has_gateway, host.memory_mib - host.used_memory_mib) for host in ranked]
     assert free == sorted(free)
+
+
+def test_a_copy_a_booted_base_and_room_beside_the_pools_each_count_for_more_than_fullness():
+    def host(name, used_memory_mib, **more):
+        facts = {"is_ready": True, "has_gateway": True, "memory_mib": 8, "max_sandboxes": 8}
+        return HostInfo.model_construct(
+            name=name, used_memory_mib=used_memory_mib, used_sandboxes=0, **facts, **more
+        )
+
+    fleet = [
+        host("pooled", 6, pooled_memory_mib=2),
+        host("full", 5),
+        host("booted", 1, usage=HostUsage(bases=["shape"])),
+        host("copy", 0),
+        host("pressed", 7, usage=HostUsage(pressure="tight")),
+    ]
+
+    ranked = rank_hosts(fleet, MachineSize(vcpus=1, memory_mib=1, disk_mib=1), "copy", "shape")
+    assert [host.name for host in ranked] == ["copy", "booted", "full", "pooled"]
 
 
 @given(st.lists(hosts, max_size=6, unique_by=lambda host: host.name), st.integers(1, 6))
@@ -38,7 +66,7 @@ def test_a_fork_is_refused_only_if_its_children_cannot_all_fit(fleet, count):
             host.memory_mib - host.used_memory_mib, host.max_sandboxes - host.used_sandboxes
         )
         for host in fleet
-        if host.is_ready
+        if host.is_ready and host.status == "in_service"
     }
     size = MachineSize(vcpus=1, memory_mib=1, disk_mib=1)
 

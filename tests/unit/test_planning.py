@@ -301,9 +301,28 @@ def test_a_nearly_idle_fleet_keeps_one_host_through_its_ups_and_downs():
 def test_a_fleet_of_fixed_size_is_left_alone(demand):
     fixed = replace(METAL, min_size=2, max_size=2, booting=1, unfilled=1, launch_error="None")
 
-    plan = settled(fleet([0] * 4, demand, [fixed], retiring=["h0"], floor=9))
+    plan = settled(fleet([0] * 3, demand, [fixed], retiring=["h0"], floor=9))
 
     assert plan == Plan(plan.reason, plan.forecast_mib)
+
+
+def test_a_group_above_its_maximum_is_emptied_once_another_has_room():
+    closed = replace(METAL, max_size=0)
+    before = fleet([0.5, 0.2], groups=[closed, SPARE])
+    joined = HostView("new", "spare", HOST, 0, 0)
+
+    [waiting] = plans([before])
+    [emptying] = plans([replace(before, hosts=[*before.hosts, joined])])
+
+    assert (waiting.launch, waiting.retire) == ({"spare": 1}, [])
+    assert (emptying.launch, sorted(emptying.retire)) == ({}, ["h0", "h1"])
+
+
+def test_a_host_that_must_stay_is_passed_over_for_the_next_emptiest():
+    view = fleet([0, 0.1, 0.2], may_retire=1)
+    view = replace(view, hosts=[replace(view.hosts[0], must_stay=True), *view.hosts[1:]])
+
+    assert settled(view).retire == ["h1"]
 
 
 def test_the_memory_stays_small():
@@ -334,7 +353,7 @@ def fleets(draw):
         groups.append(GroupView(name, least, most, size, booting, unfilled, error, draw(few) * 3))
         hosts += [
             HostView(f"{name}{number}", name, size, draw(st.integers(0, size)), 1e6, draw(few) == 4)
-            for number in range(draw(st.integers(0, 8)))
+            for number in range(draw(st.integers(0, min(8, most))))
         ]
     demand = draw(st.integers(0, 30)) * HOST
     return FleetView(0, groups, hosts, demand, draw(few) * 1024, draw(few) * 2, draw(few))

@@ -16,15 +16,19 @@ def show(item: "BaseModel", as_json: bool) -> None:
     if as_json:
         print(json.dumps(item.model_dump(mode="json"), indent=2))
     else:
-        _print_aligned([[name, _cell(value)] for name, value in item])
+        print(aligned([[name, cell(value)] for name, value in item]))
 
 
 def show_table(items: Iterable["BaseModel"], columns: str, as_json: bool) -> None:
     if as_json:
         print(json.dumps([item.model_dump(mode="json") for item in items], indent=2))
         return
-    rows = [[_cell(getattr(item, column)) for column in columns.split()] for item in items]
-    _print_aligned([columns.upper().split(), *rows])
+    print(table(items, columns))
+
+
+def table(items: Iterable["BaseModel"], columns: str) -> str:
+    rows = [[cell(getattr(item, column)) for column in columns.split()] for item in items]
+    return aligned([columns.upper().split(), *rows])
 
 
 def tell(message: str) -> None:
@@ -64,15 +68,15 @@ def reporting_errors(exit_code: int) -> Iterator[None]:
         raise SystemExit(codes.get(getattr(error, "code", ""), exit_code)) from error
 
 
-def _cell(value: object) -> str:
+def cell(value: object) -> str:
     if isinstance(value, datetime):
         return f"{value.astimezone():%Y-%m-%d %H:%M:%S}"
     if hasattr(value, "model_fields_set"):
-        return " ".join(f"{name}={_cell(item)}" for name, item in vars(value).items() if item)
+        return " ".join(f"{name}={cell(item)}" for name, item in vars(value).items() if item)
     if isinstance(value, dict):
         value = [f"{name}={item}" for name, item in value.items()]
     if isinstance(value, list):
-        value = ",".join(value) or None
+        value = ",".join(map(cell, value)) or None
     return "-" if value is None else _printable(str(value))
 
 
@@ -80,7 +84,6 @@ def _printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
-def _print_aligned(rows: list[list[str]]) -> None:
+def aligned(rows: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

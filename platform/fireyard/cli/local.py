@@ -35,7 +35,7 @@ def up(
 ) -> None:
     """Start a whole platform on this machine."""
     from fireyard.local import programs
-    from fireyard.local.layout import MAX_WORKERS
+    from fireyard.model.local_hosts import MAX_WORKERS
 
     if workers and workers > MAX_WORKERS:
         raise typer.BadParameter(f"the limit is {MAX_WORKERS}", param_hint="--workers")

@@ -2,7 +2,7 @@ from typing import Annotated
 
 import typer
 
-from fireyard.cli import credentials, fleet, local, network, sandbox, smoke, state, tenancy
+from fireyard.cli import credentials, fleet, local, network, pools, sandbox, smoke, state, tenancy
 from fireyard.cli.display import reporting_errors
 from fireyard.cli.options import new_group
 
@@ -31,6 +31,7 @@ app.add_typer(credentials.app, name="credential")
 app.add_typer(tenancy.keys, name="key")
 app.add_typer(tenancy.projects, name="project")
 app.add_typer(tenancy.organisations, name="org")
+app.add_typer(pools.app, name="pool")
 app.add_typer(fleet.app, name="fleet")
 
 

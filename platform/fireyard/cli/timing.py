@@ -29,14 +29,16 @@ def parse_timing(
     current: "IdlePolicy | None", wake: bool | None, **durations: str | None
 ) -> "SandboxChanges":
     """Stages that are not given stay as they are in `current`."""
-    given = {name: _seconds(name, text) for name, text in durations.items() if text is not None}
+    given = {
+        name: parse_seconds(name, text) for name, text in durations.items() if text is not None
+    }
     idle = {name: given.pop(name) for name in list(given) if name.endswith("_after")}
     idle |= {} if wake is None else {"wake": wake}
     whole_policy = {"idle": (current.model_dump() if current else {}) | idle} if idle else {}
     return cast("SandboxChanges", {**given, **whole_policy})
 
 
-def _seconds(name: str, text: str) -> int | None:
+def parse_seconds(name: str, text: str) -> int | None:
     if (text := text.strip().lower()) == "never":
         return None
     if match := _DURATION.fullmatch(text):

@@ -1,9 +1,19 @@
 """The SDK. It is written once, for asyncio; the blocking classes drive that on a thread."""
 
-from fireyard.client.blocking import Client, Command, Credentials, Files, Ports, Sandbox
+from fireyard.client.blocking import (
+    Client,
+    Command,
+    Credentials,
+    Files,
+    Fleet,
+    Pools,
+    Ports,
+    Sandbox,
+)
 from fireyard.client.commands import AsyncCommand
 from fireyard.client.credentials import AsyncCredentials
 from fireyard.client.files import AsyncFiles
+from fireyard.client.fleet import AsyncFleet, AsyncPools
 from fireyard.client.platform import AsyncClient
 from fireyard.client.ports import AsyncPorts
 from fireyard.client.sandbox import AsyncSandbox
@@ -25,8 +35,10 @@ from fireyard.model.errors import (
     UnavailableError,
 )
 from fireyard.model.files import FileEntry, FileEvent
+from fireyard.model.fleet import FleetStatus, RollInfo
 from fireyard.model.hosts import Fenced, HostInfo, SnapshotGroup
 from fireyard.model.network import EgressDecision, NetworkPolicy
+from fireyard.model.pools import PoolInfo
 from fireyard.model.ports import PortInfo
 from fireyard.model.sandboxes import SandboxInfo, State
 from fireyard.model.snapshots import CheckpointInfo
@@ -38,6 +50,8 @@ __all__ = [
     "AsyncCommand",
     "AsyncCredentials",
     "AsyncFiles",
+    "AsyncFleet",
+    "AsyncPools",
     "AsyncPorts",
     "AsyncSandbox",
     "AuthenticationError",
@@ -59,6 +73,8 @@ __all__ = [
     "FileEvent",
     "Files",
     "FireyardError",
+    "Fleet",
+    "FleetStatus",
     "ForbiddenError",
     "Gap",
     "GuestError",
@@ -69,11 +85,14 @@ __all__ = [
     "NotFoundError",
     "Organisation",
     "Output",
+    "PoolInfo",
+    "Pools",
     "PortInfo",
     "Ports",
     "Project",
     "RangeError",
     "RateLimitError",
+    "RollInfo",
     "Sandbox",
     "SandboxInfo",
     "SnapshotGroup",

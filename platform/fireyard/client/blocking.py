@@ -8,6 +8,7 @@ from fireyard.client.bridge import Blocking, blocking, blocking_iterator, iterat
 from fireyard.client.commands import AsyncCommand, CommandOptions
 from fireyard.client.credentials import AsyncCredentials
 from fireyard.client.files import AsyncFiles
+from fireyard.client.fleet import AsyncFleet, AsyncPools
 from fireyard.client.platform import AsyncClient
 from fireyard.client.ports import AsyncPorts
 from fireyard.client.sandbox import AsyncSandbox, SandboxOptions
@@ -27,6 +28,32 @@ class Credentials(Blocking[AsyncCredentials]):
     uses = blocking_iterator(AsyncCredentials.uses)
 
 
+class Pools(Blocking[AsyncPools]):
+    """VMs that are started before anyone asks for them. See `AsyncPools`."""
+
+    set = blocking(AsyncPools.set)
+    list = blocking_iterator(AsyncPools.list)
+    get = blocking(AsyncPools.get)
+    delete = blocking(AsyncPools.delete)
+
+
+class Fleet(Blocking[AsyncFleet]):
+    """The hosts and their autoscaler. See `AsyncFleet`."""
+
+    status = blocking(AsyncFleet.status)
+    set_floor = blocking(AsyncFleet.set_floor)
+    remove_floor = blocking(AsyncFleet.remove_floor)
+    switch = blocking(AsyncFleet.switch)
+    host = blocking(AsyncFleet.host)
+    cordon = blocking(AsyncFleet.cordon)
+    uncordon = blocking(AsyncFleet.uncordon)
+    drain = blocking(AsyncFleet.drain)
+    roll = blocking(AsyncFleet.roll)
+    pause_roll = blocking(AsyncFleet.pause_roll)
+    resume_roll = blocking(AsyncFleet.resume_roll)
+    cancel_roll = blocking(AsyncFleet.cancel_roll)
+
+
 class Client(Blocking[AsyncClient]):
     """A platform and a key for it. See `AsyncClient`."""
 
@@ -39,6 +66,8 @@ class Client(Blocking[AsyncClient]):
     ) -> None:
         super().__init__(AsyncClient(url, api_key, retry_seconds=retry_seconds))
         self.credentials = Credentials(self._inner.credentials)
+        self.fleet = Fleet(self._inner.fleet)
+        self.pools = Pools(self._inner.pools)
 
     list_sandboxes = blocking_iterator(AsyncClient.list_sandboxes)
     list_egress = blocking_iterator(AsyncClient.list_egress)

@@ -2,6 +2,7 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 from typing import TypedDict, Unpack
 
 from fireyard.client.credentials import AsyncCredentials
+from fireyard.client.fleet import AsyncFleet, AsyncPools
 from fireyard.client.network import OrganisationNetworkOptions
 from fireyard.client.transport import DEFAULT_RETRY_SECONDS, Call, Transport, segment
 from fireyard.model.hosts import Fenced, HostInfo, SnapshotGroup
@@ -37,6 +38,8 @@ class AsyncClient:
     ) -> None:
         self.transport = Transport(url, api_key, retry_seconds)
         self.credentials = AsyncCredentials(self.transport)
+        self.fleet = AsyncFleet(self.transport)
+        self.pools = AsyncPools(self.transport)
 
     def list_sandboxes(
         self, *, states: Sequence[str] = (), metadata: Mapping[str, str] | None = None

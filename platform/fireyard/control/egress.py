@@ -15,6 +15,7 @@ from fireyard.model.gateway import EgressSettings
 from fireyard.model.network import NetworkPolicy
 from fireyard.store import credentials, sandboxes
 from fireyard.store.database import Database
+from fireyard.store.pooled_vms import PooledVm
 from fireyard.store.sandbox_rows import SandboxRow
 
 _RETRY_SECONDS = 0.2
@@ -65,6 +66,13 @@ class Egress:
             key=self._secrets.gateway_key(sandbox.id, sandbox.generation),
         )
 
+    def settings_of_pooled(self, vm: PooledVm) -> EgressSettings:
+        """No network, at a version that any owner's settings supersede."""
+        key = self._secrets.gateway_key(vm.id, vm.generation)
+        return EgressSettings(
+            version=-1, policy=NetworkPolicy(), ceiling=None, credentials=[], key=key
+        )
+
     async def enforce(self, sandbox: SandboxRow) -> SandboxRow:
         """Return once the settings in this row, or later ones, are in force."""
         deadline = time.monotonic() + self._patience
@@ -102,6 +110,8 @@ class Egress:
             while sandbox.is_egress_behind:
                 held = await self._workers.set_egress(sandbox, await self.settings_of(sandbox))
                 latest = await sandboxes.note_egress_in_force(self._database, sandbox, held)
+                # If it has moved meanwhile, its new host must confirm them too.
+                latest = latest or await sandboxes.find(self._database, sandbox.id)
                 if latest is None:
                     break
                 sandbox = latest

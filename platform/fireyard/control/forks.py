@@ -11,7 +11,7 @@ from fireyard.control.settings import ControlSettings
 from fireyard.model.errors import Code, ConflictError, UnavailableError
 from fireyard.model.ids import derived_id
 from fireyard.model.sandboxes import State
-from fireyard.store import hosts, sandboxes, snapshots
+from fireyard.store import births, hosts, refusals, sandboxes, snapshots
 from fireyard.store.database import Database
 from fireyard.store.sandbox_rows import OperationDetail, SandboxRow
 
@@ -50,7 +50,14 @@ class Forks:
         self, parent: SandboxRow, count: int, idempotency_key: str | None, fingerprint: str
     ) -> SandboxRow | None:
         """Returns the first child; or None if the parent has changed, or a repeat came first."""
-        places = spread_children(await self._able_hosts(parent), parent.size, count, parent.host)
+        able = await self._able_hosts(parent)
+        try:
+            places = spread_children(able, parent.size, count, parent.host)
+        except UnavailableError:
+            await refusals.record(
+                self._database, parent.project_id, idempotency_key, parent.size, count
+            )
+            raise
         try:
             async with self._database.transaction() as together:
                 snapshot_id = parent.snapshot_id
@@ -60,7 +67,7 @@ class Forks:
                     if not (begun := await self._operations.begin_save(together, parent, detail)):
                         return None
                     snapshot_id = begun.pending_snapshot_id
-                children = await sandboxes.place_children(
+                children = await births.place_children(
                     together, parent, str(snapshot_id), places, idempotency_key, fingerprint
                 )
         except asyncpg.UniqueViolationError:

@@ -5,9 +5,9 @@ from typing import Literal
 
 from fireyard.control.operations import Operations
 from fireyard.model.errors import Code, FireyardError, NotFoundError
-from fireyard.model.hosts import Heartbeat, Orders, VmReport
+from fireyard.model.hosts import POOLED_GENERATION, Heartbeat, Orders, VmReport
 from fireyard.model.sandboxes import State
-from fireyard.store import hosts, sandboxes, snapshots, transitions
+from fireyard.store import hosts, pooled_vms, sandboxes, snapshots, transitions
 from fireyard.store.database import Database
 from fireyard.store.sandbox_rows import RESIDENT, SandboxRow
 
@@ -20,6 +20,9 @@ def judge_vm(
     """With no report, the sandbox is one that the host should have."""
     if report is None:
         return "failed"
+    if report.is_spare and sandbox.generation < report.generation <= sandbox.copy_generation:
+        is_awaited = sandbox.operation == "move" and report.generation == sandbox.copy_generation
+        return "agreed" if is_awaited else "obsolete"
     if report.generation > sandbox.generation:  # The database is from a backup.
         if sandbox.state == State.DELETED:
             return "obsolete"
@@ -39,11 +42,19 @@ def judge_vm(
 async def answer_heartbeat(
     database: Database, operations: Operations, heartbeat: Heartbeat
 ) -> Orders:
+    # Pools come first. A VM that is claimed between the two looks is then found in both.
+    unknown = set(heartbeat.vms) - await _square_pools(database, heartbeat)
     known = await sandboxes.list_reported_or_expected(
         database, heartbeat.host, list(heartbeat.vms), heartbeat.collected_after
     )
-    # A VM with no row may be newer than a restored backup, so it is reported and never removed.
-    unknown, remove = set(heartbeat.vms), {}
+    # A VM with no row may be newer than a restored backup, so it is reported and never removed;
+    # unless it was made for a pool, and has never been anyone's.
+    remove = {
+        vm_id: POOLED_GENERATION
+        for vm_id in unknown - {sandbox.id for sandbox in known}
+        if heartbeat.vms[vm_id].is_spare and heartbeat.vms[vm_id].generation == POOLED_GENERATION
+    }
+    unknown -= set(remove)
     for sandbox in known:
         report = heartbeat.vms.get(sandbox.id)
         match judge_vm(sandbox, heartbeat.host, report), report:
@@ -63,3 +74,18 @@ async def answer_heartbeat(
     if time is None:
         raise NotFoundError(Code.NOT_FOUND, f"Host {heartbeat.host!r} has not registered.")
     return Orders(time=time, remove=remove, unwanted_snapshots=unwanted)
+
+
+async def _square_pools(database: Database, heartbeat: Heartbeat) -> set[str]:
+    """Returns the VMs that rightly wait in a pool."""
+    rows = await pooled_vms.forget_missing(
+        database, heartbeat.host, list(heartbeat.vms), heartbeat.collected_after
+    )
+    # One that is no spare has had an owner, since the backup that this database came from.
+    fit = {
+        vm_id
+        for vm_id in rows
+        if heartbeat.vms[vm_id].is_spare and heartbeat.vms[vm_id].status in ("starting", "running")
+    }
+    await pooled_vms.forget(database, sorted(set(rows) - fit))
+    return fit

@@ -2,30 +2,36 @@
 
 import asyncio
 
-from fireyard.control.checkpoints import Checkpoints
 from fireyard.control.egress import Egress, require_within
 from fireyard.control.operations import Operations, require_alive, was_deleted
-from fireyard.control.placement import able_to_run, no_room, rank_hosts, why_none_has_room
+from fireyard.control.origins import Origins
+from fireyard.control.placement import (
+    able_to_run,
+    no_room,
+    rank_hosts,
+    shortlist,
+    why_none_has_room,
+)
+from fireyard.control.pools import Pools
 from fireyard.control.settings import ControlSettings
 from fireyard.model.errors import (
     Code,
     ConflictError,
     ForbiddenError,
-    InvalidRequestError,
     NotFoundError,
     UnavailableError,
 )
 from fireyard.model.fields import fingerprint
+from fireyard.model.hosts import HostInfo, base_shape
 from fireyard.model.ids import is_id
 from fireyard.model.network import NetworkPolicy
-from fireyard.model.sandboxes import CreateSandbox, MachineSize, State, UpdateSandbox
-from fireyard.store import hosts, sandboxes, snapshots, templates, transitions
+from fireyard.model.sandboxes import CreateSandbox, State, UpdateSandbox
+from fireyard.store import births, hosts, refusals, sandboxes, snapshots, transitions
+from fireyard.store.births import NewSandbox
 from fireyard.store.database import Database
 from fireyard.store.keys import Caller
 from fireyard.store.sandbox_rows import SandboxRow
-from fireyard.store.sandboxes import NewSandbox, Origin
 
-HOSTS_TRIED = 5
 _REFUSED_BY_HOST = (Code.NO_CAPACITY, Code.HOST_UNREACHABLE)
 
 
@@ -34,14 +40,16 @@ class Lifecycle:
         self,
         database: Database,
         operations: Operations,
-        checkpoints: Checkpoints,
+        origins: Origins,
         egress: Egress,
+        pools: Pools,
         settings: ControlSettings,
     ) -> None:
         self._database = database
         self._operations = operations
-        self._checkpoints = checkpoints
+        self._origins = origins
         self._egress = egress
+        self._pools = pools
         self._settings = settings
 
     async def create(
@@ -88,30 +96,46 @@ class Lifecycle:
             finishing = self._operations.finish(deleted)
             await asyncio.wait([finishing], timeout=self._settings.worker_outage_seconds)
 
+    async def create_on(self, new: NewSandbox, host: HostInfo) -> SandboxRow | None:
+        """Returns None if the idempotency key was used before."""
+        placed = await births.place(self._database, new, host)
+        return placed and await self._see_created(placed)
+
     async def _make(self, new: NewSandbox) -> SandboxRow | None:
         """Returns None if the idempotency key was used before."""
-        size = new.origin.size
-        source = new.origin.snapshot_id and await snapshots.find(
-            self._database, new.origin.snapshot_id
-        )
+        claimed = await self._pools.claim(new)
+        made = await self._see_created(claimed) if claimed else await self._restore(new)
+        if made:
+            self._pools.count(new, is_hit=claimed is not None)
+        return made
+
+    async def _restore(self, new: NewSandbox) -> SandboxRow | None:
+        origin, size = new.origin, new.origin.size
+        source = origin.snapshot_id and await snapshots.find(self._database, origin.snapshot_id)
         fleet = await hosts.list_all(self._database, self._settings.host_silence_seconds)
         able = able_to_run(fleet, size, source.traits if source else None)
+        if source:
+            ranked = rank_hosts(able, size, with_copy=source.host)
+        else:
+            ranked = rank_hosts(able, size, with_base=base_shape(origin.release, size))
         cause = why_none_has_room(able, size)
-        for host in rank_hosts(able, size, source.host if source else None)[:HOSTS_TRIED]:
+        for host in shortlist(ranked):
             try:
-                placed = await sandboxes.place(self._database, new, host)
-                return placed and await self._see_created(placed)
+                return await self.create_on(new, host)
             except UnavailableError as error:
                 if error.code not in _REFUSED_BY_HOST:
                     raise
                 cause = error.detail
+        await refusals.record(self._database, new.project_id, new.idempotency_key, size)
         raise no_room(cause)
 
     async def _see_created(self, sandbox: SandboxRow) -> SandboxRow:
         latest: SandboxRow | None = sandbox
-        if sandbox.state == State.CREATING:
+        if sandbox.state == State.CREATING or sandbox.operation == "unpause":
             latest = await asyncio.shield(self._operations.finish(sandbox))
             latest = latest or await sandboxes.find(self._database, sandbox.id)
+        elif sandbox.is_egress_behind:
+            self._egress.push(sandbox)  # Its first request waits for this, if it must.
         if latest is None or latest.state == State.DELETED:
             raise ConflictError(Code.SANDBOX_DELETED, f"Sandbox {sandbox.id} was deleted.")
         require_alive(latest)
@@ -120,35 +144,14 @@ class Lifecycle:
     async def _describe(
         self, caller: Caller, request: CreateSandbox, idempotency_key: str | None
     ) -> NewSandbox:
-        origin = await self._find_origin(caller, request)
+        origin = await self._origins.of_create(caller, request)
         network = caller.network_default or NetworkPolicy()
         if request.network:
             network = request.network.policy
             require_within(caller.network_ceiling, network, "network")
-        owners = (caller.project_id, caller.organisation_id)
+        owners = (caller.organisation_id, caller.project_id)
         await self._egress.require_known(request.credentials, *owners)
-        return NewSandbox(caller, request, origin, network, idempotency_key, fingerprint(request))
-
-    async def _find_origin(self, caller: Caller, request: CreateSandbox) -> Origin:
-        asked = request.model_dump(include=set(MachineSize.model_fields), exclude_none=True)
-        if request.checkpoint:
-            found = await self._checkpoints.find(caller, request.checkpoint)
-            named = request.model_dump(include={"template"}, exclude_defaults=True)
-            for field, value in (asked | named).items():
-                if value != (actual := getattr(found, field)):
-                    detail = (
-                        f"{field}: a checkpoint keeps its own, which is {actual}. Leave it out."
-                    )
-                    raise InvalidRequestError(Code.INVALID_REQUEST, detail, field)
-            return Origin(
-                found.template, found.release_id, found.size, found.env, found.snapshot_id
-            )
-        template = await templates.resolve(self._database, request.template)
-        if template is None:
-            detail = f"There is no template named {request.template!r}."
-            raise NotFoundError(Code.TEMPLATE_NOT_FOUND, detail, "template")
-        size = template.release.size.model_copy(update=asked)
-        return Origin(request.template, template.id, size, env={})
+        return NewSandbox(*owners, request, origin, network, idempotency_key, fingerprint(request))
 
 
 async def find_earlier(

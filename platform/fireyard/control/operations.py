@@ -12,7 +12,9 @@ from contextlib import suppress
 
 from fireyard.control.background import Background
 from fireyard.control.egress import Egress
+from fireyard.control.moves import Moves
 from fireyard.control.settings import ControlSettings
+from fireyard.control.starts import Starts
 from fireyard.control.workers import Workers
 from fireyard.model.errors import (
     Code,
@@ -22,7 +24,7 @@ from fireyard.model.errors import (
     UnavailableError,
 )
 from fireyard.model.sandboxes import State
-from fireyard.model.snapshots import Capture, Restore
+from fireyard.model.snapshots import Capture
 from fireyard.store import checkpoints, sandboxes, snapshots, transitions
 from fireyard.store.database import Database
 from fireyard.store.sandbox_rows import OperationDetail, SandboxRow
@@ -41,12 +43,16 @@ class Operations:
         database: Database,
         workers: Workers,
         egress: Egress,
+        starts: Starts,
+        moves: Moves,
         background: Background,
         settings: ControlSettings,
     ) -> None:
         self._database = database
         self._workers = workers
         self._egress = egress
+        self._starts = starts
+        self._moves = moves
         self._background = background
         self._settings = settings
         self._finishing: dict[tuple[str, int], Finishing] = {}
@@ -103,9 +109,10 @@ class Operations:
         detail: OperationDetail,
         suspends: bool = False,
         only_if_idle: bool = False,
+        is_rescue: bool = False,
     ) -> SandboxRow | None:
-        """`database` must be in a transaction."""
-        if detail.is_durable:
+        """`database` must be in a transaction. No quota stands in the way of a rescue."""
+        if detail.is_durable and not is_rescue:
             await snapshots.require_quota(database, sandbox)
         snapshot_id = await snapshots.add(database, sandbox)
         begun = await transitions.begin(
@@ -145,11 +152,16 @@ class Operations:
                 await self._workers.pause(sandbox)
                 return await transitions.finish_pause(self._database, sandbox)
             case "unpause":
+                if sandbox.is_egress_behind:  # Its first connection should meet the right rules.
+                    with suppress(UnavailableError):
+                        await asyncio.shield(self._egress.push(sandbox))
                 await self._workers.unpause(sandbox)
                 return await transitions.finish_unpause(self._database, sandbox)
             case "save" | "suspend":
                 return await self._save(sandbox)
-        await self._start_vm(sandbox)
+            case "move":
+                return await self._moves.carry_out(sandbox)
+        await self._starts.start(sandbox)
         return await transitions.finish_start(self._database, sandbox)
 
     async def _undo(self, sandbox: SandboxRow, error: FireyardError) -> bool:
@@ -182,20 +194,6 @@ class Operations:
             return await self._egress.enforce(sandbox) if sandbox.is_egress_behind else sandbox
         return sandbox
 
-    async def _start_vm(self, sandbox: SandboxRow) -> None:
-        restore = None
-        if sandbox.snapshot_id:
-            source = await snapshots.find(self._database, sandbox.snapshot_id)
-            if source is None:
-                detail = "The sandbox that it is forked from could not be saved. Try again."
-                raise UnavailableError(Code.STORAGE_FAILED, detail)
-            from_disk = sandbox.operation_detail.from_disk
-            is_own = (source.sandbox_id, source.timeline) == (sandbox.id, sandbox.timeline)
-            restore = Restore(
-                source=source, is_continuation=is_own and not from_disk, from_disk=from_disk
-            )
-        await self._workers.start(sandbox, await self._egress.settings_of(sandbox), restore)
-
     async def _save(self, sandbox: SandboxRow) -> SandboxRow | None:
         detail = sandbox.operation_detail
         order = Capture(
@@ -222,14 +220,14 @@ class Operations:
         database = self._database
         everyone = await sandboxes.list_children(database, str(child.fork_id))
         children = [child for child in everyone if child.state == State.CREATING]
+        if children and any(sibling.state == State.FAILED for sibling in everyone):
+            lost = UnavailableError(Code.HOST_UNREACHABLE, "A child's host was lost. Try again.")
+            return await self._withdraw([s for s in everyone if s.state != State.DELETED], lost)
         try:
-            if any(sibling.state == State.FAILED for sibling in everyone) and children:
-                children = [sibling for sibling in everyone if sibling.state != State.DELETED]
-                raise UnavailableError(Code.HOST_UNREACHABLE, "A child's host was lost. Try again.")
             parent = await sandboxes.find(database, str(child.parent))
             if parent and child.snapshot_id and parent.pending_snapshot_id == child.snapshot_id:
                 await self.see_through(parent)
-            starts = map(self._start_vm, children)
+            starts = map(self._starts.start, children)
             for outcome in await asyncio.gather(*starts, return_exceptions=True):
                 # A child that its owner has just deleted does not take the others with it.
                 if outcome and getattr(outcome, "code", None) != Code.STALE_GENERATION:
@@ -237,19 +235,22 @@ class Operations:
         except FireyardError as error:
             if error.code == Code.DATABASE_UNAVAILABLE:
                 raise
-            async with database.transaction() as together:
-                withdrawn = [await transitions.withdraw(together, child) for child in children]
-            await asyncio.gather(*map(self._follow_up, withdrawn))
-            if not any(withdrawn):
-                return
-            if error.code == Code.SANDBOX_FAILED:
-                raise ConflictError(
-                    Code.RESTORE_FAILED, f"A child failed. {error.detail}"
-                ) from error
-            raise
+            return await self._withdraw(children, error)
         async with database.transaction() as together:
             started = [await transitions.finish_start(together, child) for child in children]
         await asyncio.gather(*map(self._follow_up, started))
+        return None
+
+    async def _withdraw(self, children: list[SandboxRow], error: FireyardError) -> None:
+        """Raises, unless someone else has already settled them."""
+        async with self._database.transaction() as together:
+            withdrawn = [await transitions.withdraw(together, child) for child in children]
+        await asyncio.gather(*map(self._follow_up, withdrawn))
+        if not any(withdrawn):
+            return
+        if error.code == Code.SANDBOX_FAILED:
+            raise ConflictError(Code.RESTORE_FAILED, f"A child failed. {error.detail}") from error
+        raise error
 
 
 def was_deleted(sandbox_id: str) -> NotFoundError:

@@ -7,23 +7,46 @@ from fireyard.model.errors import Code, ConflictError, InvalidRequestError, Unav
 from fireyard.model.hosts import HostInfo
 from fireyard.model.sandboxes import MachineSize
 from fireyard.model.snapshots import SnapshotTraits
+from fireyard.store.hosts import HostRow
 
 Host = TypeVar("Host", bound=HostInfo)
 
 _CAPACITY_RETRY_SECONDS = 2
+_BEST_TRIED, _ROOMIEST_TRIED = 3, 2
+_STARTING_PER_HOST = 16
 
 
 def rank_hosts(
-    hosts: Iterable[Host], size: MachineSize, with_copy: str | None = None
+    hosts: Iterable[Host],
+    size: MachineSize,
+    with_copy: str | None = None,
+    with_base: str | None = None,
 ) -> list[Host]:
-    """The ready hosts with room: first one with a copy of the snapshot, and then the fullest.
+    """The hosts that have room, with the fullest first, so that the others can empty.
 
-    Filling some lets the others empty. A host with no gateway is the last resort.
+    Before fullness come: having a gateway, having a copy of the snapshot, having the base booted,
+    and needing no pooled VM to give way.
     """
+
+    def rank(host: Host) -> tuple[object, ...]:
+        return (
+            not host.has_gateway,
+            host.name != with_copy,
+            bool(with_base) and not (host.usage and with_base in host.usage.bases),
+            not _room_beside_pools(host, size),
+            _free_mib(host),
+            host.name,
+        )
+
     return sorted(
-        (host for host in hosts if host.is_ready and _room_for(host, size)),
-        key=lambda host: (not host.has_gateway, host.name != with_copy, _free_mib(host), host.name),
+        (host for host in hosts if host.takes_sandboxes and room_for(host, size)), key=rank
     )
+
+
+def shortlist(ranked: list[Host]) -> list[Host]:
+    """Requests that come together all find the same best hosts, and may fill them all."""
+    roomiest = sorted(ranked[_BEST_TRIED:], key=_free_mib, reverse=True)
+    return ranked[:_BEST_TRIED] + roomiest[:_ROOMIEST_TRIED]
 
 
 def spread_children(
@@ -31,10 +54,36 @@ def spread_children(
 ) -> list[str]:
     """A host for each. Those on one host share memory, so each host is filled in turn."""
     ranked = rank_hosts(hosts, size, with_copy)
-    places = [host.name for host in ranked for _ in range(min(count, _room_for(host, size)))]
+    places = [host.name for host in ranked for _ in range(min(count, room_for(host, size)))]
     if len(places) < count:
         raise no_room(f"The hosts that can run it have room for {len(places)} more like it.")
     return places[:count]
+
+
+def spread_pooled(hosts: Iterable[HostRow], size: MachineSize, count: int) -> list[str]:
+    """A host for as many as fit. They go where sandboxes would, since that is what they become."""
+    return [
+        host.name
+        for host in rank_hosts(filter(keeps_spares, hosts), size)
+        for _ in range(min(_room_beside_pools(host, size), _STARTING_PER_HOST - host.starting_vms))
+    ][: max(count, 0)]
+
+
+def rank_destinations(
+    hosts: list[Host], source: HostInfo, size: MachineSize, last_failed: str | None
+) -> list[Host]:
+    """Where a sandbox can move to."""
+    able = [
+        host
+        for host in hosts
+        if host.name != source.name and keeps_spares(host) and host.can_stand_in_for(source)
+    ]
+    return sorted(rank_hosts(able, size), key=lambda host: host.name == last_failed)
+
+
+def keeps_spares(host: HostInfo) -> bool:
+    """A worker that is too old to report its usage would take a spare VM for a sandbox."""
+    return host.usage is not None and host.has_gateway
 
 
 def able_to_run(
@@ -54,8 +103,11 @@ def able_to_run(
 
 
 def why_none_has_room(hosts: Iterable[HostInfo], size: MachineSize) -> str:
-    is_any_ready = any(host.is_ready for host in hosts)
-    return f"No host has {size.memory_mib} MiB free." if is_any_ready else "No host is ready."
+    serving = [host for host in hosts if host.is_ready and host.status == "in_service"]
+    for host in serving:
+        if host.usage and host.usage.short_of and room_for(host, size):
+            return f"Host {host.name} lacks free {host.usage.short_of}."
+    return f"No host has {size.memory_mib} MiB free." if serving else "No host is ready."
 
 
 def no_room(cause: str) -> UnavailableError:
@@ -63,9 +115,14 @@ def no_room(cause: str) -> UnavailableError:
     return UnavailableError(Code.NO_CAPACITY, detail, retry_after=_CAPACITY_RETRY_SECONDS)
 
 
+def room_for(host: HostInfo, size: MachineSize) -> int:
+    return max(0, min(_free_mib(host) // size.memory_mib, host.max_sandboxes - host.used_sandboxes))
+
+
+def _room_beside_pools(host: HostInfo, size: MachineSize) -> int:
+    places = host.max_sandboxes - host.used_sandboxes - host.pooled_vms
+    return max(0, min((_free_mib(host) - host.pooled_memory_mib) // size.memory_mib, places))
+
+
 def _free_mib(host: HostInfo) -> int:
     return host.memory_mib - host.used_memory_mib
-
-
-def _room_for(host: HostInfo, size: MachineSize) -> int:
-    return max(0, min(_free_mib(host) // size.memory_mib, host.max_sandboxes - host.used_sandboxes))

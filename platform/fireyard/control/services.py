@@ -8,15 +8,21 @@ from fireyard.control.activity import note_activity
 from fireyard.control.authority import load_link_authority, new_control_context
 from fireyard.control.background import Background
 from fireyard.control.checkpoints import Checkpoints
+from fireyard.control.cloud import open_cloud
+from fireyard.control.cloud.provider import Cloud
 from fireyard.control.credentials import Credentials
 from fireyard.control.egress import Egress
 from fireyard.control.forks import Forks
 from fireyard.control.guest import Guest
 from fireyard.control.lifecycle import Lifecycle
+from fireyard.control.moves import Moves
 from fireyard.control.operations import Operations
+from fireyard.control.origins import Origins
+from fireyard.control.pools import Pools
 from fireyard.control.rate_limits import RateLimiter
 from fireyard.control.settings import ControlSettings
 from fireyard.control.sleep import Sleep
+from fireyard.control.starts import Starts
 from fireyard.control.streams import Streams
 from fireyard.control.vault.platform_secrets import PlatformSecrets
 from fireyard.control.vault.vault import Vault
@@ -24,7 +30,9 @@ from fireyard.control.worker_identity import WorkerIdentity, open_worker_identit
 from fireyard.control.workers import Workers, open_workers
 from fireyard.objects import ObjectStore, open_object_store
 from fireyard.serving.certificates import Issuer
+from fireyard.store import hosts
 from fireyard.store.database import Database
+from fireyard.store.hosts import HostRow
 from fireyard.store.sandbox_rows import SandboxRow
 
 
@@ -40,6 +48,10 @@ class Services:
     egress: Egress
     objects: ObjectStore
     background: Background
+    cloud: Cloud | None
+    starts: Starts
+    moves: Moves
+    origins: Origins
     operations: Operations
     lifecycle: Lifecycle
     sleep: Sleep
@@ -54,6 +66,9 @@ class Services:
         if sandbox.idle.wake or sandbox.is_awake:
             sandbox = await note_activity(self.database, sandbox)
         return self.guest_of(await self.egress.enforce(await self.sleep.wake(sandbox)))
+
+    async def list_hosts(self) -> list[HostRow]:
+        return await hosts.list_all(self.database, self.settings.host_silence_seconds)
 
     def guest_of(self, sandbox: SandboxRow) -> Guest:
         outage_seconds = self.settings.worker_outage_seconds
@@ -71,9 +86,13 @@ async def open_services(database: Database, settings: ControlSettings) -> AsyncI
         open_worker_identity(settings) as worker_identity,
     ):
         egress = Egress(database, workers, secrets, background, settings)
-        operations = Operations(database, workers, egress, background, settings)
+        starts = Starts(database, workers, egress)
+        moves = Moves(database, workers, starts, background, settings)
+        operations = Operations(database, workers, egress, starts, moves, background, settings)
         checkpoints = Checkpoints(database, operations)
-        lifecycle = Lifecycle(database, operations, checkpoints, egress, settings)
+        origins = Origins(database, checkpoints)
+        pools = Pools(database, background, settings)
+        lifecycle = Lifecycle(database, operations, origins, egress, pools, settings)
         try:
             yield Services(
                 settings,
@@ -86,6 +105,10 @@ async def open_services(database: Database, settings: ControlSettings) -> AsyncI
                 egress,
                 open_object_store(settings.object_store),
                 background,
+                open_cloud(settings.host_groups, settings.local_group),
+                starts,
+                moves,
+                origins,
                 operations,
                 lifecycle,
                 Sleep(database, operations, workers, settings),

@@ -3,11 +3,14 @@ from typing import Self
 
 from pydantic import PositiveFloat, SecretStr, model_validator
 
+from fireyard.control.cloud.provider import GroupSettings
 from fireyard.model.connection import DEFAULT_PORT
+from fireyard.model.pools import DEFAULT_POOLS, PoolSpecs
+from fireyard.planning.policy import ScalingPolicy
 from fireyard.serving.settings import Settings
 
 
-class ControlTuning(Settings):
+class ControlTuning(Settings, ScalingPolicy):
     """What an operator may adjust, on one machine or in a stack."""
 
     stream_heartbeat_seconds: PositiveFloat = 10
@@ -25,6 +28,11 @@ class ControlTuning(Settings):
     object_retention_seconds: PositiveFloat = 24 * 3600
     audit_retention_seconds: PositiveFloat = 90 * 24 * 3600
 
+    pools: PoolSpecs = DEFAULT_POOLS
+    fleet_seconds: PositiveFloat = 10
+    host_join_seconds: PositiveFloat = 2400
+    host_replace_seconds: PositiveFloat = 600
+
 
 class DatabaseSettings(Settings):
     database_url: str
@@ -37,6 +45,11 @@ class ControlSettings(ControlTuning, DatabaseSettings):
     port: int = DEFAULT_PORT
     object_store: str
     allow_emulation: bool = False
+
+    host_groups: list[GroupSettings] = []
+    """Auto Scaling groups, in order of preference."""
+    local_group: GroupSettings | None = None
+    """Without those, the workers of this machine. Its `scaling_group` is a folder."""
 
     worker_token_file: Path | None = None
     worker_service_account: str | None = None

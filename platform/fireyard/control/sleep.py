@@ -6,14 +6,19 @@ not matter who else is asking, or how often.
 
 import asyncio
 
-from fireyard.control.lifecycle import HOSTS_TRIED
 from fireyard.control.operations import Operations, require_alive
-from fireyard.control.placement import able_to_run, no_room, rank_hosts, why_none_has_room
+from fireyard.control.placement import (
+    able_to_run,
+    no_room,
+    rank_hosts,
+    shortlist,
+    why_none_has_room,
+)
 from fireyard.control.settings import ControlSettings
 from fireyard.control.workers import Workers
 from fireyard.model.errors import Code, ConflictError, FireyardError, InvalidRequestError
 from fireyard.model.sandboxes import ResumeSandbox, State
-from fireyard.store import continuity, hosts, snapshots, transitions
+from fireyard.store import continuity, hosts, refusals, snapshots, transitions
 from fireyard.store.checkpoints import CheckpointRow
 from fireyard.store.database import Database
 from fireyard.store.sandbox_rows import RESIDENT, OperationDetail, SandboxRow
@@ -55,11 +60,16 @@ class Sleep:
         return sandbox
 
     async def begin_suspend(
-        self, sandbox: SandboxRow, only_if_idle: bool = False
+        self, sandbox: SandboxRow, only_if_idle: bool = False, is_rescue: bool = False
     ) -> SandboxRow | None:
         async with self._database.transaction() as together:
             return await self._operations.begin_save(
-                together, sandbox, OperationDetail(), suspends=True, only_if_idle=only_if_idle
+                together,
+                sandbox,
+                OperationDetail(),
+                suspends=True,
+                only_if_idle=only_if_idle,
+                is_rescue=is_rescue,
             )
 
     async def resume(self, sandbox: SandboxRow, request: ResumeSandbox) -> SandboxRow:
@@ -137,7 +147,7 @@ class Sleep:
         # Its last host has its own snapshot, and has fetched one that it was rolled back to.
         ranked = rank_hosts(able, sandbox.size, with_copy=sandbox.host)
         refusal: FireyardError = no_room(why_none_has_room(able, sandbox.size))
-        for host in ranked[:HOSTS_TRIED]:
+        for host in shortlist(ranked):
             try:
                 begun = await transitions.begin_resume(self._database, sandbox, host, from_disk)
                 return await self._step(sandbox, begun)
@@ -149,6 +159,8 @@ class Sleep:
             sandbox = await self._operations.settled(await self._operations.get(sandbox.id))
             if (sandbox.state, sandbox.snapshot_id) != (State.SUSPENDED, source.id):
                 return sandbox
+        if refusal.code == Code.NO_CAPACITY:
+            await refusals.record(self._database, sandbox.project_id, sandbox.id, sandbox.size)
         raise refusal
 
     async def _require_restorable(self, sandbox: SandboxRow, snapshot_id: str) -> None:

@@ -21,14 +21,16 @@ from fireyard.model.snapshots import (
     Capture,
     Captured,
     FetchSnapshot,
-    Restore,
     SnapshotSource,
     Stored,
     StoreSnapshot,
 )
 from fireyard.model.templates import Release
 from fireyard.store.hosts import HostRow
+from fireyard.store.pooled_vms import PooledVm
 from fireyard.store.sandbox_rows import SandboxRow
+
+Placed = SandboxRow | PooledVm
 
 _CONNECT_SECONDS = 10
 
@@ -37,17 +39,8 @@ class Workers:
     def __init__(self, session: aiohttp.ClientSession) -> None:
         self._session = session
 
-    async def start(
-        self, sandbox: SandboxRow, egress: EgressSettings, restore: Restore | None
-    ) -> None:
-        order = Placement(
-            generation=sandbox.generation,
-            release=sandbox.release,
-            size=sandbox.size,
-            egress=egress,
-            restore=restore,
-        )
-        await self._call(sandbox, "PUT", body=_as_json(order))
+    async def start(self, vm: Placed, order: Placement) -> None:
+        await self._call(vm, "PUT", body=_as_json(order))
 
     async def set_egress(self, sandbox: SandboxRow, egress: EgressSettings) -> int:
         reply = await self._call(sandbox, "PUT", "/egress", _as_json(egress))
@@ -67,8 +60,8 @@ class Workers:
     async def stop(self, sandbox: SandboxRow) -> None:
         await self._call(sandbox, "POST", "/stop")
 
-    async def remove(self, sandbox: SandboxRow) -> None:
-        await self._call(sandbox, "DELETE")
+    async def remove(self, vm: Placed) -> None:
+        await self._call(vm, "DELETE")
 
     async def relay(self, sandbox: SandboxRow, message: bytes) -> bytes:
         return await self._call(sandbox, "POST", "/guest", aiohttp.BytesPayload(message))
@@ -88,11 +81,11 @@ class Workers:
         await self._send(sandbox.host, "POST", f"{sandbox.host_url}/v1/decisions")
 
     async def _call(
-        self, sandbox: SandboxRow, method: str, path: str = "", body: aiohttp.Payload | None = None
+        self, vm: Placed, method: str, path: str = "", body: aiohttp.Payload | None = None
     ) -> bytes:
-        query = f"generation={sandbox.generation}&sequence={sandbox.sequence}"
-        url = f"{sandbox.host_url}/v1/sandboxes/{sandbox.id}{path}?{query}"
-        return await self._send(sandbox.host, method, url, body)
+        query = f"generation={vm.generation}&sequence={vm.sequence}"
+        url = f"{vm.host_url}/v1/sandboxes/{vm.id}{path}?{query}"
+        return await self._send(vm.host, method, url, body)
 
     async def _send(
         self, host: str, method: str, url: str, body: aiohttp.Payload | None = None

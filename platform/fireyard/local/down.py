@@ -1,10 +1,11 @@
 """`fireyard down`. It works from what is on the machine, so it also cleans up after a crash."""
 
 from fireyard.local import programs
-from fireyard.local.layout import MAX_WORKERS, DataDir
+from fireyard.local.layout import DataDir
 from fireyard.local.postgres import Postgres
 from fireyard.local.service import stop_all
 from fireyard.local.volume import unmount_volume
+from fireyard.model.local_hosts import MAX_WORKERS
 from fireyard.system.cgroups import Cgroup
 from fireyard.system.programs import HostError
 

@@ -10,11 +10,11 @@ from pydantic import ValidationError
 
 from fireyard.model.connection import CONNECTION_FILE, Connection
 from fireyard.model.fields import Reply
+from fireyard.model.local_hosts import MAX_WORKERS, worker_name
 from fireyard.model.sandboxes import VmmName
 from fireyard.system.files import write_atomically
 from fireyard.system.programs import HostError
 
-MAX_WORKERS = 16
 UIDS_PER_WORKER = 1024
 
 _FIRST_UID = 1_000_000_000
@@ -24,12 +24,18 @@ class LocalConfig(Reply):
     format_version: Literal[1] = 1
     port: int
     workers: int
+    max_workers: int = 0
+    """The autoscaler may go up to this, if it is above `workers`."""
     vmm: VmmName
     firecracker_dir: Path | None
     guest_bundle_dir: Path
     bucket: str | None = None
     database_url: str | None
     """Set only for a database that the platform does not run itself."""
+
+    @property
+    def most_workers(self) -> int:
+        return max(self.workers, self.max_workers)
 
     @property
     def url(self) -> str:
@@ -52,6 +58,10 @@ class DataDir:
     @property
     def objects(self) -> Path:
         return self.root / "objects"
+
+    @property
+    def hosts(self) -> Path:
+        return self.root / "hosts"
 
     @property
     def logs(self) -> Path:
@@ -111,10 +121,6 @@ class DataDir:
     @property
     def _digest(self) -> bytes:
         return hashlib.sha256(os.fsencode(self.root)).digest()
-
-
-def worker_name(number: int) -> str:
-    return f"worker-{number}"
 
 
 def gateway_name(number: int) -> str:

@@ -4,11 +4,14 @@ import os
 import subprocess
 import sys
 
-from fireyard.local.layout import MAX_WORKERS, DataDir, LocalConfig, gateway_name, worker_name
+from fireyard.control.cloud.provider import GroupSettings
+from fireyard.local.layout import DataDir, LocalConfig, gateway_name
 from fireyard.local.postgres import Postgres
 from fireyard.local.service import Service
+from fireyard.model.local_hosts import MAX_WORKERS, read_hosts, worker_name
 from fireyard.system.hardware import default_memory_mib
 from fireyard.system.programs import HostError, last_lines
+from fireyard.worker.settings import WorkerTuning
 
 
 def database_url(data: DataDir, config: LocalConfig) -> str:
@@ -16,7 +19,16 @@ def database_url(data: DataDir, config: LocalConfig) -> str:
 
 
 def control(data: DataDir, config: LocalConfig) -> Service:
+    group = GroupSettings(
+        name="local",
+        scaling_group=str(data.hosts),
+        min_size=config.workers,
+        max_size=config.most_workers,
+        host_mib=_memory_mib(config),
+    )
     settings = _settings(
+        local_group=group.model_dump_json(),
+        fleet_seconds=os.environ.get("FIREYARD_FLEET_SECONDS") or 1,
         listen_address="127.0.0.1",
         port=config.port,
         database_url=database_url(data, config),
@@ -30,7 +42,6 @@ def control(data: DataDir, config: LocalConfig) -> Service:
 
 
 def worker(data: DataDir, config: LocalConfig, number: int) -> Service:
-    share_mib = default_memory_mib() // config.workers
     settings = _settings(
         host_name=worker_name(number),
         listen_address="127.0.0.1",
@@ -47,7 +58,7 @@ def worker(data: DataDir, config: LocalConfig, number: int) -> Service:
         firecracker_dir=config.firecracker_dir or "",
         cgroup_parent=data.cgroup_parent(number),
         first_uid=data.first_uid(number),
-        host_memory_mib=os.environ.get("FIREYARD_HOST_MEMORY_MIB") or share_mib,
+        host_memory_mib=_memory_mib(config),
     )
     return Service(data, worker_name(number), _module("fireyard.worker"), settings)
 
@@ -63,7 +74,7 @@ def gateway(data: DataDir, config: LocalConfig, number: int) -> Service:
 
 
 def servers(data: DataDir, config: LocalConfig) -> list[Service]:
-    numbers = range(1, config.workers + 1)
+    numbers = [host.number for host in read_hosts(data.hosts) if not host.is_terminating]
     per_host = [program(data, config, n) for n in numbers for program in (worker, gateway)]
     return [control(data, config), *per_host]
 
@@ -88,6 +99,11 @@ def run_worker_action(service: Service, action: str, stdin: str = "") -> None:
     )
     if done.returncode != 0:
         raise HostError(last_lines(done.stderr))
+
+
+def _memory_mib(config: LocalConfig) -> int:
+    asked = WorkerTuning.load().host_memory_mib
+    return asked or default_memory_mib() // config.most_workers
 
 
 def _module(name: str) -> list[str]:

@@ -23,13 +23,15 @@ from fireyard.images.template import base_template
 from fireyard.local import programs
 from fireyard.local.doctor import find_kvm_fault
 from fireyard.local.down import stop_programs, take_down
-from fireyard.local.layout import MAX_WORKERS, UIDS_PER_WORKER, DataDir, LocalConfig
+from fireyard.local.hosts import settle_hosts
+from fireyard.local.layout import UIDS_PER_WORKER, DataDir, LocalConfig
 from fireyard.local.postgres import Postgres
 from fireyard.local.seed import seed, wait_for_database
 from fireyard.local.vmm_choice import VmmChoice, choose_vmm
 from fireyard.local.volume import MIN_VOLUME_GIB, mount_volume
 from fireyard.model.connection import DEFAULT_PORT, Connection
 from fireyard.model.errors import UnavailableError
+from fireyard.model.local_hosts import MAX_WORKERS, read_hosts
 from fireyard.model.sandboxes import VmmName
 from fireyard.model.templates import Release
 from fireyard.objects import open_object_store, put_if_absent
@@ -48,6 +50,7 @@ class LocalSettings(ControlTuning, WorkerTuning, GatewayTuning, EgressNetwork):
     secrets_prefix: str | None = None
     volume_gib: Annotated[int, Field(ge=MIN_VOLUME_GIB)] = 256
     start_seconds: PositiveFloat = 120
+    max_workers: Annotated[int, Field(ge=0, le=MAX_WORKERS)] = 0
     max_sandboxes: Annotated[int, Field(ge=1, lt=UIDS_PER_WORKER)] = 1000
 
 
@@ -114,6 +117,7 @@ class _Start:
         config = LocalConfig(
             port=port,
             workers=self.wishes.workers or (earlier.workers if earlier else 1),
+            max_workers=self.settings.max_workers,
             vmm="firecracker",
             firecracker_dir=None,
             guest_bundle_dir=bundle,
@@ -121,6 +125,7 @@ class _Start:
             database_url=self.settings.database_url or (earlier.database_url if earlier else None),
         )
         choice = self._choose_vmm(config, cache, base.release)
+        settle_hosts(data, config, earlier)
         config = config.model_copy(
             update={"vmm": choice.vmm, "firecracker_dir": choice.firecracker_dir}
         )
@@ -151,18 +156,15 @@ class _Start:
                 worker = programs.worker(self.data, trial, 1)
                 programs.run_worker_action(worker, "probe", base.model_dump_json())
 
-        in_use = self._vmm_of_existing_sandboxes(config)
+        in_use = self._vmm_of_existing_sandboxes()
         return choose_vmm(in_use or self.wishes.vmm, find_kvm_fault, get_firecracker, boot_once)
 
-    def _vmm_of_existing_sandboxes(self, config: LocalConfig) -> VmmName | None:
+    def _vmm_of_existing_sandboxes(self) -> VmmName | None:
         """Refuse a change that would strand a sandbox."""
-        occupied = [number for number in range(1, MAX_WORKERS + 1) if self.data.has_vms(number)]
-        if not occupied or self.earlier is None:
+        if self.earlier is None or not any(map(self.data.has_vms, range(1, MAX_WORKERS + 1))):
             return None
-        advice = "Start it as before and delete them first."
-        if max(occupied) > config.workers:
-            raise HostError(f"Worker {max(occupied)} still has sandboxes. {advice}")
         if self.wishes.vmm not in (None, self.earlier.vmm):
+            advice = "Start it as before and delete them first."
             raise HostError(f"There are sandboxes that only {self.earlier.vmm} can run. {advice}")
         return self.earlier.vmm
 
@@ -188,11 +190,12 @@ class _Start:
             server.start()
         client = Client(connection.url, connection.api_key, retry_seconds=0)
         deadline = time.monotonic() + self.settings.start_seconds
+        workers = len(read_hosts(self.data.hosts))
         while time.monotonic() < deadline:
             for server in servers:
                 server.require_running()
             with suppress(UnavailableError):
-                if sum(h.is_ready and h.has_gateway for h in client.list_hosts()) >= config.workers:
+                if sum(h.is_ready and h.has_gateway for h in client.list_hosts()) >= workers:
                     programs.watchdog(self.data).start()
                     return
             time.sleep(0.1)

@@ -1,4 +1,7 @@
-"""Restarts any of a platform's programs that ends, as Kubernetes does in a deployment."""
+"""Restarts any of a platform's programs that ends, as Kubernetes does in a deployment.
+
+It also starts and ends the workers that control asks for, as Auto Scaling does.
+"""
 
 import logging
 import sys
@@ -6,8 +9,10 @@ import time
 from pathlib import Path
 
 from fireyard.local import programs
+from fireyard.local.hosts import end_terminated_hosts
 from fireyard.local.layout import DataDir
 from fireyard.local.postgres import Postgres
+from fireyard.system.programs import HostError
 
 log = logging.getLogger("fireyard.watchdog")
 
@@ -20,13 +25,15 @@ def main(root: str) -> None:
     config = data.read_config()
     if config is None:
         raise SystemExit(f"There is no platform in {root}.")
-    services = programs.servers(data, config)
-    if config.database_url is None:
-        services.insert(0, Postgres(data).service())
+    database = [] if config.database_url else [Postgres(data).service()]
     while True:
-        for service in services:
+        try:
+            end_terminated_hosts(data)
+        except (HostError, OSError):
+            log.exception("cannot end a worker")
+        for service in [*database, *programs.servers(data, config)]:
             if not service.is_running():
-                log.warning("%s is not running; starting it again", service.name)
+                log.warning("%s is not running; starting it", service.name)
                 service.start()
         time.sleep(_CHECK_SECONDS)
 

@@ -36,6 +36,9 @@ class Code(StrEnum):
     RESTORE_FAILED = "restore_failed"
     STORAGE_FAILED = "storage_failed"
     HOST_IS_ALIVE = "host_is_alive"
+    HOST_IS_ENDING = "host_is_ending"
+    POOL_IS_DECLARED = "pool_is_declared"
+    ROLL_IN_PROGRESS = "roll_in_progress"
     NO_CAPACITY = "no_capacity"
 
     USER_NOT_FOUND = "user_not_found"

@@ -5,8 +5,9 @@ from typing import Literal
 
 from pydantic import Field
 
-from fireyard.model.fields import Reply
+from fireyard.model.fields import Reply, Request
 from fireyard.model.gateway import EgressSettings
+from fireyard.model.ids import derived_id
 from fireyard.model.sandboxes import MachineSize, VmmName
 from fireyard.model.snapshots import Restore, SnapshotTraits
 from fireyard.model.templates import Release
@@ -14,6 +15,16 @@ from fireyard.model.templates import Release
 WORKER_TOKEN_AUDIENCE = "fireyard-control"
 REGISTER_PATH = "/internal/v1/register"
 HEARTBEAT_PATH = "/internal/v1/heartbeat"
+POOLED_GENERATION = 1
+
+Pressure = Literal["none", "tight", "short", "critical"]
+"""A tight host takes no more. A short one sheds sandboxes. A critical one holds back its guests."""
+
+HostStatus = Literal["on_trial", "in_service", "cordoned", "draining", "ending", "ended"]
+Cause = Literal[
+    "operator", "retire", "scale_in", "roll", "lost", "termination", "spot", "maintenance",
+    "unhealthy",
+]  # fmt: skip
 
 
 class Loadable(Reply):
@@ -36,6 +47,7 @@ class Registration(Reply):
     worker_release: str
     memory_mib: int
     max_sandboxes: int
+    volume_id: str | None = None
 
 
 class Admission(Reply):
@@ -55,12 +67,32 @@ class Placement(Reply):
     size: MachineSize
     egress: EgressSettings
     restore: Restore | None = None
+    is_spare: bool = False
+    """It is for a pool, or is a move's copy. Until its next order, it holds nothing of value."""
+    stays_paused: bool = False
 
 
 class VmReport(Reply):
     generation: int
     status: Literal["starting", "running", "broken", "stopped"]
     reason: str | None = None
+    is_spare: bool = False
+
+
+class HostUsage(Reply):
+    """What a host's guests really use, which may be far less than they were promised."""
+
+    pressure: Pressure = "none"
+    short_of: Literal["memory", "disk", "metadata"] | None = None
+    written_memory_mib: int = 0
+    free_disk_mib: int = 0
+    free_metadata_mib: int = 0
+    heaviest: list[str] = Field([], description="Sandboxes that use most of what it is short of.")
+    bases: list[str] = Field([], description="The templates and sizes that it has booted.")
+
+
+def base_shape(release: Release, size: MachineSize) -> str:
+    return derived_id(release.disk_sha256, size.model_dump_json())
 
 
 class Heartbeat(Reply):
@@ -68,6 +100,7 @@ class Heartbeat(Reply):
     vms: dict[str, VmReport]
     snapshots: list[str]
     has_gateway: bool
+    usage: HostUsage | None = None
     collected_after: datetime | None = Field(
         description="The time in control's last reply. A VM that ran by then must be listed."
     )
@@ -94,6 +127,22 @@ class HostInfo(Reply):
     last_heartbeat_at: datetime | None
     lost_at: datetime | None = Field(description="Set while it has been silent for a long time.")
     loads: Loadable
+    proven_kernels: list[str] = Field([], description="Other kernels whose snapshots it loads.")
+    status: str = Field("in_service", description="Only a host `in_service` takes sandboxes.")
+    cause: str | None = Field(None, description="Why it is not in service.")
+    problem: str | None = Field(None, description="What holds up its drain, or its relief.")
+    instance_id: str | None = None
+    pooled_vms: int = 0
+    pooled_memory_mib: int = 0
+    usage: HostUsage | None = Field(None, description="Null if its worker is too old to say.")
+
+    @property
+    def pressure(self) -> Pressure:
+        return self.usage.pressure if self.usage else "none"
+
+    @property
+    def takes_sandboxes(self) -> bool:
+        return self.is_ready and self.status == "in_service" and self.pressure == "none"
 
     def can_load(self, traits: SnapshotTraits) -> bool:
         loads = self.loads
@@ -101,7 +150,7 @@ class HostInfo(Reply):
             traits.format_version in loads.format_versions
             and traits.vmm_version in loads.vmm_versions
             and (traits.vmm, traits.cpu_model) == (self.vmm, loads.cpu_model)
-            and traits.host_kernel == loads.host_kernel
+            and traits.host_kernel in (loads.host_kernel, *self.proven_kernels)
         )
 
     def can_stand_in_for(self, other: "HostInfo") -> bool:
@@ -111,8 +160,12 @@ class HostInfo(Reply):
             set(ours.format_versions) >= set(theirs.format_versions)
             and set(ours.vmm_versions) >= set(theirs.vmm_versions)
             and (self.vmm, ours.cpu_model) == (other.vmm, theirs.cpu_model)
-            and ours.host_kernel == theirs.host_kernel
+            and theirs.host_kernel in (ours.host_kernel, *self.proven_kernels)
         )
+
+
+class DrainHost(Request):
+    retire: bool = Field(False, description="Terminate it once it is empty.")
 
 
 class Fenced(Reply):

@@ -77,7 +77,7 @@ class PoolInfo(Reply):
     name: str
     template: str
     checkpoint: str | None
-    vcpus: int | None = Field(description="Sizes are null while its origin cannot be found.")
+    vcpus: int | None = Field(description="A size that is null is its origin's.")
     memory_mib: int | None
     disk_mib: int | None
     min_size: int

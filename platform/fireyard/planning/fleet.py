@@ -32,6 +32,8 @@ class HostView:
     """Since it joined."""
     is_retiring: bool = False
     """The autoscaler is draining it."""
+    must_stay: bool = False
+    """No other host could take over what it runs, or load what it can."""
 
 
 @dataclass(frozen=True)

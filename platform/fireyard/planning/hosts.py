@@ -18,13 +18,14 @@ _MARGIN_OF_HOST = 0.25
 def plan_hosts(view: FleetView, memory: Memory, policy: ScalingPolicy) -> tuple[Plan, Memory]:
     forecast_mib, memory = remember(memory, view, policy)
     draft = _Draft(view, forecast_mib)
-    if all(group.min_size == group.max_size for group in view.groups):
+    if not draft.excess and all(group.min_size == group.max_size for group in view.groups):
         return Plan(draft.explain("the fleet's size is fixed"), forecast_mib), memory
 
     errors = {name: last.error for name, last in memory.backoffs.items() if view.now < last.until}
     errors |= {group.name: str(group.launch_error) for group in view.groups if _has_failed(group)}
     draft.recall_hosts()
     draft.launch_hosts([group for group in view.groups if group.name not in errors])
+    draft.retire_excess()
     has_watched = view.now - memory.watched_since >= policy.scale_in_after_seconds
     if has_watched and not (draft.launch or draft.recall):
         draft.retire_hosts(max(peak.mib for peak in memory.peaks), policy.scale_in_after_seconds)
@@ -52,7 +53,8 @@ class _Draft:
         self.view = view
         self.forecast_mib = forecast_mib
         self.groups = {group.name: group for group in view.groups}
-        self.serving = [host for host in view.hosts if not host.is_retiring]
+        self.excess = [host for group in view.groups for host in _above_maximum(view, group)]
+        self.serving = [h for h in view.hosts if not h.is_retiring and h not in self.excess]
         self.joined = Counter(host.group for host in self.serving)
         self.joined_mib = sum(host.capacity_mib for host in self.serving)
         self.booting = Counter({group.name: _expected(group) for group in view.groups})
@@ -86,9 +88,15 @@ class _Draft:
                 for_demand = int(self._missing_mib() > 0) - self._size(group)
             self._launch(group, max(for_demand, self._missing_hosts()))
 
+    def retire_excess(self) -> None:
+        """They go as soon as the others have room for what is running."""
+        if self.joined_mib >= self.view.demand_mib and self.joined.total() >= self.view.floor:
+            able = [host.name for host in self.excess if not host.must_stay]
+            self.retire += able[: self.view.may_retire]
+
     def retire_hosts(self, peak_mib: int, least_age_seconds: float) -> None:
         preference = {name: rank for rank, name in enumerate(self.groups)}
-        ours = [host for host in self.serving if host.group in self.groups]
+        ours = [host for host in self.serving if host.group in self.groups and not host.must_stay]
         ours.sort(key=lambda host: (host.used_mib, -preference[host.group], -host.age_seconds))
         for host in ours:
             if len(self.retire) >= self.view.may_retire or self.joined.total() <= self.view.floor:
@@ -175,6 +183,13 @@ def _why_idle(view: FleetView, forecast_mib: int, policy: ScalingPolicy) -> str:
     if view.may_retire <= 0:
         return "spare hosts stay, as none may be drained now"
     return f"spare hosts stay until they have been unneeded for {policy.scale_in_after_seconds:g} s"
+
+
+def _above_maximum(view: FleetView, group: GroupView) -> list[HostView]:
+    """The emptiest of a group whose maximum has been lowered."""
+    members = [host for host in view.hosts if host.group == group.name and not host.is_retiring]
+    members.sort(key=lambda host: (not host.must_stay, -host.used_mib, host.name))
+    return members[group.max_size :]
 
 
 def _has_failed(group: GroupView) -> bool:

@@ -1,13 +1,11 @@
 """What an operator may tune. Each field is a setting of control, and the simulator takes it."""
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
 _DAY = 24 * 3600
 
 
-class ScalingPolicy(BaseModel):
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
-
+class ScalingPolicy(BaseModel, frozen=True, use_attribute_docstrings=True):
     host_boot_seconds: float = Field(default=900, ge=1, le=_DAY)
     """From asking for a host until it takes sandboxes. Demand is forecast this far ahead."""
 

@@ -49,10 +49,7 @@ async def list_due(database: Database, grace_seconds: float) -> list[DueSandbox]
             END AS due
             FROM ({ROWS}) AS sandbox,
                 (SELECT extract(epoch FROM now() - gap_ended_at) FROM continuity) gap (since_gap),
-                LATERAL (SELECT
-                    save_again_at > now() IS NOT TRUE AS may_save,
-                    least(idle_seconds, since_gap) AS seen_idle
-                ) AS facts
+                LATERAL (SELECT least(idle_seconds, since_gap) AS seen_idle) AS facts
             WHERE state <> 'deleted' AND (
                 state IN ('running', 'paused')
                 OR expires_at IS NOT NULL OR idle ->> 'delete_after' IS NOT NULL

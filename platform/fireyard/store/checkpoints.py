@@ -3,6 +3,7 @@ from datetime import datetime
 from fireyard.model.sandboxes import MachineSize
 from fireyard.model.snapshots import PERIODIC_CHECKPOINT, CheckpointInfo
 from fireyard.model.templates import Release
+from fireyard.store.births import Origin
 from fireyard.store.database import Database
 from fireyard.store.keys import Caller
 from fireyard.store.sandbox_rows import SandboxRow
@@ -26,6 +27,12 @@ class CheckpointRow(CheckpointInfo):
     @property
     def size(self) -> MachineSize:
         return MachineSize(vcpus=self.vcpus, memory_mib=self.memory_mib, disk_mib=self.disk_mib)
+
+    @property
+    def origin(self) -> Origin:
+        return Origin(
+            self.template, self.release_id, self.release, self.size, self.env, self.snapshot_id
+        )
 
 
 async def add(database: Database, sandbox: SandboxRow, checkpoint_id: str, name: str) -> None:
@@ -68,6 +75,17 @@ async def find_candidates(
             AND (checkpoint.id = $4 OR checkpoint.project_id = $3 AND checkpoint.name = $4)
         ORDER BY checkpoint.id <> $4 LIMIT 2""",
         *(caller.organisation_id, caller.is_admin, caller.project_id, id_or_name),
+    )
+
+
+async def list_for_platform(database: Database, id_or_name: str) -> list[CheckpointRow]:
+    """The one with that id, whoever owns it; and then the operator's of that name, newest first."""
+    return await database.all(
+        CheckpointRow,
+        f"""{_ROWS} WHERE checkpoint.id = $1 OR checkpoint.name = $1
+            AND checkpoint.organisation_id = (SELECT id FROM organisations WHERE is_operator)
+        ORDER BY checkpoint.id <> $1, checkpoint.created_at DESC LIMIT 100""",
+        id_or_name,
     )
 
 

@@ -1,5 +1,7 @@
 """Whether this database has seen all that happened, or has just come back from a gap."""
 
+import math
+
 from fireyard.store.database import Database
 
 
@@ -10,6 +12,12 @@ async def tick(database: Database, gap_seconds: float) -> None:
         END WHERE ticked_at > now() - make_interval(secs => $1 / 10) IS NOT TRUE""",
         float(gap_seconds),
     )
+
+
+async def seconds_since_gap(database: Database) -> float:
+    query = "SELECT extract(epoch FROM now() - gap_ended_at)::float FROM continuity"
+    seconds: float | None = await database.value(query)
+    return math.inf if seconds is None else seconds
 
 
 async def awaits_a_host(database: Database, silence_seconds: float) -> bool:

@@ -1,15 +1,29 @@
 from datetime import datetime
 
 from fireyard.model.fields import Reply
-from fireyard.model.hosts import Heartbeat, HostInfo, Registration
+from fireyard.model.hosts import Cause, Heartbeat, HostInfo, HostStatus, Registration
 from fireyard.store.database import Database
 
-_HOSTS = """SELECT *, coalesce(last_heartbeat_at > now() - make_interval(secs => $1), false)
-    AS is_ready FROM hosts"""
+_HOSTS = """
+    SELECT *, coalesce(last_heartbeat_at > now() - make_interval(secs => $1), false) AS is_ready,
+        ARRAY(
+            SELECT from_kernel FROM proven_kernels WHERE cpu_model = loads ->> 'cpu_model'
+                AND to_kernel = loads ->> 'host_kernel' AND from_kernel <> to_kernel
+        ) AS proven_kernels
+    FROM hosts, LATERAL (
+        SELECT count(*) AS pooled_vms, coalesce(sum(vm.memory_mib), 0) AS pooled_memory_mib,
+            count(*) FILTER (WHERE vm.state = 'starting') AS starting_vms
+        FROM pooled_vms AS vm WHERE vm.host = name
+    ) AS pooled
+    WHERE status <> 'ended'"""
 
 
 class HostRow(HostInfo):
     url: str
+    status: HostStatus
+    cause: Cause | None
+    joined_at: datetime
+    starting_vms: int
 
 
 class LinkAuthority(Reply):
@@ -18,13 +32,29 @@ class LinkAuthority(Reply):
 
 
 async def register(database: Database, registration: Registration) -> None:
-    """Add a host, or update one whose worker restarted. It is ready from its next heartbeat."""
+    """Add a host, or update one whose worker restarted. It is ready from its next heartbeat.
+
+    One that joins during a roll is on trial. Pooled VMs from before may run an older release.
+    """
     await database.value(
-        """INSERT INTO hosts (
-            name, url, vmm, vmm_version, memory_mib, max_sandboxes, worker_release, loads
-        ) VALUES ($1, $2, $3, $4, $5, $6, $7, $8) ON CONFLICT (name) DO UPDATE
+        """WITH outdated AS (UPDATE pooled_vms SET state = 'leaving' WHERE host = $1)
+        INSERT INTO hosts AS old (
+            name, url, vmm, vmm_version, memory_mib, max_sandboxes, worker_release, loads,
+            volume_id, status
+        ) VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, CASE
+            WHEN EXISTS (SELECT FROM rolls WHERE state IN ('running', 'paused', 'failed'))
+            THEN 'on_trial' ELSE 'in_service'
+        END) ON CONFLICT (name) DO UPDATE
         SET url = $2, vmm = $3, vmm_version = $4, memory_mib = $5, max_sandboxes = $6,
-            worker_release = $7, loads = $8""",
+            worker_release = $7, loads = $8, volume_id = coalesce($9, old.volume_id),
+            (status, cause, problem, joined_at, instance_id) = (
+                SELECT * FROM (
+                    SELECT excluded.status, NULL, NULL, now(), NULL
+                    WHERE old.status = 'ended' OR old.volume_id <> $9
+                    UNION ALL
+                    SELECT old.status, old.cause, old.problem, old.joined_at, old.instance_id
+                ) AS new_or_same ORDER BY 4 DESC LIMIT 1
+            )""",
         registration.host,
         registration.url,
         registration.vmm,
@@ -33,6 +63,7 @@ async def register(database: Database, registration: Registration) -> None:
         registration.max_sandboxes,
         registration.worker_release,
         registration.loads.model_dump(),
+        registration.volume_id,
     )
 
 
@@ -42,11 +73,12 @@ async def record_heartbeat(
     """Returns the database's time, or None if there is no such host."""
     time: datetime | None = await database.value(
         """UPDATE hosts SET last_heartbeat_at = now(), lost_at = NULL,
-            unknown_vms = $2, has_gateway = $3
-        WHERE name = $1 RETURNING now()""",
+            unknown_vms = $2, has_gateway = $3, usage = $4
+        WHERE name = $1 AND status <> 'ended' RETURNING now()""",
         heartbeat.host,
         unknown_vms,
         heartbeat.has_gateway,
+        heartbeat.usage and heartbeat.usage.model_dump(),
     )
     return time
 
@@ -54,6 +86,10 @@ async def record_heartbeat(
 async def forget_heartbeats(database: Database) -> None:
     """For when every worker is known to have stopped."""
     await database.value("UPDATE hosts SET last_heartbeat_at = NULL, lost_at = now()")
+
+
+async def forget_unknown_vms(database: Database, name: str) -> None:
+    await database.value("UPDATE hosts SET unknown_vms = '{}' WHERE name = $1", name)
 
 
 async def hold_any_sandbox(database: Database) -> bool:
@@ -81,14 +117,19 @@ async def mark_lost_if_silent(database: Database, name: str, silence_seconds: fl
     return is_silent
 
 
+async def find(database: Database, silence_seconds: float, name: str) -> HostRow | None:
+    return await database.one(HostRow, f"{_HOSTS} AND name = $2", silence_seconds, name)
+
+
 async def list_all(database: Database, silence_seconds: float) -> list[HostRow]:
-    return await database.all(HostRow, _HOSTS, silence_seconds)
+    """All but those that have ended."""
+    return await database.all(HostRow, f"{_HOSTS} ORDER BY name", silence_seconds)
 
 
 async def list_after(
     database: Database, silence_seconds: float, after: str, limit: int
 ) -> list[HostInfo]:
-    query = f"{_HOSTS} WHERE name > $2 ORDER BY name LIMIT $3"
+    query = f"{_HOSTS} AND name > $2 ORDER BY name LIMIT $3"
     return await database.all(HostInfo, query, silence_seconds, after, limit)
 
 

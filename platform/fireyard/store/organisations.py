@@ -83,6 +83,14 @@ async def find_project_id(database: Database, organisation_id: str, name: str) -
     return project_id
 
 
+async def find_operator_ids(database: Database) -> tuple[str, str]:
+    """Those of its organisation, and of its default project."""
+    query = """SELECT (organisation_id, projects.id) FROM projects JOIN organisations
+        ON organisations.id = organisation_id WHERE is_operator AND projects.name = $1"""
+    organisation_id, project_id = await database.value(query, DEFAULT_PROJECT)
+    return organisation_id, project_id
+
+
 async def create_project(database: Database, organisation: str, name: str) -> Project | None:
     """Returns None if the organisation already has a project of that name."""
     return await database.one(

@@ -17,7 +17,7 @@ RESIDENT = (State.RUNNING, State.PAUSED)
 EGRESS_VERSION = "sandbox.egress_changes + project.egress_changes + organisation.egress_changes"
 
 Operation = Literal[
-    "create", "pause", "unpause", "save", "suspend", "release", "resume", "stop", "delete"
+    "create", "pause", "unpause", "save", "suspend", "release", "resume", "stop", "delete", "move"
 ]
 
 
@@ -37,6 +37,8 @@ class SandboxRow(SandboxInfo):
     host_is_lost: bool
     holds_host: bool
     generation: int
+    next_host: str | None
+    copy_generation: int
     sequence: int
     timeline: int
     release_id: str
@@ -54,6 +56,7 @@ class SandboxRow(SandboxInfo):
     egress_version_in_force: int
     idle_seconds: float
     may_keep_awake: bool
+    may_save: bool
 
     @model_validator(mode="after")
     def _say_if_its_host_is_lost(self) -> Self:
@@ -83,7 +86,7 @@ def _rows_of(sandboxes: str) -> str:
             host.url AS host_url, host.lost_at IS NOT NULL AS host_is_lost,
             organisation.network_ceiling, {EGRESS_VERSION} AS egress_version,
             extract(epoch FROM now() - sandbox.active_at) AS idle_seconds,
-            snapshot.created_at AS saved_at
+            sandbox.save_again_at > now() IS NOT TRUE AS may_save, snapshot.created_at AS saved_at
         FROM {sandboxes} AS sandbox
         JOIN projects AS project ON project.id = sandbox.project_id
         JOIN organisations AS organisation ON organisation.id = sandbox.organisation_id
@@ -96,8 +99,12 @@ def _rows_of(sandboxes: str) -> str:
 ROWS = _rows_of("sandboxes")
 
 
-async def change_all(database: Database, statement: str, *arguments: object) -> list[SandboxRow]:
-    query = f"WITH changed AS ({statement} RETURNING sandboxes.*) {_rows_of('changed')}"
+async def change_all(
+    database: Database, statement: str, *arguments: object, after: str | None = None
+) -> list[SandboxRow]:
+    """`after` is a named statement, `name AS (...)`, whose rows this one uses."""
+    steps = ", ".join(filter(None, [after, f"changed AS ({statement} RETURNING sandboxes.*)"]))
+    query = f"WITH {steps} {_rows_of('changed')}"
     try:
         return await database.all(SandboxRow, query, *arguments)
     except asyncpg.CheckViolationError as error:

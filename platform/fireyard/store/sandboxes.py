@@ -1,12 +1,8 @@
-"""Adding, finding and editing sandboxes. Their changes of state are in `transitions`."""
+"""Finding and editing sandboxes. They are added in `births`, and change state in `transitions`."""
 
-from dataclasses import dataclass
 from datetime import datetime
 
-from fireyard.model.hosts import HostInfo
-from fireyard.model.ids import new_id
-from fireyard.model.network import NetworkPolicy
-from fireyard.model.sandboxes import CreateSandbox, MachineSize, State, UpdateSandbox
+from fireyard.model.sandboxes import State, UpdateSandbox
 from fireyard.store.database import Database
 from fireyard.store.keys import Caller
 from fireyard.store.sandbox_rows import (
@@ -15,79 +11,7 @@ from fireyard.store.sandbox_rows import (
     ROWS,
     SandboxRow,
     change,
-    change_all,
 )
-
-
-@dataclass(frozen=True)
-class Origin:
-    """A template, or a checkpoint."""
-
-    template: str
-    release_id: str
-    size: MachineSize
-    env: dict[str, str]
-    snapshot_id: str | None = None
-
-
-@dataclass(frozen=True)
-class NewSandbox:
-    caller: Caller
-    request: CreateSandbox
-    origin: Origin
-    network: NetworkPolicy
-    idempotency_key: str | None
-    fingerprint: str
-
-
-async def place(database: Database, new: NewSandbox, host: HostInfo) -> SandboxRow | None:
-    """Take quota and room on a host. Returns None if the idempotency key was used before."""
-    request, origin = new.request, new.origin
-    return await change(
-        database,
-        """INSERT INTO sandboxes (
-            id, organisation_id, project_id, template, release_id, snapshot_id,
-            vcpus, memory_mib, disk_mib, env, metadata, host, vmm,
-            idempotency_key, request_fingerprint, network, credentials,
-            idle, checkpoint_every, expires_at, state, operation, source
-        ) VALUES (
-            $1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17,
-            $18, $19, now() + make_interval(secs => $20), 'creating', 'create', 'snapshot'
-        ) ON CONFLICT (project_id, idempotency_key) DO NOTHING""",
-        *(new_id(), new.caller.organisation_id, new.caller.project_id),
-        *(origin.template, origin.release_id, origin.snapshot_id),
-        *(origin.size.vcpus, origin.size.memory_mib, origin.size.disk_mib),
-        *(origin.env | request.env, request.metadata, host.name, host.vmm),
-        *(new.idempotency_key, new.fingerprint, new.network.model_dump(), request.credentials),
-        *(request.idle.model_dump(), request.checkpoint_every, request.lifetime),
-    )
-
-
-async def place_children(
-    database: Database,
-    parent: SandboxRow,
-    snapshot_id: str,
-    hosts: list[str],
-    idempotency_key: str | None,
-    fingerprint: str,
-) -> list[SandboxRow]:
-    """One on each of `hosts`, or none at all. The first of them carries the idempotency key."""
-    ids = sorted(new_id() for _ in hosts)
-    return await change_all(
-        database,
-        """INSERT INTO sandboxes (
-            id, host, snapshot_id, fork_id, parent, idempotency_key, request_fingerprint,
-            state, operation, source, organisation_id, project_id, template, release_id,
-            vcpus, memory_mib, disk_mib, env, metadata, vmm, network, credentials,
-            idle, may_keep_awake, checkpoint_every, expires_at
-        ) SELECT child.id, child.host, $4, $5, parent.id, CASE child.id WHEN $5 THEN $6 END, $7,
-            'creating', 'create', 'snapshot', organisation_id, project_id, template, release_id,
-            vcpus, memory_mib, disk_mib, env, metadata, vmm, network, credentials,
-            idle, may_keep_awake, checkpoint_every, expires_at
-        FROM sandboxes AS parent, unnest($2::text[], $3::text[]) AS child (id, host)
-        WHERE parent.id = $1 AND parent.state <> 'deleted'""",
-        *(parent.id, ids, hosts, snapshot_id, ids[0], idempotency_key, fingerprint),
-    )
 
 
 async def update(database: Database, sandbox_id: str, changes: UpdateSandbox) -> SandboxRow | None:
@@ -207,6 +131,13 @@ async def list_unfinished(database: Database, older_than_seconds: float) -> list
     query = f"""{ROWS} WHERE sandbox.operation IS NOT NULL
         AND sandbox.state_changed_at < now() - make_interval(secs => $1)"""
     return await database.all(SandboxRow, query, older_than_seconds)
+
+
+async def list_resident(database: Database, host: str) -> list[SandboxRow]:
+    """Those in use come first, and then the largest, which are the hardest to place."""
+    query = f"""{ROWS} WHERE sandbox.host = $1 AND sandbox.holds_host AND sandbox.state = ANY ($2)
+        ORDER BY sandbox.state = 'paused', sandbox.memory_mib DESC, sandbox.created_at"""
+    return await database.all(SandboxRow, query, host, RESIDENT)
 
 
 async def list_failed(database: Database, older_than_seconds: float) -> list[SandboxRow]:

@@ -3,6 +3,7 @@
 from fireyard.model import limits
 from fireyard.model.errors import Code, RateLimitError
 from fireyard.model.fields import Reply
+from fireyard.model.fleet import Stranded
 from fireyard.model.ids import new_id
 from fireyard.model.snapshots import Captured, SnapshotSource, SnapshotTraits, Stored
 from fireyard.store.database import Database
@@ -21,6 +22,12 @@ class TraitsCount(Reply):
     traits: SnapshotTraits
     snapshots: int
     stored_bytes: int
+
+
+class Dependants(Stranded):
+    """What needs a host that can load snapshots with these traits."""
+
+    traits: SnapshotTraits
 
 
 async def add(database: Database, sandbox: SandboxRow) -> str:
@@ -92,6 +99,19 @@ async def count_by_traits(database: Database) -> list[TraitsCount]:
         """SELECT traits || '{"guest_bundle": ""}' AS traits, count(*) AS snapshots,
             sum(bytes) AS stored_bytes
         FROM snapshots WHERE discarded_at IS NULL AND sha256 IS NOT NULL GROUP BY 1 ORDER BY 1""",
+    )
+
+
+async def count_dependants(database: Database, ignored_checkpoint: str) -> list[Dependants]:
+    return await database.all(
+        Dependants,
+        """SELECT traits || '{"guest_bundle": ""}' AS traits, sum(is_sandbox) AS sandboxes,
+            sum(1 - is_sandbox) AS checkpoints
+        FROM snapshots JOIN (
+            SELECT snapshot_id, 1 AS is_sandbox FROM sandboxes WHERE state = 'suspended'
+            UNION ALL SELECT snapshot_id, 0 FROM checkpoints WHERE name <> $1
+        ) AS dependant ON snapshot_id = id WHERE traits IS NOT NULL GROUP BY 1 ORDER BY 1""",
+        ignored_checkpoint,
     )
 
 

@@ -15,6 +15,7 @@ _STEP = """state_changed_at = now(),
 _DELETED = """state = 'deleted', operation = CASE WHEN holds_host OR left_disk THEN 'delete' END,
     env = '{}', snapshot_id = NULL, pending_snapshot_id = NULL"""
 _DELETE = f"UPDATE sandboxes SET {_DELETED}, {_STEP} WHERE id = $1 AND state <> 'deleted'"
+_NEXT_GENERATION = "greatest(generation, copy_generation) + 1"
 # A snapshot that was never stored is no durable point.
 _ONLY_IF_STORED = """snapshot_id = (
     SELECT id FROM snapshots WHERE id = snapshot_id AND sha256 IS NOT NULL
@@ -56,10 +57,41 @@ async def begin_resume(
     return await _advance(
         database,
         sandbox,
-        """operation = 'resume', operation_detail = $3, host = $4, vmm = $5, holds_host = true,
-        generation = generation + 1, left_disk = false""",
+        f"""operation = 'resume', operation_detail = $3, host = $4, vmm = $5, holds_host = true,
+        generation = {_NEXT_GENERATION}, next_host = NULL, left_disk = false""",
         *(OperationDetail(from_disk=from_disk).model_dump(), host.name, host.vmm),
         guard="state = 'suspended' AND operation IS NULL",
+    )
+
+
+async def begin_move(
+    database: Database, sandbox: SandboxRow, host: HostInfo, snapshot_id: str
+) -> SandboxRow | None:
+    """Take room on the host, beside the room that it has."""
+    return await _advance(
+        database,
+        sandbox,
+        f"""operation = 'move', next_host = $3, pending_snapshot_id = $4,
+        copy_generation = {_NEXT_GENERATION}""",
+        *(host.name, snapshot_id),
+        guard="operation IS NULL",
+    )
+
+
+async def finish_move(database: Database, sandbox: SandboxRow) -> SandboxRow | None:
+    """Make the copy the sandbox. It has been given the egress settings in this row.
+
+    It is refused if its source has confirmed later ones. What follows ends the copy's time as a
+    spare, and so is recorded for a paused sandbox too.
+    """
+    return await _advance(
+        database,
+        sandbox,
+        """host = next_host, next_host = NULL, generation = copy_generation,
+        pending_snapshot_id = NULL, egress_version_in_force = $3,
+        operation = CASE state WHEN 'paused' THEN 'pause' ELSE 'unpause' END""",
+        sandbox.egress_version,
+        guard="egress_version_in_force <= $3",
     )
 
 
@@ -106,8 +138,8 @@ async def undo(database: Database, sandbox: SandboxRow, pause_seconds: float) ->
     if sandbox.operation == "resume":
         following = "release"
     else:
-        may_be_paused = sandbox.operation in ("pause", "suspend") and sandbox.state == State.RUNNING
-        following = "unpause" if may_be_paused else ""
+        may_be_paused = sandbox.operation in ("pause", "suspend", "move")
+        following = "unpause" if may_be_paused and sandbox.state == State.RUNNING else ""
     return await _advance(
         database,
         sandbox,
@@ -190,8 +222,8 @@ async def fence(database: Database, host: str, reason: str) -> list[SandboxRow]:
     """Whatever it had is dead from now on. Should it come back, it is told to remove all that."""
     return await change_all(
         database,
-        f"""UPDATE sandboxes SET operation = NULL, holds_host = false, generation = generation + 1,
-            pending_snapshot_id = NULL, left_disk = false, {_ONLY_IF_STORED}, {_STEP},
+        f"""UPDATE sandboxes SET operation = NULL, holds_host = false, left_disk = false,
+            generation = {_NEXT_GENERATION}, pending_snapshot_id = NULL, {_ONLY_IF_STORED}, {_STEP},
             state = CASE WHEN state IN ('suspended', 'deleted') THEN state ELSE 'failed' END,
             reason = CASE WHEN state IN ('creating', 'running', 'paused') THEN $2 ELSE reason END
         WHERE host = $1 AND (holds_host OR left_disk OR operation IS NOT NULL)""",

@@ -41,11 +41,12 @@ async def run_worker(machines: Machines, settings: WorkerSettings) -> None:
     async with aiohttp.ClientSession() as session, asyncio.TaskGroup() as tasks:
         control = ControlClient(settings, session)
         courier = DecisionCourier(gateway, control, settings)
-        chores = [tasks.create_task(gateway.serve()), tasks.create_task(courier.deliver_forever())]
+        forever = (gateway.serve(), courier.deliver_forever(), host.watch.run())
+        chores = list(map(tasks.create_task, forever))
         membership = Membership(host, machines, settings, url, control)
         admission = await membership.register()
         bases = BaseSnapshots(machines, settings, admission.guest_authority)
-        chores.append(tasks.create_task(membership.send_heartbeats()))
+        chores.append(tasks.create_task(membership.send_heartbeats(bases)))
         if admission.default_release:
             tasks.create_task(_prepare(bases, admission.default_release))
         await serve(

@@ -11,6 +11,7 @@ from pathlib import Path
 from fireyard.model import limits
 from fireyard.model.errors import Code, UnavailableError
 from fireyard.model.gateway import GATEWAY_ADDRESS
+from fireyard.model.hosts import base_shape
 from fireyard.model.ids import derived_id, new_id
 from fireyard.model.sandboxes import MachineSize
 from fireyard.model.templates import Release
@@ -48,6 +49,7 @@ class BaseSnapshots:
         self._booting = asyncio.Lock()
         self._boots: dict[Path, asyncio.Task[None]] = {}
         self._default: Path | None = None
+        self._shapes: dict[Path, str] = {}
         for partial in filter(is_partial, self._folder.glob("*")):
             remove_tree(partial)
 
@@ -66,7 +68,13 @@ class BaseSnapshots:
         if folder in self._boots:
             await asyncio.shield(self._boots[folder])
         os.utime(folder)
+        self._shapes[folder] = base_shape(release, size)
         return folder
+
+    def shapes(self) -> list[str]:
+        """Those that it still has, of all that this process has been asked for."""
+        self._shapes = {folder: shape for folder, shape in self._shapes.items() if folder.exists()}
+        return list(self._shapes.values())
 
     @asynccontextmanager
     async def booted_from(

@@ -12,18 +12,21 @@ from pydantic import ValidationError
 from fireyard.model import limits
 from fireyard.model.errors import Code, ConflictError, UnavailableError
 from fireyard.model.gateway import EgressSettings
-from fireyard.model.hosts import Orders, Placement, VmReport
+from fireyard.model.hosts import POOLED_GENERATION, Orders, Placement, VmReport
 from fireyard.model.snapshots import Capture, Captured
+from fireyard.system.btrfs import Volume
 from fireyard.system.hardware import default_memory_mib
 from fireyard.system.programs import HostError
 from fireyard.worker.gateway_link import GatewayLink
 from fireyard.worker.machines import Machines
 from fireyard.worker.origins import Origins
+from fireyard.worker.pressure import Budget
 from fireyard.worker.records import VmRecord
 from fireyard.worker.sandbox import HostedSandbox
 from fireyard.worker.settings import WorkerSettings
 from fireyard.worker.storage.snapshots import Snapshots
 from fireyard.worker.vmm.vm import VmmError
+from fireyard.worker.watch import UsageWatch
 
 log = logging.getLogger(__name__)
 
@@ -35,10 +38,14 @@ class Host:
     def __init__(self, machines: Machines, gateway: GatewayLink, settings: WorkerSettings) -> None:
         self.gateway = gateway
         self.snapshots = Snapshots(settings)
-        self.memory_mib = settings.host_memory_mib or default_memory_mib()
+        real_mib = settings.host_memory_mib or default_memory_mib()
+        self.memory_mib = int(real_mib * settings.memory_overcommit)
         self._machines = machines
         self._settings = settings
         self._sandboxes: dict[str, HostedSandbox] = {}
+        self._volume = Volume(settings.worker_dir)
+        budget = Budget(real_mib, self.memory_mib > real_mib, settings.disk_reserve_mib)
+        self.watch = UsageWatch(self._sandboxes, self._volume, budget)
         # An order to create may arrive after the order to remove, and must not bring it back.
         self._removed: OrderedDict[str, int] = OrderedDict()
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
@@ -68,9 +75,11 @@ class Host:
         """Park every running VM, and return a line about each that could not be."""
 
         async def park_one(sandbox_id: str) -> str | None:
+            sandbox = self._sandboxes[sandbox_id]
+            is_pooled = sandbox.record.is_spare and sandbox.record.generation == POOLED_GENERATION
             try:
                 async with self._snapshotting, asyncio.timeout(self._settings.boot_seconds):
-                    await self._sandboxes[sandbox_id].park()
+                    await (sandbox.destroy() if is_pooled else sandbox.park())
             except (VmmError, HostError, OSError) as error:
                 return f"Sandbox {sandbox_id} could not be saved: {error!r}"
             return None
@@ -84,7 +93,10 @@ class Host:
         for sandbox_id, generation in orders.remove.items():
             with suppress(ConflictError):  # It has been placed here again since.
                 await self.remove(sandbox_id, generation)
-        await self.snapshots.tidy(orders.unwanted_snapshots)
+        is_short_of_disk = self.watch.usage.short_of in ("disk", "metadata")
+        await self.snapshots.tidy(orders.unwanted_snapshots, is_short_of_disk)
+        if is_short_of_disk:
+            await asyncio.to_thread(self._volume.commit)
         for sandbox in self._sandboxes.values():
             sandbox.catch_up_record()
 
@@ -104,6 +116,7 @@ class Host:
                 uid=self._admit(placement),
                 egress=placement.egress,
                 status="running",
+                is_spare=placement.is_spare,
                 vmm_version=version
                 if not restore or restore.from_disk
                 else restore.source.traits.vmm_version,
@@ -111,7 +124,7 @@ class Host:
             sandbox = self._sandboxes[sandbox_id] = self._hold(sandbox_id, record)
         await sandbox.start(placement, origins)
         if placement.egress.version > sandbox.record.egress.version:  # The order was repeated.
-            await sandbox.set_egress(placement.egress)
+            await sandbox.set_egress(placement.egress, stays_spare=True)
 
     def require(self, sandbox_id: str, generation: int) -> HostedSandbox:
         sandbox = self._find(sandbox_id, generation)
@@ -171,6 +184,8 @@ class Host:
             lacking = "free memory"
         elif shutil.disk_usage(settings.worker_dir).free < settings.disk_reserve_mib * limits.MIB:
             lacking = "free disk"
+        elif short_of := self.watch.usage.short_of:
+            lacking = f"free {short_of}"
         else:
             # The first uid is for the VM that makes base snapshots.
             uids = range(settings.first_uid + 1, settings.first_uid + 1 + settings.max_sandboxes)

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import ssl
 from importlib.metadata import version
+from pathlib import Path
 
 import aiohttp
 
@@ -17,9 +18,12 @@ from fireyard.model.hosts import (
     Orders,
     Registration,
 )
+from fireyard.model.ids import new_id
 from fireyard.serving.certificates import certificate_request, new_private_key, private_key_pem
 from fireyard.serving.tls import configure_mutual_tls
+from fireyard.system.files import write_atomically
 from fireyard.system.programs import HostError
+from fireyard.worker.base_snapshots import BaseSnapshots
 from fireyard.worker.control_client import ControlClient
 from fireyard.worker.host import Host
 from fireyard.worker.machines import Machines
@@ -57,6 +61,7 @@ class Membership:
             worker_release=settings.worker_release or version("fireyard"),
             memory_mib=host.memory_mib,
             max_sandboxes=settings.max_sandboxes,
+            volume_id=_volume_id(settings.worker_dir),
         )
 
     async def register(self) -> Admission:
@@ -81,7 +86,7 @@ class Membership:
             log.info("registered as %s at %s", self._registration.host, self._registration.url)
             return admission
 
-    async def send_heartbeats(self) -> None:
+    async def send_heartbeats(self, bases: BaseSnapshots) -> None:
         last_reply_time = None
         while True:
             heartbeat = Heartbeat(
@@ -89,6 +94,7 @@ class Membership:
                 vms=self._host.reports(),
                 snapshots=self._host.snapshots.ids(),
                 has_gateway=self._host.gateway.is_connected,
+                usage=self._host.watch.usage.model_copy(update={"bases": bases.shapes()}),
                 collected_after=last_reply_time,
             )
             try:
@@ -111,3 +117,11 @@ class Membership:
             await self._host.tidy(orders)
         except (OSError, FireyardError, HostError) as error:
             log.warning("tidying failed: %s", error)
+
+
+def _volume_id(worker_dir: Path) -> str:
+    """It tells this host from an earlier one of the same name."""
+    file = worker_dir / "volume-id"
+    if not file.exists():
+        write_atomically(file, new_id())
+    return file.read_text()

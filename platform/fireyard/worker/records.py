@@ -22,6 +22,7 @@ class VmRecord(Reply):
     status: Literal["running", "parked", "stopped"]
     vmm_version: str
     is_paused: bool = False
+    is_spare: bool = False
     sequence: int = 0
     """That of the last order to pause, unpause or save."""
     last_snapshot: str | None = None

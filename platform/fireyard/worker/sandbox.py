@@ -4,7 +4,7 @@ import asyncio
 import logging
 import subprocess
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
@@ -37,14 +37,15 @@ class HostedSandbox:
         self.record = record
         self._machines = machines
         self._gateway = gateway
-        self._vm = machines.locate(sandbox_id, record.size, record.uid, record.vmm_version)
-        self._parked_snapshot = self._vm.folder / "parked"
+        self.vm = machines.locate(sandbox_id, record.size, record.uid, record.vmm_version)
+        self._parked_snapshot = self.vm.folder / "parked"
         self._has_vm = False
         self._is_record_behind = False
         self._channel: GuestChannel | None = None
         self._fault: str | None = None
         self._why_still_parked: str | None = None
         self._changing = asyncio.Lock()
+        self._hold: ExitStack | None = None
 
     @property
     def holds_memory(self) -> bool:
@@ -59,7 +60,10 @@ class HostedSandbox:
             status = "broken"
         else:
             status = "running" if self._has_vm else "starting"
-        return VmReport(generation=self.record.generation, status=status, reason=fault)
+        record = self.record
+        return VmReport(
+            generation=record.generation, status=status, reason=fault, is_spare=record.is_spare
+        )
 
     def catch_up_record(self) -> None:
         if self._is_record_behind:
@@ -74,12 +78,14 @@ class HostedSandbox:
                 is_new = not (placement.restore and placement.restore.is_continuation)
                 try:
                     async with origins.open(placement) as origin:
-                        self._channel = await self._machines.restore(self._vm, origin, is_new)
-                    self.record.write(self._vm.folder)
+                        self._channel = await self._machines.restore(self.vm, origin, is_new)
+                    if placement.stays_paused:
+                        await self._pause()
+                    self.record.write(self.vm.folder)
                     self._has_vm = True
-                    await self._gateway.attach(self._vm, self.record.egress)
+                    await self._gateway.attach(self.vm, self.record.egress)
                 except _FAULTS as error:
-                    log.error("sandbox %s did not start: %s", self._vm.id, error)
+                    log.error("sandbox %s did not start: %s", self.vm.id, error)
                     await self._halt(f"The VM did not start: {error}")
             self._require_vm()
 
@@ -89,11 +95,11 @@ class HostedSandbox:
             await self._unpark()
         elif self.record.status == "running":
             self._has_vm = True
-            await self._machines.settle(self._vm, self.record.is_paused)
+            await self._machines.settle(self.vm, self.record.is_paused)
             if not self.record.is_paused:
-                self._channel = self._machines.adopt(self._vm)
+                self._channel = self._machines.adopt(self.vm)
         if self._has_vm:
-            await self._gateway.attach(self._vm, self.record.egress)
+            await self._gateway.attach(self.vm, self.record.egress)
 
     async def relay(self, message: bytes) -> bytes:
         self._require_vm()
@@ -101,16 +107,17 @@ class HostedSandbox:
             raise _asleep()
         return await self._channel.relay(message)
 
-    async def set_egress(self, settings: EgressSettings) -> int:
+    async def set_egress(self, settings: EgressSettings, stays_spare: bool = False) -> int:
         """Returns the version that is then in force, which may be a later one."""
         if settings.version >= self.record.egress.version:
-            self.record = self.record.model_copy(update={"egress": settings})
+            is_spare = self.record.is_spare and stays_spare
+            self.record = self.record.model_copy(update={"egress": settings, "is_spare": is_spare})
             if self._has_vm:
-                await self._gateway.attach(self._vm, settings)
+                await self._gateway.attach(self.vm, settings)
             if self._has_vm or self.record.status == "parked":
-                self.record.write(self._vm.folder)
+                self.record.write(self.vm.folder)
         version = self.record.egress.version
-        await self._gateway.require_in_force(self._vm.id)
+        await self._gateway.require_in_force(self.vm.id)
         return version
 
     async def pause(self, sequence: int) -> None:
@@ -120,17 +127,17 @@ class HostedSandbox:
     async def unpause(self, sequence: int) -> None:
         async with self._obeying(sequence, "resumed"):
             if self._channel is None:
-                await self._machines.driver.resume(self._vm)
-                channel = self._machines.adopt(self._vm)
+                await self._machines.driver.resume(self.vm)
+                channel = self._machines.adopt(self.vm)
                 await self._machines.correct_clock(channel)
                 self._channel = channel
                 self._note_eventually(is_paused=False)
 
     async def capture(self, sequence: int, order: Capture, destination: Path) -> Captured:
         def describe(folder: Path) -> None:
-            jail.link_base(self._vm.folder, folder)
+            jail.link_base(self.vm.folder, folder)
             base = BaseManifest.read(folder)
-            traits = self._machines.traits(self._vm, base.guest_bundle)
+            traits = self._machines.traits(self.vm, base.guest_bundle)
             captured = Captured(id=order.snapshot_id, base_id=base.id, traits=traits)
             SnapshotManifest(captured=captured).write(folder)
 
@@ -142,14 +149,31 @@ class HostedSandbox:
                 # An id must never come to mean a second moment.
                 if self.record.last_snapshot == order.snapshot_id:
                     raise ConflictError(Code.STALE_GENERATION, "That snapshot was already taken.")
-                with self._machines.room_to_save(self._vm):
+                with self._machines.room_to_save(self.vm):
                     if order.stays_paused:
                         await self._pause()
-                    elif order.is_durable and self._channel:
+                    elif order.is_durable and self._channel and not self._hold:
                         await self._machines.flush(self._channel)
-                    await self._machines.snapshot(self._vm, self._channel, destination, describe)
+                    await self._machines.snapshot(self.vm, self._channel, destination, describe)
+                    self._end_hold()  # Saving it has let it run again.
                 self._note(last_snapshot=order.snapshot_id)
             return SnapshotManifest.read(destination).captured
+
+    async def hold(self) -> None:
+        """Stop its processors without a word to anyone. Calls to it wait."""
+        if self._channel and not (self._hold or self._changing.locked()):
+            async with self._changing:
+                log.warning("holding sandbox %s", self.vm.id)
+                self._hold = ExitStack()
+                self._hold.enter_context(self._channel.excusing_silence())
+                await self._machines.settle(self.vm, is_paused=True)
+
+    async def let_go(self) -> None:
+        if self._hold and self._channel and not self._changing.locked():
+            async with self._changing:
+                self._end_hold()
+                await self._machines.settle(self.vm, is_paused=False)
+                await self._machines.correct_clock(self._channel)
 
     async def park(self) -> None:
         """Save the VM on this host's disk and end it. The next worker to start resumes it."""
@@ -157,15 +181,15 @@ class HostedSandbox:
             if not self._has_vm or self._find_fault():
                 return
             await asyncio.to_thread(remove_tree, self._parked_snapshot)
-            await self._machines.driver.pause(self._vm)
+            await self._machines.driver.pause(self.vm)
             try:
-                await self._machines.snapshot(self._vm, None, self._parked_snapshot)
+                await self._machines.snapshot(self.vm, None, self._parked_snapshot)
                 self._note(status="parked")
             except BaseException:
-                await self._machines.settle(self._vm, self.record.is_paused)
+                await self._machines.settle(self.vm, self.record.is_paused)
                 raise
             await self._halt("The VM is parked.")
-            await asyncio.to_thread(jail.empty, self._vm)
+            await asyncio.to_thread(jail.empty, self.vm)
 
     async def stop(self) -> None:
         """End the VM and keep its disk."""
@@ -176,7 +200,7 @@ class HostedSandbox:
     async def destroy(self) -> None:
         async with self._changing:
             await self._halt("The sandbox was deleted.")
-            await self._machines.destroy(self._vm.id)
+            await self._machines.destroy(self.vm.id)
 
     @asynccontextmanager
     async def _obeying(self, sequence: int, done: str) -> AsyncIterator[None]:
@@ -185,9 +209,11 @@ class HostedSandbox:
             if sequence < self.record.sequence:
                 raise ConflictError(Code.STALE_GENERATION, "A later order has been carried out.")
             self._require_vm()
+            if self.record.is_spare:
+                self._note_eventually(is_spare=False)
             self.record = self.record.model_copy(update={"sequence": sequence})
             try:
-                async with self._machines.in_good_time(self._vm):
+                async with self._machines.in_good_time(self.vm):
                     yield
             except _FAULTS as error:
                 self._require_vm()
@@ -196,17 +222,24 @@ class HostedSandbox:
 
     async def _pause(self) -> None:
         if channel := self._channel:
-            await self._machines.flush(channel)
+            if not self._hold:
+                await self._machines.flush(channel)
             self._note(is_paused=True)
+            self._end_hold()
             self._channel = None
             channel.close(_asleep().detail, Code.SANDBOX_ASLEEP)
-        await self._machines.driver.pause(self._vm)
+        await self._machines.driver.pause(self.vm)
+
+    def _end_hold(self) -> None:
+        if self._hold:
+            self._hold.close()
+            self._hold = None
 
     async def _unpark(self) -> None:
         try:
-            await self._machines.stop(self._vm.id)  # An earlier attempt may have been cut off.
+            await self._machines.stop(self.vm.id)  # An earlier attempt may have been cut off.
             self._channel = await self._machines.restore(
-                self._vm, self._parked_snapshot, as_new_sandbox=False
+                self.vm, self._parked_snapshot, as_new_sandbox=False
             )
             if self.record.is_paused:
                 await self._pause()
@@ -216,9 +249,9 @@ class HostedSandbox:
                 self._channel.close("The VM did not resume.")
                 self._channel = None
             # The cause may pass, and the snapshot is the only copy, so it stays parked.
-            log.error("sandbox %s did not resume: %s", self._vm.id, error)
+            log.error("sandbox %s did not resume: %s", self.vm.id, error)
             self._why_still_parked = f"The sandbox is saved, but did not resume: {error}"
-            await self._machines.stop(self._vm.id)
+            await self._machines.stop(self.vm.id)
         else:
             self._has_vm = True
             await asyncio.to_thread(remove_tree, self._parked_snapshot)
@@ -228,13 +261,13 @@ class HostedSandbox:
         self._has_vm = False
         if self._channel:
             self._channel.close(reason)
-        await self._gateway.detach(self._vm.id)
-        await self._machines.stop(self._vm.id)
+        await self._gateway.detach(self.vm.id)
+        await self._machines.stop(self.vm.id)
 
     def _note(self, **changes: object) -> None:
         record = self.record.model_copy(update=changes)
-        if self._vm.folder.exists():
-            record.write(self._vm.folder)
+        if self.vm.folder.exists():
+            record.write(self.vm.folder)
         self.record = record
 
     def _note_eventually(self, **changes: object) -> None:
@@ -245,7 +278,7 @@ class HostedSandbox:
     def _find_fault(self) -> str | None:
         if self._fault or not self._has_vm:
             return self._fault
-        return (self._channel and self._channel.fault) or self._machines.find_fault(self._vm)
+        return (self._channel and self._channel.fault) or self._machines.find_fault(self.vm)
 
     def _require_vm(self) -> None:
         if self._why_still_parked and not self._fault:

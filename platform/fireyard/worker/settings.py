@@ -13,6 +13,7 @@ class WorkerTuning(Settings):
 
     max_sandboxes: PositiveInt = 1000
     host_memory_mib: PositiveInt | None = None
+    memory_overcommit: Annotated[float, Field(ge=1, le=4)] = 1
     disk_reserve_mib: PositiveInt = 1024
 
     vm_disk_mib_per_second: PositiveInt = 400

@@ -7,9 +7,12 @@ from fireyard.control.api import (
     commands,
     credentials,
     files,
+    fleet,
     health,
     hosts,
+    membership,
     network,
+    pools,
     ports,
     sandboxes,
     state,
@@ -55,10 +58,12 @@ def create_app() -> FastAPI:
         credentials,
         tenancy,
         hosts,
+        fleet,
+        pools,
         health,
     ):
         app.include_router(module.router)
-    for internal in (hosts.for_workers, network.for_workers, credentials.for_gateways):
+    for internal in (membership.for_workers, network.for_workers, credentials.for_gateways):
         app.include_router(internal)
     app.add_middleware(LimitBodies)
     app.add_middleware(health.MeasureResponses)

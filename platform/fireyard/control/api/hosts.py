@@ -1,37 +1,32 @@
-"""Hosts, as operators see them and as their workers announce them."""
+"""Hosts, as operators see and steer them."""
 
 from typing import Annotated
 
 from fastapi import APIRouter, Query
 
-from fireyard.control.api.dependencies import AnOperator, Bearer, TheServices
+from fireyard.control.api.dependencies import AnOperator, TheServices
 from fireyard.control.api.queries import PageQuery, page
-from fireyard.control.heartbeats import answer_heartbeat
+from fireyard.control.fleet.fencing import fence
+from fireyard.control.services import Services
 from fireyard.model.errors import (
     Code,
     ConflictError,
-    ForbiddenError,
     InvalidRequestError,
     NotFoundError,
 )
 from fireyard.model.fields import Name, Page
 from fireyard.model.hosts import (
-    HEARTBEAT_PATH,
-    REGISTER_PATH,
-    Admission,
+    Cause,
+    DrainHost,
     Fenced,
-    Heartbeat,
     HostInfo,
-    Orders,
-    Registration,
+    HostStatus,
     SnapshotGroup,
 )
-from fireyard.model.sandboxes import DEFAULT_TEMPLATE, State
-from fireyard.serving.certificates import requested_key
-from fireyard.store import hosts, snapshots, templates, transitions
+from fireyard.store import host_service, hosts, snapshots
+from fireyard.store.hosts import HostRow
 
 router = APIRouter(tags=["hosts"])
-for_workers = APIRouter(include_in_schema=False)
 
 
 @router.get("/v1/hosts")
@@ -43,28 +38,52 @@ async def list_hosts(
     return page(found, query.limit, lambda host: host.name)
 
 
+@router.get("/v1/hosts/{name}")
+async def show_host(services: TheServices, _: AnOperator, name: Name) -> HostInfo:
+    return await _find(services, name)
+
+
+@router.post("/v1/hosts/{name}/cordon")
+async def cordon_host(services: TheServices, _: AnOperator, name: Name) -> HostInfo:
+    """Put nothing more on it. This also stops a drain, unless the cloud is taking the host."""
+    return await _set_status(services, name, "cordoned", "operator")
+
+
+@router.post("/v1/hosts/{name}/uncordon")
+async def uncordon_host(services: TheServices, _: AnOperator, name: Name) -> HostInfo:
+    """Put it in service, whether it was cordoned, draining or on trial."""
+    return await _set_status(services, name, "in_service", None)
+
+
+@router.post("/v1/hosts/{name}/drain")
+async def drain_host(
+    services: TheServices, _: AnOperator, name: Name, request: DrainHost | None = None
+) -> HostInfo:
+    """Begin to move its sandboxes to other hosts. Once it is empty, it is `cordoned`, or ended."""
+    retires = request is not None and request.retire
+    if retires and (await _find(services, name)).instance_id is None:
+        detail = f"retire: host {name} is not known to be in any group, so it cannot be ended."
+        raise InvalidRequestError(Code.INVALID_REQUEST, detail, "retire")
+    return await _set_status(services, name, "draining", "retire" if retires else "operator")
+
+
 @router.post("/v1/hosts/{name}/fence")
 async def fence_host(services: TheServices, _: AnOperator, name: Name) -> Fenced:
     """Declare that nothing runs on a silent host, so that its sandboxes may run elsewhere."""
     silence = services.settings.host_silence_seconds
     is_silent = await hosts.mark_lost_if_silent(services.database, name, silence)
     if is_silent is None:
-        raise NotFoundError(Code.NOT_FOUND, f"There is no host named {name!r}.")
+        raise _no_such_host(name)
     if not is_silent:
         detail = f"Host {name} is still reporting. Only one that is gone for good may be fenced."
         raise ConflictError(Code.HOST_IS_ALIVE, detail)
-    fenced = await transitions.fence(services.database, name, f"Its host, {name}, was lost.")
-    failed = [sandbox for sandbox in fenced if sandbox.state == State.FAILED]
-    return Fenced(
-        recoverable=[sandbox.id for sandbox in failed if sandbox.saved_at],
-        never_saved=[sandbox.id for sandbox in failed if not sandbox.saved_at],
-    )
+    return await fence(services.database, name)
 
 
 @router.get("/v1/snapshot-groups")
 async def list_snapshot_groups(services: TheServices, _: AnOperator) -> Page[SnapshotGroup]:
     """The kinds of host that stored snapshots need, and how many of each there are."""
-    fleet = await hosts.list_all(services.database, services.settings.host_silence_seconds)
+    fleet = await services.list_hosts()
     groups = [
         SnapshotGroup(
             **group.traits.model_dump(),
@@ -77,31 +96,24 @@ async def list_snapshot_groups(services: TheServices, _: AnOperator) -> Page[Sna
     return Page(items=groups)
 
 
-@for_workers.post(REGISTER_PATH)
-async def register(services: TheServices, bearer: Bearer, registration: Registration) -> Admission:
-    await services.worker_identity.require(bearer.credentials if bearer else "", registration.host)
-    if registration.vmm == "qemu" and not services.settings.allow_emulation:
-        raise ForbiddenError(Code.FORBIDDEN, "This platform runs no VM in software emulation.")
-    try:
-        key = requested_key(registration.certificate_request)
-        gateway_key = requested_key(registration.gateway_certificate_request)
-    except ValueError as error:
-        raise InvalidRequestError(
-            Code.INVALID_REQUEST, "It has no PEM certificate request."
-        ) from error
-    for_guests = services.secrets.guest_authority
-    await hosts.register(services.database, registration)
-    default = await templates.resolve(services.database, DEFAULT_TEMPLATE)
-    return Admission(
-        certificate=services.link_authority.certify(registration.host, key),
-        authority=services.link_authority.certificate,
-        gateway_certificate=for_guests.delegate(f"Gateway of {registration.host}", gateway_key),
-        guest_authority=for_guests.certificate,
-        default_release=default.release if default else None,
-    )
+async def _find(services: Services, name: str) -> HostRow:
+    host = await hosts.find(services.database, services.settings.host_silence_seconds, name)
+    if host is None:
+        raise _no_such_host(name)
+    return host
 
 
-@for_workers.post(HEARTBEAT_PATH)
-async def heartbeat(services: TheServices, bearer: Bearer, heartbeat: Heartbeat) -> Orders:
-    await services.worker_identity.require(bearer.credentials if bearer else "", heartbeat.host)
-    return await answer_heartbeat(services.database, services.operations, heartbeat)
+async def _set_status(
+    services: Services, name: str, status: HostStatus, cause: Cause | None
+) -> HostRow:
+    while True:
+        host = await _find(services, name)
+        if host.status == "ending" or host.cause in ("termination", "spot"):
+            detail = f"Host {name} is being ended ({host.cause}), and that cannot be stopped."
+            raise ConflictError(Code.HOST_IS_ENDING, detail)
+        if await host_service.change_status(services.database, host, status, cause):
+            return await _find(services, name)
+
+
+def _no_such_host(name: str) -> NotFoundError:
+    return NotFoundError(Code.NOT_FOUND, f"There is no host named {name!r}.")

@@ -1,7 +1,7 @@
 import asyncio
 import logging
 
-from fireyard.control.controllers import clean_up, idle, storage
+from fireyard.control.controllers import clean_up, evacuation, fleet, idle, pools, storage
 from fireyard.control.services import Services
 from fireyard.model.errors import UnavailableError
 from fireyard.store.leadership import leadership
@@ -12,6 +12,9 @@ _CONTROLLERS = (
     clean_up.finish_abandoned_operations,
     clean_up.notice_lost_hosts,
     idle.apply_idle_policies,
+    pools.tend_pools,
+    evacuation.evacuate_hosts,
+    fleet.tend_fleet,
     clean_up.expire_old_sandboxes,
     clean_up.expire_audit_records,
     storage.remove_unused_objects,

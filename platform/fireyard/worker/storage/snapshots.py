@@ -85,15 +85,15 @@ class Snapshots:
             os.utime(folder)
             yield folder
 
-    async def tidy(self, unwanted: list[str]) -> None:
+    async def tidy(self, unwanted: list[str], keeps_no_cache: bool) -> None:
         """Remove those that control no longer needs, and the least used of any surplus."""
         by_age = sorted(_whole(self._folder), key=lambda folder: folder.stat().st_mtime)
         for count, folder in zip(range(len(by_age), 0, -1), by_age, strict=True):
-            is_surplus = count > _KEPT_SNAPSHOTS or self._is_short_of_disk()
+            is_surplus = keeps_no_cache or count > _KEPT_SNAPSHOTS or self._is_short_of_disk()
             if folder.name in unwanted or (is_surplus and _is_only_a_cache(folder)):
                 await self._discard(folder)
         bases = sorted(_whole(self._bases), key=lambda folder: folder.stat().st_mtime)
-        for folder in bases if self._is_short_of_disk() else bases[:-_KEPT_BASES]:
+        for folder in bases if keeps_no_cache or self._is_short_of_disk() else bases[:-_KEPT_BASES]:
             await self._discard(folder)
 
     async def _fetch(self, source: SnapshotSource, release: Release, folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""Reading the pages that a stopped process has changed in its private mapping of a file."""
+"""What a process has written: how much, and which pages of its private mapping of a file."""
 
 import mmap
 import os
@@ -21,6 +21,11 @@ def written_bytes(pid: int) -> int:
     """At least the size of the pages that it has changed: they are anonymous memory."""
     status = Path(f"/proc/{pid}/status").read_text()
     return 1024 * sum(map(int, re.findall(r"^(?:RssAnon|VmSwap):\s*(\d+) kB", status, re.M)))
+
+
+def disk_traffic_bytes(pid: int) -> int:
+    counts = dict(line.split(": ") for line in Path(f"/proc/{pid}/io").read_text().splitlines())
+    return int(counts["write_bytes"])
 
 
 def copy_changed_pages(pid: int, mapped: Path, destination: Path) -> None:

@@ -1,0 +1,54 @@
+"""The routes by which a worker joins, and stays listed."""
+
+from fastapi import APIRouter
+
+from fireyard.control.api.dependencies import Bearer, TheServices
+from fireyard.control.heartbeats import answer_heartbeat
+from fireyard.model.errors import (
+    Code,
+    ForbiddenError,
+    InvalidRequestError,
+)
+from fireyard.model.hosts import (
+    HEARTBEAT_PATH,
+    REGISTER_PATH,
+    Admission,
+    Heartbeat,
+    Orders,
+    Registration,
+)
+from fireyard.model.sandboxes import DEFAULT_TEMPLATE
+from fireyard.serving.certificates import requested_key
+from fireyard.store import hosts, templates
+
+for_workers = APIRouter(include_in_schema=False)
+
+
+@for_workers.post(REGISTER_PATH)
+async def register(services: TheServices, bearer: Bearer, registration: Registration) -> Admission:
+    await services.worker_identity.require(bearer.credentials if bearer else "", registration.host)
+    if registration.vmm == "qemu" and not services.settings.allow_emulation:
+        raise ForbiddenError(Code.FORBIDDEN, "This platform runs no VM in software emulation.")
+    try:
+        key = requested_key(registration.certificate_request)
+        gateway_key = requested_key(registration.gateway_certificate_request)
+    except ValueError as error:
+        raise InvalidRequestError(
+            Code.INVALID_REQUEST, "It has no PEM certificate request."
+        ) from error
+    for_guests = services.secrets.guest_authority
+    await hosts.register(services.database, registration)
+    default = await templates.resolve(services.database, DEFAULT_TEMPLATE)
+    return Admission(
+        certificate=services.link_authority.certify(registration.host, key),
+        authority=services.link_authority.certificate,
+        gateway_certificate=for_guests.delegate(f"Gateway of {registration.host}", gateway_key),
+        guest_authority=for_guests.certificate,
+        default_release=default.release if default else None,
+    )
+
+
+@for_workers.post(HEARTBEAT_PATH)
+async def heartbeat(services: TheServices, bearer: Bearer, heartbeat: Heartbeat) -> Orders:
+    await services.worker_identity.require(bearer.credentials if bearer else "", heartbeat.host)
+    return await answer_heartbeat(services.database, services.operations, heartbeat)

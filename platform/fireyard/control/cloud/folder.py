@@ -1,0 +1,65 @@
+"""The workers of a one-machine platform, as one group of hosts."""
+
+from pathlib import Path
+
+from fireyard.control.cloud.provider import CloudError, Group, GroupSettings, Instance
+from fireyard.model.local_hosts import MAX_WORKERS, LocalHost, read_hosts, worker_name
+from fireyard.system.files import write_atomically
+
+
+class FolderCloud:
+    def __init__(self, settings: GroupSettings) -> None:
+        self._settings = settings
+        self._folder = Path(settings.scaling_group)
+
+    async def survey(self) -> list[Group]:
+        instances = [
+            Instance(
+                id=host.id,
+                group=self._settings.name,
+                host=worker_name(host.number),
+                launched_at=host.launched_at,
+                is_outdated=False,
+                is_terminating=host.is_terminating,
+            )
+            for host in self._read()
+        ]
+        leaving = sum(instance.is_terminating for instance in instances)
+        desired, ceiling = len(instances) - leaving, MAX_WORKERS - leaving
+        return [Group(self._settings, "", desired, ceiling, instances)]
+
+    async def find_ended(self, instance_ids: list[str]) -> set[str]:
+        return set(instance_ids) - {host.id for host in self._read()}
+
+    async def resize(self, group: Group, desired: int) -> None:
+        """Numbers go round, so that a host's name is not at once another's."""
+        hosts = self._read()
+        taken = {host.number for host in hosts}
+        free = [number for number in range(1, MAX_WORKERS + 1) if number not in taken]
+        free.sort(key=lambda number: number < max(taken, default=0))
+        lacking = desired - sum(not host.is_terminating for host in hosts)
+        for number in free[: max(lacking, 0)]:
+            self._write(LocalHost.new(number))
+
+    async def terminate(self, group: Group, instance: Instance) -> None:
+        for host in self._read():
+            if host.id == instance.id and not host.is_terminating:
+                self._write(host.model_copy(update={"is_terminating": True}))
+
+    async def hold(self, group: Group, instance: Instance) -> None:
+        """None is ever held."""
+
+    async def release(self, group: Group, instance: Instance) -> None:
+        """None is ever held."""
+
+    def _read(self) -> list[LocalHost]:
+        try:
+            return read_hosts(self._folder)
+        except (OSError, ValueError) as error:
+            raise CloudError(f"Cannot read {self._folder}: {error}") from error
+
+    def _write(self, host: LocalHost) -> None:
+        try:
+            write_atomically(host.file_in(self._folder), host.model_dump_json())
+        except OSError as error:
+            raise CloudError(f"Cannot write in {self._folder}: {error}") from error

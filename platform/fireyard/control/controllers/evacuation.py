@@ -1,0 +1,83 @@
+"""Taking sandboxes off hosts: all of them in a drain, and the heaviest under pressure."""
+
+from fireyard.control.placement import rank_destinations, shortlist
+from fireyard.control.services import Services
+from fireyard.model.errors import Code, UnavailableError
+from fireyard.model.hosts import Cause
+from fireyard.store import host_service, sandboxes
+from fireyard.store.hosts import HostRow
+from fireyard.store.sandbox_rows import SandboxRow
+
+# The host is going whether or not there is room elsewhere, so what cannot move is suspended.
+_URGENT: tuple[Cause, ...] = ("spot", "termination", "unhealthy")
+_AT_ONCE = 4
+_AT_ONCE_IN_A_HURRY = 16
+
+
+async def evacuate_hosts(services: Services) -> None:
+    for host in await services.list_hosts():
+        is_short = host.pressure in ("short", "critical")
+        if host.is_ready and (is_short or host.status == "draining"):
+            services.background.start_once(f"evacuate {host.name}", _evacuate(services, host))
+        elif host.is_ready:
+            await host_service.note_problem(services.database, host, None)
+
+
+async def _evacuate(services: Services, host: HostRow) -> None:
+    resident = await sandboxes.list_resident(services.database, host.name)
+    is_short = host.pressure in ("short", "critical")
+    is_urgent = is_short or host.cause in _URGENT
+    if host.status == "draining":
+        at_once = _AT_ONCE_IN_A_HURRY if host.cause == "spot" else _AT_ONCE
+    else:
+        heaviest = host.usage.heaviest if host.usage else []
+        by_id = {sandbox.id: sandbox for sandbox in resident}
+        # One that it lists and no longer holds has only just left, and may have been enough.
+        is_up_to_date = set(heaviest) <= {*by_id, *host.unknown_vms}
+        at_once = int(is_up_to_date)
+        resident = [by_id[vm_id] for vm_id in heaviest if vm_id in by_id]
+
+    turns = at_once - sum(sandbox.operation in ("move", "suspend") for sandbox in resident)
+    waiting = [sandbox for sandbox in resident if sandbox.operation is None]
+    stuck: list[SandboxRow] = []
+    for sandbox in waiting:
+        if turns <= 0:
+            break
+        if begun := await _begin(services, host, sandbox, is_urgent):
+            services.operations.finish(begun)
+            turns -= 1
+        else:
+            stuck.append(sandbox)
+    await host_service.note_problem(services.database, host, _describe(host, stuck))
+    if (host.status, host.cause, host.used_sandboxes) == ("draining", "operator", 0):
+        await host_service.change_status(services.database, host, "cordoned", "operator")
+
+
+async def _begin(
+    services: Services, host: HostRow, sandbox: SandboxRow, is_urgent: bool
+) -> SandboxRow | None:
+    """After a failure, a patient drain waits a while. An urgent one turns to suspending at once."""
+    has_just_failed_to_move = bool(sandbox.next_host) and not sandbox.may_save
+    if sandbox.may_save or (is_urgent and not has_just_failed_to_move):
+        ranked = rank_destinations(
+            await services.list_hosts(), host, sandbox.size, sandbox.next_host
+        )
+        for destination in shortlist(ranked):
+            try:
+                return await services.moves.begin(sandbox, destination)
+            except UnavailableError as error:
+                if error.code != Code.NO_CAPACITY:
+                    raise
+    if is_urgent:
+        return await services.sleep.begin_suspend(sandbox, is_rescue=True)
+    return None
+
+
+def _describe(host: HostRow, stuck: list[SandboxRow]) -> str | None:
+    if failed := [sandbox for sandbox in stuck if not sandbox.may_save]:
+        return f"{len(failed)} sandbox(es) failed to move, such as {failed[0].id}."
+    if stuck:
+        return f"No host that can load them has room for {len(stuck)} sandbox(es)."
+    if host.status == "draining" and host.unknown_vms and not host.used_sandboxes:
+        return f"It has {len(host.unknown_vms)} VM(s) that the database does not know."
+    return None

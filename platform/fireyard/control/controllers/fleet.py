@@ -1,0 +1,78 @@
+"""The round in which the fleet is surveyed, and then ended, rolled and scaled."""
+
+import asyncio
+import logging
+
+from fireyard.control.cloud.provider import Cloud, CloudError, Instance
+from fireyard.control.fleet.endings import end_hosts
+from fireyard.control.fleet.roll import roll_fleet
+from fireyard.control.fleet.round import Round
+from fireyard.control.fleet.scaling import scale_fleet
+from fireyard.control.fleet.survey import Survey
+from fireyard.control.services import Services
+from fireyard.store import continuity, fleet, host_service, refusals, rolls
+from fireyard.store.hosts import HostRow
+
+log = logging.getLogger(__name__)
+
+
+async def tend_fleet(services: Services) -> None:
+    """A cloud that is slow to answer must not hold up the other controllers."""
+    await refusals.purge(services.database)
+    if services.cloud:
+        services.background.start_once("fleet", _run_round(services, services.cloud))
+
+
+async def _run_round(services: Services, cloud: Cloud) -> None:
+    try:
+        this = Round(services, cloud, await _survey(services, cloud))
+    except CloudError as error:
+        log.warning("cannot survey the fleet: %s", error)
+        await fleet.note_findings(services.database, {"cloud_failing": str(error)}, groups=None)
+    else:
+        for step in (end_hosts, roll_fleet, scale_fleet):
+            try:
+                await step(this)
+            except CloudError as error:
+                log.warning("%s failed: %s", step.__name__, error)
+                this.alerts["cloud_failing"] = str(error)
+        alerts = this.alerts | _alerts_of(this.survey.hosts)
+        for name in alerts.keys() - this.survey.fleet.alerts.keys():
+            log.warning("alert %s: %r", name, alerts[name])
+        await fleet.note_findings(services.database, alerts, this.survey.describe_groups())
+    await asyncio.sleep(services.settings.fleet_seconds)
+
+
+async def _survey(services: Services, cloud: Cloud) -> Survey:
+    """The database is read last, since what is done next is guarded by what it says."""
+    database, groups = services.database, await cloud.survey()
+    instances = {i.host: i for group in groups for i in group.instances if i.host}
+    hosts = await services.list_hosts()
+    unlinked = [host for host in hosts if _may_link(host, instances.get(host.name))]
+    for host in unlinked:
+        await host_service.link(database, host, instances[host.name].id)
+    if unlinked:
+        hosts = await services.list_hosts()
+    return Survey(
+        groups,
+        hosts,
+        await fleet.read(database),
+        await rolls.latest(database),
+        await continuity.seconds_since_gap(database),
+    )
+
+
+def _may_link(host: HostRow, instance: Instance | None) -> bool:
+    """A host that has been silent since before the launch only had the same name."""
+    heard_at = host.last_heartbeat_at
+    return bool(instance and not host.instance_id and heard_at and heard_at > instance.launched_at)
+
+
+def _alerts_of(hosts: list[HostRow]) -> dict[str, str]:
+    alerts = {}
+    for host in hosts:
+        if host.problem and host.status == "draining":
+            alerts["drain_stuck"] = f"Host {host.name}: {host.problem}"
+        if host.is_ready and host.usage and host.pressure in ("short", "critical"):
+            alerts["host_pressure"] = f"Host {host.name} is short of {host.usage.short_of}."
+    return alerts

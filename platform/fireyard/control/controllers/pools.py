@@ -1,0 +1,129 @@
+"""Keeping each warm pool at its target."""
+
+import logging
+import time
+from datetime import UTC, datetime
+
+from fireyard.control.placement import keeps_spares, spread_pooled, why_none_has_room
+from fireyard.control.services import Services
+from fireyard.model.errors import Code, FireyardError, NotFoundError
+from fireyard.model.hosts import Placement
+from fireyard.model.snapshots import Restore, SnapshotSource
+from fireyard.planning.pools import PoolDemand, observe, pool_target
+from fireyard.store import pooled_vms, pools, snapshots
+from fireyard.store.births import Origin
+from fireyard.store.hosts import HostRow
+from fireyard.store.pooled_vms import PooledVm
+from fireyard.store.pools import PoolRow
+
+log = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 15
+
+
+async def tend_pools(services: Services) -> None:
+    database = services.database
+    rows = await pools.list_all(database)
+    if {pool.name: pool.declared for pool in rows if pool.declared} != services.settings.pools:
+        await pools.declare(database, services.settings.pools)
+        rows = await pools.list_all(database)
+    fleet = {host.name: host for host in await services.list_hosts()}
+    vms = await pooled_vms.list_all(database)
+    gone = {vm.id for vm in vms if vm.host not in fleet or fleet[vm.host].lost_at}
+    await pooled_vms.forget(database, sorted(gone))
+    vms = [vm for vm in vms if vm.id not in gone]
+
+    names = {pool.name for pool in rows}
+    unwanted = {vm.id for vm in vms if vm.pool not in names or not _is_good_home(fleet[vm.host])}
+    usable = [vm for vm in vms if vm.id not in unwanted and vm.state != "leaving"]
+    usable.sort(key=lambda vm: (vm.state != "ready", -fleet[vm.host].used_memory_mib))
+    origins: dict[str, Origin] = {}
+    for pool in rows:
+        own = [vm for vm in usable if vm.pool == pool.name]
+        origin, kept = await _tend(services, pool, own)
+        unwanted |= {vm.id for vm in own} - {vm.id for vm in kept}
+        origins |= {origin.shape: origin} if origin else {}
+    await pooled_vms.dismiss(database, sorted(unwanted))
+
+    for vm in await pooled_vms.list_all(database):
+        if vm.host not in fleet or not fleet[vm.host].is_ready:
+            continue
+        if vm.state == "leaving":
+            services.background.start_once(f"dismiss {vm.id}", services.starts.remove_pooled(vm))
+        elif vm.state == "starting" and vm.shape in origins:
+            services.background.start_once(f"warm {vm.id}", _warm(services, vm, origins[vm.shape]))
+
+
+def _is_good_home(host: HostRow) -> bool:
+    return host.status == "in_service" and host.pressure == "none"
+
+
+async def _tend(
+    services: Services, pool: PoolRow, own: list[PooledVm]
+) -> tuple[Origin | None, list[PooledVm]]:
+    """Set its target, and order what it lacks. Returns its origin, and the VMs that it keeps."""
+    arrivals = pool.hits + pool.misses - pool.arrivals_seen
+    before = PoolDemand.model_validate(pool.demand)
+    demand = observe(before, arrivals, pool.unobserved_seconds, pool.refill_seconds)
+    target = pool_target(demand, pool.spec, datetime.now(UTC))
+    origin, kept, problem = None, [], None
+    try:
+        origin = await services.origins.of_pool(pool.spec)
+    except NotFoundError as error:
+        problem = error.detail
+    else:
+        kept = [vm for vm in own if vm.shape == origin.shape][:target]
+        if len(kept) < target and pool.may_start:
+            problem = await _order_more(services, pool, origin, target - len(kept))
+    await pools.note_observed(services.database, pool, origin, demand.model_dump(), target, problem)
+    return origin, kept
+
+
+async def _order_more(services: Services, pool: PoolRow, origin: Origin, count: int) -> str | None:
+    """Returns what stands in the way, if anything does."""
+    source = await _source_of(services, origin)
+    fleet = await services.list_hosts()
+    able = [host for host in fleet if source is None or host.can_load(source.traits)]
+    if places := spread_pooled(able, origin.size, count):
+        await pooled_vms.add(services.database, pool.name, origin, places)
+    if places or any(host.starting_vms for host in filter(keeps_spares, able)):
+        return None
+    if source and fleet and not able:
+        return f"No host can load its checkpoint, which needs {source.traits}."
+    return why_none_has_room(able, origin.size)
+
+
+async def _warm(services: Services, vm: PooledVm, origin: Origin) -> None:
+    """One from a checkpoint waits paused, so that its owner finds it as it was saved."""
+    began, database = time.monotonic(), services.database
+    source = await _source_of(services, origin)
+    order = Placement(
+        generation=vm.generation,
+        release=origin.release,
+        size=origin.size,
+        egress=services.egress.settings_of_pooled(vm),
+        restore=source and Restore(source=source, is_continuation=False),
+        is_spare=True,
+        stays_paused=source is not None,
+    )
+    try:
+        await services.workers.start(vm, order)
+    except FireyardError as error:
+        await pooled_vms.dismiss(database, [vm.id])
+        # These say nothing of the pool: a sandbox took the room, or its worker is restarting.
+        if error.code not in (Code.NO_CAPACITY, Code.STALE_GENERATION, Code.HOST_UNREACHABLE):
+            log.warning("a VM of pool %s did not start: %r", vm.pool, error.detail)
+            await pools.note_start_failed(database, vm.pool, error.detail, _RETRY_SECONDS)
+        return
+    await pooled_vms.mark_ready(database, vm)
+    seconds = time.monotonic() - began + services.settings.controller_seconds / 2
+    await pools.note_refilled(database, vm.pool, seconds)
+
+
+async def _source_of(services: Services, origin: Origin) -> SnapshotSource | None:
+    if origin.snapshot_id is None:
+        return None
+    source = await snapshots.find(services.database, origin.snapshot_id)
+    if source is None:
+        raise NotFoundError(Code.CHECKPOINT_NOT_FOUND, "Its checkpoint has just been deleted.")
+    return source

@@ -1,0 +1,1 @@
+"""Growing, shrinking and rolling the fleet. Each round begins with a fresh `Survey`."""

@@ -1,0 +1,140 @@
+"""Showing the fleet to the planner, and doing as it says."""
+
+from statistics import median_low
+
+from fireyard.control.cloud.provider import Group
+from fireyard.control.fleet.round import Round
+from fireyard.control.fleet.stranding import WITNESS, count_stranded
+from fireyard.control.fleet.survey import Member, Survey
+from fireyard.model.fleet import Decision, Stranded
+from fireyard.planning.fleet import FleetView, GroupView, HostView, Plan
+from fireyard.planning.hosts import Memory, plan_hosts
+from fireyard.store import fleet, host_service, pools, refusals, snapshots
+from fireyard.store.hosts import HostRow
+from fireyard.store.snapshots import Dependants
+
+_REPLACED_AHEAD = ("retire", "maintenance", "unhealthy", "spot")
+
+
+async def scale_fleet(this: Round) -> None:
+    database, survey = this.services.database, this.survey
+    why_not_in = _why_not_scale_in(this)
+    dependants = [] if why_not_in else await snapshots.count_dependants(database, WITNESS)
+    floor = survey.fleet.current_floor
+    resident_mib = sum(host.used_memory_mib for host in survey.hosts)
+    view = FleetView(
+        now=survey.fleet.now.timestamp(),
+        groups=[_view_of_group(survey, group) for group in survey.groups],
+        hosts=[
+            _view_of_host(survey, member, member.host, dependants)
+            for member in survey.members
+            if member.host and (member.is_serving or _is_retiring(member))
+        ],
+        demand_mib=resident_mib + await refusals.unmet_mib(database),
+        pool_mib=sum(
+            p.target * p.size.memory_mib for p in await pools.list_all(database) if p.size
+        ),
+        floor=floor.hosts if floor else 0,
+        may_retire=0 if why_not_in else this.retirements_left,
+    )
+    before = Memory.model_validate(survey.fleet.memory)
+    plan, memory = plan_hosts(view, before, this.services.settings)
+    reason = f"{plan.reason} No host retires: {why_not_in}." if why_not_in else plan.reason
+    decision = Decision(at=survey.fleet.now, reason=reason, forecast_mib=plan.forecast_mib)
+    await fleet.note_decision(database, decision, memory.model_dump(mode="json"))
+    this.alerts |= plan.alerts
+    await _change_hosts(this, plan)
+    for group in survey.groups:
+        await _resize(this, plan, group)
+
+
+def _why_not_scale_in(this: Round) -> str | None:
+    survey = this.survey
+    if survey.fleet.retiring == "off":
+        return "retiring is switched off"
+    if survey.is_rolling:
+        return "a roll is unfinished"
+    for member in survey.members:
+        if member.host and member.is_serving and not member.host.is_ready:
+            return f"host {member.name} is silent"
+    return this.why_stale
+
+
+def _is_retiring(member: Member) -> bool:
+    host = member.host
+    return bool(host and (host.status, host.cause, host.lost_at) == ("draining", "scale_in", None))
+
+
+def _view_of_group(survey: Survey, group: Group) -> GroupView:
+    """A host that is lost, or that an operator has set aside, still takes up one of its places."""
+    members, settings = survey.members_of(group), group.settings
+    hosts = [member.host for member in members if member.host]
+    set_aside = sum(
+        host.status not in ("ending", "on_trial") and bool(host.lost_at or host.cause == "operator")
+        for host in hosts
+    )
+    return GroupView(
+        name=settings.name,
+        min_size=max(0, settings.min_size - set_aside),
+        max_size=max(0, settings.max_size - set_aside),
+        host_mib=median_low([host.memory_mib for host in hosts] or [settings.host_mib]),
+        booting=survey.booting(group),
+        unfilled=survey.unfilled(group),
+        launch_error=group.launch_error,
+        room=max(0, group.ceiling - group.desired),
+    )
+
+
+def _view_of_host(
+    survey: Survey, member: Member, host: HostRow, dependants: list[Dependants]
+) -> HostView:
+    is_full = host.pressure != "none" or host.used_sandboxes >= host.max_sandboxes
+    others = [m.host for m in survey.members if m.host and m.is_serving and m.host is not host]
+    has_stand_in = any(other.can_stand_in_for(host) for other in others)
+    would_strand = not has_stand_in and count_stranded(dependants, [host], others) != Stranded()
+    return HostView(
+        name=host.name,
+        group=member.group.settings.name,
+        capacity_mib=host.used_memory_mib if is_full else host.memory_mib,
+        used_mib=host.used_memory_mib,
+        age_seconds=(survey.fleet.now - host.joined_at).total_seconds(),
+        is_retiring=_is_retiring(member),
+        # The very last host may go: its like is launched again when a sandbox is to resume.
+        must_stay=bool(host.unknown_vms)
+        or (bool(host.used_sandboxes) and not has_stand_in)
+        or (would_strand and bool(others)),
+    )
+
+
+async def _change_hosts(this: Round, plan: Plan) -> None:
+    database, by_name = this.services.database, {host.name: host for host in this.survey.hosts}
+    recalled = plan.recall
+    if this.survey.fleet.retiring != "on":
+        recalled = [member.name for member in this.survey.members if _is_retiring(member)]
+    for name in recalled:
+        if await host_service.change_status(database, by_name[name], "in_service"):
+            await this.record("recall", f"Keep {name} after all.")
+    for name in plan.retire:
+        if await this.may_retire(f"Drain {name}, which is not needed."):
+            await host_service.change_status(database, by_name[name], "draining", "scale_in")
+
+
+async def _resize(this: Round, plan: Plan, group: Group) -> None:
+    name, survey = group.settings.name, this.survey
+    leaving = sum(
+        bool(member.host and member.host.cause in _REPLACED_AHEAD)
+        for member in survey.members_of(group)
+    )
+    least = group.settings.min_size + leaving
+    await this.grow(group, plan.launch.get(name, 0), "for demand")
+    await this.grow(group, least - group.desired, "to keep its minimum")
+
+    if group.launch_error:
+        failure = f"Hosts could not be launched in {name}. {group.launch_error}"
+        this.alerts.setdefault("no_ec2_capacity", failure)
+    is_awaited = survey.is_rolling and survey.roll and name in survey.roll.progress.awaited
+    desired = max(least, group.desired - survey.unfilled(group))
+    if name in plan.give_up and not is_awaited and name not in this.changed_groups:
+        detail = f"Stop asking {name} for {group.desired - desired} host(s). {group.launch_error}"
+        if desired < group.desired and await this.may("give_up", detail, survey.fleet.growing):
+            await this.cloud.resize(group, desired)

@@ -1,0 +1,72 @@
+"""Starting a sandbox's VM on the host that has been chosen. Pooled VMs give way to it."""
+
+import asyncio
+
+from fireyard.control.egress import Egress
+from fireyard.control.workers import Workers
+from fireyard.model.errors import Code, UnavailableError
+from fireyard.model.hosts import Placement
+from fireyard.model.snapshots import Restore
+from fireyard.store import pooled_vms, snapshots
+from fireyard.store.database import Database
+from fireyard.store.pooled_vms import PooledVm
+from fireyard.store.sandbox_rows import SandboxRow
+
+# Others may take the room that was made, or claim the VM that was to give way.
+_TIMES_GIVEN_WAY = 3
+
+
+class Starts:
+    def __init__(self, database: Database, workers: Workers, egress: Egress) -> None:
+        self._database = database
+        self._workers = workers
+        self._egress = egress
+
+    async def start(self, sandbox: SandboxRow) -> None:
+        """From the snapshot that its row names, or else from its template."""
+        restore = None
+        if sandbox.snapshot_id:
+            source = await snapshots.find(self._database, sandbox.snapshot_id)
+            if source is None:
+                detail = "The sandbox that it is forked from could not be saved. Try again."
+                raise UnavailableError(Code.STORAGE_FAILED, detail)
+            from_disk = sandbox.operation_detail.from_disk
+            is_own = (source.sandbox_id, source.timeline) == (sandbox.id, sandbox.timeline)
+            restore = Restore(
+                source=source, is_continuation=is_own and not from_disk, from_disk=from_disk
+            )
+        await self._order(sandbox, restore, is_copy=False)
+
+    async def start_copy(self, copy: SandboxRow, restore: Restore) -> None:
+        """It answers once, with no network, and then waits paused."""
+        await self._order(copy, restore, is_copy=True)
+
+    async def remove_pooled(self, vm: PooledVm) -> None:
+        await self._workers.remove(vm)
+        await pooled_vms.forget(self._database, [vm.id])
+
+    async def _order(self, sandbox: SandboxRow, restore: Restore | None, is_copy: bool) -> None:
+        order = Placement(
+            generation=sandbox.generation,
+            release=sandbox.release,
+            size=sandbox.size,
+            egress=await self._egress.settings_of(sandbox),
+            restore=restore,
+            is_spare=is_copy,
+            stays_paused=is_copy,
+        )
+        for _ in range(_TIMES_GIVEN_WAY):
+            try:
+                return await self._workers.start(sandbox, order)
+            except UnavailableError as error:
+                if error.code != Code.NO_CAPACITY:
+                    raise
+            if not await self._give_way(sandbox.host):
+                break  # Another request may have just removed the one that was in the way.
+        return await self._workers.start(sandbox, order)
+
+    async def _give_way(self, host: str) -> bool:
+        await pooled_vms.dismiss_overflow(self._database, host)
+        leaving = await pooled_vms.list_leaving(self._database, host)
+        await asyncio.gather(*map(self.remove_pooled, leaving))
+        return bool(leaving)

@@ -1,0 +1,75 @@
+"""Measuring what guests use. If that is nearly all there is, those that still grow are held.
+
+Control relieves a host by moving or suspending sandboxes. Holding them gives it the time, and
+needs neither control nor the database.
+"""
+
+import asyncio
+import logging
+from collections.abc import Mapping
+from contextlib import suppress
+
+from fireyard.model import limits
+from fireyard.model.hosts import HostUsage
+from fireyard.system.btrfs import Volume
+from fireyard.worker.pressure import Budget, Footprint, assess, has_grown
+from fireyard.worker.sandbox import HostedSandbox
+from fireyard.worker.vmm.pages import disk_traffic_bytes, written_bytes
+from fireyard.worker.vmm.vm import Vm
+
+log = logging.getLogger(__name__)
+
+_SAMPLE_SECONDS = 0.5
+
+
+class UsageWatch:
+    def __init__(
+        self, sandboxes: Mapping[str, HostedSandbox], volume: Volume, budget: Budget
+    ) -> None:
+        self.usage = HostUsage()
+        self._sandboxes = sandboxes
+        self._volume = volume
+        self._budget = budget
+        self._before_critical: dict[str, Footprint] = {}
+
+    async def run(self) -> None:
+        while True:
+            try:
+                await self._sample()
+            except OSError as error:
+                log.warning("cannot measure this host: %s", error)
+            await asyncio.sleep(_SAMPLE_SECONDS)
+
+    async def _sample(self) -> None:
+        resident = [sandbox for sandbox in self._sandboxes.values() if sandbox.holds_memory]
+        footprints = await asyncio.to_thread(_measure, [sandbox.vm for sandbox in resident])
+        usage = assess(footprints, self._volume.room(), self._budget)
+        if usage.pressure != self.usage.pressure:
+            log.warning("pressure is now %s (%s)", usage.pressure, usage.short_of or "relieved")
+        self.usage = usage
+        if usage.pressure != "critical":
+            self._before_critical = footprints
+            await asyncio.gather(*(sandbox.let_go() for sandbox in resident))
+            return
+        growing = [
+            sandbox
+            for sandbox in resident
+            if (now := footprints.get(sandbox.vm.id))
+            and has_grown(self._before_critical.setdefault(sandbox.vm.id, now), now, usage.short_of)
+        ]
+        await asyncio.gather(*(sandbox.hold() for sandbox in growing))
+
+
+def _measure(vms: list[Vm]) -> dict[str, Footprint]:
+    footprints = {}
+    for vm in vms:
+        with suppress(FileNotFoundError, ProcessLookupError):  # It has just ended.
+            pids = vm.cgroup.pids()
+            traffic_mib = sum(map(disk_traffic_bytes, pids)) // limits.MIB
+            footprints[vm.id] = Footprint(
+                promised_mib=vm.size.memory_mib,
+                memory_mib=min(vm.size.memory_mib, sum(map(written_bytes, pids)) // limits.MIB),
+                disk_mib=min(vm.size.disk_mib, traffic_mib),
+                disk_traffic_mib=traffic_mib,
+            )
+    return footprints

@@ -1,0 +1,201 @@
+"""A real control process and real workers, whose instances are in a mock of Auto Scaling."""
+
+import json
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count
+
+import pytest
+
+from fireyard import ConflictError, State
+from fireyard.model.local_hosts import LocalHost, read_hosts
+from fireyard.system.files import write_atomically
+from harness.autoscaling import mock_aws
+from harness.counting import counting
+from harness.platform import SHORT_LIMITS, Platform
+from harness.waiting import eventually
+
+
+class Cloud:
+    """It has the platform's watchdog run a worker for each instance, and end it with that."""
+
+    def __init__(self, aws, folder):
+        self.aws = aws
+        self.main = aws.create_group("main", min_size=2, max_size=3, host_mib=2048, spot=True)
+        self.other = aws.create_group("other", min_size=0, max_size=1, host_mib=2048)
+        self.boots = True
+        self.numbers = {}
+        self._next_number = count(1)
+        self.platform = Platform(
+            folder,
+            host_groups=json.dumps([self.main.model_dump(), self.other.model_dump()]),
+            pools="{}",
+            host_memory_mib=2048,
+            host_silence_seconds=4,
+            host_lost_seconds=5,
+            host_boot_seconds=1,
+            spare_capacity_percent=0,
+            scale_in_after_seconds=1,
+            fleet_seconds=0.5,
+            **SHORT_LIMITS,
+        )
+        own = {k: v for k, v in self.platform.env.items() if not k.startswith("AWS_")}
+        self.platform.env = own | aws.environment
+        for instance in aws.instances(self.main):
+            self._name(instance)
+
+    def instance_of(self, host):
+        return next(key for key, number in self.numbers.items() if host == f"worker-{number}")
+
+    def serving(self):
+        return {host.name for host in self.platform.client.list_hosts() if host.takes_sandboxes}
+
+    def run(self, is_over):
+        folder = self.platform.data_dir / "hosts"
+        while not is_over.wait(0.2):
+            alive = self.aws.instances(self.main) + self.aws.instances(self.other)
+            for instance in alive:
+                if instance not in self.numbers and self.boots:
+                    host = LocalHost.new(self._name(instance))
+                    write_atomically(host.file_in(folder), host.model_dump_json())
+            for host in read_hosts(folder):
+                if host.number not in map(self.numbers.get, alive) and not host.is_terminating:
+                    ending = host.model_copy(update={"is_terminating": True})
+                    write_atomically(host.file_in(folder), ending.model_dump_json())
+
+    def _name(self, instance):
+        number = self.numbers[instance] = next(self._next_number)
+        self.aws.name_host(instance, f"worker-{number}")
+        return number
+
+
+@pytest.fixture(scope="module")
+def running_cloud(tmp_path_factory):
+    with mock_aws(tmp_path_factory.mktemp("aws")) as aws:
+        cloud, is_over = Cloud(aws, tmp_path_factory.mktemp("on-aws")), threading.Event()
+        with cloud.platform.cleaned_up(), ThreadPoolExecutor() as threads:
+            cloud.platform.up("--workers", 2)
+            running = threads.submit(cloud.run, is_over)
+            yield cloud
+            is_over.set()
+            running.result()
+    cloud.platform.assert_clean_logs("control")
+
+
+@pytest.fixture
+def cloud(running_cloud):
+    cloud, client = running_cloud, running_cloud.platform.client
+    yield cloud
+    for sandbox in client.list_sandboxes():
+        cloud.platform.delete(sandbox.id)
+    client.fleet.remove_floor()
+    eventually(
+        lambda: len(cloud.serving()) == len(cloud.aws.instances(cloud.main)) == 2,
+        explain=client.fleet.status,
+    )
+
+
+def test_the_termination_hook_is_kept_alive_until_the_host_is_drained(cloud):
+    aws, box = cloud.aws, cloud.platform.create()
+    home, instance = box.info.host, cloud.instance_of(box.info.host)
+
+    with counting(cloud.platform, [box]):
+        aws.start_termination(instance)
+        eventually(lambda: aws.lifecycle(instance) is None)
+
+    assert (box.refresh().state, box.info.host != home) == (State.RUNNING, True)
+    assert {call["InstanceId"] for call in aws.requests("RecordLifecycleActionHeartbeat")} == {
+        instance
+    }
+    eventually(lambda: home not in [host.name for host in cloud.platform.client.list_hosts()])
+
+
+def test_with_nowhere_to_move_a_spot_notice_suspends(cloud):
+    platform, box = cloud.platform, cloud.platform.create()
+    box.run("echo kept >/dev/shm/note")
+    instance, (other,) = cloud.instance_of(box.info.host), cloud.serving() - {box.info.host}
+    platform.client.fleet.cordon(other)
+    cloud.boots = False
+
+    cloud.aws.interrupt_spot(instance)
+
+    eventually(lambda: cloud.aws.lifecycle(instance) is None)
+    assert box.refresh().state == State.SUSPENDED
+    platform.client.fleet.uncordon(other)
+    cloud.boots = True
+    assert box.run("cat /dev/shm/note").stdout == "kept\n"
+
+
+def test_without_capacity_it_alerts_and_turns_to_the_next_group(cloud):
+    aws, platform = cloud.aws, cloud.platform
+    aws.run_out_of_capacity(cloud.main)
+    cloud.boots = False
+
+    platform.cli("fleet", "scale", "--min", 3, "--until", "1h")
+
+    (instance,) = eventually(lambda: aws.instances(cloud.other))
+    eventually(lambda: aws.desired(cloud.main) == 2)
+    assert "main" in eventually(
+        lambda: platform.client.fleet.status().alerts.get("no_ec2_capacity")
+    )
+
+    aws.age(instance, 3600)  # It has never joined.
+    eventually(lambda: aws.lifecycle(instance) is None)
+    platform.client.fleet.remove_floor()
+    aws.restore_capacity(cloud.main)
+    cloud.boots = True
+    eventually(lambda: "never joined" in platform.cli("fleet", "status").stdout)
+    eventually(lambda: not aws.instances(cloud.other))
+
+
+def test_a_silent_host_is_fenced_only_once_ec2_says_that_it_has_ended(cloud):
+    platform, box = cloud.platform, cloud.platform.create()
+    box.checkpoint()
+    home, instance = box.info.host, cloud.instance_of(box.info.host)
+    cloud.aws.age(instance, 3600)
+
+    platform.process(home).send_signal(signal.SIGSTOP)
+    eventually(lambda: "holds 1" in platform.client.fleet.status().alerts.get("host_lost", ""))
+    assert (box.refresh().state, cloud.aws.lifecycle(instance)) == (State.RUNNING, "InService")
+
+    cloud.aws.set_state(instance, "terminated")
+
+    eventually(lambda: box.refresh().state == State.FAILED)
+    with pytest.raises(ConflictError, match="was lost"):
+        box.run("true")
+    assert box.resume(recover=True).host != home
+    eventually(lambda: cloud.aws.lifecycle(instance) is None)
+    platform.kill(home)
+
+
+@pytest.mark.slow
+def test_scheduled_maintenance_brings_a_new_host_and_drains_the_old(cloud):
+    box = cloud.platform.create()
+    instance = cloud.instance_of(box.info.host)
+
+    with counting(cloud.platform, [box]):
+        cloud.aws.schedule_maintenance(instance)
+        eventually(lambda: cloud.aws.lifecycle(instance) is None)
+
+    assert cloud.aws.desired(cloud.main) == 2
+
+
+@pytest.mark.timeout(900)
+def test_a_new_image_rolls_the_fleet_new_before_old(cloud):
+    aws, fleet = cloud.aws, cloud.platform.client.fleet
+    box, old = cloud.platform.create(), set(aws.instances(cloud.main))
+    fewest = 2
+
+    def is_done():
+        nonlocal fewest
+        status = fleet.status()
+        fewest = min(fewest, sum(host.status == "in_service" for host in status.hosts))
+        return status.roll and status.roll.state == "done"
+
+    with counting(cloud.platform, [box]):
+        aws.publish_version(cloud.main)
+        eventually(is_done, seconds=600, explain=fleet.status)
+
+    eventually(lambda: old.isdisjoint(aws.instances(cloud.main)))
+    assert (fewest, aws.desired(cloud.main), fleet.status().roll.replaces_all) == (2, 2, False)
