@@ -7,10 +7,11 @@ from fireyard.control.api.app import create_app
 from fireyard.local.up import LocalSettings
 from fireyard.model import limits
 from fireyard.model.errors import Code
+from fireyard.model.pools import DEFAULT_POOLS
 from harness.platform import REPOSITORY
 
 DOCS = REPOSITORY / "docs"
-UNITS = {"": 1, "KiB": limits.KIB, "MiB": limits.MIB}
+UNITS = {"": 1, "KiB": limits.KIB, "MiB": limits.MIB, "days": 24 * 3600}
 
 
 def table(page, key_pattern):
@@ -41,9 +42,12 @@ def test_every_error_code_is_explained():
 def test_every_setting_is_stated_with_its_default():
     stated = table("settings.md", "FIREYARD_[A-Z_]+")
 
+    policy = table("simulation.md", "[a-z_]+")
+    stated |= {f"FIREYARD_{name.upper()}": default for name, default in policy.items()}
+
     for name, field in LocalSettings.model_fields.items():
         default = stated[f"FIREYARD_{name.upper()}"]
-        assert field.default in (None, []) or default == str(field.default)
+        assert field.default in (None, [], DEFAULT_POOLS) or default == str(field.default)
 
 
 def test_every_link_leads_somewhere():
