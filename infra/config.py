@@ -19,7 +19,7 @@ from pydantic.alias_generators import to_camel
 
 from fireyard.gateway.settings import ClosedEntry, OpenRange
 from fireyard.model import limits
-from fireyard.model.pools import PoolSchedule, PoolSpec, PoolSpecs
+from fireyard.model.pools import DEFAULT_POOLS, PoolSchedule, PoolSpec, PoolSpecs
 from fireyard.planning.policy import ScalingPolicy
 from fireyard.serving.settings import Settings
 
@@ -211,6 +211,9 @@ class StackConfig(Section):
     ports: PortsConfig | None = None
     egress: EgressConfig = EgressConfig()
     release: ReleaseConfig = ReleaseConfig()
+    smoke_url: Annotated[str, Field(pattern=r"^(https://[!-~]+|none)$", max_length=2000)] = (
+        "https://checkip.amazonaws.com/"
+    )
     tuning: dict[str, int | float] = {}
 
     @property
@@ -229,6 +232,15 @@ class StackConfig(Section):
             return None
         pools = {name: pool.model_dump(exclude_unset=True) for name, pool in self.pools.items()}
         return json.dumps(pools, sort_keys=True)
+
+    @property
+    def keeps_default_vm_warm(self) -> bool:
+        pools = DEFAULT_POOLS if self.pools is None else self.pools
+        origin = {"template", "checkpoint", "vcpus", "memory_mib", "disk_mib"}
+        return any(
+            pool.min_size and not pool.model_dump(include=origin, exclude_defaults=True)
+            for pool in pools.values()
+        )
 
     def tuning_for(self, program: type[Settings]) -> dict[str, str]:
         """That program's share of `tuning`, as environment variables."""

@@ -117,10 +117,12 @@ class Workloads(Component):
                 self._add_daemons("gateway", name, gateway, control),
             ]
 
+        checks = ["--pool"] if config.keeps_default_vm_warm else []
+        checks += [] if config.smoke_url == "none" else ["--url", config.smoke_url]
         smoke = pods.job_pod(
             "smoke",
             image,
-            ["fireyard", "smoke", "--wait", str(_FIRST_HOST_SECONDS), "--release", image],
+            ["fireyard", "smoke", "--wait", str(_FIRST_HOST_SECONDS), "--release", image, *checks],
             # A Job runs again only when its pod changes.
             {
                 "FIREYARD_URL": _CONTROL_URL,

@@ -165,7 +165,8 @@ def test_no_generated_request_gets_a_server_error_or_an_undocumented_reply(platf
     # A watch never ends; and the others would take away or change what other tests use.
     spared = "create_sandbox|delete_sandbox|watch_directory|revoke_key|change_quota"
     spared += "|change_organisation_network|create_credential|fork_sandbox|update_sandbox"
-    spared += "|(pause|suspend)_sandbox|create_checkpoint"
+    spared += "|(pause|suspend)_sandbox|create_checkpoint|start_roll|(set|delete)_pool"
     fuzz(platform.api_key, "--exclude-operation-id-regex", f"^({spared})$")
+    platform.client.fleet.switch(growing="on", retiring="on")
     assert box.run("echo alive").stdout == "alive\n"
     fuzz(platform.api_key, "--include-operation-id", "update_sandbox")

@@ -19,7 +19,7 @@ def test_a_new_sandbox_is_a_restored_snapshot_on_a_reflinked_disk(platform, api)
         body = reply.json()
         with Sandbox.connect(body["id"], client=platform.client) as box:
             assert reply.status_code == 201
-            assert (body["state"], body["source"], body["vmm"]) == ("running", "snapshot", VMM)
+            assert (body["state"], body["vmm"]) == ("running", VMM)
             assert body["host"] == "worker-1"
             # Two cold boots would not start their agents in the same tick, at the same address.
             birth = "cut -d' ' -f22,28 /proc/$PPID/stat"

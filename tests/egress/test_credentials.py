@@ -295,3 +295,10 @@ def contents_of(paths):
 
 def occurring(needles, parts):
     return {needle for part in parts for needle in needles if needle in part}
+
+
+def test_smoke_fetches_a_page_with_a_credential(platform, internet):
+    platform.cli("smoke", "--url", "https://allowed.test/smoke")
+
+    sent = [request.headers.get("x-fireyard-smoke", "") for request in internet.web.requests]
+    assert [len(value) for value in sent] == [0, 32]

@@ -199,3 +199,17 @@ def test_a_wrong_pool_is_refused_with_its_cause(platform, api, spec, status, cau
     assert cause in assert_problem(reply, status, reply.json()["code"])["detail"]
     with pytest.raises(NotFoundError):
         platform.client.pools.get("wrong")
+
+
+def test_a_create_that_finds_its_checkpoints_vm_dead_restores_another(platform):
+    with platform.create() as box:
+        box.checkpoint("prepared")
+    (dead,) = filled(platform, 1, checkpoint="prepared")
+    host = platform.sql("SELECT host FROM pooled_vms")
+
+    with platform.without(host):
+        clone = platform.create(checkpoint="prepared")
+
+    assert (clone.info.source, clone.run("echo ok").stdout) == ("snapshot", "ok\n")
+    assert [info.id for info in platform.client.list_sandboxes()] == [clone.id]
+    eventually(lambda: not platform.traces_of(dead))

@@ -37,7 +37,9 @@ def test_past_the_last_room_creates_are_refused_and_count_as_demand(platform, fl
         assert {capped.post("/v1/sandboxes").status_code for _ in range(5)} == {503}
     assert fleet.status().headroom.refused_mib == (36 + 1 + 2) * 512
 
+    assert api.post(f"/v1/sandboxes/{asleep.id}/resume").status_code == 503
     platform.delete(made[0])
+    assert "waiting to resume" in api.post("/v1/sandboxes").json()["detail"]
     assert asleep.resume().host == first
     fleet.switch(growing="dry-run")
     eventually(lambda: any(e.is_dry_run and e.kind == "launch" for e in fleet.status().events))

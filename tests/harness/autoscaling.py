@@ -92,6 +92,7 @@ class MockAws:
 
     def __init__(self, moto_url):
         self.url = None
+        self.moto_url = moto_url
         self.calls = []
         self.page_size = None
         """If set, the most groups or reservations in a reply."""

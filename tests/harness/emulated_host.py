@@ -4,20 +4,26 @@ It has systemd, cgroup v2, a btrfs NVMe disk on /data, this checkout on /payload
 but ssh from loopback.
 """
 
+import os
 import shlex
 import shutil
 import subprocess
 import sys
+import warnings
 from contextlib import contextmanager
 from pathlib import Path
+
+import pytest
 
 from fireyard.images import debian
 from fireyard.images.bundle import guest_bundle
 from fireyard.images.cache import BuildCache, default_cache_dir
+from fireyard.images.firecracker import firecracker_release
+from fireyard.images.pins import pins
 from fireyard.images.runtime import guest_runtime
 from fireyard.images.template import base_template
 from fireyard.system.files import make_sparse_file, remove_tree
-from fireyard.system.programs import log_tail, run
+from fireyard.system.programs import HostError, log_tail, run
 from fireyard.worker.vmm.qemu import clock_arguments
 from harness.platform import REPOSITORY, free_port
 from harness.waiting import eventually
@@ -54,6 +60,21 @@ _ENVIRONMENT = {
     "FIREYARD_TEST_VMM": "firecracker",
 }
 _BOOT_SECONDS = 600
+
+
+def find_firecracker():
+    """The folder of its programs. Raises `HostError` if they cannot be had."""
+    given = os.environ.get("FIREYARD_FIRECRACKER_DIR")
+    return given or firecracker_release(BuildCache(default_cache_dir()), pins().firecracker)
+
+
+def require_firecracker():
+    try:
+        return find_firecracker()
+    except HostError as error:
+        message = f"FIRECRACKER WAS NOT TESTED. {error}"
+        warnings.warn(message, stacklevel=1)
+        pytest.skip(message)
 
 
 class EmulatedHost:

@@ -87,13 +87,19 @@ class Kubernetes:
 
 
 @contextmanager
-def kubernetes(folder):
-    """kube-apiserver on etcd, with RBAC. It has no nodes or controllers, so nothing runs."""
+def kubernetes(folder, address="127.0.0.1", port=None, users=()):
+    """kube-apiserver on etcd, with RBAC. It has no nodes or controllers, so nothing runs.
+
+    Each of `users` is a name and a group. Its token is its name.
+    """
     programs = conda_prefix() / "bin"
     store, peer = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
-    port = free_port()
-    url, ca_file = f"https://127.0.0.1:{port}", folder / "certificates/apiserver.crt"
-    (folder / "tokens").write_text(f"{TOKEN},admin,1,system:masters\n")
+    port = port or free_port()
+    url = f"https://{address}:{port}".removesuffix(":443")
+    ca_file = folder / "certificates/apiserver.crt"
+    tokens = [f"{name},{name},{name},{group}\n" for name, group in users]
+    (folder / "tokens").write_text("".join([f"{TOKEN},admin,1,system:masters\n", *tokens]))
+    reconciler = "none" if address == "127.0.0.1" else "lease"  # Loopback cannot be an endpoint.
     signer = new_private_key().private_bytes(
         Encoding.PEM, PrivateFormat.TraditionalOpenSSL, NoEncryption()
     )
@@ -105,12 +111,12 @@ def kubernetes(folder):
     ]
     apiserver = [
         *(programs / "kube-apiserver", "--etcd-servers", store, "--cert-dir", ca_file.parent),
-        *("--bind-address=127.0.0.1", "--advertise-address=127.0.0.1", "--secure-port", port),
-        *("--endpoint-reconciler-type=none", "--service-cluster-ip-range=172.20.0.0/16"),
+        *("--bind-address", address, "--advertise-address", address, "--secure-port", port),
+        *(f"--endpoint-reconciler-type={reconciler}", "--service-cluster-ip-range=172.20.0.0/16"),
         *(
             "--token-auth-file",
             folder / "tokens",
-            "--authorization-mode=RBAC",
+            "--authorization-mode=Node,RBAC",
             "--allow-privileged",
         ),
         *("--service-account-issuer", url, "--service-account-key-file", folder / "signer"),

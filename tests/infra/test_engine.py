@@ -8,56 +8,14 @@ import sys
 import warnings
 
 import pytest
-import yaml
 
 from harness import servers
 from harness.platform import REPOSITORY
+from harness.project import Project
 from harness.stacks import STACKS
-from stand_in import engine
 from stand_in.pulumi_tools import kubernetes_provider, pulumi_folder
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(2400)]
-
-
-class Project:
-    """A copy of the project, which a test may edit."""
-
-    def __init__(self, folder, stack, **stand_ins):
-        self.folder, self.stack = folder, stack
-        for name in ("infra", "hostimage", "platform"):
-            shutil.copytree(REPOSITORY / name, folder / name)
-        for name in ("pyproject.toml", "uv.lock", "LICENSE"):
-            shutil.copy(REPOSITORY / name, folder)
-        self.env = os.environ | engine.prepare(folder, **stand_ins)
-        self.env["PYTHONPATH"] = f"{folder}:{folder / 'platform'}:{REPOSITORY / 'tests'}"
-
-    def run(self, operation, *flags, check=True):
-        command = [sys.executable, "-m", "stand_in.operate", self.stack, operation, *flags]
-        done = subprocess.run(
-            command, cwd=self.folder, env=self.env, capture_output=True, text=True
-        )
-        assert (done.returncode == 0) == check, done.stderr
-        return json.loads(done.stdout) if check else done.stderr
-
-    def changes(self):
-        """Deploy, and return what changed as {(kind, name)}."""
-        return {(step["kind"], step["name"]) for step in self.run("up")["steps"]}
-
-    def pulumi(self, *arguments):
-        command = ["pulumi", "--non-interactive", "--stack", self.stack, *arguments]
-        return subprocess.run(
-            command, cwd=self.folder, env=self.env, capture_output=True, text=True
-        )
-
-    def append(self, path, text):
-        with (self.folder / path).open("a") as file:
-            file.write(text)
-
-    def edit_settings(self, edit):
-        path = self.folder / f"stacks/Pulumi.{self.stack}.yaml"
-        settings = yaml.safe_load(path.read_text())
-        edit(settings["config"])
-        path.write_text(yaml.safe_dump(settings))
 
 
 @pytest.mark.parametrize("stack", STACKS)

@@ -170,15 +170,42 @@ def test_a_silent_host_is_fenced_only_once_ec2_says_that_it_has_ended(cloud):
 
 
 @pytest.mark.slow
-def test_scheduled_maintenance_brings_a_new_host_and_drains_the_old(cloud):
-    box = cloud.platform.create()
-    instance = cloud.instance_of(box.info.host)
+def test_hosts_that_are_all_due_for_maintenance_go_one_at_a_time_and_only_if_allowed(cloud):
+    aws, fleet, box = cloud.aws, cloud.platform.client.fleet, cloud.platform.create()
+    old = aws.instances(cloud.main)
+    fleet.switch(retiring="off")
+    for instance in old:
+        aws.schedule_maintenance(instance)
+    eventually(lambda: "notice_unheeded" in fleet.status().alerts)
+    assert {host.cause for host in fleet.status().hosts if host.instance_id in old} == {None}
+
+    def are_gone():
+        assert sum(host.status == "draining" for host in fleet.status().hosts) <= 1
+        return not any(map(aws.lifecycle, old))
 
     with counting(cloud.platform, [box]):
-        cloud.aws.schedule_maintenance(instance)
-        eventually(lambda: cloud.aws.lifecycle(instance) is None)
+        fleet.switch(retiring="on")
+        eventually(are_gone)
 
-    assert cloud.aws.desired(cloud.main) == 2
+
+@pytest.mark.slow
+def test_a_lost_host_that_comes_back_before_it_is_terminated_is_drained_first(cloud):
+    platform, box = cloud.platform, cloud.platform.create()
+    home, instance = box.info.host, cloud.instance_of(box.info.host)
+    box.run("echo kept >/dev/shm/note")
+    cloud.aws.fail("TerminateInstanceInAutoScalingGroup", times=1000)
+
+    with platform.cut_off(home):
+        eventually(lambda: platform.client.fleet.host(home).lost_at)
+        cloud.aws.fail_status_check(instance)
+        platform.sql("UPDATE hosts SET lost_at = lost_at - interval '1 hour'")
+        eventually(lambda: "cloud_failing" in platform.client.fleet.status().alerts)
+        assert platform.client.fleet.host(home).status == "ending"
+    eventually(lambda: box.refresh().host != home)
+    cloud.aws.fail("TerminateInstanceInAutoScalingGroup", times=0)
+
+    eventually(lambda: cloud.aws.lifecycle(instance) is None)
+    assert box.run("cat /dev/shm/note").stdout == "kept\n"
 
 
 @pytest.mark.timeout(900)

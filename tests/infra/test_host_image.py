@@ -5,8 +5,6 @@ import importlib.util
 import io
 import json
 import os
-import re
-import shutil
 import subprocess
 import tarfile
 
@@ -14,11 +12,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fireyard.images import debian
+from harness.container_images import container_image
 from harness.emulated_host import emulated_host
 from harness.platform import REPOSITORY
-from infra.pods import IMAGES_DIR
-from infra.recipes import container_recipe
 
 
 def load(name):
@@ -122,67 +118,9 @@ def test_firecracker_is_installed_only_from_the_archive_that_is_pinned(tmp_path,
 
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
-def test_the_container_recipe_builds_an_image_that_runs_unprivileged(tmp_path):
-    """Only the parent image and Debian's mirror differ from what Image Builder is given."""
-    recipe, context, root = container_recipe(), tmp_path / "context", tmp_path / "parent"
-    context.mkdir()
-    debian.bootstrap(root, "minbase", ["ca-certificates"])
-    mirrors = (root / "etc/apt/sources.list").read_text().strip().replace("\n", "\\n")
-    # The package registries may be behind a proxy whose authority this machine trusts.
-    shutil.copytree(
-        "/usr/local/share/ca-certificates",
-        root / "usr/local/share/ca-certificates",
-        dirs_exist_ok=True,
-    )
-    subprocess.run(["chroot", root, "update-ca-certificates"], check=True)
-    subprocess.run(["tar", "-C", root, "-cf", context / "parent.tar", "."], check=True)
-    shutil.rmtree(root)
+def test_the_container_recipe_builds_an_image_that_runs_unprivileged():
+    inspect = ["skopeo", "inspect", "--config", f"oci:{container_image()}:latest"]
 
-    download, build = json.loads(recipe.component("", ""))["phases"][0]["steps"]
-    (context / "sources.tar").write_bytes(recipe.archive)
-    (context / "component.sh").write_text("\n".join(build["inputs"]["commands"]))
-    bundle = "/etc/ssl/certs/ca-certificates.crt"
-    dockerfile = re.sub(r"(FROM .*\n)+", "FROM scratch\nADD parent.tar /\n", recipe.dockerfile)
-    dockerfile = re.sub(r"'deb http.* main\\n'", lambda _: f"'{mirrors}\\n'", dockerfile)
-    dockerfile = dockerfile.replace(
-        "{{{ imagebuilder:environments }}}",
-        f"COPY sources.tar {download['inputs'][0]['destination']}\nCOPY component.sh /tmp/",
-    ).replace(
-        "{{{ imagebuilder:components }}}",
-        f"RUN SSL_CERT_FILE={bundle} PIP_CERT={bundle} bash /tmp/component.sh",
-    )
-    dockerfile += """
-        RUN test "$(id -u)" = 10001 && fireyard smoke --help && command -v nft setsid \\
-            && python -c 'import fireyard.control.__main__, fireyard.worker.__main__' \\
-            && cat /opt/fireyard/images/*/* | wc -c && ! python -c 'import hatchling' \\
-            && grep -l format_version /opt/fireyard/images/*/*.json
-    """
-    (context / "Dockerfile").write_text(dockerfile)
-    storage = [
-        "--root",
-        tmp_path / "storage",
-        "--runroot",
-        tmp_path / "run",
-        "--storage-driver=vfs",
-    ]
+    config = json.loads(subprocess.check_output(inspect))["config"]
 
-    done = subprocess.run(
-        [
-            "unshare",
-            "--mount",
-            "buildah",
-            *storage,
-            "build",
-            "--isolation=chroot",
-            "--cap-add=MKNOD",
-            context,
-        ],
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    )
-
-    shutil.rmtree(tmp_path / "storage")
-    assert done.returncode == 0, done.stdout[-5000:]
-    assert f"{IMAGES_DIR}/bundle/bundle.json" in done.stdout
-    assert f"{IMAGES_DIR}/base/release.json" in done.stdout
+    assert (config["User"], config["Cmd"]) == ("10001:10001", ["fireyard", "--help"])

@@ -33,10 +33,12 @@ def test_run_that_is_interrupted_while_it_creates_leaves_no_sandbox(platform):
 
 
 def test_smoke_passes_on_a_working_platform_and_fails_on_one_that_runs_nothing(platform):
-    report = json.loads(platform.cli("smoke", "--json").stdout)
+    report = json.loads(platform.cli("smoke", "--json", "--pool").stdout)
     assert (report["ok"], len(report["steps"])) == (True, 8)
+    assert "from a pool" in report["steps"][0]["step"]
 
     with platform.without("worker-1"):
+        platform.sql("UPDATE hosts SET last_heartbeat_at = now() - interval '20 s'")
         failed = platform.cli("smoke", "--wait", 0, check=False)
 
     assert (failed.returncode, "FAILED: There is no room" in failed.stderr) == (1, True)

@@ -1,32 +1,17 @@
 """Real Firecracker under its jailer, on an emulated host, so that no KVM is needed here."""
 
-import os
 import re
-import warnings
 
 import pytest
 
-from fireyard.images.cache import BuildCache, default_cache_dir
-from fireyard.images.firecracker import firecracker_release
-from fireyard.images.pins import pins
-from fireyard.system.programs import HostError
-from harness.emulated_host import emulated_host
+from harness.emulated_host import emulated_host, require_firecracker
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
 
 
 @pytest.fixture(scope="module")
 def host(tmp_path_factory):
-    programs = os.environ.get("FIREYARD_FIRECRACKER_DIR")
-    try:
-        programs = programs or firecracker_release(
-            BuildCache(default_cache_dir()), pins().firecracker
-        )
-    except HostError as error:
-        message = f"FIRECRACKER WAS NOT TESTED. {error}"
-        warnings.warn(message, stacklevel=1)
-        pytest.skip(message)
-    with emulated_host(tmp_path_factory.mktemp("host"), programs) as host:
+    with emulated_host(tmp_path_factory.mktemp("host"), require_firecracker()) as host:
         yield host
 
 

@@ -13,6 +13,7 @@ DEPLOYER = f"arn:aws:iam::{ACCOUNT}:role/deployer"
 # vCPUs, MiB, instance storage, nested virtualisation. A test holds these to moto's copy of AWS's.
 INSTANCE_TYPES = {
     "c6id.metal": (128, 262_144, True, False),
+    "c8id.2xlarge": (8, 16_384, True, True),
     "c8id.large": (2, 4096, True, True),
     "i7i.metal-24xl": (96, 786_432, True, False),
     "m6i.2xlarge": (8, 32_768, False, False),
@@ -31,6 +32,9 @@ _DEFAULTS = {
     "endpoint": "https://127.0.0.1:9",
     "ca": "",
     "failing": None,
+    "image_digest": None,
+    "outputs": {},  # By kind, what real servers have in place of the invented.
+    "pod_environment": {},  # By service account, what takes the place of Pod Identity.
 }
 
 
@@ -65,7 +69,8 @@ def look_up(token, arguments):
         case "getParameter":
             return {"insecureValue": f"ami-{_hex(arguments['name'])}"}
         case "getImage":
-            return {"imageDigest": f"sha256:{_hex(arguments['imageTag'], 64)}"}
+            invented = f"sha256:{_hex(arguments['imageTag'], 64)}"
+            return {"imageDigest": setting("image_digest") or invented}
         case "getVpc":
             return {"cidrBlockAssociations": [{"cidrBlock": "10.9.0.0/16"}]}
         case "getSubnet":
@@ -138,4 +143,4 @@ def create(kind, name, inputs, earlier=None):
             }.get(short, f"{short.lower()}/{physical}/1.0.0/1")
             built = [{"amis": [{"image": f"ami-{unique}"}]}]
             outputs |= {"arn": arn(service, path), "outputResources": built}
-    return resource_id, outputs | inputs
+    return resource_id, outputs | inputs | setting("outputs").get(kind, {})

@@ -7,6 +7,7 @@ from pathlib import Path
 import pulumi
 
 from infra.stack import deploy
+from stand_in.account import setting
 from stand_in.engine import open_stack
 
 
@@ -18,6 +19,17 @@ def _without_waiting(resource):
     annotations.pop("pulumi.com/replaceUnready", None)
     props = resource.props | {"metadata": metadata | {"annotations": annotations}}
     return pulumi.ResourceTransformationResult(props, resource.opts)
+
+
+def _with_credentials(resource):
+    """What EKS does to the pods of a service account that has a role."""
+    if resource.type_.rpartition(":")[2] not in ("Job", "Deployment", "DaemonSet"):
+        return None
+    pod = resource.props["spec"]["template"]["spec"]
+    added = setting("pod_environment").get(pod["service_account_name"], {})
+    for container in pod["containers"]:
+        container["env"] += [{"name": name, "value": value} for name, value in added.items()]
+    return pulumi.ResourceTransformationResult(resource.props, resource.opts)
 
 
 def _ancestors(stack):
@@ -33,6 +45,7 @@ def main(name, operation, *flags):
     def program():
         if "nothing-runs" in flags:  # The cluster has no nodes, so no pod will ever be ready.
             pulumi.runtime.register_stack_transformation(_without_waiting)
+        pulumi.runtime.register_stack_transformation(_with_credentials)
         deploy()
 
     steps = []

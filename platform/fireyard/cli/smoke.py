@@ -3,9 +3,11 @@
 import hashlib
 import json
 import os
+import secrets
 import time
 from collections.abc import Iterator
 from typing import Annotated
+from urllib.parse import urlsplit
 
 import typer
 
@@ -15,6 +17,10 @@ from fireyard.cli.options import AsJson
 
 _FILE_BYTES = 1_000_000
 _POLL_SECONDS = 2
+_POOL_SECONDS = 10
+_FETCH_SECONDS = 120
+# A gateway that is being replaced refuses connections for a moment.
+_CURL = ("curl", "-sS", "--retry", "30", "--retry-delay", "2", "--retry-all-errors")
 
 
 class _WrongAnswerError(Exception):
@@ -29,14 +35,22 @@ def smoke(
         str | None,
         typer.Option(help="First wait until every ready worker runs this. For operators."),
     ] = None,
+    pool: Annotated[
+        bool, typer.Option("--pool", help="The sandbox must come from a warm pool.")
+    ] = False,
+    url: Annotated[
+        str | None, typer.Option(help="An https:// page to fetch, with a made-up credential.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Check a platform from end to end, with one sandbox. Exits 1 if any step fails."""
+    if url and not url.startswith("https://"):
+        raise typer.BadParameter("write it like https://example.com/", param_hint="--url")
     passed: list[dict[str, object]] = []
     failure = None
     started = time.monotonic()
     try:
-        for step in _steps(wait, release):
+        for step in _steps(wait, release, pool, url):
             seconds, started = time.monotonic() - started, time.monotonic()
             passed.append({"step": step, "seconds": round(seconds, 3)})
             tell(f"ok {seconds:7.2f} s  {step}")
@@ -48,7 +62,9 @@ def smoke(
     raise typer.Exit(0 if failure is None else 1)
 
 
-def _steps(wait_seconds: float, release: str | None) -> Iterator[str]:
+def _steps(
+    wait_seconds: float, release: str | None, from_pool: bool, url: str | None
+) -> Iterator[str]:
     patient = fireyard.Client(retry_seconds=wait_seconds)
     if release:
         deadline = time.monotonic() + wait_seconds
@@ -57,11 +73,10 @@ def _steps(wait_seconds: float, release: str | None) -> Iterator[str]:
         _expect("what the ready workers run", sorted(running), [release])
         yield f"find every ready worker on {release}"
 
-    with fireyard.Sandbox.create(
-        client=patient, metadata={"purpose": "smoke"}, network={"mode": "none"}
-    ) as created:
+    with _create(patient, wait_seconds, from_pool) as created:
         box = fireyard.Sandbox.connect(created.id)
-        yield f"create sandbox {box.id}, on host {box.info.host} under {box.info.vmm}"
+        info = box.info
+        yield f"create sandbox {box.id} from a {info.source}, on host {info.host} under {info.vmm}"
 
         result = box.run("uname -nr; exit 7", timeout=60)
         hostname, _, kernel = result.stdout.strip().partition(" ")
@@ -80,15 +95,16 @@ def _steps(wait_seconds: float, release: str | None) -> Iterator[str]:
         _expect("the background command's output", command.wait().stdout, "abab\n")
         yield "send input to a background command"
 
-        # A gateway that is being replaced refuses connections for a moment.
-        fetch = "curl -sS --retry 30 --retry-delay 2 --retry-all-errors https://smoke.invalid"
-        said = box.run(fetch, timeout=120)
+        said = box.run([*_CURL, "https://smoke.invalid"], timeout=_FETCH_SECONDS)
         _expect(
             "the gateway's answer",
             (said.stdout or said.stderr).partition(":")[0],
             "Fireyard refused smoke.invalid",
         )
         yield "have the gateway refuse a request, over TLS that the guest trusts"
+
+        if url:
+            yield from _fetch(patient, box, url)
 
         box.run("echo kept >/dev/shm/note")
         _expect("its state", box.suspend().state, "suspended")
@@ -106,6 +122,40 @@ def _steps(wait_seconds: float, release: str | None) -> Iterator[str]:
     remaining = [info.id for info in patient.list_sandboxes(metadata={"purpose": "smoke"})]
     _expect("whether it is still listed", box.id in remaining, False)
     yield "delete it"
+
+
+def _create(client: "fireyard.Client", wait_seconds: float, from_pool: bool) -> "fireyard.Sandbox":
+    """A pool may be filling, or others may have just emptied it."""
+    deadline = time.monotonic() + wait_seconds
+    while True:
+        box = fireyard.Sandbox.create(
+            client=client, metadata={"purpose": "smoke"}, network={"mode": "none"}
+        )
+        if box.info.source == "pool" or not from_pool:
+            return box
+        box.delete()
+        if time.monotonic() > deadline:
+            raise _WrongAnswerError("no sandbox came from a pool. See `fireyard pool list`.")
+        time.sleep(_POOL_SECONDS)
+
+
+def _fetch(client: "fireyard.Client", box: "fireyard.Sandbox", url: str) -> Iterator[str]:
+    host, value = urlsplit(url).netloc, secrets.token_hex(16)
+    box.update(network={"allow": [host]})
+    said = box.run([*_CURL, "--fail", "--output", "/dev/null", url], timeout=_FETCH_SECONDS)
+    _expect(f"what fetching {url} said", (said.exit_code, said.exit_code and said.stderr), (0, 0))
+    yield f"fetch {url}, once its policy allows that"
+
+    credential = client.credentials.create(
+        "smoke", hosts=[host], value=value, sandbox=box.id, header="X-Fireyard-Smoke", env="SMOKE"
+    )
+    said = box.run(
+        ["sh", "-c", 'echo "$SMOKE"; exec "$@"', "sh", *_CURL, url], timeout=_FETCH_SECONDS
+    )
+    _expect("whether the guest saw the credential", value in said.stdout, False)
+    uses = {use.outcome for use in client.credentials.uses(credential.id)}
+    _expect("the record of the credential's use", uses, {"added"})
+    yield "have the gateway add a credential that the guest cannot see"
 
 
 def _releases(client: "fireyard.Client") -> set[str]:

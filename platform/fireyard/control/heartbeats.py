@@ -26,7 +26,7 @@ def judge_vm(
     if report.generation > sandbox.generation:  # The database is from a backup.
         if sandbox.state == State.DELETED:
             return "obsolete"
-        return "newer" if report.status == "running" else "unknown"
+        return "newer" if report.status == "running" and not report.is_spare else "unknown"
     if report.generation < sandbox.generation:
         return "obsolete"
     if sandbox.host != host:

@@ -7,6 +7,7 @@ from fireyard.control.operations import Operations, require_alive, was_deleted
 from fireyard.control.origins import Origins
 from fireyard.control.placement import (
     able_to_run,
+    free_mib,
     no_room,
     rank_hosts,
     shortlist,
@@ -104,10 +105,23 @@ class Lifecycle:
     async def _make(self, new: NewSandbox) -> SandboxRow | None:
         """Returns None if the idempotency key was used before."""
         claimed = await self._pools.claim(new)
-        made = await self._see_created(claimed) if claimed else await self._restore(new)
+        made = (claimed and await self._take(claimed)) or await self._restore(new)
         if made:
-            self._pools.count(new, is_hit=claimed is not None)
+            self._pools.count(new, is_hit=made.source == "pool")
         return made
+
+    async def _take(self, claimed: SandboxRow) -> SandboxRow | None:
+        """Returns None if its VM turns out to be dead, or out of reach, and it was given up."""
+        try:
+            return await self._see_created(claimed)
+        except (ConflictError, UnavailableError) as error:
+            if error.code in (Code.DATABASE_UNAVAILABLE, Code.SANDBOX_DELETED):
+                raise
+        latest = await self._operations.get(claimed.id)
+        while not (withdrawn := await transitions.withdraw(self._database, latest)):
+            latest = await self._operations.get(claimed.id)
+        self._operations.finish(withdrawn)
+        return None
 
     async def _restore(self, new: NewSandbox) -> SandboxRow | None:
         origin, size = new.origin, new.origin.size
@@ -119,6 +133,9 @@ class Lifecycle:
         else:
             ranked = rank_hosts(able, size, with_base=base_shape(origin.release, size))
         cause = why_none_has_room(able, size)
+        promised_mib = await refusals.waiting_to_resume_mib(self._database)
+        if ranked and promised_mib and free_mib(fleet) < promised_mib + size.memory_mib:
+            ranked, cause = [], "What there is, is kept for sandboxes that are waiting to resume."
         for host in shortlist(ranked):
             try:
                 return await self.create_on(new, host)

@@ -5,15 +5,19 @@ sandbox. Until that, the source is whole and the copy has done nothing, so the m
 """
 
 from fireyard.control.background import Background
+from fireyard.control.placement import no_room
 from fireyard.control.settings import ControlSettings
 from fireyard.control.starts import Starts
 from fireyard.control.workers import Workers
 from fireyard.model.errors import Code, ConflictError, FireyardError
-from fireyard.model.hosts import HostInfo
 from fireyard.model.snapshots import Capture, Restore, SnapshotSource
 from fireyard.store import hosts, sandboxes, snapshots, transitions
 from fireyard.store.database import Database
+from fireyard.store.hosts import HostRow
+from fireyard.store.leadership import has_replica_older_than
 from fireyard.store.sandbox_rows import SandboxRow
+
+_KNOWN_SINCE_SCHEMA = 4
 
 
 class Moves:
@@ -31,8 +35,11 @@ class Moves:
         self._background = background
         self._settings = settings
 
-    async def begin(self, sandbox: SandboxRow, destination: HostInfo) -> SandboxRow | None:
+    async def begin(self, sandbox: SandboxRow, destination: HostRow) -> SandboxRow | None:
         """Its snapshot lasts only for the move, and so counts against no quota."""
+        if await has_replica_older_than(self._database, _KNOWN_SINCE_SCHEMA):
+            raise no_room("A control replica that knows nothing of moves is still running.")
+        await self._workers.fetch_template(destination, sandbox.release)  # While it still runs.
         async with self._database.transaction() as together:
             snapshot_id = await snapshots.add(together, sandbox)
             begun = await transitions.begin_move(together, sandbox, destination, snapshot_id)

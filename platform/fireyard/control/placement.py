@@ -62,9 +62,11 @@ def spread_children(
 
 def spread_pooled(hosts: Iterable[HostRow], size: MachineSize, count: int) -> list[str]:
     """A host for as many as fit. They go where sandboxes would, since that is what they become."""
+    ranked = rank_hosts(filter(keeps_spares, hosts), size)
+    ranked.sort(key=lambda host: bool(host.unknown_vms))  # They take room that is not counted.
     return [
         host.name
-        for host in rank_hosts(filter(keeps_spares, hosts), size)
+        for host in ranked
         for _ in range(min(_room_beside_pools(host, size), _STARTING_PER_HOST - host.starting_vms))
     ][: max(count, 0)]
 
@@ -72,13 +74,19 @@ def spread_pooled(hosts: Iterable[HostRow], size: MachineSize, count: int) -> li
 def rank_destinations(
     hosts: list[Host], source: HostInfo, size: MachineSize, last_failed: str | None
 ) -> list[Host]:
-    """Where a sandbox can move to."""
+    """Where a sandbox can move to. One that fills its host's disk must not fill another's."""
+
+    def may_overfill(host: HostInfo) -> bool:
+        return not host.usage or host.usage.free_disk_mib < 2 * (size.disk_mib + size.memory_mib)
+
+    is_filling = bool(source.usage and source.usage.short_of in ("disk", "metadata"))
     able = [
         host
         for host in hosts
         if host.name != source.name and keeps_spares(host) and host.can_stand_in_for(source)
     ]
-    return sorted(rank_hosts(able, size), key=lambda host: host.name == last_failed)
+    ranked = [host for host in rank_hosts(able, size) if not (is_filling and may_overfill(host))]
+    return sorted(ranked, key=lambda host: (host.name == last_failed, may_overfill(host)))
 
 
 def keeps_spares(host: HostInfo) -> bool:
@@ -113,6 +121,10 @@ def why_none_has_room(hosts: Iterable[HostInfo], size: MachineSize) -> str:
 def no_room(cause: str) -> UnavailableError:
     detail = f"There is no room for the sandbox. {cause}"
     return UnavailableError(Code.NO_CAPACITY, detail, retry_after=_CAPACITY_RETRY_SECONDS)
+
+
+def free_mib(hosts: Iterable[HostInfo]) -> int:
+    return sum(max(0, _free_mib(host)) for host in hosts if host.takes_sandboxes)
 
 
 def room_for(host: HostInfo, size: MachineSize) -> int:

@@ -160,7 +160,9 @@ class Sleep:
             if (sandbox.state, sandbox.snapshot_id) != (State.SUSPENDED, source.id):
                 return sandbox
         if refusal.code == Code.NO_CAPACITY:
-            await refusals.record(self._database, sandbox.project_id, sandbox.id, sandbox.size)
+            await refusals.record(
+                self._database, sandbox.project_id, sandbox.id, sandbox.size, is_resume=True
+            )
         raise refusal
 
     async def _require_restorable(self, sandbox: SandboxRow, snapshot_id: str) -> None:

@@ -77,6 +77,9 @@ class Workers:
         order = FetchSnapshot(source=source, release=release)
         await self._send(host.name, "POST", f"{host.url}/v1/snapshots/fetch", _as_json(order))
 
+    async def fetch_template(self, host: HostRow, release: Release) -> None:
+        await self._send(host.name, "POST", f"{host.url}/v1/templates/fetch", _as_json(release))
+
     async def deliver_decisions(self, sandbox: SandboxRow) -> None:
         await self._send(sandbox.host, "POST", f"{sandbox.host_url}/v1/decisions")
 

@@ -19,7 +19,7 @@ class ScalingPolicy(BaseModel, frozen=True, use_attribute_docstrings=True):
     """How long a host must have been unneeded, and have been in the fleet, before it retires."""
 
     retirements_per_hour: int = Field(default=20, ge=0, le=100_000)
-    """The most hosts that the autoscaler starts to drain in any hour. With 0 it never scales in."""
+    """The most hosts that are retired unasked in any hour, apart from rolls."""
 
     launch_backoff_seconds: float = Field(default=120, ge=0, le=_DAY)
     """How long a group is left alone after a failed launch. It doubles, up to eight times this."""

@@ -77,6 +77,7 @@ async def claim(database: Database, new: NewSandbox, silence_seconds: float) -> 
                 WHERE vm.shape = $18 AND vm.state = 'ready' AND host.status = 'in_service'
                     AND host.has_gateway AND host.usage ->> 'pressure' = 'none'
                     AND host.last_heartbeat_at > now() - make_interval(secs => $19)
+                    AND NOT EXISTS (SELECT FROM waiting_resumes)
                 ORDER BY host.memory_mib - host.used_memory_mib, vm.created_at
                 LIMIT 1 FOR UPDATE OF vm SKIP LOCKED
             ) RETURNING id, host)""",

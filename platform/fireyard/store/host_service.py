@@ -36,6 +36,12 @@ async def give_up(database: Database, host: HostRow) -> bool:
     return await _change(database, host, "status = 'ending', cause = 'lost'", guard, host.lost_at)
 
 
+async def reprieve(database: Database, host: HostRow) -> bool:
+    """One that was given up for lost has spoken again, and is drained first after all."""
+    guard = "status = 'ending' AND cause = 'lost' AND lost_at IS NULL"
+    return await _change(database, host, "status = 'draining', cause = 'unhealthy'", guard)
+
+
 async def finish_ending(database: Database, host: HostRow, silence_seconds: float) -> bool:
     """Only once it is silent. In the same transaction, its sandboxes must be fenced."""
     return await _change(

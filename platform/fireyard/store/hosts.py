@@ -36,9 +36,10 @@ async def register(database: Database, registration: Registration) -> None:
 
     One that joins during a roll is on trial. Pooled VMs from before may run an older release.
     """
+    outdated = "UPDATE pooled_vms SET state = 'leaving' WHERE host = $1"
+    await database.value(outdated, registration.host)
     await database.value(
-        """WITH outdated AS (UPDATE pooled_vms SET state = 'leaving' WHERE host = $1)
-        INSERT INTO hosts AS old (
+        """INSERT INTO hosts AS old (
             name, url, vmm, vmm_version, memory_mib, max_sandboxes, worker_release, loads,
             volume_id, status
         ) VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, CASE

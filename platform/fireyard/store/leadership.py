@@ -5,8 +5,10 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 
 from fireyard.store.database import Database
+from fireyard.store.schema import SCHEMA_VERSION
 
 _LEADER_LOCK = 0x66_79_6C_64
+_NAME = "fireyard controllers"
 
 
 @asynccontextmanager
@@ -19,7 +21,7 @@ async def leadership(
             # Without these, a leader whose host vanished would keep the lock for two hours.
             await connection.execute(
                 "SET tcp_keepalives_idle = 10; SET tcp_keepalives_interval = 5;"
-                "SET tcp_keepalives_count = 3; SET application_name = 'fireyard controllers'"
+                f"SET tcp_keepalives_count = 3; SET application_name = '{_NAME} {SCHEMA_VERSION}'"
             )
             while True:
                 if await connection.fetchval("SELECT pg_try_advisory_lock($1)", _LEADER_LOCK):
@@ -32,3 +34,13 @@ async def leadership(
 
 async def has_leader(database: Database) -> bool:
     return not await database.value("SELECT pg_try_advisory_xact_lock($1)", _LEADER_LOCK)
+
+
+async def has_replica_older_than(database: Database, schema_version: int) -> bool:
+    """Each holds a session, to lead or to wait. The oldest give no version in its name."""
+    query = """SELECT EXISTS (
+        SELECT FROM pg_stat_activity
+        WHERE datname = current_database() AND starts_with(application_name, $1)
+            AND coalesce(substring(application_name FROM '[0-9]+$')::integer, 0) < $2
+    )"""
+    return bool(await database.value(query, _NAME, schema_version))

@@ -45,15 +45,20 @@ async def dismiss(database: Database, ids: list[str]) -> None:
 
 
 async def dismiss_overflow(database: Database, host: str) -> None:
-    """Those for which the host's sandboxes leave no room. One that is starting is slow to end."""
+    """Those for which the host's sandboxes leave no room. One that is starting is slow to end.
+
+    A host with unknown VMs has less room than is counted here, so its last one goes in any case.
+    """
     await database.value(
         """UPDATE pooled_vms SET state = 'leaving' WHERE id IN (
             SELECT id FROM hosts, (
-                SELECT id, sum(memory_mib) OVER kept AS kept_mib, count(*) OVER kept AS kept_vms
+                SELECT id, sum(memory_mib) OVER kept AS kept_mib, count(*) OVER kept AS kept_vms,
+                    count(*) OVER () AS all_vms
                 FROM pooled_vms WHERE host = $1 AND state <> 'leaving'
                 WINDOW kept AS (ORDER BY state = 'ready', created_at, id)
             ) AS vm
             WHERE name = $1 AND (
+                unknown_vms <> '{}' AND kept_vms = all_vms OR
                 used_memory_mib + kept_mib > memory_mib OR used_sandboxes + kept_vms > max_sandboxes
             )
         )""",

@@ -8,13 +8,19 @@ _COUNTED = "interval '1 minute'"
 
 
 async def record(
-    database: Database, project_id: str, key: str | None, size: MachineSize, count: int = 1
+    database: Database,
+    project_id: str,
+    key: str | None,
+    size: MachineSize,
+    count: int = 1,
+    is_resume: bool = False,
 ) -> None:
     """`key` is a create's or a fork's idempotency key, or the id of a sandbox that is to resume."""
     await database.value(
-        """INSERT INTO refusals VALUES ($1, $2, $3, $4, $5)
+        """INSERT INTO refusals VALUES ($1, $2, $3, $4, $5, $6)
         ON CONFLICT (project_id, key) DO UPDATE SET refused_at = now()""",
         *(project_id, key or new_id(), count, count * size.vcpus, count * size.memory_mib),
+        is_resume,
     )
 
 
@@ -41,6 +47,10 @@ async def unmet_mib(database: Database) -> int:
         ) AS unmet ON organisation_id = organisations.id"""
     )
     return round(total or 0)
+
+
+async def waiting_to_resume_mib(database: Database) -> int:
+    return int(await database.value("SELECT coalesce(sum(memory_mib), 0) FROM waiting_resumes"))
 
 
 async def purge(database: Database) -> None:

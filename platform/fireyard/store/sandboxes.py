@@ -134,9 +134,10 @@ async def list_unfinished(database: Database, older_than_seconds: float) -> list
 
 
 async def list_resident(database: Database, host: str) -> list[SandboxRow]:
-    """Those in use come first, and then the largest, which are the hardest to place."""
+    """Those that last failed to be saved come last. Those in use, and large ones, come first."""
     query = f"""{ROWS} WHERE sandbox.host = $1 AND sandbox.holds_host AND sandbox.state = ANY ($2)
-        ORDER BY sandbox.state = 'paused', sandbox.memory_mib DESC, sandbox.created_at"""
+        ORDER BY sandbox.save_again_at NULLS FIRST, sandbox.state = 'paused',
+            sandbox.memory_mib DESC, sandbox.created_at"""
     return await database.all(SandboxRow, query, host, RESIDENT)
 
 

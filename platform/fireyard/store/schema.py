@@ -8,6 +8,7 @@ _MIGRATIONS = {
     int(path.name.partition("_")[0]): path
     for path in sorted(Path(__file__).with_name("migrations").glob("*.sql"))
 }
+SCHEMA_VERSION = max(_MIGRATIONS)
 _MIGRATION_LOCK = 0x66_79_6D_69
 
 
@@ -35,4 +36,4 @@ async def is_migrated(database: Database) -> bool:
     if await database.value("SELECT to_regclass('schema_migrations')") is None:
         return False
     query = "SELECT coalesce(max(version), 0) >= $1 FROM schema_migrations"
-    return bool(await database.value(query, max(_MIGRATIONS)))
+    return bool(await database.value(query, SCHEMA_VERSION))

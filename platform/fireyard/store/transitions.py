@@ -144,6 +144,7 @@ async def undo(database: Database, sandbox: SandboxRow, pause_seconds: float) ->
         database,
         sandbox,
         """operation = nullif($3, ''), pending_snapshot_id = NULL,
+        next_host = CASE operation WHEN 'move' THEN next_host END,
         save_again_at = now() + make_interval(secs => $4)""",
         *(following, pause_seconds),
     )

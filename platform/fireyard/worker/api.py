@@ -4,10 +4,13 @@ from typing import Annotated
 
 from fastapi import FastAPI, Path, Request, Response
 
+from fireyard.model.errors import Code, UnavailableError
 from fireyard.model.gateway import EgressInForce, EgressSettings
 from fireyard.model.hosts import Placement
 from fireyard.model.snapshots import Capture, Captured, FetchSnapshot, Stored, StoreSnapshot
+from fireyard.model.templates import Release
 from fireyard.serving.problems import answer_errors_with_problems
+from fireyard.system.programs import HostError
 from fireyard.worker.decisions import DecisionCourier
 from fireyard.worker.host import Host
 from fireyard.worker.origins import Origins
@@ -63,6 +66,13 @@ def create_app(host: Host, origins: Origins, courier: DecisionCourier) -> FastAP
     async def fetch(order: FetchSnapshot) -> None:
         async with host.snapshots.fetched(order.source, order.release):
             pass
+
+    @app.post("/v1/templates/fetch", status_code=204)
+    async def fetch_template(release: Release) -> None:
+        try:
+            await host.snapshots.template_disk(release)
+        except (HostError, OSError) as error:
+            raise UnavailableError(Code.STORAGE_FAILED, str(error)) from error
 
     @app.post("/v1/decisions", status_code=204)
     async def deliver_decisions() -> None:

@@ -94,7 +94,9 @@ class Host:
             with suppress(ConflictError):  # It has been placed here again since.
                 await self.remove(sandbox_id, generation)
         is_short_of_disk = self.watch.usage.short_of in ("disk", "metadata")
-        await self.snapshots.tidy(orders.unwanted_snapshots, is_short_of_disk)
+        records = (sandbox.record for sandbox in self._sandboxes.values())
+        in_transit = {record.last_snapshot for record in records if record.is_paused}
+        await self.snapshots.tidy(orders.unwanted_snapshots, is_short_of_disk, in_transit)
         if is_short_of_disk:
             await asyncio.to_thread(self._volume.commit)
         for sandbox in self._sandboxes.values():

@@ -154,26 +154,28 @@ class HostedSandbox:
                         await self._pause()
                     elif order.is_durable and self._channel and not self._hold:
                         await self._machines.flush(self._channel)
-                    await self._machines.snapshot(self.vm, self._channel, destination, describe)
-                    self._end_hold()  # Saving it has let it run again.
+                    try:
+                        await self._machines.snapshot(self.vm, self._channel, destination, describe)
+                    finally:
+                        await self._let_go()  # Saving it may have let it run again.
                 self._note(last_snapshot=order.snapshot_id)
             return SnapshotManifest.read(destination).captured
 
     async def hold(self) -> None:
         """Stop its processors without a word to anyone. Calls to it wait."""
-        if self._channel and not (self._hold or self._changing.locked()):
-            async with self._changing:
+        if self._changing.locked():
+            return
+        async with self._changing:
+            if self._channel and not self._hold:
                 log.warning("holding sandbox %s", self.vm.id)
                 self._hold = ExitStack()
                 self._hold.enter_context(self._channel.excusing_silence())
                 await self._machines.settle(self.vm, is_paused=True)
 
     async def let_go(self) -> None:
-        if self._hold and self._channel and not self._changing.locked():
+        if self._hold and not self._changing.locked():
             async with self._changing:
-                self._end_hold()
-                await self._machines.settle(self.vm, is_paused=False)
-                await self._machines.correct_clock(self._channel)
+                await self._let_go()
 
     async def park(self) -> None:
         """Save the VM on this host's disk and end it. The next worker to start resumes it."""
@@ -229,6 +231,12 @@ class HostedSandbox:
             self._channel = None
             channel.close(_asleep().detail, Code.SANDBOX_ASLEEP)
         await self._machines.driver.pause(self.vm)
+
+    async def _let_go(self) -> None:
+        if self._hold and self._channel:
+            self._end_hold()
+            await self._machines.settle(self.vm, is_paused=False)
+            await self._machines.correct_clock(self._channel)
 
     def _end_hold(self) -> None:
         if self._hold:

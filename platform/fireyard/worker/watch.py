@@ -15,11 +15,12 @@ from fireyard.system.btrfs import Volume
 from fireyard.worker.pressure import Budget, Footprint, assess, has_grown
 from fireyard.worker.sandbox import HostedSandbox
 from fireyard.worker.vmm.pages import disk_traffic_bytes, written_bytes
-from fireyard.worker.vmm.vm import Vm
+from fireyard.worker.vmm.vm import BASE_DISK_FILE, ROOT_DISK_FILE, Vm
 
 log = logging.getLogger(__name__)
 
 _SAMPLE_SECONDS = 0.5
+_BLOCK_BYTES = 512
 
 
 class UsageWatch:
@@ -69,7 +70,13 @@ def _measure(vms: list[Vm]) -> dict[str, Footprint]:
             footprints[vm.id] = Footprint(
                 promised_mib=vm.size.memory_mib,
                 memory_mib=min(vm.size.memory_mib, sum(map(written_bytes, pids)) // limits.MIB),
-                disk_mib=min(vm.size.disk_mib, traffic_mib),
+                disk_mib=min(vm.size.disk_mib, max(traffic_mib, _growth_of_disk_mib(vm))),
                 disk_traffic_mib=traffic_mib,
             )
     return footprints
+
+
+def _growth_of_disk_mib(vm: Vm) -> int:
+    """Unlike its VMM's traffic, this includes what it wrote before it was last restored."""
+    own, base = (vm.jail / ROOT_DISK_FILE).lstat(), (vm.folder / BASE_DISK_FILE).stat()
+    return (own.st_blocks - base.st_blocks) * _BLOCK_BYTES // limits.MIB

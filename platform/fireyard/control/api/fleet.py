@@ -1,6 +1,7 @@
 from fastapi import APIRouter
 
 from fireyard.control.api.dependencies import AnOperator, TheServices
+from fireyard.control.placement import free_mib
 from fireyard.model.errors import Code, ConflictError, InvalidRequestError, NotFoundError
 from fireyard.model.fleet import ChangeRoll, FleetStatus, Headroom, RollInfo, ScaleFleet, StartRoll
 from fireyard.store import fleet, pools, refusals, rolls
@@ -19,7 +20,7 @@ async def show_fleet(services: TheServices, _: AnOperator) -> FleetStatus:
         pools=[pool.info for pool in await pools.list_all(database)],
         headroom=Headroom(
             capacity_mib=sum(host.memory_mib for host in serving),
-            free_mib=sum(max(0, host.memory_mib - host.used_memory_mib) for host in serving),
+            free_mib=free_mib(serving),
             pooled_mib=sum(host.pooled_memory_mib for host in serving),
             refused_mib=await refusals.unmet_mib(database),
         ),

@@ -19,7 +19,7 @@ async def evacuate_hosts(services: Services) -> None:
         is_short = host.pressure in ("short", "critical")
         if host.is_ready and (is_short or host.status == "draining"):
             services.background.start_once(f"evacuate {host.name}", _evacuate(services, host))
-        elif host.is_ready:
+        elif host.is_ready and host.status != "on_trial":
             await host_service.note_problem(services.database, host, None)
 
 
@@ -56,19 +56,16 @@ async def _evacuate(services: Services, host: HostRow) -> None:
 async def _begin(
     services: Services, host: HostRow, sandbox: SandboxRow, is_urgent: bool
 ) -> SandboxRow | None:
-    """After a failure, a patient drain waits a while. An urgent one turns to suspending at once."""
-    has_just_failed_to_move = bool(sandbox.next_host) and not sandbox.may_save
-    if sandbox.may_save or (is_urgent and not has_just_failed_to_move):
-        ranked = rank_destinations(
-            await services.list_hosts(), host, sandbox.size, sandbox.next_host
-        )
-        for destination in shortlist(ranked):
+    """After a failure it waits a while; but an urgent drain turns from moving to suspending."""
+    if sandbox.may_save:
+        fleet = await services.list_hosts()
+        for other in shortlist(rank_destinations(fleet, host, sandbox.size, sandbox.next_host)):
             try:
-                return await services.moves.begin(sandbox, destination)
+                return await services.moves.begin(sandbox, other)
             except UnavailableError as error:
-                if error.code != Code.NO_CAPACITY:
+                if error.code == Code.DATABASE_UNAVAILABLE:
                     raise
-    if is_urgent:
+    if is_urgent and (sandbox.may_save or sandbox.next_host or host.cause == "spot"):
         return await services.sleep.begin_suspend(sandbox, is_rescue=True)
     return None
 

@@ -8,9 +8,10 @@ from fireyard.control.fleet.endings import end_hosts
 from fireyard.control.fleet.roll import roll_fleet
 from fireyard.control.fleet.round import Round
 from fireyard.control.fleet.scaling import scale_fleet
+from fireyard.control.fleet.stranding import WITNESS
 from fireyard.control.fleet.survey import Survey
 from fireyard.control.services import Services
-from fireyard.store import continuity, fleet, host_service, refusals, rolls
+from fireyard.store import continuity, fleet, host_service, refusals, rolls, snapshots
 from fireyard.store.hosts import HostRow
 
 log = logging.getLogger(__name__)
@@ -31,12 +32,9 @@ async def _run_round(services: Services, cloud: Cloud) -> None:
         await fleet.note_findings(services.database, {"cloud_failing": str(error)}, groups=None)
     else:
         for step in (end_hosts, roll_fleet, scale_fleet):
-            try:
+            with this.surviving_the_cloud():
                 await step(this)
-            except CloudError as error:
-                log.warning("%s failed: %s", step.__name__, error)
-                this.alerts["cloud_failing"] = str(error)
-        alerts = this.alerts | _alerts_of(this.survey.hosts)
+        alerts = this.alerts | _alerts_of(this.survey)
         for name in alerts.keys() - this.survey.fleet.alerts.keys():
             log.warning("alert %s: %r", name, alerts[name])
         await fleet.note_findings(services.database, alerts, this.survey.describe_groups())
@@ -58,6 +56,7 @@ async def _survey(services: Services, cloud: Cloud) -> Survey:
         hosts,
         await fleet.read(database),
         await rolls.latest(database),
+        await snapshots.count_dependants(database, WITNESS),
         await continuity.seconds_since_gap(database),
     )
 
@@ -68,11 +67,19 @@ def _may_link(host: HostRow, instance: Instance | None) -> bool:
     return bool(instance and not host.instance_id and heard_at and heard_at > instance.launched_at)
 
 
-def _alerts_of(hosts: list[HostRow]) -> dict[str, str]:
+def _alerts_of(survey: Survey) -> dict[str, str]:
     alerts = {}
-    for host in hosts:
-        if host.problem and host.status == "draining":
-            alerts["drain_stuck"] = f"Host {host.name}: {host.problem}"
+    present = [host for host in survey.hosts if not host.lost_at and host.status != "ending"]
+    for group in survey.dependants if survey.serving else []:
+        if not any(host.can_load(group.traits) for host in present):
+            alerts["snapshots_stranded"] = (
+                f"No host can load {group.sandboxes} suspended sandbox(es) and "
+                f"{group.checkpoints} checkpoint(s), which need {group.traits}."
+            )
+    for host in survey.hosts:
+        if host.problem and host.status in ("draining", "on_trial"):
+            name = "drain_stuck" if host.status == "draining" else "trial_stuck"
+            alerts[name] = f"Host {host.name}: {host.problem}"
         if host.is_ready and host.usage and host.pressure in ("short", "critical"):
             alerts["host_pressure"] = f"Host {host.name} is short of {host.usage.short_of}."
     return alerts

@@ -6,7 +6,8 @@ holds nothing or EC2 agrees that it has failed.
 
 from fireyard.control.fleet.fencing import fence
 from fireyard.control.fleet.round import Round
-from fireyard.control.fleet.survey import Member
+from fireyard.control.fleet.survey import Member, Survey
+from fireyard.control.placement import free_mib
 from fireyard.model.hosts import Cause
 from fireyard.store import host_service
 from fireyard.store.hosts import HostRow
@@ -19,17 +20,27 @@ _CAUSES: tuple[Cause | None, ...] = (
 
 
 async def end_hosts(this: Round) -> None:
-    await _close_books(this)
+    """A call that fails for one host must not keep another's hook from its heartbeat."""
     for member in this.survey.members:
-        if member.host is None:
-            await _end_unjoined(this, member)
-        elif member.host.status == "ending":
+        with this.surviving_the_cloud():
+            await _tend(this, member)
+    await _close_books(this)
+
+
+async def _tend(this: Round, member: Member) -> None:
+    host = member.host
+    if host is None:
+        await _end_unjoined(this, member)
+    elif host.status == "ending":
+        is_back = host.cause == "lost" and await host_service.reprieve(this.services.database, host)
+        is_called_off = host.cause == "lost" and this.survey.fleet.retiring != "on"
+        if not (is_back or is_called_off):
             await _terminate(this, member)
-        elif member.host.lost_at:
-            await _end_lost(this, member, member.host)
-        else:
-            await _heed_notice(this, member, member.host)
-            await _end_drained(this, member, member.host)
+    elif host.lost_at:
+        await _end_lost(this, member, host)
+    else:
+        await _heed_notice(this, member, host)
+        await _end_drained(this, member, host)
 
 
 async def _close_books(this: Round) -> None:
@@ -94,8 +105,22 @@ async def _heed_notice(this: Round, member: Member, host: HostRow) -> None:
     notice = member.instance.notice
     if notice is None or _CAUSES.index(notice.cause) <= _CAUSES.index(host.cause):
         return
-    if await host_service.change_status(this.services.database, host, "draining", notice.cause):
-        await this.record("drain", f"Drain {host.name}: {notice.detail}.")
+    detail = f"Drain {host.name}: {notice.detail}."
+    if notice.cause == "maintenance" and not _is_ready_for_maintenance(this.survey, member, host):
+        return
+    if notice.cause in ("termination", "spot"):
+        await this.record("drain", detail)
+    elif not await this.may_retire(detail):
+        this.alerts["notice_unheeded"] = f"Host {host.name} is not being drained: {notice.detail}."
+        return
+    await host_service.change_status(this.services.database, host, "draining", notice.cause)
+
+
+def _is_ready_for_maintenance(survey: Survey, member: Member, host: HostRow) -> bool:
+    """It serves on until the others, its replacement among them, can take over."""
+    others = [other for other in survey.serving if other is not host and other.takes_sandboxes]
+    is_next = member == survey.next_for_maintenance(member.group)
+    return is_next and bool(others) and free_mib(others) >= host.used_memory_mib
 
 
 async def _end_drained(this: Round, member: Member, host: HostRow) -> None:
@@ -104,7 +129,7 @@ async def _end_drained(this: Round, member: Member, host: HostRow) -> None:
     if (
         is_empty
         and host.is_ready
-        and await _may_end(this, host)
+        and _may_end(this, host)
         and await host_service.begin_ending(this.services.database, host, silence)
     ):
         await this.record("terminate", f"Terminate {host.name}, which is empty ({host.cause}).")
@@ -113,15 +138,10 @@ async def _end_drained(this: Round, member: Member, host: HostRow) -> None:
         await this.cloud.hold(member.group, member.instance)
 
 
-async def _may_end(this: Round, host: HostRow) -> bool:
-    match host.cause:
-        case "retire" | "termination" | "spot":
-            return True
-        case "scale_in" | "roll":
-            return this.survey.fleet.retiring == "on" and not this.why_stale
-        case "maintenance" | "unhealthy":
-            return await this.may_retire(f"Replace {host.name} ({host.cause}).")
-    return False
+def _may_end(this: Round, host: HostRow) -> bool:
+    if host.cause in ("retire", "termination", "spot"):
+        return True
+    return host.cause != "operator" and this.survey.fleet.retiring == "on" and not this.why_stale
 
 
 async def _terminate(this: Round, member: Member) -> None:

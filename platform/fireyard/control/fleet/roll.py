@@ -3,14 +3,15 @@
 import logging
 from collections import Counter
 
+from fireyard.control.cloud.provider import Group
 from fireyard.control.fleet.round import Round
-from fireyard.control.fleet.stranding import WITNESS, count_stranded
+from fireyard.control.fleet.stranding import count_stranded
 from fireyard.control.fleet.survey import Member, Survey
 from fireyard.control.fleet.trial import Trial, TrialFailedError
 from fireyard.control.services import Services
 from fireyard.model.errors import FireyardError
 from fireyard.model.fleet import ChangeRoll, Stranded
-from fireyard.store import host_service, rolls, snapshots
+from fireyard.store import host_service, rolls
 from fireyard.store.hosts import HostRow
 from fireyard.store.rolls import Progress, RollRow
 
@@ -21,9 +22,12 @@ async def roll_fleet(this: Round) -> None:
     roll = await _follow_image(this)
     if roll is None:
         return
+    is_rejected = roll.stranded and roll.progress.version == _version_of(this.survey)
     if roll.state == "failed":
         this.alerts["roll_failed"] = roll.reason
         return
+    if roll.state == "cancelled" and is_rejected:
+        this.alerts["image_rejected"] = "New hosts still get the image with which a roll failed."
     for member in this.survey.members:
         if member.host and member.host.status == "on_trial":
             await _put_on_trial(this, roll, member, member.host)
@@ -34,22 +38,27 @@ async def roll_fleet(this: Round) -> None:
 async def _follow_image(this: Round) -> RollRow | None:
     """A new image starts a roll, or gives a failed one another try. Returns the latest roll."""
     database, survey, roll = this.services.database, this.survey, this.survey.roll
-    version = " ".join(group.version for group in survey.groups)
+    version = _version_of(survey)
     is_news = roll is not None and roll.progress.version not in (None, version)
-    if roll and roll.state == "failed" and is_news:
-        roll = await rolls.change(database, ChangeRoll(state="running")) or roll
-    elif (roll is None or roll.state == "done" or is_news) and not survey.is_rolling:
+    if roll and roll.is_unfinished and is_news:
+        again = ChangeRoll(state="running" if roll.state == "failed" else None, may_strand=False)
+        roll = await rolls.change(database, again) or roll
+    elif roll is None or roll.state == "done" or is_news:
         has_outdated = any(
             m.instance.is_outdated and not m.instance.is_terminating for m in survey.members
         )
         if has_outdated and (started := await rolls.start(database, 1, replaces_all=False)):
             await this.record("roll", "Start a roll: some hosts have an older image.")
             roll = started
-    if roll and roll.progress.version != version:
+    if roll and roll.is_unfinished and roll.progress.version != version:
         progress = Progress(version=version)
         await rolls.note_progress(database, roll, progress)
         roll = roll.model_copy(update={"progress": progress})
     return roll
+
+
+def _version_of(survey: Survey) -> str:
+    return " ".join(group.version for group in survey.groups)
 
 
 def _is_old(roll: RollRow, member: Member) -> bool:
@@ -71,7 +80,7 @@ async def _put_on_trial(this: Round, roll: RollRow, member: Member, host: HostRo
         await host_service.change_status(this.services.database, host, "draining", "roll")
     elif host.is_ready and host.has_gateway:
         trying = _try(this.services, this.survey, roll, member, host)
-        this.services.background.start_once(f"trial {member.group.settings.name}", trying)
+        this.services.background.start_once(f"trial {host.name}", trying)
     elif this.survey.seconds_since(host.joined_at) > this.services.settings.host_replace_seconds:
         await _fail(this.services, this.survey, roll, f"Host {host.name} never became ready.")
 
@@ -92,6 +101,8 @@ async def _try(
     except FireyardError as error:
         log.warning("the trial of host %s must wait: %r", host.name, error.detail)
         await host_service.note_problem(services.database, host, error.detail)
+        if survey.seconds_since(host.joined_at) > services.settings.host_join_seconds:
+            await _fail(services, survey, roll, f"Host {host.name} could not be tried. {error}")
     else:
         await host_service.change_status(services.database, host, "in_service")
 
@@ -99,8 +110,7 @@ async def _try(
 async def _fail(services: Services, survey: Survey, roll: RollRow, cause: str) -> None:
     """Stop, and count what would be lost if all the old hosts were replaced all the same."""
     new = [m.host for m in survey.members if m.host and m.is_serving and not _is_old(roll, m)]
-    dependants = await snapshots.count_dependants(services.database, WITNESS)
-    stranded = count_stranded(dependants, _old_hosts(survey, roll), new)
+    stranded = count_stranded(survey.dependants, _old_hosts(survey, roll), new)
     reason = (
         f"{cause} Going on would strand {stranded.sandboxes} suspended sandbox(es) and "
         f"{stranded.checkpoints} checkpoint(s)."
@@ -116,6 +126,8 @@ async def _advance(this: Round, roll: RollRow) -> str | None:
     if not old:
         if untried := [host.name for host in survey.hosts if host.status == "on_trial"]:
             return f"Trying {', '.join(untried)}."
+        if not survey.serving and any(map(survey.booting, survey.groups)):
+            return "Waiting for the first new host."
         if await rolls.report(database, roll, "Every host is new.", is_done=True):
             await this.record("roll", "The roll is done.")
         return None
@@ -135,12 +147,17 @@ async def _begin_batch(this: Round, roll: RollRow, old: list[Member]) -> str:
     if this.changed_groups:
         return f"{len(old)} host(s) to go."
     room = {group.settings.name: group.ceiling - group.desired for group in survey.groups}
+    # What a group has above its maximum, from a batch that was cut short, needs no replacement.
+    surplus = {
+        group.settings.name: max(0, _count_serving(survey, group) - group.settings.max_size)
+        for group in survey.groups
+    }
     chosen: Counter[str] = Counter()
     leaving: list[Member] = []
     joined = [(member, member.host) for member in old if member.host and member.host.is_ready]
     for member, _ in sorted(joined, key=lambda pair: pair[1].used_memory_mib):
         name = member.instance.group
-        if len(leaving) < roll.batch and chosen[name] < room[name]:
+        if len(leaving) < roll.batch and chosen[name] < room[name] + surplus[name]:
             chosen[name] += 1
             leaving.append(member)
     if not leaving:
@@ -148,11 +165,18 @@ async def _begin_batch(this: Round, roll: RollRow, old: list[Member]) -> str:
         return f"Waiting: {len(old)} host(s) are old, but {cause}."
     # One that is already on its way out needs no replacement from the roll.
     needed = Counter(m.instance.group for m in leaving if m.host and m.host.status != "draining")
-    awaited = {name: _count_new(survey, roll, name) + count for name, count in needed.items()}
+    awaited = {
+        name: _count_new(survey, roll, name) + count
+        for name, count in (needed - Counter(surplus)).items()
+    }
     ids = [member.instance.id for member in leaving]
     progress = Progress(version=roll.progress.version, leaving=ids, awaited=awaited)
     await rolls.note_progress(this.services.database, roll, progress)
     return f"Replacing {', '.join(member.name for member in leaving)}; {len(old)} to go."
+
+
+def _count_serving(survey: Survey, group: Group) -> int:
+    return sum(member.is_serving for member in survey.members_of(group))
 
 
 def _count_new(survey: Survey, roll: RollRow, group: str) -> int:
@@ -177,9 +201,8 @@ async def _await_new(this: Round, roll: RollRow) -> str | None:
 async def _drain(this: Round, roll: RollRow, batch: list[Member], to_go: int) -> str | None:
     database, survey = this.services.database, this.survey
     leaving = [member.host for member in batch if member.host]
-    staying = [m.host for m in survey.members if m.host and m.is_serving and m not in batch]
-    dependants = await snapshots.count_dependants(database, WITNESS)
-    if not roll.may_strand and count_stranded(dependants, leaving, staying) != Stranded():
+    staying = [host for host in survey.serving if host not in leaving]
+    if not roll.may_strand and count_stranded(survey.dependants, leaving, staying) != Stranded():
         await _fail(this.services, survey, roll, "No new host is known to load every snapshot.")
         return None
     for host in leaving:

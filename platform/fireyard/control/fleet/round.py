@@ -1,9 +1,11 @@
 """What the steps of one round share: the survey, the switches, the rate ceiling and the alerts."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from fireyard.control.cloud.provider import Cloud, Group
+from fireyard.control.cloud.provider import Cloud, CloudError, Group
 from fireyard.control.fleet.survey import Survey
 from fireyard.control.services import Services
 from fireyard.model.fleet import Switch
@@ -31,6 +33,14 @@ class Round:
     def retirements_left(self) -> int:
         used = self.survey.fleet.retired_in_last_hour + self._retired
         return max(0, self.services.settings.retirements_per_hour - used)
+
+    @contextmanager
+    def surviving_the_cloud(self) -> Iterator[None]:
+        try:
+            yield
+        except CloudError as error:
+            log.warning("a call to the cloud failed: %s", error)
+            self.alerts["cloud_failing"] = str(error)
 
     async def may_retire(self, detail: str) -> bool:
         """If so, it is recorded and counted, and the caller must go on to do it."""

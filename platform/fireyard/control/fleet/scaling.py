@@ -4,14 +4,13 @@ from statistics import median_low
 
 from fireyard.control.cloud.provider import Group
 from fireyard.control.fleet.round import Round
-from fireyard.control.fleet.stranding import WITNESS, count_stranded
+from fireyard.control.fleet.stranding import count_stranded
 from fireyard.control.fleet.survey import Member, Survey
 from fireyard.model.fleet import Decision, Stranded
 from fireyard.planning.fleet import FleetView, GroupView, HostView, Plan
 from fireyard.planning.hosts import Memory, plan_hosts
-from fireyard.store import fleet, host_service, pools, refusals, snapshots
+from fireyard.store import fleet, host_service, pools, refusals
 from fireyard.store.hosts import HostRow
-from fireyard.store.snapshots import Dependants
 
 _REPLACED_AHEAD = ("retire", "maintenance", "unhealthy", "spot")
 
@@ -19,16 +18,18 @@ _REPLACED_AHEAD = ("retire", "maintenance", "unhealthy", "spot")
 async def scale_fleet(this: Round) -> None:
     database, survey = this.services.database, this.survey
     why_not_in = _why_not_scale_in(this)
-    dependants = [] if why_not_in else await snapshots.count_dependants(database, WITNESS)
+    replaced = [survey.next_for_maintenance(group) for group in survey.groups]
     floor = survey.fleet.current_floor
     resident_mib = sum(host.used_memory_mib for host in survey.hosts)
     view = FleetView(
         now=survey.fleet.now.timestamp(),
         groups=[_view_of_group(survey, group) for group in survey.groups],
         hosts=[
-            _view_of_host(survey, member, member.host, dependants)
+            _view_of_host(survey, member, member.host)
             for member in survey.members
-            if member.host and (member.is_serving or _is_retiring(member))
+            if member.host
+            and (member.is_serving or _is_retiring(member))
+            and member not in replaced
         ],
         demand_mib=resident_mib + await refusals.unmet_mib(database),
         pool_mib=sum(
@@ -85,13 +86,8 @@ def _view_of_group(survey: Survey, group: Group) -> GroupView:
     )
 
 
-def _view_of_host(
-    survey: Survey, member: Member, host: HostRow, dependants: list[Dependants]
-) -> HostView:
+def _view_of_host(survey: Survey, member: Member, host: HostRow) -> HostView:
     is_full = host.pressure != "none" or host.used_sandboxes >= host.max_sandboxes
-    others = [m.host for m in survey.members if m.host and m.is_serving and m.host is not host]
-    has_stand_in = any(other.can_stand_in_for(host) for other in others)
-    would_strand = not has_stand_in and count_stranded(dependants, [host], others) != Stranded()
     return HostView(
         name=host.name,
         group=member.group.settings.name,
@@ -99,23 +95,35 @@ def _view_of_host(
         used_mib=host.used_memory_mib,
         age_seconds=(survey.fleet.now - host.joined_at).total_seconds(),
         is_retiring=_is_retiring(member),
-        # The very last host may go: its like is launched again when a sandbox is to resume.
-        must_stay=bool(host.unknown_vms)
-        or (bool(host.used_sandboxes) and not has_stand_in)
-        or (would_strand and bool(others)),
+        must_stay=_must_stay(survey, host, leaving=[]),
     )
 
 
+def _must_stay(survey: Survey, host: HostRow, leaving: list[str]) -> bool:
+    """The very last host may go: its like is launched again when a sandbox is to resume."""
+    others = [other for other in survey.serving if other.name not in (host.name, *leaving)]
+    if host.unknown_vms or any(other.can_stand_in_for(host) for other in others):
+        return bool(host.unknown_vms)
+    would_strand = count_stranded(survey.dependants, [host], others) != Stranded()
+    return bool(host.used_sandboxes or (would_strand and others))
+
+
 async def _change_hosts(this: Round, plan: Plan) -> None:
-    database, by_name = this.services.database, {host.name: host for host in this.survey.hosts}
-    recalled = plan.recall
-    if this.survey.fleet.retiring != "on":
-        recalled = [member.name for member in this.survey.members if _is_retiring(member)]
-    for name in recalled:
-        if await host_service.change_status(database, by_name[name], "in_service"):
+    database, survey = this.services.database, this.survey
+    by_name = {host.name: host for host in survey.hosts}
+    for name in [member.name for member in survey.members if _is_retiring(member)]:
+        is_needed = name in plan.recall or _must_stay(survey, by_name[name], leaving=[])
+        if (is_needed or survey.fleet.retiring != "on") and await host_service.change_status(
+            database, by_name[name], "in_service"
+        ):
             await this.record("recall", f"Keep {name} after all.")
+    leaving: list[str] = []
     for name in plan.retire:
-        if await this.may_retire(f"Drain {name}, which is not needed."):
+        # Each of two may be the other's only stand-in.
+        if not _must_stay(survey, by_name[name], leaving) and await this.may_retire(
+            f"Drain {name}, which is not needed."
+        ):
+            leaving.append(name)
             await host_service.change_status(database, by_name[name], "draining", "scale_in")
 
 
@@ -123,6 +131,7 @@ async def _resize(this: Round, plan: Plan, group: Group) -> None:
     name, survey = group.settings.name, this.survey
     leaving = sum(
         bool(member.host and member.host.cause in _REPLACED_AHEAD)
+        or member == survey.next_for_maintenance(group)
         for member in survey.members_of(group)
     )
     least = group.settings.min_size + leaving

@@ -6,9 +6,11 @@ from functools import cached_property
 
 from fireyard.control.cloud.provider import Group, Instance
 from fireyard.model.fleet import GroupInfo
+from fireyard.model.hosts import Cause
 from fireyard.store.fleet import FleetRow
 from fireyard.store.hosts import HostRow
 from fireyard.store.rolls import RollRow
+from fireyard.store.snapshots import Dependants
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,13 @@ class Member:
     @property
     def is_booting(self) -> bool:
         is_joining = self.host is None or self.host.status == "on_trial"
-        return is_joining and not self.instance.is_terminating
+        return (
+            is_joining and not self.instance.is_terminating and self.notice in (None, "maintenance")
+        )
+
+    @property
+    def notice(self) -> Cause | None:
+        return self.instance.notice.cause if self.instance.notice else None
 
     @property
     def is_serving(self) -> bool:
@@ -40,6 +48,7 @@ class Survey:
     hosts: list[HostRow]
     fleet: FleetRow
     roll: RollRow | None
+    dependants: list[Dependants]
     seconds_since_gap: float
 
     @cached_property
@@ -60,6 +69,16 @@ class Survey:
     @property
     def is_rolling(self) -> bool:
         return bool(self.roll and self.roll.is_unfinished)
+
+    @cached_property
+    def serving(self) -> list[HostRow]:
+        return [member.host for member in self.members if member.host and member.is_serving]
+
+    def next_for_maintenance(self, group: Group) -> Member | None:
+        """Such a notice gives days, so a group's hosts are replaced one at a time."""
+        due = [m for m in self.members_of(group) if m.notice == "maintenance" and m.host]
+        due = [m for m in due if m.host and not m.host.lost_at]
+        return min(due, key=lambda member: (member.is_serving, member.instance.id), default=None)
 
     def members_of(self, group: Group) -> list[Member]:
         """Those that count towards its size."""

@@ -5,7 +5,7 @@ kind, with a process alive in it, because Firecracker promises nothing across ho
 """
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 from fireyard.control import commands
 from fireyard.control.fleet.stranding import WITNESS
@@ -13,6 +13,7 @@ from fireyard.control.placement import no_room, room_for
 from fireyard.control.services import Services
 from fireyard.model.commands import RunCommand
 from fireyard.model.errors import Code, FireyardError
+from fireyard.model.hosts import Loadable
 from fireyard.model.network import NetworkPolicy
 from fireyard.model.sandboxes import CreateSandbox
 from fireyard.model.snapshots import SnapshotTraits
@@ -63,18 +64,21 @@ class Trial:
         """Against each kind of old host, and each older kind whose snapshots those can load."""
         database = self._services.database
         dependants = await snapshots.count_dependants(database, WITNESS)
+        kinds_in_use = {_kind_of(group.traits) for group in dependants}
+        kinds_in_use |= {_kind_of(host.loads) for host in await self._services.list_hosts()}
         for witness in await checkpoints.list_for_platform(database, WITNESS):
-            kind = _kind_of(witness.traits)
-            is_needed = any(_kind_of(group.traits) == kind for group in dependants)
-            if not is_needed:
+            if _kind_of(witness.traits) not in kinds_in_use:
                 await checkpoints.delete(database, witness.id)
             elif any(host.can_load(witness.traits) for host in old_hosts):
                 await self._restore(witness)
+            else:  # Its kind has no host to lose, and may gain one.
+                with suppress(TrialFailedError):
+                    await self._restore(witness)
         for old in old_hosts:
             if not await self._is_proven(old.loads.host_kernel, old.loads.cpu_model):
                 witness = await self._make_witness([h for h in old_hosts if h.loads == old.loads])
                 await self._restore(witness)
-                # Otherwise it is kept, as no host of its kind will be left for the next roll.
+                # Another kind's is kept, as no host of that kind will be left for the next roll.
                 if old.loads.host_kernel == self._host.loads.host_kernel:
                     await checkpoints.delete(database, witness.id)
 
@@ -151,5 +155,5 @@ class Trial:
             raise FireyardError(Code.GUEST_ERROR, f"A check exited with {result.exit_code}. {said}")
 
 
-def _kind_of(traits: SnapshotTraits) -> tuple[str, str]:
+def _kind_of(traits: SnapshotTraits | Loadable) -> tuple[str, str]:
     return traits.cpu_model, traits.host_kernel

@@ -62,9 +62,17 @@ CREATE TABLE refusals (
     sandboxes integer NOT NULL,
     vcpus bigint NOT NULL,
     memory_mib bigint NOT NULL,
+    is_resume boolean NOT NULL,
     refused_at timestamptz NOT NULL DEFAULT now(),
     PRIMARY KEY (project_id, key)
 );
+
+-- They have the first claim on any room that appears, for as long as their callers keep asking.
+CREATE INDEX ON refusals (refused_at) WHERE is_resume;
+CREATE VIEW waiting_resumes AS
+    SELECT refusals.memory_mib FROM refusals JOIN sandboxes ON id = key
+    WHERE is_resume AND refused_at > now() - interval '15 seconds'
+        AND state = 'suspended' AND NOT holds_host;
 
 CREATE TABLE fleet (
     floor jsonb,
@@ -138,6 +146,10 @@ DECLARE
     exceeded text;
     room record;
 BEGIN
+    -- A move's snapshot locks the organisation, and that must come before any host.
+    IF 'move' IN (OLD.operation, NEW.operation) THEN
+        PERFORM FROM organisations WHERE id = NEW.organisation_id FOR NO KEY UPDATE;
+    END IF;
     IF share <> 0 THEN
         UPDATE organisations
         SET used_sandboxes = used_sandboxes + share,

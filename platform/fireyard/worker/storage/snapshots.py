@@ -63,7 +63,7 @@ class Snapshots:
                 manifest = SnapshotManifest.read(folder)
                 if manifest.stored:
                     return manifest.stored
-                disk = await self._template_disk(release)
+                disk = await self.template_disk(release)
                 async with self._turn(manifest.captured.base_id):
                     await self._run(partial(self._transfer.store_base, folder, base_object, disk))
                 stored = await self._run(
@@ -85,11 +85,14 @@ class Snapshots:
             os.utime(folder)
             yield folder
 
-    async def tidy(self, unwanted: list[str], keeps_no_cache: bool) -> None:
+    async def tidy(
+        self, unwanted: list[str], keeps_no_cache: bool, in_transit: set[str | None]
+    ) -> None:
         """Remove those that control no longer needs, and the least used of any surplus."""
         by_age = sorted(_whole(self._folder), key=lambda folder: folder.stat().st_mtime)
         for count, folder in zip(range(len(by_age), 0, -1), by_age, strict=True):
             is_surplus = keeps_no_cache or count > _KEPT_SNAPSHOTS or self._is_short_of_disk()
+            is_surplus &= folder.name not in in_transit
             if folder.name in unwanted or (is_surplus and _is_only_a_cache(folder)):
                 await self._discard(folder)
         bases = sorted(_whole(self._bases), key=lambda folder: folder.stat().st_mtime)
@@ -103,7 +106,7 @@ class Snapshots:
             async with self._turn(source.base_id):
                 base = self._find_base(source.base_id)
                 if not base.exists():
-                    disk = await self._template_disk(release)
+                    disk = await self.template_disk(release)
                     await self._run(partial(self._transfer.fetch_base, source, disk, base))
             os.utime(base)
             await self._run(partial(self._transfer.fetch_snapshot, source, base, folder))
@@ -115,7 +118,7 @@ class Snapshots:
                 return manifest.parent
         return self._bases / base_id
 
-    async def _template_disk(self, release: Release) -> Path:
+    async def template_disk(self, release: Release) -> Path:
         return await self._run(
             partial(fetch_disk, release, self._objects, self._settings.worker_dir)
         )
