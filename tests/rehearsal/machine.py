@@ -10,7 +10,9 @@ from harness.waiting import eventually
 from rehearsal import vpc
 
 DISK_MODEL = "QEMU NVMe Ctrl"
-_BOOT_SECONDS = 900
+_BOOT_SECONDS = 600
+# Without SVM, QEMU stops describing its address width, and five-level paging then breaks Linux.
+_CPU_WITHOUT_KVM = "max,-svm,-la57"
 
 
 class Machine:
@@ -35,12 +37,13 @@ class Machine:
         network = f"ip={self.address}::{vpc.router_address(self.number)}:255.255.255.0::eth0:off"
         arguments = [
             f"root=/dev/vda rw console=ttyS0 mitigations=off net.ifnames=0 {network}",
+            "systemd.wants=systemd-network-generator.service systemd.wants=systemd-networkd.service",
             f"systemd.hostname={self.name} {clock_arguments()}",
             (self._image / "arguments").read_text(),
         ]
         command = [
             *("qemu-system-x86_64", "-machine", "q35", "-accel", "tcg", "-nodefaults"),
-            *("-cpu", "max" if has_kvm else "max,-svm", "-m", f"{self._memory_gib}G"),
+            *("-cpu", "max" if has_kvm else _CPU_WITHOUT_KVM, "-m", f"{self._memory_gib}G"),
             *("-display", "none", "-no-reboot", "-serial", "file:console.log"),
             *("-kernel", self._image / "vmlinuz", "-initrd", self._image / "initrd.img"),
             *("-append", " ".join(arguments), "-device", "virtio-rng-pci"),
