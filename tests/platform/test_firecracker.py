@@ -31,6 +31,31 @@ def test_firecracker_suspends_forks_and_rolls_back(host):
     assert done.returncode == 0
 
 
+def test_firecracker_moves_sandboxes_with_their_processes_alive(host):
+    done = host.run(
+        """set -ex
+        export FIREYARD_DATA_DIR=/data/moving FIREYARD_POOLS={} FIREYARD_FLEET_SECONDS=30
+        fireyard() { python3 -m fireyard "$@"; }
+        fireyard up --detach --workers 2 --vmm firecracker
+        python3 - <<'EOF'
+import time
+from fireyard import Client, Sandbox
+box, fleet = Sandbox.create(), Client().fleet
+counter = box.start("n=0; until [ -e stop ]; do echo $((n+=1)); sleep 2; done")
+home = fleet.drain(box.info.host).name
+while fleet.host(home).status == "draining":
+    time.sleep(10)
+box.run("touch stop")
+numbers = counter.wait().stdout.split()
+print("counted", numbers == [str(n + 1) for n in range(len(numbers))], box.refresh().host != home)
+EOF
+        fireyard down --discard"""
+    )
+
+    print(done.stdout)
+    assert (done.returncode, "counted True True" in done.stdout.splitlines()) == (0, True)
+
+
 def test_up_chooses_firecracker_and_its_sandboxes_survive_down(host):
     done = host.run(
         """set -ex

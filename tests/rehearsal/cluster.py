@@ -79,9 +79,11 @@ def join(machine, api, registry_port, user_data=None):
         "clusterDNS": [vpc.SERVICES],
         "clusterDomain": "cluster.local",
         "runtimeRequestTimeout": "15m",
+        "localStorageCapacityIsolation": False,
         **asked["config"],
     }
     flags = ["--kubeconfig=/etc/kubernetes/kubelet.kubeconfig", f"--node-ip={machine.address}"]
+    flags.append("--housekeeping-interval=2m")  # Emulated, its statistics take much of a CPU.
     addresses = {"type": "host-local", "subnet": vpc.pod_range(machine.number)}
     addresses["routes"] = [{"dst": "0.0.0.0/0"}]
     network = {

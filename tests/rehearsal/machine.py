@@ -37,7 +37,8 @@ class Machine:
         network = f"ip={self.address}::{vpc.router_address(self.number)}:255.255.255.0::eth0:off"
         arguments = [
             f"root=/dev/vda rw console=ttyS0 mitigations=off net.ifnames=0 {network}",
-            "systemd.wants=systemd-network-generator.service systemd.wants=systemd-networkd.service",
+            "systemd.wants=systemd-network-generator.service",
+            "systemd.wants=systemd-networkd.service",
             f"systemd.hostname={self.name} {clock_arguments()}",
             (self._image / "arguments").read_text(),
         ]

@@ -119,6 +119,24 @@ def test_control_knows_the_hosts_instance_and_its_vms_are_jailed(stage, client):
     assert "usr" not in facts
 
 
+def test_memory_that_a_guest_frees_goes_back_to_the_host(stage, client):
+    with Sandbox.create(client=client) as box:
+
+        def held_mib():
+            statuses = f"sed 's,.*,/proc/&/status,' /sys/fs/cgroup/fireyard/{box.id}/cgroup.procs"
+            return int(stage.host.run(f"grep -h RssAnon $({statuses})").split()[1]) // 1024
+
+        box.run("head -c 128M /dev/zero >/dev/shm/held; echo kept >/dev/shm/note")
+        peak = held_mib()
+        box.run("rm /dev/shm/held")
+
+        assert peak > 128
+        eventually(lambda: held_mib() < peak - 64, 300, held_mib)
+        say(f"Its VMM held {peak} MiB, and now holds {held_mib()}.")
+        box.suspend()
+        assert box.run("cat /dev/shm/note").stdout == "kept\n"
+
+
 def test_a_counter_outlives_its_workers_pod_and_a_roll_of_every_program(stage, client):
     box = Sandbox.create(client=client, network={"allow": [SMOKE_HOST]})
     counter = box.start(COUNT)
