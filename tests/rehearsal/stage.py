@@ -52,6 +52,9 @@ class Stage:
     user_data: str
 
     def join(self, machine):
+        # Unpacking takes minutes here. Left to kubelet, the two machines would do it in turn.
+        image = f"{vpc.SERVICES}:{self.services.registry_port}/fireyard:latest"
+        machine.run(f"ctr --namespace k8s.io images pull --plain-http {image} >/dev/null")
         user_data = self.user_data if machine is self.host else None
         cluster.join(machine, self.kubernetes, self.services.registry_port, user_data)
 
