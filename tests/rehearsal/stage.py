@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from fireyard.system.programs import run
 from harness import servers
 from harness.container_images import container_image, pause_image, push
-from harness.internet import NAMESERVER, Internet
+from harness.internet import LOAD_BALANCER, NAMESERVER, Internet
 from harness.project import Project
 from harness.stacks import declare
 from rehearsal import cluster, machine_images, vpc
@@ -84,12 +84,14 @@ def set_stage(folder, firecracker_dir):
                 "publicNameservers": [NAMESERVER],
                 "caCertificates": internet.authority.certificate,
             },
+            "pools": {"default": {"maxSize": 1}},
             "smokeUrl": f"https://{SMOKE_HOST}/smoke",
             "tuning": _TIME_LIMITS,
         }
         # The stand-in gives a resource the same name each time, so it can be made ahead.
         declared = declare("dev", settings)
         assert declared.error is None, declared.error
+        internet.records[declared.one("LoadBalancer").outputs["dnsName"]] = [LOAD_BALANCER]
 
         say("Starting PostgreSQL, MinIO, moto, a registry and Kubernetes.")
         aws = stack.enter_context(services(folder, declared.one("Instance").inputs))
