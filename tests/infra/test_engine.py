@@ -13,6 +13,7 @@ from harness import servers
 from harness.platform import REPOSITORY
 from harness.project import Project
 from harness.stacks import STACKS
+from infra.network_policies import NAMESPACE_OF
 from stand_in.pulumi_tools import kubernetes_provider, pulumi_folder
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(2400)]
@@ -138,7 +139,8 @@ def test_the_real_kubernetes_provider_deploys_every_object(tmp_path, tmp_path_fa
 
         assert names("/apis/apps/v1/deployments") == ["control"]
         assert names("/apis/apps/v1/daemonsets") == ["gateway-main", "worker-main"]
-        assert len(names("/apis/networking.k8s.io/v1/networkpolicies")) == 6
+        policies = names("/apis/networking.k8s.io/v1/networkpolicies")
+        assert policies == sorted([*NAMESPACE_OF, "deny-all", "deny-all"])
         jobs = names("/apis/batch/v1/jobs")
         assert project.run("preview", "expect-no-changes", "nothing-runs")["steps"] == []
 

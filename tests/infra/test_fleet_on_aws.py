@@ -208,6 +208,7 @@ def test_a_lost_host_that_comes_back_before_it_is_terminated_is_drained_first(cl
     assert box.run("cat /dev/shm/note").stdout == "kept\n"
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_a_new_image_rolls_the_fleet_new_before_old(cloud):
     aws, fleet = cloud.aws, cloud.platform.client.fleet
