@@ -4,7 +4,7 @@ from ipaddress import IPv4Network, collapse_addresses
 
 from pulumi_kubernetes.networking import v1
 
-from fireyard.gateway.address_space import NOT_PUBLIC
+from fireyard.model.address_space import NOT_PUBLIC
 from fireyard.model.connection import DEFAULT_PORT
 from infra.config import SERVICE_CIDR
 from infra.data import POSTGRES_PORT

@@ -5,8 +5,8 @@ set -euo pipefail
 umask 022
 export DEBIAN_FRONTEND=noninteractive
 
-to_run=(nftables python3 util-linux)
-to_build=(debian-archive-keyring e2fsprogs lz4 mmdebstrap python3-venv)
+to_run=(bubblewrap e2fsprogs nftables python3 skopeo umoci util-linux)
+to_build=(debian-archive-keyring lz4 mmdebstrap python3-venv)
 apt-get install -y --no-install-recommends "${to_run[@]}" "${to_build[@]}"
 
 python3 -m venv /tmp/uv

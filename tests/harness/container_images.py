@@ -18,6 +18,7 @@ from stand_in.pulumi_tools import TOOLS
 # It adds nothing to the image, and fails the build if the image could not do its work.
 _CHECK = f"""
 RUN test "$(id -u)" = 10001 && fireyard smoke --help && command -v nft setsid \\
+    && command -v bwrap && command -v skopeo && command -v umoci && command -v mkfs.ext4 \\
     && python -c 'import fireyard.control.__main__, fireyard.worker.__main__' \\
     && cat {IMAGES_DIR}/*/* | wc -c && ! python -c 'import hatchling' \\
     && grep -l format_version {IMAGES_DIR}/bundle/bundle.json \\
@@ -66,26 +67,32 @@ def pause_image():
 
 
 @contextmanager
-def registry(folder):
-    """Yields its port."""
+def registry(folder, login=None):
+    """Yields its port. `login` is a user's name and password."""
     port = free_port()
     config = {
         "version": "0.1",
         "storage": {"filesystem": {"rootdirectory": str(folder / "registry")}},
         "http": {"addr": f"127.0.0.1:{port}"},
     }
+    if login:
+        (folder / "users").write_bytes(run("htpasswd", "-Bbn", *login))
+        config["auth"] = {"htpasswd": {"realm": "tests", "path": str(folder / "users")}}
     (folder / "registry.yaml").write_text(json.dumps(config))
     command = ["docker-registry", "serve", folder / "registry.yaml"]
-    is_ready = servers.answers(f"http://127.0.0.1:{port}/v2/")
+    is_ready = servers.answers(f"http://127.0.0.1:{port}/v2/", auth=login)
     with servers.running(command, folder / "registry.log", is_ready):
         yield port
 
 
-def push(image, port, name):
+def push(image, port, name, login=None):
     """Returns its digest."""
     there = f"docker://127.0.0.1:{port}/{name}:latest"
-    run("skopeo", "copy", "--quiet", "--dest-tls-verify=false", f"oci:{image}:latest", there)
-    return json.loads(run("skopeo", "inspect", "--tls-verify=false", there))["Digest"]
+    options = ["tls-verify=false", *([f"creds={':'.join(login)}"] if login else [])]
+    run(
+        "skopeo", "copy", "--quiet", *(f"--dest-{o}" for o in options), f"oci:{image}:latest", there
+    )
+    return json.loads(run("skopeo", "inspect", *(f"--{o}" for o in options), there))["Digest"]
 
 
 def _make_parent(folder):

@@ -22,6 +22,7 @@ from fireyard.images.firecracker import firecracker_release
 from fireyard.images.pins import pins
 from fireyard.images.runtime import guest_runtime
 from fireyard.images.template import base_template
+from fireyard.system import ext4
 from fireyard.system.files import make_sparse_file, remove_tree
 from fireyard.system.programs import HostError, log_tail, run
 from fireyard.worker.vmm.qemu import clock_arguments
@@ -136,7 +137,7 @@ def _build_image(folder):
     debian.bootstrap(root, "minbase", _PACKAGES, setup)
     for name in ("vmlinuz", "initrd.img"):
         shutil.copy(next((root / "boot").glob(f"{name}-*")), folder / name)
-    debian.make_ext4(root, folder / "root.ext4", 4096)
+    ext4.make_ext4(root, folder / "root.ext4", 4096)
     remove_tree(root)
 
 
@@ -168,5 +169,5 @@ def _pack_payload(folder, cache, firecracker_dir):
         stdin=locked,
         cwd=REPOSITORY,
     )
-    debian.make_ext4(payload, folder / "payload.ext4", 2048)
+    ext4.make_ext4(payload, folder / "payload.ext4", 2048)
     remove_tree(payload)

@@ -142,10 +142,10 @@ def test_a_missing_or_altered_object_is_an_error_that_names_it(aws, template, tm
     objects, key = open_object_store("s3://altered"), template.release.disk_object
 
     with pytest.raises(OSError, match=f"s3://altered/{key}"):
-        fetch_disk(template.release, objects, tmp_path)
+        fetch_disk(template.release.disk_sha256, objects, tmp_path)
     aws.client("s3").put_object(Bucket="altered", Key=key, Body=b"altered")
     with pytest.raises(HostError, match="is damaged"):
-        fetch_disk(template.release, objects, tmp_path)
+        fetch_disk(template.release.disk_sha256, objects, tmp_path)
 
 
 def vault_on(aws, prefix):
@@ -269,7 +269,7 @@ async def test_each_aws_call_that_a_program_makes_is_allowed_by_its_role(
     await vault.unseal("id", await vault.seal("id", await vault.follow("acme", reference)))
     program = "worker"
     objects = open_object_store(f"s3://{bucket}")
-    disk = fetch_disk(template.release, objects, tmp_path)
+    disk = fetch_disk(template.release.disk_sha256, objects, tmp_path)
     for name in (snapshot_object("a"), base_object("a")):
         program = "worker"
         put_if_absent(objects, name, template.disk)

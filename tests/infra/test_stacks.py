@@ -13,7 +13,7 @@ import pytest
 from pydantic import TypeAdapter
 
 from fireyard.control.cloud.aws_calls import TERMINATION_HOOK
-from fireyard.gateway.address_space import AddressSpace
+from fireyard.model.address_space import AddressSpace
 from fireyard.model.destinations import parse_host
 from fireyard.model.pools import PoolSchedule, PoolSpec, PoolSpecs
 from harness.stacks import EVERY_SHAPE, PINNED_IMAGE, RESERVATIONS, shape

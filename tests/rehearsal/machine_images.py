@@ -10,6 +10,7 @@ import tarfile
 from pathlib import Path
 
 from fireyard.images import debian
+from fireyard.system import ext4
 from fireyard.system.files import remove_tree
 from fireyard.system.programs import run
 from harness.servers import conda_environment
@@ -111,5 +112,5 @@ def _build_node(folder):
     for name in ("vmlinuz", "initrd.img"):
         shutil.copy(next((root / "boot").glob(f"{name}-*")), folder / name)
     (folder / "arguments").write_text("quiet")
-    debian.make_ext4(root, folder / "root.ext4", 12 * 1024)
+    ext4.make_ext4(root, folder / "root.ext4", 12 * 1024)
     remove_tree(root)

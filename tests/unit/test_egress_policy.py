@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from fireyard.gateway.address_space import AddressSpace, check_openable
 from fireyard.gateway.routing import Action, Opening, Router
+from fireyard.model.address_space import AddressSpace, check_openable
 from fireyard.model.destinations import parse_destination, parse_host
 from fireyard.model.egress_rules import EgressRules
 from fireyard.model.gateway import EgressSettings

@@ -2,7 +2,19 @@ from typing import Annotated
 
 import typer
 
-from fireyard.cli import credentials, fleet, local, network, pools, sandbox, smoke, state, tenancy
+from fireyard.cli import (
+    credentials,
+    fleet,
+    local,
+    network,
+    pools,
+    sandbox,
+    smoke,
+    state,
+    templates,
+    tenancy,
+    volumes,
+)
 from fireyard.cli.display import reporting_errors
 from fireyard.cli.options import new_group
 
@@ -27,6 +39,8 @@ for command in (network.egress, network.expose, network.unexpose, network.ports)
     sandbox.app.command()(command)
 app.add_typer(sandbox.app, name="sandbox")
 app.add_typer(state.checkpoints, name="checkpoint")
+app.add_typer(templates.app, name="template")
+app.add_typer(volumes.app, name="volume")
 app.add_typer(credentials.app, name="credential")
 app.add_typer(tenancy.keys, name="key")
 app.add_typer(tenancy.projects, name="project")

@@ -6,6 +6,7 @@ import typer
 
 if TYPE_CHECKING:
     from fireyard.client.network import NetworkOptions
+    from fireyard.client.volumes import MountOptions
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 SandboxId = Annotated[str, typer.Argument(metavar="ID", help="The sandbox.")]
@@ -35,8 +36,11 @@ Credential = Annotated[
         metavar="NAME", help="Repeatable. '*', the default, is all in its scope; '' none."
     ),
 ]
+Volume = Annotated[
+    list[str] | None, typer.Option("--volume", "-v", metavar="NAME:PATH[:ro]", help="Repeatable.")
+]
 User = Annotated[str | None, typer.Option("--user", "-u", help="By default, the template's.")]
-Cwd = Annotated[str | None, typer.Option(help="By default, the user's home.")]
+Cwd = Annotated[str | None, typer.Option(help="By default, the WORKDIR, or the user's home.")]
 Timeout = Annotated[float | None, typer.Option(help="Kill the command after this many seconds.")]
 Tty = Annotated[bool, typer.Option("--tty", "-t", help="Run it on a terminal.")]
 NoStdin = Annotated[bool, typer.Option("--no-stdin", "-n", help="Do not pass on piped input.")]
@@ -61,6 +65,16 @@ def parse_pairs(pairs: list[str] | None, option: str) -> dict[str, str]:
         if "=" not in pair:
             raise typer.BadParameter(f"write {pair!r} as NAME=VALUE", param_hint=option)
     return dict(pair.split("=", 1) for pair in pairs or [])
+
+
+def parse_mounts(values: list[str] | None) -> "list[MountOptions] | None":
+    mounts: list[MountOptions] = []
+    for value in values or []:
+        name, colon, path = value.removesuffix(":ro").removesuffix(":rw").partition(":")
+        if not colon:
+            raise typer.BadParameter(f"write {value!r} as NAME:PATH[:ro]", param_hint="--volume")
+        mounts.append({"name": name, "path": path, "read_only": value.endswith(":ro")})
+    return mounts or None
 
 
 def split_lists(values: list[str] | None) -> list[str]:

@@ -43,6 +43,7 @@ def run(
     vcpus: options.Vcpus = None,
     memory_mib: options.MemoryMib = None,
     disk_mib: options.DiskMib = None,
+    volume: options.Volume = None,
     network: options.Network = None,
     allow: options.Allow = None,
     deny: options.Deny = None,
@@ -70,6 +71,7 @@ def run(
                 vcpus=vcpus,
                 memory_mib=memory_mib,
                 disk_mib=disk_mib,
+                volumes=options.parse_mounts(volume),
                 network=policy,
                 credentials=parse_names(credential),
             )
@@ -86,6 +88,7 @@ def create(
     vcpus: options.Vcpus = None,
     memory_mib: options.MemoryMib = None,
     disk_mib: options.DiskMib = None,
+    volume: options.Volume = None,
     network: options.Network = None,
     allow: options.Allow = None,
     deny: options.Deny = None,
@@ -117,6 +120,7 @@ def create(
         vcpus=vcpus,
         memory_mib=memory_mib,
         disk_mib=disk_mib,
+        volumes=options.parse_mounts(volume),
         **settings,
     )
     if as_json:

@@ -9,6 +9,8 @@ from fireyard.client.blocking import (
     Pools,
     Ports,
     Sandbox,
+    Templates,
+    Volumes,
 )
 from fireyard.client.commands import AsyncCommand
 from fireyard.client.credentials import AsyncCredentials
@@ -17,11 +19,15 @@ from fireyard.client.fleet import AsyncFleet, AsyncPools
 from fireyard.client.platform import AsyncClient
 from fireyard.client.ports import AsyncPorts
 from fireyard.client.sandbox import AsyncSandbox
+from fireyard.client.templates import AsyncTemplates
 from fireyard.client.trees import Copied
+from fireyard.client.volumes import AsyncVolumes
+from fireyard.model.builds import BuildInfo, LogEntry
 from fireyard.model.commands import CommandInfo, CommandResult, Exit, Gap, Output
 from fireyard.model.credentials import CredentialInfo, CredentialUse
 from fireyard.model.errors import (
     AuthenticationError,
+    BuildFailedError,
     ConflictError,
     DiskFullError,
     FireyardError,
@@ -42,7 +48,9 @@ from fireyard.model.pools import PoolInfo
 from fireyard.model.ports import PortInfo
 from fireyard.model.sandboxes import SandboxInfo, State
 from fireyard.model.snapshots import CheckpointInfo
+from fireyard.model.templates import TemplateInfo
 from fireyard.model.tenancy import ApiKey, NewApiKey, Organisation, Project
+from fireyard.model.volumes import MountedVolume, VolumeInfo
 
 __all__ = [
     "ApiKey",
@@ -54,7 +62,11 @@ __all__ = [
     "AsyncPools",
     "AsyncPorts",
     "AsyncSandbox",
+    "AsyncTemplates",
+    "AsyncVolumes",
     "AuthenticationError",
+    "BuildFailedError",
+    "BuildInfo",
     "CheckpointInfo",
     "Client",
     "Command",
@@ -80,6 +92,8 @@ __all__ = [
     "GuestError",
     "HostInfo",
     "InvalidRequestError",
+    "LogEntry",
+    "MountedVolume",
     "NetworkPolicy",
     "NewApiKey",
     "NotFoundError",
@@ -97,6 +111,10 @@ __all__ = [
     "SandboxInfo",
     "SnapshotGroup",
     "State",
+    "TemplateInfo",
+    "Templates",
     "TooLargeError",
     "UnavailableError",
+    "VolumeInfo",
+    "Volumes",
 ]

@@ -1,6 +1,6 @@
 """The blocking SDK. Each method is documented on its asyncio twin."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AsyncExitStack, contextmanager
 from typing import Self, Unpack
 
@@ -12,7 +12,10 @@ from fireyard.client.fleet import AsyncFleet, AsyncPools
 from fireyard.client.platform import AsyncClient
 from fireyard.client.ports import AsyncPorts
 from fireyard.client.sandbox import AsyncSandbox, SandboxOptions
+from fireyard.client.templates import AsyncTemplates, BuildOptions
 from fireyard.client.transport import DEFAULT_RETRY_SECONDS
+from fireyard.client.volumes import AsyncVolumes
+from fireyard.model.builds import BuildInfo, LogEntry
 from fireyard.model.files import FileEvent
 from fireyard.model.sandboxes import DEFAULT_TEMPLATE, SandboxInfo
 
@@ -35,6 +38,48 @@ class Pools(Blocking[AsyncPools]):
     list = blocking_iterator(AsyncPools.list)
     get = blocking(AsyncPools.get)
     delete = blocking(AsyncPools.delete)
+
+
+class Templates(Blocking[AsyncTemplates]):
+    """What sandboxes start from. See `AsyncTemplates`."""
+
+    start_build = blocking(AsyncTemplates.start_build)
+    log = blocking_iterator(AsyncTemplates.log)
+    wait = blocking(AsyncTemplates.wait)
+    get_build = blocking(AsyncTemplates.get_build)
+    list_builds = blocking_iterator(AsyncTemplates.list_builds)
+    cancel_build = blocking(AsyncTemplates.cancel_build)
+    prune = blocking(AsyncTemplates.prune)
+    upload = blocking(AsyncTemplates.upload)
+    list = blocking_iterator(AsyncTemplates.list)
+    get = blocking(AsyncTemplates.get)
+    tag = blocking(AsyncTemplates.tag)
+    delete = blocking(AsyncTemplates.delete)
+
+    def build(
+        self,
+        name: str,
+        *,
+        on_log: Callable[[LogEntry], object] | None = None,
+        **options: Unpack[BuildOptions],
+    ) -> BuildInfo:
+        """Build it, and wait. `on_log` is called on this thread, and so may use the SDK."""
+        build = self.start_build(name, **options)
+        if on_log:
+            for entry in self.log(build.id):
+                on_log(entry)
+        return self.wait(build.id)
+
+
+class Volumes(Blocking[AsyncVolumes]):
+    """Disks that outlive sandboxes. See `AsyncVolumes`."""
+
+    create = blocking(AsyncVolumes.create)
+    clone = blocking(AsyncVolumes.clone)
+    list = blocking_iterator(AsyncVolumes.list)
+    get = blocking(AsyncVolumes.get)
+    save = blocking(AsyncVolumes.save)
+    delete = blocking(AsyncVolumes.delete)
 
 
 class Fleet(Blocking[AsyncFleet]):
@@ -68,6 +113,8 @@ class Client(Blocking[AsyncClient]):
         self.credentials = Credentials(self._inner.credentials)
         self.fleet = Fleet(self._inner.fleet)
         self.pools = Pools(self._inner.pools)
+        self.templates = Templates(self._inner.templates)
+        self.volumes = Volumes(self._inner.volumes)
 
     list_sandboxes = blocking_iterator(AsyncClient.list_sandboxes)
     list_egress = blocking_iterator(AsyncClient.list_egress)

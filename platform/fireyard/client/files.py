@@ -13,7 +13,7 @@ from fireyard.model.files import FileEntry, FileEvent
 
 
 class AsyncFiles:
-    """A sandbox's files. A relative path starts at the home of `user`."""
+    """A sandbox's files. A relative path starts at the WORKDIR, or the home of `user`."""
 
     def __init__(self, transport: Transport, sandbox_path: str) -> None:
         self._transport = transport
@@ -28,7 +28,7 @@ class AsyncFiles:
         user: str | None = None,
     ) -> FileEntry:
         """Replace the file in one step, making its parents. An open file is streamed."""
-        body = _Body(content.encode() if isinstance(content, str) else content)
+        body = Body(content.encode() if isinstance(content, str) else content)
         query = {"path": path, "mode": _octal(mode), "user": user}
         call = Call("PUT", self._path, query, content=body.from_start, headers=body.headers)
         return await self._transport.fetch(FileEntry, call)
@@ -123,7 +123,7 @@ class AsyncFiles:
         return await self._transport.fetch(FileEntry, call)
 
 
-class _Body:
+class Body:
     def __init__(self, content: bytes | BinaryIO) -> None:
         self.headers: dict[str, str] = {}
         self._content = content

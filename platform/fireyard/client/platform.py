@@ -4,7 +4,9 @@ from typing import TypedDict, Unpack
 from fireyard.client.credentials import AsyncCredentials
 from fireyard.client.fleet import AsyncFleet, AsyncPools
 from fireyard.client.network import OrganisationNetworkOptions
+from fireyard.client.templates import AsyncTemplates
 from fireyard.client.transport import DEFAULT_RETRY_SECONDS, Call, Transport, segment
+from fireyard.client.volumes import AsyncVolumes
 from fireyard.model.hosts import Fenced, HostInfo, SnapshotGroup
 from fireyard.model.network import EgressDecision
 from fireyard.model.sandboxes import SandboxInfo
@@ -40,6 +42,8 @@ class AsyncClient:
         self.credentials = AsyncCredentials(self.transport)
         self.fleet = AsyncFleet(self.transport)
         self.pools = AsyncPools(self.transport)
+        self.templates = AsyncTemplates(self.transport)
+        self.volumes = AsyncVolumes(self.transport)
 
     def list_sandboxes(
         self, *, states: Sequence[str] = (), metadata: Mapping[str, str] | None = None

@@ -8,6 +8,7 @@ from fireyard.client.network import Network
 from fireyard.client.platform import AsyncClient
 from fireyard.client.ports import AsyncPorts
 from fireyard.client.transport import Call, Transport, segment
+from fireyard.client.volumes import MountOptions
 from fireyard.model.commands import CommandEvent, CommandInfo, CommandResult
 from fireyard.model.network import EgressDecision
 from fireyard.model.sandboxes import DEFAULT_TEMPLATE, Forked, SandboxInfo
@@ -43,6 +44,8 @@ class SandboxOptions(SandboxChanges, total=False):
     vcpus: int | None
     memory_mib: int | None
     disk_mib: int | None
+    volumes: Sequence[MountOptions] | None
+    """Such as [{"name": "data", "path": "/data"}], each perhaps with "read_only": True."""
 
 
 class AsyncSandbox:

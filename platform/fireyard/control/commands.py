@@ -8,8 +8,8 @@ from pydantic import Field, NonNegativeInt
 
 from fireyard.control.guest import Guest, read_reply, senseless_reply
 from fireyard.control.streams import Stream
-from fireyard.model import limits
 from fireyard.model.commands import (
+    AGENT_LIMITS,
     CommandInfo,
     CommandResult,
     Exit,
@@ -30,12 +30,6 @@ from fireyard.model.fields import Page, Reply, fingerprint
 from fireyard.model.ids import derived_id, new_id
 
 _STDIN_WAIT_SECONDS = 5
-_AGENT_LIMITS = {
-    "retained_output_bytes": limits.RETAINED_OUTPUT_BYTES,
-    "running_commands": limits.RUNNING_COMMANDS,
-    "finished_commands": limits.FINISHED_COMMANDS,
-    "finished_output_bytes": limits.FINISHED_OUTPUT_BYTES,
-}
 
 
 class _Excerpt(Reply):
@@ -70,12 +64,12 @@ async def start(
         fingerprint=fingerprint(request),
         program=request.argv or request.command,
         user=guest.user_or_default(request.user),
-        cwd=request.cwd,
-        env=placeholders | guest.sandbox.env | request.env,
+        cwd=guest.locate(request.cwd) if request.cwd else guest.sandbox.release.workdir,
+        env=(guest.sandbox.release.env or {}) | placeholders | guest.sandbox.env | request.env,
         timeout=request.timeout,
         stdin="given" if isinstance(stdin, str) else "open" if stdin else "none",
         pty=request.pty.model_dump() if request.pty else None,
-        limits=_AGENT_LIMITS,
+        limits=AGENT_LIMITS,
         keep_awake=request.keep_awake,
         stream=reader.id if reader else None,
         lease_seconds=reader.lease_seconds if reader else 0,

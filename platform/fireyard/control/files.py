@@ -100,7 +100,9 @@ async def watch(
 
 
 async def describe(guest: Guest, path: str, user: str | None) -> FileEntry:
-    reply = await guest.call("file.describe", path=path, user=guest.user_or_default(user))
+    reply = await guest.call(
+        "file.describe", path=guest.locate(path), user=guest.user_or_default(user)
+    )
     return read_reply(FileEntry, reply)
 
 
@@ -108,7 +110,11 @@ async def list_directory(
     guest: Guest, path: str, user: str | None, position: int, limit: int
 ) -> Page[FileEntry]:
     reply = await guest.call(
-        "file.list", path=path, user=guest.user_or_default(user), position=position, limit=limit
+        "file.list",
+        path=guest.locate(path),
+        user=guest.user_or_default(user),
+        position=position,
+        limit=limit,
     )
     listing = read_reply(_Listing, reply)
     cursor = None if listing.position is None else str(listing.position)
@@ -118,7 +124,7 @@ async def list_directory(
 async def make_directory(guest: Guest, request: MakeDirectory) -> FileEntry:
     reply = await guest.call(
         "file.make_directory",
-        path=request.path,
+        path=guest.locate(request.path),
         mode=_bits(request.mode),
         user=guest.user_or_default(request.user),
     )
@@ -128,7 +134,7 @@ async def make_directory(guest: Guest, request: MakeDirectory) -> FileEntry:
 async def make_symlink(guest: Guest, request: MakeSymlink) -> FileEntry:
     reply = await guest.call(
         "file.make_symlink",
-        path=request.path,
+        path=guest.locate(request.path),
         target=request.target,
         user=guest.user_or_default(request.user),
     )
@@ -139,8 +145,8 @@ async def move(guest: Guest, request: MoveFile, idempotency_key: str | None) -> 
     reply = await guest.call_once(
         "file.move",
         idempotency_key,
-        source=request.source,
-        destination=request.destination,
+        source=guest.locate(request.source),
+        destination=guest.locate(request.destination),
         user=guest.user_or_default(request.user),
     )
     return read_reply(FileEntry, reply)
@@ -152,7 +158,7 @@ async def remove(
     await guest.call_once(
         "file.remove",
         idempotency_key,
-        path=path,
+        path=guest.locate(path),
         user=guest.user_or_default(user),
         recursive=recursive,
     )
@@ -168,7 +174,7 @@ async def _open(
         b"",
         stream=stream.id,
         lease_seconds=stream.lease_seconds,
-        path=path,
+        path=stream.guest.locate(path),
         user=stream.guest.user_or_default(user),
         **options,
     )

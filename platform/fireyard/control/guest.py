@@ -5,6 +5,7 @@ errors listed here.
 """
 
 import asyncio
+import posixpath
 import time
 from contextlib import suppress
 from typing import TypeVar
@@ -87,6 +88,11 @@ class Guest:
 
     def user_or_default(self, user: str | None) -> str:
         return user or self.sandbox.release.user
+
+    def locate(self, path: str) -> str:
+        """A relative path starts where commands do. The agent knows only the user's home."""
+        workdir = self.sandbox.release.workdir
+        return posixpath.join(workdir, path) if workdir and path.split("/")[0] != "~" else path
 
     async def call(self, method: str, data: bytes = b"", **arguments: object) -> Message:
         """Make a call that does no harm if it is repeated."""

@@ -7,7 +7,7 @@ from fireyard.control.operations import Operations
 from fireyard.model.errors import Code, FireyardError, NotFoundError
 from fireyard.model.hosts import POOLED_GENERATION, Heartbeat, Orders, VmReport
 from fireyard.model.sandboxes import State
-from fireyard.store import hosts, pooled_vms, sandboxes, snapshots, transitions
+from fireyard.store import hosts, pooled_vms, sandboxes, snapshots, templates, transitions
 from fireyard.store.database import Database
 from fireyard.store.sandbox_rows import RESIDENT, SandboxRow
 
@@ -73,7 +73,8 @@ async def answer_heartbeat(
     time = await hosts.record_heartbeat(database, heartbeat, sorted(unknown))
     if time is None:
         raise NotFoundError(Code.NOT_FOUND, f"Host {heartbeat.host!r} has not registered.")
-    return Orders(time=time, remove=remove, unwanted_snapshots=unwanted)
+    shared = await templates.list_shared_disks(database)
+    return Orders(time=time, remove=remove, unwanted_snapshots=unwanted, shared_disks=shared)
 
 
 async def _square_pools(database: Database, heartbeat: Heartbeat) -> set[str]:

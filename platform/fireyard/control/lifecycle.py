@@ -15,9 +15,11 @@ from fireyard.control.placement import (
 )
 from fireyard.control.pools import Pools
 from fireyard.control.settings import ControlSettings
+from fireyard.control.volumes import Volumes
 from fireyard.model.errors import (
     Code,
     ConflictError,
+    FireyardError,
     ForbiddenError,
     NotFoundError,
     UnavailableError,
@@ -28,7 +30,7 @@ from fireyard.model.ids import is_id
 from fireyard.model.network import NetworkPolicy
 from fireyard.model.sandboxes import CreateSandbox, State, UpdateSandbox
 from fireyard.store import births, hosts, refusals, sandboxes, snapshots, transitions
-from fireyard.store.births import NewSandbox
+from fireyard.store.births import NewSandbox, Origin
 from fireyard.store.database import Database
 from fireyard.store.keys import Caller
 from fireyard.store.sandbox_rows import SandboxRow
@@ -44,6 +46,7 @@ class Lifecycle:
         origins: Origins,
         egress: Egress,
         pools: Pools,
+        volumes: Volumes,
         settings: ControlSettings,
     ) -> None:
         self._database = database
@@ -51,13 +54,21 @@ class Lifecycle:
         self._origins = origins
         self._egress = egress
         self._pools = pools
+        self._volumes = volumes
         self._settings = settings
 
     async def create(
-        self, caller: Caller, request: CreateSandbox, idempotency_key: str | None
+        self,
+        caller: Caller,
+        request: CreateSandbox,
+        idempotency_key: str | None,
+        origin: Origin | None = None,
     ) -> SandboxRow:
+        """An `origin` stands in for the one that the request names."""
         try:
-            if made := await self._make(await self._describe(caller, request, idempotency_key)):
+            origin = origin or await self._origins.of_create(caller, request)
+            new = await self._describe(caller, request, origin, idempotency_key)
+            if made := await self._make(new):
                 return made
             refusal: Exception = no_room("Another request has the same Idempotency-Key.")
         except (ForbiddenError, NotFoundError, UnavailableError) as error:
@@ -91,9 +102,15 @@ class Lifecycle:
         return await self._egress.enforce(updated)
 
     async def delete(self, sandbox: SandboxRow) -> None:
-        """Delete it now. If its worker is away, the VM is removed when the worker is back."""
+        """Delete it now. If its worker is away, the VM is removed when the worker is back.
+
+        Only where there are volumes to save does the caller hear that this has yet to happen.
+        """
         deleted = await transitions.begin_delete(self._database, sandbox)
-        if deleted := deleted or await sandboxes.find(self._database, sandbox.id):
+        deleted = deleted or await sandboxes.find(self._database, sandbox.id)
+        if deleted and deleted.writes_volumes:
+            await self._see_volumes_saved(deleted)
+        elif deleted:
             finishing = self._operations.finish(deleted)
             await asyncio.wait([finishing], timeout=self._settings.worker_outage_seconds)
 
@@ -102,11 +119,20 @@ class Lifecycle:
         placed = await births.place(self._database, new, host)
         return placed and await self._see_created(placed)
 
+    async def _see_volumes_saved(self, deleted: SandboxRow) -> None:
+        try:
+            await self._operations.see_through(deleted)
+        except FireyardError as error:
+            latest = await sandboxes.find(self._database, deleted.id)
+            if latest and latest.operation:
+                detail = f"It is deleted, but its volumes are not saved yet. {error.detail}"
+                raise UnavailableError(Code.STORAGE_FAILED, detail) from error
+
     async def _make(self, new: NewSandbox) -> SandboxRow | None:
         """Returns None if the idempotency key was used before."""
-        claimed = await self._pools.claim(new)
+        claimed = None if new.volumes else await self._pools.claim(new)
         made = (claimed and await self._take(claimed)) or await self._restore(new)
-        if made:
+        if made and not new.volumes:
             self._pools.count(new, is_hit=made.source == "pool")
         return made
 
@@ -159,16 +185,18 @@ class Lifecycle:
         return latest
 
     async def _describe(
-        self, caller: Caller, request: CreateSandbox, idempotency_key: str | None
+        self, caller: Caller, request: CreateSandbox, origin: Origin, idempotency_key: str | None
     ) -> NewSandbox:
-        origin = await self._origins.of_create(caller, request)
         network = caller.network_default or NetworkPolicy()
         if request.network:
             network = request.network.policy
             require_within(caller.network_ceiling, network, "network")
         owners = (caller.organisation_id, caller.project_id)
         await self._egress.require_known(request.credentials, *owners)
-        return NewSandbox(*owners, request, origin, network, idempotency_key, fingerprint(request))
+        mounts = await self._volumes.describe_mounts(caller, request.volumes)
+        return NewSandbox(
+            *owners, request, origin, network, idempotency_key, fingerprint(request), mounts
+        )
 
 
 async def find_earlier(

@@ -4,8 +4,8 @@ It is paused and stored, and a copy is started elsewhere. One statement then mak
 sandbox. Until that, the source is whole and the copy has done nothing, so the move can be undone.
 """
 
+from fireyard.control import volume_saves
 from fireyard.control.background import Background
-from fireyard.control.placement import no_room
 from fireyard.control.settings import ControlSettings
 from fireyard.control.starts import Starts
 from fireyard.control.workers import Workers
@@ -14,7 +14,7 @@ from fireyard.model.snapshots import Capture, Restore, SnapshotSource
 from fireyard.store import hosts, sandboxes, snapshots, transitions
 from fireyard.store.database import Database
 from fireyard.store.hosts import HostRow
-from fireyard.store.leadership import has_replica_older_than
+from fireyard.store.leadership import require_no_replica_older_than
 from fireyard.store.sandbox_rows import SandboxRow
 
 _KNOWN_SINCE_SCHEMA = 4
@@ -37,8 +37,7 @@ class Moves:
 
     async def begin(self, sandbox: SandboxRow, destination: HostRow) -> SandboxRow | None:
         """Its snapshot lasts only for the move, and so counts against no quota."""
-        if await has_replica_older_than(self._database, _KNOWN_SINCE_SCHEMA):
-            raise no_room("A control replica that knows nothing of moves is still running.")
+        await require_no_replica_older_than(self._database, _KNOWN_SINCE_SCHEMA, "moves")
         await self._workers.fetch_template(destination, sandbox.release)  # While it still runs.
         async with self._database.transaction() as together:
             snapshot_id = await snapshots.add(together, sandbox)
@@ -67,6 +66,7 @@ class Moves:
         base_object = await snapshots.note_captured(self._database, captured, will_be_stored=True)
         if base_object is None:
             raise ConflictError(Code.STALE_GENERATION, "The move is already over.")
+        await volume_saves.store_captured(self._database, self._workers, sandbox, captured)
         stored = await self._workers.store(sandbox, snapshot_id, base_object)
         return SnapshotSource(**vars(captured), **vars(stored), base_object=base_object)
 

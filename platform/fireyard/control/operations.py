@@ -10,6 +10,7 @@ import logging
 import time
 from contextlib import suppress
 
+from fireyard.control import volume_saves
 from fireyard.control.background import Background
 from fireyard.control.egress import Egress
 from fireyard.control.moves import Moves
@@ -25,7 +26,7 @@ from fireyard.model.errors import (
 )
 from fireyard.model.sandboxes import State
 from fireyard.model.snapshots import Capture
-from fireyard.store import checkpoints, sandboxes, snapshots, transitions
+from fireyard.store import checkpoints, sandboxes, snapshots, transitions, volumes
 from fireyard.store.database import Database
 from fireyard.store.sandbox_rows import OperationDetail, SandboxRow
 
@@ -113,7 +114,7 @@ class Operations:
     ) -> SandboxRow | None:
         """`database` must be in a transaction. No quota stands in the way of a rescue."""
         if detail.is_durable and not is_rescue:
-            await snapshots.require_quota(database, sandbox)
+            await snapshots.require_quota(database, sandbox.organisation_id, sandbox.snapshot_id)
         snapshot_id = await snapshots.add(database, sandbox)
         begun = await transitions.begin(
             database, sandbox, "suspend" if suspends else "save", detail, snapshot_id, only_if_idle
@@ -121,6 +122,19 @@ class Operations:
         if begun is None:
             await snapshots.forget(database, snapshot_id)
         return begun
+
+    async def save(self, sandbox: SandboxRow) -> SandboxRow:
+        """Make the present its last durable point, which its `snapshot_id` then names."""
+        while True:
+            require_alive(sandbox := await self.settled(sandbox))
+            if sandbox.state == State.SUSPENDED:
+                return sandbox
+            async with self._database.transaction() as together:
+                begun = await self.begin_save(together, sandbox, OperationDetail())
+            done = begun and await self.see_through(begun)
+            sandbox = done or await self.get(sandbox.id)
+            if begun and sandbox.snapshot_id == begun.pending_snapshot_id:
+                return sandbox
 
     async def fail(self, sandbox: SandboxRow, reason: str) -> None:
         if failed := await transitions.fail(self._database, sandbox, reason):
@@ -132,6 +146,8 @@ class Operations:
             case None:
                 return sandbox
             case "stop" | "release" | "delete":
+                if sandbox.operation == "delete" and sandbox.writes_volumes:
+                    await volume_saves.detach(self._database, self._workers, sandbox)
                 stops = sandbox.operation == "stop"
                 await (self._workers.stop if stops else self._workers.remove)(sandbox)
                 return await transitions.finish_release(self._database, sandbox)
@@ -203,14 +219,16 @@ class Operations:
         )
         captured = await self._workers.capture(sandbox, order)
         base_object = await snapshots.note_captured(self._database, captured, detail.is_durable)
-        stored = (
-            await self._workers.store(sandbox, captured.id, base_object) if base_object else None
-        )
+        stored = None
+        if base_object:
+            await volume_saves.store_captured(self._database, self._workers, sandbox, captured)
+            stored = await self._workers.store(sandbox, captured.id, base_object)
         async with self._database.transaction() as together:
             if not (saved := await transitions.finish_save(together, sandbox)):
                 return None
             if stored:
                 await snapshots.note_stored(together, sandbox, stored)
+                await volumes.publish(together, sandbox, captured.volumes)
             if detail.checkpoint_id and detail.checkpoint_name:
                 await checkpoints.add(together, saved, detail.checkpoint_id, detail.checkpoint_name)
             return await sandboxes.find(together, sandbox.id)

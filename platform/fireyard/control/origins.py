@@ -2,12 +2,15 @@
 
 from fireyard.control.checkpoints import Checkpoints
 from fireyard.model.errors import Code, InvalidRequestError, NotFoundError
+from fireyard.model.fields import Request
 from fireyard.model.pools import PoolSpec
 from fireyard.model.sandboxes import CreateSandbox, MachineSize
+from fireyard.model.templates import Release
 from fireyard.store import checkpoints, templates
 from fireyard.store.births import Origin
 from fireyard.store.database import Database
 from fireyard.store.keys import Caller
+from fireyard.store.templates import StoredRelease
 
 
 class Origins:
@@ -17,7 +20,10 @@ class Origins:
 
     async def of_create(self, caller: Caller, request: CreateSandbox) -> Origin:
         if request.checkpoint is None:
-            return await self.of_template(request)
+            return await self.of_template(request, caller.project_id)
+        if request.volumes:
+            detail = "volumes: a checkpoint brings copies of its own, and can be given no others."
+            raise InvalidRequestError(Code.INVALID_REQUEST, detail, "volumes")
         found = await self._checkpoints.find(caller, request.checkpoint)
         named = request.model_dump(include={"template"}, exclude_defaults=True)
         for field, value in (_asked_size(request) | named).items():
@@ -28,20 +34,41 @@ class Origins:
 
     async def of_pool(self, spec: PoolSpec) -> Origin:
         if spec.checkpoint is None:
-            return await self.of_template(spec)
+            owner = await templates.find_owner(self._database, spec.template)
+            return await self.of_template(spec, owner)
         if found := await checkpoints.list_for_platform(self._database, spec.checkpoint):
+            if found[0].volumes:
+                detail = "checkpoint: one that has volumes cannot be kept in a pool."
+                raise InvalidRequestError(Code.INVALID_REQUEST, detail, "checkpoint")
             return found[0].origin
         detail = f"There is no checkpoint {spec.checkpoint!r}."
         raise NotFoundError(Code.CHECKPOINT_NOT_FOUND, detail, "checkpoint")
 
-    async def of_template(self, request: CreateSandbox | PoolSpec) -> Origin:
-        template = await templates.resolve(self._database, request.template)
-        if template is None:
-            detail = f"There is no template named {request.template!r}."
-            raise NotFoundError(Code.TEMPLATE_NOT_FOUND, detail, "template")
-        size = template.release.size.model_copy(update=_asked_size(request))
+    async def of_template(
+        self, request: CreateSandbox | PoolSpec, project_id: str | None = None
+    ) -> Origin:
+        template = await find_template(self._database, request.template, project_id)
+        size = size_for(template.release, request)
         return Origin(request.template, template.id, template.release, size, env={})
 
 
-def _asked_size(request: CreateSandbox | PoolSpec) -> dict[str, object]:
+async def find_template(
+    database: Database, reference: str, project_id: str | None, field: str = "template"
+) -> StoredRelease:
+    if found := await templates.resolve(database, reference, project_id):
+        return found
+    raise NotFoundError(
+        Code.TEMPLATE_NOT_FOUND, f"There is no template named {reference!r}.", field
+    )
+
+
+def size_for(release: Release, request: Request) -> MachineSize:
+    size = release.size.model_copy(update=_asked_size(request))
+    if size.disk_mib < release.min_disk_mib:
+        detail = f"disk_mib: the template's disk has {release.min_disk_mib} MiB, and cannot shrink."
+        raise InvalidRequestError(Code.INVALID_REQUEST, detail, "disk_mib")
+    return size
+
+
+def _asked_size(request: Request) -> dict[str, object]:
     return request.model_dump(include=set(MachineSize.model_fields), exclude_none=True)

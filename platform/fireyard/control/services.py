@@ -24,8 +24,10 @@ from fireyard.control.settings import ControlSettings
 from fireyard.control.sleep import Sleep
 from fireyard.control.starts import Starts
 from fireyard.control.streams import Streams
+from fireyard.control.uploads import Uploads
 from fireyard.control.vault.platform_secrets import PlatformSecrets
 from fireyard.control.vault.vault import Vault
+from fireyard.control.volumes import Volumes
 from fireyard.control.worker_identity import WorkerIdentity, open_worker_identity
 from fireyard.control.workers import Workers, open_workers
 from fireyard.objects import ObjectStore, open_object_store
@@ -57,6 +59,8 @@ class Services:
     sleep: Sleep
     checkpoints: Checkpoints
     forks: Forks
+    volumes: Volumes
+    uploads: Uploads
     credentials: Credentials
     streams: Streams
     rate_limiter: RateLimiter
@@ -92,7 +96,9 @@ async def open_services(database: Database, settings: ControlSettings) -> AsyncI
         checkpoints = Checkpoints(database, operations)
         origins = Origins(database, checkpoints)
         pools = Pools(database, background, settings)
-        lifecycle = Lifecycle(database, operations, origins, egress, pools, settings)
+        volumes = Volumes(database, operations)
+        lifecycle = Lifecycle(database, operations, origins, egress, pools, volumes, settings)
+        objects = open_object_store(settings.object_store)
         try:
             yield Services(
                 settings,
@@ -103,7 +109,7 @@ async def open_services(database: Database, settings: ControlSettings) -> AsyncI
                 workers,
                 worker_identity,
                 egress,
-                open_object_store(settings.object_store),
+                objects,
                 background,
                 open_cloud(settings.host_groups, settings.local_group),
                 starts,
@@ -114,6 +120,8 @@ async def open_services(database: Database, settings: ControlSettings) -> AsyncI
                 Sleep(database, operations, workers, settings),
                 checkpoints,
                 Forks(database, operations, settings),
+                volumes,
+                Uploads(database, objects, settings),
                 Credentials(database, vault, secrets, lifecycle, egress),
                 Streams(database, background, settings),
                 RateLimiter(),

@@ -26,6 +26,8 @@ class ControlTuning(Settings, ScalingPolicy):
     save_retry_seconds: PositiveFloat = 60
     outage_grace_seconds: PositiveFloat = 3600
     object_retention_seconds: PositiveFloat = 24 * 3600
+    build_cache_seconds: PositiveFloat = 7 * 24 * 3600
+    build_retention_seconds: PositiveFloat = 30 * 24 * 3600
     audit_retention_seconds: PositiveFloat = 90 * 24 * 3600
 
     pools: PoolSpecs = DEFAULT_POOLS

@@ -18,7 +18,7 @@ from fireyard.control.settings import ControlSettings
 from fireyard.control.workers import Workers
 from fireyard.model.errors import Code, ConflictError, FireyardError, InvalidRequestError
 from fireyard.model.sandboxes import ResumeSandbox, State
-from fireyard.store import continuity, hosts, refusals, snapshots, transitions
+from fireyard.store import continuity, hosts, refusals, snapshots, transitions, volumes
 from fireyard.store.checkpoints import CheckpointRow
 from fireyard.store.database import Database
 from fireyard.store.sandbox_rows import RESIDENT, OperationDetail, SandboxRow
@@ -105,13 +105,18 @@ class Sleep:
                 "checkpoint: it has another size or template. Create a sandbox from it instead."
             )
             raise InvalidRequestError(Code.INVALID_REQUEST, detail, "checkpoint")
+        if (sandbox.volumes or checkpoint.volumes) and checkpoint.sandbox != sandbox.id:
+            detail = "checkpoint: with volumes, a sandbox can go back only to one of its own."
+            raise InvalidRequestError(Code.INVALID_REQUEST, detail, "checkpoint")
         key = idempotency_key and f"{checkpoint.id} {idempotency_key}"
         while key is None or sandbox.last_rollback_key != key:
             if sandbox.operation:
                 sandbox = await self._operations.settled(sandbox)
                 continue
-            await self._require_restorable(sandbox, checkpoint.snapshot_id)
-            rewound = await transitions.rewind(self._database, sandbox, checkpoint.snapshot_id, key)
+            source = await self._require_restorable(sandbox, checkpoint.snapshot_id)
+            async with self._database.transaction() as together:
+                if rewound := await transitions.rewind(together, sandbox, source.id, key):
+                    await volumes.publish(together, sandbox, source.volumes)
             sandbox = rewound or await self._operations.get(sandbox.id)
             if rewound:
                 break
@@ -165,7 +170,7 @@ class Sleep:
             )
         raise refusal
 
-    async def _require_restorable(self, sandbox: SandboxRow, snapshot_id: str) -> None:
+    async def _require_restorable(self, sandbox: SandboxRow, snapshot_id: str) -> SnapshotRow:
         """Find out now, while the present has not been given up for it."""
         source = await self._source(snapshot_id)
         fleet = await hosts.list_all(self._database, self._settings.host_silence_seconds)
@@ -174,6 +179,7 @@ class Sleep:
             raise no_room("No host is ready.")
         host = min(ready, key=lambda host: host.name != sandbox.host)
         await self._workers.fetch(host, source, sandbox.release)
+        return source
 
     async def _able_hosts(
         self, sandbox: SandboxRow, source: SnapshotRow, from_disk: bool

@@ -7,7 +7,8 @@ from fireyard.control.workers import Workers
 from fireyard.model.errors import Code, UnavailableError
 from fireyard.model.hosts import Placement
 from fireyard.model.snapshots import Restore
-from fireyard.store import pooled_vms, snapshots
+from fireyard.model.volumes import Drive
+from fireyard.store import pooled_vms, snapshots, volumes
 from fireyard.store.database import Database
 from fireyard.store.pooled_vms import PooledVm
 from fireyard.store.sandbox_rows import SandboxRow
@@ -54,6 +55,7 @@ class Starts:
             restore=restore,
             is_spare=is_copy,
             stays_paused=is_copy,
+            drives=await self._drives_of(sandbox, restore),
         )
         for _ in range(_TIMES_GIVEN_WAY):
             try:
@@ -64,6 +66,19 @@ class Starts:
             if not await self._give_way(sandbox.host):
                 break  # Another request may have just removed the one that was in the way.
         return await self._workers.start(sandbox, order)
+
+    async def _drives_of(self, sandbox: SandboxRow, restore: Restore | None) -> list[Drive]:
+        if not sandbox.volumes:
+            return []
+        versions = (
+            restore.source.volumes
+            if restore
+            else await volumes.list_versions(self._database, sandbox)
+        )
+        return [
+            Drive(**vars(volume), version=version)
+            for volume, version in zip(sandbox.volumes, versions, strict=True)
+        ]
 
     async def _give_way(self, host: str) -> bool:
         await pooled_vms.dismiss_overflow(self._database, host)

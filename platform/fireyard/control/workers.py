@@ -4,6 +4,7 @@ import socket
 import ssl
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from typing import Any, TypeVar
 
 import aiohttp
 from pydantic import BaseModel
@@ -17,6 +18,8 @@ from fireyard.model.errors import (
 )
 from fireyard.model.gateway import EgressInForce, EgressSettings
 from fireyard.model.hosts import Placement
+from fireyard.model.ids import new_id
+from fireyard.model.images import JobStatus
 from fireyard.model.snapshots import (
     Capture,
     Captured,
@@ -26,11 +29,13 @@ from fireyard.model.snapshots import (
     StoreSnapshot,
 )
 from fireyard.model.templates import Release
+from fireyard.model.volumes import StoredVersions, Versions
 from fireyard.store.hosts import HostRow
 from fireyard.store.pooled_vms import PooledVm
 from fireyard.store.sandbox_rows import SandboxRow
 
 Placed = SandboxRow | PooledVm
+Result = TypeVar("Result", bound=BaseModel)
 
 _CONNECT_SECONDS = 10
 
@@ -40,7 +45,8 @@ class Workers:
         self._session = session
 
     async def start(self, vm: Placed, order: Placement) -> None:
-        await self._call(vm, "PUT", body=_as_json(order))
+        version = 2 if order.drives or order.release.start else 1
+        await self._call(vm, "PUT", body=_as_json(order), version=version)
 
     async def set_egress(self, sandbox: SandboxRow, egress: EgressSettings) -> int:
         reply = await self._call(sandbox, "PUT", "/egress", _as_json(egress))
@@ -73,6 +79,30 @@ class Workers:
             await self._send(sandbox.host, "PUT", url, _as_json(order))
         )
 
+    async def store_volumes(
+        self, sandbox: SandboxRow, snapshot_id: str, versions: list[str]
+    ) -> dict[str, int]:
+        url = f"{sandbox.host_url}/v1/snapshots/{snapshot_id}/volumes"
+        reply = await self._send(sandbox.host, "PUT", url, _as_json(Versions(ids=versions)))
+        return StoredVersions.model_validate_json(reply).bytes
+
+    async def detach_volumes(self, sandbox: SandboxRow) -> list[str]:
+        reply = await self._call(sandbox, "POST", "/volumes/detach")
+        return Versions.model_validate_json(reply).ids
+
+    async def store_detached(self, sandbox: SandboxRow, versions: list[str]) -> dict[str, int]:
+        reply = await self._call(sandbox, "PUT", "/volumes", _as_json(Versions(ids=versions)))
+        return StoredVersions.model_validate_json(reply).bytes
+
+    async def run_job(
+        self, host: HostRow, name: str, order: BaseModel, kind: type[Result]
+    ) -> Result:
+        url = f"{host.url}/v1/jobs/{new_id()}/{name}"
+        while True:
+            reply = await self._send(host.name, "PUT", url, _as_json(order))
+            if (result := JobStatus[Any].model_validate_json(reply).result) is not None:
+                return kind.model_validate(result)
+
     async def fetch(self, host: HostRow, source: SnapshotSource, release: Release) -> None:
         order = FetchSnapshot(source=source, release=release)
         await self._send(host.name, "POST", f"{host.url}/v1/snapshots/fetch", _as_json(order))
@@ -84,10 +114,15 @@ class Workers:
         await self._send(sandbox.host, "POST", f"{sandbox.host_url}/v1/decisions")
 
     async def _call(
-        self, vm: Placed, method: str, path: str = "", body: aiohttp.Payload | None = None
+        self,
+        vm: Placed,
+        method: str,
+        path: str = "",
+        body: aiohttp.Payload | None = None,
+        version: int = 1,
     ) -> bytes:
         query = f"generation={vm.generation}&sequence={vm.sequence}"
-        url = f"{vm.host_url}/v1/sandboxes/{vm.id}{path}?{query}"
+        url = f"{vm.host_url}/v{version}/sandboxes/{vm.id}{path}?{query}"
         return await self._send(vm.host, method, url, body)
 
     async def _send(
@@ -104,7 +139,11 @@ class Workers:
             return reply
         if response.content_type != PROBLEM_MEDIA_TYPE:  # It was shutting down under this call.
             raise _unreachable(host)
-        raise error_from_problem(Problem.model_validate_json(reply))
+        problem = Problem.model_validate_json(reply)
+        if problem.code == Code.NOT_FOUND:  # It has no such route.
+            detail = f"Host {host} has yet to be upgraded to a worker that can do this."
+            raise UnavailableError(Code.NO_CAPACITY, detail)
+        raise error_from_problem(problem)
 
 
 def _as_json(message: BaseModel) -> aiohttp.Payload:

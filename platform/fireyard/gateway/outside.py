@@ -15,13 +15,13 @@ from dns.nameserver import Do53Nameserver
 from dns.rdatatype import RdataType
 from dns.rrset import RRset
 
-from fireyard.gateway.address_space import PLATFORM_RULE, AddressSpace
 from fireyard.gateway.allowance import Allowance
 from fireyard.gateway.platform_addresses import PlatformAddresses
 from fireyard.gateway.refusal import RefusalError
 from fireyard.gateway.settings import GatewaySettings
 from fireyard.gateway.wire import Wire
 from fireyard.model import limits
+from fireyard.model.address_space import PLATFORM_RULE, AddressSpace
 
 _CACHED_ANSWERS = 2000
 

@@ -10,7 +10,7 @@ from enum import Enum, auto
 from ipaddress import IPv4Address
 from typing import Literal
 
-from fireyard.gateway.address_space import AddressSpace
+from fireyard.model.address_space import AddressSpace
 from fireyard.model.credentials import Binding
 from fireyard.model.destinations import Address
 from fireyard.model.egress_rules import WEB_PORTS, EgressRules, Verdict

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field, FilePath, PositiveFloat, PositiveInt
 
-from fireyard.gateway.address_space import check_openable
+from fireyard.model.address_space import check_openable
 from fireyard.model.destinations import parse_destination
 from fireyard.serving.settings import Listed, Settings
 

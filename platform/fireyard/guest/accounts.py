@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from . import linux
 from .errors import RefusalError, refusing_os_errors
@@ -37,17 +37,42 @@ _ROOT = Account("root", 0, 0, (0,), "/", "/bin/sh")
 
 
 def find_account(name: str) -> Account:
+    """As for a Dockerfile's USER: a name or a number, perhaps with `:group`."""
+    user, _, group = name.partition(":")
+    account = _find_user(user)
+    if not group:
+        return account
+    gid = find_group(group)
+    return replace(account, gid=gid, groups=(gid,))
+
+
+def find_group(name: str) -> int:
+    for entry, _, gid, _ in _read_table("/etc/group", columns=4):
+        if entry == name:
+            return int(gid)
+    if (number := 0 if name == _ROOT.name else _as_number(name)) is not None:
+        return number
+    raise RefusalError("user_not_found", f"The sandbox has no group named {name!r}.", "user")
+
+
+def _find_user(name: str) -> Account:
     for entry, _, uid, gid, _, home, shell in _read_table("/etc/passwd", columns=7):
-        if entry == name and gid.isdecimal():
+        if name in (entry, uid) and gid.isdecimal():
             groups = [
                 int(group)
                 for _, _, group, members in _read_table("/etc/group", columns=4)
-                if name in members.split(",")
+                if entry in members.split(",")
             ]
-            return Account(name, int(uid), int(gid), (int(gid), *groups), home or "/", shell)
+            return Account(entry, int(uid), int(gid), (int(gid), *groups), home or "/", shell)
     if name == _ROOT.name:
         return _ROOT
+    if (number := _as_number(name)) is not None:
+        return replace(_ROOT, name=name, uid=number)
     raise RefusalError("user_not_found", f"The sandbox has no user named {name!r}.", "user")
+
+
+def _as_number(name: str) -> int | None:
+    return int(name) if name.isdecimal() and int(name) < 2**31 else None
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from . import files, machine, trust
+from . import files, machine, trust, volumes
 from .commands import Commands
 from .errors import RefusalError, printable
 from .framing import PROTOCOL_VERSION, Message
@@ -43,6 +43,7 @@ class Dispatcher:
             "machine.grow": machine.grow_root_filesystem,
             "machine.use_gateway": trust.use_gateway,
             "machine.warm_up": machine.warm_up,
+            "volume.mount": volumes.mount,
             "stream.renew": streams.renew,
             "stream.release": streams.release,
             "command.start": commands.start,

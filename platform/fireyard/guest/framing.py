@@ -19,6 +19,8 @@ from typing import Any
 PROTOCOL_VERSION = 1
 VSOCK_PORT = 1024
 SERIAL_PORT_NAME = "fireyard.agent"
+IS_A_SOURCE = "FIREYARD.source"
+"""In the tar of a COPY, this header marks a file that was named, and not found in a folder."""
 
 WINDOW_BYTES = 256 * 1024
 MAX_MESSAGE_BYTES = 2 * 1024 * 1024

@@ -13,6 +13,7 @@ _INOTIFY_INIT1 = 294
 _INOTIFY_ADD_WATCH = 254
 _INOTIFY_RM_WATCH = 255
 _FACCESSAT2 = 439
+_MOUNT = 165
 _AT_FDCWD = -100
 _AT_EACCESS = 0x200
 _DIRENT = struct.Struct("=QqHB")
@@ -58,6 +59,10 @@ def read_directory(descriptor: int, position: int) -> Iterator[tuple[str, int]]:
             start += size
             if name not in (b".", b".."):
                 yield os.fsdecode(name), following
+
+
+def mount_ext4(device: str, path: str, flags: int, options: str) -> None:
+    _syscall(_MOUNT, device.encode(), os.fsencode(path), b"ext4", flags, options.encode())
 
 
 def inotify_init() -> int:

@@ -1,5 +1,6 @@
 """Making an image use the gateway: as its resolver, and as an authority that it trusts."""
 
+import json
 import os
 from pathlib import Path
 
@@ -8,6 +9,8 @@ _OTHER_BUNDLES = (Path("/etc/ssl/cert.pem"), Path("/etc/pki/tls/certs/ca-bundle.
 # A distribution rebuilds its bundle from these whenever its certificates are updated.
 _AUTHORITY = Path("/usr/local/share/ca-certificates/fireyard.crt")
 _RED_HAT_ANCHORS = Path("/etc/pki/ca-trust/source/anchors")
+# Chromium reads none of them.
+_CHROMIUM_SETTINGS = (Path("/etc/chromium"), Path("/etc/opt/chrome"))
 
 # For the programs that bring a bundle of their own.
 TRUST_ENVIRONMENT = {
@@ -33,6 +36,10 @@ def use_gateway(*, resolver: str, authority: str) -> None:
         if authority.encode() not in bundle.read_bytes():
             with bundle.open("a") as file:
                 file.write(f"\n{authority}")
+    for folder in filter(Path.is_dir, _CHROMIUM_SETTINGS):
+        encoded = "".join(line for line in authority.splitlines() if not line.startswith("-"))
+        policy = json.dumps({"CACertificates": [encoded]})
+        _replace(folder / "policies/managed/fireyard.json", policy)
     if os.path.isdir("/etc/sudoers.d"):
         kept = f'Defaults env_keep += "{" ".join(TRUST_ENVIRONMENT)}"\n'
         _replace(Path("/etc/sudoers.d/fireyard"), kept, mode=0o440)

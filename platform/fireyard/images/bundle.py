@@ -5,7 +5,6 @@ import shutil
 from functools import partial
 from pathlib import Path
 
-from fireyard.images import debian
 from fireyard.images.cache import BuildCache
 from fireyard.images.pins import DATA
 from fireyard.images.runtime import DRIVE_FOLDER, compile_python, guest_runtime, standard_library
@@ -18,6 +17,7 @@ from fireyard.model.bundle import (
     KERNEL_FILE,
     GuestBundle,
 )
+from fireyard.system import ext4
 from fireyard.system.files import remove_tree, sha256_of
 from fireyard.system.programs import run
 
@@ -93,7 +93,7 @@ def _build_agent_drive(runtime_drive: Path, folder: Path) -> None:
     for script in _DRIVE_SCRIPTS:
         _install_script(script, tree / script.stem)
     content_mib = sum(path.lstat().st_blocks for path in tree.rglob("*")) * 512 // limits.MIB
-    debian.make_ext4(tree, folder / AGENT_DRIVE_FILE, content_mib + 16, "-O", "^has_journal")
+    ext4.make_ext4(tree, folder / AGENT_DRIVE_FILE, content_mib + 16, "-O", "^has_journal")
     remove_tree(tree)
 
 

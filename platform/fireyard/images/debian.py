@@ -1,4 +1,4 @@
-"""Debian roots, and ext4 images of them, made without mounting anything on the host."""
+"""Debian roots, made without mounting anything on the host."""
 
 import os
 from pathlib import Path
@@ -38,17 +38,3 @@ def _may_mount() -> bool:
     except HostError:
         return False
     return True
-
-
-def make_ext4(root: Path, image: Path, size_mib: int, *options: str) -> None:
-    # Every feature is named, so that the image does not depend on the host's mke2fs.conf.
-    features = (
-        "none,has_journal,ext_attr,resize_inode,dir_index,filetype,extent,64bit,flex_bg,"
-        "sparse_super,large_file,huge_file,dir_nlink,extra_isize,metadata_csum"
-    )
-    run(
-        "mkfs.ext4",
-        *("-q", "-b", "4096", "-I", "256", "-i", "16384", "-m", "0", "-O", features),
-        *options,
-        *("-d", root, image, f"{size_mib}M"),
-    )

@@ -11,6 +11,7 @@ from fireyard.images.cache import BuildCache
 from fireyard.images.pins import DATA, pins
 from fireyard.model import limits
 from fireyard.model.templates import PACKED_DISK_FILE, RELEASE_FILE, BuiltTemplate, Release
+from fireyard.system import ext4
 from fireyard.system.files import remove_tree, sha256_of
 
 _RECIPE = DATA / "base.toml"
@@ -19,7 +20,7 @@ _SETUP = DATA / "base.sh"
 
 def base_template(cache: BuildCache) -> BuiltTemplate:
     inputs: list[Path | str] = [pins().debian.suite, _RECIPE, _SETUP]
-    inputs += [Path(__file__), Path(debian.__file__)]
+    inputs += [Path(__file__), Path(debian.__file__), Path(ext4.__file__)]
     return BuiltTemplate.read(cache.get("base", inputs, "Building the base template", _build))
 
 
@@ -35,7 +36,7 @@ def _build(folder: Path) -> None:
         f'--customize-hook=chroot "$1" sh <{shlex.quote(str(_SETUP))}',
     )
     # The smallest size that a sandbox may have. Its guest grows it from there.
-    debian.make_ext4(root, image, limits.MIN_DISK_MIB)
+    ext4.make_ext4(root, image, limits.MIN_DISK_MIB)
     remove_tree(root)
     with image.open("rb") as raw, (folder / PACKED_DISK_FILE).open("wb") as packed:
         zstandard.ZstdCompressor(threads=-1).copy_stream(raw, packed)
@@ -43,4 +44,4 @@ def _build(folder: Path) -> None:
     release = Release(
         disk_sha256=sha256_of(folder / PACKED_DISK_FILE), user=recipe["user"], size=recipe["size"]
     )
-    (folder / RELEASE_FILE).write_text(release.model_dump_json())
+    (folder / RELEASE_FILE).write_text(release.model_dump_json(exclude_none=True))

@@ -24,6 +24,7 @@ _PACKAGES = {
     "setsid": "util-linux",
     "unshare": "util-linux",
 }
+_FOR_IMAGES = {"bwrap": "bubblewrap", "skopeo": "skopeo", "umoci": "umoci"}
 _SERVER_MODULES = ("aiohttp", "asyncpg", "dns", "fastapi", "h2", "pyroute2", "uvicorn", "zstandard")
 
 
@@ -55,6 +56,15 @@ def examine_host(needs_postgres: bool, needs_qemu: bool) -> list[Finding]:
         *(
             _finding(program, bool(find_program(program)), f"apt-get install {package}")
             for program, package in _PACKAGES.items()
+        ),
+        *(
+            _finding(
+                program,
+                bool(find_program(program)),
+                f"apt-get install {package} (it turns images into templates)",
+                False,
+            )
+            for program, package in _FOR_IMAGES.items()
         ),
         _finding("Debian's keyring", KEYRING.exists(), "apt-get install debian-archive-keyring"),
         _finding(

@@ -59,6 +59,7 @@ def worker(data: DataDir, config: LocalConfig, number: int) -> Service:
         cgroup_parent=data.cgroup_parent(number),
         first_uid=data.first_uid(number),
         host_memory_mib=_memory_mib(config),
+        private_registries=os.environ.get("FIREYARD_PRIVATE_REGISTRIES") or "localhost,127.0.0.1",
     )
     return Service(data, worker_name(number), _module("fireyard.worker"), settings)
 

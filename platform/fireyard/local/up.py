@@ -37,10 +37,10 @@ from fireyard.model.templates import Release
 from fireyard.objects import open_object_store, put_if_absent
 from fireyard.system.files import locked, write_atomically
 from fireyard.system.programs import HostError
-from fireyard.worker.settings import WorkerTuning
+from fireyard.worker.settings import Registries, WorkerTuning
 
 
-class LocalSettings(ControlTuning, WorkerTuning, GatewayTuning, EgressNetwork):
+class LocalSettings(ControlTuning, WorkerTuning, Registries, GatewayTuning, EgressNetwork):
     """Includes the programs' own settings, so that a wrong one is refused at once."""
 
     port: int = DEFAULT_PORT

@@ -22,6 +22,14 @@ SignalName = Literal[
 ]
 
 
+AGENT_LIMITS = {
+    "retained_output_bytes": limits.RETAINED_OUTPUT_BYTES,
+    "running_commands": limits.RUNNING_COMMANDS,
+    "finished_commands": limits.FINISHED_COMMANDS,
+    "finished_output_bytes": limits.FINISHED_OUTPUT_BYTES,
+}
+
+
 def _check_argv(argv: list[str]) -> list[str]:
     within_bytes(sum(map(byte_length, argv)), limits.COMMAND_BYTES)
     if not argv[0]:

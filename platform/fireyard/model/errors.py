@@ -25,6 +25,12 @@ class Code(StrEnum):
     TOO_MANY_STREAMS = "too_many_streams"
 
     TEMPLATE_NOT_FOUND = "template_not_found"
+    INVALID_DOCKERFILE = "invalid_dockerfile"
+    IMAGE_UNUSABLE = "image_unusable"
+    BUILD_IN_PROGRESS = "build_in_progress"
+    BUILD_FAILED = "build_failed"
+    VOLUME_NOT_FOUND = "volume_not_found"
+    VOLUME_IN_USE = "volume_in_use"
     SANDBOX_NOT_FOUND = "sandbox_not_found"
     SANDBOX_NOT_RESUMED = "sandbox_not_resumed"
     SANDBOX_FAILED = "sandbox_failed"
@@ -142,6 +148,10 @@ class TooLargeError(FireyardError):
 
 class RangeError(FireyardError):
     status = 416
+
+
+class BuildFailedError(FireyardError):
+    status = 422
 
 
 class RateLimitError(FireyardError):

@@ -50,7 +50,7 @@ def within_bytes(size: int, limit: int) -> None:
         raise ValueError(f"has {size} bytes, and the limit is {limit}")
 
 
-def _text(limit: int) -> Callable[[str], str]:
+def text_within(limit: int) -> Callable[[str], str]:
     def check(text: str) -> str:
         within_bytes(byte_length(text), limit)
         return text
@@ -69,12 +69,24 @@ def _pairs(limit: int) -> Callable[[dict[str, str]], dict[str, str]]:
 
 
 Name = Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9._-]*$", max_length=limits.NAME_CHARACTERS)]
+_NAME = r"[a-z0-9][a-z0-9._-]{0,62}"
+_TAG = r"[A-Za-z0-9_][A-Za-z0-9._-]{0,62}"
+Tag = Annotated[str, Field(pattern=f"^{_TAG}$")]
+TaggedName = Annotated[str, Field(pattern=f"^{_NAME}(:{_TAG})?$", description="`name[:tag]`")]
+TemplateReference = Annotated[
+    str,
+    Field(
+        pattern=f"^{_NAME}(:{_TAG}|@[a-z0-9]{{1,64}})?$",
+        description="`name`, `name:tag` or `name@release`",
+    ),
+]
+Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 UserName = Annotated[
     str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9._$-]*$", max_length=limits.NAME_CHARACTERS)
 ]
-Label = Annotated[str, Field(min_length=1), AfterValidator(_text(limits.NAME_CHARACTERS))]
-GuestPath = Annotated[str, Field(min_length=1), AfterValidator(_text(limits.PATH_BYTES))]
-ShellText = Annotated[str, AfterValidator(_text(limits.COMMAND_BYTES))]
+Label = Annotated[str, Field(min_length=1), AfterValidator(text_within(limits.NAME_CHARACTERS))]
+GuestPath = Annotated[str, Field(min_length=1), AfterValidator(text_within(limits.PATH_BYTES))]
+ShellText = Annotated[str, AfterValidator(text_within(limits.COMMAND_BYTES))]
 Environment = Annotated[
     dict[str, str], Field(max_length=limits.ENV_ENTRIES), AfterValidator(_pairs(limits.ENV_BYTES))
 ]

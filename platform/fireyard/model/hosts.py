@@ -11,6 +11,7 @@ from fireyard.model.ids import derived_id
 from fireyard.model.sandboxes import MachineSize, VmmName
 from fireyard.model.snapshots import Restore, SnapshotTraits
 from fireyard.model.templates import Release
+from fireyard.model.volumes import Drive
 
 WORKER_TOKEN_AUDIENCE = "fireyard-control"
 REGISTER_PATH = "/internal/v1/register"
@@ -70,6 +71,7 @@ class Placement(Reply):
     is_spare: bool = False
     """It is for a pool, or is a move's copy. Until its next order, it holds nothing of value."""
     stays_paused: bool = False
+    drives: list[Drive] = []
 
 
 class VmReport(Reply):
@@ -92,7 +94,7 @@ class HostUsage(Reply):
 
 
 def base_shape(release: Release, size: MachineSize) -> str:
-    return derived_id(release.disk_sha256, size.model_dump_json())
+    return derived_id(release.boot_id, size.model_dump_json())
 
 
 class Heartbeat(Reply):
@@ -110,6 +112,7 @@ class Orders(Reply):
     time: datetime
     remove: dict[str, int] = Field(description="Sandbox ids, each with the generation to remove.")
     unwanted_snapshots: list[str]
+    shared_disks: list[str] = Field([], description="Templates' disks to fetch ahead of need.")
 
 
 class HostInfo(Reply):

@@ -6,7 +6,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 from pydantic import AfterValidator, Field, model_validator
 
 from fireyard.model import limits
-from fireyard.model.fields import Name, Reply, Request
+from fireyard.model.fields import Name, Reply, Request, TemplateReference
 from fireyard.model.sandboxes import DEFAULT_TEMPLATE, DiskMib, MemoryMib, Vcpus
 
 Day = Literal["mon", "tue", "wed", "thu", "fri", "sat", "sun"]
@@ -41,7 +41,7 @@ class PoolSchedule(Request):
 class PoolSpec(Request):
     """It serves the creates that ask for its template at its size, or for its checkpoint."""
 
-    template: Name = DEFAULT_TEMPLATE
+    template: TemplateReference = DEFAULT_TEMPLATE
     checkpoint: Name | None = Field(None, description="An id or a name to start from instead.")
     vcpus: Vcpus | None = None
     memory_mib: MemoryMib | None = None

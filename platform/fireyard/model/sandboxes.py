@@ -5,8 +5,9 @@ from typing import Annotated, Literal
 from pydantic import Field, field_serializer
 
 from fireyard.model import limits
-from fireyard.model.fields import Environment, Metadata, Name, Reply, Request
+from fireyard.model.fields import Environment, Metadata, Name, Reply, Request, TemplateReference
 from fireyard.model.network import NetworkPolicy, SetNetwork
+from fireyard.model.volumes import MountedVolume, Mounts
 
 DEFAULT_TEMPLATE = "base"
 
@@ -53,7 +54,7 @@ class SetIdle(Request):
 class CreateSandbox(Request):
     """Sizes that are left out are the template's."""
 
-    template: Name = DEFAULT_TEMPLATE
+    template: TemplateReference = DEFAULT_TEMPLATE
     checkpoint: Name | None = Field(None, description="An id or a name to start from instead.")
     vcpus: Vcpus | None = None
     memory_mib: MemoryMib | None = None
@@ -64,6 +65,7 @@ class CreateSandbox(Request):
     credentials: CredentialNames | None = Field(
         None, description="Those of its project and organisation that it may use. By default, all."
     )
+    volumes: Mounts = []
     idle: SetIdle = SetIdle()
     lifetime: Seconds | None = Field(None, description="Seconds until it is deleted, in any state.")
     checkpoint_every: Seconds | None = Field(None, description="Seconds between periodic ones.")
@@ -99,12 +101,14 @@ class SandboxInfo(Reply):
     state: State
     reason: str | None = Field(description="Why it is `failed`, or that its host is lost.")
     template: str
+    release_id: str | None = Field(None, description="What the template's name meant at first.")
     vcpus: int
     memory_mib: int
     disk_mib: int
     metadata: dict[str, str]
     network: NetworkPolicy
     credentials: list[str] | None = Field(description="Null means all that are in its scope.")
+    volumes: list[MountedVolume] = []
     project: str
     host: str | None
     vmm: str = Field(description="`firecracker`, or `qemu`: emulation, for development only.")

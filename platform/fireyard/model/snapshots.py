@@ -37,6 +37,8 @@ class Captured(Reply):
     id: str
     base_id: str
     traits: SnapshotTraits
+    volumes: list[str] = []
+    """The version on each volume drive."""
 
 
 class StoreSnapshot(Reply):
@@ -58,6 +60,7 @@ class SnapshotSource(Reply):
     base_object: str | None
     sha256: str | None
     bytes: int
+    volumes: list[str] = []
 
 
 class FetchSnapshot(Reply):

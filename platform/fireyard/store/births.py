@@ -1,5 +1,6 @@
 """The statements that add sandboxes. Each also takes quota, and room on a host."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import asyncpg
@@ -9,14 +10,15 @@ from fireyard.model.ids import derived_id, new_id
 from fireyard.model.network import NetworkPolicy
 from fireyard.model.sandboxes import CreateSandbox, MachineSize
 from fireyard.model.templates import Release
+from fireyard.model.volumes import MountedVolume
 from fireyard.store.database import Database
 from fireyard.store.sandbox_rows import SandboxRow, change, change_all
 
 _ASKED_COLUMNS = """organisation_id, project_id, template, release_id, snapshot_id,
     vcpus, memory_mib, disk_mib, env, metadata, idempotency_key, request_fingerprint,
-    network, credentials, idle, checkpoint_every, expires_at"""
+    network, credentials, idle, checkpoint_every, expires_at, volumes"""
 _ASKED_VALUES = """$1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16,
-    now() + make_interval(secs => $17)"""
+    now() + make_interval(secs => $17), $18"""
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Origin:
     size: MachineSize
     env: dict[str, str]
     snapshot_id: str | None = None
+    volumes: Sequence[MountedVolume] = ()
 
     @property
     def shape(self) -> str:
@@ -45,6 +48,7 @@ class NewSandbox:
     network: NetworkPolicy
     idempotency_key: str | None
     fingerprint: str
+    volumes: Sequence[MountedVolume] = ()
 
 
 async def place(database: Database, new: NewSandbox, host: HostInfo) -> SandboxRow | None:
@@ -52,7 +56,7 @@ async def place(database: Database, new: NewSandbox, host: HostInfo) -> SandboxR
     return await change(
         database,
         f"""INSERT INTO sandboxes ({_ASKED_COLUMNS}, id, host, vmm, state, operation, source)
-        VALUES ({_ASKED_VALUES}, $18, $19, $20, 'creating', 'create', 'snapshot')
+        VALUES ({_ASKED_VALUES}, $19, $20, $21, 'creating', 'create', 'snapshot')
         ON CONFLICT (project_id, idempotency_key) DO NOTHING""",
         *(*_asked(new), new_id(), host.name, host.vmm),
     )
@@ -74,9 +78,9 @@ async def claim(database: Database, new: NewSandbox, silence_seconds: float) -> 
             *(*_asked(new), new.origin.shape, silence_seconds),
             after="""claimed AS (DELETE FROM pooled_vms WHERE id = (
                 SELECT vm.id FROM pooled_vms AS vm JOIN hosts AS host ON host.name = vm.host
-                WHERE vm.shape = $18 AND vm.state = 'ready' AND host.status = 'in_service'
+                WHERE vm.shape = $19 AND vm.state = 'ready' AND host.status = 'in_service'
                     AND host.has_gateway AND host.usage ->> 'pressure' = 'none'
-                    AND host.last_heartbeat_at > now() - make_interval(secs => $19)
+                    AND host.last_heartbeat_at > now() - make_interval(secs => $20)
                     AND NOT EXISTS (SELECT FROM waiting_resumes)
                 ORDER BY host.memory_mib - host.used_memory_mib, vm.created_at
                 LIMIT 1 FOR UPDATE OF vm SKIP LOCKED
@@ -103,11 +107,11 @@ async def place_children(
             id, host, snapshot_id, fork_id, parent, idempotency_key, request_fingerprint,
             state, operation, source, organisation_id, project_id, template, release_id,
             vcpus, memory_mib, disk_mib, env, metadata, vmm, network, credentials,
-            idle, may_keep_awake, checkpoint_every, expires_at
+            idle, may_keep_awake, checkpoint_every, expires_at, volumes
         ) SELECT child.id, child.host, $4, $5, parent.id, CASE child.id WHEN $5 THEN $6 END, $7,
             'creating', 'create', 'snapshot', organisation_id, project_id, template, release_id,
             vcpus, memory_mib, disk_mib, env, metadata, vmm, network, credentials,
-            idle, may_keep_awake, checkpoint_every, expires_at
+            idle, may_keep_awake, checkpoint_every, expires_at, as_copies(volumes)
         FROM sandboxes AS parent, unnest($2::text[], $3::text[]) AS child (id, host)
         WHERE parent.id = $1 AND parent.state <> 'deleted'""",
         *(parent.id, ids, hosts, snapshot_id, ids[0], idempotency_key, fingerprint),
@@ -123,4 +127,5 @@ def _asked(new: NewSandbox) -> tuple[object, ...]:
         *(origin.env | request.env, request.metadata, new.idempotency_key, new.fingerprint),
         *(new.network.model_dump(), request.credentials, request.idle.model_dump()),
         *(request.checkpoint_every, request.lifetime),
+        [volume.model_dump() for volume in new.volumes or origin.volumes],
     )

@@ -3,6 +3,7 @@ from datetime import datetime
 from fireyard.model.sandboxes import MachineSize
 from fireyard.model.snapshots import PERIODIC_CHECKPOINT, CheckpointInfo
 from fireyard.model.templates import Release
+from fireyard.model.volumes import MountedVolume
 from fireyard.store.births import Origin
 from fireyard.store.database import Database
 from fireyard.store.keys import Caller
@@ -23,6 +24,7 @@ class CheckpointRow(CheckpointInfo):
     release_id: str
     release: Release
     env: dict[str, str]
+    volumes: list[MountedVolume]
 
     @property
     def size(self) -> MachineSize:
@@ -31,7 +33,8 @@ class CheckpointRow(CheckpointInfo):
     @property
     def origin(self) -> Origin:
         return Origin(
-            self.template, self.release_id, self.release, self.size, self.env, self.snapshot_id
+            *(self.template, self.release_id, self.release, self.size),
+            *(self.env, self.snapshot_id, self.volumes),
         )
 
 
@@ -40,9 +43,9 @@ async def add(database: Database, sandbox: SandboxRow, checkpoint_id: str, name:
     await database.value(
         """INSERT INTO checkpoints (
             id, name, sandbox, organisation_id, project_id, snapshot_id, template, release_id,
-            vcpus, memory_mib, disk_mib, env
+            vcpus, memory_mib, disk_mib, env, volumes
         ) SELECT $3, $4, id, organisation_id, project_id, snapshot_id, template, release_id,
-            vcpus, memory_mib, disk_mib, env
+            vcpus, memory_mib, disk_mib, env, as_copies(volumes)
         FROM sandboxes WHERE id = $1 AND sequence = $2 FOR NO KEY UPDATE
         ON CONFLICT (sandbox, name) DO UPDATE
         SET snapshot_id = excluded.snapshot_id, env = excluded.env, created_at = now()

@@ -7,6 +7,7 @@ from fireyard.store.database import Database
 
 async def install_defaults(database: Database, base: Release) -> None:
     """What every platform has: its operator, and this release's `base`. Safe to repeat."""
-    await templates.publish(database, DEFAULT_TEMPLATE, base)
+    await templates.add_release(database, base)
+    await templates.tag(database, None, DEFAULT_TEMPLATE, base.id)
     operator = CreateOrganisation(name=OPERATOR_ORGANISATION)
     await organisations.create(database, operator, is_operator=True)

@@ -48,6 +48,11 @@ async def authenticate(database: Database, key: str) -> Caller | None:
     return await database.one(Caller, query, hash_api_key(key))
 
 
+async def find_caller(database: Database, key_id: str) -> Caller | None:
+    query = f"{_with_owner('api_keys')} WHERE key.id = $1 AND key.revoked_at IS NULL"
+    return await database.one(Caller, query, key_id)
+
+
 async def is_revoked(database: Database, key_id: str) -> bool:
     query = "SELECT revoked_at IS NOT NULL FROM api_keys WHERE id = $1"
     return bool(await database.value(query, key_id))

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 
+from fireyard.model.errors import Code, UnavailableError
 from fireyard.store.database import Database
 from fireyard.store.schema import SCHEMA_VERSION
 
@@ -44,3 +45,11 @@ async def has_replica_older_than(database: Database, schema_version: int) -> boo
             AND coalesce(substring(application_name FROM '[0-9]+$')::integer, 0) < $2
     )"""
     return bool(await database.value(query, _NAME, schema_version))
+
+
+async def require_no_replica_older_than(
+    database: Database, schema_version: int, feature: str
+) -> None:
+    if await has_replica_older_than(database, schema_version):
+        detail = f"A control replica that knows nothing of {feature} is still running."
+        raise UnavailableError(Code.NO_CAPACITY, detail)

@@ -5,7 +5,13 @@ from typing import Literal, Self
 import asyncpg
 from pydantic import model_validator
 
-from fireyard.model.errors import Code, NotFoundError, RateLimitError, UnavailableError
+from fireyard.model.errors import (
+    Code,
+    ConflictError,
+    NotFoundError,
+    RateLimitError,
+    UnavailableError,
+)
 from fireyard.model.fields import Reply
 from fireyard.model.network import NetworkPolicy
 from fireyard.model.sandboxes import MachineSize, SandboxInfo, State
@@ -73,6 +79,10 @@ class SandboxRow(SandboxInfo):
         return self.state in RESIDENT and self.egress_version_in_force < self.egress_version
 
     @property
+    def writes_volumes(self) -> bool:
+        return any(volume.is_written_back for volume in self.volumes)
+
+    @property
     def size(self) -> MachineSize:
         return MachineSize(vcpus=self.vcpus, memory_mib=self.memory_mib, disk_mib=self.disk_mib)
 
@@ -120,6 +130,12 @@ async def change_all(
             case "snapshot_is_kept":
                 detail = "What it was to start from has just been deleted."
                 raise NotFoundError(Code.CHECKPOINT_NOT_FOUND, detail) from error
+            case "volume_exists":
+                detail = f"Volume {error.detail} has just been deleted."
+                raise NotFoundError(Code.VOLUME_NOT_FOUND, detail, "volumes") from error
+            case "volume_is_free":
+                detail = f"{error.detail} Delete that sandbox first, or use a clone of the volume."
+                raise ConflictError(Code.VOLUME_IN_USE, detail, "volumes") from error
         raise
 
 

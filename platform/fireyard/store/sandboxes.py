@@ -102,6 +102,14 @@ async def list_visible(
     )
 
 
+async def list_labelled(
+    database: Database, project_id: str, metadata: dict[str, str]
+) -> list[SandboxRow]:
+    query = f"""{ROWS} WHERE sandbox.project_id = $1 AND sandbox.state <> 'deleted'
+        AND sandbox.metadata @> $2"""
+    return await database.all(SandboxRow, query, project_id, metadata)
+
+
 async def list_reported_or_expected(
     database: Database, host: str, reported: list[str], settled_since: datetime | None
 ) -> list[SandboxRow]:

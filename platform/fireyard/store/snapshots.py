@@ -41,19 +41,22 @@ async def add(database: Database, sandbox: SandboxRow) -> str:
     return snapshot_id
 
 
-async def require_quota(database: Database, sandbox: SandboxRow) -> None:
-    """A snapshot's size is known only afterwards. The one that it would replace does not count."""
+async def require_quota(
+    database: Database, organisation_id: str, replaced: str | None = None
+) -> None:
+    """A size is known only afterwards. The snapshot that would be `replaced` does not count."""
     most = await database.value(
         """SELECT max_stored_mib FROM organisations WHERE id = $1
         AND used_stored_bytes >= max_stored_mib * $3::bigint
             + coalesce((SELECT bytes FROM snapshots WHERE id = $2 AND holders = 1), 0)""",
-        *(sandbox.organisation_id, sandbox.snapshot_id, limits.MIB),
+        *(organisation_id, replaced, limits.MIB),
     )
     if most is not None:
         raise RateLimitError(
             Code.QUOTA_EXCEEDED,
-            f"The organisation has used its quota of {most} MiB of stored snapshots. Delete a "
-            "checkpoint or a suspended sandbox, or ask an operator to raise the quota.",
+            f"The organisation has used its quota of {most} MiB of storage. Delete a checkpoint, "
+            "suspended sandbox, volume or template, prune the build cache, or ask an operator to "
+            "raise the quota.",
         )
 
 
@@ -64,9 +67,11 @@ async def note_captured(database: Database, captured: Captured, will_be_stored: 
             INSERT INTO bases (object_id, base_id) SELECT $4, $2 WHERE $5
             ON CONFLICT (base_id) WHERE NOT is_discarded DO UPDATE SET used_at = now()
             RETURNING object_id
-        ) UPDATE snapshots SET base_id = $2, traits = $3, base_object = (SELECT * FROM base)
+        ) UPDATE snapshots SET base_id = $2, traits = $3, base_object = (SELECT * FROM base),
+            volumes = $6
         WHERE id = $1 RETURNING base_object""",
         *(captured.id, captured.base_id, captured.traits.model_dump(), new_id(), will_be_stored),
+        captured.volumes,
     )
     return object_id
 

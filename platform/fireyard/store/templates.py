@@ -1,31 +1,152 @@
+"""Releases, and the names for them. A `project_id` of None means those that everyone shares."""
+
+from datetime import datetime
+
 from fireyard.model.fields import Reply
-from fireyard.model.ids import derived_id
-from fireyard.model.templates import Release
+from fireyard.model.templates import (
+    DEFAULT_TAG,
+    Release,
+    TemplateInfo,
+    bare_name,
+    without_default_tag,
+)
 from fireyard.store.database import Database
+
+_FETCHED_AHEAD = 32
+_BARE = "split_part(name, ':', 1)"
+_ROWS = """SELECT name, project_id IS NULL AS shared, id, release, created_at
+    FROM {} AS named JOIN template_releases ON id = release_id"""
+_BUILT = """(
+    SELECT project_id, name, release_id FROM tags
+    UNION ALL SELECT CASE WHEN NOT shared THEN project_id END, name, release_id FROM builds
+)"""
 
 
 class StoredRelease(Reply):
+    name: str
+    shared: bool
     id: str
     release: Release
+    created_at: datetime
+
+    @property
+    def info(self) -> TemplateInfo:
+        release = self.release
+        return TemplateInfo(
+            name=bare_name(self.name),
+            tag=None if "@" in self.name else self.name.partition(":")[2] or DEFAULT_TAG,
+            release_id=self.id,
+            shared=self.shared,
+            **release.size.model_dump(),
+            min_disk_mib=release.min_disk_mib,
+            user=release.user,
+            workdir=release.workdir,
+            env=release.env or {},
+            start=release.start,
+            created_at=self.created_at,
+        )
 
 
-async def publish(database: Database, name: str, release: Release) -> None:
-    """Point a name at a release, whose disk must already be in the object store."""
+async def add_release(database: Database, release: Release) -> None:
+    """Its disk must already be in the object store."""
     await database.value(
-        """WITH added AS (
-            INSERT INTO template_releases (id, release) VALUES ($2, $3) ON CONFLICT DO NOTHING
-        ) INSERT INTO template_tags VALUES ($1, $2)
-        ON CONFLICT (name) DO UPDATE SET release_id = $2""",
-        name,
-        derived_id(release.model_dump_json()),
-        release.model_dump(mode="json"),
+        "INSERT INTO template_releases (id, release) VALUES ($1, $2) ON CONFLICT DO NOTHING",
+        *(release.id, release.model_dump(mode="json", exclude_none=True)),
     )
 
 
-async def resolve(database: Database, name: str) -> StoredRelease | None:
-    return await database.one(
+async def tag(database: Database, project_id: str | None, name: str, release_id: str) -> None:
+    name = without_default_tag(name)
+    if project_id is None:
+        statement = """INSERT INTO template_tags VALUES ($1, $2)
+            ON CONFLICT (name) DO UPDATE SET release_id = $2"""
+        await database.value(statement, name, release_id)
+    else:
+        statement = """INSERT INTO project_tags VALUES ($3, $1, $2)
+            ON CONFLICT (project_id, name) DO UPDATE SET release_id = $2"""
+        await database.value(statement, name, release_id, project_id)
+
+
+async def count_other_tags(database: Database, project_id: str | None, names: list[str]) -> int:
+    query = (
+        "SELECT count(*) FROM tags WHERE project_id IS NOT DISTINCT FROM $1 AND name <> ALL ($2)"
+    )
+    return int(await database.value(query, project_id, list(map(without_default_tag, names))))
+
+
+async def resolve(
+    database: Database, reference: str, project_id: str | None = None
+) -> StoredRelease | None:
+    """The project's own comes before a shared one."""
+    visible = "(project_id = $1 OR project_id IS NULL)"
+    name, _, release_id = reference.partition("@")
+    if not release_id:
+        query = f"{_ROWS.format('tags')} WHERE {visible} AND name = $2 ORDER BY 2 LIMIT 1"
+        return await database.one(StoredRelease, query, project_id, without_default_tag(name))
+    query = (
+        f"{_ROWS.format(_BUILT)} WHERE {visible} AND {_BARE} = $2 AND id = $3 ORDER BY 2 LIMIT 1"
+    )
+    found = await database.one(StoredRelease, query, project_id, name, release_id)
+    return found and found.model_copy(update={"name": reference})
+
+
+async def find_owner(database: Database, reference: str) -> str | None:
+    """For the platform's own needs: whoever has that release, or else the operator's project."""
+    owner: str | None = await database.value(
+        f"""SELECT coalesce(
+            (SELECT project_id FROM {_BUILT} AS built WHERE release_id = $1 LIMIT 1),
+            (
+                SELECT projects.id FROM projects
+                JOIN organisations ON organisations.id = organisation_id
+                WHERE is_operator AND projects.name = 'default'
+            )
+        )""",
+        reference.partition("@")[2],
+    )
+    return owner
+
+
+async def list_after(
+    database: Database, project_id: str, name: str | None, after: str, limit: int
+) -> list[StoredRelease]:
+    """Without the shared ones that the project's own hide."""
+    return await database.all(
         StoredRelease,
-        """SELECT id, release FROM template_tags AS tag
-        JOIN template_releases ON id = tag.release_id WHERE tag.name = $1""",
-        name,
+        f"""SELECT DISTINCT ON (name) * FROM ({_ROWS.format("tags")}
+            WHERE (project_id = $1 OR project_id IS NULL) AND {_BARE} = coalesce($2, {_BARE})
+                AND name > $3
+        ) AS visible ORDER BY name, shared LIMIT $4""",
+        *(project_id, name, after, limit),
     )
+
+
+async def delete(database: Database, project_id: str | None, reference: str) -> bool:
+    """One tag; or, by a bare name, every tag and earlier release. Returns whether there was any."""
+    name, has_tag = without_default_tag(reference), ":" in reference
+    matches = "name = $2" if has_tag else f"{_BARE} = $2"
+    return bool(
+        await database.value(
+            f"""WITH
+            own AS (DELETE FROM project_tags WHERE project_id = $1 AND {matches} RETURNING 1),
+            shared AS (DELETE FROM template_tags WHERE $1::text IS NULL AND {matches} RETURNING 1),
+            earlier AS (
+                UPDATE builds SET release_id = NULL WHERE NOT $3 AND {matches}
+                    AND release_id IS NOT NULL
+                    AND CASE WHEN shared THEN $1::text IS NULL ELSE project_id = $1 END RETURNING 1
+            ) SELECT EXISTS (TABLE own UNION ALL TABLE shared UNION ALL TABLE earlier)""",
+            *(project_id, name, has_tag),
+        )
+    )
+
+
+async def list_shared_disks(database: Database) -> list[str]:
+    """Those of names without a tag, newest first."""
+    found = await database.value(
+        """SELECT array_agg(disk) FROM (
+            SELECT release ->> 'disk_sha256' AS disk
+            FROM template_tags JOIN template_releases ON id = release_id
+            WHERE name NOT LIKE '%:%' ORDER BY created_at DESC LIMIT $1
+        ) AS shared""",
+        _FETCHED_AHEAD,
+    )
+    return list(found or [])

@@ -175,8 +175,8 @@ async def rewind(
 
 
 async def withdraw(database: Database, sandbox: SandboxRow) -> SandboxRow | None:
-    """Undo a create, and free its idempotency key for another try."""
-    return await _advance(database, sandbox, f"{_DELETED}, idempotency_key = NULL")
+    """Undo a create, and free its idempotency key and its volumes for another try."""
+    return await _advance(database, sandbox, f"{_DELETED}, idempotency_key = NULL, volumes = '[]'")
 
 
 async def catch_up(

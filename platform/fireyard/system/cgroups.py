@@ -21,6 +21,7 @@ _CONTROLLERS = ("cpu", "memory", "pids")
 _TRACKERS = ("freezer", "name=systemd")
 _CPU_PERIOD_MICROSECONDS = 100_000
 _KILL_SECONDS = 60
+_JOIN = 'set -e; while [ "$1" != -- ]; do echo $$ >"$1"; shift; done; shift; exec "$@"'
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,10 @@ class Cgroup:
     def member_files(self) -> list[Path]:
         """A process joins by writing its id to each."""
         return [folder / "cgroup.procs" for folder in self._folders()]
+
+    def joining(self, command: list[str]) -> list[str]:
+        """The shell joins before it runs the command, which is thus in from its start."""
+        return ["/bin/sh", "-c", _JOIN, "sh", *map(str, self.member_files), "--", *command]
 
     def create(self, limits: CgroupLimits) -> None:
         for folder in self._folders():

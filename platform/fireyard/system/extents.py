@@ -4,6 +4,7 @@ import fcntl
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 _FS_IOC_FIEMAP = 0xC020660B
 _REQUEST = struct.Struct("=QQIIII")
@@ -54,3 +55,8 @@ def unshared_ranges(ours: Iterator[Extent], theirs: Iterator[Extent]) -> Iterato
             next(ours, end_of_file) if pair[0].end <= end else pair[0],
             next(theirs, end_of_file) if pair[1].end <= end else pair[1],
         )
+
+
+def share_all_blocks(one: Path, other: Path) -> bool:
+    with one.open("rb") as ours, other.open("rb") as theirs:
+        return not any(unshared_ranges(extents_of(ours.fileno()), extents_of(theirs.fileno())))

@@ -78,6 +78,12 @@ def reflink(source: Path, destination: Path) -> None:
         fcntl.ioctl(new, _FICLONE, old.fileno())
 
 
+def reflink_over(source: Path, destination: Path) -> None:
+    """Like `reflink`, onto a shorter file that another process may have open."""
+    with source.open("rb") as old, open(open_untrusted(destination, os.O_WRONLY), "wb") as new:
+        fcntl.ioctl(new, _FICLONE, old.fileno())
+
+
 def disable_copy_on_write(folder: Path) -> None:
     """Let files made below `folder` be rewritten in place, so that VM disks do not fragment."""
     descriptor = os.open(folder, os.O_RDONLY)

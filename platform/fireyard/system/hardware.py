@@ -26,3 +26,7 @@ def has_virtualisation_flag() -> bool:
 def default_memory_mib() -> int:
     """Three quarters of the machine. The rest is for VMMs, the page cache and our own programs."""
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // limits.MIB * 3 // 4
+
+
+def boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()

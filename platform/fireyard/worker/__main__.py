@@ -16,6 +16,7 @@ from fireyard.system.files import disable_copy_on_write
 from fireyard.system.programs import HostError
 from fireyard.worker.api import create_app
 from fireyard.worker.base_snapshots import BaseSnapshots
+from fireyard.worker.building.api import building_routes
 from fireyard.worker.control_client import ControlClient
 from fireyard.worker.decisions import DecisionCourier
 from fireyard.worker.gateway_link import GatewayLink
@@ -49,9 +50,9 @@ async def run_worker(machines: Machines, settings: WorkerSettings) -> None:
         chores.append(tasks.create_task(membership.send_heartbeats(bases)))
         if admission.default_release:
             tasks.create_task(_prepare(bases, admission.default_release))
-        await serve(
-            create_app(host, Origins(bases, host.snapshots), courier), listener, membership.tls
-        )
+        app = create_app(host, Origins(bases, host.snapshots), courier)
+        app.include_router(building_routes(settings, host.snapshots))
+        await serve(app, listener, membership.tls)
         for chore in chores:
             chore.cancel()
 
@@ -67,7 +68,8 @@ async def probe(machines: Machines, settings: WorkerSettings) -> None:
     """Succeed only if the release given on stdin really boots here, and quickly."""
     release = Release.model_validate_json(sys.stdin.read())
     bundle = install_bundle(settings.guest_bundle_dir, settings.worker_dir)
-    disk = fetch_disk(release, open_object_store(settings.object_store), settings.worker_dir)
+    objects = open_object_store(settings.object_store)
+    disk = fetch_disk(release.disk_sha256, objects, settings.worker_dir)
     size = MachineSize(vcpus=1, memory_mib=limits.MIN_MEMORY_MIB, disk_mib=release.size.disk_mib)
     vm = machines.locate("boot-probe", size, settings.first_uid)
     async with machines.booted(vm, bundle, disk, settings.probe_seconds):

@@ -4,16 +4,18 @@ from typing import Annotated
 
 from fastapi import FastAPI, Path, Request, Response
 
-from fireyard.model.errors import Code, UnavailableError
+from fireyard.model.errors import Code, ConflictError, UnavailableError
 from fireyard.model.gateway import EgressInForce, EgressSettings
 from fireyard.model.hosts import Placement
 from fireyard.model.snapshots import Capture, Captured, FetchSnapshot, Stored, StoreSnapshot
 from fireyard.model.templates import Release
+from fireyard.model.volumes import StoredVersions, Versions
 from fireyard.serving.problems import answer_errors_with_problems
 from fireyard.system.programs import HostError
 from fireyard.worker.decisions import DecisionCourier
 from fireyard.worker.host import Host
 from fireyard.worker.origins import Origins
+from fireyard.worker.vmm import drives
 
 Id = Annotated[str, Path(pattern=r"^[a-z0-9]{1,64}$")]
 
@@ -22,7 +24,9 @@ def create_app(host: Host, origins: Origins, courier: DecisionCourier) -> FastAP
     app = FastAPI(openapi_url=None)
     answer_errors_with_problems(app)
 
+    # A worker that would ignore a placement's volumes or start command lacks the second.
     @app.put("/v1/sandboxes/{sandbox_id}", status_code=204)
+    @app.put("/v2/sandboxes/{sandbox_id}", status_code=204)
     async def start(sandbox_id: Id, placement: Placement) -> None:
         await host.start(sandbox_id, placement, origins)
 
@@ -47,6 +51,23 @@ def create_app(host: Host, origins: Origins, courier: DecisionCourier) -> FastAP
     @app.post("/v1/sandboxes/{sandbox_id}/stop", status_code=204)
     async def stop(sandbox_id: Id, generation: int) -> None:
         await host.stop(sandbox_id, generation)
+
+    @app.post("/v1/sandboxes/{sandbox_id}/volumes/detach")
+    async def detach_volumes(sandbox_id: Id, generation: int) -> Versions:
+        folder = await host.detach_volumes(sandbox_id, generation)
+        return Versions(ids=drives.versions_in(folder) if folder else [])
+
+    @app.put("/v1/sandboxes/{sandbox_id}/volumes")
+    async def store_detached(sandbox_id: Id, generation: int, order: Versions) -> StoredVersions:
+        folder = await host.detach_volumes(sandbox_id, generation)
+        if folder is None:
+            raise ConflictError(Code.STALE_GENERATION, "The sandbox was already removed.")
+        return StoredVersions(bytes=await host.snapshots.store_volumes(folder, order.ids))
+
+    @app.put("/v1/snapshots/{snapshot_id}/volumes")
+    async def store_volumes(snapshot_id: Id, order: Versions) -> StoredVersions:
+        folder = host.snapshots.folder_of(snapshot_id)
+        return StoredVersions(bytes=await host.snapshots.store_volumes(folder, order.ids))
 
     @app.delete("/v1/sandboxes/{sandbox_id}", status_code=204)
     async def remove(sandbox_id: Id, generation: int) -> None:

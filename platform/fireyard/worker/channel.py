@@ -107,7 +107,8 @@ class GuestChannel:
         except FramingError as error:
             raise GuestError(Code.GUEST_ERROR, f"The guest's {method} failed: {error}") from error
         if not isinstance(result := reply.header.get("result"), dict):
-            said = repr(reply.header.get("error"))[:500]
+            refusal = reply.header.get("error")
+            said = repr(refusal.get("detail") if isinstance(refusal, dict) else refusal)[:500]
             raise GuestError(Code.GUEST_ERROR, f"The guest's {method} failed: {said}")
         return Message(result, reply.data)
 

@@ -5,6 +5,7 @@ import logging
 import shutil
 from collections import OrderedDict
 from contextlib import suppress
+from pathlib import Path
 from weakref import WeakValueDictionary
 
 from pydantic import ValidationError
@@ -15,7 +16,7 @@ from fireyard.model.gateway import EgressSettings
 from fireyard.model.hosts import POOLED_GENERATION, Orders, Placement, VmReport
 from fireyard.model.snapshots import Capture, Captured
 from fireyard.system.btrfs import Volume
-from fireyard.system.hardware import default_memory_mib
+from fireyard.system.hardware import boot_id, default_memory_mib
 from fireyard.system.programs import HostError
 from fireyard.worker.gateway_link import GatewayLink
 from fireyard.worker.machines import Machines
@@ -25,6 +26,7 @@ from fireyard.worker.records import VmRecord
 from fireyard.worker.sandbox import HostedSandbox
 from fireyard.worker.settings import WorkerSettings
 from fireyard.worker.storage.snapshots import Snapshots
+from fireyard.worker.template_cache import TemplateCache
 from fireyard.worker.vmm.vm import VmmError
 from fireyard.worker.watch import UsageWatch
 
@@ -38,6 +40,7 @@ class Host:
     def __init__(self, machines: Machines, gateway: GatewayLink, settings: WorkerSettings) -> None:
         self.gateway = gateway
         self.snapshots = Snapshots(settings)
+        self.templates = TemplateCache(settings)
         real_mib = settings.host_memory_mib or default_memory_mib()
         self.memory_mib = int(real_mib * settings.memory_overcommit)
         self._machines = machines
@@ -97,6 +100,7 @@ class Host:
         records = (sandbox.record for sandbox in self._sandboxes.values())
         in_transit = {record.last_snapshot for record in records if record.is_paused}
         await self.snapshots.tidy(orders.unwanted_snapshots, is_short_of_disk, in_transit)
+        await self.templates.tidy(self._disks_in_use, orders.shared_disks, is_short_of_disk)
         if is_short_of_disk:
             await asyncio.to_thread(self._volume.commit)
         for sandbox in self._sandboxes.values():
@@ -119,6 +123,9 @@ class Host:
                 egress=placement.egress,
                 status="running",
                 is_spare=placement.is_spare,
+                host_boot=boot_id(),
+                template_disk=placement.release.disk_sha256,
+                largest_volume_mib=max((drive.size_mib for drive in placement.drives), default=0),
                 vmm_version=version
                 if not restore or restore.from_disk
                 else restore.source.traits.vmm_version,
@@ -140,6 +147,16 @@ class Host:
         folder = self.snapshots.folder_of(order.snapshot_id)
         return await self.require(sandbox_id, generation).capture(sequence, order, folder)
 
+    async def detach_volumes(self, sandbox_id: str, generation: int) -> Path | None:
+        sandbox = self._find(sandbox_id, generation)
+        if sandbox is None or sandbox.record.generation != generation:
+            return None
+        try:
+            return await sandbox.detach_volumes()
+        except OSError as error:
+            detail = f"Its volumes could not be saved: {error}."
+            raise UnavailableError(Code.STORAGE_FAILED, detail) from error
+
     async def set_egress(self, sandbox_id: str, generation: int, settings: EgressSettings) -> int:
         sandbox = self._find(sandbox_id, generation)
         return await sandbox.set_egress(settings) if sandbox else settings.version
@@ -160,6 +177,9 @@ class Host:
             self._removed.popitem(last=False)
         await (sandbox.destroy() if sandbox else self._machines.destroy(sandbox_id))
         self._sandboxes.pop(sandbox_id, None)
+
+    def _disks_in_use(self) -> set[str | None]:
+        return {sandbox.record.template_disk for sandbox in self._sandboxes.values()}
 
     def _turn_of(self, sandbox_id: str) -> asyncio.Lock:
         """Otherwise a slow removal could take the files of the next generation with it."""
@@ -189,7 +209,7 @@ class Host:
         elif short_of := self.watch.usage.short_of:
             lacking = f"free {short_of}"
         else:
-            # The first uid is for the VM that makes base snapshots.
+            # Those on either side are for the VMs that make base snapshots.
             uids = range(settings.first_uid + 1, settings.first_uid + 1 + settings.max_sandboxes)
             return min(set(uids) - {record.uid for record in resident})
         raise UnavailableError(Code.NO_CAPACITY, f"Host {settings.host_name} lacks {lacking}.")

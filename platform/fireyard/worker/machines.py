@@ -15,6 +15,7 @@ from fireyard.model.errors import FireyardError
 from fireyard.model.hosts import Loadable
 from fireyard.model.sandboxes import MachineSize
 from fireyard.model.snapshots import SNAPSHOT_FORMAT, SnapshotTraits
+from fireyard.model.volumes import Drive
 from fireyard.system.cgroups import Cgroup
 from fireyard.system.files import begin_folder, commit_folder, remove_tree
 from fireyard.system.hardware import cpu_model
@@ -28,7 +29,7 @@ from fireyard.worker.vmm.firecracker import Firecracker
 from fireyard.worker.vmm.pages import written_bytes
 from fireyard.worker.vmm.qemu import Qemu
 from fireyard.worker.vmm.releases import keep_releases
-from fireyard.worker.vmm.vm import Vm, VmmError
+from fireyard.worker.vmm.vm import VOLUME_FILES, Vm, VmmError
 
 _ENTROPY_BYTES = 64
 _SLOWEST_SAVE_MIB_PER_SECOND = 50
@@ -57,9 +58,16 @@ class Machines:
             host_kernel=os.uname().release,
         )
 
-    def locate(self, vm_id: str, size: MachineSize, uid: int, vmm_version: str | None = None) -> Vm:
+    def locate(
+        self,
+        vm_id: str,
+        size: MachineSize,
+        uid: int,
+        vmm_version: str | None = None,
+        largest_volume_mib: int = 0,
+    ) -> Vm:
         cgroup, version = self._cgroup.child(vm_id), vmm_version or self.driver.version
-        return Vm(vm_id, size, uid, self.folder_of(vm_id), cgroup, version)
+        return Vm(vm_id, size, uid, self.folder_of(vm_id), cgroup, version, largest_volume_mib)
 
     def folder_of(self, vm_id: str) -> Path:
         return self._folder / vm_id
@@ -99,6 +107,21 @@ class Machines:
                 raise
         return channel
 
+    async def mount(
+        self, vm: Vm, channel: GuestChannel, slot: int, drive: Drive, user: str
+    ) -> None:
+        """Its image is already on the drive."""
+        async with self._starting(vm, self._settings.boot_seconds):
+            await self.driver.announce_size(vm, VOLUME_FILES[slot])
+            await channel.call(
+                "volume.mount",
+                slot=slot,
+                path=drive.path,
+                size_bytes=drive.size_mib * limits.MIB,
+                read_only=drive.read_only,
+                owner=None if drive.version else user,
+            )
+
     def adopt(self, vm: Vm) -> GuestChannel:
         return self._open_channel(vm, self._settings.guest_silence_seconds)
 
@@ -109,10 +132,13 @@ class Machines:
             async with asyncio.timeout(self._settings.guest_silence_seconds + _seconds_to_save(vm)):
                 await (self.driver.pause if is_paused else self.driver.resume)(vm)
 
-    async def flush(self, channel: GuestChannel) -> None:
-        """So that the disk alone is enough to boot from. A guest that refuses harms only itself."""
+    async def flush(self, vm: Vm, channel: GuestChannel) -> None:
+        """So that its disks alone are enough. A guest that refuses harms only itself."""
+        seconds = self._settings.guest_silence_seconds / 4
+        if vm.largest_volume_mib:  # Its memory will not be there to make up for what is missing.
+            seconds += _seconds_to_save(vm)
         with suppress(FireyardError, TimeoutError):
-            async with asyncio.timeout(self._settings.guest_silence_seconds / 4):
+            async with asyncio.timeout(seconds):
                 await channel.call("machine.flush")
 
     async def correct_clock(self, channel: GuestChannel) -> None:
@@ -136,7 +162,7 @@ class Machines:
             self._promised_mib -= needed_mib
 
     def in_good_time(self, vm: Vm) -> asyncio.Timeout:
-        return asyncio.timeout(self._settings.boot_seconds + _seconds_to_save(vm))
+        return asyncio.timeout(self._settings.boot_seconds + 2 * _seconds_to_save(vm))
 
     async def snapshot(
         self,

@@ -54,6 +54,13 @@ table inet fireyard {{
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
+def enter_empty_network() -> None:
+    """Move the calling thread, for good, into a new namespace that has only `lo`."""
+    _require(_libc.unshare(_CLONE_NEWNET), "make")
+    with IPRoute() as links:
+        links.link("set", index=_LOOPBACK_INDEX, state="up")
+
+
 def enter_new_network(tap_owner: int) -> None:
     """Move the calling thread, for good, into a new sandbox namespace."""
     _require(_libc.unshare(_CLONE_NEWNET), "make")

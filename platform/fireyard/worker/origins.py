@@ -3,12 +3,17 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from fireyard.model.hosts import Placement
+from fireyard.model.ids import new_id
+from fireyard.model.volumes import Drive
+from fireyard.system.threads import in_thread
 from fireyard.worker.base_snapshots import BaseSnapshots
 from fireyard.worker.storage.snapshots import Snapshots
-from fireyard.worker.vmm.vm import ROOT_DISK_FILE
+from fireyard.worker.vmm import drives
+from fireyard.worker.vmm.vm import ROOT_DISK_FILE, Vm
 
 
 @dataclass(frozen=True)
@@ -28,3 +33,13 @@ class Origins:
                 return
             async with self.bases.booted_from(snapshot / ROOT_DISK_FILE, release, size) as booted:
                 yield booted
+
+    async def load_volumes(self, vm: Vm, placement: Placement) -> list[Drive]:
+        """Returns those that are then to be mounted. A snapshot's memory has them mounted."""
+        if placement.restore and not placement.restore.from_disk:
+            return []
+        for slot, drive in enumerate(placement.drives):
+            version, blank_mib = drive.version or new_id(), not drive.version and drive.size_mib
+            async with self.snapshots.volume(version, blank_mib) as image:
+                await in_thread(partial(drives.load, vm, slot, version, image))
+        return placement.drives

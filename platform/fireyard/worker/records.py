@@ -26,10 +26,18 @@ class VmRecord(Reply):
     sequence: int = 0
     """That of the last order to pause, unpause or save."""
     last_snapshot: str | None = None
+    template_disk: str | None = None
+    largest_volume_mib: int = 0
+    host_boot: str | None = None
+    """If the host has restarted since, only some of what the VM wrote has reached its disks."""
 
     @classmethod
     def read(cls, folder: Path) -> Self:
         return cls.model_validate_json((folder / _RECORD_FILE).read_bytes())
+
+    @staticmethod
+    def is_in(folder: Path) -> bool:
+        return (folder / _RECORD_FILE).exists()
 
     def write(self, folder: Path) -> None:
         # Only a parked VM outlives its host's memory, so only its record must reach the disk.

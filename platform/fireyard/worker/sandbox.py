@@ -13,14 +13,16 @@ from fireyard.model.gateway import EgressSettings
 from fireyard.model.hosts import Placement, VmReport
 from fireyard.model.snapshots import Capture, Captured
 from fireyard.system.files import remove_tree
+from fireyard.system.hardware import boot_id
 from fireyard.system.programs import HostError
+from fireyard.system.threads import in_thread
 from fireyard.worker.channel import GuestChannel
 from fireyard.worker.gateway_link import GatewayLink
 from fireyard.worker.machines import Machines
 from fireyard.worker.origins import Origins
 from fireyard.worker.records import VmRecord
 from fireyard.worker.storage.manifests import BaseManifest, SnapshotManifest
-from fireyard.worker.vmm import jail
+from fireyard.worker.vmm import drives, jail
 from fireyard.worker.vmm.vm import VmmError
 
 log = logging.getLogger(__name__)
@@ -37,7 +39,9 @@ class HostedSandbox:
         self.record = record
         self._machines = machines
         self._gateway = gateway
-        self.vm = machines.locate(sandbox_id, record.size, record.uid, record.vmm_version)
+        self.vm = machines.locate(
+            sandbox_id, record.size, record.uid, record.vmm_version, record.largest_volume_mib
+        )
         self._parked_snapshot = self.vm.folder / "parked"
         self._has_vm = False
         self._is_record_behind = False
@@ -75,10 +79,8 @@ class HostedSandbox:
         """Restore the VM, unless that is already done."""
         async with self._changing:
             if not (self._has_vm or self._fault) and self.record.status == "running":
-                is_new = not (placement.restore and placement.restore.is_continuation)
                 try:
-                    async with origins.open(placement) as origin:
-                        self._channel = await self._machines.restore(self.vm, origin, is_new)
+                    await self._restore(placement, origins)
                     if placement.stays_paused:
                         await self._pause()
                     self.record.write(self.vm.folder)
@@ -138,7 +140,10 @@ class HostedSandbox:
             jail.link_base(self.vm.folder, folder)
             base = BaseManifest.read(folder)
             traits = self._machines.traits(self.vm, base.guest_bundle)
-            captured = Captured(id=order.snapshot_id, base_id=base.id, traits=traits)
+            volumes = drives.versions_in(folder)
+            captured = Captured(
+                id=order.snapshot_id, base_id=base.id, traits=traits, volumes=volumes
+            )
             SnapshotManifest(captured=captured).write(folder)
 
         # Once taken, a snapshot stands, whatever has become of the VM.
@@ -153,7 +158,7 @@ class HostedSandbox:
                     if order.stays_paused:
                         await self._pause()
                     elif order.is_durable and self._channel and not self._hold:
-                        await self._machines.flush(self._channel)
+                        await self._machines.flush(self.vm, self._channel)
                     try:
                         await self._machines.snapshot(self.vm, self._channel, destination, describe)
                     finally:
@@ -183,6 +188,8 @@ class HostedSandbox:
             if not self._has_vm or self._find_fault():
                 return
             await asyncio.to_thread(remove_tree, self._parked_snapshot)
+            if self._channel and self.vm.largest_volume_mib and not self._hold:
+                await self._machines.flush(self.vm, self._channel)
             await self._machines.driver.pause(self.vm)
             try:
                 await self._machines.snapshot(self.vm, None, self._parked_snapshot)
@@ -197,7 +204,24 @@ class HostedSandbox:
         """End the VM and keep its disk."""
         async with self._changing:
             await self._halt("The VM was stopped.")
+            if not VmRecord.is_in(self.vm.folder):  # Its volumes were never all there.
+                drives.forget_all(self.vm)
             self._note(status="stopped")
+
+    async def detach_volumes(self) -> Path | None:
+        """End the VM. Returns the folder with its volumes as they were left, if it ever ran."""
+        async with self._changing:
+            if self.record.status == "parked":
+                return self._parked_snapshot
+            if not VmRecord.is_in(self.vm.folder) or self.record.host_boot != boot_id():
+                return None
+            if self._channel and not self._find_fault():
+                await self._let_go()
+                await self._machines.flush(self.vm, self._channel)
+            await self._halt("The sandbox was deleted.")
+            self._note_eventually(status="stopped")
+            await in_thread(lambda: drives.note_changes(self.vm))
+            return self.vm.folder
 
     async def destroy(self) -> None:
         async with self._changing:
@@ -222,10 +246,20 @@ class HostedSandbox:
                 detail = f"The VM could not be {done}: {str(error) or 'it took too long'}."
                 raise UnavailableError(Code.STORAGE_FAILED, detail) from error
 
+    async def _restore(self, placement: Placement, origins: Origins) -> None:
+        is_new = not (placement.restore and placement.restore.is_continuation)
+        if self._channel:  # An earlier attempt could not fetch a volume.
+            self._channel.close("The VM did not start.")
+            await self._machines.stop(self.vm.id)
+        async with origins.open(placement) as origin:
+            self._channel = channel = await self._machines.restore(self.vm, origin, is_new)
+        for slot, drive in enumerate(await origins.load_volumes(self.vm, placement)):
+            await self._machines.mount(self.vm, channel, slot, drive, placement.release.user)
+
     async def _pause(self) -> None:
         if channel := self._channel:
             if not self._hold:
-                await self._machines.flush(channel)
+                await self._machines.flush(self.vm, channel)
             self._note(is_paused=True)
             self._end_hold()
             self._channel = None
@@ -251,7 +285,7 @@ class HostedSandbox:
             )
             if self.record.is_paused:
                 await self._pause()
-            self._note(status="running")
+            self._note(status="running", host_boot=boot_id())
         except _FAULTS as error:
             if self._channel:
                 self._channel.close("The VM did not resume.")

@@ -3,9 +3,10 @@ from typing import Annotated
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
+from fireyard.model.builds import Registry
 from fireyard.model.fields import Name
 from fireyard.model.sandboxes import VmmName
-from fireyard.serving.settings import Settings
+from fireyard.serving.settings import Listed, Settings
 
 
 class WorkerTuning(Settings):
@@ -15,6 +16,7 @@ class WorkerTuning(Settings):
     host_memory_mib: PositiveInt | None = None
     memory_overcommit: Annotated[float, Field(ge=1, le=4)] = 1
     disk_reserve_mib: PositiveInt = 1024
+    template_cache_mib: PositiveInt | None = None
 
     vm_disk_mib_per_second: PositiveInt = 400
     vm_disk_operations_per_second: PositiveInt = 20_000
@@ -27,7 +29,12 @@ class WorkerTuning(Settings):
     gateway_call_seconds: PositiveFloat = 10
 
 
-class WorkerSettings(WorkerTuning):
+class Registries(Settings):
+    private_registries: Listed[Registry] = []
+    """Those that images may come from though their addresses are not public."""
+
+
+class WorkerSettings(WorkerTuning, Registries):
     listen_address: str = "127.0.0.1"
     worker_port: int = 0
     host_name: Name

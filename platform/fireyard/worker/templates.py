@@ -8,11 +8,14 @@ import zstandard
 
 from fireyard.model import limits
 from fireyard.model.bundle import BUNDLE_FILES, GuestBundle
-from fireyard.model.templates import Release
-from fireyard.objects import ObjectStore
-from fireyard.system.files import locked, new_folder, remove_tree, sha256_of
+from fireyard.model.images import PackedDisk
+from fireyard.model.templates import disk_object
+from fireyard.objects import ObjectStore, put_if_absent
+from fireyard.system.files import locked, new_folder, reflink, remove_tree, sha256_of
 from fireyard.system.programs import HostError
 from fireyard.worker.vmm.vm import ROOT_DISK_FILE
+
+TEMPLATES_FOLDER = "templates"
 
 _BLOCK_BYTES = 256 * limits.KIB
 _ZEROS = bytes(_BLOCK_BYTES)
@@ -30,21 +33,38 @@ def install_bundle(source: Path, worker_dir: Path) -> Path:
     return folder
 
 
-def fetch_disk(release: Release, objects: ObjectStore, worker_dir: Path) -> Path:
-    folder = worker_dir / "templates" / release.disk_sha256
+def fetch_disk(sha256: str, objects: ObjectStore, worker_dir: Path) -> Path:
+    folder, key = worker_dir / TEMPLATES_FOLDER / sha256, disk_object(sha256)
     folder.parent.mkdir(exist_ok=True)
     with locked(folder.with_suffix(".lock")):
         if folder.exists():
+            os.utime(folder)
             return folder / ROOT_DISK_FILE
         with new_folder(folder) as partial:
             packed = partial / "packed"
-            with objects.open(release.disk_object) as source, packed.open("xb") as copy:
+            with objects.open(key) as source, packed.open("xb") as copy:
                 shutil.copyfileobj(source, copy, limits.MIB)
-            if (found := sha256_of(packed)) != release.disk_sha256:
-                raise HostError(f"Object {release.disk_object} is damaged: its SHA-256 is {found}.")
+            if (found := sha256_of(packed)) != sha256:
+                raise HostError(f"Object {key} is damaged: its SHA-256 is {found}.")
             _unpack_sparsely(packed, partial / ROOT_DISK_FILE)
             packed.unlink()
     return folder / ROOT_DISK_FILE
+
+
+def publish_disk(disk: Path, scratch: Path, objects: ObjectStore, worker_dir: Path) -> PackedDisk:
+    """Store it under the hash of its content, and keep a copy here."""
+    packed = scratch / "packed"
+    with disk.open("rb") as raw, packed.open("xb") as compressed:
+        zstandard.ZstdCompressor(threads=2).copy_stream(raw, compressed, read_size=limits.MIB)
+    sha256 = sha256_of(packed)
+    put_if_absent(objects, disk_object(sha256), packed)
+    folder = worker_dir / TEMPLATES_FOLDER / sha256
+    folder.parent.mkdir(exist_ok=True)
+    with locked(folder.with_suffix(".lock")):
+        if not folder.exists():
+            with new_folder(folder) as partial:
+                reflink(disk, partial / ROOT_DISK_FILE)
+    return PackedDisk(sha256=sha256, bytes=packed.stat().st_size)
 
 
 def _unpack_sparsely(source: Path, destination: Path) -> None:

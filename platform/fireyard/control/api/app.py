@@ -4,6 +4,7 @@ from typing import Any
 from fastapi import FastAPI
 
 from fireyard.control.api import (
+    builds,
     commands,
     credentials,
     files,
@@ -16,7 +17,9 @@ from fireyard.control.api import (
     ports,
     sandboxes,
     state,
+    templates,
     tenancy,
+    volumes,
 )
 from fireyard.control.api.body_limit import LimitBodies
 from fireyard.control.ports.routing import RoutePorts
@@ -56,6 +59,9 @@ def create_app() -> FastAPI:
         ports,
         network,
         credentials,
+        templates,
+        builds,
+        volumes,
         tenancy,
         hosts,
         fleet,

@@ -7,7 +7,7 @@ from fireyard.model import limits
 from fireyard.model.errors import Code, TooLargeError
 from fireyard.serving.problems import problem_response
 
-_FILE_CONTENT = re.compile(r"/v1/sandboxes/[^/]+/files")
+_FILE_CONTENT = re.compile(r"/v1/(sandboxes/[^/]+/files|uploads/[^/]+)")
 
 
 class LimitBodies:
@@ -35,7 +35,7 @@ class LimitBodies:
 
 
 def _is_file_upload(scope: Scope) -> bool:
-    """An upload is streamed to the guest, whose free space is its limit."""
+    """An upload is streamed, and has a limit of its own."""
     return scope["method"] == "PUT" and _FILE_CONTENT.fullmatch(scope["path"]) is not None
 
 

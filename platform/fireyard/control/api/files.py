@@ -24,7 +24,7 @@ _BYTES = {"content": RAW_BODY["requestBody"]["content"]}
 
 
 class PathQuery(QueryString):
-    path: GuestPath = Field(description="Absolute, or relative to the user's home.")
+    path: GuestPath = Field(description="Absolute, or relative to where commands start.")
     user: UserName | None = None
 
 

@@ -1,5 +1,6 @@
+from fireyard.control.builds.runner import run_build
 from fireyard.control.services import Services
-from fireyard.store import credentials, hosts, sandboxes, transitions
+from fireyard.store import builds, credentials, hosts, sandboxes, transitions
 
 
 async def finish_abandoned_operations(services: Services) -> None:
@@ -9,6 +10,13 @@ async def finish_abandoned_operations(services: Services) -> None:
         services.operations.finish(sandbox)
     for sandbox in await sandboxes.list_egress_behind(services.database, owner_id=None):
         services.egress.push(sandbox)
+
+
+async def finish_abandoned_builds(services: Services) -> None:
+    """What the earlier attempt did is in the cache."""
+    silence = services.settings.host_silence_seconds
+    for build in await builds.take_over_abandoned(services.database, silence):
+        services.background.start(run_build(services, build))
 
 
 async def notice_lost_hosts(services: Services) -> None:

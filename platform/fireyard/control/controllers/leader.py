@@ -10,6 +10,7 @@ log = logging.getLogger(__name__)
 
 _CONTROLLERS = (
     clean_up.finish_abandoned_operations,
+    clean_up.finish_abandoned_builds,
     clean_up.notice_lost_hosts,
     idle.apply_idle_policies,
     pools.tend_pools,

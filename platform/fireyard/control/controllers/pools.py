@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 
 from fireyard.control.placement import keeps_spares, spread_pooled, why_none_has_room
 from fireyard.control.services import Services
-from fireyard.model.errors import Code, FireyardError, NotFoundError
+from fireyard.model.errors import Code, FireyardError, InvalidRequestError, NotFoundError
 from fireyard.model.hosts import Placement
 from fireyard.model.snapshots import Restore, SnapshotSource
 from fireyard.planning.pools import PoolDemand, observe, pool_target
@@ -69,7 +69,7 @@ async def _tend(
     origin, kept, problem = None, [], None
     try:
         origin = await services.origins.of_pool(pool.spec)
-    except NotFoundError as error:
+    except (InvalidRequestError, NotFoundError) as error:
         problem = error.detail
     else:
         kept = [vm for vm in own if vm.shape == origin.shape][:target]

@@ -14,12 +14,11 @@ mount -t devtmpfs devtmpfs /dev
 
 # The disk is sparse, so its inode tables already read as zeros.
 mount -t ext4 -o noatime,noinit_itable /dev/vda /root
-mkdir -p /root/.fireyard /root/dev /root/proc /root/sys /root/run
+mkdir -p /root/.fireyard /root/dev /root/proc /root/sys
 mount -t ext4 -o ro /dev/vdb /root/.fireyard
 mount -t proc proc /root/proc
 mount -t sysfs sysfs /root/sys
 mount -t cgroup2 -o favordynmods,memory_recursiveprot cgroup2 /root/sys/fs/cgroup
-mount -t tmpfs -o mode=755,nosuid,nodev tmpfs /root/run
 mkdir -p /dev/pts /dev/shm
 mount -t devpts -o gid=5,mode=620,ptmxmode=666 devpts /dev/pts
 mount -t tmpfs -o mode=1777,nosuid,nodev tmpfs /dev/shm

@@ -18,6 +18,7 @@ class BaseManifest(Reply):
     format_version: Literal[1] = 1
     id: str
     guest_bundle: str
+    template_disk: str | None = None
 
     @classmethod
     def read(cls, folder: Path) -> Self:

@@ -6,7 +6,7 @@ import shutil
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -22,7 +22,9 @@ from fireyard.system.threads import in_thread
 from fireyard.worker.settings import WorkerSettings
 from fireyard.worker.storage.manifests import BaseManifest, SnapshotManifest
 from fireyard.worker.storage.transfer import Transfer
+from fireyard.worker.storage.volumes import VolumeImages
 from fireyard.worker.templates import fetch_disk
+from fireyard.worker.vmm import drives
 from fireyard.worker.vmm.vm import BASE_FILE
 
 Result = TypeVar("Result")
@@ -41,6 +43,7 @@ class Snapshots:
         self._bases = settings.worker_dir / "fetched-bases" / f"v{SNAPSHOT_FORMAT}"
         self._objects = open_object_store(settings.object_store)
         self._transfer = Transfer(self._objects)
+        self._volumes = VolumeImages(settings.worker_dir, self._transfer)
         self._transfers = asyncio.Semaphore(_CONCURRENT_TRANSFERS)
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._in_use: Counter[Path] = Counter()
@@ -85,6 +88,28 @@ class Snapshots:
             os.utime(folder)
             yield folder
 
+    @asynccontextmanager
+    async def volume(self, version: str, blank_mib: int | None = None) -> AsyncIterator[Path]:
+        """Its image, which stays for the block. With `blank_mib` it is a new, empty one."""
+        with self._using(self._volumes.folder_of(version)):
+            async with self._turn(version):
+                if blank_mib:
+                    image = await self._run(partial(self._volumes.make_blank, version, blank_mib))
+                else:
+                    image = await self._run(partial(self._volumes.fetch, version))
+            yield image
+
+    async def store_volumes(self, folder: Path, versions: list[str]) -> dict[str, int]:
+        """From a snapshot's folder or a VM's. Returns the size of each one's object."""
+        sizes = {}
+        with self._using(folder):
+            for version in versions:
+                if not (image := drives.images_in(folder).get(version)):
+                    raise _gone(folder.name)
+                async with self._turn(version):
+                    sizes[version] = await self._run(partial(self._volumes.store, version, image))
+        return sizes
+
     async def tidy(
         self, unwanted: list[str], keeps_no_cache: bool, in_transit: set[str | None]
     ) -> None:
@@ -98,6 +123,8 @@ class Snapshots:
         bases = sorted(_whole(self._bases), key=lambda folder: folder.stat().st_mtime)
         for folder in bases if keeps_no_cache or self._is_short_of_disk() else bases[:-_KEPT_BASES]:
             await self._discard(folder)
+        for folder in self._volumes.list_surplus(keeps_no_cache or self._is_short_of_disk()):
+            await self._discard(folder)
 
     async def _fetch(self, source: SnapshotSource, release: Release, folder: Path) -> None:
         if source.sha256 is None:
@@ -109,7 +136,11 @@ class Snapshots:
                     disk = await self.template_disk(release)
                     await self._run(partial(self._transfer.fetch_base, source, disk, base))
             os.utime(base)
-            await self._run(partial(self._transfer.fetch_snapshot, source, base, folder))
+            async with AsyncExitStack() as held:
+                volumes = [await held.enter_async_context(self.volume(v)) for v in source.volumes]
+                await self._run(
+                    partial(self._transfer.fetch_snapshot, source, base, volumes, folder)
+                )
 
     def _find_base(self, base_id: str) -> Path:
         """Where it is, if this host booted it; and otherwise where a fetched copy belongs."""
@@ -120,7 +151,7 @@ class Snapshots:
 
     async def template_disk(self, release: Release) -> Path:
         return await self._run(
-            partial(fetch_disk, release, self._objects, self._settings.worker_dir)
+            partial(fetch_disk, release.disk_sha256, self._objects, self._settings.worker_dir)
         )
 
     async def _run(self, work: Callable[[], Result]) -> Result:

@@ -1,4 +1,4 @@
-"""Moving snapshots and bases between folders and the object store. All of it blocks."""
+"""Moving snapshots, bases and volumes between folders and the object store. All of it blocks."""
 
 import errno
 import io
@@ -21,7 +21,7 @@ from fireyard.objects import ObjectStore
 from fireyard.system.files import new_folder
 from fireyard.worker.storage.archive import DamagedError, Packer, References, unpack
 from fireyard.worker.storage.manifests import BaseManifest, SnapshotManifest
-from fireyard.worker.vmm import jail
+from fireyard.worker.vmm import drives, jail
 from fireyard.worker.vmm.vm import (
     BASE_DISK_FILE,
     BASE_MEMORY_FILE,
@@ -29,6 +29,8 @@ from fireyard.worker.vmm.vm import (
     ROOT_DISK_FILE,
     STATE_FILE,
 )
+
+VOLUME_IMAGE = "image"
 
 
 class Transfer:
@@ -40,12 +42,15 @@ class Transfer:
         with _explaining(key):
             if not self._objects.exists(key):
                 references = _base_references(template_disk)
-                self._put(key, BaseManifest.read(folder).id, folder, references)
+                self._put(
+                    key, BaseManifest.read(folder).id, _files_in(folder, references), references
+                )
 
     def store_snapshot(self, folder: Path, snapshot_id: str) -> Stored:
         key = snapshot_object(snapshot_id)
         with _explaining(key):
-            return self._put(key, snapshot_id, folder, _snapshot_references(folder))
+            references = _snapshot_references(folder)
+            return self._put(key, snapshot_id, _files_in(folder, references), references)
 
     def fetch_base(self, source: SnapshotSource, template_disk: Path, folder: Path) -> None:
         key = base_object(str(source.base_object))
@@ -54,20 +59,34 @@ class Transfer:
             BaseManifest(id=source.base_id, guest_bundle=source.traits.guest_bundle).write(partial)
             jail.seal(partial)
 
-    def fetch_snapshot(self, source: SnapshotSource, base: Path, folder: Path) -> None:
+    def store_volume(self, key: str, version: str, image: Path) -> Stored:
+        with _explaining(key):
+            return self._put(key, version, {VOLUME_IMAGE: image}, {VOLUME_IMAGE: None})
+
+    def fetch_volume(self, key: str, version: str, folder: Path) -> None:
+        with _explaining(key), new_folder(folder) as partial:
+            self._get(key, version, partial, {VOLUME_IMAGE: None})
+
+    def fetch_snapshot(
+        self, source: SnapshotSource, base: Path, volumes: list[Path], folder: Path
+    ) -> None:
         key = snapshot_object(source.id)
         with _explaining(key), new_folder(folder) as partial:
             jail.link_base(base, partial)
             os.link(base / AGENT_DRIVE_FILE, partial / AGENT_DRIVE_FILE)
             if self._get(key, source.id, partial, _snapshot_references(partial)) != source.sha256:
                 raise DamagedError("its checksum is not the one that was recorded")
+            for slot, image in enumerate(volumes):
+                drives.link_image(image, partial, slot, source.volumes[slot])
             jail.seal(partial)
-            captured = Captured(id=source.id, base_id=source.base_id, traits=source.traits)
+            captured = Captured(**vars(source))
             stored = Stored(sha256=str(source.sha256), bytes=source.bytes)
             SnapshotManifest(captured=captured, stored=stored).write(partial)
 
-    def _put(self, key: str, archive_id: str, folder: Path, references: References) -> Stored:
-        packer = Packer(archive_id, _files_in(folder, references), references)
+    def _put(
+        self, key: str, archive_id: str, files: Mapping[str, Path], references: References
+    ) -> Stored:
+        packer = Packer(archive_id, files, references)
         with io.BufferedReader(packer, limits.MIB) as source:
             self._objects.put(key, source)
         return Stored(sha256=packer.sha256, bytes=packer.size)

@@ -73,6 +73,10 @@ class Driver(ABC):
     async def resume(self, vm: Vm) -> None: ...
 
     @abstractmethod
+    async def announce_size(self, vm: Vm, drive_file: str) -> None:
+        """Tell the guest that a drive's file has grown."""
+
+    @abstractmethod
     async def _boot(self, vm: Vm) -> None: ...
 
     @abstractmethod

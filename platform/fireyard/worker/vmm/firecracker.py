@@ -52,6 +52,11 @@ class Firecracker(Driver):
     async def resume(self, vm: Vm) -> None:
         await _request(vm, "PATCH", {"/vm": {"state": "Resumed"}})
 
+    async def announce_size(self, vm: Vm, drive_file: str) -> None:
+        drive = f"drive{DRIVE_FILES.index(drive_file)}"
+        change = {"drive_id": drive, "path_on_host": drive_file}
+        await _request(vm, "PATCH", {f"/drives/{drive}": change})
+
     async def connect(self, vm: Vm) -> Connection:
         reader, writer = await super().connect(vm)
         try:
@@ -139,7 +144,7 @@ class Firecracker(Driver):
 
     async def _start_jailer(self, vm: Vm, console: Path | None) -> None:
         programs = self._releases[vm.vmm_version]
-        largest_file = max(vm.size.disk_mib, vm.size.memory_mib) * limits.MIB
+        largest_file = max(vm.size.disk_mib, vm.size.memory_mib, vm.largest_volume_mib) * limits.MIB
         # It inherits its cgroup and network namespace, so it needs no option for either.
         command = [
             str(programs / "jailer"),

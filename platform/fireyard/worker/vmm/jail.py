@@ -13,6 +13,7 @@ from pathlib import Path
 from fireyard.model import limits
 from fireyard.model.bundle import AGENT_DRIVE_FILE, BUNDLE_FILES
 from fireyard.system.files import make_sparse_file, open_untrusted, reflink, remove_tree
+from fireyard.worker.vmm import drives
 from fireyard.worker.vmm.vm import (
     BASE_DISK_FILE,
     BASE_FILE,
@@ -45,6 +46,7 @@ def fill_from_snapshot(vm: Vm, snapshot: Path) -> None:
     _make(vm, snapshot / ROOT_DISK_FILE)
     for name in (MEMORY_FILE, STATE_FILE, AGENT_DRIVE_FILE):
         os.link(snapshot / name, vm.jail / name)
+    drives.load_all(vm, snapshot)
     if (snapshot / BASE_FILE).exists():  # A parked VM's folder has kept its own.
         link_base(snapshot, vm.folder)
     _hand_over(vm)
@@ -54,6 +56,7 @@ def finish_snapshot(vm: Vm, snapshot: Path) -> None:
     """Add the drives to the memory and device state that the VMM saved, and seal them all."""
     reflink(vm.jail / ROOT_DISK_FILE, snapshot / ROOT_DISK_FILE)
     os.link(vm.folder / AGENT_DRIVE_FILE, snapshot / AGENT_DRIVE_FILE)
+    drives.save_all(vm, snapshot)
     seal(snapshot)
 
 
@@ -103,6 +106,7 @@ def empty(vm: Vm) -> None:
     remove_tree(vm.jail)
     for name in (MEMORY_FILE, SAVED_MEMORY_FILE, _UNFINISHED_SAVE_FILE, AGENT_DRIVE_FILE):
         (vm.folder / name).unlink(missing_ok=True)
+    drives.forget_all(vm)
 
 
 @contextmanager

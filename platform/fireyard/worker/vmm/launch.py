@@ -11,9 +11,6 @@ from fireyard.system.threads import in_thread
 from fireyard.worker.network import enter_new_network
 from fireyard.worker.vmm.vm import Vm
 
-# The shell joins the cgroups before it forks, so the VMM is in them from its first instruction.
-_JOIN_AND_DETACH = 'set -e; while [ "$1" != -- ]; do echo $$ >"$1"; shift; done; shift; exec "$@"'
-
 
 async def launch(
     vm: Vm, command: list[str], limits: CgroupLimits, console: Path | None, stdin: Path | None
@@ -28,7 +25,7 @@ async def launch(
             vm.vmm_log.open("wb") as errors,
         ):
             subprocess.run(
-                ["/bin/sh", "-c", _JOIN_AND_DETACH, "sh", *vm.cgroup.member_files, "--", *detached],
+                vm.cgroup.joining(detached),
                 stdin=source,
                 stdout=output,
                 stderr=errors,

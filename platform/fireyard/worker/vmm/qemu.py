@@ -51,6 +51,11 @@ class Qemu(Driver):
         async with _monitor(vm) as monitor:
             await monitor.execute("cont")
 
+    async def announce_size(self, vm: Vm, drive_file: str) -> None:
+        size = (vm.jail / drive_file).lstat().st_size
+        async with _monitor(vm) as monitor:
+            await monitor.execute("block_resize", {"device": drive_file, "size": size})
+
     async def _boot(self, vm: Vm) -> None:
         # An emulated CPU does not speculate, and the defences against that halve its speed.
         quirks = f"reboot=t mitigations=off {clock_arguments()}"

@@ -30,6 +30,7 @@ class Vm:
     folder: Path
     cgroup: Cgroup
     vmm_version: str
+    largest_volume_mib: int = 0
 
     @property
     def jail(self) -> Path:

@@ -1,0 +1,119 @@
+"""A Dockerfile and its context, from the files that a person keeps. All of it blocks."""
+
+import codecs
+import gzip
+import os
+import posixpath
+import re
+import stat
+import tarfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from fireyard.model import limits
+from fireyard.model.errors import Code, InvalidRequestError
+
+IGNORE_FILE = ".dockerignore"
+
+_WILDCARD = re.compile(r"\*\*/?|\*|\?|\[\^?[^\]]+\]|\\.|.", re.DOTALL)
+_WILDCARDS = {"**/": "(.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
+
+
+@dataclass(frozen=True)
+class _Rule:
+    text: str
+    pattern: re.Pattern[str]
+    is_exception: bool
+
+
+def read_text(path: Path) -> str:
+    """As any editor may have saved it."""
+    with path.open("rb") as file:
+        data = file.read(4 * limits.DOCKERFILE_BYTES + 1)
+    if len(data) > 4 * limits.DOCKERFILE_BYTES:
+        raise _refusal(f"{path} is longer than {limits.DOCKERFILE_BYTES} bytes, the limit.")
+    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if is_wide else "utf-8-sig")
+    except UnicodeDecodeError:
+        raise _refusal(f"{path} is not text in UTF-8. Save it as that.") from None
+    return re.sub(r"\r\n?", "\n", text)
+
+
+def pack_context(folder: Path, dockerfile: Path | None, destination: IO[bytes]) -> None:
+    """Write a tar that is the same for as long as the files are."""
+    own = [Path(f"{dockerfile}{IGNORE_FILE}")] if dockerfile else []
+    ignore_file = next(filter(Path.is_file, [*own, folder / IGNORE_FILE]), None)
+    rules = _read_rules(ignore_file) if ignore_file else []
+    total = 0
+    with (
+        gzip.GzipFile("", "wb", 1, destination, mtime=0) as compressed,
+        tarfile.open(fileobj=compressed, mode="w|") as archive,
+    ):
+        for count, (name, status) in enumerate(_walk(folder, "", rules), start=1):
+            total += status.st_size
+            if count > limits.CONTEXT_ENTRIES or total > limits.UPLOAD_BYTES:
+                most = f"{limits.CONTEXT_ENTRIES} files, of {limits.UPLOAD_BYTES} bytes in all"
+                raise _refusal(f"A context may hold {most}. List more in {IGNORE_FILE}.")
+            _add(archive, folder / name, name, status)
+
+
+def _add(archive: tarfile.TarFile, path: Path, name: str, status: os.stat_result) -> None:
+    member = tarfile.TarInfo(name)
+    member.mode, member.mtime = stat.S_IMODE(status.st_mode), int(status.st_mtime)
+    if stat.S_ISREG(status.st_mode):
+        member.size = status.st_size
+        with path.open("rb") as content:
+            archive.addfile(member, content)
+    elif stat.S_ISLNK(status.st_mode):
+        member.type, member.linkname = tarfile.SYMTYPE, os.readlink(path)
+        archive.addfile(member)
+    elif stat.S_ISDIR(status.st_mode):
+        member.type = tarfile.DIRTYPE
+        archive.addfile(member)
+
+
+def _walk(top: Path, folder: str, rules: list[_Rule]) -> Iterator[tuple[str, os.stat_result]]:
+    for child in sorted(os.listdir(top / folder)):
+        name = posixpath.join(folder, child)
+        status, is_kept = (top / name).lstat(), not _is_ignored(name, rules)
+        if is_kept:
+            yield name, status
+        if stat.S_ISDIR(status.st_mode) and (is_kept or _may_hold_an_exception(name, rules)):
+            yield from _walk(top, name, rules)
+
+
+def _is_ignored(name: str, rules: list[_Rule]) -> bool:
+    """The last rule that matches it, or a folder above it, decides."""
+    return next((not r.is_exception for r in reversed(rules) if r.pattern.fullmatch(name)), False)
+
+
+def _may_hold_an_exception(folder: str, rules: list[_Rule]) -> bool:
+    return any(
+        rule.is_exception and (rule.text.startswith(f"{folder}/") or set(rule.text) & set("*?["))
+        for rule in rules
+    )
+
+
+def _read_rules(path: Path) -> list[_Rule]:
+    rules = []
+    for number, line in enumerate(read_text(path).split("\n"), start=1):
+        if line.startswith("#") or not (text := line.strip().removeprefix("!").strip()):
+            continue
+        text = posixpath.normpath(text).lstrip("/")
+        parts = (
+            _WILDCARDS.get(part) or (part if len(part) > 2 else re.escape(part[-1]))
+            for part in _WILDCARD.findall(text)
+        )
+        try:
+            pattern = re.compile("".join(parts) + "(/.*)?", re.DOTALL)
+        except re.error as error:
+            raise _refusal(f"{path}, line {number}: {error.msg}.") from None
+        rules.append(_Rule(text, pattern, is_exception=line.strip().startswith("!")))
+    return rules
+
+
+def _refusal(detail: str) -> InvalidRequestError:
+    return InvalidRequestError(Code.INVALID_REQUEST, detail)

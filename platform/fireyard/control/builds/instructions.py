@@ -1,0 +1,179 @@
+"""From a request to a list of instructions, with whatever cannot be built refused at once."""
+
+import re
+import shlex
+from dataclasses import dataclass, field, replace
+
+from fireyard.model import limits
+from fireyard.model.builds import BuildStep, BuildTemplate
+from fireyard.model.errors import Code, InvalidRequestError
+
+_SHOWN_CHARACTERS = 200
+# Each instruction's flags, and the least and most arguments that it takes.
+_GRAMMAR: dict[str, tuple[tuple[str, ...], int, int | None]] = {
+    "FROM": (("platform",), 1, 3),
+    "RUN": (("network",), 1, None),
+    "COPY": (("from", "chown", "chmod", "link"), 2, None),
+    "ADD": (("chown", "chmod", "link"), 2, None),
+    "ENV": ((), 2, None),
+    "ARG": ((), 1, None),
+    "USER": ((), 1, 1),
+    "WORKDIR": ((), 1, 1),
+    "SHELL": ((), 1, None),
+    "CMD": ((), 0, None),
+    "ENTRYPOINT": ((), 0, None),
+    "HEALTHCHECK": (("interval", "timeout", "start-period", "start-interval", "retries"), 1, None),
+    # These say nothing that a sandbox could act on.
+    **dict.fromkeys(("LABEL", "MAINTAINER", "EXPOSE", "VOLUME", "STOPSIGNAL"), ((), 0, None)),
+}
+_ESCAPE_DIRECTIVE = re.compile(r"(?:#\s*\w+\s*=.*\n)*?#\s*escape\s*=\s*`", re.IGNORECASE)
+_HEREDOC_MARK = re.compile(r"<<(-?)([\"']?)([^\s\"'<]+)\2")
+
+
+@dataclass(frozen=True)
+class Heredoc:
+    name: str
+    content: str
+    expands: bool
+
+
+@dataclass(frozen=True)
+class Instruction:
+    keyword: str
+    values: tuple[str, ...]
+    text: str
+    is_json: bool = False
+    flags: dict[str, str] = field(default_factory=dict)
+    heredocs: tuple[Heredoc, ...] = ()
+    escape: str = "\\"
+    line: int | None = None
+    step: int | None = None
+    """Its place among the request's `steps`, if it is one of those."""
+
+    def __str__(self) -> str:
+        place = f"line {self.line}" if self.line else f"step {self.step}" if self.step else ""
+        text = self.text.strip().partition("\n")[0][:_SHOWN_CHARACTERS]
+        return f"{place}: {text}" if place else text
+
+
+class BuildError(Exception):
+    def __init__(self, instruction: Instruction | None, cause: str) -> None:
+        super().__init__(f"{instruction}\n{cause}" if instruction else cause)
+        self.instruction = instruction
+
+
+def read_instructions(request: BuildTemplate) -> list[Instruction]:
+    """Those of the Dockerfile, or one FROM in its place."""
+    if request.dockerfile is None:
+        source = request.image or request.parent or "archive"
+        return [Instruction("FROM", (source,), f"FROM {source}")]
+    try:
+        return _parse(request.dockerfile)
+    except BuildError as error:
+        detail = "Dockerfile " + str(error).replace("\n", ": ", 1)
+        raise InvalidRequestError(Code.INVALID_DOCKERFILE, detail, "dockerfile") from None
+
+
+def read_steps(request: BuildTemplate) -> list[Instruction]:
+    numbered = enumerate(request.steps, start=1)
+    return [replace(_as_instruction(step), step=number) for number, step in numbered]
+
+
+def _parse(text: str) -> list[Instruction]:
+    import dockerfile  # It starts Go's runtime, which only a replica that builds needs.
+
+    text = re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
+    escape = "`" if _ESCAPE_DIRECTIVE.match(text) else "\\"
+    try:
+        commands = dockerfile.parse_string(text)
+    except dockerfile.GoParseError as error:
+        raise BuildError(None, f"{_find_bad_line(text, str(error))}: {error}.") from None
+    if len(commands) > limits.BUILD_INSTRUCTIONS:
+        raise BuildError(None, f"has over {limits.BUILD_INSTRUCTIONS} instructions, the limit.")
+    instructions = []
+    for command in commands:
+        marks = {mark[3]: mark for mark in _HEREDOC_MARK.finditer(" ".join(command.value))}
+        flags = (flag.removeprefix("--").partition("=") for flag in command.flags)
+        instruction = Instruction(
+            keyword=command.cmd.upper(),
+            values=command.value,
+            text=command.original,
+            is_json=command.json,
+            flags={name: value for name, _, value in flags},
+            heredocs=tuple(
+                _heredoc(h.name, h.content, marks.get(h.name)) for h in command.heredocs
+            ),
+            escape=escape,
+            line=command.start_line,
+        )
+        instructions.append(_checked(instruction))
+    first = next((i for i in instructions if i.keyword != "ARG"), instructions[0])
+    if first.keyword != "FROM":
+        raise BuildError(first, "only ARG may come before the first FROM.")
+    return instructions
+
+
+def _find_bad_line(text: str, complaint: str) -> str:
+    """The parser does not say where. It is where the same complaint begins to be made."""
+    import dockerfile
+
+    lines = text.splitlines(keepends=True)
+    good, bad = 0, len(lines)
+    while bad - good > 1:
+        middle = (good + bad) // 2
+        try:
+            dockerfile.parse_string("".join(lines[:middle]))
+            good = middle
+        except dockerfile.GoParseError as error:
+            good, bad = (good, middle) if str(error) == complaint else (middle, bad)
+    return f"line {max(bad, 1)}"
+
+
+def _heredoc(name: str, content: str, mark: re.Match[str] | None) -> Heredoc:
+    if mark and mark[1]:
+        content = re.sub(r"^\t+", "", content, flags=re.MULTILINE)
+    return Heredoc(name, content, expands=not (mark and mark[2]))
+
+
+def _checked(instruction: Instruction) -> Instruction:
+    keyword, values = instruction.keyword, instruction.values
+    if keyword not in _GRAMMAR:
+        raise BuildError(instruction, f"{keyword[:50]} is not a supported instruction.")
+    flags, least, most = _GRAMMAR[keyword]
+    for flag, value in instruction.flags.items():
+        if flag not in flags or (flag == "network" and value != "default"):
+            raise BuildError(instruction, f"{keyword} --{flag[:50]} is not supported.")
+    is_misnamed = keyword == "FROM" and values[1:] and [v.upper() for v in values[1:-1]] != ["AS"]
+    if not least <= len(values) <= (most or len(values)) or is_misnamed:
+        raise BuildError(instruction, f"{keyword} has the wrong number of arguments.")
+    if keyword == "SHELL" and not instruction.is_json:
+        raise BuildError(instruction, 'write SHELL as a list, like ["/bin/bash", "-c"].')
+    if keyword == "ADD" and any(re.match(r"\w+://|git@", source) for source in values[:-1]):
+        raise BuildError(instruction, "ADD from a URL is not supported. Fetch it with RUN.")
+    return instruction
+
+
+def _as_instruction(step: BuildStep) -> Instruction:
+    """Two flags here are no Dockerfile's: RUN's `user`, and COPY's `context`."""
+    if isinstance(step.run, str | list):
+        is_json = isinstance(step.run, list)
+        values = tuple(step.run) if is_json else (str(step.run),)
+        text = f"RUN {shlex.join(values) if is_json else step.run}"
+        return Instruction("RUN", values, text, is_json, {"user": step.user} if step.user else {})
+    if files := step.files:
+        flags = {"context": files.context, "chown": files.owner, "chmod": files.mode}
+        paths = (*files.sources, files.destination)
+        given = {name: _literal(value) for name, value in flags.items() if value}
+        text = f"COPY {shlex.join(paths)}"
+        return Instruction("COPY", tuple(map(_literal, paths)), text, flags=given)
+    if step.env is not None:
+        pairs = (
+            (_literal(name), re.sub(r"""[\\"']""", r"\\\g<0>", v)) for name, v in step.env.items()
+        )
+        return Instruction("ENV", sum(pairs, ()), f"ENV {' '.join(step.env)}")
+    keyword, value = ("WORKDIR", step.workdir) if step.workdir else ("USER", str(step.user))
+    return Instruction(keyword, (_literal(value),), f"{keyword} {value}")
+
+
+def _literal(text: str) -> str:
+    return re.sub(r"""[\\"'$]""", r"\\\g<0>", text)

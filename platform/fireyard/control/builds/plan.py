@@ -1,0 +1,237 @@
+"""From instructions to stages, with Docker's rules for variables, users and folders."""
+
+import posixpath
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Protocol
+
+from fireyard.control.builds.instructions import (
+    BuildError,
+    Instruction,
+    read_instructions,
+    read_steps,
+)
+from fireyard.control.builds.stages import Copy, MakeFolder, Run, Stage, Step
+from fireyard.control.builds.words import WordError, expand
+from fireyard.model import limits
+from fireyard.model.builds import BuildTemplate
+from fireyard.model.errors import InvalidRequestError, NotFoundError
+
+_PLATFORM = "linux/amd64"
+_PREDEFINED = {
+    f"{machine}{part}": value
+    for machine in ("BUILD", "TARGET")
+    for part, value in (
+        ("PLATFORM", _PLATFORM),
+        ("OS", "linux"),
+        ("ARCH", "amd64"),
+        ("VARIANT", ""),
+    )
+}
+_DEFAULT_ENV = {"PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"}
+_SCRIPT = "/dev/shm/fireyard-step"
+
+
+class Inputs(Protocol):
+    async def base(self, name: str, instruction: Instruction) -> Stage:
+        """A template or an image, as a stage with no steps."""
+
+    async def fingerprint(self, upload: str, sources: list[str]) -> str:
+        """Of the files that these would copy."""
+
+
+class Planner:
+    """It looks only at the stages that the target needs."""
+
+    def __init__(self, request: BuildTemplate, inputs: Inputs) -> None:
+        self._request = request
+        self._inputs = inputs
+        self._globals = dict(_PREDEFINED)
+        self._sections: list[list[Instruction]] = []
+        self._planned: dict[int, Stage] = {}
+
+    async def plan(self) -> Stage:
+        for instruction in read_instructions(self._request):
+            if instruction.keyword == "FROM":
+                self._sections.append([])
+            if self._sections:
+                self._sections[-1].append(instruction)
+            else:
+                with _blaming(instruction):
+                    self._globals |= self._declare(instruction, self._globals)
+        count, target = len(self._sections), self._request.target
+        if (last := self._find_section(target, count) if target else count - 1) is None:
+            raise BuildError(None, f"target: there is no stage named {target!r}.")
+        return await self._apply_all(await self._section(last), read_steps(self._request), last)
+
+    def _find_section(self, name: str, before: int) -> int | None:
+        for number, (start, *_) in enumerate(self._sections[:before]):
+            if name.lower() in (value.lower() for value in start.values[2:]):
+                return number
+        return None
+
+    async def _section(self, number: int) -> Stage:
+        if number not in self._planned:
+            start, *rest = self._sections[number]
+            with _blaming(start):
+                name, platform = (
+                    expand(text, self._globals, start.escape)
+                    for text in (start.values[0], start.flags.get("platform", _PLATFORM))
+                )
+                if not f"{platform}/".startswith((f"{_PLATFORM}/", "linux/x86_64/", "amd64/")):
+                    raise BuildError(start, f"Sandboxes are {_PLATFORM}, not {platform}.")
+                stage = await self._named(name, start, number)
+            self._planned[number] = await self._apply_all(stage, rest, number)
+        return self._planned[number]
+
+    async def _named(self, name: str, instruction: Instruction, before: int) -> Stage:
+        if (earlier := self._find_section(name, before)) is not None:
+            return await self._section(earlier)
+        if name.isdecimal() and instruction.keyword == "COPY" and int(name[:9]) < before:
+            return await self._section(int(name))
+        if instruction.keyword == "COPY" and self._find_section(name, len(self._sections)):
+            raise BuildError(instruction, f"Stage {name} must come before this one.")
+        return await self._inputs.base(name, instruction)
+
+    async def _apply_all(self, stage: Stage, instructions: list[Instruction], number: int) -> Stage:
+        for instruction in instructions:
+            with _blaming(instruction):
+                stage = await self._apply(stage, instruction, number)
+                _require_small(stage.args | stage.env)
+        return stage
+
+    async def _apply(self, stage: Stage, instruction: Instruction, number: int) -> Stage:
+        variables, values = _DEFAULT_ENV | stage.args | stage.env, instruction.values
+
+        def word(text: str) -> str:
+            return expand(text, variables, instruction.escape)
+
+        match instruction.keyword:
+            case "ARG":
+                return replace(stage, args=stage.args | self._declare(instruction, variables))
+            case "ENV":
+                pairs = zip(map(word, values[::2]), map(word, values[1::2]), strict=True)
+                return replace(stage, env=stage.env | dict(pairs))
+            case "USER":
+                return replace(stage, user=word(values[0]) or "root")
+            case "SHELL":
+                return replace(stage, shell=values)
+            case "CMD":
+                return replace(stage, command=_argv(stage, instruction))
+            case "ENTRYPOINT":
+                argv = _argv(stage, instruction)
+                return replace(stage, entrypoint=argv, command=stage.command or ())
+            case "HEALTHCHECK":
+                return replace(stage, health_check=_argv(stage, instruction, skipped=1))
+            case "WORKDIR":
+                path = _absolute(stage, word(values[0])).rstrip("/") or "/"
+                folder = MakeFolder(path, stage.user or "root")
+                return _then(replace(stage, workdir=path), instruction, folder)
+            case "RUN":
+                return _then(stage, instruction, _run(stage, instruction))
+            case "COPY" | "ADD":
+                return await self._copy(stage, instruction, variables, number)
+        return stage
+
+    def _declare(self, instruction: Instruction, variables: dict[str, str]) -> dict[str, str]:
+        declared = {}
+        for text in instruction.values:
+            name, has_default, default = text.partition("=")
+            if name in self._request.args:
+                declared[name] = self._request.args[name]
+            elif has_default:
+                declared[name] = expand(default, variables | declared, instruction.escape)
+            elif name in self._globals:
+                declared[name] = self._globals[name]
+        return declared
+
+    async def _copy(
+        self, stage: Stage, instruction: Instruction, variables: dict[str, str], number: int
+    ) -> Stage:
+        def word(text: str, has_quotes: bool = True) -> str:
+            return expand(text, variables, instruction.escape, has_quotes)
+
+        flags = {name: word(value) for name, value in instruction.flags.items()}
+        *named, destination = instruction.values
+        sources = [word(s) for s in named if not (instruction.heredocs and s.startswith("<<"))]
+        if "chmod" in flags and not re.fullmatch("0?[0-7]{1,4}", flags["chmod"]):
+            raise BuildError(instruction, "Only an octal --chmod is supported.")
+        copy = Copy(
+            sources,
+            written={
+                document.name: word(document.content, False)
+                if document.expands
+                else document.content
+                for document in instruction.heredocs
+            },
+            destination=_absolute(stage, word(destination)),
+            owner=flags.get("chown") or None,
+            mode=int(flags["chmod"], 8) if "chmod" in flags else None,
+            unpacks=instruction.keyword == "ADD",
+        )
+        if "from" in flags:
+            if copy.written:
+                raise BuildError(instruction, "A here-document cannot come --from anywhere.")
+            other = await self._named(flags["from"], instruction, number)
+            return _then(stage, instruction, copy, other, other.key)
+        if not sources:
+            return _then(stage, instruction, copy)
+        if not (upload := flags.get("context") or self._request.context):
+            raise BuildError(instruction, "The build has no context to copy from.")
+        content = await self._inputs.fingerprint(upload, sources)
+        return _then(stage, instruction, copy, upload, content)
+
+
+@contextmanager
+def _blaming(instruction: Instruction) -> Iterator[None]:
+    try:
+        yield
+    except (WordError, InvalidRequestError, NotFoundError) as error:
+        raise BuildError(instruction, str(error)) from error
+
+
+def _then(
+    stage: Stage,
+    instruction: Instruction,
+    action: Run | MakeFolder | Copy,
+    copies_from: Stage | str | None = None,
+    content: str = "",
+) -> Stage:
+    step = Step(instruction, action, stage.next_key(action, content), copies_from)
+    return replace(stage, steps=(*stage.steps, step))
+
+
+def _argv(stage: Stage, instruction: Instruction, skipped: int = 0) -> tuple[str, ...]:
+    values = instruction.values[skipped:]
+    return values if instruction.is_json or not values else (*stage.shell, " ".join(values))
+
+
+def _run(stage: Stage, instruction: Instruction) -> Run:
+    argv, script = list(_argv(stage, instruction)), None
+    if documents := instruction.heredocs:
+        if not re.fullmatch(r"<<\S+", instruction.values[0].strip()):
+            argv[-1] += "".join(f"\n{document.content}{document.name}" for document in documents)
+        elif documents[0].content.startswith("#!"):
+            argv, script = [_SCRIPT], documents[0].content
+        else:
+            argv[-1] = documents[0].content
+    user = instruction.flags.get("user") or stage.user or "root"
+    return Run(argv, stage.args | stage.env, user, stage.workdir or "/", script)
+
+
+def _absolute(stage: Stage, path: str) -> str:
+    """It ends with a slash if it was written as a folder."""
+    whole = posixpath.normpath("/" + posixpath.join(stage.workdir or "/", path).lstrip("/"))
+    is_folder = posixpath.basename(path) in ("", ".", "..")
+    return whole.rstrip("/") + "/" if is_folder else whole
+
+
+def _require_small(variables: dict[str, str]) -> None:
+    size = sum(len((name + value).encode()) for name, value in variables.items())
+    if size > limits.ENV_BYTES or len(variables) > limits.ENV_ENTRIES:
+        most = f"{limits.ENV_ENTRIES} variables, of {limits.ENV_BYTES} bytes in all"
+        raise WordError(f"There may be {most}.")
+    if any(not name or "=" in name for name in variables):
+        raise WordError("A variable's name must not be empty or contain '='.")

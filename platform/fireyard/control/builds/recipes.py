@@ -1,0 +1,22 @@
+"""The templates that ship with Fireyard, as requests to build them."""
+
+import tomllib
+from pathlib import Path
+
+from fireyard.model.builds import BuildTemplate
+from fireyard.model.errors import Code, NotFoundError
+
+_FOLDER = Path(__file__).with_name("shipped")
+
+
+def with_recipe(request: BuildTemplate) -> BuildTemplate:
+    """What the request itself says comes first."""
+    if request.recipe is None:
+        return request
+    known = sorted(path.stem for path in _FOLDER.glob("*.toml"))
+    if request.recipe not in known:
+        detail = f"recipe: there is none named {request.recipe!r}. There are: {', '.join(known)}."
+        raise NotFoundError(Code.TEMPLATE_NOT_FOUND, detail, "recipe")
+    recipe = tomllib.loads((_FOLDER / f"{request.recipe}.toml").read_text())
+    given = request.model_dump(exclude={"recipe"}, exclude_defaults=True)
+    return BuildTemplate.model_validate(recipe | given)

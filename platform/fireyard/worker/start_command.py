@@ -1,0 +1,119 @@
+"""A template's start command and readiness check, run in the VM that becomes its base."""
+
+import asyncio
+import time
+
+from pydantic import ValidationError
+
+from fireyard.guest.framing import Message
+from fireyard.model.commands import AGENT_LIMITS, Exit
+from fireyard.model.errors import Code, GuestError
+from fireyard.model.ids import new_id
+from fireyard.model.templates import Release, Start
+from fireyard.system.programs import last_lines
+from fireyard.worker.channel import GuestChannel
+
+_POLL_SECONDS = 0.2
+_SETTLING_SECONDS = 1
+_SHOWN_BYTES = 1500
+
+
+async def begin(channel: GuestChannel, release: Release) -> str | None:
+    """Returns the command's id."""
+    command = release.start and release.start.command
+    return await _spawn(channel, release, command, None) if command else None
+
+
+async def run_until_ready(channel: GuestChannel, release: Release, start: Start) -> None:
+    """A start command may exit with 0, having left a daemon. With no check, it only must last."""
+    deadline = time.monotonic() + start.ready_seconds
+    server = await begin(channel, release)
+    if not (start.ready or start.ready_port):
+        await asyncio.sleep(_SETTLING_SECONDS)
+    while True:
+        complaint = await _find_complaint(channel, release, start, deadline)
+        ending = await _exit_of(channel, server) if server else None
+        if ending and ending.exit_code:
+            cause = f"The start command exited with {ending.exit_code}."
+        elif complaint and time.monotonic() > deadline:
+            cause = f"It was not ready within {start.ready_seconds} seconds. {complaint}"
+        elif complaint:
+            await asyncio.sleep(_POLL_SECONDS)
+            continue
+        else:
+            return
+        if server and (printed := await _output_of(channel, server)):
+            cause += f"\nThe start command printed:\n{printed}"
+        raise GuestError(Code.GUEST_ERROR, cause)
+
+
+async def _find_complaint(
+    channel: GuestChannel, release: Release, start: Start, deadline: float
+) -> str | None:
+    if start.ready_port:
+        try:
+            await channel.call(
+                "port.open",
+                stream=new_id(),
+                lease_seconds=0,
+                port=start.ready_port,
+                addresses=["127.0.0.1", "::1"],
+                most=AGENT_LIMITS["running_commands"],
+            )
+        except GuestError:
+            return f"Nothing listens on port {start.ready_port}."
+    if start.ready:
+        seconds = max(deadline - time.monotonic(), _SETTLING_SECONDS)
+        check = await _spawn(channel, release, start.ready, seconds)
+        while (ending := await _exit_of(channel, check)) is None:
+            await asyncio.sleep(_POLL_SECONDS / 4)
+        if ending.exit_code:
+            printed = await _output_of(channel, check)
+            return f"The check exited with {ending.exit_code}.\n{printed}".strip()
+    return None
+
+
+async def _spawn(
+    channel: GuestChannel, release: Release, program: str | list[str], timeout: float | None
+) -> str:
+    command_id = new_id()
+    await channel.call(
+        "command.start",
+        command_id=command_id,
+        fingerprint="",
+        program=program,
+        user=release.user,
+        cwd=release.workdir,
+        env=release.env or {},
+        timeout=timeout,
+        stdin="none",
+        pty=None,
+        limits=AGENT_LIMITS,
+    )
+    return command_id
+
+
+async def _exit_of(channel: GuestChannel, command_id: str) -> Exit | None:
+    ending = (await channel.call("command.describe", command_id=command_id)).header.get("exit")
+    try:
+        return None if ending is None else Exit.model_validate(ending)
+    except ValidationError as error:
+        raise GuestError(Code.GUEST_ERROR, "The guest's reply makes no sense.") from error
+
+
+async def _output_of(channel: GuestChannel, command_id: str) -> str:
+    """The end of it."""
+    stream, offset, tail = new_id(), 0, b""
+    while True:
+        read: Message = await channel.call(
+            "command.read",
+            command_id=command_id,
+            stream=stream,
+            lease_seconds=0,
+            offset=offset,
+            wait=0,
+        )
+        tail, start_at = (tail + read.data)[-_SHOWN_BYTES:], read.header.get("offset")
+        if len(read.data) < _SHOWN_BYTES or not isinstance(start_at, int):
+            return last_lines(tail)
+        offset = start_at + len(read.data)

@@ -1,0 +1,50 @@
+"""The versions of volumes: in the object store, and in this host's cache. All of it blocks."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from fireyard.model.volumes import VOLUME_FORMAT, volume_object
+from fireyard.system.ext4 import make_ext4
+from fireyard.system.files import is_partial, new_folder, remove_tree
+from fireyard.worker.storage.transfer import VOLUME_IMAGE, Transfer
+
+_KEPT = 32
+
+
+class VolumeImages:
+    def __init__(self, worker_dir: Path, transfer: Transfer) -> None:
+        self._folder = worker_dir / "volumes" / f"v{VOLUME_FORMAT}"
+        self._transfer = transfer
+        for partial in filter(is_partial, self._folder.glob("*")):
+            remove_tree(partial)
+
+    def folder_of(self, version: str) -> Path:
+        return self._folder / version
+
+    def make_blank(self, version: str, size_mib: int) -> Path:
+        with new_folder(self.folder_of(version)) as partial:
+            (partial / VOLUME_IMAGE).touch()
+            make_ext4(None, partial / VOLUME_IMAGE, size_mib, "-E", "lazy_journal_init=1")
+        return self.folder_of(version) / VOLUME_IMAGE
+
+    def fetch(self, version: str) -> Path:
+        folder = self.folder_of(version)
+        if not folder.exists():
+            self._transfer.fetch_volume(volume_object(version), version, folder)
+        os.utime(folder)
+        return folder / VOLUME_IMAGE
+
+    def store(self, version: str, image: Path) -> int:
+        """Returns the size of its object. The next sandbox here will not have to fetch it."""
+        stored = self._transfer.store_volume(volume_object(version), version, image)
+        if not self.folder_of(version).exists():
+            with suppress(OSError), new_folder(self.folder_of(version)) as partial:
+                os.link(image, partial / VOLUME_IMAGE)
+        return stored.bytes
+
+    def list_surplus(self, keeps_none: bool) -> list[Path]:
+        """VMs and snapshots have links of their own, so any may go."""
+        whole = [folder for folder in self._folder.glob("*") if not is_partial(folder)]
+        by_age = sorted(whole, key=lambda folder: folder.stat().st_mtime)
+        return by_age if keeps_none else by_age[:-_KEPT]
