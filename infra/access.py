@@ -6,7 +6,7 @@ import pulumi_kubernetes as kubernetes
 
 from infra.cluster import Cluster
 from infra.component import Component
-from infra.config import EgressConfig
+from infra.config import StackConfig
 from infra.data import POSTGRES_PORT, Data
 from infra.hosts import Hosts
 from infra.iam import POD_IDENTITY, Role
@@ -27,13 +27,13 @@ class Access(Component):
     """Pods get their AWS credentials when they are made, so every pod must wait for this."""
 
     def __init__(
-        self, egress: EgressConfig, account: Account, cluster: Cluster, data: Data, hosts: Hosts
+        self, config: StackConfig, account: Account, cluster: Cluster, data: Data, hosts: Hosts
     ) -> None:
         super().__init__("access", after=[cluster], kubernetes=cluster.kubernetes)
         data.firewall.admit(cluster.control_firewall, POSTGRES_PORT, owner=self)
         namespaces = {name: self._add_namespace(name) for name in _POD_SECURITY}
 
-        for program, policy in policies_by_program(account.vpc_cidrs, egress.open_cidrs).items():
+        for program, policy in policies_by_program(config, account.vpc_cidrs).items():
             metadata: kubernetes.meta.v1.ObjectMetaArgsDict = {
                 "name": program,
                 "namespace": NAMESPACE_OF[program],

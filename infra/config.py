@@ -10,7 +10,10 @@ from pydantic import (
     AfterValidator,
     BaseModel,
     ConfigDict,
+    DirectoryPath,
     Field,
+    FilePath,
+    SecretStr,
     StringConstraints,
     TypeAdapter,
     model_validator,
@@ -19,12 +22,19 @@ from pydantic.alias_generators import to_camel
 
 from fireyard.gateway.settings import ClosedEntry, OpenRange
 from fireyard.model import limits
+from fireyard.model.builds import Registry
+from fireyard.model.fields import Environment, Label, Name, ShellText, TemplateReference
+from fireyard.model.images import ImageReference
+from fireyard.model.network import Entries, Mode
 from fireyard.model.pools import DEFAULT_POOLS, PoolSchedule, PoolSpec, PoolSpecs
+from fireyard.model.sandboxes import DiskMib, MemoryMib, Vcpus
 from fireyard.planning.policy import ScalingPolicy
 from fireyard.serving.settings import Settings
 
 # Fixed, rather than left to EKS, because hosts must be told which it is.
 SERVICE_CIDR = IPv4Network("172.20.0.0/16")
+
+_MOST_TEMPLATES = 32
 
 InstanceType = Annotated[str, Field(pattern=r"^[a-z0-9-]+\.[a-z0-9-]+$")]
 SubnetIds = list[Annotated[str, Field(pattern=r"^subnet-[0-9a-f]+$")]]
@@ -133,6 +143,40 @@ class PoolConfig(PoolSpec, Section):
 Pools = Annotated[dict[str, PoolConfig], AfterValidator(TypeAdapter(PoolSpecs).validate_python)]
 
 
+class TemplateConfig(Section):
+    """Paths start at the folder of Pulumi.yaml."""
+
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    image: ImageReference | None = None
+    parent: TemplateReference | None = None
+    recipe: Name | None = None
+    dockerfile: FilePath | None = None
+    context: DirectoryPath | None = None
+    args: Environment = {}
+    target: Label | None = None
+    run: Annotated[list[ShellText], Field(max_length=limits.BUILD_INSTRUCTIONS)] = []
+    start: ShellText | None = None
+    ready: ShellText | None = None
+    ready_port: Annotated[int, Field(ge=1, le=65_535)] | None = None
+    ready_seconds: Annotated[int, Field(ge=1, le=limits.READY_SECONDS)] | None = None
+    vcpus: Vcpus | None = None
+    memory_mib: MemoryMib | None = None
+    disk_mib: DiskMib | None = None
+    network: Mode | None = None
+    allow: Entries = []
+    login: Annotated[str, Field(min_length=1, max_length=500)] | None = None
+    password: SecretStr | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if sum(map(bool, (self.image, self.parent, self.recipe, self.dockerfile))) != 1:
+            raise ValueError("give exactly one of image, parent, recipe and dockerfile")
+        if bool(self.login) != bool(self.password):
+            raise ValueError("login and password go together")
+        return self
+
+
 class ControlConfig(Section):
     instance_type: InstanceType = "m7i.large"
     nodes: Annotated[int, Field(ge=2, le=20)] = 2
@@ -205,6 +249,8 @@ class StackConfig(Section):
     memory_overcommit: Annotated[float, Field(ge=1, le=4)] = 1.0
     autoscaling: AutoscalingConfig = AutoscalingConfig()
     pools: Pools | None = None
+    templates: Annotated[dict[Name, TemplateConfig], Field(max_length=_MOST_TEMPLATES)] = {}
+    private_registries: Annotated[list[Registry], Field(max_length=40)] = []
     control: ControlConfig = ControlConfig()
     database: DatabaseConfig = DatabaseConfig()
     api: ApiConfig = ApiConfig()

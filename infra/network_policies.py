@@ -6,7 +6,7 @@ from pulumi_kubernetes.networking import v1
 
 from fireyard.model.address_space import NOT_PUBLIC
 from fireyard.model.connection import DEFAULT_PORT
-from infra.config import SERVICE_CIDR
+from infra.config import SERVICE_CIDR, StackConfig
 from infra.data import POSTGRES_PORT
 from infra.pods import PROGRAM_LABEL, WORKER_PORT
 
@@ -16,6 +16,7 @@ NAMESPACE_OF = {
     "control": NAMESPACE,
     "migrate": NAMESPACE,
     "smoke": NAMESPACE,
+    "templates": NAMESPACE,
     "worker": HOST_NAMESPACE,
     "gateway": HOST_NAMESPACE,
 }
@@ -26,7 +27,7 @@ _POD_IDENTITY_AGENT = "169.254.170.23/32"
 
 
 def policies_by_program(
-    vpc_cidrs: tuple[str, ...], open_cidrs: list[IPv4Network]
+    config: StackConfig, vpc_cidrs: tuple[str, ...]
 ) -> dict[str, v1.NetworkPolicySpecArgsDict]:
     vpc: list[v1.NetworkPolicyPeerArgsDict] = [{"ip_block": {"cidr": cidr}} for cidr in vpc_cidrs]
     names: v1.NetworkPolicyEgressRuleArgsDict = {
@@ -34,10 +35,14 @@ def policies_by_program(
         "ports": [{"port": 53, "protocol": "UDP"}, {"port": 53, "protocol": "TCP"}],
     }
     # AWS's APIs and Kubernetes' own have no fixed addresses.
-    aws = [_to([{"ip_block": {"cidr": "0.0.0.0/0"}}], 443)]
+    anywhere: list[v1.NetworkPolicyPeerArgsDict] = [{"ip_block": {"cidr": "0.0.0.0/0"}}]
+    aws = [_to(anywhere, 443)]
     aws += [_to([{"ip_block": {"cidr": _POD_IDENTITY_AGENT}}], 80)]
     database = _to(vpc, POSTGRES_PORT)
     control, workers = _program("control"), _program("worker")
+    api = _to([control], DEFAULT_PORT)
+    ports = {int(name.partition(":")[2]) for name in config.private_registries if ":" in name}
+    registries = [_to(anywhere, port) for port in sorted(ports)]
 
     def policy(
         program: str,
@@ -57,10 +62,11 @@ def policies_by_program(
             policy(
                 "control", [_from(vpc, DEFAULT_PORT)], *aws, database, _to([workers], WORKER_PORT)
             ),
-            policy("worker", [_from([control], WORKER_PORT)], *aws, _to([control], DEFAULT_PORT)),
-            policy("gateway", [], _to([control], DEFAULT_PORT), _outside(vpc_cidrs, open_cidrs)),
+            policy("worker", [_from([control], WORKER_PORT)], *aws, api, *registries),
+            policy("gateway", [], api, _outside(vpc_cidrs, config.egress.open_cidrs)),
             policy("migrate", [], *aws, database),
-            policy("smoke", [], _to([control], DEFAULT_PORT)),
+            policy("smoke", [], api),
+            policy("templates", [], api),
         ]
     )
 

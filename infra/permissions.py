@@ -48,10 +48,11 @@ def statements_by_program(
         through = {"kms:ViaService": f"{service}.{account.region}.amazonaws.com"}
         return allow(actions, data.key_arn, Condition={"StringEquals": through})
 
-    templates = pulumi.Output.concat(data.bucket.arn, "/templates/*")
-    snapshots, bases = (
-        pulumi.Output.concat(data.bucket.arn, f"/{kind}/*") for kind in ("snapshots", "bases")
+    templates, snapshots, bases, volumes, uploads = (
+        pulumi.Output.concat(data.bucket.arn, f"/{kind}/*")
+        for kind in ("templates", "snapshots", "bases", "volumes", "uploads")
     )
+    made_on_hosts = [templates, snapshots, bases, volumes]
     read_and_write = ["s3:AbortMultipartUpload", "s3:GetObject", "s3:PutObject"]
     use_bucket = [
         # Without this, S3 reports a missing object as a forbidden one.
@@ -70,13 +71,15 @@ def statements_by_program(
             *reach_database,
             allow(["kms:Decrypt", "kms:GenerateDataKey"], data.key_arn, Condition=is_an_envelope),
             allow(["secretsmanager:GetSecretValue"], f"{secrets}:{secrets_prefix()}/*"),
-            *(allow(["s3:DeleteObject"], objects) for objects in (snapshots, bases)),
+            allow(["s3:DeleteObject"], [*made_on_hosts, uploads]),
+            allow(read_and_write, uploads),
+            *use_bucket,
             *_size_the_fleet(account, scaling_groups),
         ],
         "migrate": [*reach_database, allow(read_and_write, templates), *use_bucket],
         "worker": [
-            allow(["s3:GetObject"], templates),
-            *(allow(read_and_write, objects) for objects in (snapshots, bases)),
+            allow(["s3:GetObject"], uploads),
+            allow(read_and_write, made_on_hosts),
             *use_bucket,
         ],
     }

@@ -8,6 +8,7 @@ from pulumi_kubernetes.core import v1
 from fireyard.model.connection import DEFAULT_PORT
 from fireyard.model.hosts import WORKER_TOKEN_AUDIENCE
 from infra.hosts import GROUP_LABEL, HOST_TAINT
+from infra.templates import FILES_DIR, Build
 
 PROGRAM_LABEL = "app.kubernetes.io/name"
 WORKER_PORT = 7721
@@ -87,13 +88,37 @@ def job_pod(
     secret: pulumi.Input[str],
     from_secret: Mapping[str, str],
 ) -> v1.PodTemplateSpecArgsDict:
-    secrets: list[v1.EnvVarArgsDict] = [
-        {"name": name, "value_from": {"secret_key_ref": {"name": secret, "key": key}}}
-        for name, key in from_secret.items()
-    ]
+    secrets = [_from_secret(name, secret, key) for name, key in from_secret.items()]
     spec = _spec(program, _container(program, image, command, env, secrets))
     spec["restart_policy"] = "Never"
     return {"metadata": {"labels": labels_of(program)}, "spec": spec}
+
+
+def templates_pod(
+    builds: Sequence[Build],
+    image: pulumi.Input[str],
+    env: Environment,
+    keys: pulumi.Input[str],
+    files: pulumi.Input[str],
+) -> v1.PodTemplateSpecArgsDict:
+    """Init containers run one after another, so each build has one."""
+    containers = []
+    for number, build in enumerate(builds, start=1):
+        secrets = [_from_secret("FIREYARD_API_KEY", keys, "smoke")]
+        if build.password_file:
+            secrets.append(_from_secret("FIREYARD_REGISTRY_PASSWORD", files, build.password_file))
+        command = [word.replace("$", "$$") for word in build.command]  # Kubelet expands $(NAME).
+        container = _container(f"build-{number}", image, command, env, secrets)
+        container["volume_mounts"] = [{"name": "files", "mount_path": FILES_DIR, "read_only": True}]
+        containers.append(container)
+    spec = _spec("templates", containers[-1])
+    spec |= {
+        "restart_policy": "Never",
+        "volumes": [{"name": "files", "secret": {"secret_name": files}}],
+    }
+    if containers[:-1]:
+        spec["init_containers"] = containers[:-1]
+    return {"metadata": {"labels": labels_of("templates")}, "spec": spec}
 
 
 def worker_pod(
@@ -203,6 +228,10 @@ def _container(
         "security_context": _UNPRIVILEGED,
         "termination_message_policy": "FallbackToLogsOnError",
     }
+
+
+def _from_secret(name: str, secret: pulumi.Input[str], key: str) -> v1.EnvVarArgsDict:
+    return {"name": name, "value_from": {"secret_key_ref": {"name": secret, "key": key}}}
 
 
 def _host_spec(program: str, group: str, container: v1.ContainerArgsDict) -> v1.PodSpecArgsDict:

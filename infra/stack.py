@@ -13,6 +13,7 @@ from infra.network import Network
 from infra.permissions import secrets_prefix
 from infra.preflight import examine_account
 from infra.read_config import ConfigError, read_config
+from infra.templates import plan_builds
 from infra.workloads import Workloads
 
 
@@ -20,6 +21,7 @@ def deploy() -> None:
     try:
         # pulumi.Config answers only for keys that it is asked about, and so would miss a typo.
         config = read_config(runtime_config.get_config_env() | runtime_config.CONFIG.get())
+        builds = plan_builds(config.templates)
         account = examine_account(config)
     except ConfigError as error:
         raise pulumi.RunError(str(error)) from None
@@ -30,7 +32,7 @@ def deploy() -> None:
     cluster = Cluster(config, account, network, data.key_arn)
     hosts = Hosts(config, account, network, cluster, images.host_ami)
     endpoint = Endpoint(config.api, config.ports, account, network, cluster)
-    access = Access(config.egress, account, cluster, data, hosts)
+    access = Access(config, account, cluster, data, hosts)
     Workloads(
         config,
         account,
@@ -40,6 +42,7 @@ def deploy() -> None:
         image=images.container,
         endpoint=endpoint,
         scaling_groups=hosts.scaling_groups,
+        builds=builds,
         serving=[hosts, endpoint],
     )
 

@@ -1,5 +1,7 @@
-"""What runs in the cluster, in order: migration, control, workers and gateways, smoke test."""
+"""What runs in the cluster, in order: migration, control, workers and gateways, smoke test, and
+the builds of templates."""
 
+import base64
 import json
 from collections.abc import Mapping, Sequence
 
@@ -23,9 +25,11 @@ from infra.hosts import GROUP_LABEL, gateway_processes, plan_memory
 from infra.network_policies import HOST_NAMESPACE, NAMESPACE
 from infra.permissions import secrets_prefix
 from infra.preflight import Account
+from infra.templates import Build
 
 _CONTROL_URL = f"http://control.{NAMESPACE}.svc.cluster.local:{DEFAULT_PORT}"
 _MIGRATION_SECONDS = 900
+_BUILD_SECONDS = 3600
 # Metal can take twenty minutes to boot, and then it must join and pull the image.
 _FIRST_HOST_SECONDS = 35 * 60
 
@@ -42,9 +46,10 @@ class Workloads(Component):
         image: pulumi.Input[str],
         endpoint: Endpoint,
         scaling_groups: Mapping[str, pulumi.Output[str]],
+        builds: Sequence[Build],
         serving: list[pulumi.Resource],
     ) -> None:
-        """`serving` is whatever else must be in place before the smoke test, which comes last."""
+        """`serving` is whatever else must be in place before the smoke test."""
         super().__init__("workloads", after=[cluster, access, data], kubernetes=cluster.kubernetes)
         # Pods cannot reach instance metadata, so they are told their region.
         region = {"AWS_DEFAULT_REGION": account.region}
@@ -90,7 +95,7 @@ class Workloads(Component):
             "FIREYARD_CONTROL_URL": _CONTROL_URL,
             **_egress_settings(config, account, cluster, endpoint),
         }
-        on_hosts = []
+        on_hosts, registries = [], ",".join(config.private_registries)
         for name, group in config.host_groups.items():
             machine = account.machines[group.instance_type]
             worker_env: pods.Environment = {
@@ -100,6 +105,7 @@ class Workloads(Component):
                 "FIREYARD_CONTROL_URL": _CONTROL_URL,
                 "FIREYARD_HOST_MEMORY_MIB": str(plan_memory(machine).guests_mib),
                 "FIREYARD_MEMORY_OVERCOMMIT": str(config.memory_overcommit),
+                **({"FIREYARD_PRIVATE_REGISTRIES": registries} if registries else {}),
                 **config.tuning_for(WorkerTuning),
             }
             processes = int(config.tuning.get("gatewayProcesses", gateway_processes(machine)))
@@ -131,10 +137,35 @@ class Workloads(Component):
             keys,
             {"FIREYARD_API_KEY": "smoke"},
         )
-        self._add_job(
+        checked = self._add_job(
             "smoke", smoke, _FIRST_HOST_SECONDS + 300, retries=1, after=[*serving, *on_hosts]
         )
+        if builds:
+            self._add_builds(builds, image, keys, checked)
         self.register_outputs({})
+
+    def _add_builds(
+        self,
+        builds: Sequence[Build],
+        image: pulumi.Input[str],
+        keys: pulumi.Input[str],
+        checked: pulumi.Resource,
+    ) -> None:
+        contents = {
+            name: base64.b64encode(content).decode()
+            for build in builds
+            for name, content in build.files.items()
+        }
+        # A change replaces it under a new name, and so replaces the Job.
+        files = kubernetes.core.v1.Secret(
+            "templates",
+            metadata={"namespace": NAMESPACE},
+            immutable=True,
+            data=contents,
+            opts=self.child(),
+        ).metadata.apply(lambda metadata: str(metadata.name))
+        pod = pods.templates_pod(builds, image, {"FIREYARD_URL": _CONTROL_URL}, keys, files)
+        self._add_job("templates", pod, len(builds) * _BUILD_SECONDS, retries=1, after=[checked])
 
     def _add_job(
         self,

@@ -160,12 +160,14 @@ def test_no_generated_request_gets_a_server_error_or_an_undocumented_reply(platf
     fuzz(
         tenant,
         "--include-operation-id-regex",
-        "create_(sandbox|credential)|_network$|(fork|pause|suspend)_sandbox|create_checkpoint",
+        "create_(sandbox|credential)|_network$|(fork|pause|suspend)_sandbox|create_checkpoint"
+        "|(tag|delete)_template",
     )
     # A watch never ends; and the others would take away or change what other tests use.
     spared = "create_sandbox|delete_sandbox|watch_directory|revoke_key|change_quota"
     spared += "|change_organisation_network|create_credential|fork_sandbox|update_sandbox"
     spared += "|(pause|suspend)_sandbox|create_checkpoint|start_roll|(set|delete)_pool"
+    spared += "|start_build|(tag|delete)_template"
     fuzz(platform.api_key, "--exclude-operation-id-regex", f"^({spared})$")
     platform.client.fleet.switch(growing="on", retiring="on")
     assert box.run("echo alive").stdout == "alive\n"

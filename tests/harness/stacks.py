@@ -40,6 +40,12 @@ VARIANTS = {
                 ],
             },
         },
+        "templates": {
+            "app": {"dockerfile": "hostimage/container/Dockerfile"},
+            "browser": {"recipe": "browser"},
+            "private": {"image": "images.example.com:5000/a", "login": "ci", "password": "hunter2"},
+        },
+        "privateRegistries": ["images.example.com:5000"],
         "ports": {"domain": "ports.example.net", "hostedZoneId": "Z456"},
         "egress": {
             "openCidrs": ["10.0.0.0/8"],

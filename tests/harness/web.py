@@ -10,6 +10,7 @@ import random
 from collections import defaultdict
 from dataclasses import dataclass
 
+import httpx
 from starlette.applications import Starlette
 from starlette.datastructures import Headers
 from starlette.responses import (
@@ -51,6 +52,8 @@ class WebHosts:
         self.git_password = None
         self.received = defaultdict(bytes)
         self.released = set()
+        self.mirrored = set()
+        """Package registries whose real content is served under their names."""
         routes = [
             Route("/noise/{size:int}", _noise),
             Route("/hash", _hash, methods=METHODS),
@@ -80,6 +83,8 @@ class WebHosts:
             await send({"type": "http.response.start", "status": 200, "trailers": True})
             await send({"type": "http.response.body", "body": b"body"})
             await send({"type": "http.response.trailers", "headers": [(b"grpc-status", b"0")]})
+        elif (host := Headers(scope=scope)["host"]) in self.mirrored:
+            await (await _from_registry(host, scope))(scope, receive, send)
         else:
             await self._app(scope, receive, send)
 
@@ -145,6 +150,14 @@ class WebHosts:
         return Response(
             body, headers=dict(line.split(": ", 1) for line in head.decode().split("\r\n"))
         )
+
+
+async def _from_registry(host, scope):
+    accept = {"Accept": Headers(scope=scope).get("accept", "*/*")}
+    async with httpx.AsyncClient(timeout=300, follow_redirects=True) as client:
+        url = f"{scope['scheme']}://{host}{scope['raw_path'].decode()}"
+        reply = await client.get(url, headers=accept)
+    return Response(reply.content, reply.status_code, media_type=reply.headers.get("content-type"))
 
 
 def _noise(request):

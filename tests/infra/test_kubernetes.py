@@ -84,14 +84,14 @@ def test_the_settings_in_each_pod_load_in_the_program_that_it_starts(name, monke
         env = {
             entry["name"]: entry.get("value")
             or FIELDS.get(entry["valueFrom"].get("fieldRef", {}).get("fieldPath"))
-            or secret[entry["valueFrom"]["secretKeyRef"]["key"]]
+            or secret.get(entry["valueFrom"]["secretKeyRef"]["key"])
             for entry in container["env"]
         }
         if "FIREYARD_EGRESS_CA_FILE" in env:  # The kubelet would write it, from the annotation.
             env["FIREYARD_EGRESS_CA_FILE"] = str(tmp_path / "ca.pem")
             (tmp_path / "ca.pem").write_text(*pod["metadata"]["annotations"].values())
         monkeypatch.setattr(os, "environ", env)
-        if container["command"][:2] == ["fireyard", "smoke"]:
+        if container["command"][0] == "fireyard":
             assert Client()._inner.transport.url == env["FIREYARD_URL"]
             continue
 

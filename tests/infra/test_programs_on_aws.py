@@ -20,9 +20,12 @@ from fireyard.control.settings import ControlSettings, MigrationSettings
 from fireyard.control.vault.vault import Vault
 from fireyard.images.cache import BuildCache, default_cache_dir
 from fireyard.images.template import base_template
+from fireyard.model.builds import upload_object
 from fireyard.model.credentials import SecretReference
 from fireyard.model.ids import new_api_key
 from fireyard.model.snapshots import base_object, snapshot_object
+from fireyard.model.templates import disk_object
+from fireyard.model.volumes import volume_object
 from fireyard.objects import open_object_store, put_if_absent
 from fireyard.store import keys
 from fireyard.store.database import open_database
@@ -270,9 +273,11 @@ async def test_each_aws_call_that_a_program_makes_is_allowed_by_its_role(
     program = "worker"
     objects = open_object_store(f"s3://{bucket}")
     disk = fetch_disk(template.release.disk_sha256, objects, tmp_path)
-    for name in (snapshot_object("a"), base_object("a")):
-        program = "worker"
+    for name_of in (snapshot_object, base_object, volume_object, disk_object, upload_object):
+        name, program = name_of("a"), "control" if name_of is upload_object else "worker"
         put_if_absent(objects, name, template.disk)
+        objects.open(name).close()
+        program = "worker"
         objects.open(name).close()
         program = "control"
         objects.delete(name)
@@ -287,7 +292,8 @@ async def test_each_aws_call_that_a_program_makes_is_allowed_by_its_role(
         )
     assert not is_allowed("worker", "secretsmanager:GetSecretValue", secret)
     assert not is_allowed("worker", "s3:DeleteObject", f"arn:aws:s3:::{bucket}/snapshots/v1/a")
-    assert not is_allowed("worker", "s3:PutObject", f"arn:aws:s3:::{bucket}/templates/x")
+    assert not is_allowed("worker", "s3:PutObject", f"arn:aws:s3:::{bucket}/uploads/v1/a")
+    assert not is_allowed("control", "s3:GetObject", f"arn:aws:s3:::{bucket}/volumes/v1/a")
     in_the_source = aws_calls_in(SOURCES - FLEET_SOURCES, aws)
     assert in_the_source <= {xform_name(call[2]) for call in calls}, "untested above"
 

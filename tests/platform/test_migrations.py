@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from fireyard.store import hosts, sandboxes, transitions
+from fireyard.store import hosts, sandboxes, templates, transitions
 from fireyard.store.database import open_database
 from fireyard.store.schema import is_migrated, migrate
 from harness.platform import REPOSITORY
@@ -18,6 +18,7 @@ AT_VERSION_3 = """
         VALUES ('h', 'https://h', 'firecracker', 'v1', '0.1.0', 4096, 10);
     INSERT INTO template_releases VALUES ('r', '{"format_version": 1, "disk_sha256": "d",
         "user": "user", "size": {"vcpus": 1, "memory_mib": 512, "disk_mib": 4096}}');
+    INSERT INTO template_tags VALUES ('base', 'r');
     INSERT INTO snapshots (id, organisation_id, sandbox_id, timeline, host, sha256)
         VALUES ('s', 'o', 'asleep', 0, 'h', 'sum');
     INSERT INTO sandboxes (
@@ -49,6 +50,8 @@ async def test_hosts_and_sandboxes_from_before_the_fleet_carry_on(platform, url)
         (host,) = await hosts.list_all(database, 15.0)
         assert (host.status, host.used_memory_mib, host.usage) == ("in_service", 512, None)
         asleep = await sandboxes.find(database, "asleep")
+        assert (asleep.volumes, asleep.release.start, asleep.release.env) == ([], None, None)
+        assert (await templates.resolve(database, "base", "p")).id == "r"
         resuming = await transitions.begin_resume(database, asleep, host, from_disk=False)
         assert (resuming.generation, resuming.snapshot_id) == (8, "s")
         assert (await hosts.find(database, 15.0, "h")).used_memory_mib == 1024

@@ -177,14 +177,31 @@ def test_a_delete_says_so_while_the_volume_is_not_saved(platform, volumes, name,
 
 
 @pytest.mark.slow
-def test_what_a_crashed_guest_had_synced_is_kept(platform, name, mount, saved):
+def test_a_volume_is_not_put_over_a_folder_that_the_start_command_uses(platform, volumes, name):
+    steps = [{"workdir": "/data"}]
+    platform.client.templates.build("busy", parent="base", steps=steps, start="exec sleep 9999")
+
+    with pytest.raises(ConflictError, match="sleep, which the template started, is using /data"):
+        platform.create(template="busy", volumes=[{"name": name, "path": "/data"}])
+
+    assert volumes.get(name).writer is None
+    for failed in platform.client.list_sandboxes(states=["failed"]):
+        platform.delete(failed.id)
+
+
+@pytest.mark.slow
+def test_what_a_crashed_guest_had_synced_is_kept(platform, volumes, name, mount, saved):
     with mount(name) as box:
+        box.run("echo early >/data/file")
+        volumes.save(name)
         box.run("echo synced >/data/file; sync")
         with pytest.raises(FireyardError):
             box.run("echo c >/proc/sysrq-trigger", user="root")
-        eventually(lambda: box.refresh().state == "failed")
+        eventually(lambda: saved(name) == "synced\n")
 
-    assert saved(name) == "synced\n"
+        box.resume(recover=True)
+
+        assert saved(name) == box.run("cat /data/file").stdout == "early\n"
 
 
 @pytest.mark.slow

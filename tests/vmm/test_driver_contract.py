@@ -11,10 +11,12 @@ from pathlib import Path
 import pytest
 
 from fireyard import ConflictError
+from fireyard.model.volumes import Drive
+from fireyard.system.ext4 import make_ext4
 from fireyard.system.files import sha256_of
 from fireyard.worker.machines import Machines, load_driver
 from fireyard.worker.network import listeners_in, namespace_of
-from fireyard.worker.vmm import jail
+from fireyard.worker.vmm import drives, jail
 from fireyard.worker.vmm.vm import VmmError
 from harness.agent import RunningVm
 from harness.platform import VMM, is_alive
@@ -66,6 +68,24 @@ async def test_a_snapshot_after_one_that_failed_lacks_nothing(base, restore):
     obstacle.rmdir()
 
     assert await (await restore(await guest.snapshot())).sh("cat /dev/shm/*") == "early\nlate"
+
+
+async def test_a_volume_is_attached_to_a_running_vm_and_goes_into_its_snapshots(
+    base, restore, machines
+):
+    guest = await restore(base)
+    blank = guest.vm.folder / "blank"
+    blank.touch()
+    make_ext4(None, blank, 64)
+    drives.load(guest.vm, 0, "first", blank)
+
+    drive = Drive(path="/data", size_mib=64, read_only=False, version=None)
+    await machines.mount(guest.vm, guest.channel, 0, drive, "root")
+    await guest.sh("echo kept >/data/file; sync; echo 3 >/proc/sys/vm/drop_caches")
+    snapshot = await guest.snapshot()
+
+    assert await (await restore(snapshot)).sh("cat /data/file") == "kept"
+    assert drives.versions_in(snapshot) not in ([], ["first"])
 
 
 async def test_clones_share_one_memory_file_and_nothing_else(base, restore):

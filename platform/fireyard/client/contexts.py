@@ -42,7 +42,9 @@ def read_text(path: Path) -> str:
     return re.sub(r"\r\n?", "\n", text)
 
 
-def pack_context(folder: Path, dockerfile: Path | None, destination: IO[bytes]) -> None:
+def pack_context(
+    folder: Path, dockerfile: Path | None, destination: IO[bytes], keeps_times: bool = True
+) -> None:
     """Write a tar that is the same for as long as the files are."""
     own = [Path(f"{dockerfile}{IGNORE_FILE}")] if dockerfile else []
     ignore_file = next(filter(Path.is_file, [*own, folder / IGNORE_FILE]), None)
@@ -57,12 +59,14 @@ def pack_context(folder: Path, dockerfile: Path | None, destination: IO[bytes]) 
             if count > limits.CONTEXT_ENTRIES or total > limits.UPLOAD_BYTES:
                 most = f"{limits.CONTEXT_ENTRIES} files, of {limits.UPLOAD_BYTES} bytes in all"
                 raise _refusal(f"A context may hold {most}. List more in {IGNORE_FILE}.")
-            _add(archive, folder / name, name, status)
+            _add(archive, folder / name, name, status, int(status.st_mtime) * keeps_times)
 
 
-def _add(archive: tarfile.TarFile, path: Path, name: str, status: os.stat_result) -> None:
+def _add(
+    archive: tarfile.TarFile, path: Path, name: str, status: os.stat_result, modified: int
+) -> None:
     member = tarfile.TarInfo(name)
-    member.mode, member.mtime = stat.S_IMODE(status.st_mode), int(status.st_mtime)
+    member.mode, member.mtime = stat.S_IMODE(status.st_mode), modified
     if stat.S_ISREG(status.st_mode):
         member.size = status.st_size
         with path.open("rb") as content:

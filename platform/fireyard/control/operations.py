@@ -146,7 +146,7 @@ class Operations:
             case None:
                 return sandbox
             case "stop" | "release" | "delete":
-                if sandbox.operation == "delete" and sandbox.writes_volumes:
+                if sandbox.operation != "release" and sandbox.writes_volumes:
                     await volume_saves.detach(self._database, self._workers, sandbox)
                 stops = sandbox.operation == "stop"
                 await (self._workers.stop if stops else self._workers.remove)(sandbox)

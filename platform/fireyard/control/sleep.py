@@ -114,9 +114,7 @@ class Sleep:
                 sandbox = await self._operations.settled(sandbox)
                 continue
             source = await self._require_restorable(sandbox, checkpoint.snapshot_id)
-            async with self._database.transaction() as together:
-                if rewound := await transitions.rewind(together, sandbox, source.id, key):
-                    await volumes.publish(together, sandbox, source.volumes)
+            rewound = await self._rewind(sandbox, source, key)
             sandbox = rewound or await self._operations.get(sandbox.id)
             if rewound:
                 break
@@ -136,10 +134,18 @@ class Sleep:
             if sandbox.snapshot_id is None:
                 detail = f"Sandbox {sandbox.id} failed, and was never saved. {sandbox.reason}"
                 raise ConflictError(Code.SANDBOX_FAILED, detail)
-            await self._able_hosts(sandbox, await self._source(sandbox.snapshot_id), from_disk)
-            rewound = await transitions.rewind(self._database, sandbox, sandbox.snapshot_id)
-            sandbox = rewound or await self._operations.get(sandbox.id)
+            source = await self._source(sandbox.snapshot_id)
+            await self._able_hosts(sandbox, source, from_disk)
+            sandbox = await self._rewind(sandbox, source) or await self._operations.get(sandbox.id)
         return sandbox
+
+    async def _rewind(
+        self, sandbox: SandboxRow, source: SnapshotRow, key: str | None = None
+    ) -> SandboxRow | None:
+        async with self._database.transaction() as together:
+            if rewound := await transitions.rewind(together, sandbox, source.id, key):
+                await volumes.publish(together, rewound, source.volumes)
+            return rewound
 
     async def _restore(self, sandbox: SandboxRow, from_disk: bool) -> SandboxRow:
         await continuity.tick(self._database, self._settings.host_lost_seconds)

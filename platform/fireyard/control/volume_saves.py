@@ -1,7 +1,7 @@
 """Getting what is on a sandbox's volume drives into the object store.
 
-A volume is saved with each durable snapshot of its writer, and at no other time until that is
-deleted. So whatever the writer is later taken back to by a recovery, the volume agrees with it.
+A volume is saved with each durable snapshot of its writer, and when that fails or is deleted.
+Whatever takes the writer back to a snapshot takes the volume back with it.
 """
 
 from collections.abc import Awaitable, Callable
@@ -22,7 +22,7 @@ async def store_captured(
 
 
 async def detach(database: Database, workers: Workers, sandbox: SandboxRow) -> None:
-    """End the VM of a deleted sandbox, and save the volumes that it could write."""
+    """End the VM of a failed or deleted sandbox, and save the volumes that it could write."""
     versions = await workers.detach_volumes(sandbox)
     if len(versions) == len(sandbox.volumes):  # Otherwise it never had them all, and never ran.
         drives = zip(versions, sandbox.volumes, strict=True)

@@ -40,6 +40,8 @@ class Release(Reply):
     start: Start | None = None
     build_user: str | None = None
     """Whom the steps of a template that is built on it run as, if not root."""
+    entrypoint: list[str] | None = None
+    """What goes before the CMD of a template that is built on it."""
     filesystem_mib: int | None = None
 
     @property

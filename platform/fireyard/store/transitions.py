@@ -198,6 +198,8 @@ async def fail(database: Database, sandbox: SandboxRow, reason: str) -> SandboxR
     return await change(
         database,
         f"""UPDATE sandboxes SET state = 'failed', reason = $3, operation = 'stop',
+            volumes = CASE WHEN state = 'creating' AND snapshot_id IS NULL
+                THEN '[]' ELSE volumes END,
             pending_snapshot_id = NULL, {_ONLY_IF_STORED}, {_STEP}
         WHERE id = $1 AND generation = $2 AND state IN ('creating', 'running', 'paused')
             AND (operation IS DISTINCT FROM 'suspend' OR sequence = $4)""",

@@ -79,6 +79,7 @@ async def publish(database: Database, sandbox: SandboxRow, versions: list[str]) 
     if versions:
         await database.value(
             """UPDATE volumes SET version = ($2::text[])[slot + 1], saved_at = now()
-            FROM attachments WHERE volume_id = id AND sandbox_id = $1 AND is_writer""",
-            *(sandbox.id, versions),
+            FROM attachments WHERE volume_id = id AND sandbox_id = $1 AND is_writer
+                AND EXISTS (SELECT FROM sandboxes WHERE id = $1 AND timeline = $3 FOR SHARE)""",
+            *(sandbox.id, versions, sandbox.timeline),
         )

@@ -10,7 +10,7 @@ _FS_IOC_FIEMAP = 0xC020660B
 _REQUEST = struct.Struct("=QQIIII")
 _EXTENT = struct.Struct("=QQQ16xI12x")
 _FLUSH_FIRST = 0x1
-_LAST, _SHARED = 0x1, 0x2000
+_LAST, _UNWRITTEN, _SHARED = 0x1, 0x800, 0x2000
 _PER_CALL = 4096
 _EVERYTHING = 2**63
 
@@ -33,9 +33,10 @@ def extents_of(descriptor: int) -> Iterator[Extent]:
         found = buffer[_REQUEST.size : _REQUEST.size + count * _EXTENT.size]
         for start, physical, length, flags in _EXTENT.iter_unpack(found):
             is_plain = not flags & ~(_LAST | _SHARED)
-            yield Extent(
-                max(start, position), start + length, physical - start if is_plain else None
-            )
+            if flags & ~(_LAST | _SHARED) != _UNWRITTEN:  # That reads as a hole does.
+                yield Extent(
+                    max(start, position), start + length, physical - start if is_plain else None
+                )
             position = start + length
         if count < _PER_CALL:
             return

@@ -132,14 +132,16 @@ class Machines:
             async with asyncio.timeout(self._settings.guest_silence_seconds + _seconds_to_save(vm)):
                 await (self.driver.pause if is_paused else self.driver.resume)(vm)
 
-    async def flush(self, vm: Vm, channel: GuestChannel) -> None:
-        """So that its disks alone are enough. A guest that refuses harms only itself."""
+    async def flush(self, vm: Vm, channel: GuestChannel) -> bool:
+        """So that its disks alone are enough. Returns whether the guest did it in time."""
         seconds = self._settings.guest_silence_seconds / 4
         if vm.largest_volume_mib:  # Its memory will not be there to make up for what is missing.
             seconds += _seconds_to_save(vm)
         with suppress(FireyardError, TimeoutError):
             async with asyncio.timeout(seconds):
                 await channel.call("machine.flush")
+                return True
+        return False
 
     async def correct_clock(self, channel: GuestChannel) -> None:
         with suppress(FireyardError, TimeoutError):

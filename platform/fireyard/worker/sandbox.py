@@ -50,6 +50,7 @@ class HostedSandbox:
         self._why_still_parked: str | None = None
         self._changing = asyncio.Lock()
         self._hold: ExitStack | None = None
+        self._are_volumes_final = False
 
     @property
     def holds_memory(self) -> bool:
@@ -157,8 +158,8 @@ class HostedSandbox:
                 with self._machines.room_to_save(self.vm):
                     if order.stays_paused:
                         await self._pause()
-                    elif order.is_durable and self._channel and not self._hold:
-                        await self._machines.flush(self.vm, self._channel)
+                    elif order.is_durable and not await self._flush() and self._has_volumes:
+                        raise VmmError("its guest did not write out its volumes")
                     try:
                         await self._machines.snapshot(self.vm, self._channel, destination, describe)
                     finally:
@@ -188,8 +189,8 @@ class HostedSandbox:
             if not self._has_vm or self._find_fault():
                 return
             await asyncio.to_thread(remove_tree, self._parked_snapshot)
-            if self._channel and self.vm.largest_volume_mib and not self._hold:
-                await self._machines.flush(self.vm, self._channel)
+            if self._has_volumes:
+                await self._flush()
             await self._machines.driver.pause(self.vm)
             try:
                 await self._machines.snapshot(self.vm, None, self._parked_snapshot)
@@ -215,12 +216,13 @@ class HostedSandbox:
                 return self._parked_snapshot
             if not VmRecord.is_in(self.vm.folder) or self.record.host_boot != boot_id():
                 return None
-            if self._channel and not self._find_fault():
-                await self._let_go()
-                await self._machines.flush(self.vm, self._channel)
-            await self._halt("The sandbox was deleted.")
-            self._note_eventually(status="stopped")
-            await in_thread(lambda: drives.note_changes(self.vm))
+            if not self._are_volumes_final:
+                if not self._find_fault():
+                    await self._flush()
+                await self._halt("The VM was stopped.")
+                self._note_eventually(status="stopped")
+                await in_thread(lambda: drives.note_changes(self.vm))
+                self._are_volumes_final = True
             return self.vm.folder
 
     async def destroy(self) -> None:
@@ -258,13 +260,24 @@ class HostedSandbox:
 
     async def _pause(self) -> None:
         if channel := self._channel:
-            if not self._hold:
-                await self._machines.flush(self.vm, channel)
+            await self._flush()
             self._note(is_paused=True)
             self._end_hold()
             self._channel = None
             channel.close(_asleep().detail, Code.SANDBOX_ASLEEP)
         await self._machines.driver.pause(self.vm)
+
+    @property
+    def _has_volumes(self) -> bool:
+        return bool(self.vm.largest_volume_mib)
+
+    async def _flush(self) -> bool:
+        """A held VM is let go for this only if it has volumes, which must do without memory."""
+        if self._has_volumes:
+            await self._let_go()
+        return not self._channel or (
+            not self._hold and await self._machines.flush(self.vm, self._channel)
+        )
 
     async def _let_go(self) -> None:
         if self._hold and self._channel:

@@ -41,6 +41,7 @@ class Builder:
             size=stage.base.size,
             env=stage.env or None,
             workdir=stage.workdir,
+            entrypoint=list(stage.entrypoint) or None,
             start=choose_start(stage, self._site.request),
         )
         await self._site.log.step("Starting a sandbox from it")
@@ -141,7 +142,7 @@ def choose_start(stage: Stage, request: BuildTemplate) -> Start | None:
     start = (stage.parent and stage.parent.start) or Start()
     if stage.command is not None:
         start = Start(command=[*stage.entrypoint, *stage.command] or None)
-    if stage.health_check is not None:
+    if stage.health_check is not None and (start.command or request.start):
         start = start.model_copy(update={"ready": list(stage.health_check) or None})
     if request.start == "" or (request.start and stage.health_check is None):
         start = Start()

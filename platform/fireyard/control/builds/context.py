@@ -109,6 +109,7 @@ class Context:
     def _select(self, sources: list[str]) -> dict[str, _Entry]:
         """By their names below the destination. A folder stands for what is in it."""
         chosen: dict[str, _Entry] = {}
+        visits = 0
         for source in sources:
             found = [
                 (m, real) for m in self._match(source) if (real := self._follow(m)) is not None
@@ -124,6 +125,8 @@ class Context:
                 for path in below:
                     chosen[path[len(real) :].lstrip("/")] = self._entries[path]
                     below += self._children.get(path, ())
+                if (visits := visits + len(below)) > 4 * limits.CONTEXT_ENTRIES:
+                    raise _refusal("Its sources name the same files too many times over.")
         return chosen
 
     def _match(self, pattern: str) -> list[str]:
@@ -131,10 +134,12 @@ class Context:
             return [path]
         matches = [""]
         for part in path.replace("[^", "[!").split("/"):
+            # Several links may lead to one folder.
+            folders = [f for f in dict.fromkeys(map(self._follow, matches)) if f is not None]
             matches = [
                 child
-                for folder in filter(lambda f: f is not None, map(self._follow, matches))
-                for child in sorted(self._children.get(str(folder), ()))
+                for folder in folders
+                for child in sorted(self._children.get(folder, ()))
                 if fnmatch.fnmatchcase(posixpath.basename(child), part)
             ]
         return matches

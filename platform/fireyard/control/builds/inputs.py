@@ -10,6 +10,7 @@ from fireyard.control.builds.instructions import BuildError, Instruction
 from fireyard.control.builds.site import Site
 from fireyard.control.builds.stages import Stage
 from fireyard.control.origins import find_template, size_for
+from fireyard.control.template_names import scope_of
 from fireyard.model import limits
 from fireyard.model.ids import derived_id
 from fireyard.model.images import (
@@ -38,7 +39,7 @@ class BuildInputs:
     async def base(self, name: str, instruction: Instruction) -> Stage:
         await self._site.log.step(str(instruction) if instruction.keyword == "FROM" else name)
         if template := await self._find_template(name):
-            return self._as_stage(template, parent=template)
+            return self._as_stage(template, tuple(template.entrypoint or ()), parent=template)
         image = await self._import(await self._describe_pull(name, instruction))
         return self._as_stage(image.release, tuple(image.entrypoint))
 
@@ -60,7 +61,7 @@ class BuildInputs:
     ) -> Stage:
         size = size_for(release, self._site.request)
         return Stage(
-            base=release.model_copy(update={"start": None, "size": size}),
+            base=release.model_copy(update={"start": None, "entrypoint": None, "size": size}),
             env=release.env or {},
             user=release.build_user,
             workdir=release.workdir,
@@ -69,8 +70,12 @@ class BuildInputs:
         )
 
     async def _find_template(self, name: str) -> Release | None:
-        """A Dockerfile's FROM never means the very template that it is to replace."""
-        request, project_id = self._site.request, self._site.build.project_id
+        """A Dockerfile's FROM never means the very template that it is to replace.
+
+        What everyone is to share rests only on what is shared, which only operators can change.
+        """
+        request = self._site.request
+        project_id = scope_of(self._site.build.project_id, request.shared)
         if request.parent:
             return (await find_template(self._database, name, project_id, "parent")).release
         is_itself = without_default_tag(name) == without_default_tag(request.name)

@@ -32,6 +32,8 @@ _PREDEFINED = {
 }
 _DEFAULT_ENV = {"PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"}
 _SCRIPT = "/dev/shm/fireyard-step"
+_TRIM = re.compile(r"\$\{\w+[#%]")
+_MOST_TRIMS = 100
 
 
 class Inputs(Protocol):
@@ -53,7 +55,9 @@ class Planner:
         self._planned: dict[int, Stage] = {}
 
     async def plan(self) -> Stage:
-        for instruction in read_instructions(self._request):
+        instructions, steps = read_instructions(self._request), read_steps(self._request)
+        _require_few_trims([*instructions, *steps])
+        for instruction in instructions:
             if instruction.keyword == "FROM":
                 self._sections.append([])
             if self._sections:
@@ -64,7 +68,7 @@ class Planner:
         count, target = len(self._sections), self._request.target
         if (last := self._find_section(target, count) if target else count - 1) is None:
             raise BuildError(None, f"target: there is no stage named {target!r}.")
-        return await self._apply_all(await self._section(last), read_steps(self._request), last)
+        return await self._apply_all(await self._section(last), steps, last)
 
     def _find_section(self, name: str, before: int) -> int | None:
         for number, (start, *_) in enumerate(self._sections[:before]):
@@ -82,7 +86,7 @@ class Planner:
                 )
                 if not f"{platform}/".startswith((f"{_PLATFORM}/", "linux/x86_64/", "amd64/")):
                     raise BuildError(start, f"Sandboxes are {_PLATFORM}, not {platform}.")
-                stage = await self._named(name, start, number)
+                stage = replace(await self._named(name, start, number), has_own_command=False)
             self._planned[number] = await self._apply_all(stage, rest, number)
         return self._planned[number]
 
@@ -119,10 +123,11 @@ class Planner:
             case "SHELL":
                 return replace(stage, shell=values)
             case "CMD":
-                return replace(stage, command=_argv(stage, instruction))
+                return replace(stage, command=_argv(stage, instruction), has_own_command=True)
             case "ENTRYPOINT":
                 argv = _argv(stage, instruction)
-                return replace(stage, entrypoint=argv, command=stage.command or ())
+                command = stage.command if stage.has_own_command else ()
+                return replace(stage, entrypoint=argv, command=command)
             case "HEALTHCHECK":
                 return replace(stage, health_check=_argv(stage, instruction, skipped=1))
             case "WORKDIR":
@@ -226,6 +231,17 @@ def _absolute(stage: Stage, path: str) -> str:
     whole = posixpath.normpath("/" + posixpath.join(stage.workdir or "/", path).lstrip("/"))
     is_folder = posixpath.basename(path) in ("", ".", "..")
     return whole.rstrip("/") + "/" if is_folder else whole
+
+
+def _require_few_trims(instructions: list[Instruction]) -> None:
+    """Each may take milliseconds, of the thread that serves everyone. A shell does its own."""
+    count = 0
+    for instruction in instructions:
+        texts = [*instruction.flags.values()]
+        if instruction.keyword not in ("RUN", "CMD", "ENTRYPOINT", "HEALTHCHECK"):
+            texts += [*instruction.values, *(d.content for d in instruction.heredocs if d.expands)]
+        if (count := count + len(_TRIM.findall(" ".join(texts)))) > _MOST_TRIMS:
+            raise BuildError(instruction, f"A build may trim variables {_MOST_TRIMS} times.")
 
 
 def _require_small(variables: dict[str, str]) -> None:

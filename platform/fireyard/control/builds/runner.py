@@ -86,7 +86,8 @@ async def _require_buildable(services: Services, caller: Caller, request: BuildT
     await require_may_name(services.database, caller, _names_of(request), request.shared)
     await asyncio.to_thread(read_instructions, request)
     if request.parent:
-        await find_template(services.database, request.parent, caller.project_id, "parent")
+        scope = scope_of(caller.project_id, request.shared)
+        await find_template(services.database, request.parent, scope, "parent")
     if request.network:
         require_within(caller.network_ceiling, request.network.policy, "network")
     owners = (caller.organisation_id, caller.project_id)

@@ -57,6 +57,7 @@ class Stage:
     entrypoint: tuple[str, ...] = ()
     command: tuple[str, ...] | None = None
     """None until the Dockerfile itself has a CMD or an ENTRYPOINT."""
+    has_own_command: bool = False
     health_check: tuple[str, ...] | None = None
     parent: Release | None = None
 

@@ -9,6 +9,7 @@ from fireyard.model import limits
 _NAME = re.compile(r"[A-Za-z_]\w*|\d+")
 _OPERATOR = re.compile(r":?[-+?]|##?|%%?")
 _DEEPEST = 20
+_TRIMMED_CHARACTERS = 1024
 
 
 class WordError(Exception):
@@ -103,8 +104,8 @@ def _substitute(name: str, value: str | None, operator: str, word: str) -> str:
 
 
 def _trim(value: str, operator: str, pattern: str) -> str:
-    if len(value) > limits.PATH_BYTES:
-        raise WordError(f"Only values of up to {limits.PATH_BYTES} characters can be trimmed.")
+    if max(len(value), len(pattern)) > _TRIMMED_CHARACTERS:
+        raise WordError(f"Only values of up to {_TRIMMED_CHARACTERS} characters can be trimmed.")
     lengths = range(len(value) + 1)
     for length in reversed(lengths) if len(operator) == 2 else lengths:
         cut = length if operator[0] == "#" else len(value) - length

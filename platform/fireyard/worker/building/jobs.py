@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
+from fireyard.model import limits
 from fireyard.model.errors import Code, UnavailableError
 from fireyard.model.images import JobStatus
 from fireyard.system.cgroups import Cgroup
@@ -24,6 +25,7 @@ class Jobs:
     def __init__(self, settings: WorkerSettings) -> None:
         self._folder = settings.worker_dir / "jobs"
         self._cgroup = Cgroup(settings.cgroup_parent).child("fireyard-jobs")
+        self._reserve_bytes = 2 * settings.disk_reserve_mib * limits.MIB
         self._turns = asyncio.Semaphore(_AT_ONCE)
         self._running: dict[str, asyncio.Task[Any]] = {}
         self._endings: dict[str, asyncio.TimerHandle] = {}
@@ -47,7 +49,7 @@ class Jobs:
         self._running.pop(job_id).cancel()
 
     async def _run(self, job_id: str, work: Callable[[Workshop], Awaitable[Result]]) -> Result:
-        workshop = Workshop(self._folder / job_id, self._cgroup.child(job_id))
+        workshop = Workshop(self._folder / job_id, self._cgroup.child(job_id), self._reserve_bytes)
         async with self._turns:
             try:
                 workshop.folder.mkdir(mode=0o700, parents=True)

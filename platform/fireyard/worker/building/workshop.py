@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shutil
 import ssl
 from collections.abc import Sequence
 from contextlib import suppress
@@ -11,7 +12,7 @@ from pathlib import Path
 from fireyard.model import limits
 from fireyard.model.errors import Code, InvalidRequestError
 from fireyard.system.cgroups import Cgroup, CgroupLimits
-from fireyard.system.programs import log_tail, require_program
+from fireyard.system.programs import HostError, log_tail, require_program
 from fireyard.worker.vmm.pages import disk_traffic_bytes
 
 INSIDE = Path("/work")
@@ -36,6 +37,8 @@ class Network:
 class Workshop:
     folder: Path
     cgroup: Cgroup
+    reserve_bytes: int
+    """What must stay free on the volume, which VMs' disks share."""
 
     async def run(
         self, command: Sequence[str], most_bytes: int, network: Network | None = None
@@ -57,6 +60,8 @@ class Workshop:
         while not (await asyncio.wait([ending], timeout=_WATCH_SECONDS))[0]:
             if self._written_bytes() > most_bytes:
                 raise too_large(most_bytes)
+            if shutil.disk_usage(self.folder).free < self.reserve_bytes:
+                raise HostError("The host's disk has no room to unpack the image.")
         if process.returncode != 0:
             raise unusable(log_tail(errors) or f"{command[0]} was killed.")
         if output.stat().st_size > 4 * limits.MIB:

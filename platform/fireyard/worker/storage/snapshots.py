@@ -43,7 +43,7 @@ class Snapshots:
         self._bases = settings.worker_dir / "fetched-bases" / f"v{SNAPSHOT_FORMAT}"
         self._objects = open_object_store(settings.object_store)
         self._transfer = Transfer(self._objects)
-        self._volumes = VolumeImages(settings.worker_dir, self._transfer)
+        self._volumes = VolumeImages(settings.worker_dir, self._objects)
         self._transfers = asyncio.Semaphore(_CONCURRENT_TRANSFERS)
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._in_use: Counter[Path] = Counter()

@@ -5,17 +5,20 @@ from contextlib import suppress
 from pathlib import Path
 
 from fireyard.model.volumes import VOLUME_FORMAT, volume_object
+from fireyard.objects import ObjectStore
 from fireyard.system.ext4 import make_ext4
 from fireyard.system.files import is_partial, new_folder, remove_tree
 from fireyard.worker.storage.transfer import VOLUME_IMAGE, Transfer
 
 _KEPT = 32
+_STORED_BYTES = "stored-bytes"
 
 
 class VolumeImages:
-    def __init__(self, worker_dir: Path, transfer: Transfer) -> None:
+    def __init__(self, worker_dir: Path, objects: ObjectStore) -> None:
         self._folder = worker_dir / "volumes" / f"v{VOLUME_FORMAT}"
-        self._transfer = transfer
+        self._objects = objects
+        self._transfer = Transfer(objects)
         for partial in filter(is_partial, self._folder.glob("*")):
             remove_tree(partial)
 
@@ -37,10 +40,16 @@ class VolumeImages:
 
     def store(self, version: str, image: Path) -> int:
         """Returns the size of its object. The next sandbox here will not have to fetch it."""
-        stored = self._transfer.store_volume(volume_object(version), version, image)
-        if not self.folder_of(version).exists():
-            with suppress(OSError), new_folder(self.folder_of(version)) as partial:
-                os.link(image, partial / VOLUME_IMAGE)
+        folder, key = self.folder_of(version), volume_object(version)
+        with suppress(OSError, ValueError):  # A long upload outlasts the call that asked for it.
+            if (size := int((folder / _STORED_BYTES).read_text())) and self._objects.exists(key):
+                return size
+        stored = self._transfer.store_volume(key, version, image)
+        with suppress(OSError):
+            if not folder.exists():
+                with new_folder(folder) as partial:
+                    os.link(image, partial / VOLUME_IMAGE)
+            (folder / _STORED_BYTES).write_text(str(stored.bytes))
         return stored.bytes
 
     def list_surplus(self, keeps_none: bool) -> list[Path]:
