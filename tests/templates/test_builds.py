@@ -54,17 +54,23 @@ def save_as_windows_would(path, text):
 
 def test_a_dockerfile_builds_as_with_docker_and_each_step_is_cached(platform, templates, tmp_path):
     write_context(tmp_path)
-    save_as_windows_would(tmp_path / "Dockerfile", DOCKERFILE + "run echo one >last\n")
+    save_as_windows_would(tmp_path / "Dockerfile", DOCKERFILE + "run echo one >src/last\n")
     command = ("template", "build", "app", "--arg", "COLOUR=blue", "--json")
 
     first = json.loads(platform.cli(*command, cwd=tmp_path).stdout)
 
     with platform.create(template="app") as old:
         assert (
-            old.run("cat /d/a /d/b /vendor/lib/x /etc/motto last").stdout == "ABXplain blue\none\n"
+            old.run("cat /d/a /d/b /vendor/lib/x /etc/motto src/last").stdout
+            == "ABXplain blue\none\n"
         )
         assert old.run("whoami; pwd; echo $MOTTO/$COLOUR").stdout == "user\n/srv/app\nplain blue/\n"
-        assert old.run("ls *.log Dockerfile src").stdout.split() == ["keep.log", "src:", "main.py"]
+        assert old.run("ls *.log Dockerfile src").stdout.split() == [
+            "keep.log",
+            "src:",
+            "last",
+            "main.py",
+        ]
         owners = old.run("stat -c '%u:%g %h' /d/a a /tools/tool").stdout
         assert owners == "0:0 1\n1000:1000 1\n7:8 2\n"
         stamp = old.files.read("/stamp")
@@ -72,16 +78,16 @@ def test_a_dockerfile_builds_as_with_docker_and_each_step_is_cached(platform, te
         again = json.loads(platform.cli(*command, tmp_path).stdout)
         assert (again["release_id"], again["steps_run"]) == (first["release_id"], 0)
 
-        save_as_windows_would(tmp_path / "Dockerfile", DOCKERFILE + "run echo two >last\n")
+        save_as_windows_would(tmp_path / "Dockerfile", DOCKERFILE + "run echo two >src/last\n")
         changed = templates.build("app", context=tmp_path, args={"COLOUR": "blue"})
 
         assert (changed.steps_run, changed.steps_cached) == (1, first["steps_run"] - 1)
         assert old.refresh().release_id == first["release_id"] != changed.release_id
     with platform.create(template="app") as new:
-        assert (new.files.read("last"), new.files.read("/stamp")) == (b"two\n", stamp)
+        assert (new.files.read("src/last"), new.files.read("/stamp")) == (b"two\n", stamp)
     templates.tag(f"app@{first['release_id']}", "app")
     with platform.create(template="app") as rolled_back:
-        assert rolled_back.files.read("last") == b"one\n"
+        assert rolled_back.files.read("src/last") == b"one\n"
 
 
 def test_a_failure_names_its_line_and_its_output_after_streaming_it(platform, templates):

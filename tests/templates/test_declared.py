@@ -3,11 +3,14 @@
 import base64
 import re
 
+import pytest
+
 from harness.layers import busybox_layer, write_image
 from harness.stacks import declare
 from infra.templates import FILES_DIR
 
 
+@pytest.mark.slow
 def test_the_stack_builds_its_templates_in_order_for_everyone(platform, publish, tmp_path):
     source = publish(write_image(tmp_path / "image", busybox_layer()), "declared")
     (login,) = source["logins"].values()

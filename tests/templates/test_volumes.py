@@ -136,7 +136,7 @@ def test_the_cli_and_what_it_refuses(platform, volumes):
     platform.cli("volume", "create", "notes", "--size-mib", 32)
     platform.cli("volume", "create", "large", "--size-mib", 20_000)
     mounts = ("-v", "notes:/home/user/my notes", "-v", "large:/large")
-    size = platform.cli("run", *mounts, "echo hi >my*/a; df -m --output=size /large").stdout
+    size = platform.cli("run", *mounts, "cd my*; echo hi >a; df -m --output=size /large").stdout
     platform.cli("volume", "clone", "notes", "copy")
     platform.cli("volume", "delete", "notes")
 
