@@ -7,6 +7,7 @@ state, and would stop the VPC from being deleted.
 import pulumi
 import pulumi_aws as aws
 
+from fireyard.model import e2b
 from fireyard.model.ports import SANDBOX_HEADER
 from infra.cluster import Cluster
 from infra.component import Component
@@ -19,6 +20,7 @@ from infra.private_certificate import issue
 NODE_PORT = 30720
 
 _IDLE_SECONDS = 3600  # A buffered command sends nothing until it ends.
+_VALUES_PER_RULE = 3
 _TLS_POLICY = "ELBSecurityPolicy-TLS13-1-2-Res-2021-06"
 # Workers' routes and /metrics stay inside the cluster.
 _PUBLISHED_PATHS = ["/v1/*", "/healthz", "/readyz", "/openapi.json"]
@@ -110,6 +112,12 @@ class Endpoint(Component):
                 or self._add_certificate("ports", wildcard, str(ports.hosted_zone_id)),
                 opts=self.child(),
             )
+        routes[f"{side}-e2b-by-header"] = {
+            "http_header": {"http_header_name": e2b.SANDBOX_HEADER, "values": ["*"]}
+        }
+        for start in range(0, len(e2b.PATHS), _VALUES_PER_RULE):
+            paths = list(e2b.PATHS[start : start + _VALUES_PER_RULE])
+            routes[f"{side}-e2b-{start // _VALUES_PER_RULE}"] = {"path_pattern": {"values": paths}}
         for priority, (name, condition) in enumerate(routes.items(), start=100):
             aws.lb.ListenerRule(
                 name,

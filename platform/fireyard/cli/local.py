@@ -86,16 +86,24 @@ def down(
         take_down(data, save_sandboxes=not discard)
 
 
-def env(data_dir: DataDirOption = None) -> None:
-    """Print the platform's address and key, for `eval "$(fireyard env)"`."""
+def env(
+    data_dir: DataDirOption = None,
+    remote: Annotated[
+        bool, typer.Option("--remote", help="For the platform at $FIREYARD_URL instead.")
+    ] = False,
+) -> None:
+    """Print what Fireyard's and E2B's clients need, for `eval "$(fireyard env)"`."""
     from fireyard.model.connection import Connection
 
-    root = _data(data_dir).root
-    connection = Connection.read(root)
+    url, api_key = (os.environ.get(f"FIREYARD_{name}", "").strip() for name in ("URL", "API_KEY"))
+    if remote and not (url and api_key):
+        raise HostError("--remote needs FIREYARD_URL and FIREYARD_API_KEY.")
+    root = None if remote else _data(data_dir).root
+    connection = Connection.read(root) if root else Connection(url=url.rstrip("/"), api_key=api_key)
     if connection is None:
         raise HostError(f"No platform can be read in {root}. Run `fireyard up` first, or use sudo.")
-    print(f"export FIREYARD_URL={shlex.quote(connection.url)}")
-    print(f"export FIREYARD_API_KEY={shlex.quote(connection.api_key)}")
+    for name, value in connection.variables.items():
+        print(f"export {name}={shlex.quote(value)}")
 
 
 def doctor(as_json: AsJson = False) -> None:

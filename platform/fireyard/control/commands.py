@@ -52,6 +52,7 @@ async def start(
     placeholders: dict[str, str],
     idempotency_key: str | None,
     reader: Stream | None = None,
+    **extras: object,
 ) -> CommandInfo:
     """Start a command. A `reader` is attached before it writes, and so misses nothing."""
     stdin = request.stdin
@@ -73,6 +74,7 @@ async def start(
         keep_awake=request.keep_awake,
         stream=reader.id if reader else None,
         lease_seconds=reader.lease_seconds if reader else 0,
+        **extras,
     )
     return read_reply(CommandInfo, reply)
 

@@ -21,10 +21,13 @@ def in_effect(in_scope: Iterable[CredentialInfo], names: list[str] | None) -> li
 def for_request(
     credentials: list[CredentialInfo], request: CredentialRequest
 ) -> list[CredentialInfo]:
-    """Of those in effect, the best for each header."""
+    """Of those in effect, the best for each header. Of rules, only the best host's count."""
+    facts = (request.host, request.port, request.method, request.path)
+    matching = [credential for credential in credentials if credential.is_for(*facts)]
+    best_hosts = next((credential.hosts for credential in matching if credential.is_rule), None)
     by_header: dict[str, CredentialInfo] = {}
-    for credential in credentials:
-        if credential.is_for(request.host, request.port, request.method, request.path):
+    for credential in matching:
+        if not credential.is_rule or credential.hosts == best_hosts:
             by_header.setdefault(credential.header.lower(), credential)
     return list(by_header.values())
 

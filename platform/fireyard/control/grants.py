@@ -7,6 +7,7 @@ gateway speaks for, and keeps the value secret on a link that may be plain HTTP.
 from cryptography.fernet import Fernet, InvalidToken
 
 from fireyard.control.credential_choice import as_header, for_request
+from fireyard.control.e2b.rules import fill_in
 from fireyard.control.services import Services
 from fireyard.model.credentials import CredentialInfo, SecretReference
 from fireyard.model.errors import (
@@ -43,7 +44,7 @@ async def answer_gateway(services: Services, sandbox_id: str, sealed: bytes) -> 
             if use := await credentials.take_use(
                 services.database, credential.id, sandbox, request
             ):
-                taken.append((use, await _read(services, credential, use)))
+                taken.append((use, await _read(services, sandbox.project_id, credential, use)))
         grant = CredentialGrant(nonce=request.nonce, headers=[header for _, header in taken])
     except FireyardError as error:
         for use, _ in taken:
@@ -54,7 +55,9 @@ async def answer_gateway(services: Services, sandbox_id: str, sealed: bytes) -> 
     return cipher.encrypt(grant.model_dump_json().encode())
 
 
-async def _read(services: Services, credential: CredentialInfo, use: TakenUse) -> CredentialHeader:
+async def _read(
+    services: Services, project_id: str, credential: CredentialInfo, use: TakenUse
+) -> CredentialHeader:
     if use.outcome == "rate_limited":
         most = credential.uses_per_minute
         detail = f"the credential `{credential.name}` is limited to {most} uses a minute."
@@ -65,6 +68,8 @@ async def _read(services: Services, credential: CredentialInfo, use: TakenUse) -
         else:
             reference = SecretReference(id=str(use.secret_id), key=use.secret_key)
             value = await services.vault.follow(use.organisation, reference)
+        if credential.is_rule:
+            return await fill_in(services, project_id, credential, value)
     except FireyardError as error:
         await credentials.give_back(services.database, use, "unreadable")
         detail = f"the credential `{credential.name}` cannot be read. {error.detail}"

@@ -59,10 +59,14 @@ class Streams:
         self._open: Counter[str] = Counter()
 
     @asynccontextmanager
-    async def open(self, guest: Guest, caller: keys.Caller) -> AsyncIterator[Stream]:
+    async def open(
+        self, guest: Guest, caller: keys.Caller, also: Authorise | None = None
+    ) -> AsyncIterator[Stream]:
         async def require_valid_key() -> None:
             if await keys.is_revoked(self._database, caller.id):
                 raise AuthenticationError(Code.UNAUTHENTICATED, "The API key was revoked.")
+            if also:
+                await also()
 
         with self._counting(guest.sandbox.id, "sandbox", limits.STREAMS_PER_SANDBOX):
             async with self.lease(guest, require_valid_key) as stream:

@@ -40,14 +40,19 @@ class Uploads:
         raise NotFoundError(Code.NOT_FOUND, f"The project has no upload {sha256}.", field)
 
     async def put(
-        self, caller: Caller, sha256: str, size: int, body: AsyncIterator[bytes]
+        self,
+        caller: Caller,
+        sha256: str,
+        size: int,
+        body: AsyncIterator[bytes],
+        is_only_a_name: bool = False,
     ) -> UploadRow:
         """`size` is what the sender announced, if it did."""
         database, owner, object_id = self._database, caller.organisation_id, new_id()
         _require_small_enough(size)
         await snapshots.require_quota(database, owner)
         await stored_objects.add(database, "upload", owner, [object_id])
-        source = _Arriving(body, sha256, self._stall_seconds)
+        source = _Arriving(body, None if is_only_a_name else sha256, self._stall_seconds)
         await self._store(owner, upload_object(object_id), source)
         await stored_objects.note_stored(database, owner, {object_id: source.size})
         await uploads.add(database, caller.project_id, sha256, object_id)
@@ -72,7 +77,9 @@ class Uploads:
 class _Arriving(io.RawIOBase):
     """A request's body, for another thread. It raises rather than end with the wrong content."""
 
-    def __init__(self, body: AsyncIterator[bytes], sha256: str, stall_seconds: float) -> None:
+    def __init__(
+        self, body: AsyncIterator[bytes], sha256: str | None, stall_seconds: float
+    ) -> None:
         self.size = 0
         self._body = body
         self._expected = sha256
@@ -87,7 +94,7 @@ class _Arriving(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         while not self._unread:
             if (part := self._next_part()) is None:
-                if (found := self._digest.hexdigest()) != self._expected:
+                if self._expected not in (None, found := self._digest.hexdigest()):
                     raise _refusal(f"its SHA-256 is {found}, and not the one in the path")
                 return 0
             self._digest.update(part)

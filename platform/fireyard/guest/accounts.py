@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from . import linux
 from .errors import RefusalError, refusing_os_errors
+from .framing import UNBOUND
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Account:
     groups: tuple[int, ...]
     home: str
     shell: str
+    is_unbound: bool = False
 
     def resolve(self, path: str) -> str:
         """Make a path absolute, as this user's shell would just after logging in."""
@@ -28,6 +30,8 @@ class Account:
     def accessing_files(self) -> Iterator[None]:
         linux.set_thread_file_identity(self.uid, self.gid, self.groups)
         try:
+            if self.is_unbound:
+                linux.regain_thread_capabilities()
             yield
         finally:
             linux.set_thread_file_identity(0, 0, ())
@@ -38,8 +42,8 @@ _ROOT = Account("root", 0, 0, (0,), "/", "/bin/sh")
 
 def find_account(name: str) -> Account:
     """As for a Dockerfile's USER: a name or a number, perhaps with `:group`."""
-    user, _, group = name.partition(":")
-    account = _find_user(user)
+    user, _, group = name.removeprefix(UNBOUND).partition(":")
+    account = replace(_find_user(user), is_unbound=name.startswith(UNBOUND))
     if not group:
         return account
     gid = find_group(group)

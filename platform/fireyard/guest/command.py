@@ -43,6 +43,7 @@ class Command:
         self._unfinished: dict[str, tuple[bytes, float]] = {}
         self._closing_pipe = threading.Lock()
         self.ended_at = math.inf
+        self.note: dict[str, Any] = {}
         if whole_input is not None:
             self.write_input(whole_input, close=True, wait_seconds=0)
         threading.Thread(target=self._follow, daemon=True).start()

@@ -49,6 +49,7 @@ class Commands:
         pty: dict[str, int] | None,
         limits: dict[str, int],
         keep_awake: bool = False,
+        note: dict[str, Any] | None = None,
         stream: str | None = None,
         lease_seconds: float = 0,
         data: bytes = b"",
@@ -93,6 +94,7 @@ class Commands:
             }
             whole_input = data if stdin == "given" else None
             command = Command(summary, process, group, output, timeout, whole_input)
+            command.note = note or {}
             self._commands[command_id] = command
             self._fingerprints[command_id] = fingerprint
             if keep_awake:
@@ -123,6 +125,22 @@ class Commands:
 
     def list_all(self) -> dict[str, Any]:
         return {"items": [command.describe() for command in list(self._commands.values())]}
+
+    def list_running(self) -> dict[str, Any]:
+        """Each has the note that it was started with, and the length of its output so far."""
+        return {
+            "items": [
+                command.describe() | {"note": command.note, "written": command.output.end}
+                for command in list(self._commands.values())
+                if command.exit is None
+            ]
+        }
+
+    def select(self, *, pid: int | None, tag: str | None) -> dict[str, Any]:
+        for command in self.list_running()["items"]:
+            if command["pid"] == pid or (tag and command["note"].get("tag") == tag):
+                return dict(command)
+        raise RefusalError("command_not_found", f"No command is running as {pid or tag}.")
 
     def is_keeping_awake(self) -> dict[str, Any]:
         """Processes that such a command has left behind count too."""

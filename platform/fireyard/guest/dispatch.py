@@ -8,13 +8,14 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from . import files, machine, trust, volumes
+from . import attributes, files, machine, trust, volumes
 from .commands import Commands
 from .errors import RefusalError, printable
 from .framing import PROTOCOL_VERSION, Message
 from .ports import Ports
 from .streams import Streams
 from .transfers import Transfers
+from .usage import Usage
 from .watches import Watches
 
 _REMEMBERED_CALLS = 1024
@@ -26,12 +27,13 @@ class Dispatcher:
     def __init__(self) -> None:
         streams = Streams()
         commands, transfers, watches = Commands(streams), Transfers(streams), Watches(streams)
-        ports = Ports(streams)
+        ports, usage = Ports(streams), Usage()
 
         def become(*, hostname: str, machine_id: str) -> None:
             """A clone inherits neither its parent's name nor its clients."""
             streams.close_all()
             commands.forget_finished()
+            usage.forget()
             machine.rename(hostname=hostname, machine_id=machine_id)
 
         self._handlers: dict[str, Handler] = {
@@ -42,6 +44,7 @@ class Dispatcher:
             "machine.flush": os.sync,
             "machine.grow": machine.grow_root_filesystem,
             "machine.use_gateway": trust.use_gateway,
+            "machine.usage": usage.read,
             "machine.warm_up": machine.warm_up,
             "volume.mount": volumes.mount,
             "stream.renew": streams.renew,
@@ -50,11 +53,15 @@ class Dispatcher:
             "command.read": commands.read,
             "command.describe": commands.describe,
             "command.list": commands.list_all,
+            "command.list_running": commands.list_running,
+            "command.select": commands.select,
             "command.is_keeping_awake": commands.is_keeping_awake,
             "command.input": commands.write_input,
             "command.signal": commands.send_signal,
             "command.resize": commands.resize,
             "file.describe": files.describe,
+            "file.resolve": attributes.resolve,
+            "file.change": attributes.change,
             "file.list": files.list_directory,
             "file.make_directory": files.make_directory,
             "file.make_symlink": files.make_symlink,
@@ -67,6 +74,7 @@ class Dispatcher:
             "upload.commit": transfers.commit_upload,
             "watch.open": watches.open,
             "watch.read": watches.read,
+            "watch.take": watches.take,
             "port.open": ports.open,
             "port.read": ports.read,
             "port.write": ports.write,

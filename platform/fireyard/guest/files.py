@@ -8,16 +8,19 @@ from typing import Any
 
 from . import linux
 from .accounts import accessing, group_names, user_names
+from .attributes import details_of
 from .errors import RefusalError, printable
 from .framing import WINDOW_BYTES
 
 STAGING_PREFIX = ".fireyard-upload-"
+REPLACING_SUFFIX = "-replacing"
 
 _TYPES = {stat.S_IFREG: "file", stat.S_IFDIR: "directory", stat.S_IFLNK: "symlink"}
 
 
 class Describer:
-    def __init__(self) -> None:
+    def __init__(self, in_detail: bool = False) -> None:
+        self._in_detail = in_detail
         self._users = user_names()
         self._groups = group_names()
 
@@ -32,17 +35,20 @@ class Describer:
             "group": self._groups.get(status.st_gid) or str(status.st_gid),
             "modified_at": status.st_mtime,
             "target": printable(os.readlink(path)) if kind == "symlink" else None,
+            **(details_of(path, status) if self._in_detail else {}),
         }
 
 
-def describe(*, path: str, user: str) -> dict[str, Any]:
+def describe(*, path: str, user: str, in_detail: bool = False) -> dict[str, Any]:
     with accessing(path, user) as path:
-        return Describer()(path, os.lstat(path))
+        return Describer(in_detail)(path, os.lstat(path))
 
 
-def list_directory(*, path: str, user: str, position: int, limit: int) -> dict[str, Any]:
+def list_directory(
+    *, path: str, user: str, position: int, limit: int, in_detail: bool = False
+) -> dict[str, Any]:
     """Page by the directory's own positions, so that a page costs the same in any size of it."""
-    describe_entry = Describer()
+    describe_entry = Describer(in_detail)
     entries: list[dict[str, Any]] = []
     text_length = 0
     more = False
@@ -60,6 +66,8 @@ def list_directory(*, path: str, user: str, position: int, limit: int) -> dict[s
                     continue
                 entries.append(entry)
                 text_length += len(entry["path"]) + len(entry["target"] or "")
+                if in_detail:
+                    text_length += len(entry["real_path"] or "") + len(str(entry["labels"]))
         finally:
             os.close(descriptor)
     entries.sort(key=lambda entry: entry["path"])

@@ -21,6 +21,8 @@ VSOCK_PORT = 1024
 SERIAL_PORT_NAME = "fireyard.agent"
 IS_A_SOURCE = "FIREYARD.source"
 """In the tar of a COPY, this header marks a file that was named, and not found in a folder."""
+UNBOUND = "+"
+"""Before a user's name, in a call about files: it owns what is made, and no permission binds it."""
 
 WINDOW_BYTES = 256 * 1024
 MAX_MESSAGE_BYTES = 2 * 1024 * 1024

@@ -9,6 +9,9 @@ _GETDENTS64 = 217
 _SETGROUPS = 116
 _SETFSUID = 122
 _SETFSGID = 123
+_CAPGET = 125
+_CAPSET = 126
+_CAPABILITY_VERSION_3 = 0x20080522
 _INOTIFY_INIT1 = 294
 _INOTIFY_ADD_WATCH = 254
 _INOTIFY_RM_WATCH = 255
@@ -35,6 +38,14 @@ def set_thread_file_identity(uid: int, gid: int, groups: Sequence[int]) -> None:
     _syscall(_SETGROUPS, len(groups), (ctypes.c_uint * len(groups))(*groups))
     _syscall(_SETFSGID, gid)
     _syscall(_SETFSUID, uid)
+
+
+def regain_thread_capabilities() -> None:
+    """A change of file identity drops those that override permissions."""
+    header, sets = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION_3, 0), (ctypes.c_uint32 * 6)()
+    _syscall(_CAPGET, header, sets)
+    sets[0], sets[3] = sets[1], sets[4]  # Two words, each of effective, permitted and inheritable.
+    _syscall(_CAPSET, header, sets)
 
 
 def thread_may_write(path: str) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 from . import linux
 from .accounts import accessing, find_account
 from .errors import RefusalError, printable, refusing_os_errors
-from .files import STAGING_PREFIX, Describer, make_parents
+from .files import REPLACING_SUFFIX, STAGING_PREFIX, Describer, make_parents
 from .framing import WINDOW_BYTES, Message
 from .streams import Streams
 
@@ -18,10 +18,10 @@ from .streams import Streams
 class _Upload:
     """A hidden file beside the destination, which takes its place only when it is whole."""
 
-    def __init__(self, path: str, user: str, stream: str) -> None:
+    def __init__(self, path: str, user: str, name: str) -> None:
         self.path = path
         self.user = user
-        self.staging_path = os.path.join(os.path.dirname(path), STAGING_PREFIX + stream)
+        self.staging_path = os.path.join(os.path.dirname(path), STAGING_PREFIX + name)
         self.file = io.FileIO(self.staging_path, "x")
 
     def close(self) -> None:
@@ -71,7 +71,7 @@ class Transfers:
             path = os.path.realpath(path)
             make_parents(path)
             old = _existing_writable_file(path)
-            upload = _Upload(path, user, stream)
+            upload = _Upload(path, user, stream + REPLACING_SUFFIX if old else stream)
         self._streams.open(stream, upload, lease_seconds)
         descriptor = upload.file.fileno()
         with refusing_os_errors(path):

@@ -16,29 +16,31 @@ from typing import Any
 from . import linux
 from .accounts import Account, accessing, find_account
 from .errors import RefusalError, printable
-from .files import STAGING_PREFIX
+from .files import REPLACING_SUFFIX, STAGING_PREFIX
+from .framing import WINDOW_BYTES
 from .streams import Streams
 
 _MODIFY, _ATTRIB, _MOVED_FROM, _MOVED_TO, _CREATE, _DELETE = 0x2, 0x4, 0x40, 0x80, 0x100, 0x200
 _OVERFLOW, _IGNORED, _ONLY_DIRECTORY, _IS_DIRECTORY = 0x4000, 0x8000, 0x1000000, 0x40000000
-_TYPES = {
-    _CREATE: "created",
-    _MOVED_TO: "created",
-    _MODIFY: "modified",
-    _ATTRIB: "modified",
-    _DELETE: "removed",
-    _MOVED_FROM: "removed",
+_TYPES_AND_CAUSES = {
+    _CREATE: ("created", "made"),
+    _MOVED_TO: ("created", "moved_in"),
+    _MODIFY: ("modified", "written"),
+    _ATTRIB: ("modified", "attributes"),
+    _DELETE: ("removed", "deleted"),
+    _MOVED_FROM: ("removed", "moved_out"),
 }
-_WATCHED = sum(_TYPES)
+_WATCHED = sum(_TYPES_AND_CAUSES)
 _EVENT = struct.Struct("=iIII")
 _READ_BYTES = 8 * 1024
 _EVENTS_PER_READ = 256
-_OVERFLOW_EVENT = {"type": "overflow", "path": ""}
+_READS_PER_TAKE = 32
+_OVERFLOW_EVENT = {"type": "overflow", "cause": "overflow", "path": ""}
 
 
 class _Watch:
     def __init__(self, root: str, account: Account, recursive: bool) -> None:
-        self._root = root
+        self.root = root
         self._account = account
         self._recursive = recursive
         self._inotify = io.FileIO(linux.inotify_init())
@@ -46,6 +48,7 @@ class _Watch:
         self._reading = threading.Lock()
         self._unacknowledged: list[dict[str, str]] = []
         self._offset = 0
+        self._last_upload = (-1, "")
         self._add_tree("", found=None)
 
     def read(self, offset: int, wait: float) -> list[dict[str, str]]:
@@ -55,14 +58,28 @@ class _Watch:
             self._offset = offset
             if not self._unacknowledged:
                 if not self._directories:
-                    detail = f"{printable(self._root)}: the watched directory was removed."
+                    detail = f"{printable(self.root)}: the watched directory was removed."
                     raise RefusalError("file_not_found", detail, "path")
-                readable = select.poll()
-                readable.register(self._inotify, select.POLLIN)
-                if readable.poll(wait * 1000) and not self._inotify.closed:
+                if self._has_records(wait) and not self._inotify.closed:
                     with self._account.accessing_files():
                         self._translate(self._inotify.read(_READ_BYTES) or b"")
             return self._unacknowledged[:_EVENTS_PER_READ]
+
+    def take(self) -> list[dict[str, str]]:
+        """What has happened since the last time, for a reader that keeps no offset."""
+        taken: list[dict[str, str]] = []
+        for _ in range(_READS_PER_TAKE):
+            if sum(len(event["path"]) for event in taken) > WINDOW_BYTES or (
+                taken and not self._directories
+            ):
+                break
+            events = self.read(self._offset, wait=0)
+            with self._reading:
+                del self._unacknowledged[: len(events)]
+            taken += events
+            if not self._unacknowledged and not self._has_records(wait=0):
+                break
+        return taken
 
     def close(self) -> None:
         # Removing the watches queues an event, which wakes a waiting read.
@@ -71,10 +88,15 @@ class _Watch:
         with self._reading:
             self._inotify.close()
 
+    def _has_records(self, wait: float) -> bool:
+        readable = select.poll()
+        readable.register(self._inotify, select.POLLIN)
+        return bool(readable.poll(wait * 1000))
+
     def _translate(self, records: bytes) -> None:
         start = 0
         while start < len(records):
-            watch, mask, _, length = _EVENT.unpack_from(records, start)
+            watch, mask, cookie, length = _EVENT.unpack_from(records, start)
             start += _EVENT.size + length
             name = os.fsdecode(records[start - length : start].rstrip(b"\0"))
             if mask & _OVERFLOW:
@@ -82,11 +104,18 @@ class _Watch:
                 self._follow("", found=None)
             elif mask & _IGNORED:
                 self._directories.pop(watch, None)
-            elif name and watch in self._directories and not name.startswith(STAGING_PREFIX):
-                self._report(os.path.join(self._directories[watch], name), mask)
+            elif name.startswith(STAGING_PREFIX):
+                if mask & _MOVED_FROM:  # Its other half, with the same cookie, follows.
+                    cause = "replaced" if name.endswith(REPLACING_SUFFIX) else "uploaded"
+                    self._last_upload = (cookie, cause)
+            elif name and watch in self._directories:
+                self._report(os.path.join(self._directories[watch], name), mask, cookie)
 
-    def _report(self, path: str, mask: int) -> None:
-        self._unacknowledged.append({"type": _TYPES[mask & _WATCHED], "path": printable(path)})
+    def _report(self, path: str, mask: int, cookie: int) -> None:
+        kind, cause = _TYPES_AND_CAUSES[mask & _WATCHED]
+        if cookie == self._last_upload[0]:
+            cause = self._last_upload[1]
+        self._unacknowledged.append({"type": kind, "cause": cause, "path": printable(path)})
         if not (self._recursive and mask & _IS_DIRECTORY):
             return
         if mask & (_CREATE | _MOVED_TO):
@@ -112,13 +141,17 @@ class _Watch:
             directory = pending.pop()
             with (
                 suppress(FileNotFoundError, PermissionError),
-                os.scandir(os.path.join(self._root, directory)) as entries,
+                os.scandir(os.path.join(self.root, directory)) as entries,
             ):
                 for entry in entries:
                     path = os.path.join(directory, entry.name)
                     if found is not None and not entry.name.startswith(STAGING_PREFIX):
                         if len(found) < 4 * _EVENTS_PER_READ:
-                            found.append({"type": "created", "path": printable(path)})
+                            is_file = entry.is_file(follow_symlinks=False)
+                            cause = "found_file" if is_file else "made"
+                            found.append(
+                                {"type": "created", "cause": cause, "path": printable(path)}
+                            )
                         elif found[-1] is not _OVERFLOW_EVENT:
                             found.append(_OVERFLOW_EVENT)
                     if entry.is_dir(follow_symlinks=False):
@@ -127,7 +160,7 @@ class _Watch:
                             pending.append(path)
 
     def _add(self, directory: str) -> None:
-        path = os.path.join(self._root, directory)
+        path = os.path.join(self.root, directory)
         watch = linux.inotify_add_watch(self._inotify.fileno(), path, _WATCHED | _ONLY_DIRECTORY)
         self._directories[watch] = directory
 
@@ -156,4 +189,10 @@ class Watches:
         self._streams.open(stream, watch, lease_seconds)
 
     def read(self, *, stream: str, offset: int, wait: float) -> dict[str, Any]:
-        return {"events": self._streams.get(stream, _Watch).read(offset, wait)}
+        watch = self._streams.get(stream, _Watch)
+        return {"root": printable(watch.root), "events": watch.read(offset, wait)}
+
+    def take(self, *, stream: str) -> dict[str, Any]:
+        self._streams.renew(stream)
+        watch = self._streams.get(stream, _Watch)
+        return {"root": printable(watch.root), "events": watch.take()}

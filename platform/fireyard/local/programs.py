@@ -35,7 +35,7 @@ def control(data: DataDir, config: LocalConfig) -> Service:
         object_store=config.bucket or data.objects,
         allow_emulation=True,
         master_key_file=data.master_key,
-        ports_url=f"http://localhost:{config.port}",
+        ports_url=os.environ.get("FIREYARD_PORTS_URL") or f"http://localhost:{config.port}",
         worker_token_file=data.worker_token,
     )
     return Service(data, "control", _module("fireyard.control"), settings)

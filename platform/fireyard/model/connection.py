@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 from typing import Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import ValidationError
 
@@ -16,6 +17,17 @@ class Connection(Reply):
     format_version: Literal[1] = 1
     url: str
     api_key: str
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """For any address that is left unset, E2B's clients would call E2B's cloud."""
+        return {
+            "FIREYARD_URL": self.url,
+            "FIREYARD_API_KEY": self.api_key,
+            **dict.fromkeys(("E2B_API_URL", "E2B_SANDBOX_URL", "E2B_VOLUME_API_URL"), self.url),
+            "E2B_DOMAIN": urlsplit(self.url).netloc.replace("127.0.0.1", "localhost"),
+            "E2B_API_KEY": self.api_key,
+        }
 
     @classmethod
     def read(cls, data_dir: Path) -> Self | None:

@@ -176,6 +176,7 @@ class CredentialInfo(Binding):
     secret_id: str | None = Field(description="Set if the value is in Secrets Manager.")
     secret_key: str | None
     uses_per_minute: int
+    is_rule: bool = Field(False, description="It was given as a network rule of E2B's API.")
     version: int = Field(description="It rises with each rotation.")
     created_at: datetime
     revoked_at: datetime | None

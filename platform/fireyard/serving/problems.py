@@ -1,6 +1,7 @@
 """Every failure leaves a server as a problem document, whatever raised it."""
 
 import math
+from collections.abc import Callable
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -19,47 +20,59 @@ from fireyard.model.fields import describe_invalid
 _DEFAULT_RETRY_SECONDS = 1
 
 
+Render = Callable[[Request, Problem, dict[str, str]], Response]
+
+
 def problem_response(error: FireyardError) -> Response:
-    headers = {}
-    if error.status in (429, 503):
-        headers["Retry-After"] = str(math.ceil(error.retry_after or _DEFAULT_RETRY_SECONDS))
-    if error.status == 401:
-        headers["WWW-Authenticate"] = "Bearer"
-    return _respond(error.to_problem(), headers)
+    return _respond(error.to_problem(), _headers_for(error))
 
 
-def answer_errors_with_problems(app: FastAPI) -> None:
+def as_problem_document(_: Request, problem: Problem, headers: dict[str, str]) -> Response:
+    return _respond(problem, headers)
+
+
+def answer_errors_with_problems(
+    app: FastAPI,
+    render: Render = as_problem_document,
+    routes_are_listed: str = "/openapi.json lists them all.",
+) -> None:
     @app.exception_handler(FireyardError)
-    async def refused(_: Request, error: FireyardError) -> Response:
-        return problem_response(error)
+    async def refused(request: Request, error: FireyardError) -> Response:
+        return render(request, error.to_problem(), _headers_for(error))
 
     @app.exception_handler(RequestValidationError)
-    async def invalid(_: Request, error: RequestValidationError) -> Response:
-        return problem_response(_explain(error))
+    async def invalid(request: Request, error: RequestValidationError) -> Response:
+        return await refused(request, _explain(error))
 
     @app.exception_handler(HTTPException)
     async def unrouted(request: Request, error: HTTPException) -> Response:
         if isinstance(error.__cause__, FireyardError):  # Raised while FastAPI read the body.
-            return problem_response(error.__cause__)
+            return await refused(request, error.__cause__)
         if error.status_code == 400:
             detail = "body: cannot be read as JSON in UTF-8."
-            return problem_response(InvalidRequestError(Code.INVALID_REQUEST, detail, "body"))
+            return await refused(request, InvalidRequestError(Code.INVALID_REQUEST, detail, "body"))
         problem = Problem(
             title=error.detail,
             status=error.status_code,
             code=Code.METHOD_NOT_ALLOWED if error.status_code == 405 else Code.NOT_FOUND,
-            detail=f"There is no such {request.method} route. /openapi.json lists them all.",
+            detail=f"There is no such {request.method} route. {routes_are_listed}",
         )
-        return _respond(problem, dict(error.headers or {}))
+        return render(request, problem, dict(error.headers or {}))
 
     @app.exception_handler(ClientDisconnect)
-    async def abandoned(_: Request, error: ClientDisconnect) -> Response:
-        return problem_response(InvalidRequestError(Code.INVALID_REQUEST, "The client left."))
+    async def abandoned(request: Request, error: ClientDisconnect) -> Response:
+        return await refused(request, InvalidRequestError(Code.INVALID_REQUEST, "The client left."))
 
     @app.exception_handler(Exception)
-    async def crashed(_: Request, error: Exception) -> Response:
+    async def crashed(request: Request, error: Exception) -> Response:
         detail = "Fireyard failed unexpectedly. The server's log has the cause."
-        return problem_response(FireyardError(Code.INTERNAL, detail))
+        return await refused(request, FireyardError(Code.INTERNAL, detail))
+
+
+def _headers_for(error: FireyardError) -> dict[str, str]:
+    if error.status in (429, 503):
+        return {"Retry-After": str(math.ceil(error.retry_after or _DEFAULT_RETRY_SECONDS))}
+    return {"WWW-Authenticate": "Bearer"} if error.status == 401 else {}
 
 
 def _explain(error: RequestValidationError) -> InvalidRequestError:

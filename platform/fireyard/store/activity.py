@@ -9,7 +9,7 @@ _PER_ROUND = 100
 
 
 class DueSandbox(SandboxRow):
-    due: Literal["expire", "delete", "suspend", "pause", "checkpoint"]
+    due: Literal["expire", "delete", "time_out", "suspend", "pause", "checkpoint"]
 
 
 async def note(database: Database, sandbox_id: str, keeps_awake: bool = False) -> SandboxRow | None:
@@ -40,6 +40,7 @@ async def list_due(database: Database, grace_seconds: float) -> list[DueSandbox]
                 WHEN operation IS NOT NULL THEN NULL
                 WHEN seen_idle > (idle ->> 'delete_after')::integer THEN 'delete'
                 WHEN state NOT IN ('running', 'paused') OR host_is_lost THEN NULL
+                WHEN may_save AND has_lapsed THEN 'time_out'
                 WHEN may_save AND seen_idle > (idle ->> 'suspend_after')::integer THEN 'suspend'
                 WHEN state = 'running' AND seen_idle > (idle ->> 'pause_after')::integer
                     THEN 'pause'

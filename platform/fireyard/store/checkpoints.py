@@ -54,6 +54,16 @@ async def add(database: Database, sandbox: SandboxRow, checkpoint_id: str, name:
     )
 
 
+async def take_name(database: Database, checkpoint: CheckpointRow, name: str) -> None:
+    """One of its sandbox's that had the name stays, under its id. It needs a transaction."""
+    await database.value(
+        "SELECT FROM sandboxes WHERE id = $1 FOR NO KEY UPDATE", checkpoint.sandbox
+    )
+    statement = "UPDATE checkpoints SET name = id WHERE sandbox = $1 AND name = $2"
+    await database.value(statement, checkpoint.sandbox, name)
+    await database.value("UPDATE checkpoints SET name = $2 WHERE id = $1", checkpoint.id, name)
+
+
 async def delete(database: Database, checkpoint_id: str) -> None:
     await database.value("DELETE FROM checkpoints WHERE id = $1", checkpoint_id)
 
@@ -71,12 +81,12 @@ async def count_in_sandbox(database: Database, sandbox_id: str) -> int:
 async def find_candidates(
     database: Database, caller: Caller, id_or_name: str
 ) -> list[CheckpointRow]:
-    """At most two, the one with that id first. A name is looked for in the caller's own project."""
+    """At most two, the one with that id first, then the newest of that name in the project."""
     return await database.all(
         CheckpointRow,
         f"""{_ROWS} WHERE {_VISIBLE}
             AND (checkpoint.id = $4 OR checkpoint.project_id = $3 AND checkpoint.name = $4)
-        ORDER BY checkpoint.id <> $4 LIMIT 2""",
+        ORDER BY checkpoint.id <> $4, checkpoint.created_at DESC LIMIT 2""",
         *(caller.organisation_id, caller.is_admin, caller.project_id, id_or_name),
     )
 
@@ -98,11 +108,14 @@ async def list_visible(
     sandbox_id: str | None,
     before: tuple[datetime, str],
     limit: int,
+    name: str | None = None,
 ) -> list[CheckpointRow]:
     return await database.all(
         CheckpointRow,
         f"""{_ROWS} WHERE {_VISIBLE} AND checkpoint.sandbox = coalesce($4, checkpoint.sandbox)
+            AND coalesce($8 IN (checkpoint.id, checkpoint.name), true)
             AND (checkpoint.created_at, checkpoint.id) < ($5, $6)
         ORDER BY checkpoint.created_at DESC, checkpoint.id DESC LIMIT $7""",
         *(caller.organisation_id, caller.is_admin, caller.project_id, sandbox_id, *before, limit),
+        name,
     )

@@ -31,6 +31,13 @@ class CredentialRow(CredentialInfo):
         return self.organisation_id == caller.organisation_id and is_near
 
 
+class SealedRule(Reply):
+    id: str
+    hosts: list[str]
+    header: str
+    sealed: Sealed
+
+
 class NumberedUse(CredentialUse):
     number: int
 
@@ -74,6 +81,7 @@ async def create(
     owner: Owner,
     request: CreateCredential,
     sealed: Sealed | None,
+    is_rule: bool = False,
 ) -> CredentialRow | None:
     """Returns None if the id or the name is taken, or the owner is gone or has all that it may."""
     secret = request.secret
@@ -81,8 +89,8 @@ async def create(
         database,
         """INSERT INTO credentials (
             id, name, scope, owner_id, organisation_id, project_id, hosts, path_prefix, methods,
-            header, format, username, env, uses_per_minute, sealed, secret_id, secret_key
-        ) SELECT $1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17
+            header, format, username, env, uses_per_minute, sealed, secret_id, secret_key, is_rule
+        ) SELECT $1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $19
         WHERE (SELECT count(*) FROM credentials WHERE owner_id = $4 AND revoked_at IS NULL) < $18
             AND ($3 <> 'sandbox' OR EXISTS (
                 SELECT FROM sandboxes WHERE id = $4 AND state <> 'deleted' FOR NO KEY UPDATE
@@ -93,7 +101,7 @@ async def create(
         *(request.hosts, request.path_prefix, request.methods),
         *(request.header, request.format, request.username, request.env, request.uses_per_minute),
         *(sealed, secret and secret.id, secret and secret.key),
-        limits.CREDENTIALS_PER_SCOPE,
+        *(limits.CREDENTIALS_PER_SCOPE, is_rule),
     )
 
 
@@ -120,6 +128,19 @@ async def revoke(database: Database, credential_id: str) -> None:
         WHERE id = $1 AND revoked_at IS NULL""",
         credential_id,
     )
+
+
+async def revoke_rules(database: Database, sandbox_id: str) -> None:
+    await database.value(
+        """UPDATE credentials SET revoked_at = now(), sealed = NULL
+        WHERE owner_id = $1 AND is_rule AND revoked_at IS NULL""",
+        sandbox_id,
+    )
+
+
+async def list_rules(database: Database, sandbox_id: str) -> list[SealedRule]:
+    query = "SELECT * FROM credentials WHERE owner_id = $1 AND is_rule AND revoked_at IS NULL"
+    return await database.all(SealedRule, f"{query} AND sealed IS NOT NULL", sandbox_id)
 
 
 async def find(database: Database, credential_id: str) -> CredentialRow | None:

@@ -1,10 +1,12 @@
 """A sandbox's row, and the two ways in which statements come by one."""
 
+from datetime import datetime
 from typing import Literal, Self
 
 import asyncpg
 from pydantic import model_validator
 
+from fireyard.model.e2b import Terms
 from fireyard.model.errors import (
     Code,
     ConflictError,
@@ -63,6 +65,11 @@ class SandboxRow(SandboxInfo):
     idle_seconds: float
     may_keep_awake: bool
     may_save: bool
+    e2b: Terms | None
+    suspends_at: datetime | None
+    has_expired: bool
+    has_lapsed: bool
+    """Its `suspends_at` has passed."""
 
     @model_validator(mode="after")
     def _say_if_its_host_is_lost(self) -> Self:
@@ -96,6 +103,8 @@ def _rows_of(sandboxes: str) -> str:
             host.url AS host_url, host.lost_at IS NOT NULL AS host_is_lost,
             organisation.network_ceiling, {EGRESS_VERSION} AS egress_version,
             extract(epoch FROM now() - sandbox.active_at) AS idle_seconds,
+            sandbox.expires_at < now() IS TRUE AS has_expired,
+            sandbox.suspends_at <= now() IS TRUE AS has_lapsed,
             sandbox.save_again_at > now() IS NOT TRUE AS may_save, snapshot.created_at AS saved_at
         FROM {sandboxes} AS sandbox
         JOIN projects AS project ON project.id = sandbox.project_id

@@ -22,10 +22,12 @@ from fireyard.control.api import (
     volumes,
 )
 from fireyard.control.api.body_limit import LimitBodies
+from fireyard.control.e2b.app import RouteE2b, create_e2b_app
 from fireyard.control.ports.routing import RoutePorts
 from fireyard.model.errors import PROBLEM_MEDIA_TYPE, Problem
-from fireyard.serving.problems import answer_errors_with_problems
+from fireyard.serving.problems import answer_errors_with_problems, as_problem_document
 
+_FILE_UPLOADS = r"PUT /v1/(sandboxes/[^/]+/files|uploads/[^/]+)"
 _PROBLEM: dict[str, Any] = {
     "description": "A problem document",
     "content": {PROBLEM_MEDIA_TYPE: {"schema": {"$ref": "#/components/schemas/Problem"}}},
@@ -71,7 +73,8 @@ def create_app() -> FastAPI:
         app.include_router(module.router)
     for internal in (membership.for_workers, network.for_workers, credentials.for_gateways):
         app.include_router(internal)
-    app.add_middleware(LimitBodies)
+    app.add_middleware(LimitBodies, streamed=_FILE_UPLOADS, render=as_problem_document)
     app.add_middleware(health.MeasureResponses)
     app.add_middleware(RoutePorts)
+    app.add_middleware(RouteE2b, e2b=create_e2b_app(app.state))
     return app

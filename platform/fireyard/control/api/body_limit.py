@@ -1,26 +1,33 @@
 import re
 
 from starlette.datastructures import Headers
+from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from fireyard.model import limits
 from fireyard.model.errors import Code, TooLargeError
-from fireyard.serving.problems import problem_response
-
-_FILE_CONTENT = re.compile(r"/v1/(sandboxes/[^/]+/files|uploads/[^/]+)")
+from fireyard.serving.problems import Render
 
 
 class LimitBodies:
-    """Refuse a long body by its header if it has one, and otherwise as soon as it is too long."""
+    """Refuse a long body by its header if it has one, and otherwise as soon as it is too long.
 
-    def __init__(self, app: ASGIApp) -> None:
+    `streamed` matches the method and path of those that have a limit of their own.
+    """
+
+    def __init__(self, app: ASGIApp, streamed: str, render: Render) -> None:
         self._app = app
+        self._streamed = re.compile(streamed)
+        self._render = render
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or _is_file_upload(scope):
+        if scope["type"] != "http" or self._streamed.fullmatch(
+            f"{scope['method']} {scope['path']}"
+        ):
             return await self._app(scope, receive, send)
         if int(Headers(scope=scope).get("content-length", 0)) > limits.BODY_BYTES:
-            return await problem_response(_too_large())(scope, receive, send)
+            refusal = self._render(Request(scope), too_large().to_problem(), {})
+            return await refusal(scope, receive, send)
         received = 0
 
         async def counting() -> Message:
@@ -28,17 +35,12 @@ class LimitBodies:
             message = await receive()
             received += len(message.get("body", b""))
             if received > limits.BODY_BYTES:
-                raise _too_large()
+                raise too_large()
             return message
 
         return await self._app(scope, counting, send)
 
 
-def _is_file_upload(scope: Scope) -> bool:
-    """An upload is streamed, and has a limit of its own."""
-    return scope["method"] == "PUT" and _FILE_CONTENT.fullmatch(scope["path"]) is not None
-
-
-def _too_large() -> TooLargeError:
+def too_large() -> TooLargeError:
     detail = f"body: the limit is {limits.BODY_BYTES} bytes. Send large data as a file."
     return TooLargeError(Code.BODY_TOO_LARGE, detail, "body")

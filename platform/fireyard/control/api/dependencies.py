@@ -38,7 +38,10 @@ async def _caller(services: TheServices, bearer: Bearer) -> Caller:
     if bearer is None:
         detail = "Send an API key as `Authorization: Bearer KEY`."
         raise AuthenticationError(Code.UNAUTHENTICATED, detail)
-    caller = await keys.authenticate(services.database, bearer.credentials)
+    return admit(services, await keys.authenticate(services.database, bearer.credentials))
+
+
+def admit(services: Services, caller: Caller | None) -> Caller:
     if caller is None:
         raise AuthenticationError(Code.UNAUTHENTICATED, "The API key is unknown, or was revoked.")
     services.rate_limiter.admit(caller.organisation_id, caller.requests_per_second)

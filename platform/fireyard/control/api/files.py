@@ -56,23 +56,7 @@ async def read_file(
     query: Annotated[PathQuery, Query()],
     wanted: Annotated[str, Header(alias="Range")] = "",
 ) -> Response:
-    download = await files.open_download(stream, query.path, query.user)
-    size = download.entry.size
-    # A guest's file must never be run as a page of this origin.
-    headers = {"Accept-Ranges": "bytes", "X-Content-Type-Options": "nosniff"}
-    part = parse_range(wanted, size)
-    start, end = part or (0, size)
-    if part and start >= end:
-        detail = f"Range: the file has {size} bytes."
-        refusal = problem_response(RangeError(Code.RANGE_NOT_SATISFIABLE, detail, "Range"))
-        refusal.headers["Content-Range"] = f"bytes */{size}"
-        return refusal
-    if part:
-        headers["Content-Range"] = f"bytes {start}-{end - 1}/{size}"
-    headers["Content-Length"] = str(end - start)
-    return StreamingResponse(
-        download.read(start, end), 206 if part else 200, headers, "application/octet-stream"
-    )
+    return download_response(await files.open_download(stream, query.path, query.user), wanted)
 
 
 @router.delete("", status_code=204)
@@ -123,6 +107,26 @@ async def watch_directory(stream: AStream, query: Annotated[TreeQuery, Query()])
             yield event("change", change)
 
     return event_response(stream, events())
+
+
+def download_response(download: files.Download, wanted: str) -> Response:
+    """`wanted` is the request's Range header."""
+    size = download.entry.size
+    # A guest's file must never be run as a page of this origin.
+    headers = {"Accept-Ranges": "bytes", "X-Content-Type-Options": "nosniff"}
+    part = parse_range(wanted, size)
+    start, end = part or (0, size)
+    if part and start >= end:
+        detail = f"Range: the file has {size} bytes."
+        refusal = problem_response(RangeError(Code.RANGE_NOT_SATISFIABLE, detail, "Range"))
+        refusal.headers["Content-Range"] = f"bytes */{size}"
+        return refusal
+    if part:
+        headers["Content-Range"] = f"bytes {start}-{end - 1}/{size}"
+    headers["Content-Length"] = str(end - start)
+    return StreamingResponse(
+        download.read(start, end), 206 if part else 200, headers, "application/octet-stream"
+    )
 
 
 def parse_range(header: str, size: int) -> tuple[int, int] | None:

@@ -9,11 +9,15 @@ from fireyard.model.errors import Code, NotFoundError
 _FOLDER = Path(__file__).with_name("shipped")
 
 
+def list_recipes() -> list[str]:
+    return sorted(path.stem for path in _FOLDER.glob("*.toml"))
+
+
 def with_recipe(request: BuildTemplate) -> BuildTemplate:
     """What the request itself says comes first."""
     if request.recipe is None:
         return request
-    known = sorted(path.stem for path in _FOLDER.glob("*.toml"))
+    known = list_recipes()
     if request.recipe not in known:
         detail = f"recipe: there is none named {request.recipe!r}. There are: {', '.join(known)}."
         raise NotFoundError(Code.TEMPLATE_NOT_FOUND, detail, "recipe")

@@ -47,7 +47,7 @@ async def begin_build(
     database, request = services.database, with_recipe(request)
     await require_no_replica_older_than(database, _KNOWN_SINCE_SCHEMA, "builds")
     await _require_buildable(services, caller, request)
-    build_id = derived_id(caller.project_id, idempotency_key or new_id())
+    build_id = build_id_for(caller, idempotency_key or new_id())
     logins = {registry: login.model_dump() for registry, login in request.logins.items()}
     sealed = await services.vault.seal(build_id, json.dumps(logins)) if logins else None
     asked = fingerprint(request.model_copy(update={"logins": {}}))
@@ -61,6 +61,10 @@ async def begin_build(
         detail = "This Idempotency-Key was already used for a different build."
         raise ConflictError(Code.IDEMPOTENCY_KEY_REUSED, detail, "Idempotency-Key")
     return earlier
+
+
+def build_id_for(caller: Caller, idempotency_key: str) -> str:
+    return derived_id(caller.project_id, idempotency_key)
 
 
 async def cancel_build(services: Services, build: BuildRow) -> None:

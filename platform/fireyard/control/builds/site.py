@@ -28,6 +28,8 @@ from fireyard.store.sandbox_rows import SandboxRow
 Result = TypeVar("Result")
 Message = TypeVar("Message", bound=BaseModel)
 
+BUILD_LABEL = "fireyard-build"
+
 _RETRY_SECONDS = 2
 _PASSING = (Code.NO_CAPACITY, Code.HOST_UNREACHABLE)
 
@@ -112,4 +114,4 @@ async def delete_sandboxes(services: Services, build: BuildRow) -> None:
 
 
 def _label(build: BuildRow) -> dict[str, str]:
-    return {"fireyard-build": build.id}
+    return {BUILD_LABEL: build.id}

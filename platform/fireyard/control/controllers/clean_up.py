@@ -1,6 +1,8 @@
 from fireyard.control.builds.runner import run_build
 from fireyard.control.services import Services
 from fireyard.store import builds, credentials, hosts, sandboxes, transitions
+from fireyard.store.e2b import builds as announced_builds
+from fireyard.store.e2b import tokens
 
 
 async def finish_abandoned_operations(services: Services) -> None:
@@ -32,6 +34,11 @@ async def expire_old_sandboxes(services: Services) -> None:
         else:
             await transitions.begin_delete(database, sandbox)
     await sandboxes.purge_deleted(database, settings.deleted_retention_seconds)
+
+
+async def expire_e2b_records(services: Services) -> None:
+    await tokens.purge(services.database)
+    await announced_builds.purge(services.database, services.settings.build_retention_seconds)
 
 
 async def expire_audit_records(services: Services) -> None:

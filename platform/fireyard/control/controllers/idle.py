@@ -28,6 +28,10 @@ async def _apply(services: Services, sandbox: DueSandbox) -> None:
     if sandbox.due in ("delete", "suspend", "pause") and await _is_kept_awake(services, sandbox):
         await activity.note(services.database, sandbox.id)
         return
+    if sandbox.due == "time_out" and sandbox.e2b and sandbox.e2b.boots:
+        with suppress(FireyardError, TimeoutError):
+            async with asyncio.timeout(services.settings.worker_outage_seconds):
+                await services.guest_of(sandbox).call_if_awake("machine.flush")
     try:
         begun = await _begin(services, sandbox)
     except RateLimitError as error:
@@ -45,7 +49,7 @@ async def _begin(services: Services, sandbox: DueSandbox) -> SandboxRow | None:
             return await transitions.expire(services.database, sandbox)
         case "delete":
             return await transitions.delete_idle(services.database, sandbox)
-        case "suspend":
+        case "time_out" | "suspend":
             return await services.sleep.begin_suspend(sandbox, only_if_idle=True)
         case "pause":
             return await transitions.begin(services.database, sandbox, "pause", only_if_idle=True)

@@ -18,6 +18,7 @@ _CONTROLLERS = (
     fleet.tend_fleet,
     clean_up.expire_old_sandboxes,
     clean_up.expire_audit_records,
+    clean_up.expire_e2b_records,
     storage.remove_unused_objects,
 )
 

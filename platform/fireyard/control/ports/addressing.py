@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 
 from starlette.types import Scope
 
+from fireyard.model import e2b
 from fireyard.model.errors import Code, NotFoundError
 from fireyard.model.ports import PORT_HEADER, SANDBOX_HEADER, TOKEN_HEADER, TOKEN_PARAMETER
 from fireyard.serving.headers import Headers, end_to_end, without
@@ -14,9 +15,14 @@ from fireyard.serving.headers import Headers, end_to_end, without
 _SANDBOX, _PORT, _TOKEN = (
     name.lower().encode() for name in (SANDBOX_HEADER, PORT_HEADER, TOKEN_HEADER)
 )
+_E2B_SANDBOX, _E2B_PORT, _E2B_TOKEN = (
+    name.lower().encode()
+    for name in (e2b.SANDBOX_HEADER, e2b.PORT_HEADER, e2b.TRAFFIC_TOKEN_HEADER)
+)
+_OURS = {_SANDBOX, _PORT, _TOKEN, _E2B_SANDBOX, _E2B_PORT, _E2B_TOKEN}
 _TOKEN_IS = f"{TOKEN_PARAMETER}=".encode()
 _PORT_AND_ID = re.compile(rb"([1-9][0-9]{0,4})-([a-z0-9]{1,64})")
-_API_KEY = re.compile(rb"(?i:bearer )?e2b_[0-9a-f]{40}")
+_KEY_OR_TOKEN = re.compile(rb"(?i:bearer )?(e2b_[0-9a-f]{40}|fy1\.[a-z0-9.]+)")
 
 
 @dataclass(frozen=True)
@@ -25,6 +31,8 @@ class PortRequest:
     port: int
     is_by_name: bool
     scope: Scope
+    is_by_e2b_headers: bool = False
+    host_mask: str | None = None
 
     @classmethod
     def recognise(cls, scope: Scope, ports_url: str | None) -> Self | None:
@@ -36,6 +44,8 @@ class PortRequest:
             label = host.removesuffix(suffix)
         elif _SANDBOX in headers:
             label = headers.get(_PORT, b"") + b"-" + headers[_SANDBOX]
+        elif _E2B_SANDBOX in headers:
+            label = headers.get(_E2B_PORT, b"%d" % e2b.DAEMON_PORT) + b"-" + headers[_E2B_SANDBOX]
         else:
             return None
         if not (match := _PORT_AND_ID.fullmatch(label)):
@@ -43,7 +53,14 @@ class PortRequest:
             raise NotFoundError(
                 Code.PORT_NOT_EXPOSED, f"A port is named by its sandbox, and {how}."
             )
-        return cls(match[2].decode(), int(match[1]), is_by_name, scope)
+        is_by_e2b_headers = not is_by_name and _SANDBOX not in headers
+        return cls(match[2].decode(), int(match[1]), is_by_name, scope, is_by_e2b_headers)
+
+    @property
+    def traffic_token(self) -> str:
+        """E2B's, which is for all of a sandbox's ports."""
+        token: bytes = dict(self.scope["headers"]).get(_E2B_TOKEN, b"")
+        return token.decode("latin-1")
 
     @property
     def token_in_query(self) -> bytes | None:
@@ -64,16 +81,18 @@ class PortRequest:
     @property
     def host(self) -> bytes:
         """Development servers refuse a host that they do not know, such as the API's."""
+        if self.host_mask:
+            return self.host_mask.replace("${PORT}", str(self.port)).encode()
         given: bytes = dict(self.scope["headers"]).get(b"host", b"")
         return given if self.is_by_name else b"localhost:%d" % self.port
 
     @property
     def headers(self) -> Headers:
         """No token or key of the platform's reaches the guest."""
-        kept = without(end_to_end(self.scope["headers"]), {_SANDBOX, _PORT, _TOKEN, b"cookie"})
+        kept = without(end_to_end(self.scope["headers"]), {*_OURS, b"cookie"})
         if cookies := _not_tokens(self._cookies):
             kept.append((b"cookie", b"; ".join(cookies)))
-        return [(name, value) for name, value in kept if not _API_KEY.fullmatch(value)]
+        return [(name, value) for name, value in kept if not _KEY_OR_TOKEN.fullmatch(value)]
 
     @property
     def _may_use_cookies(self) -> bool:

@@ -9,7 +9,7 @@ from starlette.types import Receive, Send
 from fireyard.control.background import until_first_ends
 from fireyard.control.ports.addressing import PortRequest
 from fireyard.control.ports.tunnel import Tunnel
-from fireyard.model import limits
+from fireyard.model import e2b, limits
 from fireyard.model.errors import Code, InvalidRequestError
 from fireyard.model.ports import PORT_HEADER, SANDBOX_HEADER
 from fireyard.serving.headers import Headers, end_to_end, values_of, without
@@ -76,7 +76,9 @@ def response_headers(request: PortRequest, status: int, headers: Headers) -> Hea
     kept = without(
         end_to_end(headers), unwanted if request.is_by_name else unwanted | _ABOUT_THE_ORIGIN
     )
-    if not request.is_by_name:
+    if request.is_by_e2b_headers:
+        kept.append((b"vary", f"{e2b.SANDBOX_HEADER}, {e2b.PORT_HEADER}".encode()))
+    elif not request.is_by_name:
         kept.append((b"vary", f"{SANDBOX_HEADER}, {PORT_HEADER}".encode()))
     return [
         # A cookie for the whole domain would reach other tenants' ports.

@@ -4,13 +4,14 @@ import asyncio
 import hmac
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from functools import partial
+from dataclasses import replace
 from weakref import WeakValueDictionary
 
 from starlette.responses import RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from fireyard.control.background import until_first_ends
+from fireyard.control.e2b import clock, traffic
 from fireyard.control.ports.addressing import PortRequest
 from fireyard.control.ports.http import forward_http
 from fireyard.control.ports.tunnel import Tunnel
@@ -56,8 +57,14 @@ class RoutePorts:
             return await _move_token_to_cookie(services, request)(request.scope, receive, send)
         forward = forward_http if request.scope["type"] == "http" else self._websockets.forward
         async with self._room_in(request.sandbox_id, services.settings.worker_outage_seconds):
-            guest = await services.reach_guest(await services.operations.get(request.sandbox_id))
-            authorise = partial(_require_admitted, services, request)
+            guest = await traffic.reach(services, request.sandbox_id)
+            if terms := guest.sandbox.e2b:
+                request = replace(request, host_mask=terms.host_mask)
+
+            async def authorise() -> None:
+                await _require_admitted(services, request)
+                await clock.require_time_left(services, guest.sandbox)
+
             async with services.streams.lease(guest, authorise) as stream:
                 tunnel = await Tunnel.open(stream, request.port)
                 forwarding = forward(request, tunnel, receive, send)
@@ -80,6 +87,8 @@ class RoutePorts:
 
 async def _require_admitted(services: Services, request: PortRequest) -> None:
     exposed = await ports.find(services.database, request.sandbox_id, request.port)
+    if (exposed is None or request.traffic_token) and await traffic.admits(services, request):
+        return
     if exposed is None:
         detail = f"Port {request.port} of sandbox {request.sandbox_id} is not exposed."
         raise NotFoundError(Code.PORT_NOT_EXPOSED, detail)

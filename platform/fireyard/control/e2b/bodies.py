@@ -1,0 +1,101 @@
+"""Reading uploads as they arrive: gzip, and forms of several files."""
+
+import zlib
+from collections import deque
+from collections.abc import AsyncIterator
+from typing import Literal
+
+from python_multipart import MultipartParser
+from python_multipart.exceptions import FormParserError
+from python_multipart.multipart import parse_options_header
+
+from fireyard.control.e2b.wire import invalid
+from fireyard.guest.framing import WINDOW_BYTES
+
+_Event = tuple[Literal["header", "head_end", "data", "part_end", "end"], bytes]
+
+
+async def decoded(body: AsyncIterator[bytes], encoding: str) -> AsyncIterator[bytes]:
+    if encoding.lower() in ("", "identity"):
+        async for part in body:
+            yield part
+        return
+    if encoding.lower() != "gzip":
+        raise invalid("Content-Encoding", "only gzip is supported")
+    member = zlib.decompressobj(wbits=31)
+    try:
+        async for part in body:
+            while part:
+                if member.eof:
+                    member = zlib.decompressobj(wbits=31)
+                yield member.decompress(part, WINDOW_BYTES)
+                part = member.unused_data if member.eof else member.unconsumed_tail
+        yield member.flush()
+    except zlib.error as error:
+        raise invalid("body", f"it is not gzip ({error})") from None
+    if not member.eof:
+        raise invalid("body", "its gzip is cut short")
+
+
+class Form:
+    """Each file's content must be read to its end before the next file is asked for."""
+
+    def __init__(self, body: AsyncIterator[bytes], content_type: str) -> None:
+        if not (boundary := parse_options_header(content_type)[1].get(b"boundary")):
+            raise invalid("Content-Type", "it gives no boundary")
+        self._body = body
+        self._events: deque[_Event] = deque()
+        self._header = bytearray()
+        try:
+            self._parser = MultipartParser(
+                boundary,
+                {
+                    "on_header_field": self._note_header,
+                    "on_header_value": self._note_header,
+                    "on_header_end": self._end_header,
+                    "on_headers_finished": lambda: self._events.append(("head_end", b"")),
+                    "on_part_data": self._note_data,
+                    "on_part_end": lambda: self._events.append(("part_end", b"")),
+                    "on_end": lambda: self._events.append(("end", b"")),
+                },
+            )
+        except FormParserError as error:
+            raise invalid("Content-Type", str(error)) from None
+
+    async def next_file(self) -> str | None:
+        """Its name, which may be empty; or None after the last. Other fields are passed over."""
+        options: dict[bytes, bytes] = {}
+        while (event := await self._next())[0] != "end":
+            kind, data = event
+            if kind == "header" and data.lower().startswith(b"content-disposition"):
+                options = parse_options_header(data[len("content-disposition") :])[1]
+            elif kind == "head_end" and options.get(b"name") == b"file":
+                name = options.get(b"filename", b"").decode(errors="replace")
+                return name.replace("%22", '"')  # As HTML has forms spell it.
+            elif kind == "part_end":
+                options = {}
+        return None
+
+    async def content(self) -> AsyncIterator[bytes]:
+        while (event := await self._next())[0] == "data":
+            yield event[1]
+
+    async def _next(self) -> _Event:
+        while not self._events:
+            if (part := await anext(self._body, None)) is None:
+                raise invalid("body", "the form is cut short")
+            try:
+                self._parser.write(part)
+            except FormParserError as error:
+                raise invalid("body", f"it is not a form ({error})") from None
+        return self._events.popleft()
+
+    def _note_header(self, data: bytes, start: int, end: int) -> None:
+        self._header += data[start:end]
+
+    def _end_header(self) -> None:
+        self._events.append(("header", bytes(self._header)))
+        self._header.clear()
+
+    def _note_data(self, data: bytes, start: int, end: int) -> None:
+        self._events.append(("data", data[start:end]))

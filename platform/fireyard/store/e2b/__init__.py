@@ -1,0 +1,1 @@
+"""What only E2B's API keeps."""
