@@ -78,7 +78,7 @@ def guest_that_replies(encoded):
     async def relay(sandbox, message):
         return encoded
 
-    sandbox = SimpleNamespace(release=SimpleNamespace(user="user"), is_awake=True)
+    sandbox = SimpleNamespace(release=SimpleNamespace(user="user", workdir=None), is_awake=True)
     return Guest(sandbox, None, None, SimpleNamespace(relay=relay), outage_seconds=1)
 
 
