@@ -86,6 +86,35 @@ def test_a_timeout_can_pause_and_traffic_resume(platform, newest, create):
     assert seconds_left(sandbox) > 100
 
 
+def test_an_upload_that_is_under_way_does_not_undo_a_pause(platform, newest, create):
+    sandbox = create()
+
+    def content():
+        yield bytes(2**20)
+        eventually(lambda: sandbox.files.list("/tmp"))
+        sandbox.pause()
+        yield bytes(2**20)
+
+    with httpx.Client(trust_env=False, timeout=120) as client:
+        reply = client.post(sandbox.upload_url("/tmp/late"), content=content())
+
+    assert (reply.status_code, sandbox.get_info().state) == (502, "paused")
+    with pytest.raises(newest.NotFoundException):
+        sandbox.set_timeout(100)
+
+
+@pytest.mark.slow
+def test_a_timeout_that_cannot_be_stored_still_stops_the_sandbox(platform, newest):
+    tenant = platform.new_tenant(f"full-{secrets.token_hex(4)}", max_stored_mib=0)
+    options = {"timeout": 1, "lifecycle": {"on_timeout": "pause"}, "api_key": tenant.key}
+
+    with newest.Sandbox.create(**options) as sandbox:
+        native = Sandbox.connect(sandbox.sandbox_id, client=tenant)
+        eventually(lambda: native.refresh().state == "paused")
+
+        assert sandbox.connect().commands.run("echo back").stdout == "back\n"
+
+
 @pytest.mark.slow
 def test_the_native_api_resumes_a_paused_sandbox_with_its_timeout_afresh(platform, create):
     sandbox = create(timeout=900)
@@ -160,6 +189,8 @@ def test_a_private_port_takes_its_own_token_and_the_guest_sees_none(platform, cr
     assert "fy1." not in heard
     assert [visit(platform, sandbox, **it).status_code for it in ({}, foreign)] == [403, 403]
     assert [visit(platform, other, port).status_code for port in (8000, 49999)] == [502, 403]
+    Sandbox.connect(other.sandbox_id, client=platform.client).ports.expose(8000)
+    assert visit(platform, other, **token).status_code == 403
 
 
 def test_tokens_open_one_sandbox_and_die_with_their_key(platform, newest, create):

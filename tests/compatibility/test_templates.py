@@ -28,7 +28,8 @@ def test_a_template_is_built_tagged_and_started(platform, e2b, create, name, tmp
     built = e2b.Template.build(template, f"{name}:v1", memory_mb=512, on_build_logs=logs.append)
     tagged = e2b.Template.assign_tags(f"{name}:v1", ["default", "stable"])
     e2b.Template.remove_tags(name, "v1")
-    commands = create(name, request_timeout=300).commands
+    sandbox = create(name, request_timeout=300)
+    commands, files = sandbox.commands, sandbox.files
 
     assert "building as user in /home/user" in [log.message for log in logs]
     assert tagged.build_id == built.build_id
@@ -38,6 +39,7 @@ def test_a_template_is_built_tagged_and_started(platform, e2b, create, name, tmp
         "pages/a.txt",
         "pages/deep/b.txt",
     ]
+    assert files.write("own", "", user="root").path == "/root/own"
     assert "/opt/tools" in commands.run("echo $PATH").stdout
     assert platform.client.templates.get(f"{name}:stable").start.command
     assert [e2b.Template.exists(it) for it in (name, f"{name}x")] == [True, False]

@@ -41,7 +41,7 @@ def test_the_default_is_what_the_ceiling_allows_and_more_is_refused(platform, in
     name = f"capped-{secrets.token_hex(4)}"
     tenant = platform.new_tenant(name)
     tenant.set_network(name, ceiling={"allow": ["allowed.test"]})
-    beyond = {"deny_out": [EVERYTHING], "allow_out": ["other.test"]}
+    beyond = {"allow_out": ["other.test"]}
 
     with e2b.Sandbox.create(api_key=tenant.key) as sandbox:
         assert reached(sandbox) == ["allowed.test"]

@@ -134,7 +134,7 @@ class Guest:
             if not self.sandbox.is_awake:
                 if not may_wake:
                     raise _AsleepError
-                self._follow(await self._sleep.wake(self.sandbox))
+                await self._wake()
             sent_to = self.sandbox
             try:
                 return await self._workers.relay(sent_to, encoded)
@@ -146,6 +146,9 @@ class Guest:
                     raise
                 await asyncio.sleep(_RETRY_SECONDS)
                 await self._look_again()
+
+    async def _wake(self) -> None:
+        self._follow(await self._sleep.wake(self.sandbox))
 
     async def _explain(self, sent_to: SandboxRow, refusal: ConflictError) -> None:
         """Return if the sandbox has only moved on, and the call is worth making again."""

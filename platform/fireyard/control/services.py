@@ -65,18 +65,18 @@ class Services:
     streams: Streams
     rate_limiter: RateLimiter
 
-    async def reach_guest(self, sandbox: SandboxRow) -> Guest:
+    async def reach_guest(self, sandbox: SandboxRow, kind: type[Guest] = Guest) -> Guest:
         """It counts as activity, and wakes the sandbox."""
         if sandbox.idle.wake or sandbox.is_awake:
             sandbox = await note_activity(self.database, sandbox)
-        return self.guest_of(await self.egress.enforce(await self.sleep.wake(sandbox)))
+        return self.guest_of(await self.egress.enforce(await self.sleep.wake(sandbox)), kind)
 
     async def list_hosts(self) -> list[HostRow]:
         return await hosts.list_all(self.database, self.settings.host_silence_seconds)
 
-    def guest_of(self, sandbox: SandboxRow) -> Guest:
+    def guest_of(self, sandbox: SandboxRow, kind: type[Guest] = Guest) -> Guest:
         outage_seconds = self.settings.worker_outage_seconds
-        return Guest(sandbox, self.operations, self.sleep, self.workers, outage_seconds)
+        return kind(sandbox, self.operations, self.sleep, self.workers, outage_seconds)
 
 
 @asynccontextmanager

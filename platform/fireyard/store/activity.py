@@ -30,7 +30,8 @@ async def put_off_saving(database: Database, sandbox_id: str, seconds: float) ->
 async def list_due(database: Database, grace_seconds: float) -> list[DueSandbox]:
     """A gap may hide activity, or a longer lifetime, so no time before its end counts as idle.
 
-    A paused sandbox is not checkpointed again if nothing has happened since the last time.
+    One that has lapsed and cannot be saved is at least paused. A paused sandbox is not
+    checkpointed again if nothing has happened since the last time.
     """
     return await database.all(
         DueSandbox,
@@ -41,6 +42,7 @@ async def list_due(database: Database, grace_seconds: float) -> list[DueSandbox]
                 WHEN seen_idle > (idle ->> 'delete_after')::integer THEN 'delete'
                 WHEN state NOT IN ('running', 'paused') OR host_is_lost THEN NULL
                 WHEN may_save AND has_lapsed THEN 'time_out'
+                WHEN state = 'running' AND has_lapsed THEN 'pause'
                 WHEN may_save AND seen_idle > (idle ->> 'suspend_after')::integer THEN 'suspend'
                 WHEN state = 'running' AND seen_idle > (idle ->> 'pause_after')::integer
                     THEN 'pause'

@@ -107,11 +107,11 @@ async def place_children(
             id, host, snapshot_id, fork_id, parent, idempotency_key, request_fingerprint,
             state, operation, source, organisation_id, project_id, template, release_id,
             vcpus, memory_mib, disk_mib, env, metadata, vmm, network, credentials,
-            idle, may_keep_awake, checkpoint_every, expires_at, volumes, e2b
+            idle, may_keep_awake, checkpoint_every, expires_at, volumes
         ) SELECT child.id, child.host, $4, $5, parent.id, CASE child.id WHEN $5 THEN $6 END, $7,
             'creating', 'create', 'snapshot', organisation_id, project_id, template, release_id,
             vcpus, memory_mib, disk_mib, env, metadata, vmm, network, credentials,
-            idle, may_keep_awake, checkpoint_every, expires_at, as_copies(volumes), e2b
+            idle, may_keep_awake, checkpoint_every, expires_at, as_copies(volumes)
         FROM sandboxes AS parent, unnest($2::text[], $3::text[]) AS child (id, host)
         WHERE parent.id = $1 AND parent.state <> 'deleted'""",
         *(parent.id, ids, hosts, snapshot_id, ids[0], idempotency_key, fingerprint),

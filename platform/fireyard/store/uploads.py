@@ -13,7 +13,11 @@ class UploadRow(UploadInfo):
 
 
 async def add(database: Database, project_id: str, sha256: str, object_id: str) -> None:
-    await database.value("INSERT INTO uploads VALUES ($1, $2, $3)", object_id, project_id, sha256)
+    await database.value(
+        """WITH replaced AS (DELETE FROM uploads WHERE project_id = $2 AND sha256 = $3)
+        INSERT INTO uploads VALUES ($1, $2, $3)""",
+        *(object_id, project_id, sha256),
+    )
 
 
 async def find(database: Database, project_id: str, sha256: str) -> UploadRow | None:

@@ -1,5 +1,6 @@
 """Reading uploads as they arrive: gzip, and forms of several files."""
 
+import asyncio
 import zlib
 from collections import deque
 from collections.abc import AsyncIterator
@@ -11,6 +12,7 @@ from python_multipart.multipart import parse_options_header
 
 from fireyard.control.e2b.wire import invalid
 from fireyard.guest.framing import WINDOW_BYTES
+from fireyard.model import limits
 
 _Event = tuple[Literal["header", "head_end", "data", "part_end", "end"], bytes]
 
@@ -29,6 +31,7 @@ async def decoded(body: AsyncIterator[bytes], encoding: str) -> AsyncIterator[by
                 if member.eof:
                     member = zlib.decompressobj(wbits=31)
                 yield member.decompress(part, WINDOW_BYTES)
+                await asyncio.sleep(0)  # A little may inflate to a lot, and others are waiting.
                 part = member.unused_data if member.eof else member.unconsumed_tail
         yield member.flush()
     except zlib.error as error:
@@ -46,6 +49,7 @@ class Form:
         self._body = body
         self._events: deque[_Event] = deque()
         self._header = bytearray()
+        self._parts = 0
         try:
             self._parser = MultipartParser(
                 boundary,
@@ -67,6 +71,10 @@ class Form:
         options: dict[bytes, bytes] = {}
         while (event := await self._next())[0] != "end":
             kind, data = event
+            self._parts += kind == "head_end"
+            if self._parts > limits.FILES_PER_UPLOAD:
+                most = limits.FILES_PER_UPLOAD
+                raise invalid("body", f"it may have {most} parts. Those have been written")
             if kind == "header" and data.lower().startswith(b"content-disposition"):
                 options = parse_options_header(data[len("content-disposition") :])[1]
             elif kind == "head_end" and options.get(b"name") == b"file":

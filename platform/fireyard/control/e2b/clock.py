@@ -7,10 +7,11 @@ has no terms: its time-out is its lifetime, and its own idle policy says what wa
 
 from datetime import UTC, datetime, timedelta
 
+from fireyard.control.e2b.guest import Daemon, paused
 from fireyard.control.guest import Guest
 from fireyard.control.operations import was_deleted
 from fireyard.control.services import Services
-from fireyard.model.errors import Code, ConflictError, FireyardError, NotFoundError
+from fireyard.model.errors import Code, FireyardError, NotFoundError
 from fireyard.model.sandboxes import ResumeSandbox, State, UpdateSandbox
 from fireyard.store.e2b import sandboxes
 from fireyard.store.keys import Caller
@@ -33,22 +34,26 @@ async def reach(services: Services, sandbox: SandboxRow) -> Guest:
     terms = _unless_ended(sandbox).e2b
     if terms and sandbox.has_lapsed:
         if terms.boots or not terms.wakes:
-            raise _paused(sandbox)
+            raise paused(sandbox)
         sandbox = await resume(services, sandbox, terms.timeout)
-    return await services.reach_guest(sandbox)
+    return await services.reach_guest(sandbox, Daemon)
 
 
 async def require_time_left(services: Services, sandbox: SandboxRow) -> None:
     """For streams, which end at a time-out rather than keep the sandbox from it."""
     if sandbox.e2b and _unless_ended(await services.operations.get(sandbox.id)).has_lapsed:
-        raise _paused(sandbox)
+        raise paused(sandbox)
 
 
-async def set_timeout(services: Services, sandbox: SandboxRow, seconds: int) -> SandboxRow:
+async def set_timeout(
+    services: Services, sandbox: SandboxRow, seconds: int, resumes: bool = False
+) -> SandboxRow:
     if sandbox.e2b is None:
         return await services.lifecycle.update(sandbox, UpdateSandbox(lifetime=max(seconds, 1)))
-    changed = await sandboxes.set_deadline(services.database, sandbox.id, sandbox.e2b, seconds)
-    return unless_deleted(sandbox, changed)
+    database = services.database
+    if changed := await sandboxes.set_deadline(database, sandbox.id, sandbox.e2b, seconds, resumes):
+        return changed
+    raise NotFoundError(Code.SANDBOX_ASLEEP, f"Sandbox {sandbox.id} is not running.")
 
 
 async def resume(
@@ -63,7 +68,7 @@ async def resume(
         sandbox = await _suspend(services, sandbox, flushes=True)
     sandbox = await services.sleep.resume(sandbox, ResumeSandbox(from_disk=boots))
     if has_lapsed or (deadline and deadline < datetime.now(UTC) + timedelta(seconds=seconds)):
-        sandbox = await set_timeout(services, sandbox, seconds)
+        sandbox = await set_timeout(services, sandbox, seconds, resumes=True)
     # The controller may have begun to suspend it for the old deadline.
     return await services.sleep.resume(sandbox, ResumeSandbox())
 
@@ -79,10 +84,14 @@ async def pause(services: Services, sandbox: SandboxRow, keeps_memory: bool) -> 
         return
     lapsed = unless_deleted(sandbox, await sandboxes.lapse(database, sandbox.id, not keeps_memory))
     try:
-        await _suspend(services, lapsed, flushes=not keeps_memory)
+        suspended = await _suspend(services, lapsed, flushes=not keeps_memory)
     except FireyardError:
-        await sandboxes.set_deadline(database, sandbox.id, terms, deadline or terms.timeout)
+        await sandboxes.set_deadline(
+            database, sandbox.id, terms, deadline or terms.timeout, resumes=True
+        )
         raise
+    if not suspended.has_lapsed:  # It was connected to meanwhile, but the pause came last.
+        await sandboxes.lapse(database, sandbox.id, not keeps_memory)
 
 
 def unless_deleted(sandbox: SandboxRow, changed: SandboxRow | None) -> SandboxRow:
@@ -104,8 +113,3 @@ def _unless_ended(sandbox: SandboxRow) -> SandboxRow:
     if sandbox.e2b and sandbox.has_expired:
         raise NotFoundError(Code.SANDBOX_NOT_FOUND, f"Sandbox {sandbox.id} has timed out.")
     return sandbox
-
-
-def _paused(sandbox: SandboxRow) -> ConflictError:
-    detail = f"Sandbox {sandbox.id} is paused. Connect to it to resume it."
-    return ConflictError(Code.SANDBOX_ASLEEP, detail)

@@ -13,14 +13,14 @@ from fireyard.control.e2b.descriptions import describe_with_tokens
 from fireyard.control.e2b.names import find_source
 from fireyard.control.e2b.network import NetworkOptions, to_policy
 from fireyard.control.e2b.sandboxes import Retention, Timeout
-from fireyard.control.e2b.wire import Body, Json, Unsupported, invalid, translating
+from fireyard.control.e2b.wire import AnyCaseName, Body, Json, Unsupported, invalid, translating
 from fireyard.control.services import Services
 from fireyard.model import limits
 from fireyard.model.e2b import DEFAULT_TIMEOUT_SECONDS, Terms
 from fireyard.model.errors import FireyardError
 from fireyard.model.fields import Environment, Metadata
 from fireyard.model.sandboxes import CreateSandbox, MemoryMib, SetIdle, Vcpus
-from fireyard.model.volumes import Mounts
+from fireyard.model.volumes import MountVolume
 from fireyard.store.e2b import sandboxes
 from fireyard.store.sandbox_rows import SandboxRow
 
@@ -35,6 +35,11 @@ class _AutoResume(Body):
     enabled: bool
 
 
+class _Mount(Body):
+    name: AnyCaseName
+    path: str
+
+
 class NewSandbox(Body):
     template: str = Field(alias="templateID", max_length=255)
     timeout: Timeout = DEFAULT_TIMEOUT_SECONDS
@@ -42,7 +47,7 @@ class NewSandbox(Body):
     memory_mib: MemoryMib | None = Field(None, alias="memoryMB")
     metadata: Metadata = {}
     env_vars: Environment = {}
-    volume_mounts: Mounts = []
+    volume_mounts: list[_Mount] = []
     auto_pause: bool = False
     auto_pause_memory: bool = True
     auto_resume: _AutoResume | None = None
@@ -96,7 +101,7 @@ async def create_sandbox(
             env=asked.env_vars,
             metadata=asked.metadata,
             network=network,
-            volumes=asked.volume_mounts,
+            volumes=[MountVolume(**vars(mount)) for mount in asked.volume_mounts],
             idle=SetIdle(suspend_after=None),
             lifetime=_STARTING_SECONDS,
         )

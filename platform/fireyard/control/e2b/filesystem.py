@@ -18,9 +18,7 @@ router = APIRouter(prefix="/filesystem.Filesystem")
 
 
 class AtPath(Body):
-    path: Annotated[
-        str, AfterValidator(text_within(limits.PATH_BYTES)), AfterValidator(lambda p: p or ".")
-    ] = "."
+    path: Annotated[str, AfterValidator(text_within(limits.PATH_BYTES))] = ""
 
 
 class ListDir(AtPath):

@@ -8,6 +8,7 @@ from pydantic import Field
 
 from fireyard.control.e2b.rules import Rules
 from fireyard.control.e2b.wire import Body, Unsupported, invalid, only, translating
+from fireyard.control.egress import require_within
 from fireyard.model import limits
 from fireyard.model.destinations import Network
 from fireyard.model.egress_rules import EgressRules
@@ -44,6 +45,8 @@ def to_policy(asked: Egress, has_internet: bool, ceiling: NetworkPolicy | None) 
     names = [entry for entry in asked.allow_out if _range_of(entry) is None]
     with translating("network"):
         allowed = SetNetwork(allow=[*map(str, ranges), *names])
+        named = [entry for entry in allowed.allow if entry != str(_EVERYWHERE)]
+        require_within(ceiling, NetworkPolicy(allow=named), "network.allowOut")
         if _EVERYWHERE in ranges:
             return _all_under(ceiling, [])
         if _EVERYWHERE in denied or not has_internet:

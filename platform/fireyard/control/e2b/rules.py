@@ -24,6 +24,7 @@ from fireyard.store.sandbox_rows import SandboxRow
 _KNOWN_SINCE_SCHEMA = 6
 _REFERENCE = re.compile(r"\$\{e2b\.secrets\.([A-Za-z0-9_-]+)\}")
 _MOST_REFERENCES = 8
+_FOR_A_SECRET = re.compile("auth|cookie|key|password|secret|token", re.IGNORECASE)
 
 
 def _check_content(text: str) -> str:
@@ -111,7 +112,7 @@ async def replace(database: Database, sandbox: SandboxRow, headers: list[SealedH
 async def fill_in(
     services: Services, project_id: str, rule: CredentialInfo, content: str
 ) -> CredentialHeader:
-    """Only the secrets are blotted out of replies. The rest may be as plain as `v1`."""
+    """Not all of it is blotted out of replies, for it may be as plain as `v1`."""
     values = {}
     for name in set(_REFERENCE.findall(content)):
         if (secret := await secrets.find(services.database, project_id, name)) is None:
@@ -120,8 +121,11 @@ async def fill_in(
     filled = _REFERENCE.sub(lambda reference: values[reference[1]], content)
     if len(filled.encode()) > 2 * limits.CREDENTIAL_BYTES:
         raise TooLargeError(Code.SECRET_UNREADABLE, "With its secrets, the header is too long.")
+    hidden, last_word = list(values.values()), filled.rpartition(" ")[2]
+    if _FOR_A_SECRET.search(rule.header) and len(last_word) >= limits.MIN_CREDENTIAL_CHARACTERS:
+        hidden.append(last_word)
     return CredentialHeader(
-        id=rule.id, name=rule.name, header=rule.header, content=filled, secrets=[*values.values()]
+        id=rule.id, name=rule.name, header=rule.header, content=filled, secrets=hidden
     )
 
 

@@ -21,7 +21,7 @@ from fireyard.control.egress import require_within
 from fireyard.control.guest import read_reply
 from fireyard.model import limits
 from fireyard.model.e2b import DEFAULT_TIMEOUT_SECONDS
-from fireyard.model.errors import Code, ConflictError, NotFoundError
+from fireyard.model.errors import Code, ConflictError
 from fireyard.model.fields import Metadata, Reply
 from fireyard.model.sandboxes import UpdateSandbox
 from fireyard.store import sandboxes as native
@@ -143,8 +143,6 @@ async def connect_to_sandbox(
 
 @router.post("/sandboxes/{sandbox_id}/timeout", status_code=204)
 async def set_timeout(services: TheServices, sandbox: TheSandbox, asked: SetTimeout) -> None:
-    if sandbox.has_lapsed:
-        raise NotFoundError(Code.SANDBOX_ASLEEP, f"Sandbox {sandbox.id} is paused.")
     await clock.set_timeout(services, sandbox, asked.timeout)
 
 

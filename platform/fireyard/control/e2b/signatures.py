@@ -10,11 +10,12 @@ from typing import Literal
 from fireyard.control.e2b import tokens
 from fireyard.control.services import Services
 from fireyard.model import limits
-from fireyard.model.errors import AuthenticationError, Code
+from fireyard.model.errors import AuthenticationError, Code, RateLimitError
 from fireyard.store.e2b.tokens import list_latest
 
 # Anyone can make us search, so the searches take turns, and most end among the newest tokens.
 _searching = asyncio.Lock()
+_room_to_wait = asyncio.Semaphore(8)
 _FIRST_TRIED = 100
 _BETWEEN_PAUSES = 200
 
@@ -43,8 +44,10 @@ async def find_signer(
                 await asyncio.sleep(0)
         return None
 
-    if not (found := await search(_FIRST_TRIED)):
-        async with _searching:
+    if not (found := await search(_FIRST_TRIED)) and sandbox_id is None:
+        if _room_to_wait.locked():
+            raise RateLimitError(Code.RATE_LIMITED, "Too many signatures are being looked up.")
+        async with _room_to_wait, _searching:
             found = await search(limits.SIGNING_TOKENS)
     if found is None:
         raise AuthenticationError(Code.UNAUTHENTICATED, "The signature is no running sandbox's.")

@@ -11,15 +11,15 @@ from fireyard.store import sandboxes
 _LAST_PORT = 65_535
 
 
-async def admits(services: Services, request: PortRequest) -> bool:
-    """False if it is none of E2B's business. The interpreter runs code, so it is never public."""
-    if request.port > _LAST_PORT:
-        return False
+async def has_token(services: Services, request: PortRequest) -> bool:
     bearer = await tokens.find_bearer(services, "traffic", request.traffic_token)
-    if bearer and bearer[1] == request.sandbox_id:
-        return True
+    return bearer is not None and bearer[1] == request.sandbox_id and request.port <= _LAST_PORT
+
+
+async def is_public(services: Services, request: PortRequest) -> bool:
+    """False if it is none of E2B's business. The interpreter runs code, so it is never public."""
     sandbox = await sandboxes.find(services.database, request.sandbox_id)
-    if sandbox is None or sandbox.e2b is None:
+    if sandbox is None or sandbox.e2b is None or request.port > _LAST_PORT:
         return False
     if sandbox.e2b.is_public and request.port != INTERPRETER_PORT:
         return True

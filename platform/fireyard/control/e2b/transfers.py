@@ -82,8 +82,8 @@ async def upload_files(http: Request, visit: TheVisit, query: TheQuery) -> list[
         return [await _write(visit, _checked(query.path), body, labels)]
     form, written = Form(body, content_type), list[Json]()
     while (name := await form.next_file()) is not None:
-        if len(written) == (most := 1 if query.path else limits.FILES_PER_UPLOAD):
-            raise invalid("body", f"it may hold {most} file(s). Those have been written")
+        if written and query.path:
+            raise invalid("body", "with a `path` it may hold one file. The first has been written")
         written.append(await _write(visit, _checked(query.path or name), form.content(), labels))
     if not written:
         raise invalid("body", "the form has no part named `file`")

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from anyio import CancelScope
 
 from fireyard.control.e2b import clock
+from fireyard.control.e2b.guest import Daemon
 from fireyard.control.e2b.wire import invalid
 from fireyard.control.guest import Guest, read_reply
 from fireyard.control.services import Services
@@ -67,7 +68,7 @@ async def mounted(
     """What is written in a sandbox of its own is saved before the block is left."""
     sandbox, is_own = await _wait_for_sandbox(services, caller, volume_id, writes)
     try:
-        guest = await services.reach_guest(sandbox)
+        guest = await services.reach_guest(sandbox, Daemon)
         (path,) = [volume.path for volume in sandbox.volumes if volume.id == volume_id]
         yield Mounted(guest, path if is_own else await _resolve(guest, path))
     finally:

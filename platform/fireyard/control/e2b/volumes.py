@@ -5,10 +5,9 @@ from fastapi import APIRouter
 from fireyard.control.api.dependencies import IdempotencyKey, TheServices
 from fireyard.control.e2b import tokens
 from fireyard.control.e2b.dependencies import TheCaller
-from fireyard.control.e2b.wire import Body, Json
+from fireyard.control.e2b.wire import AnyCaseName, Body, Json
 from fireyard.control.services import Services
 from fireyard.model import limits
-from fireyard.model.fields import Name
 from fireyard.model.volumes import CreateVolume, VolumeInfo
 from fireyard.store import volumes
 from fireyard.store.keys import Caller
@@ -19,7 +18,7 @@ _SIZE_MIB = 10 * 1024  # E2B's have none. Only what is written is stored.
 
 
 class NewVolume(Body):
-    name: Name
+    name: AnyCaseName
 
 
 @router.post("", status_code=201)
@@ -39,12 +38,12 @@ async def list_volumes(services: TheServices, caller: TheCaller) -> list[Json]:
 
 
 @router.get("/{name}")
-async def show_volume(services: TheServices, caller: TheCaller, name: Name) -> Json:
+async def show_volume(services: TheServices, caller: TheCaller, name: AnyCaseName) -> Json:
     return _with_token(services, caller, await services.volumes.find(caller, name))
 
 
 @router.delete("/{name}", status_code=204)
-async def delete_volume(services: TheServices, caller: TheCaller, name: Name) -> None:
+async def delete_volume(services: TheServices, caller: TheCaller, name: AnyCaseName) -> None:
     await services.volumes.delete(caller, await services.volumes.find(caller, name))
 
 

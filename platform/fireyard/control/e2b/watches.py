@@ -13,6 +13,7 @@ from fireyard.control.e2b.filesystem import AtPath
 from fireyard.control.e2b.wire import Body, Json
 from fireyard.control.guest import read_reply
 from fireyard.guest.framing import Message
+from fireyard.model import limits
 from fireyard.model.errors import Code, GuestError, NotFoundError
 from fireyard.model.fields import Reply
 from fireyard.model.ids import new_id
@@ -20,6 +21,8 @@ from fireyard.model.ids import new_id
 router = APIRouter(prefix="/filesystem.Filesystem")
 
 _UNPOLLED_SECONDS = 24 * 3600
+_MOST_CHANGES = 10_000
+_ENTRIES_BYTES = 16 * limits.MIB
 # An upload arrives here in one step, and is reported in the steps that E2B takes for it.
 _EVENT_TYPES = {
     "made": ["CREATE"],
@@ -51,7 +54,7 @@ class _Change(Reply):
 
 class _Changes(Reply):
     root: str
-    events: list[_Change]
+    events: Annotated[list[_Change], Field(max_length=_MOST_CHANGES)]
 
 
 @router.post("/WatchDir")
@@ -118,14 +121,16 @@ async def _open(visit: Visit, asked: Watch, name: str, lease_seconds: float) -> 
 
 async def _translate(visit: Visit, reply: Message, with_entries: bool) -> list[Json]:
     changes, events = read_reply(_Changes, reply), []
+    room = _ENTRIES_BYTES
     for change in changes.events:
         if change.cause not in _EVENT_TYPES:
             detail = "Changes came too fast, and some were missed. List the directory again."
             raise GuestError(Code.GUEST_ERROR, detail)
         event: Json = {"name": change.path}
-        if with_entries and change.cause not in ("deleted", "moved_out"):
+        if with_entries and room > 0 and change.cause not in ("deleted", "moved_out"):
             path = posixpath.join(changes.root, change.path)
             if entry := await entries.find(visit.guest, path, visit.file_user):
                 event["entry"] = entry.as_message()
+                room -= len(entry.model_dump_json()) * len(_EVENT_TYPES[change.cause])
         events += [event | {"type": f"EVENT_TYPE_{kind}"} for kind in _EVENT_TYPES[change.cause]]
     return events

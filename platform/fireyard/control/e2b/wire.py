@@ -5,11 +5,11 @@ from contextlib import contextmanager
 from typing import Annotated, Any, TypeVar
 
 from fastapi import Response
-from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError
 from pydantic.alias_generators import to_camel
 
 from fireyard.model.errors import Code, InvalidRequestError
-from fireyard.model.fields import Page, describe_invalid
+from fireyard.model.fields import Name, Page, describe_invalid
 
 Item = TypeVar("Item")
 Json = dict[str, Any]
@@ -39,6 +39,9 @@ def only(*honoured: object) -> AfterValidator:
 
 
 Unsupported = Annotated[Any, only([], {})]
+AnyCaseName = Annotated[
+    Name, BeforeValidator(lambda name: name.lower() if isinstance(name, str) else name)
+]
 
 
 def _split(values: Sequence[str]) -> list[str]:

@@ -87,7 +87,9 @@ class RoutePorts:
 
 async def _require_admitted(services: Services, request: PortRequest) -> None:
     exposed = await ports.find(services.database, request.sandbox_id, request.port)
-    if (exposed is None or request.traffic_token) and await traffic.admits(services, request):
+    if await traffic.has_token(services, request) or (
+        exposed is None and await traffic.is_public(services, request)
+    ):
         return
     if exposed is None:
         detail = f"Port {request.port} of sandbox {request.sandbox_id} is not exposed."

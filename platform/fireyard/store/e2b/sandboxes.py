@@ -41,10 +41,11 @@ async def amend_terms(database: Database, sandbox_id: str, **changes: object) ->
 
 
 async def set_deadline(
-    database: Database, sandbox_id: str, terms: Terms, deadline: float | datetime
+    database: Database, sandbox_id: str, terms: Terms, deadline: float | datetime, resumes: bool
 ) -> SandboxRow | None:
+    """Unless it `resumes`, one that has lapsed is left as it is."""
     changes: dict[str, object] = {"boots": terms.boots_after_timeout}
-    return await _set_deadline(database, sandbox_id, changes, deadline, terms.pauses)
+    return await _set_deadline(database, sandbox_id, changes, deadline, terms.pauses, resumes)
 
 
 async def lapse(database: Database, sandbox_id: str, boots: bool) -> SandboxRow | None:
@@ -67,7 +68,7 @@ async def list_visible(
             AND CASE WHEN has_lapsed OR state <> 'running' THEN 'paused' ELSE 'running' END
                 = ANY ($2)
             AND metadata @> $3 AND NOT metadata ?| $4
-            AND coalesce($5 IN (template, split_part(template, ':', 1)), true)
+            AND coalesce($5 IN (template, substring(template FROM '^[^:@]+')), true)
             AND coalesce(created_at >= $6, true)
             AND coalesce((created_at, id) {beyond} ($7, $8), true)
         ORDER BY created_at {order}, id {order} LIMIT $9""",
@@ -82,6 +83,7 @@ async def _set_deadline(
     changes: dict[str, object],
     deadline: float | datetime,
     pauses: bool,
+    even_if_lapsed: bool = True,
 ) -> SandboxRow | None:
     """It counts as activity, so no suspend begins for the deadline that it replaces."""
     at = "coalesce($3, now() + make_interval(secs => $4))"
@@ -91,8 +93,8 @@ async def _set_deadline(
             suspends_at = CASE WHEN $5 THEN {at} END,
             expires_at = {at} + interval '1 s' * CASE WHEN NOT $5 THEN 0
                 ELSE ((coalesce(e2b, '{{}}') || $2) ->> 'paused_retention')::bigint END
-        WHERE {_IS_OURS}""",
+        WHERE {_IS_OURS} AND ($6 OR suspends_at <= clock_timestamp() IS NOT TRUE)""",
         *(sandbox_id, changes),
         *((deadline, None) if isinstance(deadline, datetime) else (None, deadline)),
-        pauses,
+        *(pauses, even_if_lapsed),
     )

@@ -4,7 +4,7 @@ ALTER TABLE sandboxes
     -- From then on E2B's API takes it for paused, and it is due to be suspended.
     ADD suspends_at timestamptz;
 
--- However it comes to run again, and as a fork's child, it has its time-out afresh.
+-- However it comes to run again, it has its time-out afresh.
 CREATE FUNCTION restart_clock() RETURNS trigger LANGUAGE plpgsql AS $$
 DECLARE
     deadline constant timestamptz := now() + (NEW.e2b ->> 'timeout')::integer * interval '1 s';
@@ -18,10 +18,8 @@ BEGIN
 END
 $$;
 CREATE TRIGGER restart_clock BEFORE UPDATE OF state ON sandboxes FOR EACH ROW
-    WHEN (
-        NEW.e2b IS NOT NULL AND NEW.state = 'running'
-        AND (OLD.state = 'creating' OR OLD.state = 'suspended' AND OLD.suspends_at <= now())
-    ) EXECUTE FUNCTION restart_clock();
+    WHEN (OLD.state <> 'running' AND NEW.state = 'running' AND OLD.suspends_at <= now())
+    EXECUTE FUNCTION restart_clock();
 
 -- A signed URL names no sandbox, so the tokens that were given out are tried against it. A token
 -- is derived from these and the platform's seed: the database alone gives none.
