@@ -6,6 +6,7 @@ from fireyard.cli import (
     credentials,
     fleet,
     local,
+    mcp,
     network,
     pools,
     sandbox,
@@ -26,6 +27,7 @@ app.command()(local.doctor)
 # Options end at the first argument, so that `fireyard run uname -r` needs no `--`.
 app.command(context_settings={"allow_interspersed_args": False})(sandbox.run)
 app.command()(smoke.smoke)
+app.command()(mcp.mcp)
 for step in (
     state.pause,
     state.suspend,

@@ -1,0 +1,44 @@
+"""`fireyard mcp`: sandboxes as an agent's tools."""
+
+from importlib.util import find_spec
+from typing import Annotated
+
+import typer
+
+from fireyard.cli import options
+from fireyard.cli.display import tell
+from fireyard.cli.timing import parse_seconds
+
+_SUSPEND_AFTER_SECONDS = 15 * 60
+
+
+def mcp(
+    template: Annotated[str, typer.Option(help="For when the agent names none.")] = "base",
+    network: options.Network = None,
+    allow: options.Allow = None,
+    deny: options.Deny = None,
+    credential: options.Credential = None,
+    delete_after: Annotated[
+        str, typer.Option(metavar="TIME", help="Idle time until a sandbox is deleted.")
+    ] = "24h",
+) -> None:
+    """Give an agent sandboxes, as an MCP server on stdin and stdout."""
+    if find_spec("mcp") is None:
+        tell("fireyard: install Fireyard with its `mcp` extra. In a clone: pip install '.[mcp]'")
+        raise typer.Exit(1)
+    from fireyard.cli.mcp.server import create_server
+    from fireyard.cli.mcp.tools import Tools
+    from fireyard.client.platform import AsyncClient
+    from fireyard.client.sandbox import SandboxChanges
+    from fireyard.model.limits import IDLE_SECONDS
+
+    idle_seconds = parse_seconds("delete_after", delete_after)
+    if not idle_seconds or idle_seconds > IDLE_SECONDS:
+        hint = "give a time from 1s to 3650d, since an agent may forget its sandboxes"
+        raise typer.BadParameter(hint, param_hint="--delete-after")
+    settings: SandboxChanges = {
+        "network": options.parse_network(network, allow, deny),
+        "credentials": options.parse_names(credential),
+        "idle": {"suspend_after": _SUSPEND_AFTER_SECONDS, "delete_after": idle_seconds},
+    }
+    create_server(Tools(AsyncClient(), template, settings), idle_seconds).run("stdio")
