@@ -3,6 +3,8 @@
 import shutil
 import subprocess
 import sys
+import zipfile
+from pathlib import Path
 
 import pytest
 
@@ -81,6 +83,24 @@ def test_the_sdk_and_cli_need_no_server_dependency(sources, tmp_path, platform):
     )
     assert refusal.returncode == 1
     assert "`server` extra" in refusal.stderr
+    refusal = subprocess.run(
+        [programs / "fireyard", "mcp"], capture_output=True, text=True, **options
+    )
+    assert refusal.returncode == 1
+    assert "`mcp` extra" in refusal.stderr
+
+
+def test_the_wheel_has_every_recipe_and_the_files_that_they_copy(sources):
+    root = REPOSITORY / "platform"
+    shipped = {
+        str(path.relative_to(root))
+        for path in (root / "fireyard/control/builds/shipped").rglob("*.*")
+        if path.suffix != ".pyc"
+    }
+
+    with zipfile.ZipFile(sources["constraints"].with_name(Path(sources["wheel"]).name)) as wheel:
+        assert shipped - set(wheel.namelist()) == set()
+    assert {"browser.toml", "code-interpreter-v1.toml"} <= {Path(name).name for name in shipped}
 
 
 @pytest.mark.slow

@@ -44,7 +44,7 @@ def build(
     image: Annotated[str | None, _option("An image in a registry.")] = None,
     archive: Annotated[Path | None, _option("An OCI archive, or one from `docker save`.")] = None,
     parent: Annotated[str | None, _option("A template.")] = None,
-    recipe: Annotated[str | None, _option("One that ships with Fireyard: `browser`.")] = None,
+    recipe: Annotated[str | None, _option("`browser` or `code-interpreter-v1`.")] = None,
     arg: Annotated[
         list[str] | None, _option("Repeatable.", "--arg", "--build-arg", metavar="NAME=VALUE")
     ] = None,

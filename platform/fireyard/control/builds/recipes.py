@@ -1,5 +1,6 @@
 """The templates that ship with Fireyard, as requests to build them."""
 
+import re
 import tomllib
 from pathlib import Path
 
@@ -7,6 +8,7 @@ from fireyard.model.builds import BuildTemplate
 from fireyard.model.errors import Code, NotFoundError
 
 _FOLDER = Path(__file__).with_name("shipped")
+_COPY = re.compile(r"^COPY ([\w./*-]+) (\S+/)$", re.MULTILINE)
 
 
 def with_recipe(request: BuildTemplate) -> BuildTemplate:
@@ -18,5 +20,14 @@ def with_recipe(request: BuildTemplate) -> BuildTemplate:
         detail = f"recipe: there is none named {request.recipe!r}. There are: {', '.join(known)}."
         raise NotFoundError(Code.TEMPLATE_NOT_FOUND, detail, "recipe")
     recipe = tomllib.loads((_FOLDER / f"{request.recipe}.toml").read_text())
+    recipe["dockerfile"] = _COPY.sub(_with_files_inline, recipe["dockerfile"])
     given = request.model_dump(exclude={"recipe"}, exclude_defaults=True)
     return BuildTemplate.model_validate(recipe | given)
+
+
+def _with_files_inline(copy: re.Match[str]) -> str:
+    """A recipe copies from its own folder. As here-documents, the files need no upload."""
+    files = sorted(_FOLDER.glob(copy[1]))
+    marks = " ".join(f"<<'{file.name}'" for file in files)
+    documents = "".join(f"\n{file.read_text()}{file.name}" for file in files)
+    return f"COPY {marks} {copy[2]}{documents}"
