@@ -1,7 +1,5 @@
 """What a build may reach: its steps, and the tools that fetch its images."""
 
-import json
-
 import pytest
 
 from fireyard import BuildFailedError
@@ -55,30 +53,3 @@ def test_the_browser_loads_a_page_through_the_gateway_and_checks_certificates(
     assert "ERR_CERT_AUTHORITY_INVALID" in distrusted.stdout + distrusted.stderr
     (arrived,) = [request for request in internet.web.requests if request.path == "/page.html"]
     assert arrived.headers["authorization"] == f"Bearer {value}"
-
-
-@pytest.mark.slow
-@pytest.mark.timeout(3600)
-def test_the_code_interpreter_needs_only_pypi_and_is_ready_in_a_new_sandbox(
-    platform, internet, monkeypatch
-):
-    monkeypatch.setattr(internet.web, "mirrored", PRESETS["pypi"])
-    name = "code-interpreter-v1"
-    platform.cli("template", "build", name, "--recipe", name, "--memory-mib", 1024)
-    draw = "import numpy, random; print(random.random(), numpy.random.random())"
-
-    def execute(box, code, **fields):
-        headers, body = box.ports.expose(49999).headers, {"code": code, **fields}
-        with platform.http() as api:
-            reply = api.post("/execute", headers=headers, json=body).raise_for_status()
-        return {event["type"]: event for event in map(json.loads, reply.iter_lines())}
-
-    with platform.create(template=name) as box, platform.create(template=name) as other:
-        chart = execute(box, "import pandas; pandas.Series([3, 4]).plot.bar(title='Sales');")
-        place = execute(box, "echo $(id -un) $PWD", language="bash")
-        draws = [execute(each, draw)["stdout"]["text"].split() for each in (box, other)]
-
-    assert chart["result"]["chart"]["title"] == "Sales"
-    assert chart["number_of_executions"]["execution_count"] == 1
-    assert place["stdout"]["text"] == "user /home/user\n"
-    assert len({*draws[0], *draws[1]}) == 4

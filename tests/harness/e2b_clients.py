@@ -14,6 +14,7 @@ from stand_in.pulumi_tools import TOOLS
 
 OLDEST = "2.21.1"
 
+_OLDEST_PACKAGES = [f"e2b=={OLDEST}", "dockerfile-parse==2.0.1"]  # The newest has the rest.
 _JAVASCRIPT = ["e2b@2.62.1", "@e2b/code-interpreter@2.9.1"]
 _ADDRESSES = {"E2B_API_URL", "E2B_SANDBOX_URL", "E2B_VOLUME_API_URL", "E2B_DOMAIN"}
 _oldest_modules = {}
@@ -40,13 +41,13 @@ def oldest_sdk():
 
     def install(folder):
         uv = [REPOSITORY / ".tools/bin/uv", "pip", "install", "--quiet", "--no-deps"]
-        subprocess.run([*uv, "--target", folder, f"e2b=={OLDEST}"], check=True)
+        subprocess.run([*uv, "--target", folder, *_OLDEST_PACKAGES], check=True)
 
     def take_modules():
         names = [name for name in sys.modules if name.split(".")[0] in ("e2b", "e2b_connect")]
         return {name: sys.modules.pop(name) for name in names}
 
-    folder = TOOLS.get("e2b-python", [OLDEST], f"Installing e2b {OLDEST}", install)
+    folder = TOOLS.get("e2b-python", _OLDEST_PACKAGES, f"Installing e2b {OLDEST}", install)
     newest = take_modules()
     sys.modules.update(_oldest_modules)
     try:

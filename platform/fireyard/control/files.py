@@ -79,6 +79,10 @@ async def upload(
     return read_reply(FileEntry, reply)
 
 
+async def all_at_once(content: bytes) -> AsyncIterator[bytes]:
+    yield content
+
+
 async def watch(
     stream: Stream, path: str, user: str | None, recursive: bool
 ) -> AsyncIterator[FileEvent]:

@@ -36,9 +36,8 @@ class Machine:
     async def run(self, action: Run) -> None:
         async with self._stream() as stream:
             if action.script is not None:
-                await files.upload(
-                    stream, action.argv[0], "root", "755", None, _once(action.script.encode())
-                )
+                script = files.all_at_once(action.script.encode())
+                await files.upload(stream, action.argv[0], "root", "755", None, script)
             credentials = await self._services.egress.credentials_of(stream.guest.sandbox)
             request = _command(action.argv, action.user, action.workdir, action.env)
             command = await commands.start(
@@ -107,10 +106,6 @@ def _command(argv: list[str], user: str, workdir: str, env: dict[str, str]) -> R
     """A Dockerfile may say more than the API takes, such as a user with a group."""
     fields = {"argv": argv, "user": user, "cwd": workdir, "env": env}
     return RunCommand(argv=["-"]).model_copy(update=fields)
-
-
-async def _once(data: bytes) -> AsyncIterator[bytes]:
-    yield data
 
 
 async def _feed(stream: Stream, command_id: str, parts: AsyncIterator[bytes]) -> None:

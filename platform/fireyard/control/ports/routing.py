@@ -13,6 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from fireyard.control.background import until_first_ends
 from fireyard.control.e2b import clock, traffic
 from fireyard.control.ports.addressing import PortRequest
+from fireyard.control.ports.env_file import refresh_env_file
 from fireyard.control.ports.http import forward_http
 from fireyard.control.ports.tunnel import Tunnel
 from fireyard.control.ports.websocket import WebSockets
@@ -66,6 +67,7 @@ class RoutePorts:
                 await clock.require_time_left(services, guest.sandbox)
 
             async with services.streams.lease(guest, authorise) as stream:
+                await refresh_env_file(stream, services.egress)
                 tunnel = await Tunnel.open(stream, request.port)
                 forwarding = forward(request, tunnel, receive, send)
                 return await until_first_ends(forwarding, stream.raise_when_revoked())

@@ -1,12 +1,14 @@
 """The `code-interpreter-v1` template, through E2B's own client."""
 
 import base64
+from unittest import mock
 
 import pytest
 from e2b import NotFoundException, SandboxException, TimeoutException
 from e2b_code_interpreter import Sandbox
 
 import fireyard
+from fireyard.model.destinations import PRESETS
 from harness.e2b_clients import aimed_at
 from harness.waiting import PATIENCE_SECONDS
 
@@ -17,8 +19,9 @@ LIFETIME_SECONDS = 3000
 
 
 @pytest.fixture(scope="module", autouse=True)
-def template(platform):
-    platform.cli("template", "build", TEMPLATE, "--recipe", TEMPLATE, "--memory-mib", 1024)
+def template(platform, world):
+    with mock.patch.object(world[1].web, "mirrored", PRESETS["pypi"]):
+        platform.cli("template", "build", TEMPLATE, "--recipe", TEMPLATE, "--memory-mib", 512)
     with aimed_at(platform):
         yield
 

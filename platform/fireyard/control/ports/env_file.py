@@ -1,0 +1,17 @@
+"""A template's server was started before the sandbox had variables, so it can ask for them."""
+
+import json
+
+from fireyard.control import files
+from fireyard.control.credential_choice import placeholders
+from fireyard.control.egress import Egress
+from fireyard.control.streams import Stream
+from fireyard.guest.framing import UNBOUND
+
+
+async def refresh_env_file(stream: Stream, egress: Egress) -> None:
+    sandbox = stream.guest.sandbox
+    if path := (sandbox.release.env or {}).get("FIREYARD_ENV_FILE"):
+        variables = placeholders(await egress.credentials_of(sandbox)) | sandbox.env
+        content = files.all_at_once(json.dumps(variables).encode())
+        await files.upload(stream, path, UNBOUND + sandbox.release.user, "600", None, content)
