@@ -81,7 +81,7 @@ def test_a_timeout_can_pause_and_traffic_resume(platform, newest, create):
     eventually(lambda: native.refresh().state == "suspended")
     info = sandbox.get_info()
 
-    assert (info.state, info.expires_at - info.end_at) == ("paused", timedelta(hours=2))
+    assert (info.state, info.paused_expires_at - info.end_at) == ("paused", timedelta(hours=2))
     assert visit(platform, sandbox).text == f"{sandbox.sandbox_id}\n"
     assert seconds_left(sandbox) > 100
 

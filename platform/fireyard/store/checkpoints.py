@@ -57,7 +57,7 @@ async def add(database: Database, sandbox: SandboxRow, checkpoint_id: str, name:
 async def take_name(database: Database, checkpoint: CheckpointRow, name: str) -> None:
     """One of its sandbox's that had the name stays, under its id. It needs a transaction."""
     await database.value(
-        "SELECT FROM sandboxes WHERE id = $1 FOR NO KEY UPDATE", checkpoint.sandbox
+        "SELECT 1 FROM sandboxes WHERE id = $1 FOR NO KEY UPDATE", checkpoint.sandbox
     )
     statement = "UPDATE checkpoints SET name = id WHERE sandbox = $1 AND name = $2"
     await database.value(statement, checkpoint.sandbox, name)
