@@ -20,7 +20,7 @@ from infra.private_certificate import issue
 NODE_PORT = 30720
 
 _IDLE_SECONDS = 3600  # A buffered command sends nothing until it ends.
-_VALUES_PER_RULE = 3
+_VALUES_PER_CONDITION = 3
 _TLS_POLICY = "ELBSecurityPolicy-TLS13-1-2-Res-2021-06"
 # Workers' routes and /metrics stay inside the cluster.
 _PUBLISHED_PATHS = ["/v1/*", "/healthz", "/readyz", "/openapi.json"]
@@ -112,13 +112,11 @@ class Endpoint(Component):
                 or self._add_certificate("ports", wildcard, str(ports.hosted_zone_id)),
                 opts=self.child(),
             )
-        routes[f"{side}-e2b-by-header"] = {
-            "http_header": {"http_header_name": e2b.SANDBOX_HEADER, "values": ["*"]}
-        }
-        for start in range(0, len(e2b.PATHS), _VALUES_PER_RULE):
-            paths = list(e2b.PATHS[start : start + _VALUES_PER_RULE])
-            routes[f"{side}-e2b-{start // _VALUES_PER_RULE}"] = {"path_pattern": {"values": paths}}
-        for priority, (name, condition) in enumerate(routes.items(), start=100):
+        # No two rules may share a priority, even for a moment, so a setting must move none.
+        for priority, (name, condition) in (
+            *enumerate(routes.items(), start=100),
+            *enumerate(_e2b_routes(side).items(), start=200),
+        ):
             aws.lb.ListenerRule(
                 name,
                 listener_arn=listener.arn,
@@ -185,3 +183,15 @@ class Endpoint(Component):
         )
         self.authority = certificate.certificate_chain
         return certificate.arn
+
+
+def _e2b_routes(side: str) -> dict[str, aws.lb.ListenerRuleConditionArgsDict]:
+    routes: dict[str, aws.lb.ListenerRuleConditionArgsDict] = {
+        f"{side}-e2b-by-header": {
+            "http_header": {"http_header_name": e2b.SANDBOX_HEADER, "values": ["*"]}
+        }
+    }
+    for number, start in enumerate(range(0, len(e2b.PATHS), _VALUES_PER_CONDITION)):
+        paths = list(e2b.PATHS[start : start + _VALUES_PER_CONDITION])
+        routes[f"{side}-e2b-{number}"] = {"path_pattern": {"values": paths}}
+    return routes

@@ -6,15 +6,19 @@ import email
 import json
 import ssl
 import subprocess
+from fnmatch import fnmatchcase
 from ipaddress import IPv4Address, IPv4Network
 from pathlib import Path
 
 import pytest
 from pydantic import TypeAdapter
+from starlette.datastructures import State
 
 from fireyard.control.cloud.aws_calls import TERMINATION_HOOK
+from fireyard.control.e2b.app import create_e2b_app
 from fireyard.model.address_space import AddressSpace
 from fireyard.model.destinations import parse_host
+from fireyard.model.gateway import DECISIONS_PATH
 from fireyard.model.pools import PoolSchedule, PoolSpec, PoolSpecs
 from harness.stacks import EVERY_SHAPE, PINNED_IMAGE, RESERVATIONS, shape
 from infra.policy.rules import RULES
@@ -187,6 +191,20 @@ def test_the_api_is_public_only_with_a_domain():
 
     assert [name for name, is_internal in sides.items() if not is_internal] == ["public"]
     assert shape("public").one("Record", "api").inputs["name"] == "api.example.com"
+
+
+def test_the_load_balancer_passes_every_route_of_e2bs_and_nothing_internal():
+    rules = [rule.inputs for rule in shape("public").all("ListenerRule")]
+    conditions = [condition for rule in rules for condition in rule["conditions"]]
+    patterns = [value for it in conditions for value in it.get("pathPattern", {}).get("values", [])]
+    routes = [*create_e2b_app(State()).openapi()["paths"]]
+
+    def is_published(path):
+        return any(fnmatchcase(path, pattern) for pattern in patterns)
+
+    assert "/process.Process/Start" in routes
+    assert [*filter(is_published, [*routes, "/metrics", DECISIONS_PATH])] == routes
+    assert len({rule["priority"] for rule in rules}) == len(rules)
 
 
 def test_a_client_that_trusts_the_exported_ca_accepts_the_load_balancer(tmp_path):

@@ -2,10 +2,12 @@ import struct
 import subprocess
 from pathlib import Path
 
+import e2b
 import pytest
 
 from fireyard import BuildFailedError
 from fireyard.images import debian
+from harness.e2b_clients import aimed_at
 from harness.layers import (
     BUSYBOX,
     busybox_layer,
@@ -138,3 +140,20 @@ def test_debian_as_docker_saves_it(platform, templates, tmp_path):
     with platform.create(template="debian") as box:
         said = box.run("whoami; pwd; command -v python3; dpkg -s base-files | grep Status").stdout
         assert said == "app\n/home/app\nStatus: install ok installed\n"
+
+
+@pytest.mark.slow
+def test_e2b_builds_on_a_private_image_as_its_own_user(platform, publish, tmp_path):
+    debian.bootstrap(
+        tmp_path / "root.tar", "minbase", ["sudo", "curl", "git", "iproute2", "procps"]
+    )
+    options = publish(write_image(tmp_path / "image", (tmp_path / "root.tar").read_bytes()), "e2b")
+    (login,) = options["logins"].values()
+    template = e2b.Template().from_image(options["image"], **login).run_cmd("whoami >built-by")
+
+    with aimed_at(platform):
+        e2b.Template.build(template, "from-image")
+        with e2b.Sandbox.create("from-image", request_timeout=300) as sandbox:
+            said = sandbox.commands.run("cat built-by; pwd; sudo whoami").stdout
+
+    assert said == "user\n/home/user\nroot\n"
