@@ -18,7 +18,7 @@ def _aimed(platform):
 
 def reached(sandbox):
     script = (
-        "for h in allowed.test other.test; do curl -fso /dev/null https://$h && echo $h; done; :"
+        "for h in allowed.test other.test; do curl -fkso /dev/null https://$h && echo $h; done; :"
     )
     return sandbox.commands.run(script).stdout.split()
 

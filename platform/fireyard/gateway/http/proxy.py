@@ -135,7 +135,8 @@ class Proxy:
             added = await tenant.credentials.fetch(matching, *asked)
         mask = tenant.credentials.mask_for(bindings, added)
         tenant.note(attempt, True, rule, tuple(credential.name for credential in added))
-        await relay(with_credentials(request, added) if mask else request, guest, upstream, mask)
+        sent = with_credentials(request, added) if mask or added else request
+        await relay(sent, guest, upstream, mask)
 
     async def _explain(
         self, guest: GuestLeg, host: Host, refusal: RefusalError, has_body: bool
