@@ -141,8 +141,10 @@ def test_a_context_has_its_own_state_until_it_is_restarted_or_removed(box):
 def test_each_sandbox_and_fork_is_reseeded_once(platform):
     draw = "import numpy, random; print(random.random(), numpy.random.random())"
 
-    with create() as one, create() as two:
-        draws = [printed(each.run_code(draw)) for each in (one, two)]
+    with create() as other:
+        draws = [printed(other.run_code(draw))]
+    with create() as one:
+        draws.append(printed(one.run_code(draw)))
         one.run_code("random.seed(1); numpy.random.seed(1)")
         (forked,) = fireyard.Sandbox.connect(one.sandbox_id, client=platform.client).fork()
         with forked:
