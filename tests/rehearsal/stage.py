@@ -98,7 +98,7 @@ def set_stage(folder, firecracker_dir):
         memory_gib = INSTANCE_TYPES[_INSTANCE_TYPE][1] // 1024
         host = stack.enter_context(Machine(folder, host_image, 2, memory_gib))
         for machine in (control_node, host):
-            machine.pull_before_boot(f"{vpc.SERVICES}:{aws.registry_port}/fireyard:latest")
+            machine.pull_before_boot(f"127.0.0.1:{aws.registry_port}/fireyard:latest")
         host.add_disk("blank0", 16), host.add_disk("blank1", 16)
         run("mkfs.ext4", "-q", host.add_disk("foreign", 1))
         group = aws.aws.create_group(
