@@ -58,8 +58,8 @@ def test_rules_add_headers_and_secrets_that_the_guest_never_sees(platform, inter
         "api.allowed.test": rule(Version="exact"),
     }
 
-    def sent(sandbox, host="allowed.test"):
-        said = sandbox.commands.run(f"curl -sS https://{host}/echo/json").stdout
+    def sent(sandbox, host="allowed.test", flags=""):
+        said = sandbox.commands.run(f"curl -sS {flags} https://{host}/echo/json").stdout
         assert first not in said
         headers = internet.web.requests[-1].headers
         return [headers.get(it) for it in ("authorization", "version", "other")]
@@ -74,4 +74,5 @@ def test_rules_add_headers_and_secrets_that_the_guest_never_sees(platform, inter
         e2b.Secret.destroy(name)
         assert "no secret" in sandbox.commands.run("curl -s https://allowed.test").stdout
         sandbox.update_network({})
-        assert sent(sandbox) == [None] * 3
+        # With no rule, the guest sees the test host's own certificate.
+        assert sent(sandbox, flags="--insecure") == [None] * 3

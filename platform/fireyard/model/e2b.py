@@ -15,8 +15,8 @@ DAEMON_PATHS = ("/health", "/files", "/process.Process/*", "/filesystem.Filesyst
 """Those that E2B serves from inside a sandbox."""
 PATHS = (
     *DAEMON_PATHS,
-    *("/sandboxes*", "/v2/*", "/v3/*", "/templates*", "/snapshots*"),
-    *("/secrets*", "/volumes*", "/volumecontent/*"),
+    *("/sandboxes*", "/v2/sandboxes*", "/templates*", "/v2/templates*", "/v3/templates*"),
+    *("/snapshots*", "/secrets*", "/volumes*", "/volumecontent/*"),
 )
 
 
