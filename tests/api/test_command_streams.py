@@ -44,6 +44,7 @@ def test_a_client_resumes_from_its_last_event_id_and_misses_nothing(api, shared_
     assert_problem(api.get(path, headers={"Last-Event-ID": "x"}), 400, "invalid_request")
 
 
+@pytest.mark.slow
 def test_a_client_that_does_not_read_holds_back_its_own_command_only(platform, api, box):
     def written():
         return int(box.run("awk '/wchar/ {print $2}' /proc/$(pgrep -x yes)/io").stdout or 0)
@@ -88,6 +89,7 @@ def test_a_chatty_command_with_no_client_never_blocks_and_its_gap_is_reported(sh
     assert limits.RETAINED_OUTPUT_BYTES * 0.9 < len(kept) <= limits.RETAINED_OUTPUT_BYTES
 
 
+@pytest.mark.slow
 def test_a_command_that_its_client_abandons_runs_on_unblocked(api, shared_box):
     with stream(api, shared_box, "head -c 40M /dev/zero; touch /tmp/finished") as response:
         next(event for event in read_events(response) if event.name == "stdout")

@@ -237,6 +237,7 @@ def test_repeated_input_is_delivered_once(api, shared_box):
     assert command.wait().stdout == "ab"
 
 
+@pytest.mark.slow
 async def test_many_commands_run_at_once_and_keep_their_own_output(platform, box):
     client = AsyncClient(platform.url, platform.api_key)
     sandbox = await AsyncSandbox.connect(box.id, client=client)

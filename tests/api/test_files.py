@@ -179,6 +179,7 @@ def test_only_regular_files_are_read_or_replaced(api, shared_box, path):
     )
 
 
+@pytest.mark.slow
 def test_throttled_transfers_outlast_every_server_time_out(api, box):
     content = random.Random(2).randbytes(16_000_000)
     box.files.write("slow-out", content)

@@ -84,6 +84,7 @@ def test_the_first_command_after_a_long_sleep_has_the_hosts_time(box, seconds):
         assert before - 1 <= guest_time <= time.time() + 1
 
 
+@pytest.mark.slow
 def test_only_what_changed_is_stored_whatever_the_size(platform):
     with platform.create(memory_mib=2048, disk_mib=32_768) as box:
         digest = box.run("head -c 10M /dev/urandom | tee data | sha256sum").stdout
@@ -122,6 +123,7 @@ def test_a_guest_whose_disk_is_full_is_suspended_and_forked_and_can_remove_files
         assert box.run("rm big && head -c 1M /dev/zero >more").exit_code == 0
 
 
+@pytest.mark.slow
 def test_with_no_host_that_can_load_it_the_error_says_so_and_the_disk_alone_boots(platform, box):
     box.run("echo unsynced >note; echo lost >/dev/shm/note")
     box.suspend()
@@ -155,7 +157,7 @@ def test_stored_bytes_count_against_the_quota_and_a_suspended_sandbox_against_no
         first.suspend()
         assert usage() == (0, stored_bytes(platform, first))
         with Sandbox.create(client=tenant) as second:
-            with pytest.raises(RateLimitError, match="1 MiB of stored snapshots"):
+            with pytest.raises(RateLimitError, match="1 MiB of storage"):
                 second.suspend()
             with pytest.raises(RateLimitError, match="1 sandboxes"):
                 first.resume()

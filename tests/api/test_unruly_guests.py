@@ -73,6 +73,7 @@ def test_a_vm_that_is_killed_while_idle_is_noticed(platform, box):
     assert "killed" in box.info.reason
 
 
+@pytest.mark.slow
 def test_the_agent_needs_nothing_of_the_image_and_no_network(box):
     box.run("ip link set eth0 down; ip link set lo down", user="root")
     with pytest.raises(GuestError):

@@ -163,6 +163,7 @@ def test_a_suspend_outlasts_a_restart_of_postgresql(platform, bucket, box):
     assert note_of(box) == "latest"
 
 
+@pytest.mark.slow
 def test_a_database_from_an_older_backup_removes_nothing_newer(platform, bucket, box):
     def back_up():
         return subprocess.check_output(["pg_dump", *platform.psql[1:5], "--clean", "--if-exists"])

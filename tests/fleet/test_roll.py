@@ -27,6 +27,7 @@ def launch_hosts_under(platform, *wrapper):
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.slow
 def test_a_roll_to_another_kernel_replaces_every_host_and_loses_nothing(platform, fleet):
     old = serving(fleet)
     asleep = platform.create()

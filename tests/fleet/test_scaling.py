@@ -14,6 +14,7 @@ def serving(fleet):
     return {host.name for host in fleet.status().hosts if host.takes_sandboxes}
 
 
+@pytest.mark.slow
 def test_past_the_last_room_creates_are_refused_and_count_as_demand(platform, fleet, api):
     asleep = platform.create()
     asleep.suspend()

@@ -15,6 +15,8 @@ from harness.http import assert_problem
 from harness.platform import SHORT_LIMITS, Platform
 from harness.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 MIB = 2**20
 REAL_MIB = 1024
 DIRTY_MEMORY = """python3 -c '

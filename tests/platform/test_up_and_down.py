@@ -71,6 +71,7 @@ def test_down_leaves_nothing_and_up_brings_everything_back(spare_platform, platf
     assert counter.wait().stdout == "still reading"
 
 
+@pytest.mark.slow
 def test_each_worker_has_its_own_disk_and_a_full_fleet_gives_503(spare_platform):
     fleet = spare_platform(host_memory_mib=600)
     fleet.up("--workers", 2)
@@ -102,6 +103,7 @@ def test_each_worker_has_its_own_disk_and_a_full_fleet_gives_503(spare_platform)
     assert_nothing_is_left(fleet)
 
 
+@pytest.mark.slow
 def test_down_cleans_up_after_every_process_was_killed(spare_platform):
     crashed = spare_platform()
     crashed.up()
@@ -130,6 +132,7 @@ def test_up_stays_in_the_foreground_until_interrupted(spare_platform):
     assert_nothing_is_left(platform)
 
 
+@pytest.mark.slow
 def test_a_database_of_ones_own_is_used_and_migrated(spare_platform, platform):
     platform.sql("CREATE DATABASE theirs")
     url = f"postgresql://postgres@/theirs?host=/run/{platform.name}"

@@ -105,6 +105,7 @@ def test_a_failure_names_its_line_and_its_output_after_streaming_it(platform, te
     assert list(platform.client.list_sandboxes(metadata={"fireyard-build": build.id})) == []
 
 
+@pytest.mark.slow
 def test_a_new_sandbox_has_its_server_up_at_any_size(platform, templates):
     server = "sleep 1; echo $RANDOM$RANDOM >index.html; exec python -m http.server 8000"
     templates.build("web", parent="base", start=server, ready_port=8000, memory_mib=320)

@@ -34,13 +34,13 @@ def up(
     ] = "auto",
 ) -> None:
     """Start a whole platform on this machine."""
-    from fireyard.local import programs
     from fireyard.model.local_hosts import MAX_WORKERS
 
     if workers and workers > MAX_WORKERS:
         raise typer.BadParameter(f"the limit is {MAX_WORKERS}", param_hint="--workers")
     data = _data(data_dir)
     _require_fit_host(data, needs_qemu=vmm == "qemu")
+    from fireyard.local import programs
     from fireyard.local.up import Wishes, bring_up
 
     os.umask(0o022)
