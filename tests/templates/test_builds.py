@@ -189,14 +189,9 @@ def test_a_build_outlives_control_and_an_interrupt_cancels_one(platform, templat
     with platform.create(template="steady") as box:
         assert box.files.read("/count") == b"once\n"
 
-    command = [
-        *platform.program,
-        "template",
-        "build",
-        "x",
-        "--parent=base",
-        "--run=seq 7 7; sleep 600",
-    ]
+    # A test run started in the background hands down SIGINT as ignored.
+    command = ["env", "--default-signal=INT", *platform.program, "template", "build", "x"]
+    command += ["--parent=base", "--run=seq 7 7; sleep 600"]
     with subprocess.Popen(command, env=platform.env, stderr=subprocess.PIPE, text=True) as cli:
         next(line for line in cli.stderr if line == "7\n")
         cli.send_signal(signal.SIGINT)
