@@ -108,6 +108,28 @@ def test_an_archive_with_no_shell_works_and_writes_nothing_on_the_host(
         assert box.files.write("/dev/shm/mine", "x").owner == "65532"
 
 
+@pytest.mark.parametrize(
+    "saving",
+    [
+        "skopeo copy oci:image docker-archive:plain && gzip <plain >saved",
+        pytest.param(
+            "skopeo copy --dest-compress-format=zstd oci:image oci-archive:saved"
+            " && grep -q tar+zstd saved",
+            marks=pytest.mark.slow,
+        ),
+    ],
+    ids=["docker-save-gzipped", "zstd-layers"],
+)
+def test_an_archive_is_read_however_it_was_compressed(platform, templates, tmp_path, saving):
+    write_image(tmp_path / "image", busybox_layer(entry("mark", b"here")))
+    subprocess.run(saving, shell=True, cwd=tmp_path, check=True)
+
+    templates.build("saved", archive=tmp_path / "saved")
+
+    with platform.create(template="saved") as box:
+        assert box.files.read("/mark") == b"here"
+
+
 def test_what_is_no_archive_is_named(templates, tmp_path):
     (tmp_path / "notes.txt").write_text("not an image")
 

@@ -6,7 +6,6 @@ import json
 import shutil
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from pathlib import Path
 from typing import Annotated
 
 from pydantic import Field, ValidationError
@@ -24,7 +23,9 @@ from fireyard.worker.settings import WorkerSettings
 from fireyard.worker.templates import publish_disk
 
 _SKOPEO = ("skopeo", "--insecure-policy", "--override-os=linux", "--override-arch=amd64")
-_COPY = ("copy", "--quiet", "--remove-signatures", "--dest-oci-accept-uncompressed-layers")
+# umoci reads no zstd, and skopeo labels the plain layers of `docker save` as gzip.
+_COPY = ("copy", "--quiet", "--remove-signatures", "--dest-compress-format=gzip")
+_GZIP_MAGIC = b"\x1f\x8b"
 _LAYOUT = f"{INSIDE}/layout:image"
 _LOOPBACK = ("localhost", "127.0.0.1")
 _SPARE_SHARE, _SPARE_MIB = 1.1, 256
@@ -93,11 +94,21 @@ class Images:
             await workshop.run([*copy, *ends], order.most_bytes, network)
 
     async def _open_archive(self, order: PullImage, workshop: Workshop) -> None:
-        def download(path: Path) -> None:
-            with self._objects.open(str(order.upload_object)) as source, path.open("xb") as copy:
-                shutil.copyfileobj(source, copy, limits.MIB)
+        archive = workshop.path("archive")
 
-        await in_thread(lambda: download(workshop.path("archive")))
+        def download() -> bytes:
+            """Returns how it begins."""
+            with (
+                self._objects.open(str(order.upload_object)) as source,
+                archive.open("x+b") as copy,
+            ):
+                shutil.copyfileobj(source, copy, limits.MIB)
+                copy.seek(0)
+                return copy.read(len(_GZIP_MAGIC))
+
+        if await in_thread(download) == _GZIP_MAGIC:
+            archive.rename(workshop.path("archive.gz"))
+            await workshop.run(["gzip", "-d", f"{INSIDE}/archive.gz"], 2 * order.most_bytes)
         complaints = []
         for kind in ("oci-archive", "docker-archive"):
             try:
