@@ -1,9 +1,11 @@
 """The object store: what must outlive any one host. It is S3, or a folder on one machine."""
 
+import shutil
 from io import BufferedIOBase
 from pathlib import Path
 from typing import Protocol
 
+from fireyard.model import limits
 from fireyard.objects.folder import FolderStore
 
 
@@ -33,3 +35,8 @@ def put_if_absent(objects: ObjectStore, key: str, file: Path) -> None:
     if not objects.exists(key):
         with file.open("rb") as source:
             objects.put(key, source)
+
+
+def download(objects: ObjectStore, key: str, new_file: Path) -> None:
+    with objects.open(key) as source, new_file.open("xb") as copy:
+        shutil.copyfileobj(source, copy, limits.MIB)

@@ -10,7 +10,7 @@ from fireyard.model import limits
 from fireyard.model.bundle import BUNDLE_FILES, GuestBundle
 from fireyard.model.images import PackedDisk
 from fireyard.model.templates import disk_object
-from fireyard.objects import ObjectStore, put_if_absent
+from fireyard.objects import ObjectStore, download, put_if_absent
 from fireyard.system.files import locked, new_folder, reflink, remove_tree, sha256_of
 from fireyard.system.programs import HostError
 from fireyard.worker.vmm.vm import ROOT_DISK_FILE
@@ -42,8 +42,7 @@ def fetch_disk(sha256: str, objects: ObjectStore, worker_dir: Path) -> Path:
             return folder / ROOT_DISK_FILE
         with new_folder(folder) as partial:
             packed = partial / "packed"
-            with objects.open(key) as source, packed.open("xb") as copy:
-                shutil.copyfileobj(source, copy, limits.MIB)
+            download(objects, key, packed)
             if (found := sha256_of(packed)) != sha256:
                 raise HostError(f"Object {key} is damaged: its SHA-256 is {found}.")
             _unpack_sparsely(packed, partial / ROOT_DISK_FILE)

@@ -3,9 +3,9 @@
 import base64
 import hashlib
 import json
-import shutil
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from pathlib import Path
 from typing import Annotated
 
 from pydantic import Field, ValidationError
@@ -14,7 +14,7 @@ from fireyard.model import limits
 from fireyard.model.errors import InvalidRequestError
 from fireyard.model.fields import Reply, ShellText
 from fireyard.model.images import Digest, ImportedImage, PullImage, pinned, registry_of
-from fireyard.objects import ObjectStore
+from fireyard.objects import ObjectStore, download
 from fireyard.system import ext4
 from fireyard.system.threads import in_thread
 from fireyard.worker.building.public_only import public_network, resolve_public
@@ -95,18 +95,8 @@ class Images:
 
     async def _open_archive(self, order: PullImage, workshop: Workshop) -> None:
         archive = workshop.path("archive")
-
-        def download() -> bytes:
-            """Returns how it begins."""
-            with (
-                self._objects.open(str(order.upload_object)) as source,
-                archive.open("x+b") as copy,
-            ):
-                shutil.copyfileobj(source, copy, limits.MIB)
-                copy.seek(0)
-                return copy.read(len(_GZIP_MAGIC))
-
-        if await in_thread(download) == _GZIP_MAGIC:
+        await in_thread(lambda: download(self._objects, str(order.upload_object), archive))
+        if await in_thread(lambda: _is_gzip(archive)):
             archive.rename(workshop.path("archive.gz"))
             await workshop.run(["gzip", "-d", f"{INSIDE}/archive.gz"], 2 * order.most_bytes)
         complaints = []
@@ -143,6 +133,11 @@ class Images:
                 yield network, options
         finally:
             workshop.path("logins").unlink(missing_ok=True)
+
+
+def _is_gzip(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(_GZIP_MAGIC)) == _GZIP_MAGIC
 
 
 async def _read_settings(workshop: Workshop) -> _Settings:
