@@ -33,19 +33,6 @@ class Machine:
         make_sparse_file(self.folder / f"{serial}.img", gib << 30)
         return self.folder / f"{serial}.img"
 
-    def pull_before_boot(self, image):
-        """Its own containerd does it, on this machine's processor. Emulated, it takes an hour."""
-        (self.folder / "root").mkdir()
-        script = f"""set -e; mount -o loop root.ext4 root
-            mount -t proc proc root/proc; mount --bind /dev root/dev; mount -t tmpfs run root/run
-            echo 'version = 2
-            disabled_plugins = ["io.containerd.grpc.v1.cri"]' >root/run/pulling.toml
-            chroot root containerd --config /run/pulling.toml 2>pulling.log &
-            chroot root ctr --namespace k8s.io images pull --plain-http {image} >/dev/null
-            kill $!; wait; umount --recursive root"""
-        command = ["unshare", "--mount", "--pid", "--fork", "--mount-proc", "sh", "-c", script]
-        subprocess.run(command, cwd=self.folder, check=True)
-
     def boot(self, has_kvm=True):
         network = f"ip={self.address}::{vpc.router_address(self.number)}:255.255.255.0::eth0:off"
         arguments = [

@@ -52,6 +52,9 @@ class Stage:
     user_data: str
 
     def join(self, machine):
+        # Unpacking takes minutes here. Left to kubelet, the two machines would do it in turn.
+        image = f"{vpc.SERVICES}:{self.services.registry_port}/fireyard:latest"
+        machine.run(f"ctr --namespace k8s.io images pull --plain-http {image} >/dev/null")
         user_data = self.user_data if machine is self.host else None
         cluster.join(machine, self.kubernetes, self.services.registry_port, user_data)
 
@@ -97,8 +100,6 @@ def set_stage(folder, firecracker_dir):
         control_node = stack.enter_context(Machine(folder, node_image, 1, memory_gib=4))
         memory_gib = INSTANCE_TYPES[_INSTANCE_TYPE][1] // 1024
         host = stack.enter_context(Machine(folder, host_image, 2, memory_gib))
-        for machine in (control_node, host):
-            machine.pull_before_boot(f"127.0.0.1:{aws.registry_port}/fireyard:latest")
         host.add_disk("blank0", 16), host.add_disk("blank1", 16)
         run("mkfs.ext4", "-q", host.add_disk("foreign", 1))
         group = aws.aws.create_group(
