@@ -95,6 +95,15 @@ def push(image, port, name, login=None):
     return json.loads(run("skopeo", "inspect", *(f"--{o}" for o in options), there))["Digest"]
 
 
+def push_unpacked(image, port, name, scratch):
+    """With its layers not compressed, for a machine that is slow to inflate them."""
+    plain, there = f"dir:{scratch / name}", f"docker://127.0.0.1:{port}/{name}:latest"
+    run("skopeo", "copy", "--quiet", "--dest-decompress", f"oci:{image}:latest", plain)
+    run("skopeo", "copy", "--quiet", "--dest-tls-verify=false", "--preserve-digests", plain, there)
+    remove_tree(scratch / name)
+    return json.loads(run("skopeo", "inspect", "--tls-verify=false", there))["Digest"]
+
+
 def _make_parent(folder):
     root = folder / "root"
     debian.bootstrap(root, "minbase", ["ca-certificates"])

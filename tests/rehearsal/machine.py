@@ -11,8 +11,10 @@ from rehearsal import vpc
 
 DISK_MODEL = "QEMU NVMe Ctrl"
 _BOOT_SECONDS = 600
+# Go and glibc choose AVX where they find it, and QEMU emulates it slowly.
+_CPU = "max,-avx,-avx2,-fma,-f16c,-vaes"
 # Without SVM, QEMU stops describing its address width, and five-level paging then breaks Linux.
-_CPU_WITHOUT_KVM = "max,-svm,-la57"
+_CPU_WITHOUT_KVM = f"{_CPU},-svm,-la57"
 
 
 class Machine:
@@ -44,7 +46,7 @@ class Machine:
         ]
         command = [
             *("qemu-system-x86_64", "-machine", "q35", "-accel", "tcg", "-nodefaults"),
-            *("-cpu", "max" if has_kvm else _CPU_WITHOUT_KVM, "-m", f"{self._memory_gib}G"),
+            *("-cpu", _CPU if has_kvm else _CPU_WITHOUT_KVM, "-m", f"{self._memory_gib}G"),
             *("-display", "none", "-no-reboot", "-serial", "file:console.log"),
             *("-kernel", self._image / "vmlinuz", "-initrd", self._image / "initrd.img"),
             *("-append", " ".join(arguments), "-device", "virtio-rng-pci"),

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from fireyard.system.programs import run
 from harness import servers
-from harness.container_images import container_image, pause_image, push
+from harness.container_images import container_image, pause_image, push_unpacked
 from harness.internet import LOAD_BALANCER, NAMESERVER, Internet
 from harness.project import Project
 from harness.stacks import declare
@@ -55,6 +55,7 @@ class Stage:
         # Unpacking takes minutes here. Left to kubelet, the two machines would do it in turn.
         image = f"{vpc.SERVICES}:{self.services.registry_port}/fireyard:latest"
         machine.run(f"ctr --namespace k8s.io images pull --plain-http {image} >/dev/null")
+        say(f"{machine.name} has the image.")
         user_data = self.user_data if machine is self.host else None
         cluster.join(machine, self.kubernetes, self.services.registry_port, user_data)
 
@@ -95,7 +96,10 @@ def set_stage(folder, firecracker_dir):
 
         say("Starting PostgreSQL, MinIO, moto, a registry and Kubernetes.")
         aws = stack.enter_context(services(folder, declared.one("Instance").inputs))
-        digests = {name: push(image, aws.registry_port, name) for name, image in images.items()}
+        digests = {
+            name: push_unpacked(image, aws.registry_port, name, folder)
+            for name, image in images.items()
+        }
         aws.s3.create_bucket(Bucket=declared.one("Bucket", "fireyard-objects").outputs["bucket"])
         control_node = stack.enter_context(Machine(folder, node_image, 1, memory_gib=4))
         memory_gib = INSTANCE_TYPES[_INSTANCE_TYPE][1] // 1024

@@ -1,0 +1,40 @@
+"""Runbooks, read as an SRE reads them: by section, pasting the commands into a shell."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from harness.platform import REPOSITORY
+
+FOLDER = REPOSITORY / "runbooks"
+SECTIONS = ["Symptom", "Impact", "Diagnosis", "Mend", "Verification"]
+_FENCE = re.compile(r"^ *```sh( aws)?\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
+
+
+class Runbook:
+    def __init__(self, name):
+        self.text = (FOLDER / f"{name}.md").read_text()
+        parts = re.split(r"^## (.*)\n", self.text, flags=re.MULTILINE)
+        self.sections = dict(zip(parts[1::2], parts[2::2], strict=True))
+
+    def blocks(self, section=None, with_aws=False):
+        """A fence marked `sh aws` needs an account or a cluster."""
+        text = self.sections[section] if section else self.text
+        return [script for is_aws, script in _FENCE.findall(text) if with_aws or not is_aws]
+
+    def run(self, section, platform, **variables):
+        """Paste a section's commands into one shell, which stops at the first that fails."""
+        blocks = self.blocks(section)
+        assert blocks, f"{section} has nothing to run here"
+        path = f"{Path(sys.executable).parent}:{platform.env['PATH']}"
+        done = subprocess.run(
+            ["bash", "-euo", "pipefail", "-c", "\n".join(blocks)],
+            env=platform.env | {"PATH": path, "COLUMNS": "200"} | variables,
+            cwd=platform.data_dir.parent,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
