@@ -89,6 +89,7 @@ class Cluster(Component):
         first = [self._add_addon(*addon, after=[]) for addon in _ADDONS_BEFORE_NODES.items()]
         self.control_firewall = Firewall(self, "control", network.vpc_id)
         nodes = self._add_control_nodes(config, account, network, after=first)
+        self.control_node_group = nodes.node_group_name
         self.control_scaling_group = nodes.resources.apply(
             lambda resources: str((resources[0].autoscaling_groups or [])[0].name)
         )

@@ -45,6 +45,8 @@ class Data(Component):
 
         self.firewall = Firewall(self, "database", network.vpc_id)
         database = self._add_database(config.database, config.backup_days, network)
+        self.database_id = database.identifier
+        self.database_subnet_group = database.db_subnet_group_name
         self.database_url = pulumi.Output.format(
             "postgresql://{}@{}/{}?sslmode=require", _USER, database.endpoint, _DATABASE
         )

@@ -49,6 +49,7 @@ class Images(Component):
             force_delete=not is_production,
             opts=self.child(protect=is_production),
         )
+        self.repository_name = self._repository.name
         if config.share_with_accounts:
             roots = [f"arn:{account.partition}:iam::{a}:root" for a in config.share_with_accounts]
             pull = {"Effect": "Allow", "Principal": {"AWS": roots}, "Action": _PULL_ACTIONS}

@@ -123,9 +123,11 @@ def create(kind, name, inputs, earlier=None):
             return resource_id, outputs | inputs | {"vpcConfig": vpc}
         case "eks", "NodeGroup":
             outputs["resources"] = [{"autoscalingGroups": [{"name": f"eks-{physical}"}]}]
+            outputs["nodeGroupName"] = physical
         case "rds", "Instance":
             secret = {"secretArn": arn("secretsmanager", f"secret:rds!db-{unique}")}
             outputs |= {"endpoint": f"{physical}.example:5432", "masterUserSecrets": [secret]}
+            outputs["identifier"] = physical
         case "lb", "LoadBalancer":
             outputs |= {"dnsName": f"{physical}.{region}.elb.amazonaws.com", "zoneId": "Z1"}
         case "route53", "Record":
