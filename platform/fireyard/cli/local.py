@@ -1,5 +1,6 @@
 """`up`, `down`, `env` and `doctor`: a platform on this machine."""
 
+import json
 import os
 import shlex
 import signal
@@ -106,14 +107,52 @@ def env(
         print(f"export {name}={shlex.quote(value)}")
 
 
-def doctor(as_json: AsJson = False) -> None:
+def doctor(
+    file: Annotated[
+        Path | None, typer.Argument(help="With --bundle. By default, fireyard-TIME.tar.gz here.")
+    ] = None,
+    bundle: Annotated[
+        bool, typer.Option("--bundle", help="Collect what a bug report needs, without secrets.")
+    ] = False,
+    include: Annotated[
+        list[Path] | None,
+        typer.Option(
+            exists=True, dir_okay=False, help="With --bundle: add the end of this log. Repeatable."
+        ),
+    ] = None,
+    data_dir: DataDirOption = None,
+    as_json: AsJson = False,
+) -> None:
     """Say what this machine lacks to run a platform, and how to get it."""
+    if bundle:
+        _write_bundle(file, include or [], data_dir, as_json)
+        return
+    if file or include or data_dir:
+        raise typer.BadParameter("FILE, --include and --data-dir go with --bundle")
     from fireyard.local.doctor import examine_host
 
     findings = examine_host(not os.environ.get("FIREYARD_DATABASE_URL"), needs_qemu=False)
     show_table(findings, "name status remedy", as_json)
     if any(finding.status == "missing" for finding in findings):
         raise typer.Exit(1)
+
+
+def _write_bundle(
+    file: Path | None, included: list[Path], data_dir: Path | None, as_json: bool
+) -> None:
+    from fireyard.local.bug_report import Subject, write_bundle
+
+    file = (
+        file or Path(time.strftime("fireyard-%Y%m%dT%H%M%SZ.tar.gz", time.gmtime()))
+    ).expanduser()
+    missing = write_bundle(file, Subject.find(_data(data_dir), bool(data_dir)), included)
+    if as_json:
+        print(json.dumps({"file": str(file), "missing": missing}, indent=2))
+        return
+    for name, reason in missing.items():
+        tell(f"Left out {name}: {reason}")
+    tell("Secrets were removed. It names hosts, sandboxes and tenants: read it before you send it.")
+    print(file)
 
 
 def _data(data_dir: Path | None) -> "DataDir":

@@ -24,7 +24,7 @@ _PACKAGES = {
     "setsid": "util-linux",
     "unshare": "util-linux",
 }
-_FOR_IMAGES = {"bwrap": "bubblewrap", "skopeo": "skopeo", "umoci": "umoci"}
+_FOR_IMAGES = {"bwrap": "bubblewrap", "gzip": "gzip", "skopeo": "skopeo", "umoci": "umoci"}
 _SERVER_MODULES = ("aiohttp", "asyncpg", "dns", "fastapi", "h2", "pyroute2", "uvicorn", "zstandard")
 
 
