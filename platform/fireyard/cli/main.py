@@ -8,6 +8,7 @@ from fireyard.cli import (
     local,
     mcp,
     network,
+    operations,
     pools,
     sandbox,
     smoke,
@@ -28,6 +29,7 @@ app.command()(local.doctor)
 app.command(context_settings={"allow_interspersed_args": False})(sandbox.run)
 app.command()(smoke.smoke)
 app.command()(mcp.mcp)
+app.command()(operations.audit)
 for step in (
     state.pause,
     state.suspend,
@@ -39,6 +41,10 @@ for step in (
     sandbox.app.command()(step)
 for command in (network.egress, network.expose, network.unexpose, network.ports):
     sandbox.app.command()(command)
+for duty in (operations.events, operations.quarantine, operations.release):
+    sandbox.app.command()(duty)
+fleet.app.command()(operations.sandboxes)
+tenancy.organisations.command()(operations.usage)
 app.add_typer(sandbox.app, name="sandbox")
 app.add_typer(state.checkpoints, name="checkpoint")
 app.add_typer(templates.app, name="template")

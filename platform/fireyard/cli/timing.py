@@ -1,6 +1,7 @@
 """The options that say when a sandbox sleeps, is saved and ends."""
 
 import re
+from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
@@ -45,3 +46,15 @@ def parse_seconds(name: str, text: str) -> int | None:
         return int(match[1]) * _SECONDS_IN[match[2]]
     option = "--" + name.replace("_", "-")
     raise typer.BadParameter("write it like 90s, 10m, 6h or 30d; or `never`", param_hint=option)
+
+
+def parse_time(name: str, text: str, ago: bool = False) -> datetime:
+    """A date, perhaps with a time; or a length of time from now."""
+    try:
+        if "-" in text:
+            return datetime.fromisoformat(text.strip()).astimezone()
+        if seconds := parse_seconds(name, text):
+            return datetime.now(UTC) + timedelta(seconds=-seconds if ago else seconds)
+    except (ValueError, OverflowError, typer.BadParameter):
+        pass
+    raise typer.BadParameter("write it like 6h, 3d or 2031-05-01T18:00Z", param_hint=f"--{name}")

@@ -46,10 +46,11 @@ from fireyard.model.hosts import Fenced, HostInfo, SnapshotGroup
 from fireyard.model.network import EgressDecision, NetworkPolicy
 from fireyard.model.pools import PoolInfo
 from fireyard.model.ports import PortInfo
-from fireyard.model.sandboxes import SandboxInfo, State
+from fireyard.model.records import AuditEntry, SandboxEvent, Usage
+from fireyard.model.sandboxes import HostedSandbox, Quarantine, SandboxInfo, State
 from fireyard.model.snapshots import CheckpointInfo
 from fireyard.model.templates import TemplateInfo
-from fireyard.model.tenancy import ApiKey, NewApiKey, Organisation, Project
+from fireyard.model.tenancy import ApiKey, Identity, NewApiKey, Organisation, Project
 from fireyard.model.volumes import MountedVolume, VolumeInfo
 
 __all__ = [
@@ -64,6 +65,7 @@ __all__ = [
     "AsyncSandbox",
     "AsyncTemplates",
     "AsyncVolumes",
+    "AuditEntry",
     "AuthenticationError",
     "BuildFailedError",
     "BuildInfo",
@@ -91,6 +93,8 @@ __all__ = [
     "Gap",
     "GuestError",
     "HostInfo",
+    "HostedSandbox",
+    "Identity",
     "InvalidRequestError",
     "LogEntry",
     "MountedVolume",
@@ -104,10 +108,12 @@ __all__ = [
     "PortInfo",
     "Ports",
     "Project",
+    "Quarantine",
     "RangeError",
     "RateLimitError",
     "RollInfo",
     "Sandbox",
+    "SandboxEvent",
     "SandboxInfo",
     "SnapshotGroup",
     "State",
@@ -115,6 +121,7 @@ __all__ = [
     "Templates",
     "TooLargeError",
     "UnavailableError",
+    "Usage",
     "VolumeInfo",
     "Volumes",
 ]

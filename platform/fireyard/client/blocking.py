@@ -118,12 +118,18 @@ class Client(Blocking[AsyncClient]):
 
     list_sandboxes = blocking_iterator(AsyncClient.list_sandboxes)
     list_egress = blocking_iterator(AsyncClient.list_egress)
+    list_events = blocking_iterator(AsyncClient.list_events)
+    quarantine = blocking(AsyncClient.quarantine)
+    release = blocking(AsyncClient.release)
+    list_audit = blocking_iterator(AsyncClient.list_audit)
+    usage = blocking(AsyncClient.usage)
     list_checkpoints = blocking_iterator(AsyncClient.list_checkpoints)
     get_checkpoint = blocking(AsyncClient.get_checkpoint)
     delete_checkpoint = blocking(AsyncClient.delete_checkpoint)
     fence_host = blocking(AsyncClient.fence_host)
     list_snapshot_groups = blocking_iterator(AsyncClient.list_snapshot_groups)
     list_hosts = blocking_iterator(AsyncClient.list_hosts)
+    list_hosted = blocking_iterator(AsyncClient.list_hosted)
     identity = blocking(AsyncClient.identity)
     create_key = blocking(AsyncClient.create_key)
     list_keys = blocking_iterator(AsyncClient.list_keys)
@@ -239,6 +245,7 @@ class Sandbox(Blocking[AsyncSandbox]):
     stream = blocking_iterator(AsyncSandbox.stream)
     list_commands = blocking_iterator(AsyncSandbox.list_commands)
     egress = blocking_iterator(AsyncSandbox.egress)
+    events = blocking_iterator(AsyncSandbox.events)
 
     def fork(self, count: int = 1) -> list[Self]:
         """New sandboxes with its memory, processes and files. It carries on too."""

@@ -1,4 +1,5 @@
 from collections.abc import AsyncGenerator, Mapping, Sequence
+from datetime import datetime
 from typing import TypedDict, Unpack
 
 from fireyard.client.credentials import AsyncCredentials
@@ -9,9 +10,18 @@ from fireyard.client.transport import DEFAULT_RETRY_SECONDS, Call, Transport, se
 from fireyard.client.volumes import AsyncVolumes
 from fireyard.model.hosts import Fenced, HostInfo, SnapshotGroup
 from fireyard.model.network import EgressDecision
-from fireyard.model.sandboxes import SandboxInfo
+from fireyard.model.records import AuditEntry, SandboxEvent, Usage
+from fireyard.model.sandboxes import HostedSandbox, SandboxInfo
 from fireyard.model.snapshots import CheckpointInfo
-from fireyard.model.tenancy import DEFAULT_PROJECT, ApiKey, NewApiKey, Organisation, Project, Role
+from fireyard.model.tenancy import (
+    DEFAULT_PROJECT,
+    ApiKey,
+    Identity,
+    NewApiKey,
+    Organisation,
+    Project,
+    Role,
+)
 
 
 class QuotaOptions(TypedDict, total=False):
@@ -59,6 +69,37 @@ class AsyncClient:
         path = f"/v1/sandboxes/{segment(sandbox_id)}/egress"
         return self.transport.each(EgressDecision, path, allowed=allowed)
 
+    def list_events(self, sandbox_id: str) -> AsyncGenerator[SandboxEvent, None]:
+        """Like `Sandbox.events`, and works for one that was deleted too."""
+        return self.transport.each(SandboxEvent, f"/v1/sandboxes/{segment(sandbox_id)}/events")
+
+    async def quarantine(self, sandbox_id: str, reason: str) -> SandboxInfo:
+        """Cut its network, pause it and keep it as evidence. For admins and operators."""
+        path = f"/v1/sandboxes/{segment(sandbox_id)}/quarantine"
+        return await self.transport.fetch(SandboxInfo, Call("POST", path, json={"reason": reason}))
+
+    async def release(self, sandbox_id: str) -> SandboxInfo:
+        """End a quarantine."""
+        call = Call("DELETE", f"/v1/sandboxes/{segment(sandbox_id)}/quarantine")
+        return await self.transport.fetch(SandboxInfo, call)
+
+    def list_audit(self, *, key: str | None = None) -> AsyncGenerator[AuditEntry, None]:
+        """Newest first. `key` is a key's id."""
+        return self.transport.each(AuditEntry, "/v1/audit", key=key)
+
+    async def usage(
+        self,
+        organisation: str | None = None,
+        *,
+        since: datetime | None = None,
+        until: datetime | None = None,
+    ) -> Usage:
+        """A time with no zone is this machine's."""
+        times = {"since": since, "until": until}
+        query = {name: time and time.astimezone().isoformat() for name, time in times.items()}
+        call = Call("GET", "/v1/usage", query={"organisation": organisation, **query})
+        return await self.transport.fetch(Usage, call)
+
     def list_checkpoints(
         self, *, sandbox: str | None = None
     ) -> AsyncGenerator[CheckpointInfo, None]:
@@ -82,8 +123,12 @@ class AsyncClient:
     def list_hosts(self) -> AsyncGenerator[HostInfo, None]:
         return self.transport.each(HostInfo, "/v1/hosts")
 
-    async def identity(self) -> ApiKey:
-        return await self.transport.fetch(ApiKey, Call("GET", "/v1/identity"))
+    def list_hosted(self, host: str) -> AsyncGenerator[HostedSandbox, None]:
+        """The sandboxes on a host, of every organisation."""
+        return self.transport.each(HostedSandbox, f"/v1/hosts/{segment(host)}/sandboxes")
+
+    async def identity(self) -> Identity:
+        return await self.transport.fetch(Identity, Call("GET", "/v1/identity"))
 
     async def create_key(
         self,

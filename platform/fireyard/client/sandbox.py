@@ -11,6 +11,7 @@ from fireyard.client.transport import Call, Transport, segment
 from fireyard.client.volumes import MountOptions
 from fireyard.model.commands import CommandEvent, CommandInfo, CommandResult
 from fireyard.model.network import EgressDecision
+from fireyard.model.records import SandboxEvent
 from fireyard.model.sandboxes import DEFAULT_TEMPLATE, Forked, SandboxInfo
 from fireyard.model.snapshots import CheckpointInfo
 
@@ -151,6 +152,10 @@ class AsyncSandbox:
     def egress(self, *, allowed: bool | None = None) -> AsyncGenerator[EgressDecision, None]:
         """What the gateway allowed and refused, oldest first."""
         return self._transport.each(EgressDecision, f"{self._path}/egress", allowed=allowed)
+
+    def events(self) -> AsyncGenerator[SandboxEvent, None]:
+        """Its timeline, newest first."""
+        return self._transport.each(SandboxEvent, f"{self._path}/events")
 
     async def __aenter__(self) -> Self:
         return self

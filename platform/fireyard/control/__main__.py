@@ -7,16 +7,20 @@ import uvloop
 
 from fireyard.control.api.app import create_app
 from fireyard.control.controllers.leader import run_controllers_when_leader
+from fireyard.control.database_watch import watch_database
 from fireyard.control.migration import run_migration
 from fireyard.control.services import open_services
 from fireyard.control.settings import ControlSettings, MigrationSettings
 from fireyard.model.errors import Code, UnavailableError
+from fireyard.serving.metrics import serve_metrics
 from fireyard.serving.process import listen, prepare_process, serve
+from fireyard.serving.tracing import start_tracing
 from fireyard.store.database import open_database
 from fireyard.store.schema import is_migrated
 
 
 async def run_control(settings: ControlSettings) -> None:
+    start_tracing("fireyard-control")
     async with open_database(settings.database_url, settings.database_secret_arn) as database:
         if not await is_migrated(database):
             raise SystemExit("The database is behind this release. Migrate it first.")
@@ -24,6 +28,8 @@ async def run_control(settings: ControlSettings) -> None:
             app = create_app()
             app.state.services = services
             controllers = tasks.create_task(run_controllers_when_leader(services))
+            services.background.start(watch_database(database, settings.controller_seconds))
+            serve_metrics()
             await serve(app, listen(settings.listen_address, settings.port))
             controllers.cancel()
 

@@ -1,6 +1,6 @@
 """Named, durable points in a sandbox's life, which outlive it."""
 
-from fireyard.control.operations import Operations, require_alive
+from fireyard.control.operations import Operations, require_alive, require_free
 from fireyard.model import limits
 from fireyard.model.errors import Code, ConflictError, InvalidRequestError, NotFoundError
 from fireyard.model.ids import derived_id, new_id
@@ -19,8 +19,13 @@ class Checkpoints:
         self._operations = operations
 
     async def create(
-        self, sandbox: SandboxRow, name: str | None, idempotency_key: str | None
+        self,
+        sandbox: SandboxRow,
+        name: str | None,
+        idempotency_key: str | None,
+        is_rescue: bool = False,
     ) -> CheckpointRow:
+        """No quota or limit stands in the way of a rescue."""
         if name == PERIODIC_CHECKPOINT:
             detail = f"name: {name!r} is kept for the checkpoints that `checkpoint_every` makes."
             raise InvalidRequestError(Code.INVALID_REQUEST, detail, "name")
@@ -31,10 +36,12 @@ class Checkpoints:
                 sandbox = await self._operations.settled(sandbox)
                 continue
             require_alive(sandbox)
-            await self._require_room(sandbox)
+            if not is_rescue:
+                require_free(sandbox)
+                await self._require_room(sandbox)
             if sandbox.state == State.SUSPENDED:
                 await checkpoints.add(self._database, sandbox, checkpoint_id, name)
-            elif begun := await self.begin(sandbox, checkpoint_id, name):
+            elif begun := await self.begin(sandbox, checkpoint_id, name, is_rescue):
                 await self._operations.see_through(begun)
             sandbox = await self._operations.get(sandbox.id)
         if found.id != checkpoint_id:
@@ -42,10 +49,12 @@ class Checkpoints:
             raise ConflictError(Code.ALREADY_EXISTS, detail, "name")
         return found
 
-    async def begin(self, sandbox: SandboxRow, checkpoint_id: str, name: str) -> SandboxRow | None:
+    async def begin(
+        self, sandbox: SandboxRow, checkpoint_id: str, name: str, is_rescue: bool = False
+    ) -> SandboxRow | None:
         detail = OperationDetail(checkpoint_id=checkpoint_id, checkpoint_name=name)
         async with self._database.transaction() as together:
-            return await self._operations.begin_save(together, sandbox, detail)
+            return await self._operations.begin_save(together, sandbox, detail, is_rescue=is_rescue)
 
     async def find(self, caller: Caller, id_or_name: str, near: str | None = None) -> CheckpointRow:
         """A name means first of all one of the sandbox `near`."""

@@ -46,6 +46,8 @@ class Egress:
         self._turns: dict[str, asyncio.Semaphore] = {}
 
     async def credentials_of(self, sandbox: SandboxRow) -> list[CredentialInfo]:
+        if sandbox.quarantine:
+            return []
         owners = (sandbox.id, sandbox.project_id, sandbox.organisation_id)
         in_scope = await credentials.list_owned_by(self._database, *owners)
         return in_effect(in_scope, sandbox.credentials)
@@ -60,7 +62,7 @@ class Egress:
         """The credentials are read after the version, so they are never older than it says."""
         return EgressSettings(
             version=sandbox.egress_version,
-            policy=sandbox.network,
+            policy=NetworkPolicy() if sandbox.quarantine else sandbox.network,
             ceiling=sandbox.network_ceiling,
             credentials=[Binding(**vars(found)) for found in await self.credentials_of(sandbox)],
             key=self._secrets.gateway_key(sandbox.id, sandbox.generation),

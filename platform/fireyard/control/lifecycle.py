@@ -1,8 +1,10 @@
 """Creating, finding, changing and deleting sandboxes."""
 
 import asyncio
+import time
 
 from fireyard.control.egress import Egress, require_within
+from fireyard.control.metrics import CREATE_SECONDS
 from fireyard.control.operations import Operations, require_alive, was_deleted
 from fireyard.control.origins import Origins
 from fireyard.control.placement import (
@@ -29,6 +31,7 @@ from fireyard.model.hosts import HostInfo, base_shape
 from fireyard.model.ids import is_id
 from fireyard.model.network import NetworkPolicy
 from fireyard.model.sandboxes import CreateSandbox, State, UpdateSandbox
+from fireyard.serving import logs
 from fireyard.store import births, hosts, refusals, sandboxes, snapshots, transitions
 from fireyard.store.births import NewSandbox, Origin
 from fireyard.store.database import Database
@@ -65,10 +68,13 @@ class Lifecycle:
         origin: Origin | None = None,
     ) -> SandboxRow:
         """An `origin` stands in for the one that the request names."""
+        started = time.monotonic()
         try:
             origin = origin or await self._origins.of_create(caller, request)
             new = await self._describe(caller, request, origin, idempotency_key)
             if made := await self._make(new):
+                logs.bind(sandbox_id=made.id)
+                CREATE_SECONDS.labels(made.source).observe(time.monotonic() - started)
                 return made
             refusal: Exception = no_room("Another request has the same Idempotency-Key.")
         except (ForbiddenError, NotFoundError, UnavailableError) as error:
@@ -80,10 +86,15 @@ class Lifecycle:
             raise refusal
         return await self._see_created(earlier)
 
-    async def find(self, caller: Caller, sandbox_id: str, or_deleted: bool = False) -> SandboxRow:
+    async def find(
+        self, caller: Caller, sandbox_id: str, or_deleted: bool = False, to_oversee: bool = False
+    ) -> SandboxRow:
+        """Operators oversee every organisation's sandboxes, though they can use only their own."""
         sandbox = await sandboxes.find(self._database, sandbox_id) if is_id(sandbox_id) else None
-        if sandbox is None or not sandbox.is_visible_to(caller):
+        oversees = to_oversee and caller.is_operator
+        if sandbox is None or not (oversees or sandbox.is_visible_to(caller)):
             raise NotFoundError(Code.SANDBOX_NOT_FOUND, f"There is no sandbox {sandbox_id[:64]!r}.")
+        logs.bind(sandbox_id=sandbox.id)
         if sandbox.state == State.DELETED and not or_deleted:
             raise was_deleted(sandbox_id)
         return sandbox

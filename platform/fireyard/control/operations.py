@@ -13,6 +13,7 @@ from contextlib import suppress
 from fireyard.control import volume_saves
 from fireyard.control.background import Background
 from fireyard.control.egress import Egress
+from fireyard.control.metrics import observed
 from fireyard.control.moves import Moves
 from fireyard.control.settings import ControlSettings
 from fireyard.control.starts import Starts
@@ -26,9 +27,10 @@ from fireyard.model.errors import (
 )
 from fireyard.model.sandboxes import State
 from fireyard.model.snapshots import Capture
-from fireyard.store import checkpoints, sandboxes, snapshots, transitions, volumes
+from fireyard.serving.logs import about
+from fireyard.store import checkpoints, events, sandboxes, snapshots, transitions, volumes
 from fireyard.store.database import Database
-from fireyard.store.sandbox_rows import OperationDetail, SandboxRow
+from fireyard.store.sandbox_rows import OperationDetail, SandboxRow, is_quarantined
 
 log = logging.getLogger(__name__)
 
@@ -70,8 +72,8 @@ class Operations:
         is_forking = sandbox.operation == "create" and sandbox.fork_id
         key = (f"fork {sandbox.fork_id}", 0) if is_forking else (sandbox.id, sandbox.sequence)
         if key not in self._finishing:
-            work = self._start_children(sandbox) if is_forking else self._carry_out(sandbox)
-            self._finishing[key] = self._background.start(work)
+            work = self._start_children if is_forking else self._carry_out
+            self._finishing[key] = self._background.start(observed(sandbox, work))
             self._finishing[key].add_done_callback(lambda _: self._finishing.pop(key))
         return self._finishing[key]
 
@@ -138,7 +140,7 @@ class Operations:
 
     async def fail(self, sandbox: SandboxRow, reason: str) -> None:
         if failed := await transitions.fail(self._database, sandbox, reason):
-            log.warning("sandbox %s failed: %r", sandbox.id, failed.reason)
+            log.warning("sandbox %s failed: %r", sandbox.id, failed.reason, extra=about(sandbox.id))
             self.finish(failed)
 
     async def _carry_out(self, sandbox: SandboxRow) -> SandboxRow | None:
@@ -198,6 +200,8 @@ class Operations:
             log.warning(
                 "%s of sandbox %s was undone: %r", sandbox.operation, sandbox.id, error.detail
             )
+            detail = f"A {sandbox.operation} failed. {error.detail}"
+            await events.add(self._database, sandbox.id, "undone", detail)
         return await self._follow_up(undone) is not None
 
     async def _follow_up(self, sandbox: SandboxRow | None) -> SandboxRow | None:
@@ -283,3 +287,8 @@ def require_alive(sandbox: SandboxRow) -> None:
         if sandbox.saved_at:
             detail += f" Resume it with `recover` to go back to {sandbox.saved_at:%F %T} UTC."
         raise ConflictError(Code.SANDBOX_FAILED, detail)
+
+
+def require_free(sandbox: SandboxRow) -> None:
+    if sandbox.quarantine:
+        raise is_quarantined(sandbox.id)

@@ -16,7 +16,7 @@ from fireyard.control.forks import Forks
 from fireyard.control.guest import Guest
 from fireyard.control.lifecycle import Lifecycle
 from fireyard.control.moves import Moves
-from fireyard.control.operations import Operations
+from fireyard.control.operations import Operations, require_free
 from fireyard.control.origins import Origins
 from fireyard.control.pools import Pools
 from fireyard.control.rate_limits import RateLimiter
@@ -67,6 +67,7 @@ class Services:
 
     async def reach_guest(self, sandbox: SandboxRow, kind: type[Guest] = Guest) -> Guest:
         """It counts as activity, and wakes the sandbox."""
+        require_free(sandbox)
         if sandbox.idle.wake or sandbox.is_awake:
             sandbox = await note_activity(self.database, sandbox)
         return self.guest_of(await self.egress.enforce(await self.sleep.wake(sandbox)), kind)

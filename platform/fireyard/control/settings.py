@@ -29,6 +29,8 @@ class ControlTuning(Settings, ScalingPolicy):
     build_cache_seconds: PositiveFloat = 7 * 24 * 3600
     build_retention_seconds: PositiveFloat = 30 * 24 * 3600
     audit_retention_seconds: PositiveFloat = 90 * 24 * 3600
+    event_retention_seconds: PositiveFloat = 30 * 24 * 3600
+    usage_retention_seconds: PositiveFloat = 400 * 24 * 3600
 
     pools: PoolSpecs = DEFAULT_POOLS
     fleet_seconds: PositiveFloat = 10

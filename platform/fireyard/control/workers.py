@@ -30,6 +30,7 @@ from fireyard.model.snapshots import (
 )
 from fireyard.model.templates import Release
 from fireyard.model.volumes import StoredVersions, Versions
+from fireyard.serving.tracing import outgoing_headers
 from fireyard.store.hosts import HostRow
 from fireyard.store.pooled_vms import PooledVm
 from fireyard.store.sandbox_rows import SandboxRow
@@ -130,7 +131,7 @@ class Workers:
     ) -> bytes:
         try:
             async with self._session.request(
-                method, url, data=body, server_hostname=host
+                method, url, data=body, headers=outgoing_headers(), server_hostname=host
             ) as response:
                 reply = await response.read()
         except (aiohttp.ClientError, OSError) as error:

@@ -20,11 +20,14 @@ import dns.rdata
 import dns.update
 import idna.uts46data  # noqa: F401
 import uvloop
+from prometheus_client import REGISTRY
 
 from fireyard.gateway.gateway import Gateway
+from fireyard.gateway.metrics import DecisionCounts
 from fireyard.gateway.outside import Outside
 from fireyard.gateway.settings import GatewaySettings
 from fireyard.serving.certificates import Issuer, new_private_key
+from fireyard.serving.metrics import serve_metrics
 from fireyard.serving.process import prepare_process
 
 log = logging.getLogger("fireyard.gateway")
@@ -42,10 +45,11 @@ def main() -> None:
         raise SystemExit(f"FIREYARD_EGRESS_CA_FILE: {error}") from error
     _give_up_root(settings.gateway_uid)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    counts = DecisionCounts(settings.gateway_processes)
 
     def start(shard: int) -> multiprocessing.process.BaseProcess:
         process = multiprocessing.get_context("fork").Process(
-            target=_run_shard, args=(settings, outside, shard), daemon=True
+            target=_run_shard, args=(settings, outside, counts, shard), daemon=True
         )
         process.start()
         return process
@@ -73,17 +77,22 @@ def _give_up_root(uid: int) -> None:
     os.setuid(uid)
 
 
-def _run_shard(settings: GatewaySettings, outside: Outside, shard: int) -> None:
+def _run_shard(
+    settings: GatewaySettings, outside: Outside, counts: DecisionCounts, shard: int
+) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     # An orphan would keep its sandboxes' listeners from the next gateway.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     parent = multiprocessing.parent_process()
     if parent is None or os.getppid() != parent.pid:
         return
+    if shard == 0:  # The parent forks, and so can have no thread.
+        REGISTRY.register(counts)
+        serve_metrics()
 
     async def serve() -> None:
         async with aiohttp.ClientSession() as control:
-            gateway = Gateway(settings, outside, control, shard)
+            gateway = Gateway(settings, outside, control, counts, shard)
             await asyncio.gather(gateway.obey_worker(), outside.platform.watch())
 
     uvloop.run(serve())

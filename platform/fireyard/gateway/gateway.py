@@ -4,12 +4,14 @@ import asyncio
 import logging
 import socket
 from contextlib import closing
+from functools import partial
 
 import aiohttp
 
 from fireyard.gateway.identities import Identities
 from fireyard.gateway.journal import Journal
 from fireyard.gateway.listeners import Listeners
+from fireyard.gateway.metrics import DecisionCounts
 from fireyard.gateway.outside import Outside
 from fireyard.gateway.settings import GatewaySettings
 from fireyard.gateway.tenant import Shared, Tenant
@@ -27,9 +29,10 @@ class Gateway:
         settings: GatewaySettings,
         outside: Outside,
         control: aiohttp.ClientSession,
+        counts: DecisionCounts,
         shard: int,
     ) -> None:
-        self._shared = Shared(settings, outside, control, Journal())
+        self._shared = Shared(settings, outside, control, Journal(partial(counts.add, shard)))
         self._shard = shard
         self._sandboxes: dict[str, Listeners] = {}
 

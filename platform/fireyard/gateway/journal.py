@@ -1,5 +1,6 @@
 """Decisions, until the worker collects them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
@@ -23,7 +24,8 @@ _Key = tuple[Attempt, bool, str, tuple[str, ...]]
 
 
 class Journal:
-    def __init__(self) -> None:
+    def __init__(self, count: Callable[[str, bool], None]) -> None:
+        self._count = count
         self._pending: dict[str, dict[_Key, tuple[datetime, int]]] = {}
 
     def note(
@@ -34,6 +36,7 @@ class Journal:
         rule: str,
         credentials: tuple[str, ...] = (),
     ) -> None:
+        self._count(attempt.protocol, is_allowed)
         pending = self._pending.setdefault(sandbox_id, {})
         key = (_shortened(attempt), is_allowed, rule, credentials)
         if key not in pending and len(pending) >= limits.DECISIONS_PER_HEARTBEAT:

@@ -37,6 +37,7 @@ def control(data: DataDir, config: LocalConfig) -> Service:
         master_key_file=data.master_key,
         ports_url=os.environ.get("FIREYARD_PORTS_URL") or f"http://localhost:{config.port}",
         worker_token_file=data.worker_token,
+        metrics_port=_metrics_port(0),
     )
     return Service(data, "control", _module("fireyard.control"), settings)
 
@@ -44,6 +45,7 @@ def control(data: DataDir, config: LocalConfig) -> Service:
 def worker(data: DataDir, config: LocalConfig, number: int) -> Service:
     settings = _settings(
         host_name=worker_name(number),
+        metrics_port=_metrics_port(2 * number - 1),
         listen_address="127.0.0.1",
         worker_port=0,
         control_url=config.url,
@@ -66,6 +68,8 @@ def worker(data: DataDir, config: LocalConfig, number: int) -> Service:
 
 def gateway(data: DataDir, config: LocalConfig, number: int) -> Service:
     settings = _settings(
+        metrics_port=_metrics_port(2 * number),
+        host_name=worker_name(number),
         control_url=config.url,
         database_url="",
         gateway_socket=data.gateway_socket(number),
@@ -105,6 +109,11 @@ def run_worker_action(service: Service, action: str, stdin: str = "") -> None:
 def _memory_mib(config: LocalConfig) -> int:
     asked = WorkerTuning.load().host_memory_mib
     return asked or default_memory_mib() // config.most_workers
+
+
+def _metrics_port(offset: int) -> int | str:
+    first = os.environ.get("FIREYARD_METRICS_PORT")
+    return int(first) + offset if first else ""
 
 
 def _module(name: str) -> list[str]:

@@ -48,6 +48,7 @@ class LocalSettings(ControlTuning, WorkerTuning, Registries, GatewayTuning, Egre
     firecracker_dir: Path | None = None
     object_store: Annotated[str, Field(pattern=r"^s3://[^/]+/?$")] | None = None
     secrets_prefix: str | None = None
+    metrics_port: Annotated[int, Field(ge=1, le=65_535 - 2 * MAX_WORKERS)] | None = None
     volume_gib: Annotated[int, Field(ge=MIN_VOLUME_GIB)] = 256
     start_seconds: PositiveFloat = 120
     max_workers: Annotated[int, Field(ge=0, le=MAX_WORKERS)] = 0

@@ -8,10 +8,11 @@ import sys
 import time
 from pathlib import Path
 
-from fireyard.local import programs
+from fireyard.local import programs, signals
 from fireyard.local.hosts import end_terminated_hosts
 from fireyard.local.layout import DataDir
 from fireyard.local.postgres import Postgres
+from fireyard.serving.logs import log_as_json
 from fireyard.system.programs import HostError
 
 log = logging.getLogger("fireyard.watchdog")
@@ -20,7 +21,7 @@ _CHECK_SECONDS = 1
 
 
 def main(root: str) -> None:
-    logging.basicConfig(format="%(asctime)s %(message)s")
+    log_as_json()
     data = DataDir(Path(root))
     config = data.read_config()
     if config is None:
@@ -31,7 +32,13 @@ def main(root: str) -> None:
             end_terminated_hosts(data)
         except (HostError, OSError):
             log.exception("cannot end a worker")
-        for service in [*database, *programs.servers(data, config)]:
+        servers = programs.servers(data, config)
+        try:
+            signals.list_targets(data, servers)
+            signals.rotate_logs(data)
+        except OSError as error:
+            log.warning("cannot tend the logs and targets: %s", error)
+        for service in [*database, *servers]:
             if not service.is_running():
                 log.warning("%s is not running; starting it", service.name)
                 service.start()

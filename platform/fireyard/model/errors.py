@@ -36,6 +36,7 @@ class Code(StrEnum):
     SANDBOX_FAILED = "sandbox_failed"
     SANDBOX_DELETED = "sandbox_deleted"
     SANDBOX_ASLEEP = "sandbox_asleep"
+    SANDBOX_QUARANTINED = "sandbox_quarantined"
     CHECKPOINT_NOT_FOUND = "checkpoint_not_found"
     NO_COMPATIBLE_HOST = "no_compatible_host"
     SNAPSHOT_DAMAGED = "snapshot_damaged"

@@ -2,10 +2,18 @@ from datetime import datetime
 from enum import StrEnum
 from typing import Annotated, Literal
 
-from pydantic import Field, field_serializer
+from pydantic import AfterValidator, Field, field_serializer
 
 from fireyard.model import limits
-from fireyard.model.fields import Environment, Metadata, Name, Reply, Request, TemplateReference
+from fireyard.model.fields import (
+    Environment,
+    Metadata,
+    Name,
+    Reply,
+    Request,
+    TemplateReference,
+    text_within,
+)
 from fireyard.model.network import NetworkPolicy, SetNetwork
 from fireyard.model.volumes import MountedVolume, Mounts
 
@@ -17,6 +25,7 @@ Seconds = Annotated[int, Field(ge=1, le=limits.IDLE_SECONDS)]
 Vcpus = Annotated[int, Field(ge=1, le=limits.MAX_VCPUS)]
 MemoryMib = Annotated[int, Field(ge=limits.MIN_MEMORY_MIB, le=limits.MAX_MEMORY_MIB)]
 DiskMib = Annotated[int, Field(ge=limits.MIN_DISK_MIB, le=limits.MAX_DISK_MIB)]
+Reason = Annotated[str, Field(min_length=1), AfterValidator(text_within(limits.REASON_BYTES))]
 _SIX_HOURS = 6 * 3600
 
 
@@ -96,6 +105,17 @@ class ForkSandbox(Request):
     count: Annotated[int, Field(ge=1, le=limits.FORK_CHILDREN)] = 1
 
 
+class QuarantineSandbox(Request):
+    reason: Reason = Field(description="Its owner can read this.")
+
+
+class Quarantine(Reply):
+    at: datetime
+    reason: str
+    by_operator: bool = Field(description="If so, only an operator can release it.")
+    checkpoint: str | None = Field(None, description="The evidence, once that is stored.")
+
+
 class SandboxInfo(Reply):
     id: str
     state: State
@@ -120,10 +140,16 @@ class SandboxInfo(Reply):
     checkpoint_every: int | None
     saved_at: datetime | None = Field(description="Its last durable point.")
     parent: str | None = Field(description="The sandbox that it was forked from.")
+    quarantine: Quarantine | None = None
 
     @field_serializer("host")
     def _no_host_while_suspended(self, host: str | None) -> str | None:
         return None if self.state == State.SUSPENDED else host
+
+
+class HostedSandbox(SandboxInfo):
+    organisation: str
+    refused_egress: int = Field(description="Refusals among its latest 1,000 egress decisions.")
 
 
 class Forked(Reply):

@@ -73,5 +73,9 @@ class ApiKey(Reply):
     revoked_at: datetime | None
 
 
+class Identity(ApiKey):
+    is_operator: bool = Field(False, description="Whether it may steer the whole platform.")
+
+
 class NewApiKey(ApiKey):
     key: str = Field(description="Shown once. Only its hash is kept.")

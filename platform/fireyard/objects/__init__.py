@@ -7,6 +7,7 @@ from typing import Protocol
 
 from fireyard.model import limits
 from fireyard.objects.folder import FolderStore
+from fireyard.objects.measured import MeasuredStore
 
 
 class ObjectStore(Protocol):
@@ -27,8 +28,8 @@ def open_object_store(location: str) -> ObjectStore:
     if location.startswith("s3://"):
         from fireyard.objects.s3 import S3Store  # boto3 is slow to load.
 
-        return S3Store(location.removeprefix("s3://").rstrip("/"))
-    return FolderStore(Path(location))
+        return MeasuredStore(S3Store(location.removeprefix("s3://").rstrip("/")))
+    return MeasuredStore(FolderStore(Path(location)))
 
 
 def put_if_absent(objects: ObjectStore, key: str, file: Path) -> None:

@@ -16,6 +16,8 @@ from fireyard.model.errors import (
     Problem,
 )
 from fireyard.model.fields import describe_invalid
+from fireyard.serving import logs
+from fireyard.serving.tracing import REQUEST_ID_HEADER
 
 _DEFAULT_RETRY_SECONDS = 1
 
@@ -38,6 +40,7 @@ def answer_errors_with_problems(
 ) -> None:
     @app.exception_handler(FireyardError)
     async def refused(request: Request, error: FireyardError) -> Response:
+        logs.bind(code=error.code)
         return render(request, error.to_problem(), _headers_for(error))
 
     @app.exception_handler(RequestValidationError)
@@ -66,7 +69,8 @@ def answer_errors_with_problems(
     @app.exception_handler(Exception)
     async def crashed(request: Request, error: Exception) -> Response:
         detail = "Fireyard failed unexpectedly. The server's log has the cause."
-        return await refused(request, FireyardError(Code.INTERNAL, detail))
+        headers = {REQUEST_ID_HEADER: logs.request_id()}
+        return render(request, FireyardError(Code.INTERNAL, detail).to_problem(), headers)
 
 
 def _headers_for(error: FireyardError) -> dict[str, str]:

@@ -1,4 +1,3 @@
-import logging
 import resource
 import socket
 import ssl
@@ -7,6 +6,7 @@ import uvicorn
 from fastapi import FastAPI
 
 from fireyard.model import limits
+from fireyard.serving.logs import log_as_json
 
 # Longer than any client or load balancer keeps an idle connection, so that it closes first.
 _KEEP_ALIVE_SECONDS = 4000
@@ -14,7 +14,7 @@ _SHUTDOWN_SECONDS = 3
 
 
 def prepare_process() -> None:
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s %(message)s")
+    log_as_json()
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 

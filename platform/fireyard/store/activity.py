@@ -37,9 +37,11 @@ async def list_due(database: Database, grace_seconds: float) -> list[DueSandbox]
         DueSandbox,
         f"""SELECT * FROM (
             SELECT *, CASE
-                WHEN expires_at < now() AND since_gap < $2::float IS NOT TRUE THEN 'expire'
+                WHEN expires_at < now() AND since_gap < $2::float IS NOT TRUE
+                    AND quarantine IS NULL THEN 'expire'
                 WHEN operation IS NOT NULL THEN NULL
-                WHEN seen_idle > (idle ->> 'delete_after')::integer THEN 'delete'
+                WHEN seen_idle > (idle ->> 'delete_after')::integer AND quarantine IS NULL
+                    THEN 'delete'
                 WHEN state NOT IN ('running', 'paused') OR host_is_lost THEN NULL
                 WHEN may_save AND has_lapsed THEN 'time_out'
                 WHEN state = 'running' AND has_lapsed THEN 'pause'

@@ -7,7 +7,7 @@ from fireyard.model.volumes import MountedVolume
 from fireyard.store.births import Origin
 from fireyard.store.database import Database
 from fireyard.store.keys import Caller
-from fireyard.store.sandbox_rows import SandboxRow
+from fireyard.store.sandbox_rows import SandboxRow, is_quarantined
 
 _ROWS = """
     SELECT checkpoint.*, project.name AS project, template.release,
@@ -65,7 +65,17 @@ async def take_name(database: Database, checkpoint: CheckpointRow, name: str) ->
 
 
 async def delete(database: Database, checkpoint_id: str) -> None:
-    await database.value("DELETE FROM checkpoints WHERE id = $1", checkpoint_id)
+    """Raises if it is of a sandbox in quarantine."""
+    held_by = await database.value(
+        """WITH held AS (
+            SELECT sandbox FROM checkpoints JOIN sandboxes ON sandboxes.id = sandbox
+            WHERE checkpoints.id = $1 AND quarantine IS NOT NULL
+        ), deleted AS (DELETE FROM checkpoints WHERE id = $1 AND NOT EXISTS (SELECT FROM held))
+        SELECT sandbox FROM held""",
+        checkpoint_id,
+    )
+    if held_by:
+        raise is_quarantined(held_by)
 
 
 async def find_in_sandbox(database: Database, sandbox_id: str, name: str) -> CheckpointRow | None:

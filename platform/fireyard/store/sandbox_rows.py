@@ -37,6 +37,7 @@ class OperationDetail(Reply):
 
 
 class SandboxRow(SandboxInfo):
+    organisation: str
     organisation_id: str
     project_id: str
     host: str
@@ -100,6 +101,7 @@ class SandboxRow(SandboxInfo):
 def _rows_of(sandboxes: str) -> str:
     return f"""
         SELECT sandbox.*, project.name AS project, template.release,
+            organisation.name AS organisation,
             host.url AS host_url, host.lost_at IS NOT NULL AS host_is_lost,
             organisation.network_ceiling, {EGRESS_VERSION} AS egress_version,
             extract(epoch FROM now() - sandbox.active_at) AS idle_seconds,
@@ -116,6 +118,11 @@ def _rows_of(sandboxes: str) -> str:
 
 
 ROWS = _rows_of("sandboxes")
+
+
+def is_quarantined(sandbox_id: str) -> ConflictError:
+    detail = f"Sandbox {sandbox_id} is in quarantine. It is kept as it is until it is released."
+    return ConflictError(Code.SANDBOX_QUARANTINED, detail)
 
 
 async def change_all(
@@ -139,6 +146,8 @@ async def change_all(
             case "snapshot_is_kept":
                 detail = "What it was to start from has just been deleted."
                 raise NotFoundError(Code.CHECKPOINT_NOT_FOUND, detail) from error
+            case "not_quarantined":
+                raise is_quarantined(str(error.detail)) from error
             case "volume_exists":
                 detail = f"Volume {error.detail} has just been deleted."
                 raise NotFoundError(Code.VOLUME_NOT_FOUND, detail, "volumes") from error

@@ -2,7 +2,7 @@
 
 from datetime import datetime
 
-from fireyard.model.sandboxes import State, UpdateSandbox
+from fireyard.model.sandboxes import HostedSandbox, State, UpdateSandbox
 from fireyard.store.database import Database
 from fireyard.store.keys import Caller
 from fireyard.store.sandbox_rows import (
@@ -149,9 +149,38 @@ async def list_resident(database: Database, host: str) -> list[SandboxRow]:
     return await database.all(SandboxRow, query, host, RESIDENT)
 
 
+async def count_by_state(database: Database) -> dict[str, int]:
+    counts = await database.value(
+        """SELECT jsonb_object_agg(state, count) FROM (
+            SELECT state, count(*) FROM sandboxes WHERE state <> 'deleted' GROUP BY state
+        ) AS counted"""
+    )
+    return dict(counts or {})
+
+
+class HostedRow(SandboxRow, HostedSandbox):
+    pass
+
+
+async def list_on_host(database: Database, host: str, after: str, limit: int) -> list[HostedRow]:
+    return await database.all(
+        HostedRow,
+        f"""SELECT *, (
+            SELECT coalesce(sum((decision -> 'count')::integer), 0) FROM (
+                SELECT decision FROM egress_decisions WHERE sandbox_id = hosted.id
+                ORDER BY number DESC LIMIT 1000
+            ) AS latest WHERE NOT (decision -> 'is_allowed')::boolean
+        ) AS refused_egress FROM (
+            {ROWS} WHERE sandbox.host = $1 AND sandbox.holds_host AND sandbox.id > $2
+            ORDER BY sandbox.id LIMIT $3
+        ) AS hosted ORDER BY id""",
+        *(host, after, limit),
+    )
+
+
 async def list_failed(database: Database, older_than_seconds: float) -> list[SandboxRow]:
     """Those that still have something on their host, or nothing to go back to."""
     query = f"""{ROWS} WHERE sandbox.state = 'failed' AND sandbox.operation IS NULL
         AND sandbox.state_changed_at < now() - make_interval(secs => $1)
-        AND (sandbox.snapshot_id IS NULL OR sandbox.left_disk)"""
+        AND (sandbox.snapshot_id IS NULL OR sandbox.left_disk) AND sandbox.quarantine IS NULL"""
     return await database.all(SandboxRow, query, older_than_seconds)

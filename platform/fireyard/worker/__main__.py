@@ -11,7 +11,9 @@ from fireyard.model import limits
 from fireyard.model.sandboxes import MachineSize
 from fireyard.model.templates import Release
 from fireyard.objects import open_object_store
+from fireyard.serving.metrics import serve_metrics
 from fireyard.serving.process import listen, prepare_process, serve
+from fireyard.serving.tracing import start_tracing
 from fireyard.system.files import disable_copy_on_write
 from fireyard.system.programs import HostError
 from fireyard.worker.api import create_app
@@ -34,6 +36,8 @@ log = logging.getLogger("fireyard.worker")
 async def run_worker(machines: Machines, settings: WorkerSettings) -> None:
     if machines.driver.name == "qemu":
         log.warning("running VMs in QEMU's software emulation, which is for development only")
+    start_tracing("fireyard-worker")
+    serve_metrics()
     gateway = GatewayLink(settings)
     host = Host(machines, gateway, settings)
     await host.adopt()

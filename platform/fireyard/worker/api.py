@@ -11,6 +11,7 @@ from fireyard.model.snapshots import Capture, Captured, FetchSnapshot, Stored, S
 from fireyard.model.templates import Release
 from fireyard.model.volumes import StoredVersions, Versions
 from fireyard.serving.problems import answer_errors_with_problems
+from fireyard.serving.requests import ObserveRequests
 from fireyard.system.programs import HostError
 from fireyard.worker.decisions import DecisionCourier
 from fireyard.worker.host import Host
@@ -19,10 +20,14 @@ from fireyard.worker.vmm import drives
 
 Id = Annotated[str, Path(pattern=r"^[a-z0-9]{1,64}$")]
 
+# These are polled, or come with every command.
+_ROUTINE = r"/(guest|decisions|resolve-image|import-image|pack-snapshot)$"
+
 
 def create_app(host: Host, origins: Origins, courier: DecisionCourier) -> FastAPI:
     app = FastAPI(openapi_url=None)
     answer_errors_with_problems(app)
+    app.add_middleware(ObserveRequests, routine=_ROUTINE)
 
     # A worker that would ignore a placement's volumes or start command lacks the second.
     @app.put("/v1/sandboxes/{sandbox_id}", status_code=204)

@@ -20,6 +20,7 @@ from fireyard.system.hardware import boot_id, default_memory_mib
 from fireyard.system.programs import HostError
 from fireyard.worker.gateway_link import GatewayLink
 from fireyard.worker.machines import Machines
+from fireyard.worker.metrics import SNAPSHOT_SECONDS
 from fireyard.worker.origins import Origins
 from fireyard.worker.pressure import Budget
 from fireyard.worker.records import VmRecord
@@ -145,7 +146,8 @@ class Host:
         self, sandbox_id: str, generation: int, sequence: int, order: Capture
     ) -> Captured:
         folder = self.snapshots.folder_of(order.snapshot_id)
-        return await self.require(sandbox_id, generation).capture(sequence, order, folder)
+        with SNAPSHOT_SECONDS.labels("capture").time():
+            return await self.require(sandbox_id, generation).capture(sequence, order, folder)
 
     async def detach_volumes(self, sandbox_id: str, generation: int) -> Path | None:
         sandbox = self._find(sandbox_id, generation)

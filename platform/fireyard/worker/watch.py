@@ -12,6 +12,7 @@ from contextlib import suppress
 from fireyard.model import limits
 from fireyard.model.hosts import HostUsage
 from fireyard.system.btrfs import Volume
+from fireyard.worker.metrics import note_usage
 from fireyard.worker.pressure import Budget, Footprint, assess, has_grown
 from fireyard.worker.sandbox import HostedSandbox
 from fireyard.worker.vmm.pages import disk_traffic_bytes, written_bytes
@@ -44,7 +45,9 @@ class UsageWatch:
     async def _sample(self) -> None:
         resident = [sandbox for sandbox in self._sandboxes.values() if sandbox.holds_memory]
         footprints = await asyncio.to_thread(_measure, [sandbox.vm for sandbox in resident])
-        usage = assess(footprints, self._volume.room(), self._budget)
+        room = self._volume.room()
+        usage = assess(footprints, room, self._budget)
+        note_usage(usage, room, len(resident))
         if usage.pressure != self.usage.pressure:
             log.warning("pressure is now %s (%s)", usage.pressure, usage.short_of or "relieved")
         self.usage = usage

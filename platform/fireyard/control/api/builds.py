@@ -4,7 +4,12 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Query, Request
 from pydantic import Field
 
-from fireyard.control.api.dependencies import IdempotencyKey, TheCaller, TheServices
+from fireyard.control.api.dependencies import (
+    AUDITED_WITHOUT_BODY,
+    IdempotencyKey,
+    TheCaller,
+    TheServices,
+)
 from fireyard.control.api.queries import (
     LAST_NUMBER,
     RAW_BODY,
@@ -20,7 +25,7 @@ from fireyard.model.fields import Name, Page, Sha256
 from fireyard.store import build_cache, builds, stored_objects, uploads
 from fireyard.store.builds import BuildRow
 
-router = APIRouter(prefix="/v1", tags=["builds"])
+router = APIRouter(prefix="/v1", tags=["builds"], dependencies=[AUDITED_WITHOUT_BODY])
 
 _POLL_SECONDS = 0.2
 

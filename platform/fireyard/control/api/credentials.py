@@ -3,7 +3,12 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import Field
 
-from fireyard.control.api.dependencies import IdempotencyKey, TheCaller, TheServices
+from fireyard.control.api.dependencies import (
+    AUDITED_WITHOUT_BODY,
+    IdempotencyKey,
+    TheCaller,
+    TheServices,
+)
 from fireyard.control.api.queries import LAST_NUMBER, NumberedQuery, PageQuery, page
 from fireyard.control.grants import answer_gateway
 from fireyard.model.credentials import (
@@ -16,7 +21,9 @@ from fireyard.model.fields import Page
 from fireyard.model.gateway import CREDENTIALS_PATH
 from fireyard.store import credentials
 
-router = APIRouter(prefix="/v1/credentials", tags=["credentials"])
+router = APIRouter(
+    prefix="/v1/credentials", tags=["credentials"], dependencies=[AUDITED_WITHOUT_BODY]
+)
 for_gateways = APIRouter(include_in_schema=False)
 
 

@@ -6,11 +6,13 @@ from typing import Annotated
 from fastapi import Depends, Header, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
+from fireyard.control.api.auditing import audited
 from fireyard.control.guest import Guest
 from fireyard.control.services import Services
 from fireyard.control.streams import Stream
 from fireyard.model import limits
 from fireyard.model.errors import AuthenticationError, Code, ForbiddenError
+from fireyard.serving import logs
 from fireyard.store import keys
 from fireyard.store.keys import Caller
 from fireyard.store.sandbox_rows import SandboxRow
@@ -44,6 +46,7 @@ async def _caller(services: TheServices, bearer: Bearer) -> Caller:
 def admit(services: Services, caller: Caller | None) -> Caller:
     if caller is None:
         raise AuthenticationError(Code.UNAUTHENTICATED, "The API key is unknown, or was revoked.")
+    logs.bind(key_id=caller.id)
     services.rate_limiter.admit(caller.organisation_id, caller.requests_per_second)
     return caller
 
@@ -51,17 +54,30 @@ def admit(services: Services, caller: Caller | None) -> Caller:
 TheCaller = Annotated[Caller, Depends(_caller)]
 
 
-async def _admin(caller: TheCaller) -> Caller:
+async def _admin(services: TheServices, caller: TheCaller, http: Request) -> AsyncIterator[Caller]:
     if not caller.is_admin:
         raise ForbiddenError(Code.FORBIDDEN, "This needs a key with the admin role.")
-    return caller
+    async with audited(services.database, caller, http, with_body=True):
+        yield caller
 
 
-async def _operator(caller: TheCaller) -> Caller:
+async def _operator(
+    services: TheServices, caller: TheCaller, http: Request
+) -> AsyncIterator[Caller]:
     if not caller.is_operator:
         detail = "This needs an admin key of the organisation that operates the platform."
         raise ForbiddenError(Code.FORBIDDEN, detail)
-    return caller
+    async with audited(services.database, caller, http, with_body=True):
+        yield caller
+
+
+async def _audit(services: TheServices, caller: TheCaller, http: Request) -> AsyncIterator[None]:
+    async with audited(services.database, caller, http, with_body=False):
+        yield
+
+
+AUDITED_WITHOUT_BODY = Depends(_audit, scope="function")
+"""For routers whose changes need no role, and whose bodies may hold secrets."""
 
 
 async def _sandbox(services: TheServices, caller: TheCaller, sandbox_id: str) -> SandboxRow:
@@ -75,8 +91,8 @@ async def _guest(services: TheServices, sandbox: TheSandbox) -> Guest:
     return await services.reach_guest(sandbox)
 
 
-AnAdmin = Annotated[Caller, Depends(_admin)]
-AnOperator = Annotated[Caller, Depends(_operator)]
+AnAdmin = Annotated[Caller, Depends(_admin, scope="function")]
+AnOperator = Annotated[Caller, Depends(_operator, scope="function")]
 TheGuest = Annotated[Guest, Depends(_guest)]
 
 

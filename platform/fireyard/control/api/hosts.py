@@ -4,6 +4,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query
 
+from fireyard.control.api import quarantine, records
 from fireyard.control.api.dependencies import AnOperator, TheServices
 from fireyard.control.api.queries import PageQuery, page
 from fireyard.control.fleet.fencing import fence
@@ -23,10 +24,13 @@ from fireyard.model.hosts import (
     HostStatus,
     SnapshotGroup,
 )
-from fireyard.store import host_service, hosts, snapshots
+from fireyard.model.sandboxes import HostedSandbox
+from fireyard.store import host_service, hosts, sandboxes, snapshots
 from fireyard.store.hosts import HostRow
 
 router = APIRouter(tags=["hosts"])
+router.include_router(quarantine.router)
+router.include_router(records.router)
 
 
 @router.get("/v1/hosts")
@@ -41,6 +45,18 @@ async def list_hosts(
 @router.get("/v1/hosts/{name}")
 async def show_host(services: TheServices, _: AnOperator, name: Name) -> HostInfo:
     return await _find(services, name)
+
+
+@router.get("/v1/hosts/{name}/sandboxes")
+async def list_hosted_sandboxes(
+    services: TheServices, _: AnOperator, name: Name, query: Annotated[PageQuery, Query()]
+) -> Page[HostedSandbox]:
+    """Those of every organisation."""
+    await _find(services, name)
+    found = await sandboxes.list_on_host(
+        services.database, name, query.cursor or "", query.limit + 1
+    )
+    return page(found, query.limit, lambda sandbox: sandbox.id)
 
 
 @router.post("/v1/hosts/{name}/cordon")

@@ -51,7 +51,7 @@ async def list_egress_decisions(
     query: Annotated[DecisionQuery, Query()],
 ) -> Page[EgressDecision]:
     """Oldest first. They can be read for as long as a deleted sandbox is remembered."""
-    sandbox = await services.lifecycle.find(caller, sandbox_id, or_deleted=True)
+    sandbox = await services.lifecycle.find(caller, sandbox_id, or_deleted=True, to_oversee=True)
     if query.cursor is None:
         with suppress(UnavailableError):  # Then its last few seconds come later.
             await services.workers.deliver_decisions(sandbox)

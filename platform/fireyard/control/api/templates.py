@@ -2,7 +2,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query
 
-from fireyard.control.api.dependencies import TheCaller, TheServices
+from fireyard.control.api.dependencies import AUDITED_WITHOUT_BODY, TheCaller, TheServices
 from fireyard.control.api.queries import Limit, QueryString, page
 from fireyard.control.origins import find_template
 from fireyard.control.template_names import require_may_change, require_may_name, scope_of
@@ -11,7 +11,7 @@ from fireyard.model.fields import Name, Page, TaggedName, TemplateReference
 from fireyard.model.templates import TagTemplate, TemplateInfo
 from fireyard.store import stored_objects, templates
 
-router = APIRouter(prefix="/v1/templates", tags=["templates"])
+router = APIRouter(prefix="/v1/templates", tags=["templates"], dependencies=[AUDITED_WITHOUT_BODY])
 
 
 class TemplateQuery(QueryString):

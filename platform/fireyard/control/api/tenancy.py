@@ -13,6 +13,7 @@ from fireyard.model.tenancy import (
     CreateKey,
     CreateOrganisation,
     CreateProject,
+    Identity,
     NewApiKey,
     Organisation,
     Project,
@@ -29,9 +30,9 @@ class OrganisationQuery(PageQuery):
 
 
 @router.get("/identity")
-async def show_identity(caller: TheCaller) -> ApiKey:
+async def show_identity(caller: TheCaller) -> Identity:
     """The key that made this request."""
-    return caller
+    return Identity(**caller.model_dump(), is_operator=caller.is_operator)
 
 
 @router.post("/organisations", status_code=201)

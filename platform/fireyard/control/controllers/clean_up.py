@@ -1,6 +1,17 @@
+from fireyard.control import quarantine
 from fireyard.control.builds.runner import run_build
 from fireyard.control.services import Services
-from fireyard.store import builds, credentials, hosts, sandboxes, transitions
+from fireyard.store import (
+    audit,
+    builds,
+    credentials,
+    events,
+    hosts,
+    meters,
+    quarantines,
+    sandboxes,
+    transitions,
+)
 from fireyard.store.e2b import builds as announced_builds
 from fireyard.store.e2b import tokens
 
@@ -12,6 +23,9 @@ async def finish_abandoned_operations(services: Services) -> None:
         services.operations.finish(sandbox)
     for sandbox in await sandboxes.list_egress_behind(services.database, owner_id=None):
         services.egress.push(sandbox)
+    for sandbox in await quarantines.list_unfinished(services.database):
+        finishing = quarantine.finish(services, sandbox)
+        services.background.start_once(f"quarantine {sandbox.id}", finishing)
 
 
 async def finish_abandoned_builds(services: Services) -> None:
@@ -41,5 +55,9 @@ async def expire_e2b_records(services: Services) -> None:
     await announced_builds.purge(services.database, services.settings.build_retention_seconds)
 
 
-async def expire_audit_records(services: Services) -> None:
-    await credentials.purge_audit(services.database, services.settings.audit_retention_seconds)
+async def keep_records(services: Services) -> None:
+    database, settings = services.database, services.settings
+    await credentials.purge_audit(database, settings.audit_retention_seconds)
+    await audit.purge(database, settings.audit_retention_seconds)
+    await events.purge(database, settings.event_retention_seconds)
+    await meters.take_readings(database, settings.usage_retention_seconds)

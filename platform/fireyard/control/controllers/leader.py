@@ -1,7 +1,7 @@
 import asyncio
 import logging
 
-from fireyard.control.controllers import clean_up, evacuation, fleet, idle, pools, storage
+from fireyard.control.controllers import clean_up, evacuation, fleet, gauges, idle, pools, storage
 from fireyard.control.services import Services
 from fireyard.model.errors import UnavailableError
 from fireyard.store.leadership import leadership
@@ -17,9 +17,10 @@ _CONTROLLERS = (
     evacuation.evacuate_hosts,
     fleet.tend_fleet,
     clean_up.expire_old_sandboxes,
-    clean_up.expire_audit_records,
+    clean_up.keep_records,
     clean_up.expire_e2b_records,
     storage.remove_unused_objects,
+    gauges.measure_fleet,
 )
 
 
@@ -38,4 +39,5 @@ async def run_controllers_when_leader(services: Services) -> None:
             log.warning("not leading: %s", error.__cause__)
         except Exception:  # The API shares this process, and must outlive any controller's bug.
             log.exception("a controller failed")
+        gauges.forget_fleet()
         await asyncio.sleep(interval)

@@ -17,6 +17,8 @@ _CAUSES: tuple[Cause | None, ...] = (
     *(None, "scale_in", "operator", "roll", "retire"),
     *("maintenance", "unhealthy", "termination", "spot"),
 )
+# An alert comes at this share of an instance's time to join, while it can still be examined.
+_LATE = 0.75
 
 
 async def end_hosts(this: Round) -> None:
@@ -78,11 +80,12 @@ async def _end_unjoined(this: Round, member: Member) -> None:
         waited = this.survey.seconds_since(instance.launched_at)
         has_failed = instance.notice is not None and instance.notice.cause == "unhealthy"
         settings = this.services.settings
-        if waited > (settings.host_replace_seconds if has_failed else settings.host_join_seconds):
-            if await this.may_retire(f"Terminate {instance.id}, which never joined or has died."):
-                await _terminate(this, member)
-            else:
-                this.alerts["host_never_joined"] = f"Instance {instance.id} has not joined."
+        limit = settings.host_replace_seconds if has_failed else settings.host_join_seconds
+        why = f"Terminate {instance.id}, which never joined or has died."
+        if waited > limit and await this.may_retire(why):
+            await _terminate(this, member)
+        elif waited > _LATE * limit:
+            this.alerts["host_never_joined"] = f"Instance {instance.id} has not joined."
 
 
 async def _end_lost(this: Round, member: Member, host: HostRow) -> None:

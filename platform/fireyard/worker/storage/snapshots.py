@@ -19,6 +19,7 @@ from fireyard.model.templates import Release
 from fireyard.objects import open_object_store
 from fireyard.system.files import discard_folder, is_partial, remove_tree
 from fireyard.system.threads import in_thread
+from fireyard.worker.metrics import SNAPSHOT_BYTES, SNAPSHOT_SECONDS
 from fireyard.worker.settings import WorkerSettings
 from fireyard.worker.storage.manifests import BaseManifest, SnapshotManifest
 from fireyard.worker.storage.transfer import Transfer
@@ -69,9 +70,11 @@ class Snapshots:
                 disk = await self.template_disk(release)
                 async with self._turn(manifest.captured.base_id):
                     await self._run(partial(self._transfer.store_base, folder, base_object, disk))
-                stored = await self._run(
-                    partial(self._transfer.store_snapshot, folder, snapshot_id)
-                )
+                with SNAPSHOT_SECONDS.labels("store").time():
+                    stored = await self._run(
+                        partial(self._transfer.store_snapshot, folder, snapshot_id)
+                    )
+                SNAPSHOT_BYTES.inc(stored.bytes)
                 with suppress(OSError):  # Then a repeated order only stores it again.
                     noted = manifest.model_copy(update={"stored": stored})
                     await in_thread(partial(noted.write, folder))
@@ -84,7 +87,8 @@ class Snapshots:
         with self._using(folder):
             async with self._turn(source.id):
                 if not folder.exists():
-                    await self._fetch(source, release, folder)
+                    with SNAPSHOT_SECONDS.labels("fetch").time():
+                        await self._fetch(source, release, folder)
             os.utime(folder)
             yield folder
 

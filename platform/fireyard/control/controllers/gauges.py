@@ -1,0 +1,115 @@
+"""The whole fleet's figures. The leader alone exports them, so that they are never doubled."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import get_args
+
+from prometheus_client import REGISTRY, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from fireyard.control.placement import free_mib
+from fireyard.control.services import Services
+from fireyard.model import limits
+from fireyard.model.hosts import HostStatus
+from fireyard.model.sandboxes import State
+from fireyard.store import fleet, pools, refusals, sandboxes
+from fireyard.store.hosts import HostRow
+
+_ROUNDS_BETWEEN = 4
+_ROUNDS_UNTIL_STALE = 30
+
+
+class _Latest(Collector):
+    def __init__(self) -> None:
+        self.metrics: list[Metric] = []
+        self.good_until = 0.0
+
+    def collect(self) -> list[Metric]:
+        is_fresh = time.monotonic() < self.good_until
+        leads = GaugeMetricFamily("fireyard_leader", "Whether its controllers run.", int(is_fresh))
+        return [leads, *(self.metrics if is_fresh else [])]
+
+
+_latest = _Latest()
+REGISTRY.register(_latest)
+
+
+async def measure_fleet(services: Services) -> None:
+    services.background.start_once("measure", _measure(services))
+
+
+def forget_fleet() -> None:
+    _latest.good_until = 0
+
+
+async def _measure(services: Services) -> None:
+    database, interval = services.database, services.settings.controller_seconds
+    hosts = await services.list_hosts()
+    counts = await sandboxes.count_by_state(database)
+    states = {state.value: counts.get(state, 0) for state in State if state != State.DELETED}
+    refused = await refusals.unmet_mib(database) * limits.MIB
+    alerts = dict.fromkeys((await fleet.read(database)).alerts, 1)
+    found = [pool.info for pool in await pools.list_all(database)]
+    creates = CounterMetricFamily(
+        "fireyard_pool_creates", "Creates of a pool's kind.", labels=["pool", "outcome"]
+    )
+    for pool in found:
+        creates.add_metric([pool.name, "hit"], pool.hits)
+        creates.add_metric([pool.name, "miss"], pool.misses)
+    _latest.metrics = [
+        *_of_hosts(hosts),
+        _by("state", "fireyard_sandboxes", "Sandboxes.", states),
+        _by("name", "fireyard_fleet_alert", "The alerts of `fleet status`.", alerts),
+        GaugeMetricFamily("fireyard_refused_bytes", "Memory just asked for in vain.", refused),
+        creates,
+        _by("pool", "fireyard_pool_ready", "VMs waiting.", {p.name: p.ready for p in found}),
+        _by("pool", "fireyard_pool_target", "VMs wanted.", {p.name: p.target for p in found}),
+    ]
+    _latest.good_until = time.monotonic() + _ROUNDS_UNTIL_STALE * interval
+    await asyncio.sleep(_ROUNDS_BETWEEN * interval)
+
+
+def _of_hosts(hosts: list[HostRow]) -> Iterator[Metric]:
+    counted = Counter("lost" if host.lost_at else host.status for host in hosts)
+    statuses = {name: counted[name] for name in (*get_args(HostStatus), "lost") if name != "ended"}
+    yield _by("status", "fireyard_hosts", "Hosts.", statuses)
+
+    serving = [host for host in hosts if host.takes_sandboxes]
+    capacity = sum(host.memory_mib for host in serving) * limits.MIB
+    yield GaugeMetricFamily("fireyard_capacity_bytes", "Memory of hosts that take work.", capacity)
+    free = free_mib(serving) * limits.MIB
+    yield GaugeMetricFamily("fireyard_headroom_bytes", "The part of it that is free.", free)
+
+    troubles = GaugeMetricFamily(
+        "fireyard_host_trouble", "Present while a host has it.", labels=["host", "trouble"]
+    )
+    for host in hosts:
+        for trouble in _troubles_of(host):
+            troubles.add_metric([host.name, trouble], 1)
+    yield troubles
+
+
+def _troubles_of(host: HostRow) -> list[str]:
+    if host.status == "ending":
+        return []
+    if host.lost_at:
+        return ["lost"] if host.used_sandboxes or host.unknown_vms else []
+    is_short = host.pressure in ("short", "critical")
+    has = {
+        "drain_stuck": host.status == "draining" and host.problem,
+        "trial_stuck": host.status == "on_trial" and host.problem,
+        "short_of_memory": is_short and host.usage and host.usage.short_of == "memory",
+        "unknown_vms": host.unknown_vms,
+        "no_gateway": host.is_ready and not host.has_gateway,
+    }
+    return [trouble for trouble, is_so in has.items() if is_so]
+
+
+def _by(label: str, name: str, meaning: str, values: Mapping[str, int]) -> Metric:
+    metric = GaugeMetricFamily(name, meaning, labels=[label])
+    for key, value in values.items():
+        metric.add_metric([key], value)
+    return metric

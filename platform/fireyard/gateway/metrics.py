@@ -1,0 +1,29 @@
+"""Counts of decisions. They are in memory that the shards share, so one can serve them all."""
+
+import mmap
+from itertools import product
+
+from prometheus_client.core import CounterMetricFamily
+from prometheus_client.registry import Collector
+
+_KINDS = list(product(("dns", "tcp", "tls", "http", "https"), ("refused", "allowed")))
+_PLACES = {kind: place for place, kind in enumerate(_KINDS)}
+_COUNTER_BYTES = 8
+
+
+class DecisionCounts(Collector):
+    def __init__(self, shards: int) -> None:
+        self._counts = memoryview(mmap.mmap(-1, shards * len(_KINDS) * _COUNTER_BYTES)).cast("Q")
+
+    def add(self, shard: int, protocol: str, is_allowed: bool) -> None:
+        """Each shard has counters of its own, so none needs a lock."""
+        place = _PLACES[protocol, "allowed" if is_allowed else "refused"]
+        self._counts[shard * len(_KINDS) + place] += 1
+
+    def collect(self) -> list[CounterMetricFamily]:
+        decisions = CounterMetricFamily(
+            "fireyard_gateway_decisions", "Egress decisions.", labels=["protocol", "outcome"]
+        )
+        for kind, place in _PLACES.items():
+            decisions.add_metric(kind, sum(self._counts[place :: len(_KINDS)]))
+        return [decisions]

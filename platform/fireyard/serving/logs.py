@@ -1,0 +1,53 @@
+"""Logs: one JSON object a line, with the ids of the request and the sandbox concerned."""
+
+import json
+import logging
+import sys
+from collections.abc import Mapping
+from contextvars import ContextVar
+from datetime import UTC, datetime
+from types import MappingProxyType
+
+# A task inherits these from the one that made it, so work that outlives a request keeps its id.
+_FIELDS: ContextVar[Mapping[str, str]] = ContextVar("log_fields", default=MappingProxyType({}))
+
+
+def log_as_json() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_JsonLines())
+    logging.basicConfig(level=logging.INFO, handlers=[handler])
+    logging.captureWarnings(True)
+    sys.excepthook = lambda *error: logging.critical("the program crashed", exc_info=error)
+
+
+def begin(**fields: str) -> None:
+    _FIELDS.set(fields)
+
+
+def bind(**fields: str) -> None:
+    """For the rest of this task."""
+    _FIELDS.set({**_FIELDS.get(), **fields})
+
+
+def about(sandbox_id: str) -> dict[str, object]:
+    """The `extra` of one line."""
+    return {"fields": {"sandbox_id": sandbox_id}}
+
+
+def request_id() -> str:
+    return _FIELDS.get().get("request_id", "")
+
+
+class _JsonLines(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        entry = {
+            "at": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "message": record.getMessage(),
+            **_FIELDS.get(),
+            **getattr(record, "fields", {}),
+        }
+        if record.exc_info:
+            entry["error"] = self.formatException(record.exc_info)
+        return json.dumps(entry, default=str)

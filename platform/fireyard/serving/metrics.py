@@ -1,0 +1,41 @@
+"""A program's metrics, on a port of their own so that a firewall can tell them from its work."""
+
+import logging
+import threading
+import time
+from typing import Annotated
+
+import prometheus_client
+from pydantic import Field
+
+from fireyard.serving.settings import Settings
+
+log = logging.getLogger(__name__)
+
+SECONDS_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+
+_RETRY_SECONDS = 5
+
+prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
+
+
+class MetricsSettings(Settings):
+    metrics_port: Annotated[int, Field(ge=1, le=65535)] | None = None
+    metrics_address: str = "127.0.0.1"
+
+
+def serve_metrics() -> None:
+    """A port that is taken, as by the pod that this one replaces, does not stop the program."""
+    settings = MetricsSettings.load()
+
+    def start(port: int) -> None:
+        while True:
+            try:
+                prometheus_client.start_http_server(port, settings.metrics_address)
+                return
+            except OSError as error:
+                log.warning("cannot serve metrics on port %d: %s", port, error)
+                time.sleep(_RETRY_SECONDS)
+
+    if settings.metrics_port:
+        threading.Thread(target=start, args=[settings.metrics_port], daemon=True).start()

@@ -1,0 +1,60 @@
+"""Traces. OpenTelemetry is not even loaded unless an endpoint is set."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from fireyard.serving import logs
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import Span, Tracer
+
+REQUEST_ID_HEADER = "x-request-id"
+
+_ENDPOINTS = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
+_tracer: "Tracer | None" = None
+
+
+def start_tracing(service: str) -> None:
+    global _tracer
+    if not any(map(os.environ.get, _ENDPOINTS)):
+        return
+    from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+    from opentelemetry.sdk.resources import Resource
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+    provider = TracerProvider(resource=Resource.create({"service.name": service}))
+    provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
+    _tracer = provider.get_tracer("fireyard")
+
+
+@contextmanager
+def span(
+    name: str, caller: Mapping[str, str] | None = None, **attributes: str
+) -> Iterator["Span | None"]:
+    """With `caller`, which is a request's headers, it is a server's span in that trace."""
+    if _tracer is None:
+        yield None
+        return
+    from opentelemetry.context import Context
+    from opentelemetry.trace import SpanKind
+    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+    parent, kind = None, SpanKind.INTERNAL
+    if caller is not None:
+        parent, kind = TraceContextTextMapPropagator().extract(caller, Context()), SpanKind.SERVER
+    with _tracer.start_as_current_span(name, parent, kind, attributes) as started:
+        logs.bind(trace_id=f"{started.get_span_context().trace_id:032x}")
+        yield started
+
+
+def outgoing_headers() -> dict[str, str]:
+    """What lets another program log and trace a call as part of the present request."""
+    headers = {REQUEST_ID_HEADER: request_id} if (request_id := logs.request_id()) else {}
+    if _tracer:
+        from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+        TraceContextTextMapPropagator().inject(headers)
+    return headers
