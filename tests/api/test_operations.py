@@ -91,7 +91,7 @@ def test_the_audit_log_has_what_admins_did_and_none_of_their_secrets(platform):
     user = Client(platform.url, tenant.create_key("app").key)
     with pytest.raises(NotFoundError):
         tenant.revoke_key("nosuchkey")
-    user.credentials.create("token", "hunter2-hunter2", hosts=["api.example.com"])
+    user.credentials.create("token", value="hunter2-hunter2", hosts=["api.example.com"])
     list(tenant.list_keys())
 
     entries = list(tenant.list_audit())

@@ -17,16 +17,19 @@ class Runbook:
         self.text = (FOLDER / f"{name}.md").read_text()
         parts = re.split(r"^## (.*)\n", self.text, flags=re.MULTILINE)
         self.sections = dict(zip(parts[1::2], parts[2::2], strict=True))
+        steps = re.findall(r"^### (.*?)\n(.*?)(?=^###? |\Z)", self.text, re.MULTILINE | re.DOTALL)
+        self._parts = dict(steps) | self.sections
 
     def blocks(self, section=None, with_aws=False):
         """A fence marked `sh aws` needs an account or a cluster."""
-        text = self.sections[section] if section else self.text
+        text = self._parts[section] if section else self.text
         return [script for is_aws, script in _FENCE.findall(text) if with_aws or not is_aws]
 
     def run(self, section, platform, **variables):
-        """Paste a section's commands into one shell, which stops at the first that fails."""
-        blocks = self.blocks(section)
-        assert blocks, f"{section} has nothing to run here"
+        """Paste the commands under a heading, or several, into a shell that stops at a failure."""
+        headings = [section] if isinstance(section, str) else section
+        assert all(map(self.blocks, headings)), f"{section} has nothing to run here"
+        blocks = [block for heading in headings for block in self.blocks(heading)]
         path = f"{Path(sys.executable).parent}:{platform.env['PATH']}"
         done = subprocess.run(
             ["bash", "-euo", "pipefail", "-c", "\n".join(blocks)],

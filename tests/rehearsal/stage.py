@@ -53,8 +53,17 @@ class Stage:
 
     def join(self, machine):
         # Unpacking takes minutes here. Left to kubelet, the two machines would do it in turn.
-        image = f"{vpc.SERVICES}:{self.services.registry_port}/fireyard:latest"
-        machine.run(f"ctr --namespace k8s.io images pull --plain-http {image} >/dev/null")
+        # ctr hands containerd a download in small pieces, at a tenth of curl's rate.
+        registry = f"{vpc.SERVICES}:{self.services.registry_port}"
+        machine.run(
+            f"""blobs=/var/lib/containerd/io.containerd.content.v1.content/blobs/sha256
+            at=http://{registry}/v2/fireyard
+            kind='Accept: application/vnd.oci.image.manifest.v1+json'
+            for blob in $(curl -fsH "$kind" $at/manifests/latest | grep -Eo '[0-9a-f]{{64}}'); do
+                curl -fsS --create-dirs -o $blobs/$blob $at/blobs/sha256:$blob
+            done
+            ctr --namespace k8s.io images pull --plain-http {registry}/fireyard:latest >/dev/null"""
+        )
         say(f"{machine.name} has the image.")
         user_data = self.user_data if machine is self.host else None
         cluster.join(machine, self.kubernetes, self.services.registry_port, user_data)

@@ -44,6 +44,7 @@ for command in (network.egress, network.expose, network.unexpose, network.ports)
 for duty in (operations.events, operations.quarantine, operations.release):
     sandbox.app.command()(duty)
 fleet.app.command()(operations.sandboxes)
+fleet.app.command()(operations.discard)
 tenancy.organisations.command()(operations.usage)
 app.add_typer(sandbox.app, name="sandbox")
 app.add_typer(state.checkpoints, name="checkpoint")

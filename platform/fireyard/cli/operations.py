@@ -48,6 +48,11 @@ def sandboxes(host: str, as_json: AsJson = False) -> None:
     show_table(found, columns, as_json)
 
 
+def discard(host: str, vm: str) -> None:
+    """End a VM that the database has no record of, and remove its disk, for good."""
+    fireyard.Client().discard_unknown_vm(host, vm)
+
+
 def audit(
     key: Annotated[str | None, typer.Option(metavar="ID", help="Only this key's.")] = None,
     last: Last = 100,

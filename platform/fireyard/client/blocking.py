@@ -130,6 +130,7 @@ class Client(Blocking[AsyncClient]):
     list_snapshot_groups = blocking_iterator(AsyncClient.list_snapshot_groups)
     list_hosts = blocking_iterator(AsyncClient.list_hosts)
     list_hosted = blocking_iterator(AsyncClient.list_hosted)
+    discard_unknown_vm = blocking(AsyncClient.discard_unknown_vm)
     identity = blocking(AsyncClient.identity)
     create_key = blocking(AsyncClient.create_key)
     list_keys = blocking_iterator(AsyncClient.list_keys)

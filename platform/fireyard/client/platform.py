@@ -127,6 +127,11 @@ class AsyncClient:
         """The sandboxes on a host, of every organisation."""
         return self.transport.each(HostedSandbox, f"/v1/hosts/{segment(host)}/sandboxes")
 
+    async def discard_unknown_vm(self, host: str, vm_id: str) -> None:
+        """End a VM that the database has no record of, and remove its disk."""
+        path = f"/v1/hosts/{segment(host)}/unknown-vms/{segment(vm_id)}"
+        await self.transport.send(Call("DELETE", path))
+
     async def identity(self) -> Identity:
         return await self.transport.fetch(Identity, Call("GET", "/v1/identity"))
 

@@ -39,6 +39,7 @@ Placed = SandboxRow | PooledVm
 Result = TypeVar("Result", bound=BaseModel)
 
 _CONNECT_SECONDS = 10
+_ANY_GENERATION = 2**31 - 1
 
 
 class Workers:
@@ -69,6 +70,10 @@ class Workers:
 
     async def remove(self, vm: Placed) -> None:
         await self._call(vm, "DELETE")
+
+    async def remove_unknown(self, host: HostRow, vm_id: str) -> None:
+        url = f"{host.url}/v1/sandboxes/{vm_id}?generation={_ANY_GENERATION}"
+        await self._send(host.name, "DELETE", url)
 
     async def relay(self, sandbox: SandboxRow, message: bytes) -> bytes:
         return await self._call(sandbox, "POST", "/guest", aiohttp.BytesPayload(message))

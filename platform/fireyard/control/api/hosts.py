@@ -24,7 +24,7 @@ from fireyard.model.hosts import (
     HostStatus,
     SnapshotGroup,
 )
-from fireyard.model.sandboxes import HostedSandbox
+from fireyard.model.sandboxes import HostedSandbox, State
 from fireyard.store import host_service, hosts, sandboxes, snapshots
 from fireyard.store.hosts import HostRow
 
@@ -94,6 +94,21 @@ async def fence_host(services: TheServices, _: AnOperator, name: Name) -> Fenced
         detail = f"Host {name} is still reporting. Only one that is gone for good may be fenced."
         raise ConflictError(Code.HOST_IS_ALIVE, detail)
     return await fence(services.database, name)
+
+
+@router.delete("/v1/hosts/{name}/unknown-vms/{vm_id}", status_code=204)
+async def discard_unknown_vm(services: TheServices, _: AnOperator, name: Name, vm_id: Name) -> None:
+    """End a VM that the database has no record of, and remove its disk, for good."""
+    host = await _find(services, name)
+    if vm_id not in host.unknown_vms:
+        raise NotFoundError(Code.NOT_FOUND, f"Host {name} reports no unknown VM {vm_id!r}.")
+    if (known := await sandboxes.find(services.database, vm_id)) and known.state != State.DELETED:
+        detail = (
+            f"It is a later life of a sandbox of {known.organisation}. A running one is taken back "
+            "once there is quota for it. Deleting the sandbox removes it."
+        )
+        raise ConflictError(Code.ALREADY_EXISTS, detail)
+    await services.workers.remove_unknown(host, vm_id)
 
 
 @router.get("/v1/snapshot-groups")

@@ -97,11 +97,8 @@ def _troubles_of(host: HostRow) -> list[str]:
         return []
     if host.lost_at:
         return ["lost"] if host.used_sandboxes or host.unknown_vms else []
-    is_short = host.pressure in ("short", "critical")
     has = {
         "drain_stuck": host.status == "draining" and host.problem,
-        "trial_stuck": host.status == "on_trial" and host.problem,
-        "short_of_memory": is_short and host.usage and host.usage.short_of == "memory",
         "unknown_vms": host.unknown_vms,
         "no_gateway": host.is_ready and not host.has_gateway,
     }

@@ -1,0 +1,85 @@
+"""A real Prometheus with the stack's own rules. Only its clock differs: a minute takes a second."""
+
+import json
+import re
+import socket
+from contextlib import ExitStack, contextmanager, suppress
+
+import httpx
+
+from fireyard.model.local_hosts import MAX_WORKERS
+from harness import servers
+from harness.platform import REPOSITORY, free_port
+from harness.waiting import eventually
+
+RULES = REPOSITORY / "infra/monitoring/alerts.yaml"
+DASHBOARD = REPOSITORY / "infra/monitoring/dashboard.json"
+
+
+def program(name):
+    return servers.conda_environment("prometheus") / "bin" / name
+
+
+def free_metrics_ports():
+    """The first of enough in a row, below those that the kernel hands out."""
+    count = 2 * MAX_WORKERS + 1
+    for first in range(20_000 + free_port() % 200 * count, 32_000, count):
+        with suppress(OSError), ExitStack() as held:
+            for port in range(first, first + count):
+                held.enter_context(socket.create_server(("127.0.0.1", port)))
+            return first
+    raise AssertionError("there are no free ports")
+
+
+class Prometheus:
+    def __init__(self, url):
+        self._api = httpx.Client(base_url=f"{url}/api/v1", trust_env=False, timeout=60)
+
+    def get(self, path, **params):
+        return self._api.get(path, params=params).raise_for_status().json()["data"]
+
+    def query(self, expression):
+        return self.get("/query", query=expression)["result"]
+
+    def active(self, name):
+        alerts = self.get("/alerts")["alerts"]
+        return [alert for alert in alerts if alert["labels"]["alertname"] == name]
+
+    def until_firing(self, name):
+        """Returns its labels, and the name of its runbook."""
+        alert = eventually(
+            lambda: next((it for it in self.active(name) if it["state"] == "firing"), None),
+            explain=lambda: f"no {name}, but {self.get('/alerts')}",
+        )
+        page = alert["annotations"]["runbook"]
+        return alert["labels"], page.removeprefix("runbooks/").removesuffix(".md")
+
+    def until_clear(self, name):
+        """Silence counts only while there is a leader to speak."""
+        eventually(
+            lambda: not self.active(name) and self.query("fireyard_leader == 1"),
+            explain=lambda: self.active(name),
+        )
+
+
+@contextmanager
+def prometheus(folder, platform):
+    def hastened(duration):
+        return f"{duration[1]}{int(duration[2]) * (60 if duration[3] == 'h' else 1)}s"
+
+    (folder / "rules.yaml").write_text(re.sub(r"(\[|for: )(\d+)([mh])", hastened, RULES.read_text()))
+    targets = {"files": [str(platform.data_dir / "metrics-targets.json")], "refresh_interval": "1s"}
+    config = {
+        "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
+        "rule_files": ["rules.yaml"],
+        "scrape_configs": [{"job_name": "fireyard", "file_sd_configs": [targets]}],
+    }
+    (folder / "prometheus.yaml").write_text(json.dumps(config))
+    address = f"127.0.0.1:{free_port()}"
+    command = [program("prometheus"), "--config.file", folder / "prometheus.yaml"]
+    command += ["--storage.tsdb.path", folder / "tsdb", "--web.listen-address", address]
+    is_ready = servers.answers(f"http://{address}/-/ready")
+    with servers.running(command, folder / "prometheus.log", is_ready):
+        watcher = Prometheus(f"http://{address}")
+        watcher.until_firing("Heartbeat")
+        yield watcher
