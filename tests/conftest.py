@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from harness.platform import SHORT_LIMITS, Platform
+from harness.platform import SHORT_LIMITS, Platform, free_metrics_ports
 
 settings.register_profile(
     "seeded",
@@ -38,7 +38,8 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(scope="session")
 def platform(tmp_path_factory):
     """One platform for most tests. Its server time limits are short, so tests can outlast them."""
-    with Platform(tmp_path_factory.mktemp("shared"), **SHORT_LIMITS).cleaned_up() as platform:
+    settings = SHORT_LIMITS | {"metrics_port": free_metrics_ports()}
+    with Platform(tmp_path_factory.mktemp("shared"), **settings).cleaned_up() as platform:
         platform.up()
         yield platform
     platform.assert_clean_logs("control", "gateway-1")

@@ -6,7 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -14,6 +14,7 @@ import psutil
 
 from fireyard import Client, Sandbox
 from fireyard.local.layout import DataDir
+from fireyard.model.local_hosts import MAX_WORKERS
 from fireyard.system.files import discard_folder, remove_tree
 from harness.waiting import PATIENCE_SECONDS, eventually
 
@@ -34,6 +35,17 @@ if "FIREYARD_TEST_PATIENCE" in os.environ:  # A slow machine has set limits of i
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
+
+
+def free_metrics_ports():
+    """The first of enough in a row, below those that the kernel hands out."""
+    count = 2 * MAX_WORKERS + 1
+    for first in range(20_000 + free_port() % 200 * count, 32_000, count):
+        with suppress(OSError), ExitStack() as held:
+            for port in range(first, first + count):
+                held.enter_context(socket.create_server(("127.0.0.1", port)))
+            return first
+    raise AssertionError("there are no free ports")
 
 
 class Platform:

@@ -2,12 +2,10 @@
 
 import json
 import re
-import socket
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager
 
 import httpx
 
-from fireyard.model.local_hosts import MAX_WORKERS
 from harness import servers
 from harness.platform import REPOSITORY, free_port
 from harness.waiting import eventually
@@ -18,17 +16,6 @@ DASHBOARD = REPOSITORY / "infra/monitoring/dashboard.json"
 
 def program(name):
     return servers.conda_environment("prometheus") / "bin" / name
-
-
-def free_metrics_ports():
-    """The first of enough in a row, below those that the kernel hands out."""
-    count = 2 * MAX_WORKERS + 1
-    for first in range(20_000 + free_port() % 200 * count, 32_000, count):
-        with suppress(OSError), ExitStack() as held:
-            for port in range(first, first + count):
-                held.enter_context(socket.create_server(("127.0.0.1", port)))
-            return first
-    raise AssertionError("there are no free ports")
 
 
 class Prometheus:
@@ -67,7 +54,9 @@ def prometheus(folder, platform):
     def hastened(duration):
         return f"{duration[1]}{int(duration[2]) * (60 if duration[3] == 'h' else 1)}s"
 
-    (folder / "rules.yaml").write_text(re.sub(r"(\[|for: )(\d+)([mh])", hastened, RULES.read_text()))
+    (folder / "rules.yaml").write_text(
+        re.sub(r"(\[|for: )(\d+)([mh])", hastened, RULES.read_text())
+    )
     targets = {"files": [str(platform.data_dir / "metrics-targets.json")], "refresh_interval": "1s"}
     config = {
         "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},

@@ -41,3 +41,23 @@ class Runbook:
         )
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
+
+
+class Drill:
+    """What an SRE has at night: an alert, the page that it names, and a shell."""
+
+    def __init__(self, platform, prometheus, alert, **variables):
+        self._platform, self._prometheus, self._alert = platform, prometheus, alert
+        self.labels, page = prometheus.until_firing(alert)
+        self._runbook = Runbook(page)
+        self._variables = {name.upper(): value for name, value in self.labels.items()} | variables
+
+    def paste(self, *headings, **variables):
+        return self._runbook.run(headings, self._platform, **self._variables, **variables)
+
+    def until_clear(self):
+        self._prometheus.until_clear(self._alert)
+
+    def see_it_clear(self):
+        self.until_clear()
+        return self.paste("Verification")

@@ -1,5 +1,10 @@
 import os
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+
+from fireyard.model.errors import FireyardError
 
 # Nothing asserts on speed. This only keeps a broken test from waiting for ever.
 PATIENCE_SECONDS = float(os.environ.get("FIREYARD_TEST_PATIENCE", 120))
@@ -14,3 +19,22 @@ def eventually(probe, seconds=PATIENCE_SECONDS, explain=None):
         )
         time.sleep(0.1)
     return value
+
+
+@contextmanager
+def repeating(action, pause=0.2):
+    """Keep doing it on another thread for the block, whether or not the platform refuses."""
+    is_over = threading.Event()
+
+    def repeat():
+        while not is_over.wait(pause):
+            with suppress(FireyardError):
+                action()
+
+    with ThreadPoolExecutor() as threads:
+        running = threads.submit(repeat)
+        try:
+            yield
+        finally:
+            is_over.set()
+        running.result()

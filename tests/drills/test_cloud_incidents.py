@@ -1,0 +1,69 @@
+"""Drills whose faults are AWS's, and so are staged in the mock of Auto Scaling."""
+
+from functools import partial
+
+import pytest
+
+from harness.cloud import platform_on_mock_aws
+from harness.platform import free_metrics_ports
+from harness.prometheus import prometheus
+from harness.runbooks import Drill
+from harness.waiting import eventually
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+
+
+@pytest.fixture(scope="module")
+def cloud(tmp_path_factory):
+    with platform_on_mock_aws(tmp_path_factory, metrics_port=free_metrics_ports()) as cloud:
+        yield cloud
+
+
+@pytest.fixture
+def paged(cloud, tmp_path):
+    with prometheus(tmp_path, cloud.platform) as watcher:
+        yield partial(Drill, cloud.platform, watcher)
+
+
+def test_cloud_failing(cloud, paged):
+    cloud.aws.fail("DescribeAutoScalingGroups", times=10_000)
+
+    drill = paged("CloudFailing")
+    assert "AccessDenied" in drill.paste("Diagnosis")
+    cloud.aws.fail("DescribeAutoScalingGroups", times=0)  # Its mend is `pulumi up`.
+
+    assert drill.see_it_clear() == "true\n"
+
+
+def test_host_not_joining(cloud, paged):
+    aws, before = cloud.aws, cloud.aws.instances(cloud.main)
+    cloud.boots = False
+    cloud.platform.cli("fleet", "scale", "--min", 3, "--until", "1h")
+    (late,) = eventually(lambda: set(aws.instances(cloud.main)) - set(before))
+    cloud.name(late)
+    cloud.boots = True
+    aws.age(late, 31 * 60)
+
+    drill = paged("HostNotJoining")
+    assert late in drill.paste("Diagnosis")
+    aws.age(late, 3600)
+    eventually(lambda: "switched off" in cloud.platform.client.fleet.status().decision.reason)
+    assert late in aws.instances(cloud.main), "it is kept to be looked at"
+    drill.paste("Mend")
+    drill.see_it_clear()
+
+    eventually(lambda: len(cloud.serving()) == 3)
+    assert aws.lifecycle(late) is None
+    cloud.platform.client.fleet.remove_floor()
+
+
+def test_no_ec2_capacity(cloud, paged):
+    cloud.aws.run_out_of_capacity(cloud.main)
+    cloud.aws.run_out_of_capacity(cloud.other)
+    cloud.platform.cli("fleet", "scale", "--min", 4, "--until", "1h")
+
+    drill = paged("NoEc2Capacity")
+    assert "capacity" in drill.paste("Diagnosis")
+    drill.paste("Mend")
+
+    assert drill.see_it_clear().startswith("true\n")
