@@ -3,16 +3,19 @@
 import time
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 import fireyard
-from fireyard.cli.display import show, show_table, tell
+from fireyard.cli.display import cell, show, show_table, table, tell
 from fireyard.cli.fleet_status import describe, status
 from fireyard.cli.options import AsJson, new_group
 from fireyard.cli.simulate import simulate
 from fireyard.cli.timing import parse_seconds
+
+if TYPE_CHECKING:
+    from fireyard.model.rotation import KeyStatus
 
 app = new_group("The hosts that run sandboxes.")
 app.command()(status)
@@ -128,7 +131,57 @@ def snapshots(as_json: AsJson = False) -> None:
     show_table(fireyard.Client().list_snapshot_groups(), columns, as_json)
 
 
+@app.command()
+def keys(as_json: AsJson = False) -> None:
+    """List the platform's own secrets, by fingerprint, and who has yet to take them up."""
+    from fireyard.client import bridge
+
+    found = bridge.wait(fireyard.AsyncClient().fleet.keys())
+    if as_json:
+        return show(found, as_json)
+    print(table(found.keys, "name fingerprint next_fingerprint rotated_at"))
+    return print(f"\n{_describe_laggards(found) or 'Every host has taken them up.'}")
+
+
+@app.command()
+def rotate(
+    what: Literal["link-authority", "guest-authority", "token-seed", "master-key"],
+    finish: Annotated[
+        bool, typer.Option("--finish", help="guest-authority: use the new one, and drop the old.")
+    ] = False,
+    now: Annotated[
+        bool, typer.Option("--now", help="guest-authority: replace it in one step, after a leak.")
+    ] = False,
+    wait: Wait = True,
+) -> None:
+    """Replace one of the platform's own secrets. runbooks/key-rotation.md says what each costs."""
+    from fireyard.client import bridge
+
+    if finish + now > (what == "guest-authority"):
+        raise typer.BadParameter("give at most one of --finish and --now, with guest-authority")
+    fleet = fireyard.AsyncClient().fleet
+    after = bridge.wait(fleet.rotate(what, step="finish" if finish else "now" if now else None))
+    is_begun = any(key.name == what and key.next_fingerprint for key in after.keys)
+    if is_begun:
+        tell("Guests will trust both. Later, run: fireyard fleet rotate guest-authority --finish")
+
+    def look() -> tuple[str, str]:
+        found = bridge.wait(fleet.keys())
+        behind = found.hosts_behind if what.endswith("authority") else found.sandboxes_behind
+        if behind and what != "master-key":
+            return "spreading", _describe_laggards(found)
+        return "begun" if is_begun else "rotated", ""
+
+    _follow(look, "spreading", ("begun", "rotated"), wait)
+
+
 app.command()(simulate)
+
+
+def _describe_laggards(found: "KeyStatus") -> str:
+    hosts = [f"host(s) {cell(found.hosts_behind)}"] if found.hosts_behind else []
+    gateways = [f"{found.sandboxes_behind} sandbox(es)"] if found.sandboxes_behind else []
+    return f"Waiting for {' and '.join(hosts + gateways)}." if hosts or gateways else ""
 
 
 def _follow(

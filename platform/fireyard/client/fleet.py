@@ -6,6 +6,7 @@ from fireyard.client.transport import Call, Transport, segment
 from fireyard.model.fleet import FleetStatus, RollInfo, Switch
 from fireyard.model.hosts import HostInfo
 from fireyard.model.pools import PoolInfo
+from fireyard.model.rotation import KeyStatus, PlatformKey, RotationStep
 
 
 class PoolOptions(TypedDict, total=False):
@@ -91,6 +92,16 @@ class AsyncFleet:
 
     async def cancel_roll(self) -> RollInfo:
         return await self._change_roll(state="cancelled")
+
+    async def keys(self) -> KeyStatus:
+        """The platform's own secrets, by fingerprint, and who has yet to take them up."""
+        return await self._transport.fetch(KeyStatus, Call("GET", "/v1/fleet/keys"))
+
+    async def rotate(self, key: PlatformKey, *, step: RotationStep | None = None) -> KeyStatus:
+        """Replace one of them. Only `guest-authority` has steps."""
+        path = f"/v1/fleet/keys/{segment(key)}/rotate"
+        call = Call("POST", path, json={"step": step}, is_repeatable=False)
+        return await self._transport.fetch(KeyStatus, call)
 
     async def _scale(self, **changes: object) -> FleetStatus:
         return await self._transport.fetch(FleetStatus, Call("PATCH", "/v1/fleet", json=changes))

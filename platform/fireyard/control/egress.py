@@ -59,7 +59,8 @@ class Egress:
             raise NotFoundError(Code.CREDENTIAL_NOT_FOUND, detail, "credentials")
 
     async def settings_of(self, sandbox: SandboxRow) -> EgressSettings:
-        """The credentials are read after the version, so they are never older than it says."""
+        """The seed and credentials are read after the version, so are never older than it says."""
+        await self._secrets.refresh()
         return EgressSettings(
             version=sandbox.egress_version,
             policy=NetworkPolicy() if sandbox.quarantine else sandbox.network,

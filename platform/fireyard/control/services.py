@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from fireyard.control.activity import note_activity
-from fireyard.control.authority import load_link_authority, new_control_context
+from fireyard.control.authority import LinkAuthority
 from fireyard.control.background import Background
 from fireyard.control.checkpoints import Checkpoints
 from fireyard.control.cloud import open_cloud
@@ -20,6 +20,7 @@ from fireyard.control.operations import Operations, require_free
 from fireyard.control.origins import Origins
 from fireyard.control.pools import Pools
 from fireyard.control.rate_limits import RateLimiter
+from fireyard.control.rotation import Rotation
 from fireyard.control.settings import ControlSettings
 from fireyard.control.sleep import Sleep
 from fireyard.control.starts import Starts
@@ -31,7 +32,6 @@ from fireyard.control.volumes import Volumes
 from fireyard.control.worker_identity import WorkerIdentity, open_worker_identity
 from fireyard.control.workers import Workers, open_workers
 from fireyard.objects import ObjectStore, open_object_store
-from fireyard.serving.certificates import Issuer
 from fireyard.store import hosts
 from fireyard.store.database import Database
 from fireyard.store.hosts import HostRow
@@ -42,9 +42,10 @@ from fireyard.store.sandbox_rows import SandboxRow
 class Services:
     settings: ControlSettings
     database: Database
-    link_authority: Issuer
+    link_authority: LinkAuthority
     vault: Vault
     secrets: PlatformSecrets
+    rotation: Rotation
     workers: Workers
     worker_identity: WorkerIdentity
     egress: Egress
@@ -82,12 +83,13 @@ class Services:
 
 @asynccontextmanager
 async def open_services(database: Database, settings: ControlSettings) -> AsyncIterator[Services]:
-    link_authority = await load_link_authority(database)
+    link_authority = await LinkAuthority.load(database)
     vault = Vault(settings)
     secrets = await PlatformSecrets.load(database, vault.master)
+    rotation = Rotation(database, link_authority, secrets, vault, settings)
     background = Background()
     async with (
-        open_workers(new_control_context(link_authority), settings.worker_call_seconds) as workers,
+        open_workers(link_authority, settings.worker_call_seconds) as workers,
         open_worker_identity(settings) as worker_identity,
     ):
         egress = Egress(database, workers, secrets, background, settings)
@@ -100,6 +102,7 @@ async def open_services(database: Database, settings: ControlSettings) -> AsyncI
         volumes = Volumes(database, operations)
         lifecycle = Lifecycle(database, operations, origins, egress, pools, volumes, settings)
         objects = open_object_store(settings.object_store)
+        background.start(rotation.follow())
         try:
             yield Services(
                 settings,
@@ -107,6 +110,7 @@ async def open_services(database: Database, settings: ControlSettings) -> AsyncI
                 link_authority,
                 vault,
                 secrets,
+                rotation,
                 workers,
                 worker_identity,
                 egress,

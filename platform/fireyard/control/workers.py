@@ -1,7 +1,6 @@
 """Calls to workers. Each is safe to repeat, and names the generation that it is meant for."""
 
 import socket
-import ssl
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
@@ -9,6 +8,7 @@ from typing import Any, TypeVar
 import aiohttp
 from pydantic import BaseModel
 
+from fireyard.control.authority import LinkAuthority
 from fireyard.model.errors import (
     PROBLEM_MEDIA_TYPE,
     Code,
@@ -43,8 +43,9 @@ _ANY_GENERATION = 2**31 - 1
 
 
 class Workers:
-    def __init__(self, session: aiohttp.ClientSession) -> None:
+    def __init__(self, session: aiohttp.ClientSession, link: LinkAuthority) -> None:
         self._session = session
+        self._link = link
 
     async def start(self, vm: Placed, order: Placement) -> None:
         version = 2 if order.drives or order.release.start else 1
@@ -136,7 +137,12 @@ class Workers:
     ) -> bytes:
         try:
             async with self._session.request(
-                method, url, data=body, headers=outgoing_headers(), server_hostname=host
+                method,
+                url,
+                data=body,
+                headers=outgoing_headers(),
+                ssl=self._link.tls,
+                server_hostname=host,
             ) as response:
                 reply = await response.read()
         except (aiohttp.ClientError, OSError) as error:
@@ -172,9 +178,9 @@ def _watchful_socket(address: aiohttp.AddrInfoType) -> socket.socket:
 
 
 @asynccontextmanager
-async def open_workers(tls: ssl.SSLContext, call_seconds: float) -> AsyncIterator[Workers]:
+async def open_workers(link: LinkAuthority, call_seconds: float) -> AsyncIterator[Workers]:
     # No cap on connections: a waiting read holds one, and must not hold up a delete.
-    connector = aiohttp.TCPConnector(ssl=tls, limit=0, socket_factory=_watchful_socket)
+    connector = aiohttp.TCPConnector(limit=0, socket_factory=_watchful_socket)
     timeout = aiohttp.ClientTimeout(total=call_seconds, sock_connect=_CONNECT_SECONDS)
     async with aiohttp.ClientSession(connector=connector, timeout=timeout) as session:
-        yield Workers(session)
+        yield Workers(session, link)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 
 _BUNDLE = Path("/etc/ssl/certs/ca-certificates.crt")
@@ -11,6 +12,7 @@ _AUTHORITY = Path("/usr/local/share/ca-certificates/fireyard.crt")
 _RED_HAT_ANCHORS = Path("/etc/pki/ca-trust/source/anchors")
 # Chromium reads none of them.
 _CHROMIUM_SETTINGS = (Path("/etc/chromium"), Path("/etc/opt/chrome"))
+_CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----\n[^-]+-----END CERTIFICATE-----\n")
 
 # For the programs that bring a bundle of their own.
 TRUST_ENVIRONMENT = {
@@ -24,29 +26,46 @@ TRUST_ENVIRONMENT = {
 }
 
 
-def use_gateway(*, resolver: str, authority: str) -> None:
-    _replace(Path("/etc/resolv.conf"), f"nameserver {resolver}\noptions edns0\n")
-    _replace(_AUTHORITY, authority)
-    if _RED_HAT_ANCHORS.is_dir():
-        _replace(_RED_HAT_ANCHORS / _AUTHORITY.name, authority)
-    if not _BUNDLE.exists():
-        existing = next(filter(Path.exists, _OTHER_BUNDLES), None)
-        _replace(_BUNDLE, existing.read_text(errors="ignore") if existing else "")
-    for bundle in filter(Path.exists, (_BUNDLE, *_OTHER_BUNDLES)):
-        if authority.encode() not in bundle.read_bytes():
-            with bundle.open("a") as file:
-                file.write(f"\n{authority}")
-    for folder in filter(Path.is_dir, _CHROMIUM_SETTINGS):
-        encoded = "".join(line for line in authority.splitlines() if not line.startswith("-"))
-        policy = json.dumps({"CACertificates": [encoded]})
-        _replace(folder / "policies/managed/fireyard.json", policy)
+def use_gateway(*, resolver: str, authority: str, is_renewal: bool = False) -> None:
+    """`authority` may hold several. A renewal leaves all else as the sandbox's owner has set it."""
+    earlier = _AUTHORITY.read_bytes() if _AUTHORITY.exists() else b""
+    if not (is_renewal and earlier == authority.encode()):
+        _trust(_CERTIFICATE.findall(authority.encode()), instead_of=_CERTIFICATE.findall(earlier))
+    if is_renewal:
+        return
+    _replace(Path("/etc/resolv.conf"), f"nameserver {resolver}\noptions edns0\n".encode())
     if os.path.isdir("/etc/sudoers.d"):
         kept = f'Defaults env_keep += "{" ".join(TRUST_ENVIRONMENT)}"\n'
-        _replace(Path("/etc/sudoers.d/fireyard"), kept, mode=0o440)
+        _replace(Path("/etc/sudoers.d/fireyard"), kept.encode(), mode=0o440)
 
 
-def _replace(path: Path, text: str, mode: int = 0o644) -> None:
+def _trust(certificates: list[bytes], instead_of: list[bytes]) -> None:
+    if not _BUNDLE.exists():
+        existing = next(filter(Path.exists, _OTHER_BUNDLES), None)
+        _replace(_BUNDLE, existing.read_bytes() if existing else b"")
+    for bundle in {path.resolve() for path in (_BUNDLE, *_OTHER_BUNDLES) if path.exists()}:
+        content = others = bundle.read_bytes()
+        for certificate in (*instead_of, *certificates):
+            others = others.replace(certificate, b"")
+        if (renewed := b"".join([others.rstrip(), b"\n", *certificates])) != content:
+            _replace(bundle, renewed)
+    if _RED_HAT_ANCHORS.is_dir():
+        _replace(_RED_HAT_ANCHORS / _AUTHORITY.name, b"".join(certificates))
+    for folder in filter(Path.is_dir, _CHROMIUM_SETTINGS):
+        encoded = ["".join(pem.decode().splitlines()[1:-1]) for pem in certificates]
+        policy = json.dumps({"CACertificates": encoded})
+        _replace(folder / "policies/managed/fireyard.json", policy.encode())
+    # Last, because it is the record of what the next renewal must take out.
+    _replace(_AUTHORITY, b"".join(certificates))
+
+
+def _replace(path: Path, content: bytes, mode: int = 0o644) -> None:
+    """A program may be reading it, the disk may be full, and it may be a link to nowhere."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.unlink(missing_ok=True)  # In an image it may be a link to nowhere.
-    path.write_text(text)
-    path.chmod(mode)
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        partial.write_bytes(content)
+        partial.chmod(mode)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -56,8 +56,13 @@ class Admission(Reply):
     authority: str
     gateway_certificate: str
     guest_authority: str
-    """The root of every gateway's certificate, which guests trust."""
+    """The root of every gateway's certificate, and the next if there is one. Guests trust both."""
+    guest_authority_has_changed: bool = False
     default_release: Release | None
+
+
+def authorities_id(link_authority: str, guest_authority: str) -> str:
+    return derived_id(link_authority, guest_authority)
 
 
 class Placement(Reply):
@@ -103,6 +108,9 @@ class Heartbeat(Reply):
     snapshots: list[str]
     has_gateway: bool
     usage: HostUsage | None = None
+    authorities: str | None = None
+    """The id of those that this worker started with."""
+    is_telling_guests: bool = False
     collected_after: datetime | None = Field(
         description="The time in control's last reply. A VM that ran by then must be listed."
     )
@@ -113,6 +121,7 @@ class Orders(Reply):
     remove: dict[str, int] = Field(description="Sandbox ids, each with the generation to remove.")
     unwanted_snapshots: list[str]
     shared_disks: list[str] = Field([], description="Templates' disks to fetch ahead of need.")
+    authorities_are_outdated: bool = False
 
 
 class HostInfo(Reply):

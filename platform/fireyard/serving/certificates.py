@@ -55,6 +55,10 @@ def requested_key(request: str) -> PublicKey:
     return key
 
 
+def fingerprint(certificate: str) -> str:
+    return x509.load_pem_x509_certificate(certificate.encode()).fingerprint(hashes.SHA256()).hex()
+
+
 @dataclass(frozen=True)
 class Issuer:
     name: x509.Name

@@ -11,3 +11,9 @@ async def offer(database: Database, sealed: Sealed) -> None:
     """Keep these, unless another replica's came first."""
     query = "INSERT INTO platform_secrets (sealed) VALUES ($1) ON CONFLICT DO NOTHING"
     await database.value(query, sealed)
+
+
+async def replace(database: Database, old: Sealed, new: Sealed) -> bool:
+    """Returns False if another rotation came first."""
+    query = "UPDATE platform_secrets SET sealed = $2 WHERE sealed = $1 RETURNING true"
+    return bool(await database.value(query, old, new))

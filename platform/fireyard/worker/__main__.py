@@ -22,6 +22,7 @@ from fireyard.worker.building.api import building_routes
 from fireyard.worker.control_client import ControlClient
 from fireyard.worker.decisions import DecisionCourier
 from fireyard.worker.gateway_link import GatewayLink
+from fireyard.worker.guest_trust import GuestTrust, TellGuestsFirst
 from fireyard.worker.host import Host
 from fireyard.worker.machines import Machines, load_driver
 from fireyard.worker.membership import Membership
@@ -51,11 +52,14 @@ async def run_worker(machines: Machines, settings: WorkerSettings) -> None:
         membership = Membership(host, machines, settings, url, control)
         admission = await membership.register()
         bases = BaseSnapshots(machines, settings, admission.guest_authority)
-        chores.append(tasks.create_task(membership.send_heartbeats(bases)))
+        trust = GuestTrust(host, admission, settings)
+        chores.append(tasks.create_task(trust.keep()))
+        chores.append(tasks.create_task(membership.send_heartbeats(admission, bases, trust)))
         if admission.default_release:
             tasks.create_task(_prepare(bases, admission.default_release))
         app = create_app(host, Origins(bases, host.snapshots), courier)
         app.include_router(building_routes(settings, host.snapshots))
+        app.add_middleware(TellGuestsFirst, trust=trust)
         await serve(app, listener, membership.tls)
         for chore in chores:
             chore.cancel()

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import signal
 import ssl
 from importlib.metadata import version
 from pathlib import Path
@@ -17,6 +18,7 @@ from fireyard.model.hosts import (
     Heartbeat,
     Orders,
     Registration,
+    authorities_id,
 )
 from fireyard.model.ids import new_id
 from fireyard.serving.certificates import certificate_request, new_private_key, private_key_pem
@@ -25,6 +27,7 @@ from fireyard.system.files import write_atomically
 from fireyard.system.programs import HostError
 from fireyard.worker.base_snapshots import BaseSnapshots
 from fireyard.worker.control_client import ControlClient
+from fireyard.worker.guest_trust import GuestTrust
 from fireyard.worker.host import Host
 from fireyard.worker.machines import Machines
 from fireyard.worker.settings import WorkerSettings
@@ -86,7 +89,10 @@ class Membership:
             log.info("registered as %s at %s", self._registration.host, self._registration.url)
             return admission
 
-    async def send_heartbeats(self, bases: BaseSnapshots) -> None:
+    async def send_heartbeats(
+        self, admission: Admission, bases: BaseSnapshots, trust: GuestTrust
+    ) -> None:
+        authorities = authorities_id(admission.authority, admission.guest_authority)
         last_reply_time = None
         while True:
             heartbeat = Heartbeat(
@@ -95,12 +101,18 @@ class Membership:
                 snapshots=self._host.snapshots.ids(),
                 has_gateway=self._host.gateway.is_connected,
                 usage=self._host.watch.usage.model_copy(update={"bases": bases.shapes()}),
+                authorities=authorities,
+                is_telling_guests=trust.is_telling,
                 collected_after=last_reply_time,
             )
             try:
                 orders = Orders.model_validate_json(
                     await self._control.post(HEARTBEAT_PATH, heartbeat)
                 )
+                if orders.authorities_are_outdated:
+                    # No key, TLS session or connection under the old ones outlives the process.
+                    log.info("an authority was rotated; ending, to be started again")
+                    return signal.raise_signal(signal.SIGTERM)
                 last_reply_time = orders.time
                 # Slow work on the disk must not make this host seem silent.
                 self._tidying = asyncio.create_task(self._tidy(orders, after=self._tidying))

@@ -4,6 +4,7 @@ from fireyard.control.api.dependencies import AnOperator, TheServices
 from fireyard.control.placement import free_mib
 from fireyard.model.errors import Code, ConflictError, InvalidRequestError, NotFoundError
 from fireyard.model.fleet import ChangeRoll, FleetStatus, Headroom, RollInfo, ScaleFleet, StartRoll
+from fireyard.model.rotation import KeyStatus, PlatformKey, RotateKey
 from fireyard.store import fleet, pools, refusals, rolls
 
 router = APIRouter(prefix="/v1/fleet", tags=["fleet"])
@@ -67,3 +68,17 @@ async def change_roll(services: TheServices, _: AnOperator, changes: ChangeRoll)
     if changed := await rolls.change(services.database, changes):
         return changed
     raise NotFoundError(Code.NOT_FOUND, "No roll is under way.")
+
+
+@router.get("/keys")
+async def show_platform_keys(services: TheServices, _: AnOperator) -> KeyStatus:
+    return await services.rotation.status()
+
+
+@router.post("/keys/{name}/rotate")
+async def rotate_platform_key(
+    services: TheServices, _: AnOperator, name: PlatformKey, request: RotateKey | None = None
+) -> KeyStatus:
+    """Replace one of the platform's own secrets. Hosts take it up afterwards."""
+    await services.rotation.rotate(name, (request or RotateKey()).step)
+    return await services.rotation.status()

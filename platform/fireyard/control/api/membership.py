@@ -36,14 +36,16 @@ async def register(services: TheServices, bearer: Bearer, registration: Registra
         raise InvalidRequestError(
             Code.INVALID_REQUEST, "It has no PEM certificate request."
         ) from error
-    for_guests = services.secrets.guest_authority
+    await services.rotation.refresh()
     await hosts.register(services.database, registration)
     default = await templates.resolve(services.database, DEFAULT_TEMPLATE)
+    for_link, for_guests = services.link_authority.issuer, services.secrets.guest_authority
     return Admission(
-        certificate=services.link_authority.certify(registration.host, key),
-        authority=services.link_authority.certificate,
+        certificate=for_link.certify(registration.host, key),
+        authority=for_link.certificate,
         gateway_certificate=for_guests.delegate(f"Gateway of {registration.host}", gateway_key),
-        guest_authority=for_guests.certificate,
+        guest_authority=services.secrets.trusted_by_guests,
+        guest_authority_has_changed=services.secrets.guest_authority_has_changed,
         default_release=default.release if default else None,
     )
 
@@ -51,4 +53,6 @@ async def register(services: TheServices, bearer: Bearer, registration: Registra
 @for_workers.post(HEARTBEAT_PATH)
 async def heartbeat(services: TheServices, bearer: Bearer, heartbeat: Heartbeat) -> Orders:
     await services.worker_identity.require(bearer.credentials if bearer else "", heartbeat.host)
-    return await answer_heartbeat(services.database, services.operations, heartbeat)
+    are_outdated = await services.rotation.finds_outdated(heartbeat)
+    orders = await answer_heartbeat(services.database, services.operations, heartbeat)
+    return orders.model_copy(update={"authorities_are_outdated": are_outdated})

@@ -4,8 +4,11 @@ A value is bound to its context, so one that is copied to another row does not o
 """
 
 import base64
+import hashlib
 import json
 import os
+import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal, Protocol
 
@@ -19,6 +22,8 @@ from fireyard.store.credentials import Sealed
 Context = dict[str, str]
 
 _KEY_BYTES = 32
+_KEY_LINE = re.compile(f"[0-9a-fA-F]{{{2 * _KEY_BYTES}}}")
+_KEYS_IN_FILE = 16
 _NONCE_BYTES = 12
 
 
@@ -30,17 +35,41 @@ class MasterKey(Protocol):
 
 
 class KeyFile:
+    """A key a line. The first seals, and any opens. It is read at each use, so it may change."""
+
     def __init__(self, path: Path) -> None:
-        self._key = bytes.fromhex(path.read_text("utf-8-sig"))
-        if len(self._key) != _KEY_BYTES:
-            raise ValueError(f"it must hold {2 * _KEY_BYTES} hexadecimal digits")
+        self.path = path
+        _read_keys(path)
+
+    def fingerprints(self) -> list[str]:
+        return [hashlib.sha256(key.hex().encode()).hexdigest() for key in self._keys()]
 
     async def new_data_key(self, context: Context) -> tuple[bytes, bytes]:
         key = os.urandom(_KEY_BYTES)
-        return key, _encrypt(self._key, key, context)
+        return key, _encrypt(self._keys()[0], key, context)
 
     async def unwrap(self, wrapped: bytes, context: Context) -> bytes:
-        return _decrypt(self._key, wrapped, context)
+        *newer, oldest = self._keys()
+        for key in newer:
+            with suppress(UnavailableError):
+                return _decrypt(key, wrapped, context)
+        return _decrypt(oldest, wrapped, context)
+
+    def _keys(self) -> list[bytes]:
+        try:
+            return _read_keys(self.path)
+        except (OSError, ValueError) as error:
+            detail = f"The master key's file cannot be used: {error}."
+            raise UnavailableError(Code.KEYS_UNAVAILABLE, detail) from None
+
+
+def _read_keys(path: Path) -> list[bytes]:
+    lines = path.read_text("utf-8-sig").split()
+    if not (0 < len(lines) <= _KEYS_IN_FILE and all(map(_KEY_LINE.fullmatch, lines))):
+        raise ValueError(
+            f"it must hold 1 to {_KEYS_IN_FILE} lines of {2 * _KEY_BYTES} hexadecimal digits"
+        )
+    return list(map(bytes.fromhex, lines))
 
 
 class _Envelope(Reply):

@@ -1,0 +1,52 @@
+"""Replacing the platform's own secrets, and following who has taken them up."""
+
+from datetime import datetime
+
+from fireyard.model.fields import Reply
+from fireyard.model.rotation import PlatformKey
+from fireyard.store.database import Database
+from fireyard.store.hosts import LinkAuthority
+
+
+class _Rotation(Reply):
+    secret: str
+    rotated_at: datetime
+
+
+class _Holder(Reply):
+    name: str
+    authorities: str | None
+
+
+async def note(database: Database, secret: PlatformKey) -> None:
+    query = (
+        "INSERT INTO rotations VALUES ($1) ON CONFLICT (secret) DO UPDATE SET rotated_at = now()"
+    )
+    await database.value(query, secret)
+
+
+async def list_times(database: Database) -> dict[str, datetime]:
+    rows = await database.all(_Rotation, "SELECT * FROM rotations")
+    return {row.secret: row.rotated_at for row in rows}
+
+
+async def replace_link_authority(database: Database, authority: LinkAuthority) -> None:
+    query = "UPDATE link_authority SET certificate = $1, private_key = $2"
+    async with database.transaction() as together:
+        await together.value(query, authority.certificate, authority.private_key)
+        await note(together, "link-authority")
+
+
+async def outdate_egress_settings(database: Database) -> None:
+    """Every resident sandbox's are then sent to its gateway again."""
+    await database.value("UPDATE organisations SET egress_changes = egress_changes + 1")
+
+
+async def note_held(database: Database, host: str, authorities: str | None) -> None:
+    query = "UPDATE hosts SET authorities = $2 WHERE name = $1 AND authorities IS DISTINCT FROM $2"
+    await database.value(query, host, authorities)
+
+
+async def list_held(database: Database) -> dict[str, str | None]:
+    query = "SELECT name, authorities FROM hosts WHERE status <> 'ended' ORDER BY name"
+    return {row.name: row.authorities for row in await database.all(_Holder, query)}

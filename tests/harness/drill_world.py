@@ -1,0 +1,51 @@
+"""For drills that need egress: a platform in a sealed network, and runbooks read by heading."""
+
+import re
+from contextlib import ExitStack, contextmanager
+
+from fireyard.images.bundle import guest_bundle
+from fireyard.images.cache import BuildCache, default_cache_dir
+from fireyard.images.template import base_template
+from harness.internet import ADDRESSES, NAMESERVER, Internet
+from harness.platform import FIREYARD, SHORT_LIMITS, Platform
+from harness.runbooks import Runbook
+from harness.sealed import forwarding, sealed_pair
+
+
+class Passages(Runbook):
+    """Only what stands under the given headings, as one section."""
+
+    def __init__(self, name, *headings):
+        super().__init__(name)
+        parts = re.split(r"^###? (.*)\n", self.text, flags=re.MULTILINE)
+        under = dict(zip(parts[1::2], parts[2::2], strict=True))
+        self.sections = {"chosen": "".join(under[heading] for heading in headings)}
+
+    def paste(self, platform, **variables):
+        connection = {"FIREYARD_URL": platform.url, "FIREYARD_API_KEY": platform.api_key}
+        return self.run("chosen", platform, **connection | variables)
+
+
+@contextmanager
+def sealed_platform(folder, **settings):
+    """Yields it, its internet and its namespace."""
+    cache = BuildCache(default_cache_dir())
+    guest_bundle(cache), base_template(cache)  # Nothing can be downloaded in there.
+    (folder / "web").mkdir()
+    with ExitStack() as stack:
+        ours, theirs = stack.enter_context(sealed_pair(ADDRESSES))
+        internet = stack.enter_context(Internet(ours, theirs, folder / "web").running())
+        (folder / "ca.pem").write_text(internet.authority.certificate)
+        platform = Platform(
+            folder / "data",
+            program=[*ours.prefix, *FIREYARD],
+            egress_nameservers=NAMESERVER,
+            egress_public_nameservers=NAMESERVER,
+            egress_ca_file=folder / "ca.pem",
+            **SHORT_LIMITS | settings,
+        )
+        stack.enter_context(forwarding(platform.port, ours))
+        stack.enter_context(platform.cleaned_up())
+        platform.up()
+        yield platform, internet, ours
+    platform.assert_clean_logs("control", "gateway-1", "worker-1")
