@@ -7,7 +7,8 @@ from datetime import UTC, datetime
 import pytest
 
 from fireyard import AuthenticationError, Client, Sandbox
-from harness.drill_world import Passages, sealed_platform
+from harness.runbooks import Runbook
+from harness.sealed_platform import sealed_platform
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
@@ -21,7 +22,8 @@ def world(tmp_path_factory):
 
 
 def paste(platform, *headings, **variables):
-    return Passages("leaked-key", *headings).paste(platform, **variables)
+    variables = {"FIREYARD_URL": platform.url} | variables
+    return Runbook("leaked-key").run(headings, platform, **variables)
 
 
 def now():
@@ -73,7 +75,7 @@ def test_a_leaked_credential_is_traced_replaced_and_withdrawn(world, tmp_path):
     running, suspended = (Sandbox.create(client=owner, network=NETWORK) for _ in range(2))
 
     def sent_by(box, path):
-        assert box.run(f"curl -fsS https://allowed.test/{path}").exit_code == 0
+        assert box.run(f"curl -fsSk https://allowed.test/{path}").exit_code == 0
         return internet.web.requests[-1].headers.get("authorization")
 
     sent_by(running, "before")

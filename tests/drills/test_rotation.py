@@ -21,11 +21,12 @@ from fireyard.model.errors import UnavailableError
 from fireyard.model.gateway import CREDENTIALS_PATH, CredentialRequest
 from fireyard.model.hosts import HEARTBEAT_PATH
 from fireyard.serving.certificates import Issuer
-from harness.drill_world import Passages, sealed_platform
 from harness.http import assert_problem
 from harness.platform import free_port
 from harness.project import Project
+from harness.runbooks import Runbook
 from harness.sealed import forwarding
+from harness.sealed_platform import sealed_platform
 from harness.waiting import PATIENCE_SECONDS, eventually
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(2400)]
@@ -61,14 +62,17 @@ class Scene:
     def paste(self, *headings):
         self.paused.pause()
         self.suspended.suspend()
-        return Passages("key-rotation", *headings).paste(self.platform)
+        return Runbook("key-rotation").run(headings, self.platform)
 
-    def assert_sandboxes_work(self, *others):
-        """Their first command shows their memory, and verifies the gateway's certificate."""
+    def assert_sandboxes_work(self, *others, trusting=f"--cacert {AUTHORITY}"):
+        """Their first command shows their memory, and verifies the gateway's certificate.
+
+        To load the whole bundle instead takes an emulated guest many seconds.
+        """
         for box in (*self.boxes, *others):
             self.internet.forget()
             box.resume()
-            done = box.run(f"cat /dev/shm/note; curl -fsS -o /dev/null {URL}")
+            done = box.run(f"cat /dev/shm/note; curl -fsS {trusting} -o /dev/null {URL}")
             assert (done.stdout, done.stderr) == ("kept\n", "")
             assert self.internet.web.requests[0].headers["authorization"] == f"Bearer {VALUE}"
 
@@ -184,7 +188,7 @@ def test_a_guest_authority_is_replaced_in_two_steps_for_every_sandbox(scene):
         Sandbox.create(client=scene.client, checkpoint=checkpoint.id) as clone,
     ):
         clone.update(network={"allow": ["allowed.test"]})
-        scene.assert_sandboxes_work(new, clone)
+        scene.assert_sandboxes_work(new, clone, trusting="")
         assert [trusts(box, old) for box in (*scene.boxes, new, clone)] == [False] * 5
     for command in (from_before[1], from_between):
         command.close_stdin()
@@ -313,7 +317,7 @@ def test_after_a_rotation_the_old_worker_token_is_refused(scene):
 def test_only_the_stacks_old_keys_are_revoked(scene):
     old = [scene.client.create_key(name, role="admin") for name in ("first", "smoke")]
 
-    Passages("key-rotation", "The stack's API keys").paste(scene.platform)
+    Runbook("key-rotation").run("The stack's API keys", scene.platform)
 
     for key in old:
         with pytest.raises(AuthenticationError):
@@ -351,8 +355,9 @@ def test_the_stack_draws_new_keys_and_a_new_certificate_and_then_settles(tmp_pat
     """The real engine, on the stand-in for AWS."""
     project = Project(tmp_path, "prod")
     before = project.run("up")["outputs"]
-    passages = Passages("key-rotation", "The stack's API keys", "The load balancer's certificate")
-    renames = [block for block in passages.blocks("chosen", with_aws=True) if "rename" in block]
+    renames = [
+        block for block in Runbook("key-rotation").blocks(with_aws=True) if "state rename" in block
+    ]
 
     script = ["bash", "-euo", "pipefail", "-c", "\n".join(renames)]
     subprocess.run(script, cwd=tmp_path, env=project.env | {"STACK": "prod"}, check=True)

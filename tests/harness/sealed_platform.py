@@ -1,6 +1,5 @@
-"""For drills that need egress: a platform in a sealed network, and runbooks read by heading."""
+"""For drills that need egress: a platform in a sealed network."""
 
-import re
 from contextlib import ExitStack, contextmanager
 
 from fireyard.images.bundle import guest_bundle
@@ -8,22 +7,7 @@ from fireyard.images.cache import BuildCache, default_cache_dir
 from fireyard.images.template import base_template
 from harness.internet import ADDRESSES, NAMESERVER, Internet
 from harness.platform import FIREYARD, SHORT_LIMITS, Platform
-from harness.runbooks import Runbook
 from harness.sealed import forwarding, sealed_pair
-
-
-class Passages(Runbook):
-    """Only what stands under the given headings, as one section."""
-
-    def __init__(self, name, *headings):
-        super().__init__(name)
-        parts = re.split(r"^###? (.*)\n", self.text, flags=re.MULTILINE)
-        under = dict(zip(parts[1::2], parts[2::2], strict=True))
-        self.sections = {"chosen": "".join(under[heading] for heading in headings)}
-
-    def paste(self, platform, **variables):
-        connection = {"FIREYARD_URL": platform.url, "FIREYARD_API_KEY": platform.api_key}
-        return self.run("chosen", platform, **connection | variables)
 
 
 @contextmanager
