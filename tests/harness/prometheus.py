@@ -9,13 +9,14 @@ import httpx
 from harness import servers
 from harness.platform import REPOSITORY, free_port
 from harness.waiting import eventually
+from stand_in.debian_programs import debian_program
 
 RULES = REPOSITORY / "infra/monitoring/alerts.yaml"
 DASHBOARD = REPOSITORY / "infra/monitoring/dashboard.json"
 
 
 def program(name):
-    return servers.conda_environment("prometheus") / "bin" / name
+    return debian_program("prometheus", name)
 
 
 class Prometheus:
