@@ -10,6 +10,7 @@ from infra.config import StackConfig
 from infra.data import POSTGRES_PORT, Data
 from infra.hosts import Hosts
 from infra.iam import POD_IDENTITY, Role
+from infra.metrics import Metrics
 from infra.network_policies import (
     DENY_ALL,
     HOST_NAMESPACE,
@@ -17,7 +18,7 @@ from infra.network_policies import (
     NAMESPACE_OF,
     policies_by_program,
 )
-from infra.permissions import statements_by_program
+from infra.permissions import monitoring_statements, statements_by_program
 from infra.preflight import Account
 
 _POD_SECURITY = {NAMESPACE: "restricted", HOST_NAMESPACE: "privileged"}
@@ -27,7 +28,13 @@ class Access(Component):
     """Pods get their AWS credentials when they are made, so every pod must wait for this."""
 
     def __init__(
-        self, config: StackConfig, account: Account, cluster: Cluster, data: Data, hosts: Hosts
+        self,
+        config: StackConfig,
+        account: Account,
+        cluster: Cluster,
+        data: Data,
+        hosts: Hosts,
+        metrics: Metrics,
     ) -> None:
         super().__init__("access", after=[cluster], kubernetes=cluster.kubernetes)
         data.firewall.admit(cluster.control_firewall, POSTGRES_PORT, owner=self)
@@ -45,6 +52,7 @@ class Access(Component):
             )
 
         permissions = statements_by_program(data, account, hosts.scaling_groups.values())
+        permissions |= monitoring_statements(config.monitoring, data, metrics)
         for program, statements in permissions.items():
             role = Role(program, account, POD_IDENTITY, statements=statements)
             aws.eks.PodIdentityAssociation(

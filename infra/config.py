@@ -4,6 +4,7 @@ import json
 import re
 from ipaddress import IPv4Address, IPv4Network
 from typing import Annotated, Self
+from urllib.parse import urlsplit
 
 from cryptography import x509
 from pydantic import (
@@ -35,6 +36,8 @@ from fireyard.serving.settings import Settings
 SERVICE_CIDR = IPv4Network("172.20.0.0/16")
 
 _MOST_TEMPLATES = 32
+# CloudWatch takes no other retention.
+_LOG_DAYS = (1, 3, 5, 7, 14, 30, 60, 90, 120, 150, 180, 365, 400, 545, 731, 1096, 1827, 3653)
 
 InstanceType = Annotated[str, Field(pattern=r"^[a-z0-9-]+\.[a-z0-9-]+$")]
 SubnetIds = list[Annotated[str, Field(pattern=r"^subnet-[0-9a-f]+$")]]
@@ -66,6 +69,31 @@ def _check_reservation(text: str) -> str:
     return text
 
 
+def _check_destination(text: str) -> str:
+    if not re.fullmatch(r"https://[A-Za-z0-9][!-~]*|[\w.+'-]+@[\w-]+(\.[\w-]+)+", text, re.ASCII):
+        raise ValueError("give an https:// URL or an email address")
+    return text
+
+
+def _check_collector(text: str) -> str:
+    found = re.fullmatch(
+        r"https?://[A-Za-z0-9][A-Za-z0-9.-]*(:([0-9]+))?(/[\w./-]*)?", text, re.ASCII
+    )
+    if not found or not 1 <= int(found[2] or 1) <= 65_535:
+        raise ValueError("give a URL such as http://collector.example:4318, with no login or query")
+    return text
+
+
+def _check_log_days(days: int) -> int:
+    if days not in _LOG_DAYS:
+        raise ValueError(f"give one of {', '.join(map(str, _LOG_DAYS))}")
+    return days
+
+
+Destination = Annotated[str, Field(max_length=2000), AfterValidator(_check_destination)]
+Collector = Annotated[str, Field(max_length=2000), AfterValidator(_check_collector)]
+
+
 class Section(BaseModel):
     model_config = ConfigDict(
         alias_generator=to_camel, extra="forbid", frozen=True, str_strip_whitespace=True
@@ -82,6 +110,7 @@ class NetworkConfig(Section):
     cidr: IPv4Network = IPv4Network("10.64.0.0/16")
     zones: Annotated[list[str], Field(min_length=3, max_length=3)] | None = None
     existing: ExistingVpc | None = None
+    avoid_zones: Annotated[list[str], Field(max_length=5)] = []
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -241,6 +270,23 @@ class ReleaseConfig(Section):
     share_with_accounts: list[Annotated[str, Field(pattern=r"^\d{12}$")]] = []
 
 
+class MonitoringConfig(Section):
+    page_to: Annotated[list[Destination], Field(max_length=10)] = []
+    ticket_to: Annotated[list[Destination], Field(max_length=10)] = []
+    metrics_days: Annotated[int, Field(ge=1, le=1095)] = 150
+    log_days: Annotated[int, AfterValidator(_check_log_days)] = 30
+    otlp_endpoint: Collector | None = None
+    ship_logs: bool = True
+    grafana: bool = True
+
+    @property
+    def otlp_port(self) -> int | None:
+        if self.otlp_endpoint is None:
+            return None
+        url = urlsplit(self.otlp_endpoint)
+        return url.port or (443 if url.scheme == "https" else 80)
+
+
 class StackConfig(Section):
     production: bool = False
     network: NetworkConfig = NetworkConfig()
@@ -257,6 +303,7 @@ class StackConfig(Section):
     ports: PortsConfig | None = None
     egress: EgressConfig = EgressConfig()
     release: ReleaseConfig = ReleaseConfig()
+    monitoring: MonitoringConfig = MonitoringConfig()
     smoke_url: Annotated[str, Field(pattern=r"^(https://[!-~]+|none)$", max_length=2000)] = (
         "https://checkip.amazonaws.com/"
     )

@@ -1,4 +1,4 @@
-"""What a stack must never lose: its encryption key, database, bucket and first API keys."""
+"""What a stack must never lose: its encryption key, database, bucket, logs and first API keys."""
 
 import pulumi
 import pulumi_aws as aws
@@ -51,6 +51,13 @@ class Data(Component):
             "postgresql://{}@{}/{}?sslmode=require", _USER, database.endpoint, _DATABASE
         )
         self.database_secret_arn = database.master_user_secrets[0].secret_arn
+
+        self.logs = aws.cloudwatch.LogGroup(
+            "programs",
+            name=f"/fireyard/{pulumi.get_stack()}",
+            retention_in_days=config.monitoring.log_days,
+            opts=self.child(protect=is_production),
+        )
 
         self.operator_key = self._add_api_key("operator")
         self.smoke_key = self._add_api_key("smoke")

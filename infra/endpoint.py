@@ -24,6 +24,7 @@ _VALUES_PER_CONDITION = 3
 _TLS_POLICY = "ELBSecurityPolicy-TLS13-1-2-Res-2021-06"
 # Workers' routes and /metrics stay inside the cluster.
 _PUBLISHED_PATHS = ["/v1/*", "/healthz", "/readyz", "/openapi.json"]
+_CONSOLE_PATHS = ["/console", "/console/*"]
 
 
 class Endpoint(Component):
@@ -112,9 +113,11 @@ class Endpoint(Component):
                 or self._add_certificate("ports", wildcard, str(ports.hosted_zone_id)),
                 opts=self.child(),
             )
+        console: aws.lb.ListenerRuleConditionArgsDict = {"path_pattern": {"values": _CONSOLE_PATHS}}
         # No two rules may share a priority, even for a moment, so a setting must move none.
         for priority, (name, condition) in (
             *enumerate(routes.items(), start=100),
+            (150, (f"{side}-console", console)),
             *enumerate(_e2b_routes(side).items(), start=200),
         ):
             aws.lb.ListenerRule(

@@ -74,13 +74,14 @@ class Hosts(Component):
         for name, group in config.host_groups.items():
             machine = account.machines[group.instance_type]
             template = self._add_template(name, group, machine, ami, profile)
+            zones = tuple(it for it in machine.zones if it not in config.network.avoid_zones)
             scaling_group = aws.autoscaling.Group(
                 f"fireyard-{name}",
                 # The size is left out, so that Pulumi never resets the one that control chose.
                 min_size=group.min_size,
                 max_size=group.ceiling,
                 capacity_reservation_specification=_reservation(group.capacity_reservation),
-                vpc_zone_identifiers=network.private_subnets_in(machine.zones),
+                vpc_zone_identifiers=network.private_subnets_in(zones),
                 launch_template={"id": template.id, "version": template.latest_version.apply(str)},
                 # Auto Scaling cannot see sandboxes, so it must never pick a host to end.
                 protect_from_scale_in=True,

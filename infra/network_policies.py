@@ -8,7 +8,7 @@ from fireyard.model.address_space import NOT_PUBLIC
 from fireyard.model.connection import DEFAULT_PORT
 from infra.config import SERVICE_CIDR, StackConfig
 from infra.data import POSTGRES_PORT
-from infra.pods import PROGRAM_LABEL, WORKER_PORT
+from infra.pods import METRICS_PORT, PROGRAM_LABEL, WORKER_PORT
 
 NAMESPACE = "fireyard"
 HOST_NAMESPACE = "fireyard-hosts"
@@ -19,6 +19,8 @@ NAMESPACE_OF = {
     "templates": NAMESPACE,
     "worker": HOST_NAMESPACE,
     "gateway": HOST_NAMESPACE,
+    "log-shipper": HOST_NAMESPACE,
+    "grafana": NAMESPACE,
 }
 
 DENY_ALL: v1.NetworkPolicySpecArgsDict = {"pod_selector": {}, "policy_types": ["Ingress", "Egress"]}
@@ -43,6 +45,11 @@ def policies_by_program(
     api = _to([control], DEFAULT_PORT)
     ports = {int(name.partition(":")[2]) for name in config.private_registries if ":" in name}
     registries = [_to(anywhere, port) for port in sorted(ports)]
+    monitoring = config.monitoring
+    traces = [_to(anywhere, monitoring.otlp_port)] if monitoring.otlp_port else []
+    # The scraper has no fixed address. The nodes' security group shuts out the rest of the VPC, and
+    # no pod's policy lets it out to this port there.
+    scraper = _from(vpc, METRICS_PORT)
 
     def policy(
         program: str,
@@ -60,13 +67,19 @@ def policies_by_program(
         [
             # The load balancer's requests arrive from a node's address.
             policy(
-                "control", [_from(vpc, DEFAULT_PORT)], *aws, database, _to([workers], WORKER_PORT)
+                "control",
+                [_from(vpc, DEFAULT_PORT), scraper],
+                *(*aws, database, _to([workers], WORKER_PORT), *traces),
             ),
-            policy("worker", [_from([control], WORKER_PORT)], *aws, api, *registries),
-            policy("gateway", [], api, _outside(vpc_cidrs, config.egress.open_cidrs)),
+            policy(
+                "worker", [_from([control], WORKER_PORT), scraper], *aws, api, *registries, *traces
+            ),
+            policy("gateway", [scraper], api, _outside(vpc_cidrs, config.egress.open_cidrs)),
             policy("migrate", [], *aws, database),
             policy("smoke", [], api),
             policy("templates", [], api),
+            *([policy("log-shipper", [], *aws)] if monitoring.ship_logs else []),
+            *([policy("grafana", [], *aws)] if monitoring.grafana else []),
         ]
     )
 

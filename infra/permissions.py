@@ -4,8 +4,10 @@ from collections.abc import Iterable
 
 import pulumi
 
+from infra.config import MonitoringConfig
 from infra.data import Data
 from infra.iam import Statement, allow
+from infra.metrics import Metrics
 from infra.preflight import Account
 
 
@@ -39,6 +41,19 @@ def _size_the_fleet(
         allow(look, "*", Condition={"StringEquals": {"aws:RequestedRegion": account.region}}),
         allow(change, arns),
     ]
+
+
+def monitoring_statements(
+    config: MonitoringConfig, data: Data, metrics: Metrics
+) -> dict[str, list[Statement]]:
+    statements = {}
+    if config.ship_logs:
+        streams = pulumi.Output.concat(data.logs.arn, ":log-stream:*")
+        statements["log-shipper"] = [allow(["logs:CreateLogStream", "logs:PutLogEvents"], streams)]
+    if config.grafana:
+        query = ["aps:GetLabels", "aps:GetMetricMetadata", "aps:GetSeries", "aps:QueryMetrics"]
+        statements["grafana"] = [allow(query, metrics.workspace.arn)]
+    return statements
 
 
 def statements_by_program(

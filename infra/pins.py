@@ -27,10 +27,16 @@ class PostgresPins(BaseModel):
     version: str
 
 
+class MonitoringPins(BaseModel):
+    fluent_bit: str
+    grafana: str
+
+
 class Pins(BaseModel):
     kubernetes: KubernetesPins
     container: ContainerPins
     postgres: PostgresPins
+    monitoring: MonitoringPins
 
 
 PINS = Pins.model_validate(tomllib.loads(Path(__file__).with_name("pins.toml").read_text()))

@@ -8,10 +8,16 @@ from pulumi_kubernetes.core import v1
 from fireyard.model.connection import DEFAULT_PORT
 from fireyard.model.hosts import WORKER_TOKEN_AUDIENCE
 from infra.hosts import GROUP_LABEL, HOST_TAINT
+from infra.pins import PINS
 from infra.templates import FILES_DIR, Build
 
 PROGRAM_LABEL = "app.kubernetes.io/name"
 WORKER_PORT = 7721
+METRICS_PORT = 7722
+METRICS_PORT_NAME = "metrics"
+POD_LOGS_DIR = "/var/log/pods"
+SCRATCH_DIR = "/tmp"
+LOG_SHIPPER_FILE = "fluent-bit.yaml"
 # Where hostimage/ puts them.
 IMAGES_DIR = "/opt/fireyard/images"
 VOLUME_DIR = "/var/lib/fireyard"
@@ -19,6 +25,12 @@ FIRECRACKER_DIR = "/opt/firecracker"
 
 _TOKEN_DIR = "/var/run/secrets/fireyard"
 _UID = 10001
+# No pod has its host's network, so all can use one port.
+_METRICS_SETTINGS = {
+    "FIREYARD_METRICS_ADDRESS": "0.0.0.0",
+    "FIREYARD_METRICS_PORT": str(METRICS_PORT),
+}
+_METRICS: v1.ContainerPortArgsDict = {"name": METRICS_PORT_NAME, "container_port": METRICS_PORT}
 # It is in memory, and holds only the socket on which a worker waits for its gateway.
 _LINK_DIR = "/run/fireyard"
 _LINK_SETTINGS = {
@@ -48,12 +60,13 @@ def labels_of(program: str) -> dict[str, str]:
 
 
 def control_pod(image: pulumi.Input[str], env: Environment) -> v1.PodTemplateSpecArgsDict:
-    container = _container("control", image, ["python", "-m", "fireyard.control"], env)
+    command = ["python", "-m", "fireyard.control"]
+    container = _container("control", image, command, {**_METRICS_SETTINGS, **env})
     # Readiness ignores the database: its outage would unready every replica at once, and replace
     # an error that names the cause with none.
     alive: v1.HTTPGetActionArgsDict = {"path": "/healthz", "port": DEFAULT_PORT}
     container |= {
-        "ports": [{"container_port": DEFAULT_PORT}],
+        "ports": [{"container_port": DEFAULT_PORT}, _METRICS],
         "startup_probe": {
             "http_get": {"path": "/readyz", "port": DEFAULT_PORT},
             "period_seconds": 2,
@@ -131,6 +144,7 @@ def worker_pod(
         "FIREYARD_GUEST_BUNDLE_DIR": f"{IMAGES_DIR}/bundle",
         "FIREYARD_FIRECRACKER_DIR": FIRECRACKER_DIR,
         **_LINK_SETTINGS,
+        **_METRICS_SETTINGS,
     }
     from_pod: list[v1.EnvVarArgsDict] = [
         {"name": name, "value_from": {"field_ref": {"field_path": path}}}
@@ -145,7 +159,7 @@ def worker_pod(
         "security_context": {"privileged": True, "run_as_user": 0, "run_as_group": 0},
         # No memory limit: the page cache of templates and snapshots is charged to whoever wrote it.
         "resources": {"requests": {"cpu": "500m", "memory": "1Gi"}},
-        "ports": [{"container_port": WORKER_PORT}],
+        "ports": [{"container_port": WORKER_PORT}, _METRICS],
         "readiness_probe": {"tcp_socket": {"port": WORKER_PORT}, "period_seconds": 5},
         "volume_mounts": [
             {"name": "volume", "mount_path": VOLUME_DIR},
@@ -184,8 +198,10 @@ def gateway_pod(
 ) -> v1.PodTemplateSpecArgsDict:
     trust = {"FIREYARD_EGRESS_CA_FILE": f"{_TRUST_DIR}/ca.pem"} if ca_certificates else {}
     command = ["python", "-m", "fireyard.gateway"]
-    container = _container("gateway", image, command, {**_LINK_SETTINGS, **trust, **env})
+    settings = {**_LINK_SETTINGS, **_METRICS_SETTINGS, **trust, **env}
+    container = _container("gateway", image, command, settings)
     container |= {
+        "ports": [_METRICS],
         "resources": {
             "requests": {"cpu": f"{250 * processes}m", "memory": "512Mi"},
             "limits": {"memory": f"{processes}Gi"},
@@ -209,6 +225,57 @@ def gateway_pod(
         },
         "spec": spec,
     }
+
+
+def log_shipper_pod(files: pulumi.Input[str]) -> v1.PodTemplateSpecArgsDict:
+    node: v1.EnvVarArgsDict = {
+        "name": "NODE_NAME",
+        "value_from": {"field_ref": {"field_path": "spec.nodeName"}},
+    }
+    command = ["/fluent-bit/bin/fluent-bit", f"--config=/etc/fireyard/{LOG_SHIPPER_FILE}"]
+    container = _container("log-shipper", PINS.monitoring.fluent_bit, command, {}, [node])
+    container |= {
+        # Root's group may read the runtime's log files, so it need not be root.
+        "security_context": _UNPRIVILEGED | {"run_as_group": 0},
+        "resources": {"requests": {"cpu": "50m", "memory": "64Mi"}, "limits": {"memory": "256Mi"}},
+        "volume_mounts": [
+            {"name": "logs", "mount_path": POD_LOGS_DIR, "read_only": True},
+            {"name": "files", "mount_path": "/etc/fireyard", "read_only": True},
+            {"name": "scratch", "mount_path": SCRATCH_DIR},
+        ],
+    }
+    spec = _spec("log-shipper", container)
+    spec |= {
+        "priority_class_name": "system-node-critical",
+        "tolerations": [{"key": HOST_TAINT, "operator": "Exists", "effect": "NoSchedule"}],
+        "volumes": [
+            {"name": "logs", "host_path": {"path": POD_LOGS_DIR, "type": "Directory"}},
+            {"name": "files", "config_map": {"name": files}},
+            {"name": "scratch", "empty_dir": {"size_limit": "64Mi"}},
+        ],
+    }
+    return {"metadata": {"labels": labels_of("log-shipper")}, "spec": spec}
+
+
+def grafana_pod(
+    env: Environment, files: pulumi.Input[str], paths: Mapping[str, str]
+) -> v1.PodTemplateSpecArgsDict:
+    """`paths` says where each key of the ConfigMap `files` goes."""
+    container = _container("grafana", PINS.monitoring.grafana, ["/run.sh"], env)
+    mounts: list[v1.VolumeMountArgsDict] = [
+        {"name": "files", "sub_path": key, "mount_path": path, "read_only": True}
+        for key, path in paths.items()
+    ]
+    container |= {
+        "resources": {"requests": {"cpu": "50m", "memory": "256Mi"}, "limits": {"memory": "1Gi"}},
+        "volume_mounts": [*mounts, {"name": "scratch", "mount_path": SCRATCH_DIR}],
+    }
+    spec = _spec("grafana", container)
+    spec["volumes"] = [
+        {"name": "files", "config_map": {"name": files}},
+        {"name": "scratch", "empty_dir": {"size_limit": "1Gi"}},
+    ]
+    return {"metadata": {"labels": labels_of("grafana")}, "spec": spec}
 
 
 def _container(

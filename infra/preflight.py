@@ -63,7 +63,7 @@ def examine_account(config: StackConfig) -> Account:
         machines={name: found for name in sorted(types) if (found := _describe(name, zones))},
     )
     mistakes = [*_check_access(account, deployer), *_check_machines(config, account)]
-    mistakes += _check_egress(config, account)
+    mistakes += [*_check_egress(config, account), *_check_avoided_zones(config, account)]
     if mistakes := mistakes or list(_check_quotas(config, account)):
         raise ConfigError(mistakes)
     return account
@@ -141,6 +141,16 @@ def _check_egress(config: StackConfig, account: Account) -> Iterator[str]:
                     f"fireyard:egress.openCidrs: {opened} is within the platform's own {ours}, "
                     "which no sandbox may reach. Put that service in a peered VPC."
                 )
+
+
+def _check_avoided_zones(config: StackConfig, account: Account) -> Iterator[str]:
+    key, avoided = "fireyard:network.avoidZones", set(config.network.avoid_zones)
+    for zone in sorted(avoided - set(account.zones)):
+        yield f"{key}: {zone} is not one of the stack's {', '.join(account.zones)}."
+    for name, group in config.host_groups.items():
+        machine = account.machines.get(group.instance_type)
+        if machine and avoided >= set(machine.zones):
+            yield f"{key}: no other zone offers {machine.name}. Change the type of group {name}."
 
 
 def _check_machines(config: StackConfig, account: Account) -> Iterator[str]:

@@ -15,6 +15,7 @@ from infra.config import AutoscalingConfig, Section, StackConfig
 
 _NAMESPACE = "fireyard"
 _OTHER_NAMESPACES = ("aws", "kubernetes", "pulumi")
+_SECRETS = {"pageTo", "ticketTo", "otlpEndpoint", "password"}
 # Linux starts no program with a variable of over 128 KiB.
 _POOLS_BYTES = 120_000
 
@@ -57,10 +58,8 @@ def _explain(finding: dict[str, Any]) -> str:
     message = finding["msg"].removeprefix("Value error, ")
     if finding["type"] == "string_type":
         message += "; put it in quotes"
-    is_scalar = not isinstance(finding["input"], dict)
-    return (
-        f"{_NAMESPACE}:{'.'.join(path)}: {message}" + is_scalar * f" (it is {finding['input']!r})"
-    )
+    is_shown = not isinstance(finding["input"], dict) and not _SECRETS & set(path)
+    return f"{_NAMESPACE}:{'.'.join(path)}: {message}" + is_shown * f" (it is {finding['input']!r})"
 
 
 def _unknown(path: str, name: str, known: Iterable[str]) -> str:

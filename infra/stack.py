@@ -4,11 +4,15 @@ import pulumi
 from pulumi.runtime import config as runtime_config
 
 from infra.access import Access
+from infra.alerting import Alerting
 from infra.cluster import Cluster
+from infra.dashboard import Dashboard
 from infra.data import Data
 from infra.endpoint import Endpoint
 from infra.hosts import Hosts
 from infra.images import Images
+from infra.log_shipper import LogShipper
+from infra.metrics import Metrics
 from infra.network import Network
 from infra.permissions import secrets_prefix
 from infra.preflight import examine_account
@@ -32,8 +36,13 @@ def deploy() -> None:
     cluster = Cluster(config, account, network, data.key_arn)
     hosts = Hosts(config, account, network, cluster, images.host_ami)
     endpoint = Endpoint(config.api, config.ports, account, network, cluster)
-    access = Access(config, account, cluster, data, hosts)
-    Workloads(
+    metrics = Metrics(config.monitoring, account, network, cluster)
+    access = Access(config, account, cluster, data, hosts, metrics)
+    if config.monitoring.ship_logs:
+        LogShipper(account, cluster, access, data.logs.name)
+    if config.monitoring.grafana:
+        Dashboard(account, cluster, access, metrics)
+    workloads = Workloads(
         config,
         account,
         cluster=cluster,
@@ -45,6 +54,9 @@ def deploy() -> None:
         builds=builds,
         serving=[hosts, endpoint],
     )
+    alerting = Alerting(config.monitoring, account, metrics, watched=[workloads])
+    if config.production and not config.monitoring.page_to:
+        pulumi.log.warn("Pages reach nobody until you set fireyard:monitoring.pageTo.")
 
     pulumi.export("apiUrl", endpoint.url)
     pulumi.export("apiKey", pulumi.Output.secret(data.operator_key))
@@ -66,3 +78,12 @@ def deploy() -> None:
     pulumi.export("databaseSecretArn", data.database_secret_arn)
     pulumi.export("databaseSubnetGroup", data.database_subnet_group)
     pulumi.export("databaseSecurityGroup", data.firewall.id)
+    pulumi.export("logGroup", data.logs.name)
+    pulumi.export("metricsWorkspace", metrics.workspace.id)
+    pulumi.export("metricsUrl", metrics.url)
+    pulumi.export("scraper", metrics.scraper.id)
+    pulumi.export("alertingLogGroup", metrics.error_log_group)
+    pulumi.export("pageTopic", alerting.topics["page"].arn)
+    pulumi.export("ticketTopic", alerting.topics["ticket"].arn)
+    pulumi.export("heartbeatTopic", alerting.topics["heartbeat"].arn)
+    pulumi.export("heartbeatAlarm", alerting.alarm.name)

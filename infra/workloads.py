@@ -76,7 +76,10 @@ class Workloads(Component):
         )
         migrated = self._add_job("migrate", migration, _MIGRATION_SECONDS, retries=5, after=[])
 
+        collector = config.monitoring.otlp_endpoint
+        traces = {"OTEL_EXPORTER_OTLP_ENDPOINT": collector} if collector else {}
         control_env = {
+            **traces,
             **region,
             **database,
             **object_store,
@@ -99,6 +102,7 @@ class Workloads(Component):
         for name, group in config.host_groups.items():
             machine = account.machines[group.instance_type]
             worker_env: pods.Environment = {
+                **traces,
                 **region,
                 **object_store,
                 "FIREYARD_WORKER_RELEASE": image,

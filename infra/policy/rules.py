@@ -91,6 +91,12 @@ def buckets_are_never_public(block: Inputs) -> object:
     return all(map(block.get, kinds))
 
 
+@rule("aws:cloudwatch/logGroup:LogGroup")
+def logs_expire(group: Inputs) -> object:
+    """A log group must have a retention."""
+    return group.get("retentionInDays")
+
+
 @rule("aws:kms/key:Key")
 def keys_rotate(key: Inputs) -> object:
     """A KMS key must rotate."""

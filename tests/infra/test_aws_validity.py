@@ -8,7 +8,7 @@ from importlib.resources import files
 import parliament
 import pytest
 
-from harness.stacks import EVERY_SHAPE, shape
+from harness.stacks import EVERY_SHAPE, declare, shape
 from harness.terraform import Terraform
 from stand_in import account
 
@@ -19,8 +19,13 @@ def terraform(tmp_path_factory):
 
 
 def test_terraforms_provider_accepts_every_resource_of_every_stack(terraform):
+    paging = declare("dev", {"monitoring": {"pageTo": ["https://a.example/1", "a@example.com"]}})
     resources = [
-        r for name in EVERY_SHAPE for r in shape(name).resources if r.type.startswith("aws:")
+        # Terraform has its own name for this service.
+        replace(r, type=r.type.replace("aws:amp/", "aws:prometheus/"))
+        for stack in (*map(shape, EVERY_SHAPE), paging)
+        for r in stack.resources
+        if r.type.startswith("aws:")
     ]
 
     assert len(resources) > 400
@@ -64,7 +69,7 @@ def lint(resource):
 
 
 def test_every_iam_policy_passes_the_linter():
-    kinds = ("Role", "RolePolicy", "BucketPolicy", "RepositoryPolicy")
+    kinds = ("Role", "RolePolicy", "BucketPolicy", "RepositoryPolicy", "TopicPolicy")
     policies = [
         policy for name in ("prod", "public") for kind in kinds for policy in shape(name).all(kind)
     ]

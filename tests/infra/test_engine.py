@@ -49,7 +49,13 @@ def test_a_stack_comes_up_settles_and_goes_away(tmp_path, stack):
 
 
 def test_things_are_made_in_an_order_that_can_work(tmp_path):
-    steps = Project(tmp_path, "dev").run("up")["steps"]
+    project = Project(tmp_path, "dev")
+    paging = {"fireyard:monitoring": {"pageTo": ["https://pager.example/s3cret"]}}
+    project.edit_settings(lambda config: config.update(paging))
+
+    steps = project.run("up")["steps"]
+
+    assert "s3cret" not in project.pulumi("stack", "export").stdout
 
     def named(kind, prefix=""):
         found = [step for step in steps if step["kind"] == kind and step["name"].startswith(prefix)]
@@ -66,8 +72,16 @@ def test_things_are_made_in_an_order_that_can_work(tmp_path):
             named("PodIdentityAssociation") + named("SecurityGroupIngressRule", "database"),
             named("Job"),
         ),
-        (named("Job", "migrate"), named("Deployment")),
+        (named("Job", "migrate"), named("Deployment", "control")),
         (named("Group") + named("DaemonSet") + named("ListenerRule"), named("Job", "smoke")),
+        (named("TopicPolicy"), named("AlertManagerDefinition")),
+        (named("PodIdentityAssociation"), named("DaemonSet") + named("Deployment")),
+        # Otherwise a first deployment would page.
+        (named("Job", "smoke"), named("TopicSubscription")),
+        (
+            named("Job", "smoke") + named("Scraper") + named("RuleGroupNamespace"),
+            named("MetricAlarm"),
+        ),
     ):
         assert {step["urn"] for step in first} <= set.intersection(
             *(set(step["waits_for"]) for step in then)
@@ -85,6 +99,9 @@ def test_a_change_touches_only_what_it_should(tmp_path):
 
     project.edit_settings(lambda config: config["fireyard:hostGroups"]["main"].update(maxSize=9))
     assert project.changes() == {("Group", "fireyard-main"), ("Deployment", "control")}
+
+    project.append("infra/monitoring/alerts.yaml", "# changed\n")
+    assert project.changes() == {("RuleGroupNamespace", "fireyard")}
 
     project.append("platform/fireyard/model/limits.py", "# changed\n")
     workloads = {
@@ -137,8 +154,8 @@ def test_the_real_kubernetes_provider_deploys_every_object(tmp_path, tmp_path_fa
                 item["metadata"]["name"] for item in cluster.api.get(path).json()["items"]
             )
 
-        assert names("/apis/apps/v1/deployments") == ["control"]
-        assert names("/apis/apps/v1/daemonsets") == ["gateway-main", "worker-main"]
+        assert names("/apis/apps/v1/deployments") == ["control", "grafana"]
+        assert names("/apis/apps/v1/daemonsets") == ["gateway-main", "log-shipper", "worker-main"]
         policies = names("/apis/networking.k8s.io/v1/networkpolicies")
         assert policies == sorted([*NAMESPACE_OF, "deny-all", "deny-all"])
         jobs = names("/apis/batch/v1/jobs")

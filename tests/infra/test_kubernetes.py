@@ -9,6 +9,7 @@ from fireyard.control.settings import ControlSettings, MigrationSettings
 from fireyard.control.worker_identity import open_worker_identity
 from fireyard.gateway.settings import GatewaySettings
 from fireyard.model.hosts import WORKER_TOKEN_AUDIENCE
+from fireyard.serving.metrics import MetricsSettings
 from fireyard.worker.settings import WorkerSettings
 from harness import servers
 from harness.stacks import EVERY_SHAPE, shape
@@ -65,7 +66,9 @@ def test_every_object_and_pod_is_accepted_under_its_namespaces_pod_security(clus
 
 def test_a_worker_would_be_refused_beside_control(cluster):
     worker = shape("prod").one("DaemonSet", "worker-main").inputs["spec"]["template"]
-    misplaced = pod_from(shape("prod").one("Deployment"), worker, serviceAccountName="control")
+    misplaced = pod_from(
+        shape("prod").one("Deployment", "control"), worker, serviceAccountName="control"
+    )
 
     assert "violates PodSecurity" in cluster.create(misplaced, dryRun="All").text
 
@@ -81,6 +84,8 @@ def test_the_settings_in_each_pod_load_in_the_program_that_it_starts(name, monke
     }
     for _, pod in shape(name).pods():
         (container,) = pod["spec"]["containers"]
+        if container["name"] in ("grafana", "log-shipper"):
+            continue
         env = {
             entry["name"]: entry.get("value")
             or FIELDS.get(entry["valueFrom"].get("fieldRef", {}).get("fieldPath"))
@@ -100,7 +105,8 @@ def test_the_settings_in_each_pod_load_in_the_program_that_it_starts(name, monke
         given = {
             key.removeprefix("FIREYARD_").lower() for key in env if key.startswith("FIREYARD_")
         }
-        assert loaded.model_fields_set == given, "a setting that the program ignores"
+        read = loaded.model_fields_set | MetricsSettings.load().model_fields_set
+        assert read == given, "a setting that the program ignores"
         assert getattr(loaded, "vmm", "firecracker") == "firecracker"
         assert not getattr(loaded, "allow_emulation", False)
 

@@ -69,6 +69,13 @@ TOO_MANY_SCHEDULES = {f"p{n}": {"schedules": [SCHEDULE] * 32} for n in range(100
             },
             "ports.domain: .* a domain of their own",
         ),
+        ({"monitoring": {"pageTo": ["http://a.example/key"]}}, r"pageTo.0: .* email address$"),
+        ({"monitoring": {"ticketTo": ["a@example.com"] * 11}}, "ticketTo: .* at most 10"),
+        ({"monitoring": {"logDays": 10}}, "logDays: give one of 1, 3, 5, 7, 14"),
+        ({"monitoring": {"metricsDays": 0}}, "metricsDays: .* or equal to 1"),
+        ({"monitoring": {"otlpEndpoint": "collector:4318"}}, "otlpEndpoint: give a URL"),
+        ({"monitoring": {"otlpEndpoint": "http://a:99999"}}, "otlpEndpoint: give a URL"),
+        ({"monitoring": {"otlpEndpoint": "https://me:key@a"}}, "no login or query$"),
         ({"fireyrd:production": True}, "Did you mean fireyard:production?"),
     ],
 )
@@ -97,9 +104,10 @@ def test_machines_that_cannot_be_hosts_are_all_named_and_nothing_is_made():
     groups = {name: {"instanceType": kind} for name, kind in types.items()}
     admins = {"adminArns": ["arn:aws:iam::123456789012:role/other"]}
 
-    declared = declare(
-        "dev", {"hostGroups": groups, "cluster": admins, "egress": {"openCidrs": ["10.64.1.0/24"]}}
-    )
+    settings = {"hostGroups": groups, "cluster": admins, "egress": {"openCidrs": ["10.64.1.0/24"]}}
+    settings["network"] = {"avoidZones": ["us-east-1b", "us-east-1c", "use1-az1"]}
+
+    declared = declare("dev", settings)
 
     assert declared.resources == []
     for expected in (
@@ -108,6 +116,8 @@ def test_machines_that_cannot_be_hosts_are_all_named_and_nothing_is_made():
         "fireyard:hostGroups.c.instanceType: m6id.metl is misspelt",
         "fireyard:hostGroups.d.instanceType: c8id.large has too little memory",
         "fireyard:egress.openCidrs: 10.64.1.0/24 is within the platform's own 10.64.0.0/16",
+        "fireyard:network.avoidZones: use1-az1 is not one of the stack's us-east-1a, us-east-1b",
+        "fireyard:network.avoidZones: no other zone offers m7g.metal",
         "fireyard:cluster.adminArns: add arn:aws:iam::123456789012:role/deployer",
     ):
         assert expected in declared.error

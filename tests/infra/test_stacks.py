@@ -21,6 +21,7 @@ from fireyard.model.destinations import parse_host
 from fireyard.model.gateway import DECISIONS_PATH
 from fireyard.model.pools import PoolSchedule, PoolSpec, PoolSpecs
 from harness.stacks import EVERY_SHAPE, PINNED_IMAGE, RESERVATIONS, shape
+from infra.pins import PINS
 from infra.policy.rules import RULES
 from infra.recipes import container_recipe, host_recipe
 
@@ -111,7 +112,7 @@ def test_each_kind_of_machine_gets_what_it_needs():
 
 
 def control_env(name):
-    return env_of(shape(name).one("Deployment").inputs["spec"]["template"])
+    return env_of(shape(name).one("Deployment", "control").inputs["spec"]["template"])
 
 
 def test_control_is_told_each_group_in_order_of_preference_and_may_surge_above_its_maximum():
@@ -182,7 +183,8 @@ def test_a_pinned_release_bakes_nothing_and_an_existing_vpc_is_left_alone():
         stack.one("LaunchTemplate", "fireyard-main-host").inputs["imageId"]
         == "ami-0123456789abcdef0"
     )
-    assert {pod["spec"]["containers"][0]["image"] for _, pod in stack.pods()} == {PINNED_IMAGE}
+    images = {pod["spec"]["containers"][0]["image"] for _, pod in stack.pods()}
+    assert images == {PINNED_IMAGE, PINS.monitoring.fluent_bit, PINS.monitoring.grafana}
     assert stack.all("Repository"), "earlier releases are still in it"
 
 
@@ -193,7 +195,7 @@ def test_the_api_is_public_only_with_a_domain():
     assert shape("public").one("Record", "api").inputs["name"] == "api.example.com"
 
 
-def test_the_load_balancer_passes_every_route_of_e2bs_and_nothing_internal():
+def test_the_load_balancer_passes_the_api_the_console_and_e2bs_routes_and_nothing_internal():
     rules = [rule.inputs for rule in shape("public").all("ListenerRule")]
     conditions = [condition for rule in rules for condition in rule["conditions"]]
     patterns = [value for it in conditions for value in it.get("pathPattern", {}).get("values", [])]
@@ -203,6 +205,7 @@ def test_the_load_balancer_passes_every_route_of_e2bs_and_nothing_internal():
         return any(fnmatchcase(path, pattern) for pattern in patterns)
 
     assert "/process.Process/Start" in routes
+    routes += ["/v1/sandboxes", "/console", "/console/", "/console/hosts"]
     assert [*filter(is_published, [*routes, "/metrics", DECISIONS_PATH])] == routes
     assert len({rule["priority"] for rule in rules}) == len(rules)
 
@@ -286,6 +289,7 @@ WEAKENINGS = {
     ),
     "database-is-private": ("Instance", "publiclyAccessible", True),
     "buckets-are-never-public": ("BucketPublicAccessBlock", "blockPublicPolicy", False),
+    "logs-expire": ("LogGroup", "retentionInDays", 0),
     "keys-rotate": ("Key", "enableKeyRotation", False),
     "cluster-is-locked-down": ("Cluster", "encryptionConfig", {}),
     "permissions-are-named": (

@@ -130,6 +130,14 @@ def create(kind, name, inputs, earlier=None):
             outputs["identifier"] = physical
         case "lb", "LoadBalancer":
             outputs |= {"dnsName": f"{physical}.{region}.elb.amazonaws.com", "zoneId": "Z1"}
+        case "cloudwatch", "LogGroup":
+            outputs["arn"] = arn("logs", f"log-group:{physical}")
+        case "sns", "Topic":
+            outputs["arn"] = arn("sns", physical)
+        case "amp", "Workspace":
+            resource_id, api = f"ws-{unique}", f"https://aps-workspaces.{region}.amazonaws.com"
+            outputs["arn"] = arn("aps", f"workspace/{resource_id}")
+            outputs["prometheusEndpoint"] = f"{api}/workspaces/{resource_id}/"
         case "route53", "Record":
             outputs["fqdn"] = physical
         case "acm", "Certificate":

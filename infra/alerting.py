@@ -1,0 +1,167 @@
+"""From the alert rules to SNS, and an alarm for when that path falls silent."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import pulumi
+import pulumi_aws as aws
+import yaml
+
+from infra.component import Component
+from infra.config import MonitoringConfig
+from infra.iam import allow, document
+from infra.metrics import Metrics
+from infra.preflight import Account
+
+_RULES = Path(__file__).with_name("monitoring") / "alerts.yaml"
+_SILENT_MINUTES = 5
+# By severity. A repeat waits for the group's interval, so heartbeats are 1 or 2 minutes apart.
+_TIMING = {
+    "page": {"group_wait": "30s", "group_interval": "5m", "repeat_interval": "4h"},
+    "ticket": {"group_wait": "30s", "group_interval": "30m", "repeat_interval": "24h"},
+    "heartbeat": {"group_wait": "1s", "group_interval": "1m", "repeat_interval": "1m"},
+}
+_MESSAGE = """\
+{{ range .Alerts -}}
+{{ .Status | toUpper }}: {{ .Annotations.summary }}
+Runbook: {{ .Annotations.runbook }}
+Since: {{ .StartsAt.UTC.Format "2006-01-02 15:04:05" }} UTC
+Labels:{{ range .Labels.SortedPairs }} {{ .Name }}={{ .Value }}{{ end }}
+
+{{ end -}}
+"""
+
+
+class Alerting(Component):
+    def __init__(
+        self,
+        config: MonitoringConfig,
+        account: Account,
+        metrics: Metrics,
+        watched: list[pulumi.Resource],
+    ) -> None:
+        """Nobody is paged until `watched` is up, or once it is being destroyed."""
+        super().__init__("alerting")
+        self._account = account
+        self._workspace = workspace = metrics.workspace
+        self._alarm_name = f"fireyard-{pulumi.get_stack()}-heartbeat-missing"
+        self.topics = {
+            # Not encrypted: neither service that publishes may use SNS's default key.
+            severity: aws.sns.Topic(f"fireyard-{severity}", opts=self.child())
+            for severity in _TIMING
+        }
+        ready = [self._let_publish(severity) for severity in self.topics]
+        self._subscribe("page", config.page_to, after=watched)
+        self._subscribe("ticket", config.ticket_to, after=watched)
+        routes = aws.amp.AlertManagerDefinition(
+            "fireyard",
+            workspace_id=workspace.id,
+            definition=pulumi.Output.all(
+                **{severity: topic.arn for severity, topic in self.topics.items()}
+            ).apply(lambda arns: _definition(arns, account.region)),
+            opts=self.child(ready),
+        )
+        rules = aws.amp.RuleGroupNamespace(
+            "fireyard",
+            name="fireyard",
+            workspace_id=workspace.id,
+            data=_RULES.read_text(),
+            opts=self.child([routes]),
+        )
+        self.alarm = aws.cloudwatch.MetricAlarm(
+            "heartbeat-missing",
+            name=self._alarm_name,
+            alarm_description=(
+                f"No heartbeat for {_SILENT_MINUTES} minutes: control is down, or alerts cannot be "
+                "sent. Runbook: runbooks/heartbeat-missing.md"
+            ),
+            namespace="AWS/SNS",
+            metric_name="NumberOfMessagesPublished",
+            dimensions={"TopicName": self.topics["heartbeat"].name},
+            statistic="Sum",
+            period=60,
+            evaluation_periods=_SILENT_MINUTES,
+            comparison_operator="LessThanThreshold",
+            threshold=1,
+            treat_missing_data="breaching",  # SNS reports nothing for a silent topic, and not zero.
+            alarm_actions=[self.topics["page"].arn],
+            ok_actions=[self.topics["page"].arn],
+            opts=self.child([rules, metrics, *watched]),
+        )
+        self.register_outputs({})
+
+    def _let_publish(self, severity: str) -> pulumi.Resource:
+        account, topic = self._account, self.topics[severity]
+        alarms = f"arn:{account.partition}:cloudwatch:{account.region}:{account.id}:alarm"
+        publishers: dict[str, tuple[list[str], pulumi.Input[str]]] = {
+            "aps": (["sns:GetTopicAttributes", "sns:Publish"], self._workspace.arn)
+        }
+        if severity == "page":
+            publishers["cloudwatch"] = (["sns:Publish"], f"{alarms}:{self._alarm_name}")
+        statements = [
+            allow(
+                actions,
+                topic.arn,
+                Sid=service,
+                Principal={"Service": f"{service}.amazonaws.com"},
+                Condition={
+                    "ArnEquals": {"aws:SourceArn": source},
+                    "StringEquals": {"aws:SourceAccount": account.id},
+                },
+            )
+            for service, (actions, source) in publishers.items()
+        ]
+        return aws.sns.TopicPolicy(
+            severity, arn=topic.arn, policy=document(*statements), opts=self.child()
+        )
+
+    def _subscribe(
+        self, severity: str, destinations: Sequence[str], after: list[pulumi.Resource]
+    ) -> None:
+        for destination in dict.fromkeys(destinations):
+            is_url = destination.startswith("https://")
+            # A pager's URL is its password, so it must show in no name and no state.
+            digest = hashlib.sha256(destination.encode()).hexdigest()[:12]
+            aws.sns.TopicSubscription(
+                f"{severity}-{digest}",
+                topic=self.topics[severity].arn,
+                protocol="https" if is_url else "email",
+                endpoint=pulumi.Output.secret(destination),
+                endpoint_auto_confirms=is_url,
+                opts=self.child(after),
+            )
+
+
+def _definition(topic_arns: Mapping[str, str], region: str) -> str:
+    # SNS refuses a subject of 100 characters.
+    subject = (
+        f"[fireyard-{pulumi.get_stack()[:20]}] "
+        '{{ .Status | toUpper }}: {{ printf "%.55s" .CommonLabels.alertname }}'
+    )
+    receivers = [
+        {
+            "name": severity,
+            "sns_configs": [
+                {
+                    "topic_arn": topic_arns[severity],
+                    "sigv4": {"region": region},
+                    "subject": subject,
+                    "message": _MESSAGE,
+                    "send_resolved": severity != "heartbeat",  # Its end must not count as a beat.
+                }
+            ],
+        }
+        for severity in _TIMING
+    ]
+    route = {
+        "receiver": "page",  # So an alert with a misspelt severity is not lost.
+        "group_by": ["alertname"],
+        **_TIMING["page"],
+        "routes": [
+            {"receiver": severity, "matchers": [f'severity="{severity}"'], **_TIMING[severity]}
+            for severity in ("ticket", "heartbeat")
+        ],
+    }
+    configuration = yaml.safe_dump({"route": route, "receivers": receivers})
+    return yaml.safe_dump({"alertmanager_config": configuration}, default_style="|")

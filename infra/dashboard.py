@@ -1,0 +1,96 @@
+"""Grafana, with the dashboard and its data source. It keeps nothing, and has no address.
+
+Amazon's managed Grafana would need single sign-on to be set up by hand. This one is reached with
+`kubectl port-forward`, so whoever may use the cluster may see it.
+"""
+
+from pathlib import Path
+
+import pulumi
+import pulumi_kubernetes as kubernetes
+
+from infra import pods
+from infra.access import Access
+from infra.cluster import Cluster
+from infra.component import Component
+from infra.metrics import SCRAPE_INTERVAL, Metrics
+from infra.network_policies import NAMESPACE
+from infra.preflight import Account
+
+_DASHBOARD = Path(__file__).with_name("monitoring") / "dashboard.json"
+_DASHBOARDS_DIR = "/etc/grafana/fireyard"
+_PATHS = {
+    "dashboard.json": f"{_DASHBOARDS_DIR}/dashboard.json",
+    "dashboards.yaml": "/etc/grafana/provisioning/dashboards/fireyard.yaml",
+    "datasources.yaml": "/etc/grafana/provisioning/datasources/fireyard.yaml",
+}
+_SETTINGS = {
+    "GF_SERVER_HTTP_ADDR": "127.0.0.1",
+    "GF_AUTH_ANONYMOUS_ENABLED": "true",
+    "GF_AUTH_ANONYMOUS_ORG_ROLE": "Editor",  # A viewer may not write queries.
+    "GF_AUTH_BASIC_ENABLED": "false",
+    "GF_AUTH_DISABLE_LOGIN_FORM": "true",
+    "GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION": "true",
+    "GF_AUTH_SIGV4_AUTH_ENABLED": "true",
+    "GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH": _PATHS["dashboard.json"],
+    "GF_PATHS_DATA": pods.SCRATCH_DIR,
+    "GF_PATHS_PLUGINS": f"{pods.SCRATCH_DIR}/plugins",
+    "GF_PLUGINS_PREINSTALL_DISABLED": "true",
+    "GF_ANALYTICS_REPORTING_ENABLED": "false",
+    "GF_ANALYTICS_CHECK_FOR_UPDATES": "false",
+    "GF_ANALYTICS_CHECK_FOR_PLUGIN_UPDATES": "false",
+    "GF_SNAPSHOTS_EXTERNAL_ENABLED": "false",
+}
+
+
+class Dashboard(Component):
+    def __init__(
+        self, account: Account, cluster: Cluster, access: Access, metrics: Metrics
+    ) -> None:
+        super().__init__("dashboard", after=[cluster, access], kubernetes=cluster.kubernetes)
+        source = {
+            "name": "Prometheus",
+            "type": "prometheus",
+            "access": "proxy",
+            "url": metrics.url,
+            "isDefault": True,
+            "jsonData": {
+                "httpMethod": "POST",
+                "timeInterval": SCRAPE_INTERVAL,
+                "manageAlerts": False,
+                "sigV4Auth": True,
+                "sigV4AuthType": "default",
+                "sigV4Region": account.region,
+            },
+        }
+        provider = {"name": "fireyard", "type": "file", "options": {"path": _DASHBOARDS_DIR}}
+        as_yaml = pulumi.Output.json_dumps
+        # A change replaces it under a new name, and so replaces the pod.
+        files = kubernetes.core.v1.ConfigMap(
+            "grafana",
+            metadata={"namespace": NAMESPACE},
+            immutable=True,
+            data={
+                "dashboard.json": _DASHBOARD.read_text(),
+                "dashboards.yaml": as_yaml({"apiVersion": 1, "providers": [provider]}),
+                "datasources.yaml": as_yaml({"apiVersion": 1, "datasources": [source]}),
+            },
+            opts=self.child(),
+        ).metadata.apply(lambda metadata: str(metadata.name))
+        env = _SETTINGS | {"AWS_REGION": account.region}
+        kubernetes.apps.v1.Deployment(
+            "grafana",
+            metadata={
+                "name": "grafana",
+                "namespace": NAMESPACE,
+                # Another's registry must not be able to fail an update.
+                "annotations": {"pulumi.com/skipAwait": "true"},
+            },
+            spec={
+                "replicas": 1,
+                "selector": {"match_labels": pods.labels_of("grafana")},
+                "template": pods.grafana_pod(env, files, _PATHS),
+            },
+            opts=self.child(),
+        )
+        self.register_outputs({})

@@ -1,0 +1,80 @@
+"""Fluent Bit on every node, which copies each line of the programs' logs to CloudWatch as it is."""
+
+import pulumi
+import pulumi_kubernetes as kubernetes
+import yaml
+
+from infra import pods
+from infra.access import Access
+from infra.cluster import Cluster
+from infra.component import Component
+from infra.network_policies import HOST_NAMESPACE, NAMESPACE_OF
+from infra.preflight import Account
+
+_NOT_OURS = ("log-shipper", "grafana")
+
+
+class LogShipper(Component):
+    def __init__(
+        self, account: Account, cluster: Cluster, access: Access, log_group: pulumi.Output[str]
+    ) -> None:
+        super().__init__("log-shipper", after=[cluster, access], kubernetes=cluster.kubernetes)
+        configuration = log_group.apply(lambda name: _configuration(name, account.region))
+        # A change replaces it under a new name, and so replaces the pods.
+        files = kubernetes.core.v1.ConfigMap(
+            "log-shipper",
+            metadata={"namespace": HOST_NAMESPACE},
+            immutable=True,
+            data={pods.LOG_SHIPPER_FILE: configuration},
+            opts=self.child(),
+        ).metadata.apply(lambda metadata: str(metadata.name))
+        kubernetes.apps.v1.DaemonSet(
+            "log-shipper",
+            metadata={
+                "name": "log-shipper",
+                "namespace": HOST_NAMESPACE,
+                # Neither a dead host nor another's registry may fail an update.
+                "annotations": {"pulumi.com/skipAwait": "true"},
+            },
+            spec={
+                "selector": {"match_labels": pods.labels_of("log-shipper")},
+                "update_strategy": {"rolling_update": {"max_unavailable": "25%"}},
+                "template": pods.log_shipper_pod(files),
+            },
+            opts=self.child(),
+        )
+        self.register_outputs({})
+
+
+def _configuration(log_group: str, region: str) -> str:
+    # Kubelet's layout is NAMESPACE_POD_UID/CONTAINER/RESTARTS.log.
+    paths = [
+        f"{pods.POD_LOGS_DIR}/{namespace}_{program}-*/*/*.log"
+        for program, namespace in NAMESPACE_OF.items()
+        if program not in _NOT_OURS
+    ]
+    source = {
+        "name": "tail",
+        "path": ",".join(paths),
+        "tag": "<pod>",
+        "tag_regex": "/[^/_]+_(?<pod>[^/_]+)_[^/]+/[^/]+/[^/]+$",
+        "multiline.parser": "cri",  # The runtime cuts a line at 16 KiB, and this joins it again.
+        "read_from_head": "on",
+        "refresh_interval": 5,
+        "db": f"{pods.SCRATCH_DIR}/offsets.db",
+        "buffer_max_size": "256k",
+        "skip_long_lines": "on",
+        # While CloudWatch is away it stops reading, and the rest waits in kubelet's files.
+        "mem_buf_limit": "32M",
+    }
+    sink = {
+        "name": "cloudwatch_logs",
+        "match": "*",
+        "region": region,
+        "log_group_name": log_group,
+        "log_stream_prefix": "${NODE_NAME}/",
+        "log_key": "log",
+        "retry_limit": 20,
+    }
+    service = {"flush": 5, "log_level": "warn", "scheduler.cap": 300}
+    return yaml.safe_dump({"service": service, "pipeline": {"inputs": [source], "outputs": [sink]}})

@@ -1,0 +1,91 @@
+"""Amazon Managed Prometheus, and its scraper. Both are outside the cluster, so they outlive it."""
+
+import pulumi
+import pulumi_aws as aws
+import yaml
+
+from infra.cluster import Cluster
+from infra.component import Component
+from infra.config import MonitoringConfig
+from infra.network import Network
+from infra.network_policies import NAMESPACE_OF
+from infra.pods import METRICS_PORT_NAME
+from infra.preflight import Account
+
+SCRAPE_INTERVAL = "30s"  # The managed scraper allows nothing shorter.
+
+_POD = "__meta_kubernetes_pod"
+
+
+class Metrics(Component):
+    def __init__(
+        self, config: MonitoringConfig, account: Account, network: Network, cluster: Cluster
+    ) -> None:
+        super().__init__("metrics")
+        name = f"fireyard-{pulumi.get_stack()}"
+        errors = aws.cloudwatch.LogGroup(
+            "alerting",
+            name=f"/aws/vendedlogs/prometheus/{name}",
+            retention_in_days=config.log_days,
+            opts=self.child(),
+        )
+        self.error_log_group = errors.name
+        # Under AWS's own key: a scraper cannot write to a workspace that has one of ours.
+        self.workspace = aws.amp.Workspace(
+            "fireyard",
+            alias=name,
+            logging_configuration={"log_group_arn": pulumi.Output.concat(errors.arn, ":*")},
+            tags={"AMPAgentlessScraper": ""},  # The scraper adds it, which would look like drift.
+            opts=self.child(),
+        )
+        self.url = self.workspace.prometheus_endpoint.apply(lambda url: url.removesuffix("/"))
+        aws.amp.WorkspaceConfiguration(
+            "fireyard",
+            workspace_id=self.workspace.id,
+            retention_period_in_days=config.metrics_days,
+            opts=self.child(),
+        )
+        # It makes its own access entry in the cluster, which EKS would not let us make for it.
+        self.scraper = aws.amp.Scraper(
+            "fireyard",
+            alias=name,
+            source={
+                "eks": {
+                    "cluster_arn": cluster.eks.arn,
+                    "subnet_ids": network.private_subnets_in(account.zones),
+                    # Nodes and the Kubernetes API admit the members of this group, and no other.
+                    "security_group_ids": [cluster.security_group_id],
+                }
+            },
+            destination={"amp": {"workspace_arn": self.workspace.arn}},
+            scrape_configuration=_scrape_configuration(),
+            opts=self.child([cluster]),
+        )
+        self.register_outputs({})
+
+
+def _scrape_configuration() -> str:
+    jobs = [_job("control"), _job("worker", host="node_name"), _job("gateway", host="node_name")]
+    return yaml.safe_dump({"global": {"scrape_interval": SCRAPE_INTERVAL}, "scrape_configs": jobs})
+
+
+def _job(program: str, **labels: str) -> dict[str, object]:
+    def choose(action: str, field: str, regex: str) -> dict[str, object]:
+        return {"action": action, "source_labels": [f"{_POD}_{field}"], "regex": regex}
+
+    return {
+        "job_name": f"fireyard-{program}",
+        "kubernetes_sd_configs": [
+            {"role": "pod", "namespaces": {"names": [NAMESPACE_OF[program]]}}
+        ],
+        "relabel_configs": [
+            choose("keep", "label_app_kubernetes_io_name", program),
+            choose("keep", "container_port_name", METRICS_PORT_NAME),
+            # An evicted pod keeps its address, and would be down for ever.
+            choose("drop", "phase", "Succeeded|Failed"),
+            *(
+                {"source_labels": [f"{_POD}_{field}"], "target_label": label}
+                for label, field in {"pod": "name", **labels}.items()
+            ),
+        ],
+    }
