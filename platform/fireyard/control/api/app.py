@@ -22,6 +22,8 @@ from fireyard.control.api import (
     volumes,
 )
 from fireyard.control.api.body_limit import LimitBodies
+from fireyard.control.console import pages
+from fireyard.control.console.origin import GuardOrigin
 from fireyard.control.e2b.app import RouteE2b, create_e2b_app
 from fireyard.control.ports.routing import RoutePorts
 from fireyard.model.errors import PROBLEM_MEDIA_TYPE, Problem
@@ -69,6 +71,7 @@ def create_app() -> FastAPI:
         fleet,
         pools,
         health,
+        pages,
     ):
         app.include_router(module.router)
     for internal in (membership.for_workers, network.for_workers, credentials.for_gateways):
@@ -77,4 +80,5 @@ def create_app() -> FastAPI:
     app.add_middleware(health.MeasureResponses)
     app.add_middleware(RoutePorts)
     app.add_middleware(RouteE2b, e2b=create_e2b_app(app.state))
+    app.add_middleware(GuardOrigin)
     return app

@@ -38,10 +38,10 @@ class PortRequest:
     def recognise(cls, scope: Scope, ports_url: str | None) -> Self | None:
         """None if it is for the API. What a load balancer took for a port's never is."""
         headers = dict(scope["headers"])
-        host = headers.get(b"host", b"").lower().partition(b":")[0].removesuffix(b".")
-        suffix = f".{urlsplit(ports_url).hostname}".encode() if ports_url else None
-        if is_by_name := bool(suffix and host.endswith(suffix)):
-            label = host.removesuffix(suffix)
+        named = _label_in_host(scope, ports_url)
+        is_by_name = named is not None
+        if named is not None:
+            label = named
         elif _SANDBOX in headers:
             label = headers.get(_PORT, b"") + b"-" + headers[_SANDBOX]
         elif _E2B_SANDBOX in headers:
@@ -115,6 +115,18 @@ class PortRequest:
 
 def port_url(ports_url: str | None, sandbox_id: str, port: int) -> str | None:
     return ports_url and ports_url.rstrip("/").replace("://", f"://{port}-{sandbox_id}.", 1)
+
+
+def is_under_ports_domain(scope: Scope, ports_url: str | None) -> bool:
+    """If so, its origin is a port's own, and never the API's."""
+    return _label_in_host(scope, ports_url) is not None
+
+
+def _label_in_host(scope: Scope, ports_url: str | None) -> bytes | None:
+    given: bytes = dict(scope["headers"]).get(b"host", b"")
+    host = given.lower().partition(b":")[0].removesuffix(b".")
+    suffix = f".{urlsplit(ports_url).hostname}".encode() if ports_url else None
+    return host.removesuffix(suffix) if suffix and host.endswith(suffix) else None
 
 
 def _tokens(pairs: list[bytes]) -> list[bytes]:

@@ -18,7 +18,10 @@ _CONTROL_CHARACTER = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
 _COOKIE_DOMAIN = re.compile(rb";\s*domain\s*=[^;]*", re.IGNORECASE)
 _BODILESS = (204, 304)
 # Under the API's own name, a guest's headers would speak for the whole origin.
-_ABOUT_THE_ORIGIN = {b"alt-svc", b"strict-transport-security", b"clear-site-data"}
+_ABOUT_THE_ORIGIN = {
+    *(b"alt-svc", b"strict-transport-security", b"clear-site-data"),
+    *(b"nel", b"report-to", b"service-worker-allowed"),
+}
 
 
 async def forward_http(request: PortRequest, tunnel: Tunnel, receive: Receive, send: Send) -> None:

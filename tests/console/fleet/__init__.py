@@ -1,0 +1,1 @@
+"""The pages, on two hosts in a sealed network."""
