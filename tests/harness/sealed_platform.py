@@ -1,4 +1,4 @@
-"""For drills that need egress: a platform in a sealed network."""
+"""A platform in a sealed network."""
 
 from contextlib import ExitStack, contextmanager
 
@@ -11,7 +11,7 @@ from harness.sealed import forwarding, sealed_pair
 
 
 @contextmanager
-def sealed_platform(folder, **settings):
+def sealed_platform(folder, workers=1, **settings):
     """Yields it, its internet and its namespace."""
     cache = BuildCache(default_cache_dir())
     guest_bundle(cache), base_template(cache)  # Nothing can be downloaded in there.
@@ -30,6 +30,6 @@ def sealed_platform(folder, **settings):
         )
         stack.enter_context(forwarding(platform.port, ours))
         stack.enter_context(platform.cleaned_up())
-        platform.up()
+        platform.up("--workers", workers)
         yield platform, internet, ours
     platform.assert_clean_logs("control", "gateway-1", "worker-1")

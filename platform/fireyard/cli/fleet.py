@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
@@ -12,7 +11,7 @@ from fireyard.cli.display import cell, show, show_table, table, tell
 from fireyard.cli.fleet_status import describe, status
 from fireyard.cli.options import AsJson, new_group
 from fireyard.cli.simulate import simulate
-from fireyard.cli.timing import parse_seconds
+from fireyard.cli.timing import parse_time
 
 if TYPE_CHECKING:
     from fireyard.model.rotation import KeyStatus
@@ -45,7 +44,7 @@ def scale(
         raise typer.BadParameter("give --min, --growing or --retiring")
     fleet = fireyard.Client().fleet
     if least and until:
-        fleet.set_floor(least, until=_parse_time(until))
+        fleet.set_floor(least, until=parse_time("until", until))
     elif least == 0:
         fleet.remove_floor()
     after = fleet.switch(growing=growing, retiring=retiring)
@@ -197,14 +196,3 @@ def _follow(
             print(state)
             raise typer.Exit(0 if state in (going, *good_ends) else 1)
         time.sleep(_POLL_SECONDS)
-
-
-def _parse_time(text: str) -> datetime:
-    try:
-        if "-" in text:
-            return datetime.fromisoformat(text.strip()).astimezone()
-        if seconds := parse_seconds("until", text):
-            return datetime.now(UTC) + timedelta(seconds=seconds)
-    except (ValueError, OverflowError, typer.BadParameter):
-        pass
-    raise typer.BadParameter("write it like 6h, 3d or 2031-05-01T18:00Z", param_hint="--until")

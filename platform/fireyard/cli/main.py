@@ -3,6 +3,7 @@ from typing import Annotated
 import typer
 
 from fireyard.cli import (
+    bench,
     credentials,
     fleet,
     local,
@@ -28,6 +29,7 @@ app.command()(local.doctor)
 # Options end at the first argument, so that `fireyard run uname -r` needs no `--`.
 app.command(context_settings={"allow_interspersed_args": False})(sandbox.run)
 app.command()(smoke.smoke)
+app.command()(bench.bench)
 app.command()(mcp.mcp)
 app.command()(operations.audit)
 for step in (

@@ -72,7 +72,7 @@ class Patience:
 
 class Transport:
     def __init__(self, url: str | None, api_key: str | None, retry_seconds: float) -> None:
-        self.url, self._api_key = _find_platform(url, api_key)
+        self.url, self._api_key = find_platform(url, api_key)
         self.retry_seconds = retry_seconds
 
     @asynccontextmanager
@@ -180,7 +180,7 @@ def _refusal(response: httpx.Response) -> FireyardError:
     return error_from_problem(problem, int(wait) if wait.isdecimal() else None)
 
 
-def _find_platform(url: str | None, api_key: str | None) -> tuple[str, str]:
+def find_platform(url: str | None, api_key: str | None) -> tuple[str, str]:
     url = (url or os.environ.get("FIREYARD_URL", "")).strip().rstrip("/")
     api_key = (api_key or os.environ.get("FIREYARD_API_KEY", "")).strip()
     local = None if url and api_key else Connection.read(default_data_dir())

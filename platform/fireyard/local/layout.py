@@ -72,6 +72,11 @@ class DataDir:
         return self.root / "run"
 
     @property
+    def bench(self) -> Path:
+        """Each folder in it is the data folder of something that `fireyard bench` has started."""
+        return self.root / "bench"
+
+    @property
     def worker_token(self) -> Path:
         return self.root / "worker-token"
 

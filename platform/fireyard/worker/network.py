@@ -30,6 +30,7 @@ _CLONE_NEWNET = 0x40000000
 _LOOPBACK_INDEX = 1
 _DNS_PORT = 53
 _TCP_PORT = 1
+TO_GATEWAY = f"tproxy ip to {GATEWAY_ADDRESS}:{_TCP_PORT} accept"
 
 # With no listener a `tproxy` rule does not match. Refusing, rather than dropping, then lets a
 # program in the guest fail at once.
@@ -41,7 +42,7 @@ table inet fireyard {{
         meta nfproto != ipv4 drop
         ip saddr != {GUEST_ADDRESS} drop
         udp dport {_DNS_PORT} tproxy ip to {GATEWAY_ADDRESS}:{_DNS_PORT} accept
-        meta l4proto tcp tproxy ip to {GATEWAY_ADDRESS}:{_TCP_PORT} accept
+        meta l4proto tcp {TO_GATEWAY}
         meta l4proto tcp reject with tcp reset
         reject with icmpx admin-prohibited
     }}

@@ -4,7 +4,6 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query
 
-from fireyard.control.api import quarantine, records
 from fireyard.control.api.dependencies import AnOperator, TheServices
 from fireyard.control.api.queries import PageQuery, page
 from fireyard.control.fleet.fencing import fence
@@ -29,8 +28,6 @@ from fireyard.store import host_service, hosts, sandboxes, snapshots
 from fireyard.store.hosts import HostRow
 
 router = APIRouter(tags=["hosts"])
-router.include_router(quarantine.router)
-router.include_router(records.router)
 
 
 @router.get("/v1/hosts")

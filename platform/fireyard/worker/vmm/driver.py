@@ -37,6 +37,9 @@ class Driver(ABC):
     snapshot_traits: str
     """Whatever else of this driver's set-up a snapshot freezes."""
 
+    when_prepared: Callable[[], object] = staticmethod(lambda: None)
+    """Called, on a thread of its own, once a VMM's surroundings are made and before it starts."""
+
     @property
     def version(self) -> str:
         return self.versions[0]
@@ -94,7 +97,7 @@ class Driver(ABC):
             memory_bytes=(vm.size.memory_mib + self.overhead_mib) * limits.MIB,
             tasks=_VMM_TASKS,
         )
-        await launch(vm, command, cgroup_limits, console, stdin)
+        await launch(vm, command, cgroup_limits, console, stdin, self.when_prepared)
 
     async def _wait_until(self, vm: Vm, is_ready: Callable[[], Awaitable[bool]]) -> None:
         while not await is_ready():

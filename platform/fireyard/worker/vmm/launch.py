@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,11 +14,17 @@ from fireyard.worker.vmm.vm import Vm
 
 
 async def launch(
-    vm: Vm, command: list[str], limits: CgroupLimits, console: Path | None, stdin: Path | None
+    vm: Vm,
+    command: list[str],
+    limits: CgroupLimits,
+    console: Path | None,
+    stdin: Path | None,
+    when_prepared: Callable[[], object],
 ) -> None:
     def start() -> None:
         vm.cgroup.create(limits)
         enter_new_network(tap_owner=vm.uid)
+        when_prepared()
         detached = [require_program("setsid"), "--fork", *command]
         with (
             open(stdin or os.devnull, "rb") as source,

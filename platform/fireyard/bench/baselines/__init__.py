@@ -1,0 +1,1 @@
+"""What Fireyard is compared with. Each does the least that gets the same job done."""

@@ -1,0 +1,95 @@
+"""Calls straight down a guest's channel. Each method returns the seconds that it took."""
+
+import asyncio
+import time
+
+from fireyard.guest.framing import WINDOW_BYTES
+from fireyard.model.commands import AGENT_LIMITS
+from fireyard.model.ids import new_id
+from fireyard.worker.channel import GuestChannel
+
+_USER = "user"
+_LEASE_SECONDS = 3600
+
+
+class BareAgent:
+    def __init__(self, runner: asyncio.Runner, channel: GuestChannel) -> None:
+        self._runner = runner
+        self._channel = channel
+
+    def first_output(self, command: str) -> float:
+        return self._runner.run(self._run(command))[0]
+
+    def whole_output(self, command: str) -> float:
+        return self._runner.run(self._run(command))[-1]
+
+    def upload(self, path: str, content: bytes) -> float:
+        return self._runner.run(self._upload(path, content))
+
+    def download(self, path: str) -> float:
+        return self._runner.run(self._download(path))
+
+    def close(self) -> None:
+        self._channel.close("The measurement is over.")
+
+    async def _run(self, command: str) -> list[float]:
+        """The time until each piece of output."""
+        call, started = self._channel.call, time.perf_counter()
+        command_id, stream = new_id(), new_id()
+        await call(
+            "command.start",
+            command_id=command_id,
+            fingerprint="",
+            program=command,
+            user=_USER,
+            cwd=None,
+            env={},
+            timeout=None,
+            stdin="none",
+            pty=None,
+            limits=AGENT_LIMITS,
+            stream=stream,
+            lease_seconds=_LEASE_SECONDS,
+        )
+        offset, times = 0, []
+        while True:
+            reply = await call(
+                "command.read",
+                command_id=command_id,
+                stream=stream,
+                lease_seconds=_LEASE_SECONDS,
+                offset=offset,
+                wait=10,
+            )
+            offset += len(reply.data)
+            times += [time.perf_counter() - started] if reply.data else []
+            if reply.header["exit"]:
+                return times
+
+    async def _upload(self, path: str, content: bytes) -> float:
+        call, started, stream = self._channel.call, time.perf_counter(), new_id()
+        await call(
+            "upload.open",
+            stream=stream,
+            lease_seconds=_LEASE_SECONDS,
+            path=path,
+            user=_USER,
+            mode=None,
+            size=len(content),
+        )
+        for offset in range(0, len(content), WINDOW_BYTES):
+            window = content[offset : offset + WINDOW_BYTES]
+            await call("upload.write", window, stream=stream, offset=offset)
+        await call("upload.commit", stream=stream, offset=len(content))
+        return time.perf_counter() - started
+
+    async def _download(self, path: str) -> float:
+        call, started, stream = self._channel.call, time.perf_counter(), new_id()
+        opened = await call(
+            "download.open", stream=stream, lease_seconds=_LEASE_SECONDS, path=path, user=_USER
+        )
+        for offset in range(0, opened.header["size"], WINDOW_BYTES):
+            await call("download.read", stream=stream, offset=offset, length=WINDOW_BYTES)
+        seconds = time.perf_counter() - started
+        await call("stream.release", stream=stream, linger_seconds=0)
+        return seconds

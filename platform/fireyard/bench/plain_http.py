@@ -1,0 +1,56 @@
+"""The client for whatever is timed. The SDK's own work would be half of a warm create's time."""
+
+import json
+import time
+from collections.abc import Mapping
+from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
+from typing import Any
+from urllib.parse import urlsplit
+
+from fireyard.model.ids import new_id
+from fireyard.system.programs import HostError
+
+_TIMEOUT_SECONDS = 660
+_IDLE_SECONDS = 30
+
+
+class PlainHttp:
+    """One kept-alive connection."""
+
+    def __init__(self, url: str, api_key: str = "") -> None:
+        parts = urlsplit(url)
+        kind = HTTPSConnection if parts.scheme == "https" else HTTPConnection
+        self._connection = kind(parts.netloc, timeout=_TIMEOUT_SECONDS)
+        self._prefix = parts.path
+        self._headers = {"Authorization": f"Bearer {api_key}", "Content-Type": "application/json"}
+        self._used_at = time.monotonic()
+
+    def open(
+        self, method: str, path: str, body: Mapping[str, object] | bytes | None = None, **extra: str
+    ) -> HTTPResponse:
+        """The caller must read the response to its end."""
+        if time.monotonic() - self._used_at > _IDLE_SECONDS:  # A load balancer may have closed it.
+            self.close()
+        content = json.dumps(body).encode() if isinstance(body, Mapping) else body
+        headers = self._headers | {"Idempotency-Key": new_id()} | extra
+        try:
+            self._connection.request(method, self._prefix + path, content, headers)
+            response = self._connection.getresponse()
+        except HTTPException as error:
+            raise HostError(f"{method} {path} got no answer: {error!r}") from error
+        self._used_at = time.monotonic()
+        if response.status >= 300:
+            said = response.read().decode(errors="replace")
+            raise HostError(f"{method} {path} got {response.status}: {said[:500]}")
+        return response
+
+    def timed(
+        self, method: str, path: str, body: Mapping[str, object] | bytes | None = None
+    ) -> tuple[float, Any]:
+        """The seconds until the whole reply had arrived, and the reply."""
+        started = time.perf_counter()
+        reply = self.open(method, path, body).read()
+        return time.perf_counter() - started, reply and json.loads(reply)
+
+    def close(self) -> None:
+        self._connection.close()

@@ -1,0 +1,69 @@
+"""Running the suites, and tidying up after each."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from importlib import import_module
+from importlib.util import find_spec
+from platform import platform
+from typing import TYPE_CHECKING
+
+from fireyard import Client
+from fireyard.bench.results import NotMeasurableError, Report, Row
+from fireyard.bench.target import Effort, Target
+from fireyard.client.transport import find_platform
+from fireyard.model.connection import Connection, default_data_dir
+from fireyard.model.errors import FireyardError
+from fireyard.system.programs import HostError
+
+if TYPE_CHECKING:
+    from fireyard.bench.machine import Machine
+
+_ONLY_HERE = ("gateway", "scale")
+
+
+def run_suites(
+    names: Iterable[str], effort: Effort, progress: Callable[[str], AbstractContextManager[object]]
+) -> Report:
+    Client().identity()
+    url, api_key = find_platform(None, None)
+    connection = Connection(url=url, api_key=api_key)
+    rows: list[Row] = []
+    not_measured, failed = {}, {}
+    with _machine_under(connection) as machine:
+        target = Target(connection, effort, machine)
+        if machine is None:
+            not_measured["baselines"] = "Most need root, and the platform of `fireyard up`."
+        for name in names:
+            try:
+                if name in _ONLY_HERE:
+                    target.require_machine()
+                with progress(f"Measuring {name}"):
+                    suite = import_module(f"fireyard.bench.suites.{name.replace('-', '_')}")
+                    rows.extend(suite.measure(target))
+            except NotMeasurableError as error:
+                not_measured[name] = str(error)
+            except (FireyardError, HostError, OSError) as error:
+                failed[name] = str(error)
+            finally:
+                target.delete_all()
+        return Report(
+            machine=machine.description if machine else f"a client on {platform()}",
+            is_quick=effort.is_quick,
+            rows=rows,
+            not_measured=not_measured | (machine.missing if machine else {}),
+            failed=failed,
+        )
+
+
+@contextmanager
+def _machine_under(connection: Connection) -> Iterator["Machine | None"]:
+    root = default_data_dir().expanduser().resolve()
+    local = Connection.read(root)
+    if not (local and local.url == connection.url and os.geteuid() == 0 and find_spec("fastapi")):
+        yield None
+        return
+    from fireyard.bench.machine import open_machine
+
+    with open_machine(root) as machine:
+        yield machine

@@ -1,0 +1,59 @@
+"""Data folders, databases and programs that last for one suite."""
+
+import asyncio
+import socket
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from fireyard.bench.timing import wait_until
+from fireyard.local.down import discard
+from fireyard.local.layout import DataDir
+from fireyard.local.postgres import Postgres, installed_versions
+from fireyard.local.seed import wait_for_database
+from fireyard.local.service import Service
+from fireyard.system.programs import HostError
+
+_START_SECONDS = 120
+
+
+@contextmanager
+def scratch_data(root: Path) -> Iterator[DataDir]:
+    data = DataDir(root)
+    try:
+        for folder in (data.logs, data.pid_files, data.objects):
+            folder.mkdir(mode=0o700, parents=True)
+        yield data
+    finally:
+        discard(data)
+
+
+def start_postgres(data: DataDir) -> str:
+    if not installed_versions():
+        raise HostError("It starts a PostgreSQL of its own, and none is installed.")
+    postgres = Postgres(data)
+    postgres.prepare()
+    server = postgres.service()
+    server.start()
+    asyncio.run(wait_for_database(postgres.url, _START_SECONDS, server.require_running))
+    return postgres.url
+
+
+def module(name: str, *arguments: object) -> list[str]:
+    return [sys.executable, "-P", "-m", name, *map(str, arguments)]
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return int(listener.getsockname()[1])
+
+
+def start_server(server: Service, port: int, address: str = "127.0.0.1") -> None:
+    def is_listening() -> bool:
+        server.require_running()
+        with socket.socket() as probe:
+            return probe.connect_ex((address, port)) == 0
+
+    server.start()
+    wait_until(is_listening, f"{server.name} to listen")

@@ -1,0 +1,1 @@
+"""A platform and a web server, in two network namespaces that lead only to each other."""

@@ -1,0 +1,1 @@
+"""Each module has `measure(target)`, which yields rows."""

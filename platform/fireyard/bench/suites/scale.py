@@ -1,0 +1,156 @@
+"""One real control process and PostgreSQL, under a small simulated fleet and then a large one."""
+
+import asyncio
+import secrets
+import time
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+
+from fireyard.bench import simulated_fleet
+from fireyard.bench.machine import Machine
+from fireyard.bench.plain_http import PlainHttp
+from fireyard.bench.processes import cpu_seconds_of
+from fireyard.bench.results import Row, Rows, figure
+from fireyard.bench.scratch import free_port, module, scratch_data, start_postgres, start_server
+from fireyard.bench.target import POOLED_DISK_MIB, Effort, Target
+from fireyard.bench.timing import in_turn, milliseconds, wait_until
+from fireyard.images.cache import BuildCache, default_cache_dir
+from fireyard.images.template import base_template
+from fireyard.local.layout import DataDir
+from fireyard.local.seed import seed
+from fireyard.local.service import Service
+from fireyard.model.connection import Connection
+
+_SANDBOXES_PER_HOST = 200
+_CLIENTS = 16
+
+
+@dataclass(frozen=True)
+class _Fleet:
+    target: Target
+    connection: Connection
+    data: DataDir
+
+    def cpu_seconds(self, program: str) -> float:
+        return cpu_seconds_of(int((self.data.pid_files / f"{program}.pid").read_text()))
+
+
+def measure(target: Target) -> Rows:
+    machine, effort = target.require_machine(), target.effort
+    with _fleet(machine, effort, hosts=1, sandboxes_each=100) as fleet:
+        small = _latencies(fleet.target)
+    hosts = effort.of(500, quick=10)
+    with _fleet(machine, effort, hosts, _SANDBOXES_PER_HOST) as fleet:
+        for name, samples in _latencies(fleet.target).items():
+            yield Row(
+                measure=f"{name}, with {hosts * _SANDBOXES_PER_HOST:,} sandboxes on {hosts} hosts",
+                value=milliseconds(samples),
+                unit="ms",
+                baseline=figure("100 on 1", small[name], milliseconds),
+                at_most=1.3,
+            )
+        yield from _idle_load(fleet, effort.of(30, quick=2))
+        yield _sustained_creates(fleet, hosts, effort.of(20, quick=2))
+
+
+def _latencies(target: Target) -> dict[str, list[float]]:
+    size = simulated_fleet.SPARE_PLACES // 3
+    taken: dict[str, list[float]] = {"Warm create": [], "Create on a miss": [], "List of 100": []}
+    made = []
+
+    def create(source: str, **changes: int) -> float:
+        seconds, sandbox_id = target.time_create(source, **changes)
+        made.append(sandbox_id)
+        return seconds
+
+    with target.pool(size) as wait_until_full:
+        for _ in range(target.effort.of(8, quick=1)):
+            wait_until_full()
+            samples = in_turn(
+                size,
+                lambda: create("pool", disk_mib=POOLED_DISK_MIB),
+                lambda: create("snapshot"),
+                lambda: target.http.timed("GET", "/v1/sandboxes?limit=100")[0],
+            )
+            for own, more in zip(taken.values(), samples, strict=True):
+                own += more
+            while made:
+                target.http.timed("DELETE", f"/v1/sandboxes/{made.pop()}")
+    return taken
+
+
+def _idle_load(fleet: _Fleet, seconds: float) -> Rows:
+    before = {program: fleet.cpu_seconds(program) for program in ("control", "postgres")}
+    time.sleep(seconds)
+    used = {program: fleet.cpu_seconds(program) - earlier for program, earlier in before.items()}
+    for program, cpu_seconds in used.items():
+        name = f"Idle load of {program} with that fleet"
+        yield Row(measure=name, value=cpu_seconds / seconds, unit="CPUs", needs_baseline=False)
+
+
+def _sustained_creates(fleet: _Fleet, hosts: int, seconds: float) -> Row:
+    """The pool is refilled meanwhile, and a create that misses it counts as any other."""
+    room = hosts * simulated_fleet.SPARE_PLACES
+    request = fleet.target.request(disk_mib=POOLED_DISK_MIB)
+
+    def create_until(deadline: float) -> list[str]:
+        sources: list[str] = []
+        with closing(PlainHttp(fleet.connection.url, fleet.connection.api_key)) as http:
+            while time.monotonic() < deadline and len(sources) < room // 2 // _CLIENTS:
+                sources.append(http.timed("POST", "/v1/sandboxes", request)[1]["source"])
+        return sources
+
+    with fleet.target.pool(room // 20) as wait_until_full, ThreadPoolExecutor(_CLIENTS) as clients:
+        wait_until_full()
+        started = time.monotonic()
+        made = clients.map(create_until, [started + seconds] * _CLIENTS)
+        sources = Counter(source for own in made for source in own)
+        rate = sources.total() / (time.monotonic() - started)
+    return Row(
+        measure=f"Sustained creates with it, {sources['pool'] / sources.total():.0%} warm",
+        value=rate,
+        unit="per s",
+        at_least=500,
+        needs_baseline=False,
+    )
+
+
+@contextmanager
+def _fleet(machine: Machine, effort: Effort, hosts: int, sandboxes_each: int) -> Iterator[_Fleet]:
+    with scratch_data(machine.scratch / "scale") as data:
+        connection = _start_control(data)
+        command = module(simulated_fleet.__name__, data.root, connection.url, hosts, sandboxes_each)
+        workers = Service(data, "simulated-fleet", command)
+        workers.start()
+        target = Target(connection, effort, machine=None)
+
+        def has_joined() -> bool:
+            workers.require_running()
+            time.sleep(1)
+            return sum(host.is_ready for host in target.client.list_hosts()) == hosts
+
+        wait_until(has_joined, "the simulated hosts to join")
+        yield _Fleet(target, connection, data)
+
+
+def _start_control(data: DataDir) -> Connection:
+    url, port = start_postgres(data), free_port()
+    release = base_template(BuildCache(default_cache_dir())).release
+    api_key = asyncio.run(seed(url, release, earlier_key=None))
+    for secret in (data.worker_token, data.master_key):
+        secret.write_text(secrets.token_hex(32))
+    settings = {
+        "database_url": url,
+        "port": port,
+        "object_store": data.objects,
+        "master_key_file": data.master_key,
+        "worker_token_file": data.worker_token,
+        "metrics_port": "",
+        "pools": "{}",
+    }
+    variables = {f"FIREYARD_{name.upper()}": str(value) for name, value in settings.items()}
+    start_server(Service(data, "control", module("fireyard.control"), variables), port)
+    return Connection(url=f"http://127.0.0.1:{port}", api_key=api_key)

@@ -1,0 +1,98 @@
+"""The platform that is measured, and how thoroughly."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from fireyard import Client, Sandbox
+from fireyard.bench.plain_http import PlainHttp
+from fireyard.bench.results import NotMeasurableError
+from fireyard.bench.timing import wait_until
+from fireyard.model import limits
+from fireyard.model.connection import Connection
+from fireyard.model.errors import NotFoundError
+from fireyard.model.ids import new_id
+from fireyard.system.programs import HostError
+
+if TYPE_CHECKING:
+    from fireyard.bench.machine import Machine
+
+MEMORY_MIB = 512
+# No other pool is likely to hold these sizes, so a create hits or misses as the suite intends.
+POOLED_DISK_MIB, UNPOOLED_DISK_MIB = limits.MIN_DISK_MIB + 1, limits.MIN_DISK_MIB + 2
+
+_LIFETIME_SECONDS = 3600
+
+
+@dataclass(frozen=True)
+class Effort:
+    is_quick: bool
+    soak_minutes: float
+
+    def of(self, full: int, quick: int) -> int:
+        return quick if self.is_quick else full
+
+
+class Target:
+    def __init__(self, connection: Connection, effort: Effort, machine: "Machine | None") -> None:
+        self.client = Client(connection.url, connection.api_key)
+        self.http = PlainHttp(connection.url, connection.api_key)
+        self.effort = effort
+        self.machine = machine
+        self._label = {"bench": new_id()}
+
+    def require_machine(self) -> "Machine":
+        if self.machine is None:
+            raise NotMeasurableError("It needs root, and the platform of `fireyard up`.")
+        return self.machine
+
+    @cached_property
+    def is_emulated(self) -> bool:
+        with self.create() as box:
+            return box.info.vmm == "qemu"
+
+    def request(self, **changes: Any) -> dict[str, Any]:
+        """The lifetime ends whatever a killed run leaves."""
+        return {
+            "memory_mib": MEMORY_MIB,
+            "disk_mib": UNPOOLED_DISK_MIB,
+            "metadata": self._label,
+            "lifetime": _LIFETIME_SECONDS,
+            **changes,
+        }
+
+    def create(self, **changes: Any) -> Sandbox:
+        return Sandbox.create(client=self.client, **self.request(**changes))
+
+    def time_create(self, source: str, **changes: Any) -> tuple[float, str]:
+        """The seconds that it took, and its id."""
+        seconds, made = self.http.timed("POST", "/v1/sandboxes", self.request(**changes))
+        if made["source"] != source:
+            raise HostError(f"A sandbox came from a {made['source']}, and not from a {source}.")
+        return seconds, made["id"]
+
+    def delete_all(self) -> None:
+        for info in list(self.client.list_sandboxes(metadata=self._label)):
+            with suppress(NotFoundError):
+                Sandbox.connect(info.id, client=self.client).delete()
+
+    @contextmanager
+    def pool(self, size: int) -> Iterator[Callable[[], None]]:
+        """Yields a function that waits until it is full."""
+        if not self.client.identity().is_operator:
+            raise NotMeasurableError("It makes a warm pool, which needs an operator's key.")
+        pools, name = self.client.pools, "fireyard-bench"
+        pools.set(
+            name, memory_mib=MEMORY_MIB, disk_mib=POOLED_DISK_MIB, min_size=size, max_size=size
+        )
+        try:
+            yield lambda: wait_until(lambda: pools.get(name).ready == size, f"pool {name} to fill")
+        finally:
+            pools.delete(name)
+
+
+def run_or_fail(box: Sandbox, command: str) -> None:
+    if (result := box.run(command)).exit_code:
+        raise HostError(f"`{command}` exited with {result.exit_code}: {result.stderr[-500:]}")
