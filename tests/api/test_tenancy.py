@@ -44,7 +44,8 @@ def test_another_organisations_sandbox_is_a_404_on_every_route(platform, shared_
         ]
         assert len(routes) > 15
         for method, path in routes:
-            assert_problem(stranger.request(method, path, json={}), 404, "sandbox_not_found")
+            body = {"reason": "spam"} if path.endswith("/quarantine") else {}
+            assert_problem(stranger.request(method, path, json=body), 404, "sandbox_not_found")
         assert stranger.get("/v1/sandboxes").json()["items"] == []
     with (
         Sandbox.create(client=Client(platform.url, tenant()[1])) as theirs,

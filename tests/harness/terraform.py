@@ -14,6 +14,7 @@ _IRREGULAR = {
     "aws:rds/subnetGroup:SubnetGroup": "aws_db_subnet_group",
     "aws:s3/bucketObjectv2:BucketObjectv2": "aws_s3_object",
 }
+_RENAMED_INPUTS = {"aws_sns_topic_subscription": {"topic": "topicArn"}}
 
 
 class Terraform:
@@ -37,7 +38,8 @@ class Terraform:
         for number, resource in enumerate(resources):
             name = self._name_of(resource.type)
             block = self._schemas[name]["block"]
-            body = _convert(resource.inputs, block)
+            renamed = _RENAMED_INPUTS.get(name, {})
+            body = _convert({renamed.get(k, k): v for k, v in resource.inputs.items()}, block)
             if block["attributes"].get("name", {}).get("required"):  # Pulumi makes one up.
                 body.setdefault("name", resource.outputs["name"])
             declared.setdefault(name, {})[f"r{number}"] = body

@@ -35,6 +35,7 @@ from fireyard.serving.certificates import certificate_request, new_private_key
 from fireyard.serving.process import listen, prepare_process
 from fireyard.serving.tls import configure_mutual_tls
 from fireyard.store.database import Database, open_database
+from fireyard.worker.roll_call import RollCall
 from fireyard.worker.settings import WorkerTuning
 
 SPARE_PLACES = 50
@@ -78,7 +79,7 @@ class _Host:
 
     async def send_heartbeats(self, interval: float) -> None:
         await asyncio.sleep(random.uniform(0, interval))
-        last_reply_time = None
+        last_reply_time, roll_call = None, RollCall()
         while True:
             heartbeat = Heartbeat(
                 host=self.name,
@@ -90,10 +91,11 @@ class _Host:
                 collected_after=last_reply_time,
             )
             try:
-                orders = Orders.model_validate_json(await self._post(HEARTBEAT_PATH, heartbeat))
+                reply = await self._post(HEARTBEAT_PATH, roll_call.shorten(heartbeat))
             except (aiohttp.ClientError, OSError) as error:
                 log.warning("heartbeat failed: %s", error)
             else:
+                roll_call.note_answer(orders := Orders.model_validate_json(reply))
                 last_reply_time = orders.time
                 for vm_id in orders.remove:
                     self.vms.pop(vm_id, None)

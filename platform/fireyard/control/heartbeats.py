@@ -7,7 +7,7 @@ from fireyard.control.operations import Operations
 from fireyard.model.errors import Code, FireyardError, NotFoundError
 from fireyard.model.hosts import POOLED_GENERATION, Heartbeat, Orders, VmReport
 from fireyard.model.sandboxes import State
-from fireyard.store import hosts, pooled_vms, sandboxes, snapshots, templates, transitions
+from fireyard.store import hosts, pooled_vms, sandboxes, snapshots, transitions
 from fireyard.store.database import Database
 from fireyard.store.sandbox_rows import RESIDENT, SandboxRow
 
@@ -42,21 +42,38 @@ def judge_vm(
 async def answer_heartbeat(
     database: Database, operations: Operations, heartbeat: Heartbeat
 ) -> Orders:
+    remove: dict[str, int] = {}
+    unknown = None
+    if heartbeat.vms is not None:
+        remove, unknown = await _square(database, operations, heartbeat, heartbeat.vms)
+    unwanted = await snapshots.list_discarded_among(database, heartbeat.snapshots)
+    recorded = await hosts.record_heartbeat(database, heartbeat, unknown)
+    if recorded is None:
+        raise NotFoundError(Code.NOT_FOUND, f"Host {heartbeat.host!r} has not registered.")
+    return Orders(**vars(recorded), remove=remove, unwanted_snapshots=unwanted, may_omit_vms=True)
+
+
+async def _square(
+    database: Database, operations: Operations, heartbeat: Heartbeat, vms: dict[str, VmReport]
+) -> tuple[dict[str, int], list[str]]:
+    """Returns the VMs to remove, each with its generation; and those that nobody knows."""
+    running = {vm_id: vm.generation for vm_id, vm in vms.items() if vm.status == "running"}
     # Pools come first. A VM that is claimed between the two looks is then found in both.
-    unknown = set(heartbeat.vms) - await _square_pools(database, heartbeat)
-    known = await sandboxes.list_reported_or_expected(
-        database, heartbeat.host, list(heartbeat.vms), heartbeat.collected_after
+    pooled = await _square_pools(database, heartbeat, vms)
+    agreed, known = await sandboxes.compare_with_host(
+        database, heartbeat.host, list(vms), running, heartbeat.collected_after
     )
+    unknown = set(vms) - pooled - agreed
     # A VM with no row may be newer than a restored backup, so it is reported and never removed;
     # unless it was made for a pool, and has never been anyone's.
     remove = {
         vm_id: POOLED_GENERATION
         for vm_id in unknown - {sandbox.id for sandbox in known}
-        if heartbeat.vms[vm_id].is_spare and heartbeat.vms[vm_id].generation == POOLED_GENERATION
+        if vms[vm_id].is_spare and vms[vm_id].generation == POOLED_GENERATION
     }
     unknown -= set(remove)
     for sandbox in known:
-        report = heartbeat.vms.get(sandbox.id)
+        report = vms.get(sandbox.id)
         match judge_vm(sandbox, heartbeat.host, report), report:
             case "unknown", _:
                 continue
@@ -69,24 +86,21 @@ async def answer_heartbeat(
                     await transitions.catch_up(database, sandbox, heartbeat.host, generation)
                 continue
         unknown.discard(sandbox.id)
-    unwanted = await snapshots.list_discarded_among(database, heartbeat.snapshots)
-    time = await hosts.record_heartbeat(database, heartbeat, sorted(unknown))
-    if time is None:
-        raise NotFoundError(Code.NOT_FOUND, f"Host {heartbeat.host!r} has not registered.")
-    shared = await templates.list_shared_disks(database)
-    return Orders(time=time, remove=remove, unwanted_snapshots=unwanted, shared_disks=shared)
+    return remove, sorted(unknown)
 
 
-async def _square_pools(database: Database, heartbeat: Heartbeat) -> set[str]:
+async def _square_pools(
+    database: Database, heartbeat: Heartbeat, vms: dict[str, VmReport]
+) -> set[str]:
     """Returns the VMs that rightly wait in a pool."""
     rows = await pooled_vms.forget_missing(
-        database, heartbeat.host, list(heartbeat.vms), heartbeat.collected_after
+        database, heartbeat.host, list(vms), heartbeat.collected_after
     )
     # One that is no spare has had an owner, since the backup that this database came from.
     fit = {
         vm_id
         for vm_id in rows
-        if heartbeat.vms[vm_id].is_spare and heartbeat.vms[vm_id].status in ("starting", "running")
+        if vms[vm_id].is_spare and vms[vm_id].status in ("starting", "running")
     }
     await pooled_vms.forget(database, sorted(set(rows) - fit))
     return fit

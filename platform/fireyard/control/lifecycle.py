@@ -16,6 +16,7 @@ from fireyard.control.placement import (
     why_none_has_room,
 )
 from fireyard.control.pools import Pools
+from fireyard.control.recent_rankings import RecentRankings
 from fireyard.control.settings import ControlSettings
 from fireyard.control.volumes import Volumes
 from fireyard.model.errors import (
@@ -39,6 +40,7 @@ from fireyard.store.keys import Caller
 from fireyard.store.sandbox_rows import SandboxRow
 
 _REFUSED_BY_HOST = (Code.NO_CAPACITY, Code.HOST_UNREACHABLE)
+_RECENT_HOSTS_TRIED = 3
 
 
 class Lifecycle:
@@ -59,6 +61,7 @@ class Lifecycle:
         self._pools = pools
         self._volumes = volumes
         self._settings = settings
+        self._rankings = RecentRankings()
 
     async def create(
         self,
@@ -162,6 +165,16 @@ class Lifecycle:
 
     async def _restore(self, new: NewSandbox) -> SandboxRow | None:
         origin, size = new.origin, new.origin.size
+        promised_mib = await refusals.waiting_to_resume_mib(self._database)
+        for _ in range(0 if promised_mib else _RECENT_HOSTS_TRIED):
+            if not (host := self._rankings.best(origin.shape)):
+                break
+            try:
+                return await self.create_on(new, host)
+            except UnavailableError as error:
+                if error.code not in _REFUSED_BY_HOST:
+                    raise
+                self._rankings.strike(origin.shape, host)
         source = origin.snapshot_id and await snapshots.find(self._database, origin.snapshot_id)
         fleet = await hosts.list_all(self._database, self._settings.host_silence_seconds)
         able = able_to_run(fleet, size, source.traits if source else None)
@@ -170,7 +183,7 @@ class Lifecycle:
         else:
             ranked = rank_hosts(able, size, with_base=base_shape(origin.release, size))
         cause = why_none_has_room(able, size)
-        promised_mib = await refusals.waiting_to_resume_mib(self._database)
+        self._rankings.remember(origin.shape, ranked, len(fleet))
         if ranked and promised_mib and free_mib(fleet) < promised_mib + size.memory_mib:
             ranked, cause = [], "What there is, is kept for sandboxes that are waiting to resume."
         for host in shortlist(ranked):

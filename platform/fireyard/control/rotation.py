@@ -63,11 +63,8 @@ class Rotation:
                 last_fault = repr(error)
 
     async def finds_outdated(self, heartbeat: Heartbeat) -> bool:
-        """Record which authorities the host holds, and say whether they have been replaced."""
+        """Whether the authorities that the host holds have been replaced."""
         held = heartbeat.authorities
-        await rotations.note_held(
-            self._database, heartbeat.host, "" if heartbeat.is_telling_guests else held
-        )
         if held not in (None, self._authorities):
             with suppress(UnavailableError):  # An outage of KMS must not silence a host.
                 await self.refresh()  # It may be this replica that is behind.

@@ -104,7 +104,7 @@ def base_shape(release: Release, size: MachineSize) -> str:
 
 class Heartbeat(Reply):
     host: str
-    vms: dict[str, VmReport]
+    vms: dict[str, VmReport] | None = Field(description="Null if no VM or snapshot has changed.")
     snapshots: list[str]
     has_gateway: bool
     usage: HostUsage | None = None
@@ -122,6 +122,7 @@ class Orders(Reply):
     unwanted_snapshots: list[str]
     shared_disks: list[str] = Field([], description="Templates' disks to fetch ahead of need.")
     authorities_are_outdated: bool = False
+    may_omit_vms: bool = False
 
 
 class HostInfo(Reply):

@@ -11,6 +11,9 @@ from fireyard.model.errors import Code, UnavailableError
 
 Row = TypeVar("Row", bound=BaseModel)
 
+WITHOUT_WAITING = "set_config('synchronous_commit', 'off', true)"
+"""A statement that evaluates this commits without waiting for the disk, so a crash may undo it."""
+
 _POOL_SIZE = 10
 _CALL_SECONDS = 30
 _OUTAGES = (

@@ -2,7 +2,8 @@ from datetime import datetime
 
 from fireyard.model.fields import Reply
 from fireyard.model.hosts import Cause, Heartbeat, HostInfo, HostStatus, Registration
-from fireyard.store.database import Database
+from fireyard.store.database import WITHOUT_WAITING, Database
+from fireyard.store.templates import SHARED_DISKS
 
 _HOSTS = """
     SELECT *, coalesce(last_heartbeat_at > now() - make_interval(secs => $1), false) AS is_ready,
@@ -24,6 +25,11 @@ class HostRow(HostInfo):
     cause: Cause | None
     joined_at: datetime
     starting_vms: int
+
+
+class Heard(Reply):
+    time: datetime
+    shared_disks: list[str]
 
 
 class LinkAuthority(Reply):
@@ -69,19 +75,21 @@ async def register(database: Database, registration: Registration) -> None:
 
 
 async def record_heartbeat(
-    database: Database, heartbeat: Heartbeat, unknown_vms: list[str]
-) -> datetime | None:
-    """Returns the database's time, or None if there is no such host."""
-    time: datetime | None = await database.value(
-        """UPDATE hosts SET last_heartbeat_at = now(), lost_at = NULL,
-            unknown_vms = $2, has_gateway = $3, usage = $4
-        WHERE name = $1 AND status <> 'ended' RETURNING now()""",
+    database: Database, heartbeat: Heartbeat, unknown_vms: list[str] | None
+) -> Heard | None:
+    """None if there is no such host. It waits for no disk: the next one says it all again."""
+    return await database.one(
+        Heard,
+        f"""UPDATE hosts SET last_heartbeat_at = now(), lost_at = NULL,
+            unknown_vms = coalesce($2, unknown_vms), has_gateway = $3, usage = $4, authorities = $5
+        WHERE name = $1 AND status <> 'ended'
+        RETURNING now() AS time, {SHARED_DISKS} AS shared_disks, {WITHOUT_WAITING}""",
         heartbeat.host,
         unknown_vms,
         heartbeat.has_gateway,
         heartbeat.usage and heartbeat.usage.model_dump(),
+        "" if heartbeat.is_telling_guests else heartbeat.authorities,
     )
-    return time
 
 
 async def forget_heartbeats(database: Database) -> None:

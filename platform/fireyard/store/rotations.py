@@ -42,11 +42,6 @@ async def outdate_egress_settings(database: Database) -> None:
     await database.value("UPDATE organisations SET egress_changes = egress_changes + 1")
 
 
-async def note_held(database: Database, host: str, authorities: str | None) -> None:
-    query = "UPDATE hosts SET authorities = $2 WHERE name = $1 AND authorities IS DISTINCT FROM $2"
-    await database.value(query, host, authorities)
-
-
 async def list_held(database: Database) -> dict[str, str | None]:
     query = "SELECT name, authorities FROM hosts WHERE status <> 'ended' ORDER BY name"
     return {row.name: row.authorities for row in await database.all(_Holder, query)}

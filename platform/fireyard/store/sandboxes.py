@@ -110,16 +110,39 @@ async def list_labelled(
     return await database.all(SandboxRow, query, project_id, metadata)
 
 
-async def list_reported_or_expected(
-    database: Database, host: str, reported: list[str], settled_since: datetime | None
-) -> list[SandboxRow]:
-    """The sandboxes that a host reports, and those that it should have."""
-    return await database.all(
+async def compare_with_host(
+    database: Database,
+    host: str,
+    reported: list[str],
+    running: dict[str, int],
+    settled_since: datetime | None,
+) -> tuple[set[str], list[SandboxRow]]:
+    """Of the sandboxes that a host reports or should have: the ids of those that are plainly as
+    they should be, which is nearly all; and the rows of the others.
+
+    `running` has the generation of each VM that runs.
+    """
+    found = await database.value(
+        """SELECT ARRAY[
+            string_agg(id, ' ') FILTER (WHERE is_agreed), string_agg(id, ' ') FILTER (WHERE is_due)
+        ] FROM (
+            SELECT id, state = ANY ($2) AND $3::jsonb -> id = to_jsonb(generation) AS is_agreed,
+                operation IS NULL AND state_changed_at < $4 AS is_due
+            FROM sandboxes WHERE host = $1 AND holds_host
+        ) AS hosted""",
+        *(host, RESIDENT, running, settled_since),
+    )
+    agreed, expected = (set((ids or "").split()) for ids in found)
+    if not (others := list({*reported, *expected} - agreed)):
+        return agreed, []
+    return agreed, await database.all(
         SandboxRow,
-        f"""{ROWS} WHERE sandbox.id = ANY ($2)
+        f"""{ROWS} WHERE sandbox.id = ANY ($2) AND (
+            sandbox.id = ANY ($3)
             OR sandbox.host = $1 AND sandbox.holds_host AND sandbox.operation IS NULL
-                AND sandbox.state_changed_at < $3""",
-        *(host, reported, settled_since),
+                AND sandbox.state_changed_at < $4
+        )""",
+        *(host, others, list(set(reported) - agreed), settled_since),
     )
 
 

@@ -13,6 +13,13 @@ from fireyard.model.templates import (
 from fireyard.store.database import Database
 
 _FETCHED_AHEAD = 32
+SHARED_DISKS = f"""ARRAY(
+    SELECT release ->> 'disk_sha256' FROM template_tags JOIN template_releases ON id = release_id
+    WHERE template_tags.name NOT LIKE '%:%' ORDER BY template_releases.created_at DESC
+    LIMIT {_FETCHED_AHEAD}
+)"""
+"""Those of names without a tag, newest first."""
+
 _BARE = "split_part(name, ':', 1)"
 _ROWS = """SELECT name, project_id IS NULL AS shared, id, release, created_at
     FROM {} AS named JOIN template_releases ON id = release_id"""
@@ -137,16 +144,3 @@ async def delete(database: Database, project_id: str | None, reference: str) -> 
             *(project_id, name, has_tag),
         )
     )
-
-
-async def list_shared_disks(database: Database) -> list[str]:
-    """Those of names without a tag, newest first."""
-    found = await database.value(
-        """SELECT array_agg(disk) FROM (
-            SELECT release ->> 'disk_sha256' AS disk
-            FROM template_tags JOIN template_releases ON id = release_id
-            WHERE name NOT LIKE '%:%' ORDER BY created_at DESC LIMIT $1
-        ) AS shared""",
-        _FETCHED_AHEAD,
-    )
-    return list(found or [])

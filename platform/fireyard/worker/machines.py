@@ -15,6 +15,7 @@ from fireyard.model.errors import FireyardError
 from fireyard.model.hosts import Loadable
 from fireyard.model.sandboxes import MachineSize
 from fireyard.model.snapshots import SNAPSHOT_FORMAT, SnapshotTraits
+from fireyard.model.templates import Release
 from fireyard.model.volumes import Drive
 from fireyard.system.cgroups import Cgroup
 from fireyard.system.files import begin_folder, commit_folder, remove_tree
@@ -23,6 +24,7 @@ from fireyard.system.programs import HostError, log_tail
 from fireyard.system.threads import in_thread
 from fireyard.worker.channel import GuestChannel
 from fireyard.worker.settings import WorkerSettings
+from fireyard.worker.start_command import warm_up
 from fireyard.worker.vmm import jail
 from fireyard.worker.vmm.driver import Driver
 from fireyard.worker.vmm.firecracker import Firecracker
@@ -92,12 +94,16 @@ class Machines:
         finally:
             await self.destroy(vm.id)
 
-    async def restore(self, vm: Vm, snapshot: Path, as_new_sandbox: bool) -> GuestChannel:
+    async def restore(
+        self, vm: Vm, snapshot: Path, as_new_sandbox: bool, to_warm: Release | None = None
+    ) -> GuestChannel:
         async with self._starting(vm, self._settings.boot_seconds):
             await self.driver.restore(vm, snapshot)
             channel = self.adopt(vm)
             try:
                 await refresh(channel)
+                if to_warm:  # Before it is named, which makes the agent forget that.
+                    await warm_up(channel, to_warm)
                 if as_new_sandbox:
                     # It follows from the id, so that a sandbox keeps it through a rollback.
                     machine_id = hashlib.sha256(vm.id.encode()).hexdigest()[:32]

@@ -30,6 +30,7 @@ from fireyard.worker.control_client import ControlClient
 from fireyard.worker.guest_trust import GuestTrust
 from fireyard.worker.host import Host
 from fireyard.worker.machines import Machines
+from fireyard.worker.roll_call import RollCall
 from fireyard.worker.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
@@ -93,7 +94,7 @@ class Membership:
         self, admission: Admission, bases: BaseSnapshots, trust: GuestTrust
     ) -> None:
         authorities = authorities_id(admission.authority, admission.guest_authority)
-        last_reply_time = None
+        last_reply_time, roll_call = None, RollCall()
         while True:
             heartbeat = Heartbeat(
                 host=self._settings.host_name,
@@ -107,13 +108,14 @@ class Membership:
             )
             try:
                 orders = Orders.model_validate_json(
-                    await self._control.post(HEARTBEAT_PATH, heartbeat)
+                    await self._control.post(HEARTBEAT_PATH, roll_call.shorten(heartbeat))
                 )
                 if orders.authorities_are_outdated:
                     # No key, TLS session or connection under the old ones outlives the process.
                     log.info("an authority was rotated; ending, to be started again")
                     return signal.raise_signal(signal.SIGTERM)
                 last_reply_time = orders.time
+                roll_call.note_answer(orders)
                 # Slow work on the disk must not make this host seem silent.
                 self._tidying = asyncio.create_task(self._tidy(orders, after=self._tidying))
             except (aiohttp.ClientError, OSError, FireyardError, HostError) as error:

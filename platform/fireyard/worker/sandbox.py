@@ -254,7 +254,8 @@ class HostedSandbox:
             self._channel.close("The VM did not start.")
             await self._machines.stop(self.vm.id)
         async with origins.open(placement) as origin:
-            self._channel = channel = await self._machines.restore(self.vm, origin, is_new)
+            to_warm = placement.release if placement.is_spare and not placement.restore else None
+            self._channel = channel = await self._machines.restore(self.vm, origin, is_new, to_warm)
         for slot, drive in enumerate(await origins.load_volumes(self.vm, placement)):
             await self._machines.mount(self.vm, channel, slot, drive, placement.release.user)
 

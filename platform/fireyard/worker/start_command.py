@@ -1,7 +1,8 @@
-"""A template's start command and readiness check, run in the VM that becomes its base."""
+"""Commands that run in a VM before anyone has it: a template's start command, and the like."""
 
 import asyncio
 import time
+from contextlib import suppress
 
 from pydantic import ValidationError
 
@@ -16,6 +17,7 @@ from fireyard.worker.channel import GuestChannel
 _POLL_SECONDS = 0.2
 _SETTLING_SECONDS = 1
 _SHOWN_BYTES = 1500
+_WARM_UP_SECONDS = 10
 
 
 async def begin(channel: GuestChannel, release: Release) -> str | None:
@@ -45,6 +47,17 @@ async def run_until_ready(channel: GuestChannel, release: Release, start: Start)
         if server and (printed := await _output_of(channel, server)):
             cause += f"\nThe start command printed:\n{printed}"
         raise GuestError(Code.GUEST_ERROR, cause)
+
+
+async def warm_up(channel: GuestChannel, release: Release) -> None:
+    """A restored VM has none of its memory mapped, so its first command is by far its slowest."""
+    plain = release.model_copy(update={"env": None})
+    with suppress(GuestError, TimeoutError):  # Its image may have no shell.
+        async with asyncio.timeout(_WARM_UP_SECONDS):
+            command_id = await _spawn(channel, plain, "echo", _WARM_UP_SECONDS)
+            while await _exit_of(channel, command_id) is None:
+                await asyncio.sleep(_POLL_SECONDS / 20)
+            await _output_of(channel, command_id)
 
 
 async def _find_complaint(

@@ -1,0 +1,35 @@
+"""When a heartbeat must list the host's VMs and snapshots.
+
+Checking a list against the database is most of what a heartbeat costs control. One that has not
+changed is sent again only so often that a host costs the same however much it holds.
+"""
+
+import time
+from collections.abc import Callable
+
+from fireyard.model.hosts import Heartbeat, Orders
+
+_SECONDS_PER_ENTRY = 0.1
+_LONGEST_SECONDS = 30
+
+
+class RollCall:
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._agreed: Heartbeat | None = None
+        self._due_at = 0.0
+        self._sent: Heartbeat | None = None
+
+    def shorten(self, heartbeat: Heartbeat) -> Heartbeat:
+        """Unless control then answers, the next one is whole."""
+        agreed, self._agreed, self._sent = self._agreed, None, heartbeat
+        lists = (heartbeat.vms, heartbeat.snapshots)
+        if agreed and (agreed.vms, agreed.snapshots) == lists and self._clock() < self._due_at:
+            return heartbeat.model_copy(update={"vms": None, "snapshots": []})
+        entries = len(heartbeat.vms or ()) + len(heartbeat.snapshots)
+        self._due_at = self._clock() + min(entries * _SECONDS_PER_ENTRY, _LONGEST_SECONDS)
+        return heartbeat
+
+    def note_answer(self, orders: Orders) -> None:
+        if orders.may_omit_vms and not (orders.remove or orders.unwanted_snapshots):
+            self._agreed = self._sent
