@@ -22,7 +22,8 @@ ALERTS = [
 ]
 RULE_TESTS = Path(__file__).with_name("alerts_test.yaml")
 _COMMAND = re.compile(
-    r"""(?<![\w/.=-])(?<!-n )(?<!--name )fireyard((?: +(?:"[^"\n]*"|'[^'\n]*'|[^\s|;&<>()`#"']+))+)"""
+    r"""(?<![\w/.=-])(?<!-n )(?<!--name )fireyard"""
+    r"""((?: +(?:"[^"\n]*"|'[^'\n]*'|[^\s|;&<>()`#"']+))+)"""
 )
 
 

@@ -150,7 +150,7 @@ async def _simulate(root: str, control_url: str, count: str, sandboxes_each: str
             connection.context = hosts[str(name)].tls
 
         tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        tls.sni_callback = answer_as_host  # type: ignore[assignment]
+        tls.sni_callback = answer_as_host
         app = web.Application()
         app.add_routes(_routes(hosts))
         runner = web.AppRunner(app, access_log=None)

@@ -61,7 +61,7 @@ def _throughput(effort: Effort, *proxies: Load | None) -> Rows:
         def rate(samples: Sequence[float], amount: float = amount) -> float:
             return amount / percentile(samples)
 
-        probes = (proxy and partial(proxy.seconds_for, *work) for proxy in proxies)
+        probes = (partial(proxy.seconds_for, *work) if proxy else None for proxy in proxies)
         ours, theirs = in_turn(effort.of(3, quick=1), *probes)
         yield Row(
             measure=f"Gateway, {name}",

@@ -28,12 +28,19 @@ def measure(target: Target) -> Rows:
 
     with ExitStack() as stack:
         like = stack.enter_context(target.create())
-        bare = target.machine and stack.enter_context(target.machine.bare_vms(like.id))
+        bare = stack.enter_context(target.machine.bare_vms(like.id)) if target.machine else None
         for name, samples, ours, baseline, theirs, most in (
-            ("Create on a pool miss", 21, miss, "bare restore", bare and bare.restore, 1.5),
+            (
+                "Create on a pool miss",
+                21,
+                miss,
+                "bare restore",
+                bare.restore if bare else None,
+                1.5,
+            ),
             (
                 *(f"Fork into {children}", 7, fork),
-                *("bare snapshot + restores", bare and partial(bare.fork, children), 1.3),
+                *("bare snapshot + restores", partial(bare.fork, children) if bare else None, 1.3),
             ),
         ):
             own, others = in_turn(

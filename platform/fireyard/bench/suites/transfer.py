@@ -8,7 +8,7 @@ from functools import partial
 
 from fireyard.bench.results import Row, Rows, figure
 from fireyard.bench.target import Target
-from fireyard.bench.timing import in_turn, percentile
+from fireyard.bench.timing import Probe, in_turn, percentile
 from fireyard.model import limits
 from fireyard.system.programs import HostError
 
@@ -42,18 +42,18 @@ def measure(target: Target) -> Rows:
         file, commands = (
             f"/v1/sandboxes/{box.id}/{p}" for p in (f"files?path={_FILE}", "commands")
         )
-        probes = {
+        probes: dict[str, tuple[Probe, Probe | None]] = {
             "Upload": (
                 lambda: target.http.timed("PUT", file, content)[0],
-                agent and partial(agent.upload, _FILE, content),
+                partial(agent.upload, _FILE, content) if agent else None,
             ),
             "Download": (
                 partial(receive, "GET", file, None, "*/*"),
-                agent and partial(agent.download, _FILE),
+                partial(agent.download, _FILE) if agent else None,
             ),
             "Stdout": (
                 partial(receive, "POST", commands, {"command": command}, "text/event-stream"),
-                agent and partial(agent.whole_output, command),
+                partial(agent.whole_output, command) if agent else None,
             ),
         }
         for name, pair in probes.items():

@@ -77,7 +77,10 @@ def _until_first_output(target: Target, route: Probe | None) -> Row:
 
         wait_until_full()
         ours, theirs = in_turn(
-            target.effort.of(15, quick=1), through_the_api, agent and straight, rest_seconds=0.2
+            target.effort.of(15, quick=1),
+            through_the_api,
+            straight if agent else None,
+            rest_seconds=0.2,
         )
     return Row(
         measure="Warm create, then first output",
