@@ -28,6 +28,7 @@ def test_a_pooled_vm_is_used_once_and_a_miss_says_that_it_was_restored(platform,
 
     assert {box.id for box in boxes if box.info.source == "pool"} == waiting
     assert sorted(box.info.source for box in boxes) == ["pool", "pool", "snapshot"]
+    assert [list(box.list_commands()) for box in boxes] == [[], [], []]
     identities = [box.run("hostname; echo $N; cat /etc/machine-id").stdout.split() for box in boxes]
     assert [identity[:2] for identity in identities] == [
         [b.id, str(n)] for n, b in enumerate(boxes)

@@ -1,0 +1,37 @@
+from types import SimpleNamespace
+
+from fireyard.control.recent_rankings import RecentRankings
+
+FIRST, SECOND = SimpleNamespace(name="first"), SimpleNamespace(name="second")
+
+
+def test_a_small_fleet_is_ranked_for_every_create():
+    rankings = RecentRankings(lambda: 0)
+    rankings.remember("shape", [FIRST], fleet_size=32)
+
+    assert rankings.best("shape") is None
+
+
+def test_a_ranking_serves_its_own_shape_until_every_host_has_refused():
+    rankings = RecentRankings(lambda: 0)
+    rankings.remember("shape", [FIRST, SECOND], fleet_size=33)
+
+    assert rankings.best("another") is None
+    for host in (FIRST, SECOND):
+        assert rankings.best("shape") is host
+        rankings.strike("shape", host)
+    assert rankings.best("shape") is None
+
+
+def test_one_caller_renews_a_worn_ranking_and_none_gets_a_worn_out_one():
+    now = 0
+    rankings = RecentRankings(lambda: now)
+    rankings.remember("shape", [FIRST], fleet_size=500)
+
+    now = 1.5
+    assert [rankings.best("shape") for _ in range(3)] == [None, FIRST, FIRST]
+    now = 2.5
+    assert [rankings.best("shape") for _ in range(2)] == [None, None]
+    rankings.remember("shape", [SECOND], fleet_size=500)
+    now = 4
+    assert [rankings.best("shape") for _ in range(2)] == [None, SECOND]
