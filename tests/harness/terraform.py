@@ -14,7 +14,10 @@ _IRREGULAR = {
     "aws:rds/subnetGroup:SubnetGroup": "aws_db_subnet_group",
     "aws:s3/bucketObjectv2:BucketObjectv2": "aws_s3_object",
 }
-_RENAMED_INPUTS = {"aws_sns_topic_subscription": {"topic": "topicArn"}}
+_RENAMED_INPUTS = {
+    "aws_cloudwatch_metric_alarm": {"name": "alarmName"},
+    "aws_sns_topic_subscription": {"topic": "topicArn"},
+}
 
 
 class Terraform:
@@ -42,7 +45,8 @@ class Terraform:
             body = _convert({renamed.get(k, k): v for k, v in resource.inputs.items()}, block)
             if block["attributes"].get("name", {}).get("required"):  # Pulumi makes one up.
                 body.setdefault("name", resource.outputs["name"])
-            declared.setdefault(name, {})[f"r{number}"] = body
+            if body not in declared.setdefault(name, {}).values():  # Stacks share most of them.
+                declared[name][f"r{number}"] = body
         (self._folder / "main.tf.json").write_text(json.dumps({"resource": declared}, indent=1))
         findings = json.loads(self._run("validate", "-json").stdout)["diagnostics"]
         return [f"{f.get('address', '')}: {f['summary']}: {f['detail']}" for f in findings]

@@ -118,7 +118,8 @@ def prometheus(folder, cluster, alertmanager):
     (folder / "prometheus.yaml").write_text(yaml.safe_dump(configuration))
     address = f"127.0.0.1:{free_port()}"
     command = [
-        debian_program("prometheus", "prometheus"),
+        # Debian builds it without the discovery of pods.
+        servers.conda_environment("prometheus=2.34") / "bin/prometheus",
         *("--config.file", folder / "prometheus.yaml", "--storage.tsdb.path", folder / "series"),
         *("--web.listen-address", address),
     ]
