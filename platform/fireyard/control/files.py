@@ -1,8 +1,10 @@
 """A sandbox's files. The agent does the work, as the user that the caller names."""
 
 import asyncio
+from collections import deque
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
+from itertools import islice
 
 from fireyard.control.guest import Guest, read_reply, senseless_reply
 from fireyard.control.streams import Stream
@@ -10,6 +12,8 @@ from fireyard.guest.framing import WINDOW_BYTES, Message
 from fireyard.model.errors import Code, GuestError, InvalidRequestError
 from fireyard.model.fields import Page, Reply
 from fireyard.model.files import FileEntry, FileEvent, MakeDirectory, MakeSymlink, MoveFile
+
+_WINDOWS_AHEAD = 1
 
 
 class _Listing(Reply):
@@ -31,16 +35,29 @@ class Download:
         if self._whole_content is not None:
             yield self._whole_content[start:end]
             return
-        while start < end:
-            self._stream.require_authorised()
-            length = min(WINDOW_BYTES, end - start)
-            reply = await self._stream.guest.call(
-                "download.read", stream=self._stream.id, offset=start, length=length
-            )
-            if len(reply.data) != length:
-                raise GuestError(Code.STREAM_LOST, f"{self.entry.path} shrank while it was read.")
-            start += length
-            yield reply.data
+        # The guest reads one window while another is on its way to the client.
+        windows = (
+            asyncio.create_task(self._window(offset, min(WINDOW_BYTES, end - offset)))
+            for offset in range(start, end, WINDOW_BYTES)
+        )
+        asked = deque(islice(windows, _WINDOWS_AHEAD))
+        try:
+            while asked:
+                asked.extend(islice(windows, 1))
+                data = await asked.popleft()
+                self._stream.require_authorised()
+                yield data
+        finally:
+            for window in asked:
+                window.cancel()  # This also excuses one that has failed.
+
+    async def _window(self, offset: int, length: int) -> bytes:
+        reply = await self._stream.guest.call(
+            "download.read", stream=self._stream.id, offset=offset, length=length
+        )
+        if len(reply.data) != length:
+            raise GuestError(Code.STREAM_LOST, f"{self.entry.path} shrank while it was read.")
+        return reply.data
 
 
 async def open_download(stream: Stream, path: str, user: str | None) -> Download:
