@@ -168,6 +168,7 @@ def test_more_requests_than_the_cap_wait_their_turn(server, outside):
     with ThreadPoolExecutor(count) as threads:
         replies = list(threads.map(lambda n: outside.get(f"/{n}", headers=headers), range(count)))
 
+    assert [reply.text for reply in replies if reply.is_error] == []
     assert [reply.json()["path"] for reply in replies] == [f"/{n}" for n in range(count)]
 
 

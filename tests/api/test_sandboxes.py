@@ -167,7 +167,8 @@ def test_sandboxes_outlive_a_crash_of_postgresql(platform, api, box):
 
 def test_a_vm_that_the_database_does_not_know_is_reported_and_left_running(platform, box):
     vmm = platform.vmm_of(box.id)
-    rename = "UPDATE sandboxes SET id = '{}', state_changed_at = now() + '1h' WHERE id = '{}'"
+    rename = """SET session_replication_role = replica;  -- Its timeline refers to it.
+        UPDATE sandboxes SET id = '{}', state_changed_at = now() + '1h' WHERE id = '{}'"""
     platform.sql(rename.format("hidden", box.id))
     try:
         eventually(lambda: next(platform.client.list_hosts()).unknown_vms == [box.id])

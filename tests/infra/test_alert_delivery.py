@@ -63,8 +63,11 @@ def alertmanager(folder, published):
         for receiver in configuration["receivers"]:
             receiver["sns_configs"][0]["api_url"] = sns
         (folder / "alertmanager.yaml").write_text(yaml.safe_dump(configuration))
+        program = debian_program("prometheus-alertmanager", "prometheus-alertmanager")
         command = [
-            debian_program("prometheus-alertmanager", "prometheus-alertmanager"),
+            # It reads its templates from where the package would have put them.
+            *("bwrap", "--die-with-parent", "--dev-bind", "/", "/"),
+            *("--ro-bind", program.parents[1] / "share", "/usr/share", program),
             *("--config.file", folder / "alertmanager.yaml", "--storage.path", folder / "silences"),
             *("--web.listen-address", address, "--cluster.listen-address="),
         ]
