@@ -136,7 +136,7 @@ def test_the_target_follows_demand_and_schedules(platform):
     window = f"{now - timedelta(hours=1):%H:%M}-{now + timedelta(hours=1):%H:%M} UTC=3"
     platform.cli("pool", "set", "big", "--memory-mib", 4096, "--min", 0, "--schedule", window)
     platform.cli("pool", "set", "big", "--max", 5)
-    big = eventually(lambda: (pool := pools.get("big")).target == 3 and pool)
+    big = eventually(lambda: (pool := pools.get("big")).target == 3 and pool.problem and pool)
     assert (big.memory_mib, big.max_size, big.problem) == (4096, 5, "No host has 4096 MiB free.")
     assert [pool["name"] for pool in json.loads(platform.cli("pool", "list", "--json").stdout)] == [
         "big",
