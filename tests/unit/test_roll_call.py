@@ -37,9 +37,18 @@ def test_an_unchanged_list_is_repeated_less_often_the_longer_it_is(count, expect
     assert listed_at == list(expected)
 
 
-@pytest.mark.parametrize("change", [{"count": 99}, {"status": "broken"}, {"snapshots": ["new"]}])
-def test_any_change_is_listed_at_once(change):
-    assert answered().shorten(heartbeat(**change)) == heartbeat(**change)
+@pytest.mark.parametrize("change", [{"count": 99}, {"count": 101}, {"snapshots": ["new"]}])
+def test_what_control_itself_ordered_waits_for_the_next_list(change):
+    assert answered().shorten(heartbeat(**change)).vms is None
+
+
+@pytest.mark.parametrize("status", ["broken", "stopped"])
+def test_a_death_is_listed_at_once_and_only_once(status):
+    roll_call = answered()
+
+    assert roll_call.shorten(heartbeat(status=status)) == heartbeat(status=status)
+    roll_call.note_answer(CONTENT)
+    assert roll_call.shorten(heartbeat(status=status)).vms is None
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """Workers with no VMs, for loading a real control process. They speak its real protocol.
 
-`python -m fireyard.bench.simulated_fleet DATA_DIR CONTROL_URL HOSTS SANDBOXES_EACH`
+`python -m fireyard.bench.simulated_fleet DATA_DIR CONTROL_URL HOSTS SANDBOXES_EACH SPARE_PLACES`
 """
 
 import asyncio
@@ -38,8 +38,6 @@ from fireyard.store.database import Database, open_database
 from fireyard.worker.roll_call import RollCall
 from fireyard.worker.settings import WorkerTuning
 
-SPARE_PLACES = 50
-
 log = logging.getLogger(__name__)
 
 _FILL = f"""INSERT INTO sandboxes (
@@ -58,8 +56,8 @@ class _Host:
         self.vms = {new_id(): VmReport(generation=1, status="running") for _ in range(sandboxes)}
         self._control = control
 
-    async def join(self, url: str, database: Database) -> None:
-        key, places = new_private_key(), len(self.vms) + SPARE_PLACES
+    async def join(self, url: str, database: Database, spare_places: int) -> None:
+        key, places = new_private_key(), len(self.vms) + spare_places
         registration = Registration(
             host=self.name,
             url=f"{url}/{self.name}",
@@ -128,7 +126,9 @@ def _routes(hosts: dict[str, _Host]) -> list[web.RouteDef]:
     return [web.put(path, start), web.put(f"{path}/egress", set_egress), web.delete(path, remove)]
 
 
-async def _simulate(root: str, control_url: str, count: str, sandboxes_each: str) -> None:
+async def _simulate(
+    root: str, control_url: str, count: str, sandboxes_each: str, spare: str
+) -> None:
     data, listener = DataDir(Path(root)), listen("127.0.0.1", 0)
     url = f"https://127.0.0.1:{listener.getsockname()[1]}"
     headers = {
@@ -142,7 +142,8 @@ async def _simulate(root: str, control_url: str, count: str, sandboxes_each: str
         hosts = {name: _Host(name, int(sandboxes_each), control) for name in names}
         async with open_database(Postgres(data).url) as database:
             for host in hosts.values():
-                await host.join(url, database)
+                await host.join(url, database, int(spare))
+            await database.value("VACUUM FULL hosts, organisations")  # Filling it has bloated them.
             await database.value("VACUUM ANALYZE")
             await database.value("CHECKPOINT")
 

@@ -104,7 +104,7 @@ def base_shape(release: Release, size: MachineSize) -> str:
 
 class Heartbeat(Reply):
     host: str
-    vms: dict[str, VmReport] | None = Field(description="Null if no VM or snapshot has changed.")
+    vms: dict[str, VmReport] | None = Field(description="Null between lists, if no VM has died.")
     snapshots: list[str]
     has_gateway: bool
     usage: HostUsage | None = None

@@ -1,3 +1,4 @@
+import gc
 import resource
 import socket
 import ssl
@@ -11,6 +12,7 @@ from fireyard.serving.logs import log_as_json
 # Longer than any client or load balancer keeps an idle connection, so that it closes first.
 _KEEP_ALIVE_SECONDS = 4000
 _SHUTDOWN_SECONDS = 3
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
 
 def prepare_process() -> None:
@@ -38,4 +40,6 @@ async def serve(app: FastAPI, listener: socket.socket, tls: ssl.SSLContext | Non
     config.load()
     # uvicorn would read keys from files, and ours exist only in memory.
     config.ssl = tls
+    gc.freeze()  # What is loaded by now stays, and each full collection would stall on it.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     await uvicorn.Server(config).serve([listener])

@@ -6,6 +6,13 @@ from fireyard.store.database import Database
 from fireyard.store.sandbox_rows import ROWS, SandboxRow, change
 
 _PER_ROUND = 100
+# This rules out nearly every row, before any is joined or judged.
+_MAY_BE_DUE = """least(expires_at, suspends_at) <= now() OR checkpoint_every IS NOT NULL
+    OR date_part('epoch', now() - active_at) >= least(
+        (idle ->> 'pause_after')::integer,
+        (idle ->> 'suspend_after')::integer,
+        (idle ->> 'delete_after')::integer
+    )"""
 
 
 class DueSandbox(SandboxRow):
@@ -58,7 +65,7 @@ async def list_due(database: Database, grace_seconds: float) -> list[DueSandbox]
             WHERE state <> 'deleted' AND (
                 state IN ('running', 'paused')
                 OR expires_at IS NOT NULL OR idle ->> 'delete_after' IS NOT NULL
-            )
+            ) AND ({_MAY_BE_DUE})
         ) AS judged WHERE due IS NOT NULL ORDER BY random() LIMIT $1""",
         _PER_ROUND,
         grace_seconds,

@@ -77,13 +77,17 @@ async def claim(database: Database, new: NewSandbox, silence_seconds: float) -> 
             FROM claimed""",
             *(*_asked(new), new.origin.shape, silence_seconds),
             after="""claimed AS (DELETE FROM pooled_vms WHERE id = (
-                SELECT vm.id FROM pooled_vms AS vm JOIN hosts AS host ON host.name = vm.host
-                WHERE vm.shape = $19 AND vm.state = 'ready' AND host.status = 'in_service'
-                    AND host.has_gateway AND host.usage ->> 'pressure' = 'none'
-                    AND host.last_heartbeat_at > now() - make_interval(secs => $20)
-                    AND NOT EXISTS (SELECT FROM waiting_resumes)
-                ORDER BY host.memory_mib - host.used_memory_mib, vm.created_at
-                LIMIT 1 FOR UPDATE OF vm SKIP LOCKED
+                SELECT vm.id FROM (
+                    SELECT name FROM hosts
+                    WHERE status = 'in_service' AND has_gateway AND usage ->> 'pressure' = 'none'
+                        AND last_heartbeat_at > now() - make_interval(secs => $20)
+                    ORDER BY memory_mib - used_memory_mib
+                ) AS fullest, LATERAL (
+                    SELECT id FROM pooled_vms
+                    WHERE host = fullest.name AND shape = $19 AND state = 'ready'
+                    ORDER BY created_at LIMIT 1 FOR UPDATE SKIP LOCKED
+                ) AS vm
+                WHERE NOT EXISTS (SELECT FROM waiting_resumes) LIMIT 1
             ) RETURNING id, host)""",
         )
     except asyncpg.UniqueViolationError:

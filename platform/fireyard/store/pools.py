@@ -5,7 +5,7 @@ from fireyard.model.fields import Reply
 from fireyard.model.pools import PoolInfo, PoolSpec
 from fireyard.model.sandboxes import MachineSize
 from fireyard.store.births import Origin
-from fireyard.store.database import Database
+from fireyard.store.database import WITHOUT_WAITING, Database
 
 _ROWS = """
     SELECT *, extract(epoch FROM now() - observed_at) AS unobserved_seconds,
@@ -102,7 +102,8 @@ async def note_observed(
 
 
 async def note_refilled(database: Database, name: str, seconds: float) -> None:
-    statement = "UPDATE pools SET refill_seconds = $2, start_error = NULL WHERE name = $1"
+    statement = f"""UPDATE pools SET refill_seconds = $2, start_error = NULL WHERE name = $1
+        RETURNING {WITHOUT_WAITING}"""
     await database.value(statement, name, seconds)
 
 

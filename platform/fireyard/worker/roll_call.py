@@ -1,7 +1,7 @@
 """When a heartbeat must list the host's VMs and snapshots.
 
-Checking a list against the database is most of what a heartbeat costs control. One that has not
-changed is sent again only so often that a host costs the same however much it holds.
+Checking a list against the database is most of what a heartbeat costs control. So unless a VM has
+died, it is sent only so often that a host costs the same however much it holds.
 """
 
 import time
@@ -23,8 +23,7 @@ class RollCall:
     def shorten(self, heartbeat: Heartbeat) -> Heartbeat:
         """Unless control then answers, the next one is whole."""
         agreed, self._agreed, self._sent = self._agreed, None, heartbeat
-        lists = (heartbeat.vms, heartbeat.snapshots)
-        if agreed and (agreed.vms, agreed.snapshots) == lists and self._clock() < self._due_at:
+        if agreed and _dead_in(heartbeat) <= _dead_in(agreed) and self._clock() < self._due_at:
             return heartbeat.model_copy(update={"vms": None, "snapshots": []})
         entries = len(heartbeat.vms or ()) + len(heartbeat.snapshots)
         self._due_at = self._clock() + min(entries * _SECONDS_PER_ENTRY, _LONGEST_SECONDS)
@@ -33,3 +32,11 @@ class RollCall:
     def note_answer(self, orders: Orders) -> None:
         if orders.may_omit_vms and not (orders.remove or orders.unwanted_snapshots):
             self._agreed = self._sent
+
+
+def _dead_in(heartbeat: Heartbeat) -> set[tuple[str, int]]:
+    return {
+        (vm_id, vm.generation)
+        for vm_id, vm in (heartbeat.vms or {}).items()
+        if vm.status in ("broken", "stopped")
+    }

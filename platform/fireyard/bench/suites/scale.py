@@ -25,6 +25,7 @@ from fireyard.local.service import Service
 from fireyard.model.connection import Connection
 
 _SANDBOXES_PER_HOST = 200
+_SPARE_PLACES = 50
 _CLIENTS = 16
 
 
@@ -53,11 +54,13 @@ def measure(target: Target) -> Rows:
                 at_most=1.3,
             )
         yield from _idle_load(fleet, effort.of(30, quick=2))
-        yield _sustained_creates(fleet, hosts, effort.of(20, quick=2))
+        yield _sustained_creates(fleet)
+    with _fleet(machine, effort, effort.of(20, quick=2), 0, spare_places=500) as fleet:
+        yield _sustained_creates(fleet)
 
 
 def _latencies(target: Target) -> dict[str, list[float]]:
-    size = simulated_fleet.SPARE_PLACES // 3
+    size = _SPARE_PLACES // 3
     taken: dict[str, list[float]] = {"Warm create": [], "Create on a miss": [], "List of 100": []}
     made = []
 
@@ -91,9 +94,11 @@ def _idle_load(fleet: _Fleet, seconds: float) -> Rows:
         yield Row(measure=name, value=cpu_seconds / seconds, unit="CPUs", needs_baseline=False)
 
 
-def _sustained_creates(fleet: _Fleet, hosts: int, seconds: float) -> Row:
+def _sustained_creates(fleet: _Fleet) -> Row:
     """The pool is refilled meanwhile, and a create that misses it counts as any other."""
-    room = hosts * simulated_fleet.SPARE_PLACES
+    seconds = fleet.target.effort.of(20, quick=2)
+    hosts = list(fleet.target.client.list_hosts())
+    room = sum(host.max_sandboxes - host.used_sandboxes for host in hosts)
     request = fleet.target.request(disk_mib=POOLED_DISK_MIB)
 
     def create_until(deadline: float) -> list[str]:
@@ -109,8 +114,9 @@ def _sustained_creates(fleet: _Fleet, hosts: int, seconds: float) -> Row:
         made = clients.map(create_until, [started + seconds] * _CLIENTS)
         sources = Counter(source for own in made for source in own)
         rate = sources.total() / (time.monotonic() - started)
+    warm = sources["pool"] / sources.total()
     return Row(
-        measure=f"Sustained creates with it, {sources['pool'] / sources.total():.0%} warm",
+        measure=f"Sustained creates on {len(hosts)} hosts, {warm:.0%} warm",
         value=rate,
         unit="per s",
         at_least=500,
@@ -119,10 +125,18 @@ def _sustained_creates(fleet: _Fleet, hosts: int, seconds: float) -> Row:
 
 
 @contextmanager
-def _fleet(machine: Machine, effort: Effort, hosts: int, sandboxes_each: int) -> Iterator[_Fleet]:
+def _fleet(
+    machine: Machine,
+    effort: Effort,
+    hosts: int,
+    sandboxes_each: int,
+    spare_places: int = _SPARE_PLACES,
+) -> Iterator[_Fleet]:
     with scratch_data(machine.scratch / "scale") as data:
         connection = _start_control(data)
-        command = module(simulated_fleet.__name__, data.root, connection.url, hosts, sandboxes_each)
+        command = module(
+            simulated_fleet.__name__, data.root, connection.url, hosts, sandboxes_each, spare_places
+        )
         workers = Service(data, "simulated-fleet", command)
         workers.start()
         target = Target(connection, effort, machine=None)

@@ -17,8 +17,8 @@ _FILE = "bulk"
 
 def measure(target: Target) -> Rows:
     megabytes = target.effort.of(100, quick=2)
-    content = os.urandom(megabytes * 1_000_000)
-    command = f"yes {'a line of a log, ' * 4} | head -c {len(content)}"
+    content = os.urandom(megabytes * 500_000).hex().encode()
+    command = f"cat {_FILE}"
 
     def rate(samples: Sequence[float]) -> float:
         return megabytes / percentile(samples)

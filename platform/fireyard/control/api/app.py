@@ -57,6 +57,8 @@ def create_app() -> FastAPI:
         redirect_slashes=False,
     )
     answer_errors_with_problems(app)
+    # Routes are tried in order, and heartbeats are most of a large fleet's requests.
+    app.include_router(membership.for_workers)
     for module in (
         sandboxes,
         state,
@@ -78,7 +80,7 @@ def create_app() -> FastAPI:
         pages,
     ):
         app.include_router(module.router)
-    for internal in (membership.for_workers, network.for_workers, credentials.for_gateways):
+    for internal in (network.for_workers, credentials.for_gateways):
         app.include_router(internal)
     app.add_middleware(LimitBodies, streamed=_FILE_UPLOADS, render=as_problem_document)
     app.add_middleware(health.MeasureResponses)
