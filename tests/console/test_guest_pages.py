@@ -130,7 +130,7 @@ def test_a_guests_page_can_neither_frame_the_console_nor_keep_hold_of_it(platfor
 
     with console.profile.expect_page() as opened:
         page.evaluate("url => { self.held = open(url) }", console.url)
-    expect(opened.value.get_by_label("API key")).to_be_visible()
+    expect(opened.value.get_by_role("banner")).to_contain_text("Fireyard")
     eventually(lambda: page.evaluate("held.closed"))
 
 

@@ -32,7 +32,7 @@ class GuardOrigin:
             return await self._app(scope, receive, send)
 
         async def confining(message: Message) -> None:
-            if message["type"] == "http.response.start" and not _is_the_consoles(scope):
+            if message["type"] == "http.response.start" and not _is_the_consoles(scope, message):
                 kept = without(message.get("headers", ()), {_NO_SNIFFING[0]})
                 message = {**message, "headers": [*kept, _NO_SNIFFING, _CONFINED]}
             await send(message)
@@ -40,6 +40,6 @@ class GuardOrigin:
         return await self._app(scope, receive, confining)
 
 
-def _is_the_consoles(scope: Scope) -> bool:
+def _is_the_consoles(scope: Scope, start: Message) -> bool:
     """Known by the route that answered, since a port may be asked for any path."""
-    return scope.get("endpoint") is serve_console
+    return scope.get("endpoint") is serve_console and start["status"] == 200

@@ -10,12 +10,13 @@ export async function lookUp(id, { identity, host, signal }) {
   try {
     return { sandbox: await get(path`/sandboxes/${id}`, {}, signal) };
   } catch (error) {
-    if (error.code === "sandbox_deleted") return { isDeleted: true };
-    if (error.code !== "sandbox_not_found" || !identity.is_operator) throw error;
+    if (error.code !== "sandbox_not_found") throw error;
   }
-  const sandbox = host && (await findOnHost(id, host, signal));
-  if (!sandbox) await get(path`/sandboxes/${id}/events`, { limit: 1 }, signal); // It may not exist.
-  return { sandbox, isForeign: true };
+  const sandbox = identity.is_operator && host && (await findOnHost(id, host, signal));
+  if (sandbox) return { sandbox, isForeign: true };
+  // A timeline outlives its sandbox. If there is none either, this throws.
+  const { items } = await get(path`/sandboxes/${id}/events`, { limit: 10 }, signal);
+  return items.some(({ kind }) => kind === "deleted") ? { isDeleted: true } : { isForeign: true };
 }
 
 async function findOnHost(id, host, signal) {
