@@ -156,12 +156,18 @@ def test_drain_stuck(platform, paged):
     drill.paste("Drain it by hand")
 
 
-def test_btrfs_full(platform, paged):
+def test_btrfs_full(platform, paged, request):
     volume = platform.data_dir / "volume"
-    with (volume / "core.dump").open("wb") as dump:
-        os.posix_fallocate(dump.fileno(), 0, shutil.disk_usage(volume).free - 2**30)
+    request.addfinalizer(partial((volume / "core.dump").unlink, missing_ok=True))
 
-    drill = paged("BtrfsFull", VOLUME=str(volume))
+    def grow():
+        """It also takes what the workers free by dropping their caches."""
+        with (volume / "core.dump").open("ab") as dump:
+            if (room := shutil.disk_usage(volume).free - 2**30) > 0:
+                os.posix_fallocate(dump.fileno(), dump.tell(), room)
+
+    with repeating(grow):
+        drill = paged("BtrfsFull", VOLUME=str(volume))
     (found,) = [word for word in drill.paste("Diagnosis").split() if word.endswith(".dump")]
     drill.paste("Remove what is not Fireyard's", "Give metadata room", FILE=found)
     drill.see_it_clear()
