@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import threading
+from contextlib import suppress
 from functools import partial
 
 import pytest
@@ -162,9 +163,9 @@ def test_btrfs_full(platform, paged, request):
 
     def grow():
         """It also takes what the workers free by dropping their caches."""
-        with (volume / "core.dump").open("ab") as dump:
+        with (volume / "core.dump").open("ab") as dump, suppress(OSError):
             if (room := shutil.disk_usage(volume).free - 2**30) > 0:
-                os.posix_fallocate(dump.fileno(), dump.tell(), room)
+                os.posix_fallocate(dump.fileno(), dump.tell(), min(room, 2**28))
 
     with repeating(grow):
         drill = paged("BtrfsFull", VOLUME=str(volume))

@@ -50,6 +50,7 @@ def test_the_browser_loads_a_page_through_the_gateway_and_checks_certificates(
         distrusted = box.run("chromium --dump-dom https://allowed.test/page.html?again")
 
     assert "42</body>" in page.stdout, page.stderr
-    assert "ERR_CERT_AUTHORITY_INVALID" in distrusted.stdout + distrusted.stderr
+    assert "42</body>" not in distrusted.stdout
+    assert "net_error -202" in distrusted.stderr, "that is ERR_CERT_AUTHORITY_INVALID"
     (arrived,) = [request for request in internet.web.requests if request.path == "/page.html"]
     assert arrived.headers["authorization"] == f"Bearer {value}"
