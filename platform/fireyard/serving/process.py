@@ -1,4 +1,6 @@
+import asyncio
 import gc
+import logging
 import resource
 import socket
 import ssl
@@ -17,8 +19,14 @@ _OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
 def prepare_process() -> None:
     log_as_json()
+    logging.getLogger("uvicorn.error").addFilter(_is_worth_logging)
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """A request that a shutdown cuts short is no fault, and uvicorn has counted them already."""
+    return not (record.exc_info and record.exc_info[0] is asyncio.CancelledError)
 
 
 def listen(address: str, port: int) -> socket.socket:
