@@ -63,12 +63,16 @@ open("/tmp/ready", "w")
 """
 
 
+def serving(box):
+    box.start([*install_packages(box, "websockets"), SERVER])
+    eventually(lambda: box.files.exists("/tmp/ready"))
+    return box
+
+
 @pytest.fixture(scope="module")
 def server(platform):
     with platform.create() as box:
-        box.start([*install_packages(box, "websockets"), SERVER])
-        eventually(lambda: box.files.exists("/tmp/ready"))
-        yield box
+        yield serving(box)
 
 
 @pytest.fixture
@@ -162,10 +166,16 @@ def test_a_stream_outlasts_its_worker_and_ends_when_the_port_is_closed(platform,
     eventually(lambda: server.files.exists("/tmp/left"))
 
 
-def test_more_requests_than_the_cap_wait_their_turn(server, outside):
-    headers, count = server.ports.expose(8000).headers, limits.PORT_CONNECTIONS + 10
+@pytest.mark.slow
+def test_more_requests_than_the_cap_wait_their_turn(spare_platform):
+    """An emulated guest may need longer for so many than the shared platform lets them wait."""
+    platform = spare_platform(pools="{}", worker_outage_seconds=PATIENCE_SECONDS)
+    platform.up()
+    headers = serving(platform.create()).ports.expose(8000).headers
+    count = limits.PORT_CONNECTIONS + 10
+    outside = httpx.Client(base_url=platform.url, timeout=2 * PATIENCE_SECONDS, trust_env=False)
 
-    with ThreadPoolExecutor(count) as threads:
+    with outside, ThreadPoolExecutor(count) as threads:
         replies = list(threads.map(lambda n: outside.get(f"/{n}", headers=headers), range(count)))
 
     assert [reply.text for reply in replies if reply.is_error] == []
