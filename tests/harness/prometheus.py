@@ -16,6 +16,7 @@ DASHBOARD = REPOSITORY / "infra/monitoring/dashboard.json"
 
 
 def program(name):
+    """Debian's, since conda-forge has no promtool."""
     return debian_program("prometheus", name)
 
 

@@ -1,10 +1,8 @@
 """A sandbox's files. The agent does the work, as the user that the caller names."""
 
 import asyncio
-from collections import deque
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
-from itertools import islice
 
 from fireyard.control.guest import Guest, read_reply, senseless_reply
 from fireyard.control.streams import Stream
@@ -12,8 +10,6 @@ from fireyard.guest.framing import WINDOW_BYTES, Message
 from fireyard.model.errors import Code, GuestError, InvalidRequestError
 from fireyard.model.fields import Page, Reply
 from fireyard.model.files import FileEntry, FileEvent, MakeDirectory, MakeSymlink, MoveFile
-
-_WINDOWS_AHEAD = 1
 
 
 class _Listing(Reply):
@@ -40,16 +36,16 @@ class Download:
             asyncio.create_task(self._window(offset, min(WINDOW_BYTES, end - offset)))
             for offset in range(start, end, WINDOW_BYTES)
         )
-        asked = deque(islice(windows, _WINDOWS_AHEAD))
+        ahead = next(windows, None)
         try:
-            while asked:
-                asked.extend(islice(windows, 1))
-                data = await asked.popleft()
+            while window := ahead:
+                ahead = next(windows, None)
+                data = await window
                 self._stream.require_authorised()
                 yield data
         finally:
-            for window in asked:
-                window.cancel()  # This also excuses one that has failed.
+            if ahead:
+                ahead.cancel()  # This also excuses one that has failed.
 
     async def _window(self, offset: int, length: int) -> bytes:
         reply = await self._stream.guest.call(

@@ -19,14 +19,8 @@ _OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
 def prepare_process() -> None:
     log_as_json()
-    logging.getLogger("uvicorn.error").addFilter(_is_worth_logging)
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-
-
-def _is_worth_logging(record: logging.LogRecord) -> bool:
-    """A request that a shutdown cuts short is no fault, and uvicorn has counted them already."""
-    return not (record.exc_info and record.exc_info[0] is asyncio.CancelledError)
 
 
 def listen(address: str, port: int) -> socket.socket:
@@ -50,4 +44,12 @@ async def serve(app: FastAPI, listener: socket.socket, tls: ssl.SSLContext | Non
     config.ssl = tls
     gc.freeze()  # What is loaded by now stays, and each full collection would stall on it.
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-    await uvicorn.Server(config).serve([listener])
+    server = uvicorn.Server(config)
+
+    def is_worth_logging(record: logging.LogRecord) -> bool:
+        """A request that a shutdown cuts short is no fault, and uvicorn has counted them."""
+        was_cancelled = record.exc_info and record.exc_info[0] is asyncio.CancelledError
+        return not (was_cancelled and server.should_exit)
+
+    logging.getLogger("uvicorn.error").addFilter(is_worth_logging)
+    await server.serve([listener])

@@ -6,7 +6,8 @@ from fireyard.store.database import Database
 from fireyard.store.sandbox_rows import ROWS, SandboxRow, change
 
 _PER_ROUND = 100
-# This rules out nearly every row, before any is joined or judged.
+# This rules out nearly every row, before any is joined or judged. It must let through whatever a
+# branch of `list_due` would take, so a new branch needs a term here.
 _MAY_BE_DUE = """least(expires_at, suspends_at) <= now() OR checkpoint_every IS NOT NULL
     OR date_part('epoch', now() - active_at) >= least(
         (idle ->> 'pause_after')::integer,

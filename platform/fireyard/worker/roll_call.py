@@ -16,22 +16,23 @@ _LONGEST_SECONDS = 30
 class RollCall:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
-        self._agreed: Heartbeat | None = None
+        self._dead: set[tuple[str, int]] = set()
+        self._is_agreed = False
         self._due_at = 0.0
-        self._sent: Heartbeat | None = None
 
     def shorten(self, heartbeat: Heartbeat) -> Heartbeat:
         """Unless control then answers, the next one is whole."""
-        agreed, self._agreed, self._sent = self._agreed, None, heartbeat
-        if agreed and _dead_in(heartbeat) <= _dead_in(agreed) and self._clock() < self._due_at:
+        dead = _dead_in(heartbeat)
+        has_no_news = self._is_agreed and dead <= self._dead
+        self._dead, self._is_agreed = dead, False
+        if has_no_news and self._clock() < self._due_at:
             return heartbeat.model_copy(update={"vms": None, "snapshots": []})
         entries = len(heartbeat.vms or ()) + len(heartbeat.snapshots)
         self._due_at = self._clock() + min(entries * _SECONDS_PER_ENTRY, _LONGEST_SECONDS)
         return heartbeat
 
     def note_answer(self, orders: Orders) -> None:
-        if orders.may_omit_vms and not (orders.remove or orders.unwanted_snapshots):
-            self._agreed = self._sent
+        self._is_agreed = orders.may_omit_vms and not (orders.remove or orders.unwanted_snapshots)
 
 
 def _dead_in(heartbeat: Heartbeat) -> set[tuple[str, int]]:

@@ -5,7 +5,7 @@ from functools import partial
 
 from fireyard.bench.results import Row, Rows, figure
 from fireyard.bench.target import Target
-from fireyard.bench.timing import in_turn, milliseconds
+from fireyard.bench.timing import Probe, in_turn, milliseconds
 
 _REST_SECONDS = 0.2
 
@@ -26,31 +26,26 @@ def measure(target: Target) -> Rows:
             target.http.timed("DELETE", f"/v1/sandboxes/{child['id']}")
         return seconds
 
+    def compare(
+        name: str, samples: int, ours: Probe, baseline: str, theirs: Probe | None, at_most: float
+    ) -> Row:
+        own, others = in_turn(
+            target.effort.of(samples, quick=1), ours, theirs, rest_seconds=_REST_SECONDS
+        )
+        return Row(
+            measure=name,
+            value=milliseconds(own),
+            unit="ms",
+            baseline=figure(baseline, others, milliseconds),
+            at_most=at_most,
+            is_emulated=target.is_emulated,
+        )
+
     with ExitStack() as stack:
         like = stack.enter_context(target.create())
-        bare = stack.enter_context(target.machine.bare_vms(like.id)) if target.machine else None
-        for name, samples, ours, baseline, theirs, most in (
-            (
-                "Create on a pool miss",
-                21,
-                miss,
-                "bare restore",
-                bare.restore if bare else None,
-                1.5,
-            ),
-            (
-                *(f"Fork into {children}", 7, fork),
-                *("bare snapshot + restores", partial(bare.fork, children) if bare else None, 1.3),
-            ),
-        ):
-            own, others = in_turn(
-                target.effort.of(samples, quick=1), ours, theirs, rest_seconds=_REST_SECONDS
-            )
-            yield Row(
-                measure=name,
-                value=milliseconds(own),
-                unit="ms",
-                baseline=figure(baseline, others, milliseconds),
-                at_most=most,
-                is_emulated=target.is_emulated,
-            )
+        bare_miss = bare_fork = None
+        if target.machine:
+            bare = stack.enter_context(target.machine.bare_vms(like.id))
+            bare_miss, bare_fork = bare.restore, partial(bare.fork, children)
+        yield compare("Create on a pool miss", 21, miss, "bare restore", bare_miss, 1.5)
+        yield compare(f"Fork into {children}", 7, fork, "bare snapshot + restores", bare_fork, 1.3)
