@@ -9,7 +9,7 @@ import pytest
 import typer
 import yaml
 
-from fireyard.cli.main import app
+from fireyard.cli.main import GROUPS, new_app
 from harness.prometheus import RULES, program
 from harness.runbooks import FOLDER, SECTIONS, Runbook
 
@@ -29,7 +29,7 @@ _COMMAND = re.compile(
 
 def fault_in(words):
     """What the CLI would refuse in these arguments, apart from their values."""
-    command = typer.main.get_command(app)
+    command = typer.main.get_command(new_app(GROUPS))
     while words and hasattr(command, "commands") and not words[0].startswith("-"):
         if words[0] not in command.commands:
             return f"no command {words[0]}"

@@ -1,3 +1,5 @@
+import sys
+from collections.abc import Container
 from typing import Annotated
 
 import typer
@@ -21,17 +23,6 @@ from fireyard.cli import (
 from fireyard.cli.display import reporting_errors
 from fireyard.cli.options import new_group
 
-app = new_group("A Firecracker microVM for every AI-agent task.")
-app.command()(local.up)
-app.command()(local.down)
-app.command()(local.env)
-app.command()(local.doctor)
-# Options end at the first argument, so that `fireyard run uname -r` needs no `--`.
-app.command(context_settings={"allow_interspersed_args": False})(sandbox.run)
-app.command()(smoke.smoke)
-app.command()(bench.bench)
-app.command()(mcp.mcp)
-app.command()(operations.audit)
 for step in (
     state.pause,
     state.suspend,
@@ -48,16 +39,34 @@ for duty in (operations.events, operations.quarantine, operations.release):
 fleet.app.command()(operations.sandboxes)
 fleet.app.command()(operations.discard)
 tenancy.organisations.command()(operations.usage)
-app.add_typer(sandbox.app, name="sandbox")
-app.add_typer(state.checkpoints, name="checkpoint")
-app.add_typer(templates.app, name="template")
-app.add_typer(volumes.app, name="volume")
-app.add_typer(credentials.app, name="credential")
-app.add_typer(tenancy.keys, name="key")
-app.add_typer(tenancy.projects, name="project")
-app.add_typer(tenancy.organisations, name="org")
-app.add_typer(pools.app, name="pool")
-app.add_typer(fleet.app, name="fleet")
+
+GROUPS = {
+    "sandbox": sandbox.app,
+    "checkpoint": state.checkpoints,
+    "template": templates.app,
+    "volume": volumes.app,
+    "credential": credentials.app,
+    "key": tenancy.keys,
+    "project": tenancy.projects,
+    "org": tenancy.organisations,
+    "pool": pools.app,
+    "fleet": fleet.app,
+}
+
+
+def new_app(groups: Container[str]) -> typer.Typer:
+    """Typer is slow to build a command, so groups other than these only show in the help."""
+    app = new_group("A Firecracker microVM for every AI-agent task.")
+    app.callback()(_options)
+    for chore in (local.up, local.down, local.env, local.doctor):
+        app.command()(chore)
+    # Options end at the first argument, so that `fireyard run uname -r` needs no `--`.
+    app.command(context_settings={"allow_interspersed_args": False})(sandbox.run)
+    for command in (smoke.smoke, bench.bench, mcp.mcp, operations.audit):
+        app.command()(command)
+    for name, group in GROUPS.items():
+        app.add_typer(group if name in groups else new_group(str(group.info.help)), name=name)
+    return app
 
 
 def _show_version(is_asked: bool) -> None:
@@ -68,7 +77,6 @@ def _show_version(is_asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _options(
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, help="Print the version.")
@@ -79,4 +87,4 @@ def _options(
 
 def main() -> None:
     with reporting_errors(exit_code=1):
-        app(prog_name="fireyard")
+        new_app(groups=sys.argv[1:])(prog_name="fireyard")
