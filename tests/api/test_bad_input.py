@@ -129,10 +129,15 @@ def test_what_does_not_exist_is_a_problem_too(api):
     assert_problem(api.put("/v1/sandboxes"), 405, "method_not_allowed")
 
 
-def test_no_generated_request_gets_a_server_error_or_an_undocumented_reply(platform, box, tmp_path):
+@pytest.mark.parametrize(
+    ("phases", "examples"),
+    [("fuzzing", "5"), pytest.param("coverage,fuzzing", "25", marks=pytest.mark.slow)],
+)
+def test_no_generated_request_gets_a_server_error_or_an_undocumented_reply(
+    platform, box, tmp_path, phases, examples
+):
     # Creates pass validation and then meet the quota, so that no generated size is ever booted.
-    platform.client.create_organisation("fuzzed", max_sandboxes=0)
-    tenant = platform.client.create_key("fuzz", role="admin", organisation="fuzzed").key
+    tenant = platform.new_tenant(f"fuzzed-{examples}", max_sandboxes=0).key
     command = box.start("cat", stdin=True)
     command.kill()
 
@@ -146,9 +151,9 @@ def test_no_generated_request_gets_a_server_error_or_an_undocumented_reply(platf
             [
                 *(sys.executable, "-c", "from schemathesis.cli import schemathesis as s; s()"),
                 *("run", f"{platform.url}/openapi.json", "-H", f"Authorization: Bearer {key}"),
-                *("--seed", "1", "--max-examples", "25", "--generation-database", "none"),
+                *("--seed", "1", "--max-examples", examples, "--generation-database", "none"),
                 *("--checks", f"{checks},response_schema_conformance", "--request-timeout", "60"),
-                *("--phases", "coverage,fuzzing", "--suppress-health-check", "all", *selection),
+                *("--phases", phases, "--suppress-health-check", "all", *selection),
             ],
             cwd=tmp_path,
             capture_output=True,

@@ -122,6 +122,7 @@ def test_streams_past_the_cap_are_refused_and_none_holds_a_database_connection(p
 
 
 # After SIGKILL the reader's lease holds its place, so there can be more than the guest retains.
+@pytest.mark.slow
 @pytest.mark.parametrize(("how", "lines"), [(signal.SIGKILL, 400_000), (signal.SIGTERM, 100_000)])
 def test_the_sdk_reads_each_line_once_through_a_restart_of_control(platform, box, how, lines):
     events = box.stream(f"echo 1; sleep 1; seq 2 {lines}")

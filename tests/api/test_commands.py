@@ -183,6 +183,7 @@ def test_input_that_ends_in_mid_line_still_ends_on_a_terminal(shared_box):
     assert shared_box.run("wc -c", pty={}, stdin="abc", timeout=60).stdout == "abc3\r\n"
 
 
+@pytest.mark.slow
 def test_a_long_command_is_remembered_after_many_short_ones(box):
     long = box.start("cat", stdin=True)
     first = box.start("true")
@@ -254,6 +255,7 @@ async def test_many_commands_run_at_once_and_keep_their_own_output(platform, box
     assert [result.stdout for result in await results] == [f"{n}\n" for n in range(50)]
 
 
+@pytest.mark.slow
 def test_endless_buffered_output_is_refused_and_its_command_killed(api, box):
     reply = api.post(commands_of(box), json={"command": "yes"})
 

@@ -211,6 +211,7 @@ def test_an_upload_that_is_cut_half_way_leaves_the_old_file(platform, box):
     assert box.files.read("report") == b"old"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length_is_known", [True, False])
 def test_an_upload_larger_than_the_free_space_is_a_507(api, box, length_is_known):
     box.files.write("report", "old")
@@ -233,6 +234,7 @@ def test_commands_and_removal_work_on_a_full_disk(box):
     assert box.files.write("more", bytes(1_000_000)).size == 1_000_000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [2500, pytest.param(200_000, marks=pytest.mark.slow)])
 def test_a_huge_directory_is_listed_in_pages_in_bounded_memory(api, box, count):
     def agent_peak_kib():

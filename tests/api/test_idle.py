@@ -80,6 +80,7 @@ def test_file_calls_and_port_traffic_wake_it_unless_it_is_told_not_to(platform, 
     assert (fetch().json()["code"], box.refresh().state) == ("sandbox_asleep", State.PAUSED)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["attached", "keep_awake"])
 def test_it_is_not_idle_while_a_client_is_attached_or_a_command_keeps_it_awake(platform, box, how):
     command = (

@@ -152,6 +152,7 @@ def test_bodies_of_any_size_pass_and_a_cut_one_is_an_error(server, outside):
         outside.get("/short", headers=headers)
 
 
+@pytest.mark.slow
 def test_a_stream_outlasts_its_worker_and_ends_when_the_port_is_closed(platform, server, outside):
     with outside.stream("GET", "/ticks", headers=server.ports.expose(8000).headers) as reply:
         lines = reply.iter_lines()

@@ -31,6 +31,7 @@ def test_a_new_sandbox_is_a_restored_snapshot_on_a_reflinked_disk(platform, api)
             assert exclusive < total / 10
 
 
+@pytest.mark.slow
 def test_a_sandbox_has_the_size_that_was_asked(platform):
     with platform.create(vcpus=2, memory_mib=384, disk_mib=1500) as box:
         script = "nproc; free -m | awk '/Mem/ {print $2}'; df -m --output=size / | tail -1"
@@ -108,6 +109,7 @@ def start_slow_create(platform, pool, api, disk_mib):
     return reply, info
 
 
+@pytest.mark.slow
 def test_deleting_a_sandbox_that_is_still_being_created_leaves_nothing(platform, api):
     with ThreadPoolExecutor() as pool:
         reply, info = start_slow_create(platform, pool, api, disk_mib=1101)
@@ -122,6 +124,7 @@ def test_deleting_a_sandbox_that_is_still_being_created_leaves_nothing(platform,
     assert not platform.traces_of(info.id)
 
 
+@pytest.mark.slow
 def test_a_create_is_finished_after_control_dies_in_the_middle_of_it(platform, api):
     with ThreadPoolExecutor() as pool:
         _, info = start_slow_create(platform, pool, api, disk_mib=1102)
@@ -144,6 +147,7 @@ def test_a_create_is_undone_after_its_worker_dies_in_the_middle_of_it(platform, 
     assert not platform.traces_of(info.id) + platform.traces_of("base-*")
 
 
+@pytest.mark.slow
 def test_with_its_worker_away_a_sandbox_gives_503_and_can_still_be_deleted(platform, api, box):
     with platform.without("worker-1"):
         assert_problem(api.get(f"/v1/sandboxes/{box.id}/commands"), 503, "host_unreachable")

@@ -71,6 +71,7 @@ def test_processes_open_files_and_terminals_carry_on_and_clients_reattach(platfo
     assert ending == Exit(exit_code=0, reason="exited")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seconds", [5, pytest.param(40, marks=pytest.mark.slow)])
 def test_the_first_command_after_a_long_sleep_has_the_hosts_time(box, seconds):
     for fall_asleep in (box.suspend, box.pause):
@@ -111,6 +112,7 @@ def peak_memory(process: psutil.Process):
         )
 
 
+@pytest.mark.slow
 def test_a_guest_whose_disk_is_full_is_suspended_and_forked_and_can_remove_files(platform):
     with platform.create() as box:
         box.run("fallocate -l $(df -B1 --output=avail . | tail -1) big; cat /dev/zero >rest; sync")

@@ -7,6 +7,7 @@ from harness.platform import is_alive
 from harness.waiting import eventually
 
 
+@pytest.mark.slow
 def test_a_command_that_takes_twice_the_memory_is_killed_and_the_next_one_works(box):
     result = box.run(["python3", "-c", f"b'x' * ({2 * box.info.memory_mib} << 20)"])
 
@@ -14,6 +15,7 @@ def test_a_command_that_takes_twice_the_memory_is_killed_and_the_next_one_works(
     assert box.run("echo alive").stdout == "alive\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["", "; sleep 9999"])
 def test_the_agent_answers_under_a_fork_bomb_and_killing_the_command_clears_it(box, ending):
     bomb = box.start(

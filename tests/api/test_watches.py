@@ -66,6 +66,7 @@ def test_only_a_directory_can_be_watched(shared_box):
         pass
 
 
+@pytest.mark.slow
 def test_a_closed_watch_frees_its_descriptor(box):
     def watches():
         return box.run("ls -l /proc/$PPID/fd | grep -c inotify", user="root").stdout

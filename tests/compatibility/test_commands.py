@@ -43,6 +43,7 @@ def test_a_background_command_is_listed_fed_rejoined_and_killed(e2b, create):
     assert not commands.kill(started.pid)
 
 
+@pytest.mark.slow
 def test_a_terminal_is_typed_into_and_resized(e2b, create):
     pty, shown = create().pty, []
     terminal = pty.create(e2b.PtySize(rows=24, cols=80))
@@ -64,6 +65,7 @@ def test_closing_stdin_ends_a_command(create):
     assert command.wait().stdout == "1200000\n"
 
 
+@pytest.mark.slow
 def test_git_commits(create):
     sandbox = create()
     sandbox.git.init("repo", initial_branch="trunk")

@@ -78,6 +78,7 @@ def test_an_upload_that_is_cut_short_leaves_the_old_file(create, anyone):
     assert sandbox.files.read("kept") == "old"
 
 
+@pytest.mark.slow
 def test_a_watcher_is_polled_for_each_change_once(e2b, create):
     sandbox = create()
     sandbox.files.make_dir("watched")
@@ -107,6 +108,7 @@ def test_a_file_has_metadata_and_an_event_its_entry(create):
     assert {event.entry.size for event in watch.get_new_events()} == {4}
 
 
+@pytest.mark.slow
 def test_a_volume_is_reached_with_a_sandbox_and_without(e2b, create):
     volume = e2b.Volume.create(f"v-{secrets.token_hex(4)}")
     volume.write_file("/in/before", "from outside", mode=0o600)

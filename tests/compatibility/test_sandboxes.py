@@ -68,6 +68,7 @@ def test_a_pause_is_durable_and_only_connecting_ends_it(platform, e2b, create):
     assert 350 < seconds_left(sandbox) <= 700
 
 
+@pytest.mark.slow
 def test_a_timeout_can_pause_and_traffic_resume(platform, newest, create):
     lifecycle = {"on_timeout": "pause", "auto_resume": True, "paused_retention": 7200}
     sandbox = create(lifecycle=lifecycle)
@@ -168,6 +169,7 @@ def test_metrics_are_the_guests_own(e2b, create):
     assert sandbox.get_metrics(end=datetime.now(UTC) - timedelta(hours=1)) == []
 
 
+@pytest.mark.slow
 def test_a_private_port_takes_its_own_token_and_the_guest_sees_none(platform, create):
     network = {"allow_public_traffic": False, "mask_request_host": "app.test:${PORT}"}
     sandbox, other = create(network=network), create()

@@ -6,6 +6,7 @@ from fireyard import BuildFailedError
 from fireyard.model.destinations import PRESETS
 
 
+@pytest.mark.slow
 def test_a_step_reaches_only_what_its_build_allows(platform, internet):
     templates, steps = platform.client.templates, [{"run": "curl -fsS https://allowed.test >/page"}]
 

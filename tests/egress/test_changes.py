@@ -96,6 +96,7 @@ def test_an_organisations_default_and_ceiling(platform, internet):
                 Sandbox.create(client=user, network=above)
 
 
+@pytest.mark.slow
 def test_egress_outlasts_control_postgresql_and_the_worker(platform, guest, internet):
     guest.update(network={"allow": ["a.test"]})
     held = guest.start("curl -sSkN https://a.test/events/outage")

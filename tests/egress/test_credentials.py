@@ -97,6 +97,7 @@ def test_a_value_that_the_host_echoes_is_masked(box, internet, credential, versi
     assert set(json.loads(echoed("", "--request-target /%65cho/earlier"))) == {masked, None}
 
 
+@pytest.mark.slow
 def test_a_websocket_gets_it_and_cannot_echo_it(box, internet, credential, python):
     _, value = credential()
     program = """
@@ -112,6 +113,7 @@ with websockets.sync.client.connect("wss://allowed.test/socket", open_timeout=No
     assert sent(internet) == [f"Bearer {value}"]
 
 
+@pytest.mark.slow
 def test_clone_and_push_to_a_private_git_server(box, internet, credential):
     repository = internet.web.folder / "private.git"
     subprocess.run(["git", "init", "--quiet", "--bare", "-b", "main", repository], check=True)
@@ -297,6 +299,7 @@ def occurring(needles, parts):
     return {needle for part in parts for needle in needles if needle in part}
 
 
+@pytest.mark.slow
 def test_smoke_fetches_a_page_with_a_credential(platform, internet):
     platform.cli("smoke", "--url", "https://allowed.test/smoke")
 

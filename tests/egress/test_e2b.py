@@ -49,6 +49,7 @@ def test_the_default_is_what_the_ceiling_allows_and_more_is_refused(platform, in
         e2b.Sandbox.create(api_key=tenant.key, network=beyond)
 
 
+@pytest.mark.slow
 def test_rules_add_headers_and_secrets_that_the_guest_never_sees(platform, internet):
     name, first, second = (f"s-{secrets.token_hex(8)}" for _ in range(3))
     e2b.Secret.create(name, first)

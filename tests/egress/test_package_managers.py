@@ -40,6 +40,7 @@ def test_pip(box, wheel):
     assert result.stdout == "tiny works\n", result.stderr
 
 
+@pytest.mark.slow
 def test_apt(box, internet, tmp_path):
     repository = internet.web.folder / "debian"
     repository.mkdir()

@@ -18,6 +18,7 @@ def box(guest):
     return guest
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", VERSIONS)
 def test_large_bodies_pass_whole_in_both_directions(box, version):
     size = 5_000_000
@@ -48,6 +49,7 @@ def test_bodies_are_streamed_rather_than_gathered(box, internet, version):
     assert (upload.wait().exit_code, len(internet.web.received[name])) == (0, 200_000)
 
 
+@pytest.mark.slow
 def test_a_slow_reader_gets_the_end_of_a_reply_whose_host_has_already_closed(box):
     sizes = [2_000_000 + 70_001 * step for step in range(6)]
     fetch = "curl -sSk --http1.1 https://a.test/noise/$size?close | (sleep 0.3; wc -c)"
@@ -141,6 +143,7 @@ def test_a_refusal_names_its_rule_to_the_agent_and_in_the_record(guest, command,
     assert said.rstrip().endswith(f": {list(guest.egress(allowed=False))[-1].rule}.")
 
 
+@pytest.mark.slow
 def test_the_cli_shows_each_decision_even_after_the_sandbox_is_gone(platform):
     box = platform.cli("sandbox", "create", "--allow", "a.test,missing.test").stdout.strip()
     fetch = "curl -sk 'https://a.test/page?key=private' https://missing.test http://b.test; true"

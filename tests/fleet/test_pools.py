@@ -67,6 +67,7 @@ def test_a_repeated_or_refused_create_costs_the_pool_nothing(platform, api):
     assert ids < waiting
 
 
+@pytest.mark.slow
 def test_a_checkpoints_pool_gives_it_as_it_was_saved(platform):
     with platform.create() as box:
         box.start("while :; do echo >>/dev/shm/ticks; sleep 0.1; done")
@@ -122,6 +123,7 @@ def test_pooled_vms_give_way_to_sandboxes(platform, fleet):
         eventually(lambda: "No host has" in (platform.client.pools.get("warm").problem or ""))
 
 
+@pytest.mark.slow
 def test_the_target_follows_demand_and_schedules(platform):
     pools = platform.client.pools
     pools.set("warm", min_size=0, max_size=2)

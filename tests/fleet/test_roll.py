@@ -62,6 +62,7 @@ def test_a_roll_to_another_kernel_replaces_every_host_and_loses_nothing(platform
     assert steps[-5:] == ["launch", "drain", "launch", "drain", "drain"]
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_a_roll_stops_if_the_new_host_cannot_load_old_snapshots(platform, fleet):
     old = serving(fleet)

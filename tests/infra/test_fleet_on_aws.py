@@ -29,6 +29,7 @@ def cloud(running_cloud):
     )
 
 
+@pytest.mark.slow
 def test_the_termination_hook_is_kept_alive_until_the_host_is_drained(cloud):
     aws, box = cloud.aws, cloud.platform.create()
     home, instance = box.info.host, cloud.instance_of(box.info.host)
@@ -44,6 +45,7 @@ def test_the_termination_hook_is_kept_alive_until_the_host_is_drained(cloud):
     eventually(lambda: home not in [host.name for host in cloud.platform.client.list_hosts()])
 
 
+@pytest.mark.slow
 def test_with_nowhere_to_move_a_spot_notice_suspends(cloud):
     platform, box = cloud.platform, cloud.platform.create()
     box.run("echo kept >/dev/shm/note")

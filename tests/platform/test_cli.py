@@ -20,6 +20,7 @@ def test_run_gives_the_commands_streams_and_exit_code_and_deletes_its_sandbox(pl
     assert "was deleted" in platform.cli("sandbox", "show", done.stderr.strip(), check=False).stderr
 
 
+@pytest.mark.slow
 def test_run_that_is_interrupted_while_it_creates_leaves_no_sandbox(platform):
     def ours():
         return [info for info in platform.client.list_sandboxes() if info.disk_mib == 1104]
@@ -32,6 +33,7 @@ def test_run_that_is_interrupted_while_it_creates_leaves_no_sandbox(platform):
     assert (cli.returncode, ours()) == (143, [])
 
 
+@pytest.mark.slow
 def test_smoke_passes_on_a_working_platform_and_fails_on_one_that_runs_nothing(platform):
     report = json.loads(platform.cli("smoke", "--json", "--pool").stdout)
     assert (report["ok"], len(report["steps"])) == (True, 8)
@@ -172,6 +174,7 @@ def test_cp_copies_a_tree_in_and_out(platform, box, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_lists_are_json_on_request_and_otherwise_safe_for_a_terminal(platform):
     note = "\x1b]0;owned\x07[bold]"
     sandbox_id = platform.cli("sandbox", "create", "-m", f"note={note}").stdout.strip()
@@ -186,6 +189,7 @@ def test_lists_are_json_on_request_and_otherwise_safe_for_a_terminal(platform):
     assert sandbox_id not in platform.cli("sandbox", "list").stdout
 
 
+@pytest.mark.slow
 def test_an_operator_sets_up_a_tenant(platform):
     platform.cli("org", "create", "acme", "--max-sandboxes", 5, "--max-vcpus", 8)
     platform.cli("org", "quota", "acme", "--max-vcpus", "none")
@@ -220,6 +224,7 @@ def test_a_client_that_is_set_up_wrongly_is_told_so(platform, settings, message)
     assert message in done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", ["README.md", "docs/sdk.md"])
 def test_the_python_examples_in_the_docs_run(platform, page, tmp_path):
     examples = re.findall(r"```python\n(.*?)```", (REPOSITORY / page).read_text(), re.DOTALL)

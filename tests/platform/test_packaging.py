@@ -60,6 +60,7 @@ def install(sources, requirement, folder):
     return folder / "bin"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_up_and_run_work_from_an_installed_package(sources, source, tmp_path, spare_platform):
     programs = install(sources, f"fireyard[server] @ {sources[source]}", tmp_path / "venv")

@@ -119,6 +119,7 @@ def test_down_cleans_up_after_every_process_was_killed(spare_platform):
     assert crashed.create().run("true").exit_code == 0
 
 
+@pytest.mark.slow
 def test_up_stays_in_the_foreground_until_interrupted(spare_platform):
     platform = spare_platform()
     command = [*platform.program, "up", "--port", str(platform.port), "--vmm", VMM]
