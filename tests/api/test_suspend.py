@@ -18,6 +18,7 @@ def stored_bytes(platform, box):
     )
 
 
+@pytest.mark.slow
 def test_a_paused_sandbox_stays_on_its_host_and_does_nothing(platform, box):
     box.start("while :; do :; done")
     vmm = platform.vmm_of(box.id)

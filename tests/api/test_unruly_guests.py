@@ -30,6 +30,7 @@ def test_the_agent_answers_under_a_fork_bomb_and_killing_the_command_clears_it(b
     eventually(lambda: box.run("pgrep -c -u user", user="root").stdout == "0\n")
 
 
+@pytest.mark.slow
 def test_when_root_kills_the_agent_open_commands_end_with_an_error_and_it_restarts(box):
     box.files.write("note", "kept")
     open_command = box.stream("sleep 9999")

@@ -28,6 +28,7 @@ def test_a_watch_reports_changes_in_order(box):
         ]
 
 
+@pytest.mark.slow
 def test_a_recursive_watch_follows_new_and_moved_directories(box):
     box.files.mkdir("w/old")
     with box.files.watch("w", recursive=True) as changes:

@@ -51,6 +51,7 @@ def test_connecting_lengthens_a_timeout_and_only_setting_it_shortens(platform, e
     eventually(lambda: not platform.traces_of(sandbox.sandbox_id))
 
 
+@pytest.mark.slow
 def test_a_pause_is_durable_and_only_connecting_ends_it(platform, e2b, create):
     sandbox = create()
     sleeper = sandbox.commands.run("sleep 1000", background=True, timeout=0)
@@ -157,6 +158,7 @@ def test_snapshots_and_forks_carry_the_state(newest, create):
     assert deleted == [True, True, False]
 
 
+@pytest.mark.slow
 def test_metrics_are_the_guests_own(e2b, create):
     sandbox = create()
     total = sandbox.commands.run("awk '/MemTotal/ {print $2}' /proc/meminfo").stdout

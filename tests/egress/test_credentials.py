@@ -131,6 +131,7 @@ def test_clone_and_push_to_a_private_git_server(box, internet, credential):
     assert result.stdout == pushed, result.stderr
 
 
+@pytest.mark.slow
 def test_the_nearest_scope_wins_and_no_other_tenant_is_served(platform, box, internet, credential):
     def fetched(sandbox):
         sandbox.run(f"{CURL} https://allowed.test")

@@ -32,6 +32,7 @@ def test_large_bodies_pass_whole_in_both_directions(box, version):
     assert result.stdout.split() == [version.split()[0].removeprefix("--http"), digest, digest]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", VERSIONS)
 def test_bodies_are_streamed_rather_than_gathered(box, internet, version):
     name = f"stream{VERSIONS.index(version)}"

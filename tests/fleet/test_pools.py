@@ -106,6 +106,7 @@ def test_a_pool_follows_its_templates_name_to_a_new_release(platform):
     assert (box.info.source, box.run("whoami").stdout) == ("pool", "root\n")
 
 
+@pytest.mark.slow
 def test_pooled_vms_give_way_to_sandboxes(platform, fleet):
     first, *others = [host.name for host in fleet.status().hosts if host.status == "in_service"]
     with platform.create() as box:
@@ -146,6 +147,7 @@ def test_the_target_follows_demand_and_schedules(platform):
     ]
 
 
+@pytest.mark.slow
 def test_a_pooled_vm_that_dies_or_is_forgotten_is_replaced(platform):
     dead, forgotten = filled(platform, 2)
 

@@ -128,6 +128,7 @@ def test_shell_feels_like_ssh(platform, box):
     assert shell.exitstatus == 3
 
 
+@pytest.mark.slow
 def test_background_commands_can_be_listed_attached_to_and_killed(platform, box):
     command_id = platform.cli("sandbox", "exec", box.id, "-b", "echo up; sleep 99").stdout.strip()
     eventually(lambda: box.run("pgrep -x sleep").exit_code == 0)

@@ -52,6 +52,7 @@ def save_as_windows_would(path, text):
     path.write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
 
 
+@pytest.mark.slow
 def test_a_dockerfile_builds_as_with_docker_and_each_step_is_cached(platform, templates, tmp_path):
     write_context(tmp_path)
     save_as_windows_would(tmp_path / "Dockerfile", DOCKERFILE + "run echo one >src/last\n")

@@ -108,6 +108,7 @@ def test_an_archive_with_no_shell_works_and_writes_nothing_on_the_host(
         assert box.files.write("/dev/shm/mine", "x").owner == "65532"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "saving",
     [

@@ -132,6 +132,7 @@ def test_a_fork_gets_a_copy_and_a_rollback_takes_the_volume_back(platform, name,
         assert saved(name) == "early\n"
 
 
+@pytest.mark.slow
 def test_the_cli_and_what_it_refuses(platform, volumes):
     platform.cli("volume", "create", "notes", "--size-mib", 32)
     platform.cli("volume", "create", "large", "--size-mib", 20_000)
