@@ -235,7 +235,7 @@ def test_commands_and_removal_work_on_a_full_disk(box):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("count", [2500, pytest.param(200_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [2500, 200_000])
 def test_a_huge_directory_is_listed_in_pages_in_bounded_memory(api, box, count):
     def agent_peak_kib():
         return int(box.run("awk '/VmHWM/ {print $2}' /proc/$PPID/status").stdout)

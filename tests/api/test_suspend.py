@@ -73,7 +73,7 @@ def test_processes_open_files_and_terminals_carry_on_and_clients_reattach(platfo
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seconds", [5, pytest.param(40, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seconds", [5, 40])
 def test_the_first_command_after_a_long_sleep_has_the_hosts_time(box, seconds):
     for fall_asleep in (box.suspend, box.pause):
         fall_asleep()

@@ -61,7 +61,7 @@ def install(sources, requirement, folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("source", ["wheel", "git"])
 def test_up_and_run_work_from_an_installed_package(sources, source, tmp_path, spare_platform):
     programs = install(sources, f"fireyard[server] @ {sources[source]}", tmp_path / "venv")
     platform = spare_platform(program=[programs / "fireyard"])
