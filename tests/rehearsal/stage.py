@@ -94,6 +94,7 @@ def set_stage(folder, firecracker_dir):
                 "publicNameservers": [NAMESERVER],
                 "caCertificates": internet.authority.certificate,
             },
+            "monitoring": {"shipLogs": False, "grafana": False},  # Their images are out of reach.
             "pools": {"default": {"maxSize": 1}},
             "smokeUrl": f"https://{SMOKE_HOST}/smoke",
             "tuning": _TIME_LIMITS,
