@@ -2,7 +2,6 @@ from collections.abc import AsyncIterator
 from typing import Annotated
 
 from fastapi import APIRouter, Header, Path, Query, Request, Response
-from sse_starlette import ServerSentEvent
 
 from fireyard.control import commands
 from fireyard.control.api.dependencies import AStream, IdempotencyKey, TheGuest, TheServices
@@ -110,9 +109,7 @@ async def resize_terminal(guest: TheGuest, command_id: CommandId, size: Terminal
     await commands.resize(guest, command_id, size)
 
 
-async def _events(
-    stream: Stream, command: CommandInfo, offset: int
-) -> AsyncIterator[ServerSentEvent]:
+async def _events(stream: Stream, command: CommandInfo, offset: int) -> AsyncIterator[bytes]:
     yield event("start", command, offset)
     async for following, item in commands.follow(stream, command.id, offset):
         match item:

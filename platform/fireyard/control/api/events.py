@@ -21,16 +21,16 @@ _ONE_EVENT = {
 DOCUMENTED_EVENTS: dict[str, Any] = {"content": {EVENT_STREAM: {"schema": _ONE_EVENT}}}
 
 
-def event(name: str, body: BaseModel, offset: int | None = None) -> ServerSentEvent:
-    return ServerSentEvent(
-        body.model_dump_json(), event=name, id=None if offset is None else str(offset), sep="\n"
-    )
+def event(name: str, body: BaseModel, offset: int | None = None) -> bytes:
+    """Its JSON is one line. `ServerSentEvent` would search it for more, which is slow."""
+    head = f"event: {name}" if offset is None else f"id: {offset}\nevent: {name}"
+    return b"%b\ndata: %b\n\n" % (head.encode(), body.model_dump_json().encode())
 
 
-def event_response(stream: Stream, events: AsyncIterator[ServerSentEvent]) -> EventSourceResponse:
+def event_response(stream: Stream, events: AsyncIterator[bytes]) -> EventSourceResponse:
     """Send `events` with heartbeats between them. A failure ends them with an `error` event."""
 
-    async def ending_in_errors() -> AsyncIterator[ServerSentEvent]:
+    async def ending_in_errors() -> AsyncIterator[bytes]:
         try:
             async for item in events:
                 yield item

@@ -5,7 +5,6 @@ from typing import Annotated
 from fastapi import APIRouter, Header, Query, Request, Response
 from fastapi.responses import StreamingResponse
 from pydantic import Field
-from sse_starlette import ServerSentEvent
 
 from fireyard.control import files
 from fireyard.control.api.dependencies import AStream, IdempotencyKey, TheGuest
@@ -101,7 +100,7 @@ async def watch_directory(stream: AStream, query: Annotated[TreeQuery, Query()])
     """Sends `start` once the watch is in place, and then a `change` for each change."""
     changes = await files.watch(stream, query.path, query.user, query.recursive)
 
-    async def events() -> AsyncIterator[ServerSentEvent]:
+    async def events() -> AsyncIterator[bytes]:
         yield event("start", Reply())
         async for change in changes:
             yield event("change", change)
