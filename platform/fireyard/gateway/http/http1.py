@@ -15,10 +15,14 @@ _UPGRADE = [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")]
 _IDLE_SECONDS = 30
 
 
+def _new_state(role: Any) -> h11.Connection:
+    return h11.Connection(role, max_incomplete_event_size=limits.HTTP_HEAD_BYTES)
+
+
 class _Connection:
     def __init__(self, wire: Wire, role: Any) -> None:
         self.wire = wire
-        self._state = h11.Connection(role, max_incomplete_event_size=limits.HTTP_HEAD_BYTES)
+        self._state = _new_state(role)
 
     @property
     def unread(self) -> bytes:
@@ -106,9 +110,14 @@ class Http1Guest(_Connection):
 
 
 class Http1Upstream(_Connection):
+    """h11 copies a body three times, so it sees only the first piece of one of known length."""
+
     def __init__(self, wire: Wire) -> None:
         super().__init__(wire, h11.CLIENT)
         self._idle_since: float | None = None
+        self._length = 0
+        self._left: int | None = None
+        """Of a body that passes h11 by. It is negative if the host has sent too much."""
 
     @property
     def was_used(self) -> bool:
@@ -121,7 +130,25 @@ class Http1Upstream(_Connection):
 
     def begin_again(self) -> bool:
         self._idle_since = time.monotonic()
-        return super().begin_again()
+        if self._left is None:
+            return super().begin_again()
+        is_reusable = self._left == 0 and self._state.our_state is h11.DONE
+        if is_reusable:
+            self._state, self._left = _new_state(h11.CLIENT), None
+        return is_reusable
+
+    async def receive(self) -> bytes | End:
+        if self._left is None:
+            part = await super().receive()
+            if isinstance(part, bytes) and len(part) < self._length:
+                self._left = self._length - len(part)
+            return part
+        if self._left <= 0:
+            return End()
+        if not (data := await self.wire.read()):
+            raise HttpError("the body was cut short")
+        part, self._left = data[: self._left], self._left - len(data)
+        return part
 
     async def begin(self, request: Request) -> None:
         headers = [(b"Host", request.authority), *request.headers]
@@ -148,4 +175,7 @@ class Http1Upstream(_Connection):
         headers = event.headers.raw_items()
         if event.status_code == 101 and values_of(headers, b"upgrade") != [b"websocket"]:
             raise HttpError("it switched to a protocol other than WebSocket")
+        checked = dict(event.headers)
+        is_chunked = b"transfer-encoding" in checked
+        self._length = 0 if is_chunked else int(checked.get(b"content-length", 0))
         return Response(event.status_code, end_to_end(headers), event.reason)
