@@ -1,5 +1,6 @@
 """Each request gets an id, a span and a measurement; and a log line, if it changes or fails."""
 
+import asyncio
 import logging
 import re
 import time
@@ -53,8 +54,9 @@ class ObserveRequests:
         async def observing(message: Message) -> None:
             nonlocal status
             if message["type"] == "http.response.start":
-                status = message["status"]
-                self._note(scope, status, time.monotonic() - started, is_routine)
+                status, seconds = message["status"], time.monotonic() - started
+                # The reply leaves first.
+                asyncio.get_running_loop().call_soon(self._note, scope, status, seconds, is_routine)
                 own = (tracing.REQUEST_ID_HEADER.encode(), ids["request_id"].encode())
                 message["headers"] = [*message.get("headers", ()), own]
             await send(message)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import asyncpg
 
@@ -33,7 +34,7 @@ class Origin:
     snapshot_id: str | None = None
     volumes: Sequence[MountedVolume] = ()
 
-    @property
+    @cached_property
     def shape(self) -> str:
         """VMs of one shape can stand in for each other."""
         return derived_id(self.release_id, self.size.model_dump_json(), self.snapshot_id or "")
@@ -87,7 +88,10 @@ async def claim(database: Database, new: NewSandbox, silence_seconds: float) -> 
                     WHERE host = fullest.name AND shape = $19 AND state = 'ready'
                     ORDER BY created_at LIMIT 1 FOR UPDATE SKIP LOCKED
                 ) AS vm
-                WHERE NOT EXISTS (SELECT FROM waiting_resumes) LIMIT 1
+                WHERE NOT EXISTS (SELECT FROM waiting_resumes)
+                    -- A miss then looks once, and not on each host.
+                    AND EXISTS (SELECT FROM pooled_vms WHERE shape = $19 AND state = 'ready')
+                LIMIT 1
             ) RETURNING id, host)""",
         )
     except asyncpg.UniqueViolationError:

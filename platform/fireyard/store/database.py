@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import asyncpg
 from asyncpg.pool import PoolConnectionProxy
 from pydantic import BaseModel
+from pydantic_core import from_json
 
 from fireyard.model.errors import Code, UnavailableError
 
@@ -103,7 +104,7 @@ async def open_database(url: str, secret_arn: str | None = None) -> AsyncIterato
 
 async def _speak_json(connection: "asyncpg.Connection[asyncpg.Record]") -> None:
     await connection.set_type_codec(
-        "jsonb", schema="pg_catalog", encoder=json.dumps, decoder=json.loads
+        "jsonb", schema="pg_catalog", encoder=json.dumps, decoder=from_json
     )
 
 

@@ -1,6 +1,7 @@
 """E2B's routes are an application of their own, so that none leads to a native route."""
 
-from fnmatch import fnmatchcase
+import fnmatch
+import re
 
 from fastapi import FastAPI
 from starlette.datastructures import State
@@ -32,6 +33,7 @@ from fireyard.model.errors import FireyardError
 from fireyard.serving.problems import answer_errors_with_problems
 from fireyard.store import ports
 
+_PATHS = re.compile("|".join(map(fnmatch.translate, PATHS)))
 _STREAMED = (
     r"POST /(files|process\.Process/StreamInput)|PUT /(templates/files|volumecontent/[^/]+/file)"
 )
@@ -73,7 +75,7 @@ async def _is_for_e2b(services: Services, scope: Scope) -> bool:
     try:
         request = PortRequest.recognise(scope, services.settings.ports_url)
         if request is None:
-            return any(fnmatchcase(scope["path"], pattern) for pattern in PATHS)
+            return bool(_PATHS.match(scope["path"]))
         # The native API may expose that port like any other.
         return request.port == DAEMON_PORT and (
             request.is_by_e2b_headers
