@@ -147,12 +147,17 @@ async def compare_with_host(
 
 
 async def list_egress_behind(database: Database, owner_id: str | None) -> list[SandboxRow]:
-    """Those of one organisation, project or sandbox; or of all."""
+    """Those of one organisation, project or sandbox; or of all. The scan carries only ids."""
     return await database.all(
         SandboxRow,
-        f"""{ROWS} WHERE sandbox.holds_host AND sandbox.state = ANY ($2)
-            AND sandbox.egress_version_in_force < {EGRESS_VERSION}
-            AND coalesce($1 IN (sandbox.id, sandbox.project_id, sandbox.organisation_id), true)""",
+        f"""{ROWS} WHERE sandbox.id = ANY (ARRAY(
+            SELECT sandbox.id FROM sandboxes AS sandbox
+            JOIN projects AS project ON project.id = sandbox.project_id
+            JOIN organisations AS organisation ON organisation.id = project.organisation_id
+            WHERE sandbox.holds_host AND sandbox.state = ANY ($2)
+                AND sandbox.egress_version_in_force < {EGRESS_VERSION}
+                AND coalesce($1 IN (sandbox.id, project.id, organisation.id), true)
+        ))""",
         owner_id,
         RESIDENT,
     )
