@@ -141,8 +141,10 @@ def test_a_requests_id_is_in_its_reply_and_in_the_logs_of_control_and_the_worker
 
     assert reply.headers["x-request-id"] == "from-the-caller"
     assert odd.headers["x-request-id"].isalnum()
-    for program, message in (("control", "pause_sandbox"), ("worker-1", "pause")):
-        found = [
-            it for it in log_of(platform, program) if it.get("request_id") == "from-the-caller"
-        ]
-        assert [(it["message"], it["sandbox_id"]) for it in found] == [(message, box.id)]
+
+    def lines_in(program):
+        own = (it for it in log_of(platform, program) if it.get("request_id") == "from-the-caller")
+        return [(it["message"], it["sandbox_id"]) for it in own]
+
+    assert eventually(lambda: lines_in("control")) == [("pause_sandbox", box.id)]
+    assert eventually(lambda: lines_in("worker-1")) == [("pause", box.id)]

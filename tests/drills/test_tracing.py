@@ -52,4 +52,4 @@ def test_a_callers_trace_runs_through_control_to_the_worker(collector, spare_pla
 
     expected = [("control", "create_sandbox"), ("control", "create"), ("worker", "start")]
     eventually(lambda: chain() == expected, explain=chain)
-    assert TRACE in (platform.data_dir / "logs/worker-1.log").read_text()
+    eventually(lambda: TRACE in (platform.data_dir / "logs/worker-1.log").read_text())
