@@ -35,7 +35,15 @@ class _Fleet:
     connection: Connection
     data: DataDir
 
-    def cpu_seconds(self, program: str) -> float:
+    @contextmanager
+    def cpu_meter(self) -> Iterator[dict[str, float]]:
+        """On exit, what it gave holds the CPU seconds that each program spent meanwhile."""
+        before = {program: self._cpu_seconds(program) for program in ("control", "postgres")}
+        spent: dict[str, float] = {}
+        yield spent
+        spent |= {program: self._cpu_seconds(program) - then for program, then in before.items()}
+
+    def _cpu_seconds(self, program: str) -> float:
         return cpu_seconds_of(int((self.data.pid_files / f"{program}.pid").read_text()))
 
 
@@ -54,9 +62,9 @@ def measure(target: Target) -> Rows:
                 at_most=1.3,
             )
         yield from _idle_load(fleet, effort.of(30, quick=2))
-        yield _sustained_creates(fleet)
+        yield from _sustained_creates(fleet)
     with _fleet(machine, effort, effort.of(20, quick=2), 0, spare_places=500) as fleet:
-        yield _sustained_creates(fleet)
+        yield from _sustained_creates(fleet)
 
 
 def _latencies(target: Target) -> dict[str, list[float]]:
@@ -86,15 +94,14 @@ def _latencies(target: Target) -> dict[str, list[float]]:
 
 
 def _idle_load(fleet: _Fleet, seconds: float) -> Rows:
-    before = {program: fleet.cpu_seconds(program) for program in ("control", "postgres")}
-    time.sleep(seconds)
-    used = {program: fleet.cpu_seconds(program) - earlier for program, earlier in before.items()}
-    for program, cpu_seconds in used.items():
+    with fleet.cpu_meter() as spent:
+        time.sleep(seconds)
+    for program, cpu_seconds in spent.items():
         name = f"Idle load of {program} with that fleet"
         yield Row(measure=name, value=cpu_seconds / seconds, unit="CPUs", needs_baseline=False)
 
 
-def _sustained_creates(fleet: _Fleet) -> Row:
+def _sustained_creates(fleet: _Fleet) -> Rows:
     """The pool is refilled meanwhile, and a create that misses it counts as any other."""
     seconds = fleet.target.effort.of(20, quick=2)
     hosts = list(fleet.target.client.list_hosts())
@@ -110,18 +117,23 @@ def _sustained_creates(fleet: _Fleet) -> Row:
 
     with fleet.target.pool(room // 20) as wait_until_full, ThreadPoolExecutor(_CLIENTS) as clients:
         wait_until_full()
-        started = time.monotonic()
-        made = clients.map(create_until, [started + seconds] * _CLIENTS)
-        sources = Counter(source for own in made for source in own)
-        rate = sources.total() / (time.monotonic() - started)
+        with fleet.cpu_meter() as spent:
+            started = time.monotonic()
+            made = clients.map(create_until, [started + seconds] * _CLIENTS)
+            sources = Counter(source for own in made for source in own)
+            rate = sources.total() / (time.monotonic() - started)
     warm = sources["pool"] / sources.total()
-    return Row(
+    yield Row(
         measure=f"Sustained creates on {len(hosts)} hosts, {warm:.0%} warm",
         value=rate,
         unit="per s",
         at_least=500,
         needs_baseline=False,
     )
+    for program, cpu_seconds in spent.items():
+        name = f"CPU time of {program} for each of those"
+        each = 1000 * cpu_seconds / sources.total()
+        yield Row(measure=name, value=each, unit="ms", needs_baseline=False)
 
 
 @contextmanager
