@@ -1,13 +1,15 @@
-"""One real control process and PostgreSQL, under a small simulated fleet and then a large one."""
+"""One real control process and PostgreSQL, under a large simulated fleet and under a small one."""
 
 import asyncio
 import secrets
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 
 from fireyard.bench import simulated_fleet
 from fireyard.bench.machine import Machine
@@ -49,47 +51,51 @@ class _Fleet:
 
 def measure(target: Target) -> Rows:
     machine, effort = target.require_machine(), target.effort
-    with _fleet(machine, effort, hosts=1, sandboxes_each=100) as fleet:
-        small = _latencies(fleet.target)
     hosts = effort.of(500, quick=10)
-    with _fleet(machine, effort, hosts, _SANDBOXES_PER_HOST) as fleet:
-        for name, samples in _latencies(fleet.target).items():
+    with _fleet(machine, effort, hosts, _SANDBOXES_PER_HOST) as large:
+        with _fleet(machine, effort, hosts=1, sandboxes_each=100) as small:
+            taken = _latencies(effort, large.target, small.target)
+        for name, (ours, theirs) in taken.items():
             yield Row(
                 measure=f"{name}, with {hosts * _SANDBOXES_PER_HOST:,} sandboxes on {hosts} hosts",
-                value=milliseconds(samples),
+                value=milliseconds(ours),
                 unit="ms",
-                baseline=figure("100 on 1", small[name], milliseconds),
+                baseline=figure("100 on 1", theirs, milliseconds),
                 at_most=1.3,
             )
-        yield from _idle_load(fleet, effort.of(30, quick=2))
-        yield from _sustained_creates(fleet)
+        yield from _idle_load(large, effort.of(30, quick=2))
+        yield from _sustained_creates(large)
     with _fleet(machine, effort, effort.of(20, quick=2), 0, spare_places=500) as fleet:
         yield from _sustained_creates(fleet)
 
 
-def _latencies(target: Target) -> dict[str, list[float]]:
+def _latencies(effort: Effort, *targets: Target) -> dict[str, list[list[float]]]:
+    """For each kind of request, each target's samples."""
     size = _SPARE_PLACES // 3
-    taken: dict[str, list[float]] = {"Warm create": [], "Create on a miss": [], "List of 100": []}
-    made = []
+    made: list[tuple[Target, str]] = []
 
-    def create(source: str, **changes: int) -> float:
+    def create(target: Target, source: str, **changes: int) -> float:
         seconds, sandbox_id = target.time_create(source, **changes)
-        made.append(sandbox_id)
+        made.append((target, sandbox_id))
         return seconds
 
-    with target.pool(size) as wait_until_full:
-        for _ in range(target.effort.of(8, quick=1)):
-            wait_until_full()
-            samples = in_turn(
-                size,
-                lambda: create("pool", disk_mib=POOLED_DISK_MIB),
-                lambda: create("snapshot"),
-                lambda: target.http.timed("GET", "/v1/sandboxes?limit=100")[0],
-            )
-            for own, more in zip(taken.values(), samples, strict=True):
+    kinds: dict[str, Callable[[Target], float]] = {
+        "Warm create": lambda target: create(target, "pool", disk_mib=POOLED_DISK_MIB),
+        "Create on a miss": lambda target: create(target, "snapshot"),
+        "List of 100": lambda target: target.http.timed("GET", "/v1/sandboxes?limit=100")[0],
+    }
+    taken: dict[str, list[list[float]]] = {name: [[] for _ in targets] for name in kinds}
+    probes = [partial(kind, target) for kind in kinds.values() for target in targets]
+    with ExitStack() as stack:
+        pools = [stack.enter_context(target.pool(size)) for target in targets]
+        for _ in range(effort.of(8, quick=1)):
+            for wait_until_full in pools:
+                wait_until_full()
+            for own, more in zip(chain(*taken.values()), in_turn(size, *probes), strict=True):
                 own += more
             while made:
-                target.http.timed("DELETE", f"/v1/sandboxes/{made.pop()}")
+                target, sandbox_id = made.pop()
+                target.http.timed("DELETE", f"/v1/sandboxes/{sandbox_id}")
     return taken
 
 
@@ -144,7 +150,7 @@ def _fleet(
     sandboxes_each: int,
     spare_places: int = _SPARE_PLACES,
 ) -> Iterator[_Fleet]:
-    with scratch_data(machine.scratch / "scale") as data:
+    with scratch_data(machine.scratch / f"hosts-{hosts}") as data:
         connection = _start_control(data)
         command = module(
             simulated_fleet.__name__, data.root, connection.url, hosts, sandboxes_each, spare_places
