@@ -79,6 +79,7 @@ class _Host:
         await asyncio.sleep(random.uniform(0, interval))
         last_reply_time, roll_call = None, RollCall()
         while True:
+            pause = interval
             heartbeat = Heartbeat(
                 host=self.name,
                 vms=self.vms,
@@ -94,10 +95,10 @@ class _Host:
                 log.warning("heartbeat failed: %s", error)
             else:
                 roll_call.note_answer(orders := Orders.model_validate_json(reply))
-                last_reply_time = orders.time
+                last_reply_time, pause = orders.time, max(pause, orders.wait_seconds)
                 for vm_id in orders.remove:
                     self.vms.pop(vm_id, None)
-            await asyncio.sleep(interval)
+            await asyncio.sleep(pause)
 
     async def _post(self, path: str, body: Registration | Heartbeat) -> bytes:
         async with self._control.post(path, data=body.model_dump_json()) as response:

@@ -14,6 +14,7 @@ from fireyard.control.credentials import Credentials
 from fireyard.control.egress import Egress
 from fireyard.control.forks import Forks
 from fireyard.control.guest import Guest
+from fireyard.control.heartbeat_pace import HeartbeatPace
 from fireyard.control.lifecycle import Lifecycle
 from fireyard.control.moves import Moves
 from fireyard.control.operations import Operations, require_free
@@ -65,6 +66,7 @@ class Services:
     credentials: Credentials
     streams: Streams
     rate_limiter: RateLimiter
+    heartbeat_pace: HeartbeatPace
 
     async def reach_guest(self, sandbox: SandboxRow, kind: type[Guest] = Guest) -> Guest:
         """It counts as activity, and wakes the sandbox."""
@@ -130,6 +132,7 @@ async def open_services(database: Database, settings: ControlSettings) -> AsyncI
                 Credentials(database, vault, secrets, lifecycle, egress),
                 Streams(database, background, settings),
                 RateLimiter(),
+                HeartbeatPace(settings.host_silence_seconds),
             )
         finally:
             await background.cancel_all()

@@ -123,6 +123,7 @@ class Orders(Reply):
     shared_disks: list[str] = Field([], description="Templates' disks to fetch ahead of need.")
     authorities_are_outdated: bool = False
     may_omit_vms: bool = False
+    wait_seconds: float = Field(0, description="The least time until the next heartbeat.")
 
 
 class HostInfo(Reply):

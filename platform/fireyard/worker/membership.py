@@ -96,6 +96,7 @@ class Membership:
         authorities = authorities_id(admission.authority, admission.guest_authority)
         last_reply_time, roll_call = None, RollCall()
         while True:
+            pause = self._settings.heartbeat_seconds
             heartbeat = Heartbeat(
                 host=self._settings.host_name,
                 vms=self._host.reports(),
@@ -114,7 +115,7 @@ class Membership:
                     # No key, TLS session or connection under the old ones outlives the process.
                     log.info("an authority was rotated; ending, to be started again")
                     return signal.raise_signal(signal.SIGTERM)
-                last_reply_time = orders.time
+                last_reply_time, pause = orders.time, max(pause, orders.wait_seconds)
                 roll_call.note_answer(orders)
                 # Slow work on the disk must not make this host seem silent.
                 self._tidying = asyncio.create_task(self._tidy(orders, after=self._tidying))
@@ -122,7 +123,7 @@ class Membership:
                 log.warning("heartbeat failed: %s", error)
                 if isinstance(error, aiohttp.ClientResponseError) and error.status == 404:
                     await self.register()
-            await asyncio.sleep(self._settings.heartbeat_seconds)
+            await asyncio.sleep(pause)
 
     async def _tidy(self, orders: Orders, after: asyncio.Task[None] | None) -> None:
         if after:

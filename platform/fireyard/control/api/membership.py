@@ -55,4 +55,7 @@ async def heartbeat(services: TheServices, bearer: Bearer, heartbeat: Heartbeat)
     await services.worker_identity.require(bearer.credentials if bearer else "", heartbeat.host)
     are_outdated = await services.rotation.finds_outdated(heartbeat)
     orders = await answer_heartbeat(services.database, services.operations, heartbeat)
-    return orders.model_copy(update={"authorities_are_outdated": are_outdated})
+    wait = services.heartbeat_pace.hear(heartbeat.host)
+    return orders.model_copy(
+        update={"authorities_are_outdated": are_outdated, "wait_seconds": wait}
+    )
