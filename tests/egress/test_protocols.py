@@ -78,17 +78,27 @@ def test_a_connection_is_kept_on_both_sides(box, internet):
 
 def test_requests_and_websockets_work_from_python(box, python):
     program = """
-import os, requests, websockets.sync.client
+import asyncio, os, requests, websockets.asyncio.client
 print(requests.get("https://a.test").text, end="")
+async def echo(url):
+    async with websockets.asyncio.client.connect(url, open_timeout=None) as socket:
+        await socket.recv()
+        await socket.send(sent := os.urandom(300_000))
+        print(await socket.recv() == sent[::-1])
 for url in ("wss://a.test/socket", "ws://a.test/socket"):
-    with websockets.sync.client.connect(url, open_timeout=None) as socket:
-        socket.recv()
-        socket.send(sent := os.urandom(300_000))
-        print(socket.recv() == sent[::-1])
+    asyncio.run(echo(url))
 """
     result = box.run([*python, program])
 
     assert result.stdout.split() == ["hello", "True", "True"], result.stderr
+
+
+def test_no_session_ticket_follows_the_handshake(box):
+    result = box.run("curl -sSv https://a.test")
+
+    assert result.stdout == "hello\n"
+    assert "TLS handshake, Finished" in result.stderr
+    assert "ticket" not in result.stderr.lower()
 
 
 def test_an_address_rule_passes_any_protocol_unread(guest, internet):

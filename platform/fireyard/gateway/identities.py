@@ -27,6 +27,9 @@ class Identities:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.minimum_version = ssl.TLSVersion.TLSv1_2
         context.options |= ssl.OP_NO_RENEGOTIATION
+        # From so near, TLS 1.3's tickets arrive just as a client writes its request. That can hang
+        # one that reads on another thread, as the blocking client of `websockets` does.
+        context.num_tickets = 0
         context.set_alpn_protocols(["h2", "http/1.1"] if offers_http2 else ["http/1.1"])
         load_identity(context, self._key, certificate + self._issuer.certificate)
         return context
