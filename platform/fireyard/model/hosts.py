@@ -77,6 +77,8 @@ class Placement(Reply):
     """It is for a pool, or is a move's copy. Until its next order, it holds nothing of value."""
     stays_paused: bool = False
     drives: list[Drive] = []
+    organisation_id: str | None = None
+    """The tenant whose share of the host's queues this uses. None for a pooled VM."""
 
 
 class VmReport(Reply):
