@@ -8,6 +8,8 @@ import secrets
 _ID = re.compile(r"[a-z0-9]{1,64}")
 _ID_LENGTH = 20
 _KEY_PREFIX = "e2b_"
+# The SQL function `redact_api_keys` has the same pattern. Part of a key counts as a key.
+_KEY_SHAPE = re.compile(f"({_KEY_PREFIX})[0-9a-f]{{8,}}", re.IGNORECASE)
 
 
 def new_id() -> str:
@@ -25,6 +27,11 @@ def is_id(text: str) -> bool:
 
 def new_api_key() -> str:
     return _KEY_PREFIX + secrets.token_hex(20)
+
+
+def redact_api_keys(text: str) -> str:
+    """Replace everything that is shaped like an API key with `e2b_[removed]`."""
+    return _KEY_SHAPE.sub(r"\1[removed]", text)
 
 
 def hash_api_key(key: str) -> bytes:
