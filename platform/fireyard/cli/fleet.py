@@ -133,9 +133,7 @@ def snapshots(as_json: AsJson = False) -> None:
 @app.command()
 def keys(as_json: AsJson = False) -> None:
     """List the platform's own secrets, by fingerprint, and who has yet to take them up."""
-    from fireyard.client import bridge
-
-    found = bridge.wait(fireyard.AsyncClient().fleet.keys())
+    found = fireyard.Client().fleet.keys()
     if as_json:
         return show(found, as_json)
     print(table(found.keys, "name fingerprint next_fingerprint rotated_at"))
@@ -154,18 +152,16 @@ def rotate(
     wait: Wait = True,
 ) -> None:
     """Replace one of the platform's own secrets. runbooks/key-rotation.md says what each costs."""
-    from fireyard.client import bridge
-
     if finish + now > (what == "guest-authority"):
         raise typer.BadParameter("give at most one of --finish and --now, with guest-authority")
-    fleet = fireyard.AsyncClient().fleet
-    after = bridge.wait(fleet.rotate(what, step="finish" if finish else "now" if now else None))
+    fleet = fireyard.Client().fleet
+    after = fleet.rotate(what, step="finish" if finish else "now" if now else None)
     is_begun = any(key.name == what and key.next_fingerprint for key in after.keys)
     if is_begun:
         tell("Guests will trust both. Later, run: fireyard fleet rotate guest-authority --finish")
 
     def look() -> tuple[str, str]:
-        found = bridge.wait(fleet.keys())
+        found = fleet.keys()
         behind = found.hosts_behind if what.endswith("authority") else found.sandboxes_behind
         if behind and what != "master-key":
             return "spreading", _describe_laggards(found)

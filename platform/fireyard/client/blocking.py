@@ -97,6 +97,8 @@ class Fleet(Blocking[AsyncFleet]):
     pause_roll = blocking(AsyncFleet.pause_roll)
     resume_roll = blocking(AsyncFleet.resume_roll)
     cancel_roll = blocking(AsyncFleet.cancel_roll)
+    keys = blocking(AsyncFleet.keys)
+    rotate = blocking(AsyncFleet.rotate)
 
 
 class Client(Blocking[AsyncClient]):

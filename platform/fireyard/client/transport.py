@@ -35,6 +35,7 @@ DEFAULT_RETRY_SECONDS = 30.0
 _TIMEOUT = httpx.Timeout(660, connect=10)
 # An event stream has heartbeats, so a long silence means that it is dead.
 _EVENTS_TIMEOUT = httpx.Timeout(120, connect=10)
+_NEVER_SENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout)
 _FIRST_DELAY_SECONDS = 0.1
 _LONGEST_DELAY_SECONDS = 3.0
 
@@ -49,7 +50,7 @@ class Call:
     """Called for each attempt, to give the body from its start."""
     headers: Mapping[str, str] = field(default_factory=dict)
     is_repeatable: bool = True
-    """Whether it may be sent again when it is unknown if it arrived."""
+    """False if sending the call twice could act twice."""
     idempotency_key: str = field(default_factory=new_id)
 
 
@@ -117,12 +118,15 @@ class Transport:
                 await response.aread()
             except httpx.TransportError as fault:
                 error: FireyardError = self.lost(str(fault) or type(fault).__name__)
-                may_retry = call.is_repeatable or isinstance(fault, httpx.ConnectError)
+                may_have_acted = not isinstance(fault, _NEVER_SENT)
             else:
                 error = _refusal(response)
-                may_retry = error.status in (429, 503) and error.code != Code.QUOTA_EXCEEDED
-            if not may_retry:
+                # A 503 can follow a commit whose reply was lost. A 429 precedes any work.
+                may_have_acted = error.status == 503
+            if error.status not in (429, 503) or error.code == Code.QUOTA_EXCEEDED:
                 raise error
+            if may_have_acted and not call.is_repeatable:
+                raise _not_retried(error)
             await patience.wait_or_raise(error)
 
     def _build(self, pool: httpx.AsyncClient, call: Call) -> httpx.Request:
@@ -178,6 +182,14 @@ def _refusal(response: httpx.Response) -> FireyardError:
             return UnavailableError(Code.UNREACHABLE, detail)
         return FireyardError(Code.UNREACHABLE, detail)
     return error_from_problem(problem, int(wait) if wait.isdecimal() else None)
+
+
+def _not_retried(error: FireyardError) -> FireyardError:
+    """Return the error to raise for a failed call that must not be sent twice."""
+    if error.code not in (Code.UNREACHABLE, Code.DATABASE_UNAVAILABLE):
+        return error
+    advice = "The request may have taken effect. Check before you send it again."
+    return UnavailableError(error.code, f"{error.detail.rstrip('.')}. {advice}")
 
 
 def find_platform(url: str | None, api_key: str | None) -> tuple[str, str]:
