@@ -8,12 +8,16 @@ from typing import Protocol
 from fireyard.model import limits
 from fireyard.objects.folder import FolderStore
 from fireyard.objects.measured import MeasuredStore
+from fireyard.objects.versions import ObjectVersion
 
 
 class ObjectStore(Protocol):
     """An object appears whole or not at all, and is streamed. Failures are OSErrors."""
 
     def exists(self, key: str) -> bool: ...
+
+    def version_of(self, key: str) -> ObjectVersion | None:
+        """Return None if there is no such object."""
 
     def open(self, key: str) -> BufferedIOBase:
         """Raises FileNotFoundError if there is no such object."""
@@ -24,11 +28,16 @@ class ObjectStore(Protocol):
         """It is no error if there is no such object."""
 
 
-def open_object_store(location: str) -> ObjectStore:
+def open_object_store(location: str, part_bytes: int = 40 * limits.MIB) -> ObjectStore:
+    """Open a bucket (`s3://NAME`) or a folder.
+
+    An upload to S3 holds a few parts of `part_bytes` in memory, and may have 10,000 parts. With
+    the default, the largest sandbox fits.
+    """
     if location.startswith("s3://"):
         from fireyard.objects.s3 import S3Store  # boto3 is slow to load.
 
-        return MeasuredStore(S3Store(location.removeprefix("s3://").rstrip("/")))
+        return MeasuredStore(S3Store(location.removeprefix("s3://").rstrip("/"), part_bytes))
     return MeasuredStore(FolderStore(Path(location)))
 
 

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING
 
 from prometheus_client import Counter
 
+from fireyard.objects.versions import ObjectVersion
+
 if TYPE_CHECKING:
     from fireyard.objects import ObjectStore
 
@@ -21,6 +23,10 @@ class MeasuredStore:
     def exists(self, key: str) -> bool:
         with _counting("exists"):
             return self._store.exists(key)
+
+    def version_of(self, key: str) -> ObjectVersion | None:
+        with _counting("exists"):
+            return self._store.version_of(key)
 
     def open(self, key: str) -> BufferedIOBase:
         with _counting("open"):

@@ -1,7 +1,7 @@
 import io
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import IO, Any, cast
+from collections.abc import Callable
+from functools import partial
+from typing import IO, Any, TypeVar, cast
 
 import boto3
 from boto3.exceptions import Boto3Error
@@ -12,66 +12,141 @@ from botocore.response import StreamingBody
 from urllib3.exceptions import HTTPError
 
 from fireyard.model import limits
+from fireyard.objects.stalls import StallWatch
+from fireyard.objects.versions import ObjectVersion
+
+Result = TypeVar("Result")
 
 _CLIENT = Config(retries={"mode": "standard"}, connect_timeout=10, max_pool_connections=32)
-# An object may have 10,000 parts, and the largest sandbox must fit.
-_UPLOAD = TransferConfig(multipart_chunksize=40 * limits.MIB, max_concurrency=4)
-_UPLOAD.max_in_memory_upload_chunks = 4
+_PARTS_AT_ONCE = 4
+# A transfer has stalled if it moves less than one step in this time. boto3 reports an upload's
+# progress in steps of the same size.
+_STALL_SECONDS = 60
+_STEP_BYTES = 256 * limits.KIB
 
 
 class S3Store:
-    """A bucket, reached with the credentials, region and endpoint that boto3 finds."""
+    """A bucket, reached with the credentials, region and endpoint that boto3 finds.
 
-    def __init__(self, bucket: str) -> None:
+    A transfer may take any time in total, and fails only when it stops making progress.
+    """
+
+    def __init__(self, bucket: str, part_bytes: int, stall_seconds: float = _STALL_SECONDS) -> None:
+        self._uploads = TransferConfig(
+            multipart_threshold=min(part_bytes, 8 * limits.MIB),
+            multipart_chunksize=part_bytes,
+            max_concurrency=_PARTS_AT_ONCE,
+        )
+        self._uploads.max_in_memory_upload_chunks = _PARTS_AT_ONCE
         self._bucket = bucket
+        self._stall_seconds = stall_seconds
         self._s3 = boto3.Session().client("s3", config=_CLIENT)
 
     def exists(self, key: str) -> bool:
+        return self.version_of(key) is not None
+
+    def version_of(self, key: str) -> ObjectVersion | None:
         try:
-            with _naming(self._bucket, key):
-                self._s3.head_object(Bucket=self._bucket, Key=key)
+            found = self._call(key, lambda: self._s3.head_object(Bucket=self._bucket, Key=key))
         except FileNotFoundError:
-            return False
-        return True
+            return None
+        return ObjectVersion(found["ContentLength"], found["ETag"])
 
     def open(self, key: str) -> io.BufferedIOBase:
-        with _naming(self._bucket, key):
-            body = self._s3.get_object(Bucket=self._bucket, Key=key)["Body"]
-        return io.BufferedReader(_Download(body, self._bucket, key), limits.MIB)
+        first = self._call(key, lambda: self._s3.get_object(Bucket=self._bucket, Key=key))
+
+        def reopen(offset: int) -> StreamingBody:
+            return self._s3.get_object(
+                Bucket=self._bucket, Key=key, Range=f"bytes={offset}-", IfMatch=first["ETag"]
+            )["Body"]
+
+        download = _Download(first["Body"], reopen, partial(self._call, key))
+        return io.BufferedReader(download, limits.MIB)
 
     def put(self, key: str, source: io.BufferedIOBase) -> None:
-        with _naming(self._bucket, key):
-            self._s3.upload_fileobj(cast(IO[bytes], source), self._bucket, key, Config=_UPLOAD)
+        watch = StallWatch(self._stall_seconds)
+
+        def upload() -> None:
+            self._s3.upload_fileobj(
+                cast(IO[bytes], _Upload(source, watch)),
+                *(self._bucket, key),
+                Callback=lambda _: watch.note_progress(),
+                Config=self._uploads,
+            )
+
+        self._call(key, upload, watch=watch)
 
     def delete(self, key: str) -> None:
-        with _naming(self._bucket, key):
-            self._s3.delete_object(Bucket=self._bucket, Key=key)
+        self._call(key, lambda: self._s3.delete_object(Bucket=self._bucket, Key=key))
+
+    def _call(
+        self,
+        key: str,
+        call: Callable[[], Result],
+        after_stall: Callable[[], object] | None = None,
+        watch: StallWatch | None = None,
+    ) -> Result:
+        """Run a request, and turn its failure or stall into an OSError that names the object."""
+        try:
+            return (watch or StallWatch(self._stall_seconds)).run(call, after_stall)
+        except (Boto3Error, BotoCoreError, ClientError, HTTPError, TimeoutError) as error:
+            code = error.response["Error"].get("Code") if isinstance(error, ClientError) else None
+            kind = FileNotFoundError if code in ("404", "NoSuchKey") else OSError
+            raise kind(f"s3://{self._bucket}/{key}: {error}") from error
+
+
+class _Upload:
+    """An upload's source. Time spent waiting for the source is not a stall of the store."""
+
+    def __init__(self, source: io.BufferedIOBase, watch: StallWatch) -> None:
+        self._source = source
+        self._watch = watch
+
+    def read(self, size: int = -1) -> bytes:
+        with self._watch.excused():
+            return self._source.read(size)
 
 
 class _Download(io.RawIOBase):
-    def __init__(self, body: StreamingBody, bucket: str, key: str) -> None:
-        self._body = body
-        self._name = bucket, key
+    """An object's content. If a connection delivers data and then fails, a new one continues."""
+
+    def __init__(
+        self,
+        body: StreamingBody,
+        reopen: Callable[[int], StreamingBody],
+        call: Callable[..., Any],
+    ) -> None:
+        self._body: StreamingBody | None = body
+        self._reopen = reopen
+        self._call = call
+        self._offset = self._opened_at = 0
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        with _naming(*self._name):
-            data = self._body.read(len(buffer))
+        size = min(len(buffer), _STEP_BYTES)
+        try:
+            data = self._read(size)
+        except OSError:
+            if self._offset == self._opened_at:
+                raise
+            data = self._read(size)
         buffer[: len(data)] = data
+        self._offset += len(data)
         return len(data)
 
     def close(self) -> None:
-        self._body.close()
+        if self._body is not None:
+            self._body.close()
         super().close()
 
-
-@contextmanager
-def _naming(bucket: str, key: str) -> Iterator[None]:
-    try:
-        yield
-    except (Boto3Error, BotoCoreError, ClientError, HTTPError) as error:
-        code = error.response["Error"].get("Code") if isinstance(error, ClientError) else None
-        kind = FileNotFoundError if code in ("404", "NoSuchKey") else OSError
-        raise kind(f"s3://{bucket}/{key}: {error}") from error
+    def _read(self, size: int) -> bytes:
+        # Closing a body waits for its reader, so a stalled read keeps the body and closes it later.
+        body, self._body = self._body, None
+        if body is None:
+            self._opened_at = self._offset
+            body = self._call(partial(self._reopen, self._offset))
+        data: bytes = self._call(partial(body.read, size), body.close)
+        self._body = body
+        return data
