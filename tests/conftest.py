@@ -6,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from harness.platform import SHORT_LIMITS, Platform, free_metrics_ports
+from harness.postgres import running_postgres
 
 settings.register_profile(
     "seeded",
@@ -21,15 +22,32 @@ for name in ("URL", "API_KEY", "DATA_DIR", "DATABASE_URL"):
     os.environ.pop(f"FIREYARD_{name}", None)
 
 
+# These folders need no root and no VM.
+FAST_FOLDERS = ("unit", "store", "control", "gateway")
+
+
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="also run the slow suites")
+    parser.addoption("--fast", action="store_true", help="run only what needs no root and no VM")
+
+
+def is_fast(path):
+    return any(path.is_relative_to(Path(__file__).with_name(name)) for name in FAST_FOLDERS)
+
+
+def pytest_ignore_collect(collection_path, config):
+    if config.getoption("--fast") and not is_fast(collection_path):
+        return collection_path != Path(__file__).parent
+    return None
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     for item in items:
         folder = item.path.relative_to(Path(__file__).parent).parts[0]
-        item.add_marker(pytest.mark.xdist_group(folder))  # A folder's tests share a platform.
+        # One process runs a whole group. The tests of a folder with VMs share a platform.
+        group = f"{folder}-{item.path.stem}" if is_fast(item.path) else folder
+        item.add_marker(pytest.mark.xdist_group(group))
     if not config.getoption("--all"):
         config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("slow")])
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
@@ -73,3 +91,16 @@ def shared_box(platform):
     """For tests that leave nothing behind that another could notice."""
     with platform.create() as sandbox:
         yield sandbox
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with running_postgres() as server:
+        yield server
+
+
+@pytest.fixture
+async def database_url(postgres):
+    """A new database with the current schema."""
+    async with postgres.new_database() as url:
+        yield url

@@ -1,3 +1,5 @@
+import asyncio
+import inspect
 import os
 import threading
 import time
@@ -38,3 +40,14 @@ def repeating(action, pause=0.2):
         finally:
             is_over.set()
         running.result()
+
+
+async def until(probe, seconds=PATIENCE_SECONDS):
+    """Like `eventually`, for an event loop. The probe may be a coroutine function."""
+    deadline = time.monotonic() + seconds
+    while True:
+        value = probe()
+        if value := await value if inspect.isawaitable(value) else value:
+            return value
+        assert time.monotonic() < deadline, f"still {value!r} after {seconds:g} seconds"
+        await asyncio.sleep(0.01)

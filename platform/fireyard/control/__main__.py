@@ -6,7 +6,8 @@ import sys
 import uvloop
 
 from fireyard.control.api.app import create_app
-from fireyard.control.controllers.leader import run_controllers_when_leader
+from fireyard.control.clock import Clock
+from fireyard.control.controllers.leader import list_controllers, run_controllers_when_leader
 from fireyard.control.database_watch import watch_database
 from fireyard.control.migration import run_migration
 from fireyard.control.services import open_services
@@ -24,10 +25,15 @@ async def run_control(settings: ControlSettings) -> None:
     async with open_database(settings.database_url, settings.database_secret_arn) as database:
         if not await is_migrated(database):
             raise SystemExit("The database is behind this release. Migrate it first.")
-        async with open_services(database, settings) as services, asyncio.TaskGroup() as tasks:
+        async with (
+            open_services(database, settings, Clock()) as services,
+            asyncio.TaskGroup() as tasks,
+        ):
             app = create_app()
             app.state.services = services
-            controllers = tasks.create_task(run_controllers_when_leader(services))
+            controllers = tasks.create_task(
+                run_controllers_when_leader(services, list_controllers(settings))
+            )
             services.background.start(watch_database(database, settings.controller_seconds))
             serve_metrics()
             await serve(app, listen(settings.listen_address, settings.port))

@@ -30,6 +30,10 @@ class Background:
         self._named.add(name)
         return self.start(work).add_done_callback(lambda _: self._named.remove(name))
 
+    @property
+    def tasks(self) -> set[asyncio.Task[Any]]:
+        return set(self._tasks)
+
     async def cancel_all(self) -> None:
         for task in self._tasks:
             task.cancel()

@@ -28,6 +28,9 @@ _OPERATION_SECONDS = Histogram(
     buckets=SECONDS_BUCKETS,
 )
 DATABASE_UP = Gauge("fireyard_database_up", "Whether this replica last reached the database.")
+CONTROLLER_FAILING = Gauge(
+    "fireyard_controller_failing", "Whether the controller's last pass failed.", ["controller"]
+)
 
 
 def count_request(status: int) -> None:

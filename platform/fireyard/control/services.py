@@ -8,6 +8,7 @@ from fireyard.control.activity import note_activity
 from fireyard.control.authority import LinkAuthority
 from fireyard.control.background import Background
 from fireyard.control.checkpoints import Checkpoints
+from fireyard.control.clock import Clock
 from fireyard.control.cloud import open_cloud
 from fireyard.control.cloud.provider import Cloud
 from fireyard.control.credentials import Credentials
@@ -42,6 +43,7 @@ from fireyard.store.sandbox_rows import SandboxRow
 @dataclass(frozen=True)
 class Services:
     settings: ControlSettings
+    clock: Clock
     database: Database
     link_authority: LinkAuthority
     vault: Vault
@@ -84,7 +86,9 @@ class Services:
 
 
 @asynccontextmanager
-async def open_services(database: Database, settings: ControlSettings) -> AsyncIterator[Services]:
+async def open_services(
+    database: Database, settings: ControlSettings, clock: Clock
+) -> AsyncIterator[Services]:
     link_authority = await LinkAuthority.load(database)
     vault = Vault(settings)
     secrets = await PlatformSecrets.load(database, vault.master)
@@ -108,6 +112,7 @@ async def open_services(database: Database, settings: ControlSettings) -> AsyncI
         try:
             yield Services(
                 settings,
+                clock,
                 database,
                 link_authority,
                 vault,

@@ -19,6 +19,7 @@ class ControlTuning(Settings, ScalingPolicy):
     host_lost_seconds: PositiveFloat = 60
     worker_outage_seconds: PositiveFloat = 30
     worker_call_seconds: PositiveFloat = 600
+    request_read_seconds: PositiveFloat = 30
     upload_stall_seconds: PositiveFloat = 300
     controller_seconds: PositiveFloat = 2
     failed_retention_seconds: PositiveFloat = 24 * 3600

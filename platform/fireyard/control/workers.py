@@ -102,9 +102,14 @@ class Workers:
         return StoredVersions.model_validate_json(reply).bytes
 
     async def run_job(
-        self, host: HostRow, name: str, order: BaseModel, kind: type[Result]
+        self,
+        host: HostRow,
+        name: str,
+        order: BaseModel,
+        kind: type[Result],
+        organisation_id: str = "",
     ) -> Result:
-        url = f"{host.url}/v1/jobs/{new_id()}/{name}"
+        url = f"{host.url}/v1/jobs/{new_id()}/{name}?tenant={organisation_id}"
         while True:
             reply = await self._send(host.name, "PUT", url, _as_json(order))
             if (result := JobStatus[Any].model_validate_json(reply).result) is not None:

@@ -6,6 +6,8 @@ from typing import ClassVar
 
 from pydantic import BaseModel
 
+from fireyard.model.ids import redact_api_keys
+
 PROBLEM_MEDIA_TYPE = "application/problem+json"
 
 
@@ -19,6 +21,8 @@ class Code(StrEnum):
     METHOD_NOT_ALLOWED = "method_not_allowed"
     ALREADY_EXISTS = "already_exists"
     BODY_TOO_LARGE = "body_too_large"
+    HEADERS_TOO_LARGE = "headers_too_large"
+    REQUEST_TIMEOUT = "request_timeout"
     IDEMPOTENCY_KEY_REUSED = "idempotency_key_reused"
     RATE_LIMITED = "rate_limited"
     QUOTA_EXCEEDED = "quota_exceeded"
@@ -104,10 +108,11 @@ class FireyardError(Exception):
     def __init__(
         self, code: str, detail: str, field: str | None = None, retry_after: float | None = None
     ) -> None:
+        detail = redact_api_keys(detail)  # Errors echo input, which may be a misplaced key.
         super().__init__(code, detail)
         self.code = code
         self.detail = detail
-        self.field = field
+        self.field = field and redact_api_keys(field)
         self.retry_after = retry_after
 
     def __str__(self) -> str:
@@ -139,6 +144,10 @@ class NotFoundError(FireyardError):
     status = 404
 
 
+class RequestTimeoutError(FireyardError):
+    status = 408
+
+
 class ConflictError(FireyardError):
     status = 409
 
@@ -157,6 +166,10 @@ class BuildFailedError(FireyardError):
 
 class RateLimitError(FireyardError):
     status = 429
+
+
+class HeadersTooLargeError(FireyardError):
+    status = 431
 
 
 class GuestError(FireyardError):

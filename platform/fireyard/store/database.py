@@ -1,7 +1,7 @@
 import json
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from typing import Any, TypeVar
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from typing import Any, TypeAlias, TypeVar
 
 import asyncpg
 from asyncpg.pool import PoolConnectionProxy
@@ -11,6 +11,7 @@ from pydantic_core import from_json
 from fireyard.model.errors import Code, UnavailableError
 
 Row = TypeVar("Row", bound=BaseModel)
+_Connection: TypeAlias = "PoolConnectionProxy[asyncpg.Record]"
 
 WITHOUT_WAITING = "set_config('synchronous_commit', 'off', true)"
 """A statement that evaluates this commits without waiting for the disk, so a crash may undo it."""
@@ -38,21 +39,30 @@ class Database:
         self._pool = pool
 
     @asynccontextmanager
-    async def connection(self) -> AsyncIterator["PoolConnectionProxy[asyncpg.Record]"]:
-        try:
-            async with self._pool.acquire(timeout=_CALL_SECONDS) as connection:
+    async def connection(self) -> AsyncIterator[_Connection]:
+        """Borrow a connection. The block must do no other I/O: an `OSError` counts as an outage."""
+        async with self._borrow() as connection:
+            with _reporting_outages():
                 yield connection
-        except _OUTAGES as error:
-            if isinstance(error, ValueError):  # A bad argument is our bug, not an outage.
-                raise
-            detail = "The database is not answering. Running sandboxes are not affected."
-            raise UnavailableError(Code.DATABASE_UNAVAILABLE, detail) from error
 
     @asynccontextmanager
     async def transaction(self) -> AsyncIterator["Database"]:
-        """For the few changes that span tables. Nothing in the block may wait for a worker."""
-        async with self.connection() as connection, connection.transaction():
-            yield _Transaction(connection)
+        """Make the block's statements one transaction. The block must not wait for a worker.
+
+        An error that the block raises rolls the transaction back, and reaches the caller unchanged.
+        """
+        async with self._borrow() as connection:
+            with _reporting_outages():
+                transaction = connection.transaction()
+                await transaction.start()
+            try:
+                yield _Transaction(connection)
+            except BaseException:
+                with suppress(*_OUTAGES):  # A lost connection has already rolled back.
+                    await transaction.rollback()
+                raise
+            with _reporting_outages():
+                await transaction.commit()
 
     async def all(self, kind: type[Row], query: str, *arguments: object) -> list[Row]:
         async with self.connection() as connection:
@@ -67,14 +77,35 @@ class Database:
         async with self.connection() as connection:
             return await connection.fetchval(query, *arguments)
 
+    @asynccontextmanager
+    async def _borrow(self) -> AsyncIterator[_Connection]:
+        with _reporting_outages():
+            connection = await self._pool.acquire(timeout=_CALL_SECONDS)
+        try:
+            yield connection
+        finally:
+            with suppress(*_OUTAGES):  # The pool replaces a connection that it cannot take back.
+                await self._pool.release(connection)
+
 
 class _Transaction(Database):
-    def __init__(self, connection: "PoolConnectionProxy[asyncpg.Record]") -> None:
+    def __init__(self, connection: _Connection) -> None:
         self._connection = connection
 
     @asynccontextmanager
-    async def connection(self) -> AsyncIterator["PoolConnectionProxy[asyncpg.Record]"]:
+    async def _borrow(self) -> AsyncIterator[_Connection]:
         yield self._connection
+
+
+@contextmanager
+def _reporting_outages() -> Iterator[None]:
+    try:
+        yield
+    except _OUTAGES as error:
+        if isinstance(error, ValueError):  # A bad argument is our bug, not an outage.
+            raise
+        detail = "The database is not answering. Running sandboxes are not affected."
+        raise UnavailableError(Code.DATABASE_UNAVAILABLE, detail) from error
 
 
 @asynccontextmanager

@@ -15,8 +15,14 @@ _NAME = "fireyard controllers"
 @asynccontextmanager
 async def leadership(
     database: Database, poll_seconds: float
-) -> AsyncIterator[Callable[[], Awaitable[object]]]:
+) -> AsyncIterator[Callable[[], Awaitable[None]]]:
     """Wait to become the leader. Yields a check that raises once this replica no longer is."""
+    one_at_a_time = asyncio.Lock()
+
+    async def confirm() -> None:
+        async with one_at_a_time:
+            await connection.execute("SELECT 1")
+
     async with database.connection() as connection:
         try:
             # Without these, a leader whose host vanished would keep the lock for two hours.
@@ -28,7 +34,7 @@ async def leadership(
                 if await connection.fetchval("SELECT pg_try_advisory_lock($1)", _LEADER_LOCK):
                     break
                 await asyncio.sleep(poll_seconds)
-            yield lambda: connection.execute("SELECT 1")
+            yield confirm
         finally:
             connection.terminate()
 

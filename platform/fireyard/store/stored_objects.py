@@ -72,12 +72,16 @@ async def note_disuse(database: Database, organisation_id: str | None = None) ->
 
 
 async def list_removable(database: Database, older_than_seconds: float) -> list[StoredObject]:
-    """One that was never stored may be on its way, and has an hour more."""
+    """Return some objects that have been unused for long enough.
+
+    The order is random, so that objects that cannot be removed never block the rest. An object that
+    was never stored may still be on its way, and is given an hour more.
+    """
     return await database.all(
         StoredObject,
         """SELECT id, kind FROM stored_objects WHERE unused_since < now() - make_interval(
             secs => $1, hours => (bytes IS NULL)::integer
-        ) LIMIT $2""",
+        ) ORDER BY random() LIMIT $2""",
         *(older_than_seconds, _PER_ROUND),
     )
 

@@ -1,6 +1,5 @@
 """The round in which the fleet is surveyed, and then ended, rolled and scaled."""
 
-import asyncio
 import logging
 
 from fireyard.control.cloud.provider import Cloud, CloudError, Instance
@@ -18,10 +17,9 @@ log = logging.getLogger(__name__)
 
 
 async def tend_fleet(services: Services) -> None:
-    """A cloud that is slow to answer must not hold up the other controllers."""
     await refusals.purge(services.database)
     if services.cloud:
-        services.background.start_once("fleet", _run_round(services, services.cloud))
+        await _run_round(services, services.cloud)
 
 
 async def _run_round(services: Services, cloud: Cloud) -> None:
@@ -38,7 +36,6 @@ async def _run_round(services: Services, cloud: Cloud) -> None:
         for name in alerts.keys() - this.survey.fleet.alerts.keys():
             log.warning("alert %s: %r", name, alerts[name])
         await fleet.note_findings(services.database, alerts, this.survey.describe_groups())
-    await asyncio.sleep(services.settings.fleet_seconds)
 
 
 async def _survey(services: Services, cloud: Cloud) -> Survey:

@@ -1,6 +1,5 @@
 """The whole fleet's figures. The leader alone exports them, so that they are never doubled."""
 
-import asyncio
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -18,7 +17,6 @@ from fireyard.model.sandboxes import State
 from fireyard.store import fleet, pools, refusals, sandboxes
 from fireyard.store.hosts import HostRow
 
-_ROUNDS_BETWEEN = 4
 _ROUNDS_UNTIL_STALE = 30
 
 
@@ -37,15 +35,11 @@ _latest = _Latest()
 REGISTRY.register(_latest)
 
 
-async def measure_fleet(services: Services) -> None:
-    services.background.start_once("measure", _measure(services))
-
-
 def forget_fleet() -> None:
     _latest.good_until = 0
 
 
-async def _measure(services: Services) -> None:
+async def measure_fleet(services: Services) -> None:
     database, interval = services.database, services.settings.controller_seconds
     hosts = await services.list_hosts()
     counts = await sandboxes.count_by_state(database)
@@ -69,7 +63,6 @@ async def _measure(services: Services) -> None:
         _by("pool", "fireyard_pool_target", "VMs wanted.", {p.name: p.target for p in found}),
     ]
     _latest.good_until = time.monotonic() + _ROUNDS_UNTIL_STALE * interval
-    await asyncio.sleep(_ROUNDS_BETWEEN * interval)
 
 
 def _of_hosts(hosts: list[HostRow]) -> Iterator[Metric]:

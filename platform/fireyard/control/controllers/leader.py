@@ -1,43 +1,94 @@
-import asyncio
-import logging
+"""Running the controllers on the elected replica, each in a loop of its own.
 
+A controller that fails or hangs affects no other, and does not cost the replica its leadership.
+"""
+
+import logging
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from fireyard.control.background import until_first_ends
 from fireyard.control.controllers import clean_up, evacuation, fleet, gauges, idle, pools, storage
+from fireyard.control.metrics import CONTROLLER_FAILING
 from fireyard.control.services import Services
+from fireyard.control.settings import ControlSettings
 from fireyard.model.errors import UnavailableError
 from fireyard.store.leadership import leadership
 
 log = logging.getLogger(__name__)
 
-_CONTROLLERS = (
-    clean_up.finish_abandoned_operations,
-    clean_up.finish_abandoned_builds,
-    clean_up.notice_lost_hosts,
-    idle.apply_idle_policies,
-    pools.tend_pools,
-    evacuation.evacuate_hosts,
-    fleet.tend_fleet,
-    clean_up.expire_old_sandboxes,
-    clean_up.keep_records,
-    clean_up.expire_e2b_records,
-    storage.remove_unused_objects,
-    gauges.measure_fleet,
-)
+_SWEEP_SECONDS = 60
 
 
-async def run_controllers_when_leader(services: Services) -> None:
+@dataclass(frozen=True)
+class Controller:
+    reconcile: Callable[[Services], Awaitable[None]]
+    """Makes one pass."""
+    seconds: float
+    """The time between the end of one pass and the start of the next."""
+
+
+def list_controllers(settings: ControlSettings) -> list[Controller]:
+    usual = settings.controller_seconds
+    sweep = usual + min(_SWEEP_SECONDS, settings.object_retention_seconds)
+    return [
+        Controller(clean_up.finish_abandoned_operations, usual),
+        Controller(clean_up.finish_abandoned_builds, usual),
+        Controller(clean_up.notice_lost_hosts, usual),
+        Controller(idle.apply_idle_policies, usual),
+        Controller(pools.tend_pools, usual),
+        Controller(evacuation.evacuate_hosts, usual),
+        Controller(fleet.tend_fleet, settings.fleet_seconds),
+        Controller(clean_up.expire_old_sandboxes, usual),
+        Controller(clean_up.keep_records, usual),
+        Controller(clean_up.expire_e2b_records, usual),
+        Controller(storage.remove_unused_snapshots, usual),
+        Controller(storage.remove_unused_objects, sweep),
+        Controller(gauges.measure_fleet, 5 * usual),
+    ]
+
+
+async def run_controllers_when_leader(services: Services, controllers: list[Controller]) -> None:
+    """Wait to be elected, run the controllers until leadership is lost, and wait again."""
     interval = services.settings.controller_seconds
     while True:
         try:
-            async with leadership(services.database, interval) as confirm_leadership:
+            async with leadership(services.database, interval) as confirm:
                 log.info("this replica now leads")
-                while True:
-                    for controller in _CONTROLLERS:
-                        await confirm_leadership()
-                        await controller(services)
-                    await asyncio.sleep(interval)
+                # They start at different times, so that they do not take every connection at once.
+                step = interval / len(controllers)
+                await until_first_ends(
+                    *(
+                        _repeat(services, controller, confirm, delay=place * step)
+                        for place, controller in enumerate(controllers)
+                    )
+                )
         except UnavailableError as error:
             log.warning("not leading: %s", error.__cause__)
-        except Exception:  # The API shares this process, and must outlive any controller's bug.
-            log.exception("a controller failed")
+        except Exception:  # The API shares this process, and must outlive any bug here.
+            log.exception("the election failed")
         gauges.forget_fleet()
-        await asyncio.sleep(interval)
+        CONTROLLER_FAILING.clear()
+        await services.clock.sleep(interval)
+
+
+async def _repeat(
+    services: Services,
+    controller: Controller,
+    confirm_leadership: Callable[[], Awaitable[None]],
+    delay: float,
+) -> None:
+    name = controller.reconcile.__name__
+    await services.clock.sleep(delay)
+    while True:
+        await confirm_leadership()
+        has_failed = True
+        try:
+            await controller.reconcile(services)
+            has_failed = False
+        except UnavailableError as error:
+            log.warning("controller %s failed: %s", name, error.__cause__ or error)
+        except Exception:
+            log.exception("controller %s failed", name)
+        CONTROLLER_FAILING.labels(name).set(has_failed)
+        await services.clock.sleep(controller.seconds)

@@ -1,8 +1,6 @@
 """Keeping each warm pool at its target."""
 
 import logging
-import time
-from datetime import UTC, datetime
 
 from fireyard.control.placement import keeps_spares, spread_pooled, why_none_has_room
 from fireyard.control.services import Services
@@ -65,7 +63,7 @@ async def _tend(
     arrivals = pool.hits + pool.misses - pool.arrivals_seen
     before = PoolDemand.model_validate(pool.demand)
     demand = observe(before, arrivals, pool.unobserved_seconds, pool.refill_seconds)
-    target = pool_target(demand, pool.spec, datetime.now(UTC))
+    target = pool_target(demand, pool.spec, services.clock.now())
     origin, kept, problem = None, [], None
     try:
         origin = await services.origins.of_pool(pool.spec)
@@ -95,7 +93,7 @@ async def _order_more(services: Services, pool: PoolRow, origin: Origin, count: 
 
 async def _warm(services: Services, vm: PooledVm, origin: Origin) -> None:
     """One from a checkpoint waits paused, so that its owner finds it as it was saved."""
-    began, database = time.monotonic(), services.database
+    began, database = services.clock.monotonic(), services.database
     source = await _source_of(services, origin)
     order = Placement(
         generation=vm.generation,
@@ -116,7 +114,7 @@ async def _warm(services: Services, vm: PooledVm, origin: Origin) -> None:
             await pools.note_start_failed(database, vm.pool, error.detail, _RETRY_SECONDS)
         return
     await pooled_vms.mark_ready(database, vm)
-    seconds = time.monotonic() - began + services.settings.controller_seconds / 2
+    seconds = services.clock.monotonic() - began + services.settings.controller_seconds / 2
     await pools.note_refilled(database, vm.pool, seconds)
 
 

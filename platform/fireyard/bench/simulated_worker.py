@@ -1,0 +1,254 @@
+"""A worker with no VMs. It speaks control's real protocol, over mutual TLS."""
+
+import hashlib
+import ssl
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager
+from datetime import datetime
+from typing import Any, TypeVar
+
+import aiohttp
+from aiohttp import web
+from pydantic import BaseModel
+
+from fireyard.guest.framing import Message
+from fireyard.model.errors import PROBLEM_MEDIA_TYPE, Code, ConflictError, FireyardError
+from fireyard.model.gateway import EgressInForce
+from fireyard.model.hosts import (
+    HEARTBEAT_PATH,
+    REGISTER_PATH,
+    Admission,
+    Heartbeat,
+    HostUsage,
+    Loadable,
+    Orders,
+    Registration,
+    VmReport,
+    authorities_id,
+)
+from fireyard.model.ids import new_id
+from fireyard.model.snapshots import SNAPSHOT_FORMAT, Captured, SnapshotTraits, Stored
+from fireyard.model.volumes import StoredVersions, Versions
+from fireyard.serving.certificates import certificate_request, new_private_key
+from fireyard.serving.process import listen
+from fireyard.serving.tls import configure_mutual_tls
+from fireyard.worker.roll_call import RollCall
+
+Answer = TypeVar("Answer", bound=BaseModel)
+
+_STORED_BYTES = 1024
+_SANDBOX = "/v{version}/sandboxes/{id}"
+_ROUTES = {
+    "start": ("PUT", _SANDBOX),
+    "remove": ("DELETE", _SANDBOX),
+    "set_egress": ("PUT", f"{_SANDBOX}/egress"),
+    "pause": ("POST", f"{_SANDBOX}/pause"),
+    "unpause": ("POST", f"{_SANDBOX}/unpause"),
+    "capture": ("POST", f"{_SANDBOX}/capture"),
+    "stop": ("POST", f"{_SANDBOX}/stop"),
+    "call_guest": ("POST", f"{_SANDBOX}/guest"),
+    "detach_volumes": ("POST", f"{_SANDBOX}/volumes/detach"),
+    "store_detached": ("PUT", f"{_SANDBOX}/volumes"),
+    "store": ("PUT", "/v1/snapshots/{id}"),
+    "store_volumes": ("PUT", "/v1/snapshots/{id}/volumes"),
+    "fetch": ("POST", "/v1/snapshots/fetch"),
+    "fetch_template": ("POST", "/v1/templates/fetch"),
+    "deliver_decisions": ("POST", "/v1/decisions"),
+}
+
+
+class SimulatedWorker:
+    """One host. Each name in `_ROUTES` is answered by the method of that name with `_on_` first."""
+
+    def __init__(
+        self, name: str, control: aiohttp.ClientSession, memory_mib: int, max_sandboxes: int
+    ) -> None:
+        self.name = name
+        self.tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        self.vms: dict[str, VmReport] = {}
+        self.snapshots: dict[str, Captured] = {}
+        self.usage = HostUsage(free_disk_mib=2**20)
+        self.loads = Loadable(format_versions=[SNAPSHOT_FORMAT], vmm_versions=["1"])
+        self.guest_results: dict[str, dict[str, Any]] = {"command.list": {"items": []}}
+        """What the guest agents answer, by method. Any other method gets an empty result."""
+        self._control = control
+        self._memory_mib = memory_mib
+        self._max_sandboxes = max_sandboxes
+        self._volume_counts: dict[str, int] = {}
+        self._detached: dict[str, Versions] = {}
+        self._last_reply_time: datetime | None = None
+
+    async def register(self, url: str) -> None:
+        """Join the fleet. `url` is the address that `serve_workers` gave."""
+        key = new_private_key()
+        registration = Registration(
+            host=self.name,
+            url=f"{url}/{self.name}",
+            certificate_request=certificate_request(key),
+            gateway_certificate_request=certificate_request(key),
+            vmm="firecracker",
+            vmm_version="1",
+            loads=self.loads,
+            worker_release="simulated",
+            memory_mib=self._memory_mib,
+            max_sandboxes=self._max_sandboxes,
+        )
+        admission = await self._post(REGISTER_PATH, registration, Admission)
+        configure_mutual_tls(self.tls, key, admission.certificate, admission.authority)
+        self._authorities = authorities_id(admission.authority, admission.guest_authority)
+
+    async def send_heartbeat(self, roll_call: RollCall | None = None) -> Orders:
+        """Report to control once, and remove what the reply says to remove."""
+        roll_call = roll_call or RollCall()
+        heartbeat = Heartbeat(
+            host=self.name,
+            vms=self.vms,
+            snapshots=list(self.snapshots),
+            has_gateway=True,
+            usage=self.usage,
+            authorities=self._authorities,
+            collected_after=self._last_reply_time,
+        )
+        orders = await self._post(HEARTBEAT_PATH, roll_call.shorten(heartbeat), Orders)
+        roll_call.note_answer(orders)
+        self._last_reply_time = orders.time
+        for vm_id, generation in orders.remove.items():
+            self._forget(vm_id, generation)
+        for snapshot_id in orders.unwanted_snapshots:
+            self.snapshots.pop(snapshot_id, None)
+        return orders
+
+    async def answer(self, call: str, request: web.Request) -> BaseModel | bytes | None:
+        """Carry out one call from control. A `FireyardError` becomes the reply."""
+        reply: BaseModel | bytes | None = await getattr(self, f"_on_{call}")(request)
+        return reply
+
+    async def _on_start(self, request: web.Request) -> None:
+        placement, vm_id = await request.json(), request.match_info["id"]
+        self._volume_counts[vm_id] = len(placement["drives"])
+        self.vms[vm_id] = VmReport(
+            generation=placement["generation"], status="running", is_spare=placement["is_spare"]
+        )
+
+    async def _on_remove(self, request: web.Request) -> None:
+        self._forget(request.match_info["id"], int(request.query["generation"]))
+
+    async def _on_set_egress(self, request: web.Request) -> EgressInForce:
+        if request.match_info["id"] in self.vms:
+            self._change(request, is_spare=False)
+        return EgressInForce(version=(await request.json())["version"])
+
+    async def _on_pause(self, request: web.Request) -> None:
+        self._require_running(request)
+        self._change(request, is_spare=False)
+
+    _on_unpause = _on_pause
+
+    async def _on_capture(self, request: web.Request) -> Captured:
+        self._require_running(request)
+        snapshot_id = (await request.json())["snapshot_id"]
+        traits = SnapshotTraits(
+            format_version=SNAPSHOT_FORMAT,
+            vmm="firecracker",
+            vmm_version="1",
+            cpu_model=self.loads.cpu_model,
+            host_kernel=self.loads.host_kernel,
+            guest_bundle="simulated",
+        )
+        volumes = self._new_versions(request).ids
+        captured = Captured(id=snapshot_id, base_id=self.name, traits=traits, volumes=volumes)
+        return self.snapshots.setdefault(snapshot_id, captured)
+
+    async def _on_stop(self, request: web.Request) -> None:
+        if request.match_info["id"] in self.vms:
+            self._change(request, status="stopped")
+
+    async def _on_call_guest(self, request: web.Request) -> bytes:
+        self._require_running(request)
+        method = Message.decode(await request.read()).header["method"]
+        return Message({"result": self.guest_results.get(method, {})}).encode()
+
+    async def _on_detach_volumes(self, request: web.Request) -> Versions:
+        if (vm_id := request.match_info["id"]) not in self.vms:
+            return Versions(ids=[])
+        self._change(request, status="stopped")
+        return self._detached.setdefault(vm_id, self._new_versions(request))
+
+    async def _on_store(self, request: web.Request) -> Stored:
+        digest = hashlib.sha256(request.match_info["id"].encode()).hexdigest()
+        return Stored(sha256=digest, bytes=_STORED_BYTES)
+
+    async def _on_store_volumes(self, request: web.Request) -> StoredVersions:
+        return StoredVersions(bytes=dict.fromkeys((await request.json())["ids"], _STORED_BYTES))
+
+    _on_store_detached = _on_store_volumes
+
+    async def _on_fetch(self, request: web.Request) -> None:
+        """There is nothing to transfer."""
+
+    _on_fetch_template = _on_deliver_decisions = _on_fetch
+
+    def _require_running(self, request: web.Request) -> None:
+        vm = self.vms.get(request.match_info["id"])
+        if vm and vm.generation > int(request.query["generation"]):
+            raise ConflictError(Code.STALE_GENERATION, "A later generation has replaced the VM.")
+        if vm is None or vm.status != "running":
+            raise ConflictError(Code.SANDBOX_FAILED, "The VM is not running.")
+
+    def _change(self, request: web.Request, **changes: object) -> None:
+        vm_id = request.match_info["id"]
+        self.vms[vm_id] = self.vms[vm_id].model_copy(update=changes)
+
+    def _new_versions(self, request: web.Request) -> Versions:
+        count = self._volume_counts.get(request.match_info["id"], 0)
+        return Versions(ids=[new_id() for _ in range(count)])
+
+    def _forget(self, vm_id: str, generation: int) -> None:
+        if vm_id in self.vms and self.vms[vm_id].generation <= generation:
+            del self.vms[vm_id]
+            self._volume_counts.pop(vm_id, None)
+            self._detached.pop(vm_id, None)
+
+    async def _post(self, path: str, body: BaseModel, kind: type[Answer]) -> Answer:
+        headers = {"Content-Type": "application/json"}
+        async with self._control.post(
+            path, data=body.model_dump_json(), headers=headers, raise_for_status=True
+        ) as response:
+            return kind.model_validate_json(await response.read())
+
+
+@asynccontextmanager
+async def serve_workers(workers: Mapping[str, SimulatedWorker]) -> AsyncIterator[str]:
+    """Answer for all the workers, by name, on one loopback port. Yields the base URL."""
+
+    def handler_of(call: str) -> Callable[[web.Request], Awaitable[web.Response]]:
+        async def handle(request: web.Request) -> web.Response:
+            try:
+                reply = await workers[request.match_info["host"]].answer(call, request)
+            except FireyardError as error:
+                problem = error.to_problem().model_dump_json()
+                return web.Response(
+                    status=error.status, text=problem, content_type=PROBLEM_MEDIA_TYPE
+                )
+            return web.Response(
+                body=reply.model_dump_json() if isinstance(reply, BaseModel) else reply
+            )
+
+        return handle
+
+    def choose_certificate(connection: ssl.SSLObject, name: str | None, _: object) -> None:
+        connection.context = workers[str(name)].tls
+
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.sni_callback = choose_certificate
+    app = web.Application()
+    for call, (method, path) in _ROUTES.items():
+        app.router.add_route(method, "/{host}" + path, handler_of(call))
+    runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.01)
+    await runner.setup()
+    try:
+        listener = listen("127.0.0.1", 0)
+        await web.SockSite(runner, listener, ssl_context=tls).start()
+        yield f"https://127.0.0.1:{listener.getsockname()[1]}"
+    finally:
+        await runner.cleanup()

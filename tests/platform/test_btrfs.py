@@ -1,0 +1,44 @@
+"""Measuring the free space of a real btrfs filesystem."""
+
+import re
+import subprocess
+
+import pytest
+
+from fireyard.system.btrfs import Volume
+
+
+@pytest.fixture
+def mounted(tmp_path):
+    image, folder = tmp_path / "image", tmp_path / "volume"
+    folder.mkdir()
+    subprocess.run(["truncate", "-s", "1G", image], check=True)
+    subprocess.run(["mkfs.btrfs", "--quiet", image], check=True)
+    subprocess.run(["mount", "-o", "loop", image, folder], check=True)
+    yield folder
+    subprocess.run(["umount", folder], check=True)
+    image.unlink()
+
+
+def test_a_volume_whose_chunks_are_all_taken_has_little_metadata_left(mounted):
+    volume = Volume(mounted)
+    at_first = volume.room()
+    with (mounted / "unflushed").open("wb") as file:
+        file.write(bytes(100 << 20))
+    assert at_first.free_mib - volume.room().free_mib >= 100
+
+    subprocess.run(
+        ["fallocate", "-l", f"{volume.room().free_mib - 20}M", mounted / "all"], check=True
+    )
+    volume.commit()
+
+    said = subprocess.check_output(["btrfs", "filesystem", "usage", "-b", mounted], text=True)
+    size, used = map(int, re.search(r"Metadata,DUP: Size:(\d+), Used:(\d+)", said).groups())
+    unallocated = int(re.search(r"Device unallocated:\s+(\d+)", said)[1])
+    by_btrfs = (size - used + unallocated // 2) >> 20
+    assert (
+        by_btrfs - 16
+        <= volume.room().free_metadata_mib
+        <= by_btrfs
+        < at_first.free_metadata_mib / 2
+    )
