@@ -5,6 +5,7 @@ from datetime import datetime
 from pydantic import Field
 
 from fireyard.model.fields import Name, Reply, Request
+from fireyard.model.sandboxes import MachineSize
 from fireyard.model.templates import Release
 
 SNAPSHOT_FORMAT = 1
@@ -31,6 +32,15 @@ class Capture(Reply):
     snapshot_id: str
     stays_paused: bool
     is_durable: bool
+    is_forced: bool = False
+    """Take the snapshot even if the guest does not flush its disks promptly."""
+
+
+class CaptureLeftDisk(Reply):
+    """Control's request to make a snapshot of the disks that a failed sandbox left."""
+
+    snapshot_id: str
+    size: MachineSize
 
 
 class Captured(Reply):
@@ -39,6 +49,8 @@ class Captured(Reply):
     traits: SnapshotTraits
     volumes: list[str] = []
     """The version on each volume drive."""
+    is_unflushed: bool = False
+    """True if a forced snapshot's disks lack writes that only its memory holds."""
 
 
 class StoreSnapshot(Reply):
