@@ -30,20 +30,24 @@ def building_routes(settings: WorkerSettings, snapshots: Snapshots) -> APIRouter
     jobs, images = Jobs(settings), Images(settings, objects)
 
     @router.put("/resolve-image")
-    async def resolve_image(job_id: Id, order: PullImage) -> JobStatus[Digest]:
-        return await jobs.ask(job_id, partial(images.resolve, order))
+    async def resolve_image(job_id: Id, order: PullImage, tenant: str = "") -> JobStatus[Digest]:
+        return await jobs.ask(job_id, tenant, partial(images.resolve, order))
 
     @router.put("/import-image")
-    async def import_image(job_id: Id, order: PullImage) -> JobStatus[ImportedImage]:
-        return await jobs.ask(job_id, partial(images.make_disk, order))
+    async def import_image(
+        job_id: Id, order: PullImage, tenant: str = ""
+    ) -> JobStatus[ImportedImage]:
+        return await jobs.ask(job_id, tenant, partial(images.make_disk, order))
 
     @router.put("/pack-snapshot")
-    async def pack_snapshot(job_id: Id, order: PackSnapshot) -> JobStatus[PackedDisk]:
+    async def pack_snapshot(
+        job_id: Id, order: PackSnapshot, tenant: str = ""
+    ) -> JobStatus[PackedDisk]:
         async def pack(workshop: Workshop) -> PackedDisk:
             async with snapshots.fetched(order.source, order.release) as snapshot:
                 ends = (snapshot / ROOT_DISK_FILE, workshop.folder)
                 return await in_thread(lambda: publish_disk(*ends, objects, settings.worker_dir))
 
-        return await jobs.ask(job_id, pack)
+        return await jobs.ask(job_id, tenant, pack)
 
     return router
