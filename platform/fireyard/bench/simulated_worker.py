@@ -39,6 +39,7 @@ Answer = TypeVar("Answer", bound=BaseModel)
 _STORED_BYTES = 1024
 _SANDBOX = "/v{version}/sandboxes/{id}"
 _ROUTES = {
+    "probe": ("GET", "/"),
     "start": ("PUT", _SANDBOX),
     "remove": ("DELETE", _SANDBOX),
     "set_egress": ("PUT", f"{_SANDBOX}/egress"),
@@ -186,7 +187,7 @@ class SimulatedWorker:
     async def _on_fetch(self, request: web.Request) -> None:
         """There is nothing to transfer."""
 
-    _on_fetch_template = _on_deliver_decisions = _on_fetch
+    _on_fetch_template = _on_deliver_decisions = _on_probe = _on_fetch
 
     def _require_running(self, request: web.Request) -> None:
         vm = self.vms.get(request.match_info["id"])

@@ -12,6 +12,7 @@ from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from fireyard.control.host_liveness import HostSilentError
 from fireyard.control.operations import Operations, require_alive
 from fireyard.control.sleep import Sleep
 from fireyard.control.workers import Workers
@@ -121,10 +122,7 @@ class Guest:
             raise senseless_reply() from error
         if isinstance(result := reply.header.get("result"), dict):
             return Message(result, reply.data)
-        refusal = _parse(_Refusal, reply.header.get("error"))
-        code = refusal.code if refusal.code in _REFUSALS else Code.GUEST_ERROR
-        field = refusal.field and refusal.field[:64]
-        raise _REFUSALS.get(code, GuestError)(code, refusal.detail[:_DETAIL_CHARACTERS], field)
+        raise read_refusal(reply.header.get("error"))
 
     async def _deliver(self, encoded: bytes, may_wake: bool) -> bytes:
         deadline = None
@@ -140,6 +138,10 @@ class Guest:
                 return await self._workers.relay(sent_to, encoded)
             except ConflictError as error:
                 await self._explain(sent_to, error)
+            except HostSilentError:
+                await self._look_again()
+                if self.sandbox.sequence == sent_to.sequence:  # It has not moved meanwhile.
+                    raise
             except UnavailableError:
                 deadline = deadline or time.monotonic() + self._outage_seconds
                 if time.monotonic() > deadline:
@@ -176,6 +178,14 @@ class Guest:
 
 def read_reply(kind: type[Result], reply: Message) -> Result:
     return _parse(kind, reply.header)
+
+
+def read_refusal(fields: object) -> FireyardError:
+    """Return the error that a guest reported, limited to the errors that a guest may raise."""
+    refusal = _parse(_Refusal, fields)
+    code = refusal.code if refusal.code in _REFUSALS else Code.GUEST_ERROR
+    field = refusal.field and refusal.field[:64]
+    return _REFUSALS.get(code, GuestError)(code, refusal.detail[:_DETAIL_CHARACTERS], field)
 
 
 def senseless_reply() -> GuestError:

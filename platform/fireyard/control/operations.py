@@ -13,6 +13,7 @@ from contextlib import suppress
 from fireyard.control import volume_saves
 from fireyard.control.background import Background
 from fireyard.control.egress import Egress
+from fireyard.control.host_liveness import HostSilentError
 from fireyard.control.metrics import observed
 from fireyard.control.moves import Moves
 from fireyard.control.settings import ControlSettings
@@ -83,6 +84,8 @@ class Operations:
         while True:
             try:
                 return await asyncio.shield(self.finish(sandbox))
+            except HostSilentError:
+                raise
             except UnavailableError as error:
                 deadline = deadline or time.monotonic() + self._settings.worker_outage_seconds
                 if error.code not in _OUTAGES or time.monotonic() > deadline:

@@ -1,14 +1,20 @@
-"""Calls to workers. Each is safe to repeat, and names the generation that it is meant for."""
+"""Calls to workers. Each is safe to repeat, and names the generation that it is meant for.
+
+Any call fails when its host stops answering. A call that flushes, saves or transfers data has no
+other time limit here: the worker ends the call when the work stops making progress.
+"""
 
 import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 import aiohttp
 from pydantic import BaseModel
 
 from fireyard.control.authority import LinkAuthority
+from fireyard.control.host_liveness import HostLiveness
 from fireyard.model.errors import (
     PROBLEM_MEDIA_TYPE,
     Code,
@@ -39,17 +45,22 @@ Placed = SandboxRow | PooledVm
 Result = TypeVar("Result", bound=BaseModel)
 
 _CONNECT_SECONDS = 10
+_TRANSFER_TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS)
 _ANY_GENERATION = 2**31 - 1
 
 
 class Workers:
-    def __init__(self, session: aiohttp.ClientSession, link: LinkAuthority) -> None:
+    def __init__(
+        self, session: aiohttp.ClientSession, link: LinkAuthority, outage_seconds: float
+    ) -> None:
         self._session = session
         self._link = link
+        self._outage_seconds = outage_seconds
+        self._liveness = HostLiveness(outage_seconds)
 
     async def start(self, vm: Placed, order: Placement) -> None:
         version = 2 if order.drives or order.release.start else 1
-        await self._call(vm, "PUT", body=_as_json(order), version=version)
+        await self._call(vm, "PUT", body=_as_json(order), version=version, is_transfer=True)
 
     async def set_egress(self, sandbox: SandboxRow, egress: EgressSettings) -> int:
         reply = await self._call(sandbox, "PUT", "/egress", _as_json(egress))
@@ -62,9 +73,8 @@ class Workers:
         await self._call(sandbox, "POST", "/unpause")
 
     async def capture(self, sandbox: SandboxRow, order: Capture) -> Captured:
-        return Captured.model_validate_json(
-            await self._call(sandbox, "POST", "/capture", _as_json(order))
-        )
+        reply = await self._call(sandbox, "POST", "/capture", _as_json(order), is_transfer=True)
+        return Captured.model_validate_json(reply)
 
     async def stop(self, sandbox: SandboxRow) -> None:
         await self._call(sandbox, "POST", "/stop")
@@ -73,32 +83,30 @@ class Workers:
         await self._call(vm, "DELETE")
 
     async def remove_unknown(self, host: HostRow, vm_id: str) -> None:
-        url = f"{host.url}/v1/sandboxes/{vm_id}?generation={_ANY_GENERATION}"
-        await self._send(host.name, "DELETE", url)
+        await self._send(host, "DELETE", f"/v1/sandboxes/{vm_id}?generation={_ANY_GENERATION}")
 
     async def relay(self, sandbox: SandboxRow, message: bytes) -> bytes:
         return await self._call(sandbox, "POST", "/guest", aiohttp.BytesPayload(message))
 
     async def store(self, sandbox: SandboxRow, snapshot_id: str, base_object: str) -> Stored:
         order = StoreSnapshot(base_object=base_object, release=sandbox.release)
-        url = f"{sandbox.host_url}/v1/snapshots/{snapshot_id}"
-        return Stored.model_validate_json(
-            await self._send(sandbox.host, "PUT", url, _as_json(order))
-        )
+        reply = await self._transfer(sandbox, "PUT", f"/v1/snapshots/{snapshot_id}", order)
+        return Stored.model_validate_json(reply)
 
     async def store_volumes(
         self, sandbox: SandboxRow, snapshot_id: str, versions: list[str]
     ) -> dict[str, int]:
-        url = f"{sandbox.host_url}/v1/snapshots/{snapshot_id}/volumes"
-        reply = await self._send(sandbox.host, "PUT", url, _as_json(Versions(ids=versions)))
+        path = f"/v1/snapshots/{snapshot_id}/volumes"
+        reply = await self._transfer(sandbox, "PUT", path, Versions(ids=versions))
         return StoredVersions.model_validate_json(reply).bytes
 
     async def detach_volumes(self, sandbox: SandboxRow) -> list[str]:
-        reply = await self._call(sandbox, "POST", "/volumes/detach")
+        reply = await self._call(sandbox, "POST", "/volumes/detach", is_transfer=True)
         return Versions.model_validate_json(reply).ids
 
     async def store_detached(self, sandbox: SandboxRow, versions: list[str]) -> dict[str, int]:
-        reply = await self._call(sandbox, "PUT", "/volumes", _as_json(Versions(ids=versions)))
+        body = _as_json(Versions(ids=versions))
+        reply = await self._call(sandbox, "PUT", "/volumes", body, is_transfer=True)
         return StoredVersions.model_validate_json(reply).bytes
 
     async def run_job(
@@ -109,21 +117,21 @@ class Workers:
         kind: type[Result],
         organisation_id: str = "",
     ) -> Result:
-        url = f"{host.url}/v1/jobs/{new_id()}/{name}?tenant={organisation_id}"
+        path = f"/v1/jobs/{new_id()}/{name}?tenant={organisation_id}"
         while True:
-            reply = await self._send(host.name, "PUT", url, _as_json(order))
+            reply = await self._send(host, "PUT", path, _as_json(order))
             if (result := JobStatus[Any].model_validate_json(reply).result) is not None:
                 return kind.model_validate(result)
 
     async def fetch(self, host: HostRow, source: SnapshotSource, release: Release) -> None:
         order = FetchSnapshot(source=source, release=release)
-        await self._send(host.name, "POST", f"{host.url}/v1/snapshots/fetch", _as_json(order))
+        await self._transfer(host, "POST", "/v1/snapshots/fetch", order)
 
     async def fetch_template(self, host: HostRow, release: Release) -> None:
-        await self._send(host.name, "POST", f"{host.url}/v1/templates/fetch", _as_json(release))
+        await self._transfer(host, "POST", "/v1/templates/fetch", release)
 
     async def deliver_decisions(self, sandbox: SandboxRow) -> None:
-        await self._send(sandbox.host, "POST", f"{sandbox.host_url}/v1/decisions")
+        await self._send(sandbox, "POST", "/v1/decisions")
 
     async def _call(
         self,
@@ -132,23 +140,42 @@ class Workers:
         path: str = "",
         body: aiohttp.Payload | None = None,
         version: int = 1,
+        is_transfer: bool = False,
     ) -> bytes:
         query = f"generation={vm.generation}&sequence={vm.sequence}"
-        url = f"{vm.host_url}/v{version}/sandboxes/{vm.id}{path}?{query}"
-        return await self._send(vm.host, method, url, body)
+        path = f"/v{version}/sandboxes/{vm.id}{path}?{query}"
+        return await self._send(vm, method, path, body, is_transfer)
+
+    async def _transfer(
+        self, to: HostRow | Placed, method: str, path: str, body: BaseModel
+    ) -> bytes:
+        return await self._send(to, method, path, _as_json(body), is_transfer=True)
 
     async def _send(
-        self, host: str, method: str, url: str, body: aiohttp.Payload | None = None
+        self,
+        to: HostRow | Placed,
+        method: str,
+        path: str,
+        body: aiohttp.Payload | None = None,
+        is_transfer: bool = False,
     ) -> bytes:
+        if isinstance(to, HostRow):
+            host, url, is_lost = to.name, to.url, to.lost_at is not None
+        else:
+            host, url, is_lost = to.host, to.host_url, to.host_is_lost
         try:
-            async with self._session.request(
-                method,
-                url,
-                data=body,
-                headers=outgoing_headers(),
-                ssl=self._link.tls,
-                server_hostname=host,
-            ) as response:
+            async with (
+                self._liveness.watching(host, partial(self._probe, host, url), is_lost),
+                self._session.request(
+                    method,
+                    url + path,
+                    data=body,
+                    headers=outgoing_headers(),
+                    ssl=self._link.tls,
+                    server_hostname=host,
+                    timeout=_TRANSFER_TIMEOUT if is_transfer else self._session.timeout,
+                ) as response,
+            ):
                 reply = await response.read()
         except (aiohttp.ClientError, OSError) as error:
             raise _unreachable(host) from error
@@ -162,6 +189,19 @@ class Workers:
             raise UnavailableError(Code.NO_CAPACITY, detail)
         raise error_from_problem(problem)
 
+    async def _probe(self, host: str, url: str) -> bool:
+        """Return whether the worker answers. Any reply will do, so it needs no route for this."""
+        try:
+            async with self._session.get(
+                f"{url}/",
+                ssl=self._link.tls,
+                server_hostname=host,
+                timeout=aiohttp.ClientTimeout(total=self._outage_seconds),
+            ):
+                return True
+        except (aiohttp.ClientError, OSError):
+            return False
+
 
 def _as_json(message: BaseModel) -> aiohttp.Payload:
     return aiohttp.JsonPayload(message.model_dump(mode="json"))
@@ -173,7 +213,7 @@ def _unreachable(host: str) -> UnavailableError:
 
 
 def _watchful_socket(address: aiohttp.AddrInfoType) -> socket.socket:
-    """A host that vanishes closes nothing, and a call to it would wait out its whole time limit."""
+    """Open a socket that notices when its connection is lost, though the host answers probes."""
     made = socket.socket(*address[:3])
     made.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for option in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL):
@@ -183,9 +223,11 @@ def _watchful_socket(address: aiohttp.AddrInfoType) -> socket.socket:
 
 
 @asynccontextmanager
-async def open_workers(link: LinkAuthority, call_seconds: float) -> AsyncIterator[Workers]:
+async def open_workers(
+    link: LinkAuthority, call_seconds: float, outage_seconds: float = 30
+) -> AsyncIterator[Workers]:
     # No cap on connections: a waiting read holds one, and must not hold up a delete.
     connector = aiohttp.TCPConnector(limit=0, socket_factory=_watchful_socket)
     timeout = aiohttp.ClientTimeout(total=call_seconds, sock_connect=_CONNECT_SECONDS)
     async with aiohttp.ClientSession(connector=connector, timeout=timeout) as session:
-        yield Workers(session, link)
+        yield Workers(session, link, outage_seconds)

@@ -9,7 +9,7 @@ from fireyard.model.ids import new_id
 from fireyard.store.births import Origin
 from fireyard.store.database import Database
 
-_ROWS = """SELECT vm.*, host.url AS host_url
+_ROWS = """SELECT vm.*, host.url AS host_url, host.lost_at IS NOT NULL AS host_is_lost
     FROM pooled_vms AS vm JOIN hosts AS host ON host.name = vm.host"""
 
 
@@ -20,6 +20,7 @@ class PooledVm(Reply):
     state: Literal["starting", "ready", "leaving"]
     host: str
     host_url: str
+    host_is_lost: bool
     generation: int = POOLED_GENERATION
     sequence: int = 0
 
@@ -42,6 +43,10 @@ async def mark_ready(database: Database, vm: PooledVm) -> None:
 async def dismiss(database: Database, ids: list[str]) -> None:
     if ids:
         await database.value("UPDATE pooled_vms SET state = 'leaving' WHERE id = ANY ($1)", ids)
+
+
+async def dismiss_all_on(database: Database, host: str) -> None:
+    await database.value("UPDATE pooled_vms SET state = 'leaving' WHERE host = $1", host)
 
 
 async def dismiss_overflow(database: Database, host: str) -> None:

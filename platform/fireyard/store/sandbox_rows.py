@@ -34,6 +34,8 @@ class OperationDetail(Reply):
     checkpoint_id: str | None = None
     checkpoint_name: str | None = None
     from_disk: bool = False
+    is_forced: bool = False
+    """The save must go ahead even if the guest does not flush its disks."""
 
 
 class SandboxRow(SandboxInfo):
