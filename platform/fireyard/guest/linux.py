@@ -17,6 +17,7 @@ _INOTIFY_ADD_WATCH = 254
 _INOTIFY_RM_WATCH = 255
 _FACCESSAT2 = 439
 _MOUNT = 165
+_SYNCFS = 306
 _AT_FDCWD = -100
 _AT_EACCESS = 0x200
 _DIRENT = struct.Struct("=QqHB")
@@ -74,6 +75,11 @@ def read_directory(descriptor: int, position: int) -> Iterator[tuple[str, int]]:
 
 def mount_ext4(device: str, path: str, flags: int, options: str) -> None:
     _syscall(_MOUNT, device.encode(), os.fsencode(path), b"ext4", flags, options.encode())
+
+
+def sync_filesystem(descriptor: int) -> None:
+    """Flush the filesystem that holds a file. Unlike `os.sync`, this reports write errors."""
+    _syscall(_SYNCFS, descriptor)
 
 
 def inotify_init() -> int:
