@@ -6,17 +6,18 @@ import pytest
 from prometheus_client import REGISTRY
 
 from fireyard import FireyardError
+from fireyard.control.controllers import clean_up, evacuation
 from harness.waiting import until
 
-OUTAGE_SECONDS = 0.6
 
-
-@pytest.fixture
-async def control(start_control):
-    control = await start_control(worker_outage_seconds=OUTAGE_SECONDS)
-    await control.add_worker()
-    await control.add_worker()
-    return control
+async def as_time_passes(control, work):
+    """Advance the clock a second at a time until the work ends. Returns its result and the time."""
+    task, seconds = asyncio.ensure_future(work), 0
+    while not task.done():
+        await control.advance(1)
+        seconds += 1
+        assert seconds < 300
+    return task.result(), seconds
 
 
 def failed_requests():
@@ -33,19 +34,34 @@ async def test_a_call_to_a_frozen_host_fails_and_counts_against_the_objective(
     box, host, failed_before = await control.create(), control.workers["host-1"], failed_requests()
 
     with host.frozen():
-        reply = await control.http.request(method, f"/v1/sandboxes/{box.id}/{path}")
+        asking = asyncio.create_task(control.http.request(method, f"/v1/sandboxes/{box.id}/{path}"))
+        await until(lambda: host.count(call))
+        reply, seconds = await as_time_passes(control, asking)
 
         assert (reply.status_code, reply.json()["code"]) == (503, "host_unreachable")
+        assert 30 <= seconds < 60
         assert host.count(call) == 1
     await until(lambda: failed_requests() == failed_before + 1)
 
 
-async def test_a_host_that_thaws_is_used_again_and_finishes_the_operation(control):
+async def test_a_call_to_a_host_that_is_marked_lost_fails_sooner(control):
+    box, host = await control.create(), control.workers["host-1"]
+    with host.frozen():
+        await control.advance(61)
+        await control.reconcile(clean_up.notice_lost_hosts)
+        asking = asyncio.create_task(control.http.get(f"/v1/sandboxes/{box.id}/commands"))
+        await until(lambda: host.count("probe"))
+
+        await control.advance(5)
+
+        assert (await asking).json()["code"] == "host_unreachable"
+
+
+async def test_a_host_that_thaws_finishes_the_operation(control):
     box, host = await control.create(), control.workers["host-1"]
     with host.frozen(), pytest.raises(FireyardError, match="stopped answering"):
-        await box.pause()
+        await as_time_passes(control, box.pause())
 
-    await control.advance(5)
     await control.reconcile()
 
     assert (await box.refresh()).state == "paused"
@@ -53,22 +69,39 @@ async def test_a_host_that_thaws_is_used_again_and_finishes_the_operation(contro
 
 async def test_a_create_passes_over_a_frozen_host(control):
     with control.workers["host-1"].frozen():
-        box = await control.create()
+        creating = asyncio.create_task(control.create())
+        await until(lambda: control.workers["host-1"].count("start"))
+        box, _ = await as_time_passes(control, creating)
 
     assert (await box.refresh()).host == "host-2"
 
 
 @pytest.mark.parametrize("call", ["capture", "store", "start"])
 async def test_a_move_outlasts_every_time_limit_while_its_hosts_answer(start_control, call):
-    control = await start_control(worker_outage_seconds=OUTAGE_SECONDS, worker_call_seconds=0.5)
+    control = await start_control()
     source, destination = await control.add_worker(), await control.add_worker()
     box, slow = await control.create(), destination if call == "start" else source
     await control.client.fleet.drain(source.name)
 
     with slow.blocking(call):
-        draining = asyncio.create_task(control.reconcile())
-        await until(lambda: slow.count("probe") >= 3)
+        draining = asyncio.create_task(control.reconcile(evacuation.evacuate_hosts))
+        await until(lambda: slow.count(call))
+        await as_time_passes(control, until(lambda: slow.count("probe") >= 4))
     await draining
 
     assert (await box.refresh()).host == destination.name
     assert slow.count(call) == 1
+
+
+async def test_a_transfer_is_not_held_to_the_limit_on_other_calls(start_control):
+    control = await start_control(worker_call_seconds=0.1)
+    host = await control.add_worker()
+    box = await control.create()
+
+    with host.blocking("store"):
+        suspending = asyncio.create_task(box.suspend())
+        await until(lambda: host.count("store"))
+        await asyncio.sleep(0.4)
+
+    assert (await suspending).state == "suspended"
+    assert host.count("store") == 1

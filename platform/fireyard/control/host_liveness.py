@@ -5,17 +5,19 @@ the worker is probed, and the call fails only if the worker answers no probe for
 """
 
 import asyncio
-import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 
+from fireyard.control.background import until_first_ends
+from fireyard.control.clock import Clock
 from fireyard.model.errors import Code, UnavailableError
 
 Probe = Callable[[], Awaitable[bool]]
 """Returns whether the worker answered."""
 
 # A host that is already known to be silent gets only this share of the time limit.
-_SHARE_FOR_SILENT_HOSTS = 1 / 6
+_SUSPECT_SHARE = 1 / 6
+_PROBE_ATTEMPTS = 5
 
 
 class HostSilentError(UnavailableError):
@@ -27,41 +29,50 @@ class HostSilentError(UnavailableError):
 
 
 class HostLiveness:
-    def __init__(self, limit_seconds: float) -> None:
+    def __init__(self, limit_seconds: float, clock: Clock) -> None:
         self._limit = limit_seconds
+        self._clock = clock
         self._silent_until: dict[str, float] = {}
         self._probes: dict[str, asyncio.Future[bool]] = {}
 
     @asynccontextmanager
     async def watching(self, host: str, probe: Probe, is_lost: bool) -> AsyncIterator[None]:
         """Cancel the block with `HostSilentError` if the host stops answering."""
-        is_silent = is_lost or time.monotonic() < self._silent_until.get(host, 0)
-        seconds = self._limit * _SHARE_FOR_SILENT_HOSTS if is_silent else self._limit
         try:
-            async with asyncio.timeout(seconds) as deadline:
-                extending = asyncio.create_task(self._extend(deadline, host, probe, is_silent))
+            async with asyncio.timeout(None) as deadline:
+                watch = asyncio.create_task(self._expire_on_silence(deadline, host, probe, is_lost))
                 try:
                     yield
                 finally:
-                    extending.cancel()
+                    watch.cancel()
         except TimeoutError:
             if not deadline.expired():
                 raise
-            self._silent_until[host] = time.monotonic() + self._limit
+            self._silent_until[host] = self._clock.monotonic() + self._limit
             raise HostSilentError(host) from None
         self._silent_until.pop(host, None)
 
-    async def _extend(
-        self, deadline: asyncio.Timeout, host: str, probe: Probe, is_silent: bool
+    async def _expire_on_silence(
+        self, deadline: asyncio.Timeout, host: str, probe: Probe, is_lost: bool
     ) -> None:
-        """Move the deadline on each time the host answers a probe."""
-        pause = 0 if is_silent else self._limit / 2
-        while True:
-            await asyncio.sleep(pause)
-            pause = self._limit * _SHARE_FOR_SILENT_HOSTS / 4
-            if await self._probe_once(host, probe) and not deadline.expired():
-                deadline.reschedule(asyncio.get_running_loop().time() + self._limit)
-                pause = self._limit / 2
+        """Wait half the limit, give the host the other half to answer a probe, and repeat."""
+        is_suspect = is_lost or self._clock.monotonic() < self._silent_until.get(host, 0)
+        is_alive = not is_suspect or await self._answers(host, probe, self._limit * _SUSPECT_SHARE)
+        while is_alive:
+            await self._clock.sleep(self._limit / 2)
+            is_alive = await self._answers(host, probe, self._limit / 2)
+        deadline.reschedule(0)
+
+    async def _answers(self, host: str, probe: Probe, seconds: float) -> bool:
+        has_answered = False
+
+        async def keep_probing() -> None:
+            nonlocal has_answered
+            while not (has_answered := await self._probe_once(host, probe)):
+                await self._clock.sleep(seconds / _PROBE_ATTEMPTS)
+
+        await until_first_ends(keep_probing(), self._clock.sleep(seconds))
+        return has_answered
 
     def _probe_once(self, host: str, probe: Probe) -> Awaitable[bool]:
         """All the calls that wait for a host share one probe."""

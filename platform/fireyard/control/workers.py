@@ -14,6 +14,7 @@ import aiohttp
 from pydantic import BaseModel
 
 from fireyard.control.authority import LinkAuthority
+from fireyard.control.clock import Clock
 from fireyard.control.host_liveness import HostLiveness
 from fireyard.model.errors import (
     PROBLEM_MEDIA_TYPE,
@@ -45,18 +46,18 @@ Placed = SandboxRow | PooledVm
 Result = TypeVar("Result", bound=BaseModel)
 
 _CONNECT_SECONDS = 10
+_PROBE_SECONDS = 60
 _TRANSFER_TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS)
 _ANY_GENERATION = 2**31 - 1
 
 
 class Workers:
     def __init__(
-        self, session: aiohttp.ClientSession, link: LinkAuthority, outage_seconds: float
+        self, session: aiohttp.ClientSession, link: LinkAuthority, liveness: HostLiveness
     ) -> None:
         self._session = session
         self._link = link
-        self._outage_seconds = outage_seconds
-        self._liveness = HostLiveness(outage_seconds)
+        self._liveness = liveness
 
     async def start(self, vm: Placed, order: Placement) -> None:
         version = 2 if order.drives or order.release.start else 1
@@ -196,7 +197,7 @@ class Workers:
                 f"{url}/",
                 ssl=self._link.tls,
                 server_hostname=host,
-                timeout=aiohttp.ClientTimeout(total=self._outage_seconds),
+                timeout=aiohttp.ClientTimeout(total=_PROBE_SECONDS),
             ):
                 return True
         except (aiohttp.ClientError, OSError):
@@ -224,10 +225,10 @@ def _watchful_socket(address: aiohttp.AddrInfoType) -> socket.socket:
 
 @asynccontextmanager
 async def open_workers(
-    link: LinkAuthority, call_seconds: float, outage_seconds: float = 30
+    link: LinkAuthority, call_seconds: float, outage_seconds: float = 30, clock: Clock | None = None
 ) -> AsyncIterator[Workers]:
     # No cap on connections: a waiting read holds one, and must not hold up a delete.
     connector = aiohttp.TCPConnector(limit=0, socket_factory=_watchful_socket)
     timeout = aiohttp.ClientTimeout(total=call_seconds, sock_connect=_CONNECT_SECONDS)
     async with aiohttp.ClientSession(connector=connector, timeout=timeout) as session:
-        yield Workers(session, link, outage_seconds)
+        yield Workers(session, link, HostLiveness(outage_seconds, clock or Clock()))
