@@ -4,16 +4,16 @@ import asyncio
 import time
 
 from fireyard.control.egress import Egress, require_within
-from fireyard.control.metrics import CREATE_SECONDS
+from fireyard.control.metrics import CREATE_SECONDS, is_our_fault
 from fireyard.control.operations import Operations, require_alive, was_deleted
 from fireyard.control.origins import Origins
 from fireyard.control.placement import (
     able_to_run,
-    free_mib,
     no_room,
     rank_hosts,
     shortlist,
     why_none_has_room,
+    without_reserved,
 )
 from fireyard.control.pools import Pools
 from fireyard.control.recent_rankings import RecentRankings
@@ -33,7 +33,7 @@ from fireyard.model.ids import is_id
 from fireyard.model.network import NetworkPolicy
 from fireyard.model.sandboxes import CreateSandbox, State, UpdateSandbox
 from fireyard.serving import logs
-from fireyard.store import births, hosts, refusals, sandboxes, snapshots, transitions
+from fireyard.store import births, hosts, pooled_vms, refusals, sandboxes, snapshots, transitions
 from fireyard.store.births import NewSandbox, Origin
 from fireyard.store.database import Database
 from fireyard.store.keys import Caller
@@ -41,6 +41,10 @@ from fireyard.store.sandbox_rows import SandboxRow
 
 _REFUSED_BY_HOST = (Code.NO_CAPACITY, Code.HOST_UNREACHABLE)
 _RECENT_HOSTS_TRIED = 3
+_POOLED_VMS_TRIED = 2
+_ALL_RESERVED = (
+    "The remaining capacity is reserved for sandboxes that are waiting to resume. Retry shortly."
+)
 
 
 class Lifecycle:
@@ -73,21 +77,14 @@ class Lifecycle:
         """An `origin` stands in for the one that the request names."""
         started = time.monotonic()
         try:
-            origin = origin or await self._origins.of_create(caller, request)
-            new = await self._describe(caller, request, origin, idempotency_key)
-            if made := await self._make(new):
-                logs.bind(sandbox_id=made.id)
-                CREATE_SECONDS.labels(made.source).observe(time.monotonic() - started)
-                return made
-            refusal: Exception = no_room("Another request has the same Idempotency-Key.")
-        except (ForbiddenError, NotFoundError, UnavailableError) as error:
-            refusal = error  # It may not have been refused when it was first asked for.
-        earlier = await find_earlier(
-            self._database, caller.project_id, idempotency_key, fingerprint(request)
-        )
-        if earlier is None:
-            raise refusal
-        return await self._see_created(earlier)
+            made = await self._create_or_find(caller, request, idempotency_key, origin)
+        except Exception as error:
+            if is_our_fault(getattr(error, "status", 500)):
+                CREATE_SECONDS.labels("failed").observe(time.monotonic() - started)
+            raise
+        logs.bind(sandbox_id=made.id)
+        CREATE_SECONDS.labels(made.source).observe(time.monotonic() - started)
+        return made
 
     async def find(
         self, caller: Caller, sandbox_id: str, or_deleted: bool = False, to_oversee: bool = False
@@ -133,6 +130,28 @@ class Lifecycle:
         placed = await births.place(self._database, new, host)
         return placed and await self._see_created(placed)
 
+    async def _create_or_find(
+        self,
+        caller: Caller,
+        request: CreateSandbox,
+        idempotency_key: str | None,
+        origin: Origin | None,
+    ) -> SandboxRow:
+        try:
+            origin = origin or await self._origins.of_create(caller, request)
+            new = await self._describe(caller, request, origin, idempotency_key)
+            if made := await self._make(new):
+                return made
+            refusal: Exception = no_room("Another request has the same Idempotency-Key.")
+        except (ForbiddenError, NotFoundError, UnavailableError) as error:
+            refusal = error  # It may not have been refused when it was first asked for.
+        earlier = await find_earlier(
+            self._database, caller.project_id, idempotency_key, fingerprint(request)
+        )
+        if earlier is None:
+            raise refusal
+        return await self._see_created(earlier)
+
     async def _see_volumes_saved(self, deleted: SandboxRow) -> None:
         try:
             await self._operations.see_through(deleted)
@@ -144,29 +163,38 @@ class Lifecycle:
 
     async def _make(self, new: NewSandbox) -> SandboxRow | None:
         """Returns None if the idempotency key was used before."""
-        claimed = None if new.volumes else await self._pools.claim(new)
-        made = (claimed and await self._take(claimed)) or await self._restore(new)
+        made, failed_hosts = None, set[str]()
+        for _ in range(0 if new.volumes else _POOLED_VMS_TRIED):
+            if not (claimed := await self._pools.claim(new)) or (made := await self._take(claimed)):
+                break
+            failed_hosts.add(claimed.host)
+        made = made or await self._restore(new, failed_hosts)
         if made and not new.volumes:
             self._pools.count(new, is_hit=made.source == "pool")
         return made
 
     async def _take(self, claimed: SandboxRow) -> SandboxRow | None:
-        """Returns None if its VM turns out to be dead, or out of reach, and it was given up."""
+        """Confirm that a claimed VM runs. If it is dead or out of reach, undo the claim."""
         try:
+            if claimed.operation is None:  # A VM that must be unpaused is confirmed by that.
+                await self._operations.confirm_running(claimed)
             return await self._see_created(claimed)
         except (ConflictError, UnavailableError) as error:
             if error.code in (Code.DATABASE_UNAVAILABLE, Code.SANDBOX_DELETED):
                 raise
+            if error.code == Code.HOST_UNREACHABLE:  # The host's other pooled VMs would fail too.
+                await pooled_vms.dismiss_all_on(self._database, claimed.host)
         latest = await self._operations.get(claimed.id)
         while not (withdrawn := await transitions.withdraw(self._database, latest)):
             latest = await self._operations.get(claimed.id)
         self._operations.finish(withdrawn)
         return None
 
-    async def _restore(self, new: NewSandbox) -> SandboxRow | None:
+    async def _restore(self, new: NewSandbox, failed_hosts: set[str]) -> SandboxRow | None:
+        """Start a new VM from a snapshot. `failed_hosts` are tried last."""
         origin, size = new.origin, new.origin.size
-        promised_mib = await refusals.waiting_to_resume_mib(self._database)
-        for _ in range(0 if promised_mib else _RECENT_HOSTS_TRIED):
+        reserved = await refusals.list_reserved(self._database)
+        for _ in range(0 if reserved or failed_hosts else _RECENT_HOSTS_TRIED):
             if not (host := self._rankings.best(origin.shape)):
                 break
             try:
@@ -178,15 +206,15 @@ class Lifecycle:
         source = origin.snapshot_id and await snapshots.find(self._database, origin.snapshot_id)
         fleet = await hosts.list_all(self._database, self._settings.host_silence_seconds)
         able = able_to_run(fleet, size, source.traits if source else None)
+        open_hosts = without_reserved(able, reserved)
         if source:
-            ranked = rank_hosts(able, size, with_copy=source.host)
+            ranked = rank_hosts(open_hosts, size, with_copy=source.host)
         else:
-            ranked = rank_hosts(able, size, with_base=base_shape(origin.release, size))
-        cause = why_none_has_room(able, size)
+            ranked = rank_hosts(open_hosts, size, with_base=base_shape(origin.release, size))
         self._rankings.remember(origin.shape, ranked, len(fleet))
-        if ranked and promised_mib and free_mib(fleet) < promised_mib + size.memory_mib:
-            ranked, cause = [], "What there is, is kept for sandboxes that are waiting to resume."
-        for host in shortlist(ranked):
+        is_all_reserved = not ranked and rank_hosts(able, size)
+        cause = _ALL_RESERVED if is_all_reserved else why_none_has_room(able, size)
+        for host in sorted(shortlist(ranked), key=lambda host: host.name in failed_hosts):
             try:
                 return await self.create_on(new, host)
             except UnavailableError as error:

@@ -20,6 +20,7 @@ CREATE_SECONDS = Histogram(
 )
 CREATE_SECONDS.labels("pool")
 CREATE_SECONDS.labels("snapshot")
+CREATE_SECONDS.labels("failed")
 
 _OPERATION_SECONDS = Histogram(
     "fireyard_operation_seconds",
@@ -33,8 +34,18 @@ CONTROLLER_FAILING = Gauge(
 )
 
 
+def is_our_fault(status: int) -> bool:
+    return status in _OUR_FAULTS
+
+
 def count_request(status: int) -> None:
-    (_FAILED if status in _OUR_FAULTS else _ANSWERED).inc()
+    (_FAILED if is_our_fault(status) else _ANSWERED).inc()
+
+
+def count_broken_stream(status: int) -> None:
+    """Count a stream that began with 200, and that the platform then had to end with an error."""
+    if is_our_fault(status):
+        _FAILED.inc()
 
 
 async def observed(

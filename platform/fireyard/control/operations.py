@@ -38,6 +38,7 @@ log = logging.getLogger(__name__)
 Finishing = asyncio.Task[SandboxRow | None]
 
 _RETRY_SECONDS = 0.2
+_CONFIRMATION_SHARE = 1 / 3
 _OUTAGES = (Code.HOST_UNREACHABLE, Code.DATABASE_UNAVAILABLE)
 
 
@@ -140,6 +141,17 @@ class Operations:
             sandbox = done or await self.get(sandbox.id)
             if begun and sandbox.snapshot_id == begun.pending_snapshot_id:
                 return sandbox
+
+    async def confirm_running(self, sandbox: SandboxRow) -> None:
+        """Raise unless the host promptly confirms that the sandbox's VM is alive."""
+        try:
+            async with asyncio.timeout(self._settings.host_silence_seconds * _CONFIRMATION_SHARE):
+                await self._workers.unpause(sandbox)  # For a running VM, this only checks.
+        except TimeoutError:
+            raise HostSilentError(sandbox.host) from None
+        except ConflictError as error:
+            if error.code != Code.STALE_GENERATION:  # Otherwise a later request has reached the VM.
+                raise
 
     async def fail(self, sandbox: SandboxRow, reason: str) -> None:
         if failed := await transitions.fail(self._database, sandbox, reason):

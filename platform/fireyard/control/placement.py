@@ -8,6 +8,7 @@ from fireyard.model.hosts import HostInfo
 from fireyard.model.sandboxes import MachineSize
 from fireyard.model.snapshots import SnapshotTraits
 from fireyard.store.hosts import HostRow
+from fireyard.store.refusals import ReservedRoom
 
 Host = TypeVar("Host", bound=HostInfo)
 
@@ -41,6 +42,19 @@ def rank_hosts(
     return sorted(
         (host for host in hosts if host.takes_sandboxes and room_for(host, size)), key=rank
     )
+
+
+def without_reserved(hosts: list[Host], reserved: Iterable[ReservedRoom]) -> list[Host]:
+    """Return the hosts as a new sandbox finds them: room reserved for resumes counts as used."""
+    by_name = {host.name: host for host in hosts}
+    for room in reserved:
+        if host := by_name.get(room.host):
+            used = {
+                "used_memory_mib": host.used_memory_mib + room.memory_mib,
+                "used_sandboxes": host.used_sandboxes + room.sandboxes,
+            }
+            by_name[room.host] = host.model_copy(update=used)
+    return list(by_name.values())
 
 
 def shortlist(ranked: list[Host]) -> list[Host]:

@@ -26,7 +26,7 @@ Vcpus = Annotated[int, Field(ge=1, le=limits.MAX_VCPUS)]
 MemoryMib = Annotated[int, Field(ge=limits.MIN_MEMORY_MIB, le=limits.MAX_MEMORY_MIB)]
 DiskMib = Annotated[int, Field(ge=limits.MIN_DISK_MIB, le=limits.MAX_DISK_MIB)]
 Reason = Annotated[str, Field(min_length=1), AfterValidator(text_within(limits.REASON_BYTES))]
-_SIX_HOURS = 6 * 3600
+DEFAULT_SUSPEND_SECONDS = 6 * 3600
 
 
 class State(StrEnum):
@@ -46,7 +46,7 @@ class MachineSize(Reply):
 
 class IdlePolicy(Reply):
     pause_after: int | None = None
-    suspend_after: int | None = _SIX_HOURS
+    suspend_after: int | None = DEFAULT_SUSPEND_SECONDS
     delete_after: int | None = None
     wake: bool = True
 
@@ -55,7 +55,7 @@ class SetIdle(Request):
     """Seconds without activity until each stage. Null leaves a stage out."""
 
     pause_after: Seconds | None = None
-    suspend_after: Seconds | None = _SIX_HOURS
+    suspend_after: Seconds | None = DEFAULT_SUSPEND_SECONDS
     delete_after: Seconds | None = None
     wake: bool = Field(True, description="Whether activity resumes a paused or suspended sandbox.")
 

@@ -1,11 +1,11 @@
 """When each sandbox was last used, and what its policy makes due."""
 
+from collections.abc import Collection
 from typing import Literal
 
 from fireyard.store.database import Database
 from fireyard.store.sandbox_rows import ROWS, SandboxRow, change
 
-_PER_ROUND = 100
 # This rules out nearly every row, before any is joined or judged. It must let through whatever a
 # branch of `list_due` would take, so a new branch needs a term here.
 _MAY_BE_DUE = """least(expires_at, suspends_at) <= now() OR checkpoint_every IS NOT NULL
@@ -35,16 +35,19 @@ async def put_off_saving(database: Database, sandbox_id: str, seconds: float) ->
     await database.value(query, sandbox_id, seconds)
 
 
-async def list_due(database: Database, grace_seconds: float) -> list[DueSandbox]:
-    """A gap may hide activity, or a longer lifetime, so no time before its end counts as idle.
+async def list_due(
+    database: Database, grace_seconds: float, skipped: Collection[str], limit: int
+) -> list[DueSandbox]:
+    """Return sandboxes that are due for some action, taking one from each organisation in turn.
 
-    One that has lapsed and cannot be saved is at least paused. A paused sandbox is not
-    checkpointed again if nothing has happened since the last time.
+    An outage may hide activity, or a longer lifetime, so no time before its end counts as idle.
+    A sandbox whose E2B time-out has passed and that cannot be saved is at least paused. A paused
+    sandbox is not checkpointed again if nothing has happened since the last time.
     """
     return await database.all(
         DueSandbox,
-        f"""SELECT * FROM (
-            SELECT *, CASE
+        f"""WITH judged AS (
+            SELECT id, organisation_id, CASE
                 WHEN expires_at < now() AND since_gap < $2::float IS NOT TRUE
                     AND quarantine IS NULL THEN 'expire'
                 WHEN operation IS NOT NULL THEN NULL
@@ -66,8 +69,10 @@ async def list_due(database: Database, grace_seconds: float) -> list[DueSandbox]
             WHERE state <> 'deleted' AND (
                 state IN ('running', 'paused')
                 OR expires_at IS NOT NULL OR idle ->> 'delete_after' IS NOT NULL
-            ) AND ({_MAY_BE_DUE})
-        ) AS judged WHERE due IS NOT NULL ORDER BY random() LIMIT $1""",
-        _PER_ROUND,
-        grace_seconds,
+            ) AND ({_MAY_BE_DUE}) AND id <> ALL ($3)
+        ), chosen AS (
+            SELECT id, due, row_number() OVER (PARTITION BY organisation_id) AS turn
+            FROM judged WHERE due IS NOT NULL ORDER BY turn LIMIT $1
+        ) SELECT * FROM chosen JOIN ({ROWS}) AS sandbox USING (id) ORDER BY turn""",
+        *(limit, grace_seconds, list(skipped)),
     )

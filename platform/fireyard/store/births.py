@@ -82,15 +82,19 @@ async def claim(database: Database, new: NewSandbox, silence_seconds: float) -> 
                     SELECT name FROM hosts
                     WHERE status = 'in_service' AND has_gateway AND usage ->> 'pressure' = 'none'
                         AND last_heartbeat_at > now() - make_interval(secs => $20)
+                        AND name <> ALL (ARRAY(
+                            SELECT host FROM reserved_room AS reserved JOIN free_room USING (host)
+                            WHERE free_room.memory_mib - reserved.memory_mib < $7::integer
+                                OR free_room.sandboxes <= reserved.sandboxes
+                        ))
                     ORDER BY memory_mib - used_memory_mib
                 ) AS fullest, LATERAL (
                     SELECT id FROM pooled_vms
                     WHERE host = fullest.name AND shape = $19 AND state = 'ready'
                     ORDER BY created_at LIMIT 1 FOR UPDATE SKIP LOCKED
                 ) AS vm
-                WHERE NOT EXISTS (SELECT FROM waiting_resumes)
-                    -- A miss then looks once, and not on each host.
-                    AND EXISTS (SELECT FROM pooled_vms WHERE shape = $19 AND state = 'ready')
+                -- A miss then looks once, and not on each host.
+                WHERE EXISTS (SELECT FROM pooled_vms WHERE shape = $19 AND state = 'ready')
                 LIMIT 1
             ) RETURNING id, host)""",
         )

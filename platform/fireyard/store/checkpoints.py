@@ -120,7 +120,7 @@ async def list_visible(
     limit: int,
     name: str | None = None,
 ) -> list[CheckpointRow]:
-    return await database.all(
+    return await database.page(
         CheckpointRow,
         f"""{_ROWS} WHERE {_VISIBLE} AND checkpoint.sandbox = coalesce($4, checkpoint.sandbox)
             AND coalesce($8 IN (checkpoint.id, checkpoint.name), true)

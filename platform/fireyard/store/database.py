@@ -8,6 +8,7 @@ from asyncpg.pool import PoolConnectionProxy
 from pydantic import BaseModel
 from pydantic_core import from_json
 
+from fireyard.model import limits
 from fireyard.model.errors import Code, UnavailableError
 
 Row = TypeVar("Row", bound=BaseModel)
@@ -16,8 +17,9 @@ _Connection: TypeAlias = "PoolConnectionProxy[asyncpg.Record]"
 WITHOUT_WAITING = "set_config('synchronous_commit', 'off', true)"
 """A statement that evaluates this commits without waiting for the disk, so a crash may undo it."""
 
-_POOL_SIZE = 10
-_CALL_SECONDS = 30
+POOL_SIZE = 10
+CALL_SECONDS = 30
+_ROWS_PER_FETCH = 26
 _OUTAGES = (
     OSError,
     asyncpg.PostgresConnectionError,
@@ -30,6 +32,10 @@ _OUTAGES = (
     asyncpg.InterfaceError,
     asyncpg.InternalClientError,  # The server has said that it is ending, and not yet closed.
 )
+
+
+class ShortPage(list[Row]):
+    """Fewer rows than were asked for, though there are more. The last row begins the next page."""
 
 
 class Database:
@@ -69,6 +75,23 @@ class Database:
             rows = await connection.fetch(query, *arguments)
         return [kind.model_validate(dict(row)) for row in rows]
 
+    async def page(self, kind: type[Row], query: str, *arguments: object) -> list[Row]:
+        """Like `all`, for rows whose size a tenant controls. Only `kind`'s own fields are read.
+
+        Past `PAGE_BYTES`, it stops and returns a `ShortPage`.
+        """
+        sized = f"""SELECT *, octet_length(item::text) AS item_bytes
+            FROM (SELECT {", ".join(kind.model_fields)} FROM ({query}) AS listed) AS item"""
+        items: list[Row] = []
+        total_bytes = 0
+        async with self.connection() as connection, connection.transaction():
+            async for row in connection.cursor(sized, *arguments, prefetch=_ROWS_PER_FETCH):
+                items.append(kind.model_validate(dict(row)))
+                if total_bytes > limits.PAGE_BYTES:
+                    return ShortPage(items)
+                total_bytes += row["item_bytes"]
+        return items
+
     async def one(self, kind: type[Row], query: str, *arguments: object) -> Row | None:
         rows = await self.all(kind, query, *arguments)
         return rows[0] if rows else None
@@ -80,7 +103,7 @@ class Database:
     @asynccontextmanager
     async def _borrow(self) -> AsyncIterator[_Connection]:
         with _reporting_outages():
-            connection = await self._pool.acquire(timeout=_CALL_SECONDS)
+            connection = await self._pool.acquire(timeout=CALL_SECONDS)
         try:
             yield connection
         finally:
@@ -120,9 +143,9 @@ async def open_database(url: str, secret_arn: str | None = None) -> AsyncIterato
         url,
         password=password,
         min_size=0,
-        max_size=_POOL_SIZE,
-        timeout=_CALL_SECONDS,
-        command_timeout=_CALL_SECONDS,
+        max_size=POOL_SIZE,
+        timeout=CALL_SECONDS,
+        command_timeout=CALL_SECONDS,
         init=_speak_json,
         reset=_keep_session,
         server_settings={"application_name": "fireyard"},

@@ -38,15 +38,26 @@ class OperationDetail(Reply):
     """The save must go ahead even if the guest does not flush its disks."""
 
 
-class SandboxRow(SandboxInfo):
+class ListedSandbox(SandboxInfo):
+    """What a list shows of a row. It leaves out `env` and the template, which can be large."""
+
+    host: str
+    """The last one, if it holds none."""
+    host_is_lost: bool
+    holds_host: bool
+
+    @model_validator(mode="after")
+    def _say_if_its_host_is_lost(self) -> Self:
+        if self.host_is_lost and self.holds_host and self.state in (*RESIDENT, State.SUSPENDED):
+            vars(self)["reason"] = f"Its host, {self.host}, is lost. It may yet come back."
+        return self
+
+
+class SandboxRow(ListedSandbox):
     organisation: str
     organisation_id: str
     project_id: str
-    host: str
-    """The last one, if it holds none."""
     host_url: str
-    host_is_lost: bool
-    holds_host: bool
     generation: int
     next_host: str | None
     copy_generation: int
@@ -73,12 +84,6 @@ class SandboxRow(SandboxInfo):
     has_expired: bool
     has_lapsed: bool
     """Its `suspends_at` has passed."""
-
-    @model_validator(mode="after")
-    def _say_if_its_host_is_lost(self) -> Self:
-        if self.host_is_lost and self.holds_host and self.state in (*RESIDENT, State.SUSPENDED):
-            vars(self)["reason"] = f"Its host, {self.host}, is lost. It may yet come back."
-        return self
 
     @property
     def is_awake(self) -> bool:

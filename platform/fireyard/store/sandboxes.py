@@ -9,6 +9,7 @@ from fireyard.store.sandbox_rows import (
     EGRESS_VERSION,
     RESIDENT,
     ROWS,
+    ListedSandbox,
     SandboxRow,
     change,
 )
@@ -85,11 +86,11 @@ async def list_visible(
     metadata: dict[str, str],
     before: tuple[datetime, str],
     limit: int,
-) -> list[SandboxRow]:
+) -> list[ListedSandbox]:
     """Newest first, from just before the given creation time and id."""
     scope = "organisation_id" if caller.is_admin else "project_id"
-    return await database.all(
-        SandboxRow,
+    return await database.page(
+        ListedSandbox,
         f"""{ROWS}
         WHERE sandbox.{scope} = $1 AND sandbox.state = ANY ($2) AND sandbox.metadata @> $3
             AND (sandbox.created_at, sandbox.id) < ($4, $5)
@@ -186,12 +187,12 @@ async def count_by_state(database: Database) -> dict[str, int]:
     return dict(counts or {})
 
 
-class HostedRow(SandboxRow, HostedSandbox):
+class HostedRow(ListedSandbox, HostedSandbox):
     pass
 
 
 async def list_on_host(database: Database, host: str, after: str, limit: int) -> list[HostedRow]:
-    return await database.all(
+    return await database.page(
         HostedRow,
         f"""SELECT *, (
             SELECT coalesce(sum((decision -> 'count')::integer), 0) FROM (

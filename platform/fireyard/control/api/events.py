@@ -6,6 +6,7 @@ from typing import Any
 from pydantic import BaseModel
 from sse_starlette import EventSourceResponse, ServerSentEvent
 
+from fireyard.control.metrics import count_broken_stream
 from fireyard.control.streams import Stream
 from fireyard.model.errors import FireyardError
 
@@ -35,6 +36,7 @@ def event_response(stream: Stream, events: AsyncIterator[bytes]) -> EventSourceR
             async for item in events:
                 yield item
         except FireyardError as error:
+            count_broken_stream(error.status)
             yield event("error", error.to_problem())
 
     return EventSourceResponse(

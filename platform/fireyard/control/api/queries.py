@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from fireyard.model import limits
 from fireyard.model.fields import Name, Page
+from fireyard.store.database import ShortPage
 
 Item = TypeVar("Item")
 
@@ -54,5 +55,7 @@ def cursor_after(created_at: datetime, last_id: str) -> str:
 
 def page(items: Sequence[Item], limit: int, cursor_of: Callable[[Item], str]) -> Page[Item]:
     """`items` is fetched with one to spare, which shows whether another page follows."""
+    if isinstance(items, ShortPage):
+        limit = len(items) - 1
     cursor = cursor_of(items[limit - 1]) if len(items) > limit else None
     return Page(items=list(items[:limit]), next_cursor=cursor)

@@ -2,13 +2,16 @@
 
 import asyncio
 import logging
+from collections.abc import Iterator
 from contextlib import suppress
 
 from fireyard.control import commands
+from fireyard.control.guest import Guest
+from fireyard.control.guest_load import is_busy
 from fireyard.control.services import Services
-from fireyard.model.errors import FireyardError, RateLimitError
+from fireyard.model.errors import Code, FireyardError
 from fireyard.model.ids import new_id
-from fireyard.model.sandboxes import State
+from fireyard.model.sandboxes import DEFAULT_SUSPEND_SECONDS, State
 from fireyard.model.snapshots import PERIODIC_CHECKPOINT
 from fireyard.store import activity, continuity, transitions
 from fireyard.store.activity import DueSandbox
@@ -17,30 +20,80 @@ from fireyard.store.sandbox_rows import SandboxRow
 log = logging.getLogger(__name__)
 
 
+_BATCH = 200
+_AT_ONCE = 3  # This leaves most of the database connections to requests.
+
+
 async def apply_idle_policies(services: Services) -> None:
+    """Begin every action that is due. The pass goes on until no backlog is left."""
     database, settings = services.database, services.settings
-    await continuity.tick(database, settings.host_lost_seconds)
-    for sandbox in await activity.list_due(database, settings.outage_grace_seconds):
-        services.background.start_once(f"idle {sandbox.id}", _apply(services, sandbox))
+    skipped: set[str] = set()
+
+    async def take_from(waiting: Iterator[DueSandbox]) -> None:
+        for sandbox in waiting:
+            if _needs_its_guest(sandbox):
+                services.background.start_once(f"idle {sandbox.id}", _ask_first(services, sandbox))
+            elif await _apply(services, sandbox) and sandbox.due != "checkpoint":
+                continue
+            skipped.add(sandbox.id)  # It may still be due, and must not fill every batch.
+
+    while True:
+        await continuity.tick(database, settings.host_lost_seconds)
+        batch = await activity.list_due(database, settings.outage_grace_seconds, skipped, _BATCH)
+        waiting = iter(batch)
+        await asyncio.gather(*(take_from(waiting) for _ in range(_AT_ONCE)))
+        if len(batch) < _BATCH:
+            return
 
 
-async def _apply(services: Services, sandbox: DueSandbox) -> None:
-    if sandbox.due in ("delete", "suspend", "pause") and await _is_kept_awake(services, sandbox):
+def _needs_its_guest(sandbox: DueSandbox) -> bool:
+    return _may_keep_awake(sandbox) or _spares_busy(sandbox) or _must_flush(sandbox)
+
+
+def _may_keep_awake(sandbox: DueSandbox) -> bool:
+    is_idle_stage = sandbox.due in ("delete", "suspend", "pause")
+    return is_idle_stage and sandbox.may_keep_awake and sandbox.state == State.RUNNING
+
+
+def _spares_busy(sandbox: DueSandbox) -> bool:
+    is_long_stage = (sandbox.idle.suspend_after or 0) >= DEFAULT_SUSPEND_SECONDS
+    return sandbox.due == "suspend" and is_long_stage and sandbox.state == State.RUNNING
+
+
+def _must_flush(sandbox: DueSandbox) -> bool:
+    return sandbox.due == "time_out" and bool(sandbox.e2b and sandbox.e2b.boots)
+
+
+async def _ask_first(services: Services, sandbox: DueSandbox) -> None:
+    """Ask the guest whether it is still at work, and begin the action if it is not."""
+    guest, seconds = services.guest_of(sandbox), services.settings.worker_outage_seconds
+    if (_may_keep_awake(sandbox) and await _is_kept_awake(guest, seconds)) or (
+        _spares_busy(sandbox) and await is_busy(guest, services.clock)
+    ):
         await activity.note(services.database, sandbox.id)
         return
-    if sandbox.due == "time_out" and sandbox.e2b and sandbox.e2b.boots:
+    if _must_flush(sandbox):
         with suppress(FireyardError, TimeoutError):
-            async with asyncio.timeout(services.settings.worker_outage_seconds):
-                await services.guest_of(sandbox).call_if_awake("machine.flush")
+            async with asyncio.timeout(seconds):
+                await guest.call_if_awake("machine.flush")
+    if (await services.operations.get(sandbox.id)).idle == sandbox.idle:
+        await _apply(services, sandbox)
+
+
+async def _apply(services: Services, sandbox: DueSandbox) -> bool:
+    """Begin the action that is due, and return whether it began."""
     try:
         begun = await _begin(services, sandbox)
-    except RateLimitError as error:
+    except FireyardError as error:
+        if error.code == Code.DATABASE_UNAVAILABLE:
+            raise
         log.warning("sandbox %s is due to %s, but: %s", sandbox.id, sandbox.due, error)
         seconds = services.settings.save_retry_seconds
         await activity.put_off_saving(services.database, sandbox.id, seconds)
-        return
+        return False
     if begun:
         services.operations.finish(begun)
+    return begun is not None
 
 
 async def _begin(services: Services, sandbox: DueSandbox) -> SandboxRow | None:
@@ -57,11 +110,9 @@ async def _begin(services: Services, sandbox: DueSandbox) -> SandboxRow | None:
             return await services.checkpoints.begin(sandbox, new_id(), PERIODIC_CHECKPOINT)
 
 
-async def _is_kept_awake(services: Services, sandbox: SandboxRow) -> bool:
-    """A guest is asked only if its owner has allowed that. If it cannot say, it is left awake."""
-    if not (sandbox.may_keep_awake and sandbox.state == State.RUNNING):
-        return False
+async def _is_kept_awake(guest: Guest, seconds: float) -> bool:
+    """Return whether a `keep_awake` command runs. A guest that cannot say is left awake."""
     with suppress(FireyardError, TimeoutError):
-        async with asyncio.timeout(services.settings.worker_outage_seconds):
-            return await commands.is_keeping_awake(services.guest_of(sandbox))
+        async with asyncio.timeout(seconds):
+            return await commands.is_keeping_awake(guest)
     return True

@@ -61,7 +61,7 @@ async def list_visible(
     limit: int,
 ) -> list[SandboxRow]:
     beyond, order = (">", "ASC") if wanted.is_oldest_first else ("<", "DESC")
-    return await database.all(
+    return await database.page(
         SandboxRow,
         f"""SELECT * FROM ({ROWS}) AS sandbox
         WHERE project_id = $1 AND state IN ('running', 'paused', 'suspended') AND NOT has_expired
