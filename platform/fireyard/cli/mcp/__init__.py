@@ -21,6 +21,10 @@ def mcp(
     delete_after: Annotated[
         str, typer.Option(metavar="TIME", help="Idle time until a sandbox is deleted.")
     ] = "24h",
+    agent: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Servers with the same name share their sandboxes."),
+    ] = None,
 ) -> None:
     """Give an agent sandboxes, as an MCP server on stdin and stdout."""
     if find_spec("mcp") is None:
@@ -41,4 +45,6 @@ def mcp(
         "credentials": options.parse_names(credential),
         "idle": {"suspend_after": _SUSPEND_AFTER_SECONDS, "delete_after": idle_seconds},
     }
-    create_server(Tools(AsyncClient(), template, settings), idle_seconds).run("stdio")
+    create_server(Tools(AsyncClient(), template, settings, agent or None), idle_seconds).run(
+        "stdio"
+    )

@@ -5,11 +5,13 @@ from collections.abc import Awaitable, Callable
 from datetime import timedelta
 from functools import wraps
 from importlib.metadata import version
+from typing import Any
 
-from mcp.server.mcpserver import MCPServer
+from mcp.server.mcpserver import Context, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
-from mcp.types import ToolAnnotations
+from mcp.types import CallToolResult, InputRequiredResult, ToolAnnotations
 
+from fireyard.cli.mcp.ownership import Agent
 from fireyard.cli.mcp.tools import Tools
 from fireyard.model.errors import FireyardError
 
@@ -20,15 +22,29 @@ _KEEPS = ToolAnnotations(destructive_hint=False)
 _DESTROYS = ToolAnnotations(destructive_hint=True)
 
 
+class _Server(MCPServer):
+    """Records which client program is calling, because that is part of the agent's name."""
+
+    agent: Agent
+
+    async def call_tool(
+        self, name: str, arguments: dict[str, Any], context: Context[Any, Any] | None = None
+    ) -> CallToolResult | InputRequiredResult:
+        if context is not None and (client := context.session.client_params):
+            self.agent.program = client.client_info.name
+        return await super().call_tool(name, arguments, context)
+
+
 def create_server(tools: Tools, delete_after: int) -> MCPServer:
     instructions = (
         "A sandbox is a Linux microVM that keeps its files and processes between calls. Delete "
         f"each when you are done with it. One that is unused for {timedelta(seconds=delete_after)} "
         "is deleted for you."
     )
-    server = MCPServer(
+    server = _Server(
         "fireyard", instructions=instructions, version=version("fireyard"), log_level="WARNING"
     )
+    server.agent = tools.agent
     offered: list[tuple[_Tool, ToolAnnotations]] = [
         (tools.create_sandbox, _KEEPS),
         (tools.list_sandboxes, _READS),

@@ -9,6 +9,7 @@ from mcp.server.mcpserver.exceptions import ToolError
 from pydantic import Field
 
 from fireyard.cli.mcp.excerpts import OUTPUT_BYTES, READ_BYTES, OutputExcerpt, whole_characters
+from fireyard.cli.mcp.ownership import MADE_BY_MCP, Agent
 from fireyard.cli.mcp.replies import (
     CommandOutcome,
     FilePiece,
@@ -22,7 +23,6 @@ from fireyard.client.sandbox import AsyncSandbox, SandboxChanges
 from fireyard.model.commands import CommandInfo, Exit, Gap, Output
 from fireyard.model.errors import FireyardError, RangeError
 
-_MARK = {"made-by": "mcp"}
 _MOST_LISTED = 100
 _MOST_CHILDREN = 16
 _LONGEST_COMMAND_SECONDS = 3600
@@ -37,10 +37,13 @@ Encoding = Annotated[Literal["utf-8", "base64"], Field(description="`base64` is 
 class Tools:
     """`settings` come from whoever started the server, and the agent cannot change them."""
 
-    def __init__(self, client: AsyncClient, template: str, settings: SandboxChanges) -> None:
+    def __init__(
+        self, client: AsyncClient, template: str, settings: SandboxChanges, agent_name: str | None
+    ) -> None:
+        self.agent = Agent(client, settings, agent_name)
         self._client = client
         self._template = template
-        self._settings: SandboxChanges = {**settings, "metadata": _MARK}
+        self._settings = settings
 
     async def create_sandbox(
         self,
@@ -48,15 +51,18 @@ class Tools:
         env: Annotated[dict[str, str] | None, Field(description="For every command.")] = None,
     ) -> SandboxSummary:
         """Start a new Linux microVM, ready for commands."""
-        settings: SandboxChanges = {**self._settings, "env": env}
+        metadata = await self.agent.metadata()
+        settings: SandboxChanges = {**self._settings, "env": env, "metadata": metadata}
         box = await AsyncSandbox.create(template or self._template, client=self._client, **settings)
         return SandboxSummary.of(box.info)
 
     async def list_sandboxes(self) -> SandboxList:
-        """List the sandboxes that these tools have made, in any session, newest first."""
+        """List your sandboxes, from this session and earlier ones, newest first."""
         found: list[SandboxSummary] = []
-        async with aclosing(self._client.list_sandboxes(metadata=_MARK)) as listed:
+        async with aclosing(self._client.list_sandboxes(metadata=MADE_BY_MCP)) as listed:
             async for info in listed:
+                if not await self.agent.may_use(info):
+                    continue
                 if len(found) == _MOST_LISTED:
                     return SandboxList(sandboxes=found, has_more=True)
                 found.append(SandboxSummary.of(info))
@@ -174,10 +180,12 @@ class Tools:
         return f"Deleted {sandbox_id}."
 
     async def _connect(self, sandbox_id: str) -> AsyncSandbox:
-        """The key reaches its whole project, which may hold sandboxes that are not an agent's."""
+        """The key reaches its whole project, which may hold sandboxes that are not this agent's."""
         box = await AsyncSandbox.connect(sandbox_id, client=self._client)
-        if not _MARK.items() <= box.info.metadata.items():
-            raise ToolError(f"Sandbox {sandbox_id} was not made by these tools. Create one.")
+        if not await self.agent.may_use(box.info):
+            raise ToolError(
+                f"Sandbox {sandbox_id} was not made by these tools for this agent. Create one."
+            )
         return box
 
 
