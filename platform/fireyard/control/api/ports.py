@@ -3,7 +3,7 @@ from typing import Annotated
 from fastapi import APIRouter, Path
 
 from fireyard.control.api.dependencies import TheSandbox, TheServices
-from fireyard.control.ports.addressing import port_url
+from fireyard.control.ports.addressing import may_be_public, port_url
 from fireyard.control.services import Services
 from fireyard.model import limits
 from fireyard.model.errors import Code, InvalidRequestError
@@ -22,6 +22,12 @@ async def expose_port(
 ) -> PortInfo:
     """A port that is already exposed keeps its token."""
     is_public = (request or ExposePort()).public
+    if is_public and not may_be_public(port):
+        detail = (
+            f"Port {port} cannot be public, because the code interpreter on it runs any code that "
+            "it is sent. Expose the port without `public`, and send its token."
+        )
+        raise InvalidRequestError(Code.INVALID_REQUEST, detail, "public")
     if exposed := await ports.expose(services.database, sandbox.id, port, is_public):
         return _describe(services, exposed)
     detail = f"The sandbox exposes {limits.EXPOSED_PORTS} ports, the limit. Close one first."
@@ -41,11 +47,12 @@ async def close_port(services: TheServices, sandbox: TheSandbox, port: Port) -> 
 
 
 def _describe(services: Services, exposed: ports.PortRow) -> PortInfo:
-    token = None if exposed.is_public else services.secrets.port_token(exposed.nonce)
+    is_public = exposed.is_public and may_be_public(exposed.port)
+    token = None if is_public else services.secrets.port_token(exposed.nonce)
     headers = {SANDBOX_HEADER: exposed.sandbox_id, PORT_HEADER: str(exposed.port)}
     return PortInfo(
         port=exposed.port,
-        public=exposed.is_public,
+        public=is_public,
         url=port_url(services.settings.ports_url, exposed.sandbox_id, exposed.port),
         token=token,
         headers=headers | ({TOKEN_HEADER: token} if token else {}),

@@ -90,20 +90,45 @@ class PortRequest:
     def headers(self) -> Headers:
         """No token or key of the platform's reaches the guest."""
         kept = without(end_to_end(self.scope["headers"]), {*_OURS, b"cookie"})
-        if cookies := _not_tokens(self._cookies):
+        if (cookies := _not_tokens(self._cookies)) and not self.is_from_another_sandbox:
             kept.append((b"cookie", b"; ".join(cookies)))
         return [(name, value) for name, value in kept if not _KEY_OR_TOKEN.fullmatch(value)]
+
+    @property
+    def is_from_another_sandbox(self) -> bool:
+        """Whether another sandbox's page may have made this request, other than by a link.
+
+        All ports are one site to a browser, so SameSite does not keep their cookies apart. Such a
+        request therefore carries no cookies, and its response sets none.
+        """
+        if not self.is_by_name or self._is_visit:
+            return False
+        headers = dict(self.scope["headers"])
+        source = headers.get(b"origin") or headers.get(b"referer") or b""
+        site = headers.get(b"sec-fetch-site")
+        if site not in (None, b"same-site"):
+            return False
+        if b"://" not in source:  # A page can hide its address.
+            return site is not None
+        label, _, domain = _host_name(source.partition(b"://")[2].partition(b"/")[0]).partition(
+            b"."
+        )
+        is_a_port = domain == _host_name(headers[b"host"]).partition(b".")[2]
+        match = _PORT_AND_ID.fullmatch(label)
+        return bool(is_a_port and match and match[2].decode() != self.sandbox_id)
+
+    @property
+    def _is_visit(self) -> bool:
+        """Whether a browser is loading this address as its page."""
+        destination = dict(self.scope["headers"]).get(b"sec-fetch-dest")
+        return (self.scope.get("method"), destination) == ("GET", b"document")
 
     @property
     def _may_use_cookies(self) -> bool:
         """Other sandboxes' pages are of the same site, so a browser sends cookies for them too."""
         headers = dict(self.scope["headers"])
         if site := headers.get(b"sec-fetch-site"):
-            is_visit = (self.scope.get("method"), headers.get(b"sec-fetch-dest")) == (
-                "GET",
-                b"document",
-            )
-            return is_visit or site in (b"same-origin", b"none")
+            return self._is_visit or site in (b"same-origin", b"none")
         origin = headers.get(b"origin")
         return bool(origin is None or origin.partition(b"://")[2] == headers.get(b"host"))
 
@@ -111,6 +136,11 @@ class PortRequest:
     def _cookies(self) -> list[bytes]:
         lines = [value for name, value in self.scope["headers"] if name == b"cookie"]
         return [cookie.strip() for line in lines for cookie in line.split(b";")]
+
+
+def may_be_public(port: int) -> bool:
+    """The code interpreter runs any code that reaches its port, so that port needs a token."""
+    return port != e2b.INTERPRETER_PORT
 
 
 def port_url(ports_url: str | None, sandbox_id: str, port: int) -> str | None:
@@ -123,10 +153,13 @@ def is_under_ports_domain(scope: Scope, ports_url: str | None) -> bool:
 
 
 def _label_in_host(scope: Scope, ports_url: str | None) -> bytes | None:
-    given: bytes = dict(scope["headers"]).get(b"host", b"")
-    host = given.lower().partition(b":")[0].removesuffix(b".")
+    host = _host_name(dict(scope["headers"]).get(b"host", b""))
     suffix = f".{urlsplit(ports_url).hostname}".encode() if ports_url else None
     return host.removesuffix(suffix) if suffix and host.endswith(suffix) else None
+
+
+def _host_name(authority: bytes) -> bytes:
+    return authority.lower().partition(b":")[0].removesuffix(b".")
 
 
 def _tokens(pairs: list[bytes]) -> list[bytes]:

@@ -76,6 +76,13 @@ async def forward_http(request: PortRequest, tunnel: Tunnel, receive: Receive, s
 
 def response_headers(request: PortRequest, status: int, headers: Headers) -> Headers:
     unwanted = {b"date", *([b"content-length"] if status in _BODILESS else [])}
+    # Clearing cookies would clear them for the whole site, which holds every sandbox's ports.
+    headers = [
+        (name, _without_cookies(value) if name.lower() == b"clear-site-data" else value)
+        for name, value in headers
+    ]
+    if request.is_from_another_sandbox:
+        unwanted.add(b"set-cookie")
     kept = without(
         end_to_end(headers), unwanted if request.is_by_name else unwanted | _ABOUT_THE_ORIGIN
     )
@@ -89,3 +96,8 @@ def response_headers(request: PortRequest, status: int, headers: Headers) -> Hea
         for name, value in kept
         if not _CONTROL_CHARACTER.search(value)
     ]
+
+
+def _without_cookies(clear_site_data: bytes) -> bytes:
+    kinds = [kind for kind in (b'"cache"', b'"storage"') if kind in clear_site_data]
+    return b'"cache", "storage"' if b"*" in clear_site_data else b", ".join(kinds)

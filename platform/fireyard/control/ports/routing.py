@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from fireyard.control.background import until_first_ends
 from fireyard.control.e2b import clock, traffic
-from fireyard.control.ports.addressing import PortRequest
+from fireyard.control.ports.addressing import PortRequest, may_be_public
 from fireyard.control.ports.env_file import refresh_env_file
 from fireyard.control.ports.http import forward_http
 from fireyard.control.ports.tunnel import Tunnel
@@ -97,9 +97,8 @@ async def _require_admitted(services: Services, request: PortRequest) -> None:
         detail = f"Port {request.port} of sandbox {request.sandbox_id} is not exposed."
         raise NotFoundError(Code.PORT_NOT_EXPOSED, detail)
     expected = services.secrets.port_token(exposed.nonce).encode()
-    if not (
-        exposed.is_public or any(hmac.compare_digest(token, expected) for token in request.tokens)
-    ):
+    is_public = exposed.is_public and may_be_public(exposed.port)
+    if not (is_public or any(hmac.compare_digest(token, expected) for token in request.tokens)):
         detail = f"This port is private. Send its token in the header {TOKEN_HEADER}."
         raise ForbiddenError(Code.FORBIDDEN, detail)
 
