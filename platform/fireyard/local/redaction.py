@@ -34,6 +34,8 @@ _SHAPES = [
         r"\b((?:Bearer|Basic) )[^\s\"'\\]+",
         r"(://[^\s:/@]{0,256}:)\S{1,1024}(?=@)",
         rf"(?i)({_SECRET_WORDS}(?:=|\\?[\"']: ?\\?[\"']|: )[\"']?)[^\s\"'&\\]+",
+        # The output of a template's start command or readiness check, to the end of a JSON string.
+        r'((?:The start command printed:|The check exited with -?\d+\.)\\+n)(?:[^"\\\n]|\\.)*',
         # Pydantic, asyncpg and PostgreSQL quote the data that they refuse.
         r"(input_value=).*?(?=, input_type=|$)",
         r"(invalid input for query argument \$\d+: ).*",
@@ -66,6 +68,9 @@ def secrets_among(variables: Mapping[str, str]) -> set[str]:
     found = {value.strip() for name, value in variables.items() if _SECRET_NAME.search(name)}
     for value in variables.values():
         found.update(*_URL_PASSWORD.findall(value))
+    for name, value in variables.items():
+        if name.startswith("OTEL_") and name.endswith("_HEADERS"):
+            found.update(header.partition("=")[2].strip() for header in value.split(","))
     return found
 
 

@@ -8,6 +8,8 @@ from contextvars import ContextVar
 from datetime import UTC, datetime
 from types import MappingProxyType
 
+from fireyard.model.ids import redact_api_keys
+
 # A task inherits these from the one that made it, so work that outlives a request keeps its id.
 _FIELDS: ContextVar[Mapping[str, str]] = ContextVar("log_fields", default=MappingProxyType({}))
 
@@ -50,4 +52,4 @@ class _JsonLines(logging.Formatter):
         }
         if record.exc_info:
             entry["error"] = self.formatException(record.exc_info)
-        return json.dumps(entry, default=str)
+        return redact_api_keys(json.dumps(entry, default=str))

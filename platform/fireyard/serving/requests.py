@@ -11,7 +11,7 @@ from prometheus_client import Histogram
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from fireyard.model.ids import new_id
+from fireyard.model.ids import new_id, redact_api_keys
 from fireyard.serving import logs, tracing
 from fireyard.serving.metrics import SECONDS_BUCKETS
 
@@ -43,7 +43,7 @@ class ObserveRequests:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         started, headers = time.monotonic(), Headers(scope=scope)
-        offered = headers.get(tracing.REQUEST_ID_HEADER, "")
+        offered = redact_api_keys(headers.get(tracing.REQUEST_ID_HEADER, ""))
         ids = {"request_id": offered if _REQUEST_ID.fullmatch(offered) else new_id()}
         if named := _SANDBOX_ID.search(scope["path"]):
             ids["sandbox_id"] = named[1]

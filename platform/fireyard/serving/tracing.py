@@ -1,10 +1,12 @@
 """Traces. OpenTelemetry is not even loaded unless an endpoint is set."""
 
 import os
+import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from fireyard.model.ids import redact_api_keys
 from fireyard.serving import logs
 
 if TYPE_CHECKING:
@@ -39,15 +41,25 @@ def span(
         yield None
         return
     from opentelemetry.context import Context
-    from opentelemetry.trace import SpanKind
+    from opentelemetry.trace import SpanKind, StatusCode
     from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
     parent, kind = None, SpanKind.INTERNAL
     if caller is not None:
         parent, kind = TraceContextTextMapPropagator().extract(caller, Context()), SpanKind.SERVER
-    with _tracer.start_as_current_span(name, parent, kind, attributes) as started:
+    with _tracer.start_as_current_span(
+        name, parent, kind, attributes, record_exception=False, set_status_on_exception=False
+    ) as started:
         logs.bind(trace_id=f"{started.get_span_context().trace_id:032x}")
-        yield started
+        try:
+            yield started
+        except Exception as error:
+            message = redact_api_keys(str(error))
+            stack = redact_api_keys(traceback.format_exc())
+            cleaned = {"exception.message": message, "exception.stacktrace": stack}
+            started.record_exception(error, cleaned)
+            started.set_status(StatusCode.ERROR, f"{type(error).__name__}: {message}")
+            raise
 
 
 def outgoing_headers() -> dict[str, str]:
