@@ -13,6 +13,7 @@ from functools import cache
 import aiohttp
 import httpx
 import uvicorn
+from uvicorn.lifespan.off import LifespanOff
 
 from fireyard import AsyncClient, AsyncSandbox
 from fireyard.bench.simulated_worker import SimulatedWorker, serve_workers
@@ -24,7 +25,8 @@ from fireyard.control.settings import ControlSettings
 from fireyard.model.sandboxes import MachineSize
 from fireyard.model.templates import Release
 from fireyard.model.tenancy import OPERATOR_ORGANISATION, CreateKey
-from fireyard.serving.process import listen
+from fireyard.serving.budgets import Budgets
+from fireyard.serving.process import configure_server, listen
 from fireyard.store import keys
 from fireyard.store.database import open_database
 from fireyard.store.installation import install_defaults
@@ -136,7 +138,8 @@ class Control:
         self.clock = ManualClock(self.database)
         self.services = await enter(open_services(self.database, self.settings, self.clock))
         self._lasting_tasks = self.services.background.tasks
-        self.url = await enter(_serving(self.services))
+        self.budgets = Budgets(self.settings.request_read_seconds)
+        self.url = await enter(_serving(self.services, self.budgets))
         self.client = AsyncClient(self.url, self.api_key, retry_seconds=0)
         self.http = await enter(self.http_with(self.api_key))
         self.workers = {}
@@ -207,12 +210,11 @@ async def running_control(folder, database_url, **settings):
 
 
 @asynccontextmanager
-async def _serving(services):
+async def _serving(services, budgets):
     app, listener = _shared_app(), listen("127.0.0.1", 0)
     app.state.services = services
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="off", ws="wsproto"))
-    server.config.load()
-    server.lifespan = server.config.lifespan_class(server.config)
+    server = uvicorn.Server(configure_server(app, budgets))
+    server.lifespan = LifespanOff(server.config)
     await server.startup([listener])
     try:
         yield f"http://127.0.0.1:{listener.getsockname()[1]}"

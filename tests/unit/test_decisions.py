@@ -6,9 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fireyard import HostInfo, RateLimitError, UnavailableError
+from fireyard import HostInfo, UnavailableError
 from fireyard.control.placement import rank_hosts, spread_children
-from fireyard.control.rate_limits import RateLimiter
 from fireyard.local.vmm_choice import choose_vmm
 from fireyard.model.hosts import HostUsage
 from fireyard.model.sandboxes import MachineSize
@@ -77,22 +76,6 @@ def test_a_fork_is_refused_only_if_its_children_cannot_all_fit(fleet, count):
         places = spread_children(fleet, size, count, "")
         assert len(places) == count
         assert all(places.count(name) <= room[name] for name in places)
-
-
-@given(st.lists(st.floats(0, 0.5), max_size=200), st.integers(1, 10))
-def test_a_rate_limit_admits_its_rate_plus_one_seconds_burst(gaps, per_second):
-    now, admitted = 0.0, 0
-    limiter = RateLimiter(lambda: now)
-    for gap in gaps:
-        now += gap
-        try:
-            limiter.admit("organisation", per_second)
-        except RateLimitError as refusal:
-            now += refusal.retry_after + 1e-6
-            limiter.admit("organisation", per_second)
-        admitted += 1
-
-    assert admitted <= (now + 1) * per_second + 1e-6
 
 
 def failing(*_):

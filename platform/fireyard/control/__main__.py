@@ -13,6 +13,7 @@ from fireyard.control.migration import run_migration
 from fireyard.control.services import open_services
 from fireyard.control.settings import ControlSettings, MigrationSettings
 from fireyard.model.errors import Code, UnavailableError
+from fireyard.serving.budgets import Budgets
 from fireyard.serving.metrics import serve_metrics
 from fireyard.serving.process import listen, prepare_process, serve
 from fireyard.serving.tracing import start_tracing
@@ -36,7 +37,8 @@ async def run_control(settings: ControlSettings) -> None:
             )
             services.background.start(watch_database(database, settings.controller_seconds))
             serve_metrics()
-            await serve(app, listen(settings.listen_address, settings.port))
+            listener = listen(settings.listen_address, settings.port)
+            await serve(app, listener, budgets=Budgets(settings.request_read_seconds))
             controllers.cancel()
 
 

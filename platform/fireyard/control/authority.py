@@ -8,38 +8,44 @@ import asyncio
 import ssl
 from typing import Self
 
+from fireyard.control.vault.vault import Vault
 from fireyard.serving.certificates import FOR_CLIENT, Issuer, new_private_key, private_key_pem
 from fireyard.serving.tls import configure_mutual_tls
-from fireyard.store import hosts, rotations
+from fireyard.store import link_authority
 from fireyard.store.database import Database
+from fireyard.store.leadership import has_replica_older_than
+from fireyard.store.link_authority import ROW_ID, SealedAuthority
+
+SEALED_SINCE_SCHEMA = 12
 
 
 class LinkAuthority:
     """This replica's copy. Any replica may replace the one in the database."""
 
-    def __init__(self, database: Database, stored: hosts.LinkAuthority) -> None:
+    def __init__(self, database: Database, vault: Vault, issuer: Issuer) -> None:
         self._database = database
+        self._vault = vault
         self._refreshing = asyncio.Lock()
-        self._hold(stored)
+        self._hold(issuer)
 
     @classmethod
-    async def load(cls, database: Database) -> Self:
-        while (stored := await hosts.find_authority(database)) is None:
-            await hosts.offer_authority(database, _new_authority())
-        return cls(database, stored)
+    async def load(cls, database: Database, vault: Vault) -> Self:
+        while (stored := await _find(database, vault)) is None:
+            await link_authority.offer(database, await _new_authority(vault))
+        return cls(database, vault, await _unseal(vault, stored))
 
     async def refresh(self) -> None:
         async with self._refreshing:
-            stored = await hosts.find_authority(self._database)
+            stored = await _find(self._database, self._vault)
             if stored and stored.certificate != self.issuer.certificate:
-                self._hold(stored)
+                self._hold(await _unseal(self._vault, stored))
 
     async def rotate(self) -> None:
-        await rotations.replace_link_authority(self._database, _new_authority())
+        await link_authority.replace(self._database, await _new_authority(self._vault))
 
-    def _hold(self, stored: hosts.LinkAuthority) -> None:
-        self.issuer = Issuer.load(stored.certificate, stored.private_key)
-        self.tls = new_control_context(self.issuer)
+    def _hold(self, issuer: Issuer) -> None:
+        self.issuer = issuer
+        self.tls = new_control_context(issuer)
 
 
 def new_control_context(authority: Issuer) -> ssl.SSLContext:
@@ -50,6 +56,35 @@ def new_control_context(authority: Issuer) -> ssl.SSLContext:
     return context
 
 
-def _new_authority() -> hosts.LinkAuthority:
+async def _find(database: Database, vault: Vault) -> SealedAuthority | None:
+    """Return the current CA, after encrypting any that an older release has stored.
+
+    The unencrypted row stays while an older replica runs, because that replica would make a new CA
+    if it restarted without the row.
+    """
+    stored = await link_authority.find(database)
+    if (plain := await link_authority.find_plain(database)) is None and stored:
+        return stored
+    if plain:
+        is_in_use = await has_replica_older_than(database, SEALED_SINCE_SCHEMA)
+        if stored and stored.certificate == plain.certificate and is_in_use:
+            return stored
+        # Even if there is a copy: the older replica may have rotated the master key without it.
+        sealed = await _seal(vault, plain.certificate, plain.private_key)
+        await link_authority.store_plain_as(database, sealed)
+        if not is_in_use:
+            await link_authority.erase_plain(database)
+    return await link_authority.find(database)
+
+
+async def _new_authority(vault: Vault) -> SealedAuthority:
     new = Issuer.new_root("Fireyard link authority", new_private_key())
-    return hosts.LinkAuthority(certificate=new.certificate, private_key=private_key_pem(new.key))
+    return await _seal(vault, new.certificate, private_key_pem(new.key))
+
+
+async def _seal(vault: Vault, certificate: str, private_key: str) -> SealedAuthority:
+    return SealedAuthority(certificate=certificate, sealed=await vault.seal(ROW_ID, private_key))
+
+
+async def _unseal(vault: Vault, stored: SealedAuthority) -> Issuer:
+    return Issuer.load(stored.certificate, await vault.unseal(ROW_ID, stored.sealed))

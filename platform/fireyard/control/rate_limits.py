@@ -1,23 +1,60 @@
-import time
-from collections.abc import Callable
+"""Organisations' limits on requests a second, across all replicas of control."""
 
+import asyncio
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from fireyard.control.clock import Clock
 from fireyard.model.errors import Code, RateLimitError
+from fireyard.store import request_buckets
+from fireyard.store.database import Database
+
+_BATCHES_PER_SECOND = 20
+_TOKEN_SECONDS = 1
+
+
+@dataclass
+class _Batch:
+    per_second: int = 0
+    tokens: int = 0
+    expires_at: float = 0
+    refused_until: float = 0
+    refilling: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
 class RateLimiter:
-    """A token bucket per organisation, holding one second's worth. Each replica has its own."""
+    """Takes tokens from each organisation's bucket in the database, in small batches.
 
-    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+    A replica also remembers when an empty bucket will refill, so that most requests, and nearly
+    all refusals, need no query.
+    """
+
+    def __init__(self, database: Database, clock: Clock) -> None:
+        self._database = database
         self._clock = clock
-        self._buckets: dict[str, tuple[float, float]] = {}
+        self._batches: defaultdict[str, _Batch] = defaultdict(_Batch)
 
-    def admit(self, organisation_id: str, per_second: int | None) -> None:
+    async def admit(self, organisation_id: str, per_second: int | None) -> None:
+        """Count one request, or raise RateLimitError."""
         if per_second is None:
             return
-        now = self._clock()
-        tokens, counted_at = self._buckets.get(organisation_id, (per_second, now))
-        tokens = min(per_second, tokens + (now - counted_at) * per_second)
-        if tokens < 1:
-            detail = f"The organisation's limit is {per_second} requests a second."
-            raise RateLimitError(Code.RATE_LIMITED, detail, retry_after=(1 - tokens) / per_second)
-        self._buckets[organisation_id] = (tokens - 1, now)
+        batch = self._batches[organisation_id]
+        async with batch.refilling:
+            now = self._clock.monotonic()
+            if batch.per_second != per_second:
+                batch.per_second, batch.tokens, batch.refused_until = per_second, 0, 0
+            if not (batch.tokens and now < batch.expires_at):
+                if now >= batch.refused_until:
+                    await self._refill(organisation_id, batch)
+                if not (batch.tokens and now < batch.expires_at):
+                    detail = f"The organisation's limit is {per_second} requests a second."
+                    wait = batch.refused_until - now
+                    raise RateLimitError(Code.RATE_LIMITED, detail, retry_after=wait)
+            batch.tokens -= 1
+
+    async def _refill(self, organisation_id: str, batch: _Batch) -> None:
+        count = max(1, batch.per_second // _BATCHES_PER_SECOND)
+        wait = await request_buckets.take(self._database, organisation_id, count / batch.per_second)
+        now = self._clock.monotonic()
+        batch.tokens = 0 if wait else count
+        batch.expires_at, batch.refused_until = now + _TOKEN_SECONDS, now + wait

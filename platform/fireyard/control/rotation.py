@@ -8,7 +8,7 @@ import asyncio
 import logging
 from contextlib import suppress
 
-from fireyard.control.authority import LinkAuthority
+from fireyard.control.authority import SEALED_SINCE_SCHEMA, LinkAuthority
 from fireyard.control.settings import ControlSettings
 from fireyard.control.vault.envelope import KeyFile
 from fireyard.control.vault.platform_secrets import PlatformSecrets
@@ -76,6 +76,9 @@ class Rotation:
             detail = f"step: only guest-authority has steps. {key} is replaced at once."
             raise InvalidRequestError(Code.INVALID_REQUEST, detail, "step")
         await require_no_replica_older_than(self._database, _KNOWN_SINCE_SCHEMA, "rotation")
+        if key == "link-authority":
+            feature = "an encrypted link authority"
+            await require_no_replica_older_than(self._database, SEALED_SINCE_SCHEMA, feature)
         match key:
             case "link-authority":
                 await self._require_workers_to_follow()

@@ -7,12 +7,15 @@ from dataclasses import dataclass
 from fireyard.control.activity import note_activity
 from fireyard.control.authority import LinkAuthority
 from fireyard.control.background import Background
+from fireyard.control.builds.readers import Readers
+from fireyard.control.callers import Callers
 from fireyard.control.checkpoints import Checkpoints
 from fireyard.control.clock import Clock
 from fireyard.control.cloud import open_cloud
 from fireyard.control.cloud.provider import Cloud
 from fireyard.control.credentials import Credentials
 from fireyard.control.egress import Egress
+from fireyard.control.fair_database import FairDatabase
 from fireyard.control.forks import Forks
 from fireyard.control.guest import Guest
 from fireyard.control.heartbeat_pace import HeartbeatPace
@@ -27,7 +30,7 @@ from fireyard.control.settings import ControlSettings
 from fireyard.control.sleep import Sleep
 from fireyard.control.starts import Starts
 from fireyard.control.streams import Streams
-from fireyard.control.uploads import Uploads
+from fireyard.control.uploads import UPLOAD_PART_BYTES, Uploads
 from fireyard.control.vault.platform_secrets import PlatformSecrets
 from fireyard.control.vault.vault import Vault
 from fireyard.control.volumes import Volumes
@@ -67,7 +70,8 @@ class Services:
     uploads: Uploads
     credentials: Credentials
     streams: Streams
-    rate_limiter: RateLimiter
+    callers: Callers
+    readers: Readers
     heartbeat_pace: HeartbeatPace
 
     async def reach_guest(self, sandbox: SandboxRow, kind: type[Guest] = Guest) -> Guest:
@@ -89,13 +93,16 @@ class Services:
 async def open_services(
     database: Database, settings: ControlSettings, clock: Clock
 ) -> AsyncIterator[Services]:
-    link_authority = await LinkAuthority.load(database)
+    database = FairDatabase(database)
     vault = Vault(settings)
+    link_authority = await LinkAuthority.load(database, vault)
     secrets = await PlatformSecrets.load(database, vault.master)
     rotation = Rotation(database, link_authority, secrets, vault, settings)
-    background = Background()
+    background, readers = Background(), Readers()
     async with (
-        open_workers(link_authority, settings.worker_call_seconds) as workers,
+        open_workers(
+            link_authority, settings.worker_call_seconds, settings.worker_outage_seconds, clock
+        ) as workers,
         open_worker_identity(settings) as worker_identity,
     ):
         egress = Egress(database, workers, secrets, background, settings)
@@ -107,7 +114,7 @@ async def open_services(
         pools = Pools(database, background, settings)
         volumes = Volumes(database, operations)
         lifecycle = Lifecycle(database, operations, origins, egress, pools, volumes, settings)
-        objects = open_object_store(settings.object_store)
+        objects = open_object_store(settings.object_store, part_bytes=UPLOAD_PART_BYTES)
         background.start(rotation.follow())
         try:
             yield Services(
@@ -136,8 +143,10 @@ async def open_services(
                 Uploads(database, objects, settings),
                 Credentials(database, vault, secrets, lifecycle, egress),
                 Streams(database, background, settings),
-                RateLimiter(),
+                Callers(database, RateLimiter(database, clock)),
+                readers,
                 HeartbeatPace(settings.host_silence_seconds),
             )
         finally:
             await background.cancel_all()
+            await readers.close()

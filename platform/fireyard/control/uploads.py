@@ -3,10 +3,11 @@
 import asyncio
 import hashlib
 import io
+import time
 from collections.abc import AsyncIterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from fireyard.control.fair_threads import FairThreads
 from fireyard.control.settings import ControlSettings
 from fireyard.model import limits
 from fireyard.model.builds import upload_object
@@ -14,7 +15,7 @@ from fireyard.model.errors import (
     Code,
     InvalidRequestError,
     NotFoundError,
-    RateLimitError,
+    RequestTimeoutError,
     TooLargeError,
     UnavailableError,
 )
@@ -25,14 +26,25 @@ from fireyard.store.database import Database
 from fireyard.store.keys import Caller
 from fireyard.store.uploads import UploadRow
 
+UPLOAD_PART_BYTES = 5 * limits.MIB
+"""The smallest part that S3 takes. An upload holds a few parts in memory."""
+
+_WAITING_PER_ORGANISATION = 32
+# So that no sender can keep its place by trickling, this much must arrive in each stall period.
+_PROGRESS_BYTES = 256 * limits.KIB
+
 
 class Uploads:
     def __init__(self, database: Database, objects: ObjectStore, settings: ControlSettings) -> None:
         self._database = database
         self._objects = objects
         self._stall_seconds = settings.upload_stall_seconds
-        self._threads = ThreadPoolExecutor(limits.CONCURRENT_UPLOADS)
-        self._senders: list[str] = []
+        self._threads = FairThreads(
+            "uploads",
+            limits.CONCURRENT_UPLOADS,
+            limits.UPLOADS_PER_ORGANISATION,
+            _WAITING_PER_ORGANISATION,
+        )
 
     async def find(self, project_id: str, sha256: str, field: str | None = None) -> UploadRow:
         if found := await uploads.find(self._database, project_id, sha256):
@@ -53,25 +65,19 @@ class Uploads:
         await snapshots.require_quota(database, owner)
         await stored_objects.add(database, "upload", owner, [object_id])
         source = _Arriving(body, None if is_only_a_name else sha256, self._stall_seconds)
-        await self._store(owner, upload_object(object_id), source)
+        await self._store(upload_object(object_id), source)
         await stored_objects.note_stored(database, owner, {object_id: source.size})
         await uploads.add(database, caller.project_id, sha256, object_id)
         return UploadRow(sha256=sha256, bytes=source.size, object_id=object_id)
 
-    async def _store(self, owner: str, key: str, source: "_Arriving") -> None:
-        """No organisation may have more than half of those that a replica takes at once."""
-        most = limits.CONCURRENT_UPLOADS
-        if len(self._senders) >= most or self._senders.count(owner) >= most // 2:
-            raise RateLimitError(Code.RATE_LIMITED, "Too many uploads are under way.")
-        self._senders.append(owner)
+    async def _store(self, key: str, source: "_Arriving") -> None:
         try:
-            buffered = io.BufferedReader(source, limits.MIB)
-            await asyncio.wrap_future(self._threads.submit(self._objects.put, key, buffered))
+            await self._threads.run(
+                lambda: self._objects.put(key, io.BufferedReader(source, limits.MIB))
+            )
         except OSError as error:
             detail = f"The object store failed. {error}"
             raise UnavailableError(Code.STORAGE_FAILED, detail) from error
-        finally:
-            self._senders.remove(owner)
 
 
 class _Arriving(io.RawIOBase):
@@ -84,6 +90,7 @@ class _Arriving(io.RawIOBase):
         self._body = body
         self._expected = sha256
         self._stall_seconds = stall_seconds
+        self._waited_seconds, self._size_at_progress = 0.0, 0
         self._digest = hashlib.sha256()
         self._loop = asyncio.get_running_loop()
         self._unread = memoryview(b"")
@@ -108,12 +115,23 @@ class _Arriving(io.RawIOBase):
         async def receive() -> bytes | None:
             return await anext(self._body, None)
 
-        receiving = asyncio.run_coroutine_threadsafe(receive(), self._loop)
+        if self.size - self._size_at_progress >= _PROGRESS_BYTES:
+            self._waited_seconds, self._size_at_progress = 0, self.size
+        receiving, started = (
+            asyncio.run_coroutine_threadsafe(receive(), self._loop),
+            time.monotonic(),
+        )
         try:
-            return receiving.result(self._stall_seconds)
+            return receiving.result(self._stall_seconds - self._waited_seconds)
         except TimeoutError:
             receiving.cancel()
-            raise _refusal(f"no bytes arrived for {self._stall_seconds:g} seconds") from None
+            detail = (
+                f"body: under {_PROGRESS_BYTES // limits.KIB} KiB arrived in "
+                f"{self._stall_seconds:g} seconds. Send the upload again."
+            )
+            raise RequestTimeoutError(Code.REQUEST_TIMEOUT, detail, "body") from None
+        finally:
+            self._waited_seconds += time.monotonic() - started
 
 
 def _require_small_enough(size: int) -> None:

@@ -1,5 +1,6 @@
 """Who may speak as a host: the holder of a shared token, or a worker's pod on that very node."""
 
+import hashlib
 import secrets
 import ssl
 import time
@@ -25,32 +26,49 @@ class WorkerIdentity(Protocol):
     async def require(self, token: str, host: str) -> None:
         """Raise unless the holder of `token` may speak as `host`."""
 
+    async def require_worker(self, token: str) -> None:
+        """Raise unless `token` is some worker's. Only a request's body names the host."""
+
 
 class SharedToken:
     def __init__(self, file: Path) -> None:
         self._file = file
 
     async def require(self, token: str, host: str) -> None:
+        await self.require_worker(token)
+
+    async def require_worker(self, token: str) -> None:
         expected = self._file.read_bytes().strip()
         if not (expected and secrets.compare_digest(token.encode(), expected)):
-            raise _refusal(host)
+            raise _not_a_worker()
 
 
 class ServiceAccountToken:
     def __init__(self, settings: ControlSettings, session: aiohttp.ClientSession) -> None:
         self._settings = settings
         self._session = session
-        self._accepted: dict[str, tuple[str, float]] = {}
+        # The node, and until when it is remembered, by the token's hash. The oldest comes first.
+        self._accepted: dict[bytes, tuple[str, float]] = {}
 
     async def require(self, token: str, host: str) -> None:
-        accepted, until = self._accepted.get(host, ("", 0))
-        if time.monotonic() < until and secrets.compare_digest(token.encode(), accepted.encode()):
-            return
-        if not token or await self._node_of(token) != host:
-            raise _refusal(host)
-        self._accepted[host] = token, time.monotonic() + _REMEMBER_SECONDS
+        if await self._node_of(token) != host:
+            detail = f"This is not the token of host {host[:63]!r}."
+            raise AuthenticationError(Code.UNAUTHENTICATED, detail)
 
-    async def _node_of(self, token: str) -> str | None:
+    async def require_worker(self, token: str) -> None:
+        await self._node_of(token)
+
+    async def _node_of(self, token: str) -> str:
+        accepted, digest = self._accepted, hashlib.sha256(token.encode()).digest()
+        while accepted and accepted[oldest := next(iter(accepted))][1] < time.monotonic():
+            del accepted[oldest]
+        if digest not in accepted:
+            if not (token and (node := await self._review(token))):
+                raise _not_a_worker()
+            accepted[digest] = node, time.monotonic() + _REMEMBER_SECONDS
+        return accepted[digest][0]
+
+    async def _review(self, token: str) -> str | None:
         # The kubelet replaces our own token from time to time.
         ours = (self._settings.kubernetes_credentials_dir / "token").read_text().strip()
         try:
@@ -82,7 +100,5 @@ async def open_worker_identity(settings: ControlSettings) -> AsyncIterator[Worke
         yield ServiceAccountToken(settings, session)
 
 
-def _refusal(host: str) -> AuthenticationError:
-    return AuthenticationError(
-        Code.UNAUTHENTICATED, f"This is not the token of host {host[:63]!r}."
-    )
+def _not_a_worker() -> AuthenticationError:
+    return AuthenticationError(Code.UNAUTHENTICATED, "This is not a worker's token.")

@@ -8,6 +8,7 @@ import secrets
 _ID = re.compile(r"[a-z0-9]{1,64}")
 _ID_LENGTH = 20
 _KEY_PREFIX = "e2b_"
+_KEY_DIGITS = re.compile(r"[0-9a-f]{40}(?![0-9a-f])", re.IGNORECASE)
 # The SQL function `redact_api_keys` has the same pattern. Part of a key counts as a key.
 _KEY_SHAPE = re.compile(f"({_KEY_PREFIX})[0-9a-f]{{8,}}", re.IGNORECASE)
 
@@ -27,6 +28,12 @@ def is_id(text: str) -> bool:
 
 def new_api_key() -> str:
     return _KEY_PREFIX + secrets.token_hex(20)
+
+
+def api_key_in(text: str) -> str:
+    """Return the key as it was issued, from a copy with other text around it or no prefix."""
+    found = _KEY_DIGITS.search(text)
+    return _KEY_PREFIX + found[0].lower() if found else text.strip()
 
 
 def redact_api_keys(text: str) -> str:

@@ -1,13 +1,15 @@
 from datetime import datetime
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
-from fireyard.model.fields import Label, Name, Reply, Request
+from fireyard.model.fields import Label, Name, Reply, Request, text_within
 from fireyard.model.network import NetworkPolicy
 
 OPERATOR_ORGANISATION = "default"
 DEFAULT_PROJECT = "default"
+
+_PASTED_KEY_BYTES = 1024
 
 Role = Literal["admin", "user"]
 Ceiling = Annotated[int, Field(ge=0, le=2**31 - 1)]
@@ -60,6 +62,12 @@ class CreateKey(Request):
     role: Role = "user"
     project: Name = DEFAULT_PROJECT
     organisation: Name | None = Field(None, description="For operators; otherwise the caller's.")
+
+
+class RevokeKey(Request):
+    key: Annotated[str, AfterValidator(text_within(_PASTED_KEY_BYTES))] = Field(
+        repr=False, description="A key's id, or the key itself."
+    )
 
 
 class ApiKey(Reply):

@@ -4,11 +4,15 @@ import logging
 import resource
 import socket
 import ssl
+from functools import partial
+from typing import Any
 
 import uvicorn
 from fastapi import FastAPI
 
 from fireyard.model import limits
+from fireyard.serving.budgets import Budgets
+from fireyard.serving.connections import HttpConnection, WebSocketConnection
 from fireyard.serving.logs import log_as_json
 
 # Longer than any client or load balancer keeps an idle connection, so that it closes first.
@@ -27,19 +31,37 @@ def listen(address: str, port: int) -> socket.socket:
     return socket.create_server((address, port), backlog=2048)
 
 
-async def serve(app: FastAPI, listener: socket.socket, tls: ssl.SSLContext | None = None) -> None:
-    """Serve until SIGTERM or SIGINT."""
+def configure_server(app: FastAPI, budgets: Budgets | None) -> uvicorn.Config:
+    """Return uvicorn's settings. A server that anyone can reach needs `budgets`."""
+    protocols: dict[str, Any] = {"ws": "wsproto"}
+    if budgets:
+        protocols = {
+            "http": partial(HttpConnection, budgets),
+            "ws": partial(WebSocketConnection, budgets),
+        }
     config = uvicorn.Config(
         app,
         log_config=None,
         access_log=False,
         server_header=False,
-        ws="wsproto",
         ws_max_size=limits.WEBSOCKET_MESSAGE_BYTES,
+        ws_per_message_deflate=False,  # wsproto inflates a frame before its size is checked.
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
+        **protocols,
     )
     config.load()
+    return config
+
+
+async def serve(
+    app: FastAPI,
+    listener: socket.socket,
+    tls: ssl.SSLContext | None = None,
+    budgets: Budgets | None = None,
+) -> None:
+    """Serve until SIGTERM or SIGINT."""
+    config = configure_server(app, budgets)
     # uvicorn would read keys from files, and ours exist only in memory.
     config.ssl = tls
     gc.freeze()  # What is loaded by now stays, and each full collection would stall on it.

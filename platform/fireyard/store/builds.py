@@ -5,6 +5,7 @@ from datetime import datetime
 from fireyard.model import limits
 from fireyard.model.builds import BuildInfo, BuildStatus, BuildTemplate, LogEntry
 from fireyard.model.fields import Reply
+from fireyard.model.ids import redact_api_keys
 from fireyard.store.credentials import Sealed
 from fireyard.store.database import Database
 from fireyard.store.keys import Caller
@@ -45,7 +46,7 @@ async def add(
     fingerprint: str,
     sealed_logins: Sealed | None,
 ) -> BuildRow | None:
-    """Returns None if there is one with that id, or the project has as many as it may."""
+    """Returns None if the id is taken, or the project or organisation is at its limit."""
     return await database.one(
         BuildRow,
         f"""WITH added AS (
@@ -54,11 +55,14 @@ async def add(
                 sealed_logins
             ) SELECT $1, $2, $3, $4, $5, $6, $7, $8, $9
             WHERE (SELECT count(*) FROM builds WHERE project_id = $3 AND finished_at IS NULL) < $10
+                AND (
+                    SELECT count(*) FROM builds WHERE organisation_id = $2 AND finished_at IS NULL
+                ) < $11
             ON CONFLICT DO NOTHING RETURNING *
         ) {_rows_of("added")}""",
         *(build_id, caller.organisation_id, caller.project_id, caller.id),
         *(request.name, request.shared, request.model_dump(exclude={"logins"}, exclude_unset=True)),
-        *(fingerprint, sealed_logins, limits.RUNNING_BUILDS),
+        *(fingerprint, sealed_logins, limits.RUNNING_BUILDS, limits.BUILDS_PER_ORGANISATION),
     )
 
 
@@ -143,4 +147,4 @@ async def purge(database: Database, older_than_seconds: float) -> None:
 
 
 def _storable(text: str) -> str:
-    return text.replace("\0", "\ufffd").encode(errors="replace").decode()
+    return redact_api_keys(text).replace("\0", "\ufffd").encode(errors="replace").decode()

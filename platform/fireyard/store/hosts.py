@@ -32,11 +32,6 @@ class Heard(Reply):
     shared_disks: list[str]
 
 
-class LinkAuthority(Reply):
-    certificate: str
-    private_key: str
-
-
 async def register(database: Database, registration: Registration) -> None:
     """Add a host, or update one whose worker restarted. It is ready from its next heartbeat.
 
@@ -140,17 +135,3 @@ async def list_after(
 ) -> list[HostInfo]:
     query = f"{_HOSTS} AND name > $2 ORDER BY name LIMIT $3"
     return await database.all(HostInfo, query, silence_seconds, after, limit)
-
-
-async def find_authority(database: Database) -> LinkAuthority | None:
-    return await database.one(LinkAuthority, "SELECT * FROM link_authority")
-
-
-async def offer_authority(database: Database, authority: LinkAuthority) -> None:
-    """Keep this authority, unless another replica's came first."""
-    await database.value(
-        """INSERT INTO link_authority (certificate, private_key) VALUES ($1, $2)
-        ON CONFLICT DO NOTHING""",
-        authority.certificate,
-        authority.private_key,
-    )

@@ -1,6 +1,8 @@
 """API keys. Only a key's hash is stored."""
 
-from fireyard.model.ids import hash_api_key, new_api_key, new_id
+from datetime import datetime
+
+from fireyard.model.ids import api_key_in, hash_api_key, is_id, new_api_key, new_id
 from fireyard.model.network import NetworkPolicy
 from fireyard.model.tenancy import ApiKey, CreateKey, NewApiKey
 from fireyard.store.database import Database
@@ -90,15 +92,25 @@ async def list_after(database: Database, organisation: str, after: str, limit: i
     return await database.all(ApiKey, query, organisation, after, limit)
 
 
-async def revoke(database: Database, key_id: str, organisation_id: str | None) -> bool:
-    """Revoke a key of that organisation, or of any. Returns whether there is such a key."""
-    found = await database.value(
-        """UPDATE api_keys AS key SET revoked_at = coalesce(revoked_at, now())
-        FROM projects AS project
-        WHERE key.id = $1 AND project.id = key.project_id
-            AND project.organisation_id = coalesce($2, project.organisation_id)
-        RETURNING true""",
-        key_id,
+async def find(database: Database, id_or_key: str, organisation_id: str | None) -> ApiKey | None:
+    """Find a key of that organisation, or of any, by its id or value. It may be revoked."""
+    key_id = id_or_key.strip()
+    return await database.one(
+        ApiKey,
+        f"""{_with_owner("api_keys")} WHERE (key.id = $1 OR key.hash = $2)
+            AND organisation.id = coalesce($3, organisation.id)""",
+        # Only a hash reaches the database, whose own log may quote a parameter.
+        key_id if is_id(key_id) and api_key_in(key_id) == key_id else None,
+        hash_api_key(api_key_in(id_or_key)),
         organisation_id,
     )
-    return bool(found)
+
+
+async def revoke(database: Database, key_id: str) -> datetime:
+    """Revoke the key, and return when it was first revoked."""
+    revoked_at: datetime = await database.value(
+        """UPDATE api_keys SET revoked_at = coalesce(revoked_at, now()) WHERE id = $1
+        RETURNING revoked_at""",
+        key_id,
+    )
+    return revoked_at

@@ -35,6 +35,13 @@ async def find(database: Database, sandbox_id: str, port: int) -> PortRow | None
     return await database.one(PortRow, query, sandbox_id, port)
 
 
+async def find_organisation(database: Database, sandbox_id: str) -> str | None:
+    """Return the id of the organisation whose ports these are."""
+    query = "SELECT organisation_id FROM sandboxes WHERE id = $1"
+    owner: str | None = await database.value(query, sandbox_id)
+    return owner
+
+
 async def list_all(database: Database, sandbox_id: str) -> list[PortRow]:
     query = "SELECT * FROM exposed_ports WHERE sandbox_id = $1 ORDER BY port"
     return await database.all(PortRow, query, sandbox_id)

@@ -5,7 +5,6 @@ from datetime import datetime
 from fireyard.model.fields import Reply
 from fireyard.model.rotation import PlatformKey
 from fireyard.store.database import Database
-from fireyard.store.hosts import LinkAuthority
 
 
 class _Rotation(Reply):
@@ -28,13 +27,6 @@ async def note(database: Database, secret: PlatformKey) -> None:
 async def list_times(database: Database) -> dict[str, datetime]:
     rows = await database.all(_Rotation, "SELECT * FROM rotations")
     return {row.secret: row.rotated_at for row in rows}
-
-
-async def replace_link_authority(database: Database, authority: LinkAuthority) -> None:
-    query = "UPDATE link_authority SET certificate = $1, private_key = $2"
-    async with database.transaction() as together:
-        await together.value(query, authority.certificate, authority.private_key)
-        await note(together, "link-authority")
 
 
 async def outdate_egress_settings(database: Database) -> None:

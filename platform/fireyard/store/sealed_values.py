@@ -1,10 +1,15 @@
-"""Every tenant's value that the master key seals. Each is bound to the id of its row."""
+"""The encrypted values that are each bound to the id of their row."""
 
 from fireyard.model.fields import Reply
 from fireyard.store.credentials import Sealed
 from fireyard.store.database import Database
 
-COLUMNS = {"credentials": "sealed", "e2b_secrets": "sealed", "builds": "sealed_logins"}
+COLUMNS = {
+    "credentials": "sealed",
+    "e2b_secrets": "sealed",
+    "builds": "sealed_logins",
+    "sealed_link_authority": "sealed",
+}
 
 
 class SealedValue(Reply):

@@ -3,6 +3,7 @@ from typing import Any
 
 from fastapi import FastAPI
 
+from fireyard.control.admission import TrackRequests
 from fireyard.control.api import (
     builds,
     commands,
@@ -24,6 +25,7 @@ from fireyard.control.api import (
     volumes,
 )
 from fireyard.control.api.body_limit import LimitBodies
+from fireyard.control.api.dependencies import recognise_caller
 from fireyard.control.console import pages
 from fireyard.control.console.origin import GuardOrigin
 from fireyard.control.e2b.app import RouteE2b, create_e2b_app
@@ -31,7 +33,7 @@ from fireyard.control.ports.routing import RoutePorts
 from fireyard.model.errors import PROBLEM_MEDIA_TYPE, Problem
 from fireyard.serving.problems import answer_errors_with_problems, as_problem_document
 
-_FILE_UPLOADS = r"PUT /v1/(sandboxes/[^/]+/files|uploads/[^/]+)"
+_FILE_UPLOADS = r"PUT /v1/(sandboxes/[^/]+/files(/archive)?|uploads/[^/]+)"
 _PROBLEM: dict[str, Any] = {
     "description": "A problem document",
     "content": {PROBLEM_MEDIA_TYPE: {"schema": {"$ref": "#/components/schemas/Problem"}}},
@@ -82,9 +84,10 @@ def create_app() -> FastAPI:
         app.include_router(module.router)
     for internal in (network.for_workers, credentials.for_gateways):
         app.include_router(internal)
-    app.add_middleware(LimitBodies, streamed=_FILE_UPLOADS, render=as_problem_document)
+    app.add_middleware(LimitBodies, _FILE_UPLOADS, recognise_caller, as_problem_document)
     app.add_middleware(health.MeasureResponses)
     app.add_middleware(RoutePorts)
     app.add_middleware(RouteE2b, e2b=create_e2b_app(app.state))
     app.add_middleware(GuardOrigin)
+    app.add_middleware(TrackRequests)
     return app

@@ -7,6 +7,7 @@ from fastapi.exceptions import RequestValidationError
 
 from fireyard.model import limits
 from fireyard.model.errors import Code, FireyardError, UnavailableError
+from fireyard.model.ids import redact_api_keys
 from fireyard.serving import logs
 from fireyard.store import audit
 from fireyard.store.database import Database
@@ -22,12 +23,19 @@ async def audited(
         yield
         return
     request.state.is_audited = True
-    most = limits.AUDITED_BODY_CHARACTERS
     body = (await request.body()).decode(errors="replace") if with_body else None
+    action = request.scope["endpoint"].__name__
+    async with audited_as(database, caller, action, quote(request.scope["path"]), body):
+        yield
+
+
+@asynccontextmanager
+async def audited_as(
+    database: Database, caller: Caller, action: str, path: str, body: str | None = None
+) -> AsyncIterator[None]:
+    """Record the block as that action, and then how it ended."""
     number = await audit.begin(
-        *(database, caller, logs.request_id(), request.scope["endpoint"].__name__),
-        quote(request.scope["path"])[:most],
-        body and body[:most].replace("\0", "\N{REPLACEMENT CHARACTER}"),
+        database, caller, logs.request_id(), action, _storable(path), body and _storable(body)
     )
     outcome: str = Code.INTERNAL
     try:
@@ -39,3 +47,9 @@ async def audited(
     finally:
         with suppress(UnavailableError):
             await audit.finish(database, number, outcome)
+
+
+def _storable(text: str) -> str:
+    """A trigger removes keys too, but only after PostgreSQL has had the chance to log them."""
+    kept = redact_api_keys(text)[: limits.AUDITED_BODY_CHARACTERS]
+    return kept.replace("\0", "\N{REPLACEMENT CHARACTER}")

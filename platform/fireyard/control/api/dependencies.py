@@ -6,16 +6,20 @@ from typing import Annotated
 from fastapi import Depends, Header, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
+from fireyard.control.admission import WORKERS, current_request
 from fireyard.control.api.auditing import audited
+from fireyard.control.builds.access import require_may_use
 from fireyard.control.guest import Guest
 from fireyard.control.services import Services
 from fireyard.control.streams import Stream
 from fireyard.model import limits
 from fireyard.model.errors import AuthenticationError, Code, ForbiddenError
-from fireyard.serving import logs
-from fireyard.store import keys
+from fireyard.model.gateway import CREDENTIALS_PATH
 from fireyard.store.keys import Caller
 from fireyard.store.sandbox_rows import SandboxRow
+
+_FOR_GATEWAYS = CREDENTIALS_PATH.partition("{")[0]
+_FOR_WORKERS = "/internal/"
 
 
 async def _services(request: Request) -> Services:
@@ -24,7 +28,8 @@ async def _services(request: Request) -> Services:
 
 
 TheServices = Annotated[Services, Depends(_services)]
-Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
+read_bearer = HTTPBearer(auto_error=False)
+Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(read_bearer)]
 IdempotencyKey = Annotated[
     str | None,
     Header(
@@ -36,27 +41,45 @@ IdempotencyKey = Annotated[
 ]
 
 
+async def recognise_caller(http: Request) -> None:
+    """Charge the request to its sender before its body is read, or refuse it."""
+    services, bearer, path = await _services(http), await read_bearer(http), http.scope["path"]
+    if path.startswith(_FOR_GATEWAYS):
+        return  # The body itself is the proof, so the anonymous budget pays for it.
+    if path.startswith(_FOR_WORKERS):
+        await services.worker_identity.require_worker(bearer.credentials if bearer else "")
+        current_request().charge_to(WORKERS)
+    else:
+        await services.callers.recognise_key(_key_in(bearer))
+
+
 async def _caller(services: TheServices, bearer: Bearer) -> Caller:
+    return await services.callers.admit_key(_key_in(bearer))
+
+
+def _key_in(bearer: Bearer) -> str:
     if bearer is None:
         detail = "Send an API key as `Authorization: Bearer KEY`."
         raise AuthenticationError(Code.UNAUTHENTICATED, detail)
-    return admit(services, await keys.authenticate(services.database, bearer.credentials))
-
-
-def admit(services: Services, caller: Caller | None) -> Caller:
-    if caller is None:
-        raise AuthenticationError(Code.UNAUTHENTICATED, "The API key is unknown, or was revoked.")
-    logs.bind(key_id=caller.id)
-    services.rate_limiter.admit(caller.organisation_id, caller.requests_per_second)
-    return caller
+    return bearer.credentials
 
 
 TheCaller = Annotated[Caller, Depends(_caller)]
 
 
-async def _admin(services: TheServices, caller: TheCaller, http: Request) -> AsyncIterator[Caller]:
+async def _unaudited_admin(caller: TheCaller) -> Caller:
     if not caller.is_admin:
         raise ForbiddenError(Code.FORBIDDEN, "This needs a key with the admin role.")
+    return caller
+
+
+AnUnauditedAdmin = Annotated[Caller, Depends(_unaudited_admin)]
+"""For a route that writes its own audit entry."""
+
+
+async def _admin(
+    services: TheServices, caller: AnUnauditedAdmin, http: Request
+) -> AsyncIterator[Caller]:
     async with audited(services.database, caller, http, with_body=True):
         yield caller
 
@@ -80,14 +103,21 @@ AUDITED_WITHOUT_BODY = Depends(_audit, scope="function")
 """For routers whose changes need no role, and whose bodies may hold secrets."""
 
 
-async def _sandbox(services: TheServices, caller: TheCaller, sandbox_id: str) -> SandboxRow:
-    return await services.lifecycle.find(caller, sandbox_id)
+async def _sandbox(
+    services: TheServices, caller: TheCaller, http: Request, sandbox_id: str
+) -> SandboxRow:
+    sandbox = await services.lifecycle.find(caller, sandbox_id)
+    if http.method != "GET":
+        await require_may_use(services.database, caller, sandbox)
+    return sandbox
 
 
 TheSandbox = Annotated[SandboxRow, Depends(_sandbox)]
 
 
-async def _guest(services: TheServices, sandbox: TheSandbox) -> Guest:
+async def _guest(services: TheServices, caller: TheCaller, sandbox_id: str) -> Guest:
+    sandbox = await services.lifecycle.find(caller, sandbox_id)
+    await require_may_use(services.database, caller, sandbox)
     return await services.reach_guest(sandbox)
 
 

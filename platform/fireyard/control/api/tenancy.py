@@ -1,13 +1,19 @@
 from typing import Annotated
 
-from fastapi import APIRouter, Query
+from fastapi import APIRouter, Query, Request
 
-from fireyard.control.api.dependencies import AnAdmin, AnOperator, TheCaller, TheServices
+from fireyard.control.api.auditing import audited_as
+from fireyard.control.api.dependencies import (
+    AnAdmin,
+    AnOperator,
+    AnUnauditedAdmin,
+    TheCaller,
+    TheServices,
+)
 from fireyard.control.api.queries import PageQuery, page
 from fireyard.control.services import Services
 from fireyard.model.errors import Code, ConflictError, NotFoundError
 from fireyard.model.fields import Name, Page
-from fireyard.model.ids import is_id
 from fireyard.model.tenancy import (
     ApiKey,
     CreateKey,
@@ -18,6 +24,7 @@ from fireyard.model.tenancy import (
     Organisation,
     Project,
     Quota,
+    RevokeKey,
 )
 from fireyard.store import keys, organisations
 from fireyard.store.keys import Caller
@@ -108,12 +115,32 @@ async def list_keys(
     return page(found, query.limit, lambda key: key.id)
 
 
+@router.post("/keys/revoke")
+async def revoke_key_by_id_or_value(
+    services: TheServices, caller: AnUnauditedAdmin, http: Request, request: RevokeKey
+) -> ApiKey:
+    """Revoke a key, and say whose it was. Use this route for a value, which no URL should hold."""
+    return await _revoke(services, caller, http, request.key)
+
+
 @router.delete("/keys/{key_id}", status_code=204)
-async def revoke_key(services: TheServices, caller: AnAdmin, key_id: str) -> None:
-    """New requests are refused at once. Open streams end within two heartbeats."""
-    within = None if caller.is_operator else caller.organisation_id
-    if not (is_id(key_id) and await keys.revoke(services.database, key_id, within)):
-        raise NotFoundError(Code.NOT_FOUND, "There is no key with that id.")
+async def revoke_key(
+    services: TheServices, caller: AnUnauditedAdmin, http: Request, key_id: str
+) -> None:
+    """Revoke a key. New requests are refused at once, and streams end within two heartbeats."""
+    await _revoke(services, caller, http, key_id)
+
+
+async def _revoke(services: Services, caller: Caller, http: Request, id_or_key: str) -> ApiKey:
+    """The audit entry names the key by its id, and never holds what the caller sent."""
+    database, within = services.database, None if caller.is_operator else caller.organisation_id
+    key = await keys.find(database, id_or_key, within)
+    path = f"{router.prefix}/keys/{key.id if key else 'unknown'}"
+    async with audited_as(database, caller, revoke_key.__name__, path):
+        if key is None:
+            detail = "There is no key with that id or value. `fireyard key list` shows the ids."
+            raise NotFoundError(Code.NOT_FOUND, detail)
+        return key.model_copy(update={"revoked_at": await keys.revoke(database, key.id)})
 
 
 async def find_organisation(services: Services, caller: Caller, name: str | None) -> Organisation:

@@ -1,17 +1,15 @@
 """Carrying out a stage's steps, from the last that is cached, and making a release of it."""
 
-import asyncio
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from fireyard.control.builds.context import pack_written
 from fireyard.control.builds.inputs import BuildInputs
 from fireyard.control.builds.instructions import BuildError
 from fireyard.control.builds.machine import Machine
-from fireyard.control.builds.plan import Planner
 from fireyard.control.builds.site import Site
 from fireyard.control.builds.stages import Copy, MakeFolder, Run, Stage, Step
-from fireyard.guest.framing import WINDOW_BYTES
+from fireyard.control.files import all_at_once
 from fireyard.model.builds import BuildTemplate
 from fireyard.model.errors import Code, ConflictError, FireyardError
 from fireyard.model.ids import derived_id
@@ -31,7 +29,7 @@ class Builder:
         self._reported: set[str] = set()
 
     async def build(self) -> Release:
-        stage = await Planner(self._site.request, self._inputs).plan()
+        stage = await self._inputs.plan()
         disk = await self._disk_of(stage) if stage.steps else stage.base
         release = Release(
             disk_sha256=disk.disk_sha256,
@@ -113,19 +111,18 @@ class Builder:
                         await machine.make_folder(step.action)
                     case Copy() if other:
                         await machine.unpack(step.action, other.pack(step.action))
+                    case Copy() if isinstance(step.copies_from, str):
+                        async with self._inputs.pack(step.copies_from, step.action) as tar:
+                            await machine.unpack(step.action, tar)
                     case Copy():
-                        await machine.unpack(step.action, await self._pack(step, step.action))
+                        written = b"".join(pack_written(step.action))
+                        await machine.unpack(step.action, all_at_once(written))
             except FireyardError as error:
                 if error.code == Code.DATABASE_UNAVAILABLE:
                     raise
                 raise BuildError(step.instruction, error.detail) from error
         self._reported.add(step.key)
         await builds.count_steps(self._database, self._site.build, run=1)
-
-    async def _pack(self, step: Step, action: Copy) -> AsyncIterator[bytes]:
-        if isinstance(step.copies_from, str):
-            return _in_windows((await self._inputs.context(step.copies_from)).pack(action))
-        return _in_windows(pack_written(action))
 
     async def _report_cached(self, steps: tuple[Step, ...]) -> None:
         for step in steps:
@@ -152,14 +149,3 @@ def choose_start(stage: Stage, request: BuildTemplate) -> Start | None:
     given = {name: value for name, value in (asked | {"command": request.start}).items() if value}
     start = start.model_copy(update=given)
     return start if start.command or start.ready or start.ready_port else None
-
-
-async def _in_windows(parts: Iterator[bytes]) -> AsyncIterator[bytes]:
-    def fill() -> bytes:
-        window = bytearray()
-        while len(window) < WINDOW_BYTES and (part := next(parts, None)) is not None:
-            window += part
-        return bytes(window)
-
-    while window := await asyncio.to_thread(fill):
-        yield window

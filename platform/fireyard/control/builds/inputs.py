@@ -1,17 +1,18 @@
 """What a build starts from: templates, images and contexts."""
 
-import asyncio
 import re
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from functools import partial
-from typing import IO, cast
 
-from fireyard.control.builds.context import Context
+from fireyard.control.builds import reading
 from fireyard.control.builds.instructions import BuildError, Instruction
 from fireyard.control.builds.site import Site
-from fireyard.control.builds.stages import Stage
+from fireyard.control.builds.stages import Copy, Stage
 from fireyard.control.origins import find_template, size_for
 from fireyard.control.template_names import scope_of
 from fireyard.model import limits
+from fireyard.model.errors import InvalidRequestError, NotFoundError
 from fireyard.model.ids import derived_id
 from fireyard.model.images import (
     Digest,
@@ -26,6 +27,8 @@ from fireyard.model.templates import Release, without_default_tag
 from fireyard.store import build_cache, snapshots, templates
 from fireyard.store.build_cache import Cached
 
+# A plan parses the Dockerfile again, and then expands its variables.
+_PLAN_CPU_SECONDS = 2 * limits.DOCKERFILE_CPU_SECONDS
 _IMAGE_SIZE = MachineSize(vcpus=1, memory_mib=512, disk_mib=4096)
 _SCRATCH = "scratch"
 
@@ -34,27 +37,58 @@ class BuildInputs:
     def __init__(self, site: Site) -> None:
         self._site = site
         self._database = site.services.database
-        self._contexts: dict[str, Context] = {}
+        self._readers = site.services.readers
+        self._object_keys: dict[str, str] = {}
 
-    async def base(self, name: str, instruction: Instruction) -> Stage:
+    async def plan(self) -> Stage:
+        """Plan the build in a reader process, and look up each input that the plan needs."""
+        known = reading.Known()
+        request = self._site.request.model_copy(update={"logins": {}})
+        job = partial(reading.try_to_plan, request, known)
+        owner = self._site.build.organisation_id
+        while True:
+            (result,) = await self._readers.read_dockerfile(owner, job, _PLAN_CPU_SECONDS)
+            if isinstance(result, Stage):
+                return result
+            if isinstance(result, reading.NeedsBase):
+                try:
+                    known.bases[result.name] = await self._base(result.name, result.instruction)
+                except (InvalidRequestError, NotFoundError) as error:
+                    raise BuildError(result.instruction, str(error)) from error
+                continue
+            for upload, copies in result.by_upload.items():
+                for sources, found in zip(copies, await self._hash(upload, copies), strict=True):
+                    known.fingerprints[upload, sources] = found
+
+    @asynccontextmanager
+    async def pack(self, upload: str, copy: Copy) -> AsyncIterator[AsyncIterator[bytes]]:
+        """Yield the tar of the files that `copy` takes from the upload."""
+        job = partial(reading.pack_files, *await self._locate(upload), copy)
+        async with self._readers.read_context(self._site.build.organisation_id, job) as tar:
+            yield tar
+
+    async def _base(self, name: str, instruction: Instruction) -> Stage:
         await self._site.log.step(str(instruction) if instruction.keyword == "FROM" else name)
         if template := await self._find_template(name):
             return self._as_stage(template, tuple(template.entrypoint or ()), parent=template)
         image = await self._import(await self._describe_pull(name, instruction))
         return self._as_stage(image.release, tuple(image.entrypoint))
 
-    async def fingerprint(self, upload: str, sources: list[str]) -> str:
-        return await asyncio.to_thread((await self.context(upload)).fingerprint, sources)
+    async def _hash(self, upload: str, copies: list[reading.Sources]) -> list[reading.Fingerprint]:
+        try:
+            job = partial(reading.fingerprint_files, *await self._locate(upload), copies)
+            async with self._readers.read_context(self._site.build.organisation_id, job) as found:
+                return [fingerprint async for fingerprint in found]
+        except (InvalidRequestError, NotFoundError) as error:
+            return [error] * len(copies)  # The plan blames the first COPY from this upload.
 
-    async def context(self, upload: str) -> Context:
-        if upload not in self._contexts:
-            services = self._site.services
+    async def _locate(self, upload: str) -> tuple[str, str]:
+        """Return the object store and the upload's key, which stays the same for the build."""
+        services = self._site.services
+        if upload not in self._object_keys:
             found = await services.uploads.find(self._site.build.project_id, upload)
-            opener = partial(services.objects.open, found.key)
-            self._contexts[upload] = await asyncio.to_thread(
-                Context, lambda: cast(IO[bytes], opener())
-            )
-        return self._contexts[upload]
+            self._object_keys[upload] = found.key
+        return services.settings.object_store, self._object_keys[upload]
 
     def _as_stage(
         self, release: Release, entrypoint: tuple[str, ...] = (), parent: Release | None = None

@@ -60,6 +60,10 @@ class BuildError(Exception):
     def __init__(self, instruction: Instruction | None, cause: str) -> None:
         super().__init__(f"{instruction}\n{cause}" if instruction else cause)
         self.instruction = instruction
+        self._cause = cause
+
+    def __reduce__(self) -> tuple[type["BuildError"], tuple[Instruction | None, str]]:
+        return BuildError, (self.instruction, self._cause)
 
 
 def read_instructions(request: BuildTemplate) -> list[Instruction]:
@@ -80,7 +84,7 @@ def read_steps(request: BuildTemplate) -> list[Instruction]:
 
 
 def _parse(text: str) -> list[Instruction]:
-    import dockerfile  # It starts Go's runtime, which only a replica that builds needs.
+    import dockerfile  # It starts Go's runtime, which only a reader process needs.
 
     text = re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
     escape = "`" if _ESCAPE_DIRECTIVE.match(text) else "\\"

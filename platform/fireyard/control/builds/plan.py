@@ -32,8 +32,6 @@ _PREDEFINED = {
 }
 _DEFAULT_ENV = {"PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"}
 _SCRIPT = "/dev/shm/fireyard-step"
-_TRIM = re.compile(r"\$\{\w+[#%]")
-_MOST_TRIMS = 100
 
 
 class Inputs(Protocol):
@@ -56,7 +54,6 @@ class Planner:
 
     async def plan(self) -> Stage:
         instructions, steps = read_instructions(self._request), read_steps(self._request)
-        _require_few_trims([*instructions, *steps])
         for instruction in instructions:
             if instruction.keyword == "FROM":
                 self._sections.append([])
@@ -231,17 +228,6 @@ def _absolute(stage: Stage, path: str) -> str:
     whole = posixpath.normpath("/" + posixpath.join(stage.workdir or "/", path).lstrip("/"))
     is_folder = posixpath.basename(path) in ("", ".", "..")
     return whole.rstrip("/") + "/" if is_folder else whole
-
-
-def _require_few_trims(instructions: list[Instruction]) -> None:
-    """Each may take milliseconds, of the thread that serves everyone. A shell does its own."""
-    count = 0
-    for instruction in instructions:
-        texts = [*instruction.flags.values()]
-        if instruction.keyword not in ("RUN", "CMD", "ENTRYPOINT", "HEALTHCHECK"):
-            texts += [*instruction.values, *(d.content for d in instruction.heredocs if d.expands)]
-        if (count := count + len(_TRIM.findall(" ".join(texts)))) > _MOST_TRIMS:
-            raise BuildError(instruction, f"A build may trim variables {_MOST_TRIMS} times.")
 
 
 def _require_small(variables: dict[str, str]) -> None:

@@ -4,11 +4,13 @@ import asyncio
 import json
 import logging
 from contextlib import suppress
+from functools import partial
 
 from fireyard.control.background import until_first_ends
 from fireyard.control.builds.builder import Builder
-from fireyard.control.builds.instructions import BuildError, read_instructions
+from fireyard.control.builds.instructions import BuildError
 from fireyard.control.builds.log import BuildLog
+from fireyard.control.builds.reading import check_dockerfile
 from fireyard.control.builds.recipes import with_recipe
 from fireyard.control.builds.site import Site, delete_sandboxes
 from fireyard.control.egress import require_within
@@ -55,7 +57,10 @@ async def begin_build(
         services.background.start(run_build(services, added))
         return added
     if (earlier := await builds.find(database, build_id)) is None:
-        detail = f"The project has {limits.RUNNING_BUILDS} builds under way, the limit."
+        detail = (
+            f"A project may run {limits.RUNNING_BUILDS} builds at once, and an organisation "
+            f"{limits.BUILDS_PER_ORGANISATION}. Wait for a build to end, or cancel one."
+        )
         raise RateLimitError(Code.RATE_LIMITED, detail)
     if earlier.request_fingerprint != asked:
         detail = "This Idempotency-Key was already used for a different build."
@@ -88,7 +93,10 @@ async def run_build(services: Services, build: BuildRow) -> None:
 
 async def _require_buildable(services: Services, caller: Caller, request: BuildTemplate) -> None:
     await require_may_name(services.database, caller, _names_of(request), request.shared)
-    await asyncio.to_thread(read_instructions, request)
+    if request.dockerfile is not None:
+        job = partial(check_dockerfile, request.model_copy(update={"logins": {}}))
+        seconds = limits.DOCKERFILE_CPU_SECONDS
+        await services.readers.read_dockerfile(caller.organisation_id, job, seconds)
     if request.parent:
         scope = scope_of(caller.project_id, request.shared)
         await find_template(services.database, request.parent, scope, "parent")

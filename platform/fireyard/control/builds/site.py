@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from pydantic import BaseModel
 
+from fireyard.control.builds.access import BUILD_LABEL
 from fireyard.control.builds.log import BuildLog
 from fireyard.control.placement import no_room
 from fireyard.control.services import Services
@@ -27,8 +28,6 @@ from fireyard.store.sandbox_rows import SandboxRow
 
 Result = TypeVar("Result")
 Message = TypeVar("Message", bound=BaseModel)
-
-BUILD_LABEL = "fireyard-build"
 
 _RETRY_SECONDS = 2
 _PASSING = (Code.NO_CAPACITY, Code.HOST_UNREACHABLE)
@@ -74,7 +73,9 @@ class Site:
             if not hosts:
                 raise no_room("No host is ready.")
             host = min(hosts, key=lambda host: (host.name != near, random.random()))
-            return await self.services.workers.run_job(host, name, order, kind)
+            return await self.services.workers.run_job(
+                host, name, order, kind, self.build.organisation_id
+            )
 
         return await self._patiently(attempt)
 

@@ -24,6 +24,7 @@ from fireyard.control.e2b import (
     volumes,
     watches,
 )
+from fireyard.control.e2b.dependencies import recognise_caller
 from fireyard.control.e2b.errors import render_error
 from fireyard.control.e2b.wire import NEXT_PAGE_HEADER
 from fireyard.control.ports.addressing import PortRequest
@@ -48,7 +49,7 @@ def create_e2b_app(state: State) -> FastAPI:
         *(processes, filesystem, watches, transfers),
     ):
         app.include_router(module.router)
-    app.add_middleware(LimitBodies, streamed=_STREAMED, render=render_error)
+    app.add_middleware(LimitBodies, _STREAMED, recognise_caller, render_error)
     app.add_middleware(MeasureResponses)
     # For pages that use a signed URL. No route here takes a cookie.
     app.add_middleware(

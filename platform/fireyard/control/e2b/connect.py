@@ -11,7 +11,7 @@ from fastapi import Header, Request
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
 
-from fireyard.control.api.body_limit import too_large
+from fireyard.control.api.body_limit import require_few_json_values, too_large
 from fireyard.control.e2b.wire import Json, invalid, translating
 from fireyard.control.streams import Stream
 from fireyard.model import limits
@@ -83,8 +83,9 @@ async def read_messages(http: Request, kind: type[Message]) -> AsyncIterator[Mes
                 raise too_large()
             if len(unread) < (end := _PREFIX.size + length):
                 break
+            require_few_json_values(text := unread[_PREFIX.size : end])
             with translating():
-                message = kind.model_validate_json(unread[_PREFIX.size : end])
+                message = kind.model_validate_json(text)
             del unread[:end]
             yield message
     if unread:
@@ -92,10 +93,10 @@ async def read_messages(http: Request, kind: type[Message]) -> AsyncIterator[Mes
 
 
 async def read_message(http: Request, kind: type[Message]) -> Message:
-    messages = [message async for message in read_messages(http, kind)]
-    if len(messages) != 1:
+    messages = read_messages(http, kind)
+    if (message := await anext(messages, None)) is None or await anext(messages, None) is not None:
         raise invalid("body", "send exactly one message")
-    return messages[0]
+    return message
 
 
 def stream_response(

@@ -10,8 +10,9 @@ from typing import Annotated
 from fastapi import Depends, Header, Request
 from pydantic import TypeAdapter
 
-from fireyard.control.api.dependencies import Bearer, TheServices, admit
-from fireyard.control.e2b import clock, tokens
+from fireyard.control.api.dependencies import Bearer, TheServices, read_bearer
+from fireyard.control.builds.access import require_may_use
+from fireyard.control.e2b import clock, connect, tokens
 from fireyard.control.e2b.wire import invalid, translating
 from fireyard.control.guest import Guest
 from fireyard.control.ports.addressing import PortRequest
@@ -20,7 +21,6 @@ from fireyard.control.streams import Stream
 from fireyard.guest.framing import UNBOUND
 from fireyard.model.errors import AuthenticationError, Code
 from fireyard.model.fields import UserName
-from fireyard.store import keys
 from fireyard.store.keys import Caller
 from fireyard.store.sandbox_rows import SandboxRow
 
@@ -48,19 +48,39 @@ class Visit:
         return self.services.streams.open(self.guest, self.caller, in_time)
 
 
+async def recognise_caller(http: Request) -> None:
+    """Charge the request to its sender before its body is read, or refuse it."""
+    services: Services = http.app.state.services
+    bearer, path = await read_bearer(http), http.scope["path"]
+    if path.startswith(connect.SERVICES):
+        token = http.headers.get("x-access-token", "")
+        await services.callers.recognise_key_id(tokens.check(services, "sandbox", token)[1])
+    elif path.startswith("/volumecontent/"):
+        token = bearer.credentials if bearer else ""
+        await services.callers.recognise_key_id(tokens.check(services, "volume", token)[1])
+    else:
+        await services.callers.recognise_key(_key_in(http.headers.get("x-api-key", ""), bearer))
+
+
 async def _caller(
     services: TheServices, bearer: Bearer, key: Annotated[str, Header(alias="X-API-Key")] = ""
 ) -> Caller:
-    if not (key := key or (bearer.credentials if bearer else "")):
-        raise AuthenticationError(Code.UNAUTHENTICATED, "Send an API key as `X-API-Key`.")
-    return admit(services, await keys.authenticate(services.database, key))
+    return await services.callers.admit_key(_key_in(key, bearer))
+
+
+def _key_in(header: str, bearer: Bearer) -> str:
+    if key := header or (bearer.credentials if bearer else ""):
+        return key
+    raise AuthenticationError(Code.UNAUTHENTICATED, "Send an API key as `X-API-Key`.")
 
 
 TheCaller = Annotated[Caller, Depends(_caller)]
 
 
 async def _sandbox(services: TheServices, caller: TheCaller, sandbox_id: str) -> SandboxRow:
-    return await clock.find(services, caller, sandbox_id)
+    sandbox = await clock.find(services, caller, sandbox_id)
+    await require_may_use(services.database, caller, sandbox)
+    return sandbox
 
 
 TheSandbox = Annotated[SandboxRow, Depends(_sandbox)]
@@ -76,7 +96,7 @@ async def find_by_token(services: Services, http: Request, token: str) -> tuple[
     caller, sandbox_id = await tokens.redeem(services, "sandbox", token)
     if named_sandbox(services, http) not in (None, sandbox_id):
         raise AuthenticationError(Code.UNAUTHENTICATED, "The token is for another sandbox.")
-    return caller, await clock.find(services, caller, sandbox_id)
+    return caller, await _sandbox(services, caller, sandbox_id)
 
 
 async def begin_visit(services: Services, http: Request, token: str, user: str | None) -> Visit:

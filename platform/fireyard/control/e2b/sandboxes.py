@@ -9,7 +9,7 @@ from pydantic import AwareDatetime, Field, TypeAdapter
 
 from fireyard.control.api.dependencies import TheServices
 from fireyard.control.api.queries import NewestFirstQuery, cursor_after, page
-from fireyard.control.builds.site import BUILD_LABEL
+from fireyard.control.builds.access import BUILD_LABEL
 from fireyard.control.e2b import clock, rules
 from fireyard.control.e2b.dependencies import AccessToken, TheCaller, TheSandbox, find_by_token
 from fireyard.control.e2b.descriptions import describe, describe_with_tokens

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from fireyard.control.api.dependencies import TheServices
 from fireyard.control.api.queries import Limit, QueryString, page
-from fireyard.control.builds.site import BUILD_LABEL
+from fireyard.control.builds.access import BUILD_LABEL
 from fireyard.control.e2b import names
 from fireyard.control.e2b.builds import STATUSES
 from fireyard.control.e2b.dependencies import TheCaller

@@ -4,7 +4,6 @@ import hmac
 import re
 from typing import Literal
 
-from fireyard.control.api.dependencies import admit
 from fireyard.control.services import Services
 from fireyard.model.errors import AuthenticationError, Code
 from fireyard.store import keys
@@ -23,15 +22,23 @@ async def find_bearer(
     services: Services, purpose: Purpose, token: str
 ) -> tuple[Caller, str] | None:
     """Whose key it stands for, and what it is for."""
-    parts = _TOKEN.fullmatch(token)
-    if not (parts and hmac.compare_digest(token, issue(services, purpose, parts[1], parts[2]))):
+    try:
+        subject, key_id = check(services, purpose, token)
+    except AuthenticationError:
         return None
-    caller = await keys.find_caller(services.database, parts[2])
-    return (caller, parts[1]) if caller else None
+    caller = await keys.find_caller(services.database, key_id)
+    return (caller, subject) if caller else None
 
 
 async def redeem(services: Services, purpose: Purpose, token: str) -> tuple[Caller, str]:
-    if found := await find_bearer(services, purpose, token):
-        return admit(services, found[0]), found[1]
-    detail = f"The {purpose}'s token is missing or wrong, or its API key was revoked."
-    raise AuthenticationError(Code.UNAUTHENTICATED, detail)
+    """Admit the request as the token's key, and return that key and the token's subject."""
+    subject, key_id = check(services, purpose, token)
+    return await services.callers.admit_key_id(key_id), subject
+
+
+def check(services: Services, purpose: Purpose, token: str) -> tuple[str, str]:
+    """Return the subject and the key's id of a genuine token. The key may have been revoked."""
+    parts = _TOKEN.fullmatch(token)
+    if parts and hmac.compare_digest(token, issue(services, purpose, parts[1], parts[2])):
+        return parts[1], parts[2]
+    raise AuthenticationError(Code.UNAUTHENTICATED, f"The {purpose}'s token is missing or wrong.")

@@ -1,14 +1,15 @@
 """KMS as the master key, and Secrets Manager as a place for credentials' values."""
 
-import asyncio
 import json
 import logging
 import time
+from functools import partial
 
 import boto3
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
+from fireyard.control.fair_threads import FairThreads
 from fireyard.control.vault.envelope import Context
 from fireyard.model.credentials import SecretReference, check_value
 from fireyard.model.errors import Code, FireyardError, InvalidRequestError, UnavailableError
@@ -32,17 +33,14 @@ class KmsKey:
     def __init__(self, key_arn: str) -> None:
         self._key_arn = key_arn
         self._kms = boto3.Session().client("kms", config=_PROMPT)
+        self._threads = _threads_for("KMS")
         self._unwrapped: dict[tuple[bytes, str], bytes] = {}
         self._cached_since = time.monotonic()
 
     async def new_data_key(self, context: Context) -> tuple[bytes, bytes]:
         try:
-            made = await asyncio.to_thread(
-                self._kms.generate_data_key,
-                KeyId=self._key_arn,
-                KeySpec="AES_256",
-                EncryptionContext=context,
-            )
+            generate = partial(self._kms.generate_data_key, KeyId=self._key_arn, KeySpec="AES_256")
+            made = await self._threads.run(lambda: generate(EncryptionContext=context))
         except (BotoCoreError, ClientError) as error:
             raise _unavailable("KMS", error) from error
         return made["Plaintext"], made["CiphertextBlob"]
@@ -53,12 +51,8 @@ class KmsKey:
         if known := self._unwrapped.get((wrapped, repr(context))):
             return known
         try:
-            opened = await asyncio.to_thread(
-                self._kms.decrypt,
-                KeyId=self._key_arn,
-                CiphertextBlob=wrapped,
-                EncryptionContext=context,
-            )
+            decrypt = partial(self._kms.decrypt, KeyId=self._key_arn, CiphertextBlob=wrapped)
+            opened = await self._threads.run(lambda: decrypt(EncryptionContext=context))
         except (BotoCoreError, ClientError) as error:
             raise _unavailable("KMS", error) from error
         return self._unwrapped.setdefault((wrapped, repr(context)), opened["Plaintext"])
@@ -68,6 +62,7 @@ class SecretsManager:
     def __init__(self, prefix: str) -> None:
         self._prefix = prefix.rstrip("/")
         self._secrets = boto3.Session().client("secretsmanager", config=_PROMPT)
+        self._threads = _threads_for("Secrets Manager")
 
     async def read(self, organisation: str, reference: SecretReference) -> str:
         """Control can read every tenant's secrets, so each is held to its own folder of names."""
@@ -76,12 +71,18 @@ class SecretsManager:
         if not (reference.id.split(":", 6)[-1] if is_arn else reference.id).startswith(folder):
             raise _unreadable(f"its name must begin with {folder}")
         try:
-            found = await asyncio.to_thread(self._secrets.get_secret_value, SecretId=reference.id)
+            read = partial(self._secrets.get_secret_value, SecretId=reference.id)
+            found = await self._threads.run(read)
         except (BotoCoreError, ClientError) as error:
             if isinstance(error, ClientError) and error.response["Error"]["Code"] in _REFUSALS:
                 raise _unreadable("it does not exist, or the platform may not read it") from None
             raise _unavailable("Secrets Manager", error) from error
         return _value_in(found.get("SecretString"), reference.key)
+
+
+def _threads_for(service: str) -> FairThreads:
+    # botocore keeps ten connections.
+    return FairThreads(f"calls to {service}", threads=10, per_tenant=8, waiting_per_tenant=4096)
 
 
 def _value_in(text: object, key: str | None) -> str:

@@ -1,0 +1,26 @@
+"""Who may use the sandbox in which a build runs its steps."""
+
+from fireyard.model.errors import Code, ForbiddenError
+from fireyard.store import builds
+from fireyard.store.database import Database
+from fireyard.store.keys import Caller
+from fireyard.store.sandbox_rows import SandboxRow
+
+BUILD_LABEL = "fireyard-build"
+
+
+async def require_may_use(database: Database, caller: Caller, sandbox: SandboxRow) -> None:
+    """Keep a user's key out of a build's sandbox, even if that key started the build.
+
+    Whatever is done there enters the project's cache, and through it other callers' templates,
+    shared ones included.
+    """
+    if caller.is_admin or (build_id := sandbox.metadata.get(BUILD_LABEL)) is None:
+        return
+    build = await builds.find(database, build_id)
+    if build and build.project_id == sandbox.project_id:
+        detail = (
+            f"Sandbox {sandbox.id} belongs to build {build.id}, and only an admin key may use it. "
+            "Read the build's log instead."
+        )
+        raise ForbiddenError(Code.FORBIDDEN, detail)

@@ -1,0 +1,252 @@
+"""uvicorn's protocols, with the limits that a public server needs.
+
+uvicorn limits neither the size of a request's headers nor the time that they take to arrive, and
+it queues any number of pipelined requests.
+"""
+
+import asyncio
+from collections.abc import Callable
+from http import HTTPStatus
+from typing import Any
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.websockets.wsproto_impl import WSProtocol
+from wsproto import events
+
+from fireyard.model import limits
+from fireyard.model.errors import (
+    PROBLEM_MEDIA_TYPE,
+    Code,
+    FireyardError,
+    HeadersTooLargeError,
+    RequestTimeoutError,
+)
+from fireyard.serving.budgets import ACCOUNT_EXTENSION, Account, Budgets
+
+REQUEST_BYTES = 16 * limits.KIB
+"""About what the task and objects of one open request take."""
+
+_PIPELINED_REQUESTS = 16
+_OBJECT_BYTES = 256
+"""About what Python takes to hold one header or one WebSocket message, besides the content."""
+_SMALL_MESSAGE_BYTES = 64 * limits.KIB
+
+
+class HttpConnection(HttpToolsProtocol):
+    """Limits what a client can make the server hold before and after a request is handled."""
+
+    def __init__(self, budgets: Budgets, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._budgets = budgets
+        self._timer: asyncio.TimerHandle | None = None
+        self._is_idle = self._is_in_message = self._has_stopped_parsing = False
+        self._head_bytes = self._bytes_since_progress = 0
+        self._refusal: FireyardError | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._account = Account(self._budgets, transport)
+        self._wait_for_request()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._let_go()
+
+    def data_received(self, data: bytes) -> None:
+        if self._has_stopped_parsing:
+            return
+        if self._is_idle:
+            self._wait_for_request()
+        is_discarded = self._is_in_message and self._has_answered_message
+        is_pipelined = self._is_handling and (self.pipeline or self._has_read_request)
+        if (self._account.is_anonymous and not is_discarded) or is_pipelined:
+            self._account.hold(len(data))
+        self._bytes_since_progress += len(data)
+        if not self.transport.is_closing():
+            super().data_received(data)
+        # The parser buffers a header or a trailer until it is whole.
+        if self._bytes_since_progress > limits.HTTP_HEAD_BYTES:
+            self._refuse(_head_too_large())
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        if self._is_idle:
+            self._wait_for_request()
+        self.scope["extensions"] = {ACCOUNT_EXTENSION: {"account": self._account}}
+        self._is_in_message, self._head_bytes = True, 0
+
+    def on_url(self, url: bytes) -> None:
+        self._count_head(len(url))
+        super().on_url(url)
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._count_head(len(name) + len(value))
+        super().on_header(name, value)
+
+    def on_headers_complete(self) -> None:
+        if len(self.pipeline) >= _PIPELINED_REQUESTS:
+            # HTTP lets a server close after any response. The client sends the rest again.
+            self.cycle.keep_alive, self._has_stopped_parsing = False, True
+            raise OverflowError("too many pipelined requests")
+        self._bytes_since_progress = 0
+        self._set_timer(None)
+        super().on_headers_complete()
+        self._account.hold(REQUEST_BYTES + _OBJECT_BYTES * len(self.headers))
+
+    def on_body(self, body: bytes) -> None:
+        self._bytes_since_progress = 0
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        super().on_message_complete()
+        self._is_in_message, self._bytes_since_progress = False, 0
+        if self._has_answered_message:
+            self._after_response()
+
+    def on_response_complete(self) -> None:
+        self._account.may_stall = False
+        super().on_response_complete()
+        if not self._is_handling:
+            self.cycle.body = bytearray()
+            self._after_response()
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._account.pause_writing()
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._account.resume_writing()
+        if self.cycle and not self._is_handling:
+            self._after_response()
+
+    def handle_websocket_upgrade(self) -> None:
+        self._let_go()
+        super().handle_websocket_upgrade()
+
+    def send_400_response(self, msg: str) -> None:
+        """uvicorn calls this after a parser callback has raised, too."""
+        if self._refusal:
+            self._refuse(self._refusal)
+        elif not self._has_stopped_parsing:
+            super().send_400_response(msg)
+
+    @property
+    def _is_handling(self) -> bool:
+        return self.cycle is not None and not self.cycle.response_complete
+
+    @property
+    def _has_read_request(self) -> bool:
+        return not self.cycle.more_body
+
+    @property
+    def _has_answered_message(self) -> bool:
+        """Whether the latest request, whose body may still be arriving, has had its response."""
+        return self.cycle is not None and self.cycle.scope is self.scope and not self._is_handling
+
+    def _after_response(self) -> None:
+        if self.flow.write_paused:
+            return  # The same budget pays until the client has read the response.
+        if self._is_in_message:
+            self._wait_for_request()
+        else:
+            self._is_idle = True
+            self._account.move_to(self._budgets.idle, self._head_bytes)
+            self._set_timer(self._account.abort, self.timeout_keep_alive)
+
+    def _wait_for_request(self) -> None:
+        """Give the client a deadline to finish its headers, or a body that nothing will read."""
+        self._is_idle = False
+        self._account.move_to(self._budgets.anonymous, self._head_bytes)
+        self._set_timer(self._time_out, self._budgets.read_seconds)
+
+    def _time_out(self) -> None:
+        if not self._is_in_message or self._has_answered_message:
+            return self._account.abort()
+        seconds = self._budgets.read_seconds
+        detail = f"The request's headers did not arrive within {seconds:g} seconds. Send it again."
+        return self._refuse(RequestTimeoutError(Code.REQUEST_TIMEOUT, detail))
+
+    def _count_head(self, size: int) -> None:
+        self._head_bytes += size
+        if self._head_bytes > limits.HTTP_HEAD_BYTES or len(self.headers) >= limits.REQUEST_HEADERS:
+            self._refusal = _head_too_large()
+            raise self._refusal
+
+    def _refuse(self, error: FireyardError) -> None:
+        """Answer without the application, and close after the client has had time to read."""
+        if self._has_stopped_parsing or self.transport.is_closing():
+            return
+        self._has_stopped_parsing = True
+        if self._is_handling:
+            self._account.abort()
+            return
+        body = error.to_problem().model_dump_json(exclude_none=True).encode()
+        head = (
+            f"HTTP/1.1 {error.status} {HTTPStatus(error.status).phrase}\r\nconnection: close\r\n"
+            f"content-type: {PROBLEM_MEDIA_TYPE}\r\ncontent-length: {len(body)}\r\n\r\n"
+        )
+        self.transport.write(head.encode() + body)
+        # Closing with input unread would reset the connection, and could lose the response.
+        self.transport.write_eof()
+        self._set_timer(self._account.abort, self._budgets.read_seconds)
+
+    def _set_timer(self, action: Callable[[], None] | None, seconds: float = 0) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = self.loop.call_later(seconds, action) if action else None
+
+    def _let_go(self) -> None:
+        self._set_timer(None)
+        self._account.close()
+
+
+class WebSocketConnection(WSProtocol):
+    """Charges a budget for the messages that a client has sent, or has yet to finish."""
+
+    def __init__(self, budgets: Budgets, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._budgets = budgets
+        self._unread_bytes = 0
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._account = Account(self._budgets, transport)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._account.close()
+
+    def handle_connect(self, event: events.Request) -> None:
+        super().handle_connect(event)
+        self.scope["extensions"][ACCOUNT_EXTENSION] = {"account": self._account}
+
+    def data_received(self, data: bytes) -> None:
+        if self.queue.empty():
+            self._unread_bytes = self.buffer.length
+        self._unread_bytes += len(data)
+        super().data_received(data)
+        account = self._account
+        account.held_bytes = self._unread_bytes + _OBJECT_BYTES * self.queue.qsize()
+        account.update()
+        is_large = (
+            account.held_bytes + self.transport.get_write_buffer_size() > _SMALL_MESSAGE_BYTES
+        )
+        if is_large and account.is_over_budget:
+            account.abort()
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._account.pause_writing()
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._account.resume_writing()
+
+
+def _head_too_large() -> HeadersTooLargeError:
+    detail = (
+        f"A request may have {limits.REQUEST_HEADERS} headers, and {limits.HTTP_HEAD_BYTES} bytes "
+        "of URL and headers. Send large values in the body."
+    )
+    return HeadersTooLargeError(Code.HEADERS_TOO_LARGE, detail)
