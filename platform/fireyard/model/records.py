@@ -29,7 +29,7 @@ class Usage(Reply):
     """A sandbox counts while it is creating, running or paused, as it does for quotas."""
 
     organisation: str
-    since: datetime = Field(description="The first reading at or after the time asked for.")
+    since: datetime = Field(description="The time asked for, moved forward to a whole minute.")
     until: datetime
     starts: int = Field(description="Creates, children of forks, and resumes from suspension.")
     sandbox_hours: float

@@ -1,4 +1,4 @@
-"""Usage. A trigger runs each organisation's meters, and they are read once an hour."""
+"""Usage. A trigger runs each organisation's meters, and records them once a minute."""
 
 from datetime import datetime
 
@@ -26,22 +26,48 @@ async def take_readings(database: Database, retention_seconds: float) -> None:
     )
 
 
+async def purge(database: Database, older_than_seconds: float) -> None:
+    """Forget old changes, and the hourly readings that release 0.1.0 took."""
+    for table in ("meter_changes", "meter_readings"):
+        statement = f"DELETE FROM {table} WHERE at < now() - make_interval(secs => $1)"
+        await database.value(statement, older_than_seconds)
+
+
 async def between(
     database: Database, organisation: str, since: datetime | None, until: datetime | None
 ) -> Usage | None:
-    """Both ends are the first reading at or after that time, so adjoining periods add up."""
+    """Return the usage in a period, whose ends move forward to a whole minute or to now."""
     differences = ", ".join(f"last.{name} - first.{name} AS {name}" for name in _METERS)
-    return await database.one(
-        Usage,
-        f"""WITH organisation AS (
-            UPDATE organisations SET metered_at = now() WHERE name = $1 RETURNING *
-        ), readings AS (
-            SELECT metered_at AS at, {_COLUMNS}, true AS is_now FROM organisation
-            UNION ALL SELECT metered_since, {", ".join("0" * len(_METERS))}, false FROM organisation
-            UNION ALL SELECT at, {_COLUMNS}, false FROM meter_readings
-            WHERE organisation_id = (SELECT id FROM organisation)
-        ) SELECT $1 AS organisation, first.at AS since, last.at AS until, {differences} FROM
-            (SELECT * FROM readings WHERE at < $2 IS NOT TRUE OR is_now ORDER BY at LIMIT 1) first,
-            (SELECT * FROM readings WHERE at >= $3 OR is_now ORDER BY at LIMIT 1) last""",
-        *(organisation, since, until),
-    )
+    async with database.transaction() as together:
+        statement = "UPDATE organisations SET metered_at = now() WHERE name = $1"
+        await together.value(statement, organisation)
+        return await together.one(
+            Usage,
+            f"""SELECT name AS organisation, first.at AS since, last.at AS until, {differences}
+            FROM organisations AS owner,
+                LATERAL ({_reading_at("coalesce($2::timestamptz, '-infinity')")}) AS first,
+                LATERAL ({_reading_at("coalesce($3::timestamptz, 'infinity')")}) AS last
+            WHERE name = $1""",
+            *(organisation, since, until),
+        )
+
+
+def _reading_at(time: str) -> str:
+    """Select `owner`'s earliest known reading at or after `time`, or else the present one."""
+    minute = f"date_trunc('minute', {time} + interval '59.999999 seconds')"
+    return f"""
+        SELECT owner.metered_at AS at, {", ".join(f"owner.{name}" for name in _METERS)}
+        UNION ALL SELECT owner.metered_since, {", ".join("0" * len(_METERS))}
+            WHERE owner.metered_since >= {time}
+        UNION ALL (
+            SELECT at, {_COLUMNS} FROM meter_readings
+            WHERE organisation_id = owner.id AND at >= {time} ORDER BY at LIMIT 1
+        ) UNION ALL (
+            SELECT moment, starts, sandbox_hours + hours * used_sandboxes,
+                vcpu_hours + hours * used_vcpus,
+                memory_gib_hours + hours * used_memory_mib / 2 ^ 10,
+                stored_gib_hours + hours * used_stored_bytes / 2 ^ 30
+            FROM meter_changes, greatest(since, {minute}) AS moment,
+                LATERAL (SELECT date_part('epoch', moment - since) / 3600 AS hours) AS elapsed
+            WHERE organisation_id = owner.id AND at >= {minute} ORDER BY at LIMIT 1
+        ) ORDER BY at LIMIT 1"""

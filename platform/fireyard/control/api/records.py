@@ -66,7 +66,7 @@ async def list_audit_entries(
 async def show_usage(
     services: TheServices, caller: AnAdmin, query: Annotated[UsageQuery, Query()]
 ) -> Usage:
-    """Meters are read each hour. Each end of the period is the next reading, or now."""
+    """Show the usage in a period. Each end moves forward to a whole minute, or to now."""
     organisation = await find_organisation(services, caller, query.organisation)
     usage = await meters.between(services.database, organisation.name, query.since, query.until)
     assert usage is not None, "organisations are never removed"
