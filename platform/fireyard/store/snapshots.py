@@ -61,7 +61,10 @@ async def require_quota(
 
 
 async def note_captured(database: Database, captured: Captured, will_be_stored: bool) -> str | None:
-    """Returns the id under which its base is, or is to be, stored."""
+    """Return the id under which the snapshot's base is, or is to be, stored.
+
+    Returns None if the snapshot is not to be stored, or was discarded while it was being captured.
+    """
     object_id: str | None = await database.value(
         """WITH base AS (
             INSERT INTO bases (object_id, base_id) SELECT $4, $2 WHERE $5
@@ -69,7 +72,7 @@ async def note_captured(database: Database, captured: Captured, will_be_stored: 
             RETURNING object_id
         ) UPDATE snapshots SET base_id = $2, traits = $3, base_object = (SELECT * FROM base),
             volumes = $6
-        WHERE id = $1 RETURNING base_object""",
+        WHERE id = $1 AND discarded_at IS NULL RETURNING base_object""",
         *(captured.id, captured.base_id, captured.traits.model_dump(), new_id(), will_be_stored),
         captured.volumes,
     )
@@ -94,8 +97,25 @@ async def find(database: Database, snapshot_id: str | None) -> SnapshotRow | Non
 
 
 async def list_discarded_among(database: Database, ids: list[str]) -> list[str]:
-    query = "SELECT array_agg(id) FROM snapshots WHERE id = ANY ($1) AND discarded_at IS NOT NULL"
-    return list(await database.value(query, ids) or []) if ids else []
+    """Return those of a host's snapshots that nothing holds, including any that have no row.
+
+    A capture or a fetch can finish after the snapshot's row has been removed. A row is added
+    before its snapshot is captured, so a host's copy that has no row can never be asked for.
+
+    A host that lists a discarded snapshot may still be uploading it. Removal of the object is
+    therefore put off, or the upload could finish afterwards and leave an object with no row.
+    """
+    if not ids:
+        return []
+    found = await database.value(
+        """WITH postponed AS (
+            UPDATE snapshots SET discarded_at = clock_timestamp()
+            WHERE id = ANY ($1) AND discarded_at IS NOT NULL AND sha256 IS NULL
+        ) SELECT array_agg(listed) FROM unnest($1::text[]) AS listed
+        WHERE NOT EXISTS (SELECT FROM snapshots WHERE id = listed AND discarded_at IS NULL)""",
+        ids,
+    )
+    return list(found or [])
 
 
 async def count_by_traits(database: Database) -> list[TraitsCount]:
@@ -123,7 +143,7 @@ async def count_dependants(database: Database, ignored_checkpoint: str) -> list[
 async def list_removable(database: Database, older_than_seconds: float) -> list[str]:
     """Those that no backup still young enough to be restored can refer to.
 
-    A host learns from the row that its copy is unwanted, so one that is briefly away is waited for.
+    A host that is briefly away may be in the middle of an upload, and is waited for.
     """
     found = await database.value(
         """SELECT array_agg(id) FROM (
