@@ -2,23 +2,31 @@
 
 from typing import Annotated
 
-from fastapi import FastAPI, Path, Request, Response
+from fastapi import FastAPI, Path, Query, Request, Response
 
-from fireyard.model.errors import Code, ConflictError, UnavailableError
+from fireyard.model.errors import Code, ConflictError
 from fireyard.model.gateway import EgressInForce, EgressSettings
 from fireyard.model.hosts import Placement
-from fireyard.model.snapshots import Capture, Captured, FetchSnapshot, Stored, StoreSnapshot
+from fireyard.model.snapshots import (
+    Capture,
+    Captured,
+    CaptureLeftDisk,
+    FetchSnapshot,
+    Stored,
+    StoreSnapshot,
+)
 from fireyard.model.templates import Release
 from fireyard.model.volumes import StoredVersions, Versions
 from fireyard.serving.problems import answer_errors_with_problems
 from fireyard.serving.requests import ObserveRequests
-from fireyard.system.programs import HostError
 from fireyard.worker.decisions import DecisionCourier
 from fireyard.worker.host import Host
 from fireyard.worker.origins import Origins
 from fireyard.worker.vmm import drives
 
 Id = Annotated[str, Path(pattern=r"^[a-z0-9]{1,64}$")]
+# The organisation whose turn a transfer uses.
+Tenant = Annotated[str | None, Query(alias="organisation")]
 
 # These are polled, or come with every command.
 _ROUTINE = r"/(guest|decisions|resolve-image|import-image|pack-snapshot)$"
@@ -53,6 +61,12 @@ def create_app(host: Host, origins: Origins, courier: DecisionCourier) -> FastAP
     async def capture(sandbox_id: Id, generation: int, sequence: int, order: Capture) -> Captured:
         return await host.capture(sandbox_id, generation, sequence, order)
 
+    @app.post("/v1/sandboxes/{sandbox_id}/capture-left-disk")
+    async def capture_left_disk(
+        sandbox_id: Id, generation: int, order: CaptureLeftDisk
+    ) -> Captured:
+        return await host.capture_left_disk(sandbox_id, generation, order)
+
     @app.post("/v1/sandboxes/{sandbox_id}/stop", status_code=204)
     async def stop(sandbox_id: Id, generation: int) -> None:
         await host.stop(sandbox_id, generation)
@@ -63,16 +77,20 @@ def create_app(host: Host, origins: Origins, courier: DecisionCourier) -> FastAP
         return Versions(ids=drives.versions_in(folder) if folder else [])
 
     @app.put("/v1/sandboxes/{sandbox_id}/volumes")
-    async def store_detached(sandbox_id: Id, generation: int, order: Versions) -> StoredVersions:
+    async def store_detached(
+        sandbox_id: Id, generation: int, order: Versions, tenant: Tenant = None
+    ) -> StoredVersions:
         folder = await host.detach_volumes(sandbox_id, generation)
         if folder is None:
             raise ConflictError(Code.STALE_GENERATION, "The sandbox was already removed.")
-        return StoredVersions(bytes=await host.snapshots.store_volumes(folder, order.ids))
+        return StoredVersions(bytes=await host.snapshots.store_volumes(folder, order.ids, tenant))
 
     @app.put("/v1/snapshots/{snapshot_id}/volumes")
-    async def store_volumes(snapshot_id: Id, order: Versions) -> StoredVersions:
+    async def store_volumes(
+        snapshot_id: Id, order: Versions, tenant: Tenant = None
+    ) -> StoredVersions:
         folder = host.snapshots.folder_of(snapshot_id)
-        return StoredVersions(bytes=await host.snapshots.store_volumes(folder, order.ids))
+        return StoredVersions(bytes=await host.snapshots.store_volumes(folder, order.ids, tenant))
 
     @app.delete("/v1/sandboxes/{sandbox_id}", status_code=204)
     async def remove(sandbox_id: Id, generation: int) -> None:
@@ -85,20 +103,17 @@ def create_app(host: Host, origins: Origins, courier: DecisionCourier) -> FastAP
         return Response(await host.require(sandbox_id, generation).relay(call))
 
     @app.put("/v1/snapshots/{snapshot_id}")
-    async def store(snapshot_id: Id, order: StoreSnapshot) -> Stored:
-        return await host.snapshots.store(snapshot_id, order.base_object, order.release)
+    async def store(snapshot_id: Id, order: StoreSnapshot, tenant: Tenant = None) -> Stored:
+        return await host.snapshots.store(snapshot_id, order.base_object, order.release, tenant)
 
     @app.post("/v1/snapshots/fetch", status_code=204)
-    async def fetch(order: FetchSnapshot) -> None:
-        async with host.snapshots.fetched(order.source, order.release):
+    async def fetch(order: FetchSnapshot, tenant: Tenant = None) -> None:
+        async with host.snapshots.fetched(order.source, order.release, tenant):
             pass
 
     @app.post("/v1/templates/fetch", status_code=204)
-    async def fetch_template(release: Release) -> None:
-        try:
-            await host.snapshots.template_disk(release)
-        except (HostError, OSError) as error:
-            raise UnavailableError(Code.STORAGE_FAILED, str(error)) from error
+    async def fetch_template(release: Release, tenant: Tenant = None) -> None:
+        await host.snapshots.template_disk(release, tenant)
 
     @app.post("/v1/decisions", status_code=204)
     async def deliver_decisions() -> None:

@@ -3,34 +3,36 @@
 import asyncio
 import logging
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from itertools import filterfalse
 from pathlib import Path
 
 from fireyard.model import limits
-from fireyard.model.errors import Code, GuestError, UnavailableError
+from fireyard.model.errors import GuestError
 from fireyard.model.gateway import GATEWAY_ADDRESS
 from fireyard.model.hosts import base_shape
 from fireyard.model.ids import derived_id, new_id
 from fireyard.model.sandboxes import MachineSize
 from fireyard.model.templates import Release
 from fireyard.objects import open_object_store
-from fireyard.system.files import discard_folder, is_partial, remove_tree
+from fireyard.system.files import discard_folder, is_partial, make_sparse_file, remove_tree
+from fireyard.system.threads import in_thread
 from fireyard.worker import start_command
+from fireyard.worker.boot_queue import BOOT_SLOTS, BootQueue
 from fireyard.worker.channel import GuestChannel
 from fireyard.worker.machines import Machines, refresh
 from fireyard.worker.settings import WorkerSettings
 from fireyard.worker.storage.manifests import BaseManifest
 from fireyard.worker.templates import TEMPLATES_FOLDER, fetch_disk, install_bundle
-from fireyard.worker.vmm.vm import MEMORY_FILE, ROOT_DISK_FILE, Vm
+from fireyard.worker.vmm.vm import BASE_DISK_FILE, BASE_MEMORY_FILE, MEMORY_FILE, ROOT_DISK_FILE, Vm
 
 log = logging.getLogger(__name__)
 
 # Raise this whenever a driver's devices or a snapshot folder's files change.
 _FORMAT_VERSION = 1
 _KEPT = 16
-_MAX_WAITING_BOOTS = 8
 
 
 class BaseSnapshots:
@@ -46,32 +48,36 @@ class BaseSnapshots:
             *(self._bundle.name, driver.name, driver.version, driver.snapshot_traits),
             *(machines.loads.cpu_model, machines.loads.host_kernel, guest_authority),
         )
-        # Each boot takes memory that no sandbox has reserved, and its lane's uid. A start command
-        # may take minutes, so templates with none do not queue behind it.
-        self._lanes = [
-            (asyncio.Lock(), uid)
-            for uid in (settings.first_uid, settings.first_uid + settings.max_sandboxes + 1)
-        ]
-        self._boots: dict[Path, asyncio.Task[None]] = {}
+        # Sandboxes use the uids in between.
+        above = settings.first_uid + settings.max_sandboxes + 1
+        uids = [*range(above, above + BOOT_SLOTS - 1), settings.first_uid]
+        self._queue = BootQueue(settings.host_name, uids)
         self._default: Path | None = None
         self._shapes: dict[Path, str] = {}
-        for partial in filter(is_partial, self._folder.glob("*")):
-            remove_tree(partial)
+        for unfinished in filter(is_partial, self._folder.glob("*")):
+            remove_tree(unfinished)
 
     async def prepare_default(self, release: Release) -> None:
         """Make the snapshot that most creates need. Unusual sizes never push it out."""
         self._default = self._folder_for(release, release.size)
         await self.get(release, release.size)
 
-    async def get(self, release: Release, size: MachineSize) -> Path:
+    async def get(
+        self,
+        release: Release,
+        size: MachineSize,
+        tenant: str | None = None,
+        fetch_template: Callable[[], Awaitable[Path]] | None = None,
+    ) -> Path:
+        """Return the base's folder, booting the template in the tenant's turn if need be.
+
+        `fetch_template` lets the template's download wait for the tenant's turn too.
+        """
         folder = self._folder_for(release, size)
-        if folder not in self._boots and not folder.exists():
-            if len(self._boots) >= _MAX_WAITING_BOOTS * (1 if release.start else 2):
-                detail = f"Host {self._settings.host_name} is busy booting other sizes."
-                raise UnavailableError(Code.NO_CAPACITY, detail)
-            self._boots[folder] = asyncio.create_task(self._make_in_turn(release, size, folder))
-        if folder in self._boots:
-            await asyncio.shield(self._boots[folder])
+        while not folder.exists():
+            disk = await (fetch_template() if fetch_template else self._template_disk(release))
+            make = partial(self._make, disk, release, size, folder)
+            await self._queue.share(folder, tenant, release.start is not None, make)
         os.utime(folder)
         with suppress(FileNotFoundError):  # For its template, too, this counts as a use.
             os.utime(self._settings.worker_dir / TEMPLATES_FOLDER / release.disk_sha256)
@@ -85,39 +91,50 @@ class BaseSnapshots:
 
     @asynccontextmanager
     async def booted_from(
-        self, disk: Path, release: Release, size: MachineSize
+        self, disk: Path, template: Path, release: Release, size: MachineSize, tenant: str | None
     ) -> AsyncIterator[Path]:
-        """A snapshot of one sandbox's own disk, freshly booted, that lasts for the block.
+        """Yield a snapshot of one sandbox's own disk, freshly booted, that lasts for the block.
 
-        Its memory is a new base. Its disk is the user's, and so is not part of that.
+        The tenant controls both the disk and what the boot puts in memory, and no quota counts
+        bases. So the base is the template's disk with empty memory, and the rest is stored with
+        each of the sandbox's snapshots. All hosts make the same such base, under the same id.
         """
         folder = self._folder / f"{new_id()}.partial"
+        base_id = derived_id("empty", self._bundle.name, release.disk_sha256, str(size.memory_mib))
+
+        def describe(snapshot: Path) -> None:
+            make_sparse_file(snapshot / BASE_MEMORY_FILE, size.memory_mib * limits.MIB)
+            os.link(template, snapshot / BASE_DISK_FILE)
+            self._manifest(base_id, release).write(snapshot)
+
         try:
-            template = await self._template_disk(release)
-            async with self._booted(disk, release, size) as (vm, channel):
+            async with (
+                self._queue.slot(tenant, runs_tenant_code=True) as uid,
+                self._booted(disk, release, size, uid) as (vm, channel),
+            ):
                 with suppress(GuestError):  # Its owner may have removed it, and needs the files.
                     await start_command.begin(channel, release)
-                await self._save(vm, release, folder, base_disk=template)
+                await self._save(vm, folder, describe)
             yield folder
         finally:
-            await asyncio.to_thread(remove_tree, folder)
+            await in_thread(partial(remove_tree, folder))
 
     def _folder_for(self, release: Release, size: MachineSize) -> Path:
         key = derived_id(release.boot_id, size.model_dump_json(), *self._host_traits)
         return self._folder / key
 
-    async def _make_in_turn(self, release: Release, size: MachineSize, folder: Path) -> None:
-        try:
-            await self._make(release, size, folder)
-            for surplus in self._discard_least_used():
-                await asyncio.to_thread(remove_tree, surplus)
-        finally:
-            del self._boots[folder]
+    async def _make(
+        self, disk: Path, release: Release, size: MachineSize, folder: Path, uid: int
+    ) -> None:
+        def describe(snapshot: Path) -> None:
+            manifest = self._manifest(new_id(), release)
+            manifest.found_on(snapshot, snapshot / MEMORY_FILE, snapshot / ROOT_DISK_FILE)
 
-    async def _make(self, release: Release, size: MachineSize, folder: Path) -> None:
+        # Another tenant may have booted this base meanwhile, or the template may have been evicted.
+        if folder.exists() or not disk.exists():
+            return
         log.info("booting base snapshot %s (%s)", folder.name, size)
-        disk = await self._template_disk(release)
-        async with self._booted(disk, release, size) as (vm, channel):
+        async with self._booted(disk, release, size, uid) as (vm, channel):
             await channel.call("machine.grow", size_bytes=size.disk_mib * limits.MIB)
             await channel.call(
                 "machine.use_gateway", resolver=GATEWAY_ADDRESS, authority=self._guest_authority
@@ -125,29 +142,24 @@ class BaseSnapshots:
             await channel.call("machine.warm_up", user=release.user)
             if release.start:
                 await start_command.run_until_ready(channel, release, release.start)
-            await self._save(vm, release, folder, base_disk=None)
+            await self._save(vm, folder, describe)
         log.info("base snapshot %s is ready", folder.name)
+        for surplus in self._discard_least_used():
+            await asyncio.to_thread(remove_tree, surplus)
 
     @asynccontextmanager
     async def _booted(
-        self, disk: Path, release: Release, size: MachineSize
+        self, disk: Path, release: Release, size: MachineSize, uid: int
     ) -> AsyncIterator[tuple[Vm, GuestChannel]]:
-        lane, uid = self._lanes[release.start is not None]
         seconds = self._settings.boot_seconds + (
             release.start.ready_seconds if release.start else 0
         )
         vm = self._machines.locate(f"base-{new_id()}", size, uid)
-        async with lane, self._machines.booted(vm, self._bundle, disk, seconds) as channel:
+        async with self._machines.booted(vm, self._bundle, disk, seconds) as channel:
             await refresh(channel)
             yield vm, channel
 
-    async def _save(self, vm: Vm, release: Release, folder: Path, base_disk: Path | None) -> None:
-        def describe(partial: Path) -> None:
-            manifest = BaseManifest(
-                id=new_id(), guest_bundle=self._bundle.name, template_disk=release.disk_sha256
-            )
-            manifest.found_on(partial, partial / MEMORY_FILE, base_disk or partial / ROOT_DISK_FILE)
-
+    async def _save(self, vm: Vm, folder: Path, describe: Callable[[Path], None]) -> None:
         await self._machines.driver.pause(vm)
         await self._machines.snapshot(vm, None, folder, describe)
 
@@ -155,6 +167,10 @@ class BaseSnapshots:
         return await asyncio.to_thread(
             fetch_disk, release.disk_sha256, self._objects, self._settings.worker_dir
         )
+
+    def _manifest(self, base_id: str, release: Release) -> BaseManifest:
+        bundle, disk = self._bundle.name, release.disk_sha256
+        return BaseManifest(id=base_id, guest_bundle=bundle, template_disk=disk)
 
     def _discard_least_used(self) -> list[Path]:
         """A running VM has links of its own to a snapshot's files, so any snapshot may go."""

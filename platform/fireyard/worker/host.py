@@ -5,6 +5,7 @@ import logging
 import shutil
 from collections import OrderedDict
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from weakref import WeakValueDictionary
 
@@ -14,10 +15,11 @@ from fireyard.model import limits
 from fireyard.model.errors import Code, ConflictError, UnavailableError
 from fireyard.model.gateway import EgressSettings
 from fireyard.model.hosts import POOLED_GENERATION, Orders, Placement, VmReport
-from fireyard.model.snapshots import Capture, Captured
+from fireyard.model.snapshots import Capture, Captured, CaptureLeftDisk
 from fireyard.system.btrfs import Volume
 from fireyard.system.hardware import boot_id, default_memory_mib
 from fireyard.system.programs import HostError
+from fireyard.system.threads import in_thread
 from fireyard.worker.gateway_link import GatewayLink
 from fireyard.worker.machines import Machines
 from fireyard.worker.metrics import SNAPSHOT_SECONDS
@@ -26,6 +28,8 @@ from fireyard.worker.pressure import Budget
 from fireyard.worker.records import VmRecord
 from fireyard.worker.sandbox import HostedSandbox
 from fireyard.worker.settings import WorkerSettings
+from fireyard.worker.storage import left_disk
+from fireyard.worker.storage.manifests import SnapshotManifest
 from fireyard.worker.storage.snapshots import Snapshots
 from fireyard.worker.template_cache import TemplateCache
 from fireyard.worker.vmm.vm import VmmError
@@ -47,6 +51,7 @@ class Host:
         self._machines = machines
         self._settings = settings
         self._sandboxes: dict[str, HostedSandbox] = {}
+        self._origins: dict[str, Origins] = {}
         self._volume = Volume(settings.worker_dir)
         budget = Budget(real_mib, self.memory_mib > real_mib, settings.disk_reserve_mib)
         self.watch = UsageWatch(self._sandboxes, self._volume, budget)
@@ -108,9 +113,13 @@ class Host:
             sandbox.catch_up_record()
 
     async def start(self, sandbox_id: str, placement: Placement, origins: Origins) -> None:
+        inherited_uid = None
         async with self._turn_of(sandbox_id):
             earlier = self._find(sandbox_id, placement.generation)
             if earlier and earlier.record.generation < placement.generation:
+                # A rollback takes the place of the VM that it ends, so it cannot be refused.
+                if earlier.holds_memory and not (earlier.record.is_spare or placement.is_spare):
+                    inherited_uid = earlier.record.uid
                 await self._remove(sandbox_id, earlier.record.generation)
         if placement.generation <= self._removed.get(sandbox_id, 0):
             raise ConflictError(Code.STALE_GENERATION, "The sandbox was already removed.")
@@ -120,7 +129,7 @@ class Host:
             record = VmRecord(
                 generation=placement.generation,
                 size=placement.size,
-                uid=self._admit(placement),
+                uid=inherited_uid or self._admit(placement),
                 egress=placement.egress,
                 status="running",
                 is_spare=placement.is_spare,
@@ -132,6 +141,7 @@ class Host:
                 else restore.source.traits.vmm_version,
             )
             sandbox = self._sandboxes[sandbox_id] = self._hold(sandbox_id, record)
+        origins = self._origins.setdefault(sandbox_id, origins.for_one_sandbox())
         await sandbox.start(placement, origins)
         if placement.egress.version > sandbox.record.egress.version:  # The order was repeated.
             await sandbox.set_egress(placement.egress, stays_spare=True)
@@ -149,15 +159,36 @@ class Host:
         with SNAPSHOT_SECONDS.labels("capture").time():
             return await self.require(sandbox_id, generation).capture(sequence, order, folder)
 
+    async def capture_left_disk(
+        self, sandbox_id: str, generation: int, order: CaptureLeftDisk
+    ) -> Captured:
+        """Snapshot a failed sandbox's disks. They are usable even if the VM's record is not."""
+        folder = self.snapshots.folder_of(order.snapshot_id)
+        async with self._turn_of(sandbox_id):
+            if not folder.exists():
+                sandbox = self._find(sandbox_id, generation)
+                vm = self._machines.locate(sandbox_id, order.size, self._settings.first_uid)
+                is_older = sandbox and sandbox.record.generation != generation
+                if is_older or not left_disk.has_disk(vm):
+                    raise ConflictError(Code.SANDBOX_FAILED, "Its host no longer has its disk.")
+                try:
+                    await in_thread(partial(left_disk.capture, vm, self._machines.traits, folder))
+                except OSError as error:
+                    detail = f"The disk of sandbox {sandbox_id} could not be saved: {error}."
+                    raise UnavailableError(Code.STORAGE_FAILED, detail) from error
+            return SnapshotManifest.read(folder).captured
+
     async def detach_volumes(self, sandbox_id: str, generation: int) -> Path | None:
-        sandbox = self._find(sandbox_id, generation)
-        if sandbox is None or sandbox.record.generation != generation:
-            return None
-        try:
-            return await sandbox.detach_volumes()
-        except OSError as error:
-            detail = f"Its volumes could not be saved: {error}."
-            raise UnavailableError(Code.STORAGE_FAILED, detail) from error
+        async with self._turn_of(sandbox_id):
+            sandbox = self._find(sandbox_id, generation)
+            if sandbox is None or sandbox.record.generation != generation:
+                return None
+            self._abandon_start(sandbox_id)
+            try:
+                return await sandbox.detach_volumes()
+            except OSError as error:
+                detail = f"Its volumes could not be saved: {error}."
+                raise UnavailableError(Code.STORAGE_FAILED, detail) from error
 
     async def set_egress(self, sandbox_id: str, generation: int, settings: EgressSettings) -> int:
         sandbox = self._find(sandbox_id, generation)
@@ -166,6 +197,7 @@ class Host:
     async def stop(self, sandbox_id: str, generation: int) -> None:
         async with self._turn_of(sandbox_id):
             sandbox = self._find(sandbox_id, generation)
+            self._abandon_start(sandbox_id)
             await (sandbox.stop() if sandbox else self._machines.stop(sandbox_id))
 
     async def remove(self, sandbox_id: str, generation: int) -> None:
@@ -177,8 +209,15 @@ class Host:
         self._removed[sandbox_id] = max(generation, self._removed.get(sandbox_id, 0))
         if len(self._removed) > _REMEMBERED_REMOVALS:
             self._removed.popitem(last=False)
+        self._abandon_start(sandbox_id)
         await (sandbox.destroy() if sandbox else self._machines.destroy(sandbox_id))
         self._sandboxes.pop(sandbox_id, None)
+        self._origins.pop(sandbox_id, None)
+
+    def _abandon_start(self, sandbox_id: str) -> None:
+        """Make a start that is waiting for a boot or a transfer give up its place in the queue."""
+        if origins := self._origins.get(sandbox_id):
+            origins.abandon()
 
     def _disks_in_use(self) -> set[str | None]:
         return {sandbox.record.template_disk for sandbox in self._sandboxes.values()}

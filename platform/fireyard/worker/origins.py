@@ -1,11 +1,12 @@
 """What a sandbox's VM is restored from: its template's base, a snapshot, or a snapshot's disk."""
 
+import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from pathlib import Path
 
+from fireyard.model.errors import Code, ConflictError
 from fireyard.model.hosts import Placement
 from fireyard.model.ids import new_id
 from fireyard.model.volumes import Drive
@@ -16,30 +17,73 @@ from fireyard.worker.vmm import drives
 from fireyard.worker.vmm.vm import ROOT_DISK_FILE, Vm
 
 
-@dataclass(frozen=True)
 class Origins:
-    bases: BaseSnapshots
-    snapshots: Snapshots
+    """The boots and transfers that a start waits for."""
+
+    def __init__(self, bases: BaseSnapshots, snapshots: Snapshots) -> None:
+        self._bases = bases
+        self._snapshots = snapshots
+        self._is_abandoned = False
+        self._waits: set[asyncio.Timeout] = set()
+
+    def for_one_sandbox(self) -> "Origins":
+        """Return an instance that can be abandoned without affecting other sandboxes."""
+        return Origins(self._bases, self._snapshots)
+
+    def abandon(self) -> None:
+        """Fail the start's present and future waits, because the sandbox is being removed."""
+        if not self._is_abandoned:
+            self._is_abandoned = True
+            for wait in self._waits:
+                wait.reschedule(0)
 
     @asynccontextmanager
     async def open(self, placement: Placement) -> AsyncIterator[Path]:
-        release, size, restore = placement.release, placement.size, placement.restore
-        if restore is None:
-            yield await self.bases.get(release, size)
-            return
-        async with self.snapshots.fetched(restore.source, release) as snapshot:
-            if not restore.from_disk:
-                yield snapshot
-                return
-            async with self.bases.booted_from(snapshot / ROOT_DISK_FILE, release, size) as booted:
-                yield booted
+        async with AsyncExitStack() as held:
+            async with self._until_abandoned():
+                origin = await self._prepare(placement, held)
+            yield origin
 
     async def load_volumes(self, vm: Vm, placement: Placement) -> list[Drive]:
         """Returns those that are then to be mounted. A snapshot's memory has them mounted."""
         if placement.restore and not placement.restore.from_disk:
             return []
+        tenant = placement.organisation_id
         for slot, drive in enumerate(placement.drives):
             version, blank_mib = drive.version or new_id(), not drive.version and drive.size_mib
-            async with self.snapshots.volume(version, blank_mib) as image:
+            async with (
+                self._until_abandoned(),
+                self._snapshots.volume(version, tenant, blank_mib) as image,
+            ):
                 await in_thread(partial(drives.load, vm, slot, version, image))
         return placement.drives
+
+    async def _prepare(self, placement: Placement, held: AsyncExitStack) -> Path:
+        release, size, restore = placement.release, placement.size, placement.restore
+        tenant = placement.organisation_id
+        template = partial(self._snapshots.template_disk, release, tenant)
+        if restore is None:
+            return await self._bases.get(release, size, tenant, template)
+        fetched = self._snapshots.fetched(restore.source, release, tenant)
+        snapshot = await held.enter_async_context(fetched)
+        if not restore.from_disk:
+            return snapshot
+        disk = snapshot / ROOT_DISK_FILE
+        booted = self._bases.booted_from(disk, await template(), release, size, tenant)
+        return await held.enter_async_context(booted)
+
+    @asynccontextmanager
+    async def _until_abandoned(self) -> AsyncIterator[None]:
+        """Cancel the block when `abandon` is called, by making a timeout expire."""
+        try:
+            async with asyncio.timeout(0 if self._is_abandoned else None) as wait:
+                self._waits.add(wait)
+                try:
+                    yield
+                finally:
+                    self._waits.remove(wait)
+        except TimeoutError:
+            if not self._is_abandoned:
+                raise
+            detail = "The sandbox was removed before it started."
+            raise ConflictError(Code.STALE_GENERATION, detail) from None

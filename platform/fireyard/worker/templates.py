@@ -1,7 +1,9 @@
 """This host's copies of what VMs start from. They are on the btrfs volume, to be linked."""
 
+import hashlib
 import os
 import shutil
+from io import BufferedIOBase
 from pathlib import Path
 
 import zstandard
@@ -10,9 +12,11 @@ from fireyard.model import limits
 from fireyard.model.bundle import BUNDLE_FILES, GuestBundle
 from fireyard.model.images import PackedDisk
 from fireyard.model.templates import disk_object
-from fireyard.objects import ObjectStore, download, put_if_absent
+from fireyard.objects import ObjectStore, put_if_absent
 from fireyard.system.files import locked, new_folder, reflink, remove_tree, sha256_of
 from fireyard.system.programs import HostError
+from fireyard.worker.storage.archive import DamagedError
+from fireyard.worker.storage.verified import VerifiedObjects
 from fireyard.worker.vmm.vm import ROOT_DISK_FILE
 
 TEMPLATES_FOLDER = "templates"
@@ -33,28 +37,68 @@ def install_bundle(source: Path, worker_dir: Path) -> Path:
     return folder
 
 
+def cached_disk(sha256: str, worker_dir: Path) -> Path | None:
+    """Return the template's disk if this host has it, and count that as a use."""
+    folder = worker_dir / TEMPLATES_FOLDER / sha256
+    try:
+        os.utime(folder)
+    except FileNotFoundError:
+        return None
+    return folder / ROOT_DISK_FILE
+
+
 def fetch_disk(sha256: str, objects: ObjectStore, worker_dir: Path) -> Path:
     folder, key = worker_dir / TEMPLATES_FOLDER / sha256, disk_object(sha256)
     folder.parent.mkdir(exist_ok=True)
     with locked(folder.with_suffix(".lock")):
-        if folder.exists():
-            os.utime(folder)
-            return folder / ROOT_DISK_FILE
+        if cached := cached_disk(sha256, worker_dir):
+            return cached
         with new_folder(folder) as partial:
             packed = partial / "packed"
-            download(objects, key, packed)
-            if (found := sha256_of(packed)) != sha256:
-                raise HostError(f"Object {key} is damaged: its SHA-256 is {found}.")
+            try:
+                with VerifiedObjects(objects, worker_dir).reading(key) as source:
+                    with packed.open("xb") as copy:
+                        shutil.copyfileobj(source, copy, limits.MIB)
+                    _require_hash(sha256_of(packed), sha256)
+            except DamagedError as error:
+                raise HostError(f"Object {key} is damaged: {error}.") from error
             _unpack_sparsely(packed, partial / ROOT_DISK_FILE)
             packed.unlink()
     return folder / ROOT_DISK_FILE
 
 
+def repair_disk(sha256: str, disk: Path, objects: VerifiedObjects) -> None:
+    """Store the template's disk again from this host's copy, unless its object is intact."""
+    key = disk_object(sha256)
+
+    def check(source: BufferedIOBase) -> None:
+        digest = hashlib.sha256()
+        while block := source.read(limits.MIB):
+            digest.update(block)
+        _require_hash(digest.hexdigest(), sha256)
+
+    with locked(disk.parent.with_suffix(".lock")):
+        if objects.size_if_intact(key, check):
+            return
+        packed = disk.with_name("packed.partial")
+        try:
+            _pack(disk, packed)
+            # The object is named by its compressed bytes, which another zstd may not reproduce.
+            if sha256_of(packed) != sha256:
+                raise HostError(
+                    f"Object {key} is damaged, and this host cannot rebuild it. "
+                    "Restore it from a backup."
+                )
+            with packed.open("rb") as source:
+                objects.put(key, source)
+        finally:
+            packed.unlink(missing_ok=True)
+
+
 def publish_disk(disk: Path, scratch: Path, objects: ObjectStore, worker_dir: Path) -> PackedDisk:
     """Store it under the hash of its content, and keep a copy here."""
     packed = scratch / "packed"
-    with disk.open("rb") as raw, packed.open("xb") as compressed:
-        zstandard.ZstdCompressor(threads=2).copy_stream(raw, compressed, read_size=limits.MIB)
+    _pack(disk, packed)
     sha256 = sha256_of(packed)
     put_if_absent(objects, disk_object(sha256), packed)
     folder = worker_dir / TEMPLATES_FOLDER / sha256
@@ -64,6 +108,16 @@ def publish_disk(disk: Path, scratch: Path, objects: ObjectStore, worker_dir: Pa
             with new_folder(folder) as partial:
                 reflink(disk, partial / ROOT_DISK_FILE)
     return PackedDisk(sha256=sha256, bytes=packed.stat().st_size)
+
+
+def _require_hash(found: str, expected: str) -> None:
+    if found != expected:
+        raise DamagedError(f"its SHA-256 is {found}")
+
+
+def _pack(disk: Path, packed: Path) -> None:
+    with disk.open("rb") as raw, packed.open("wb") as compressed:
+        zstandard.ZstdCompressor(threads=2).copy_stream(raw, compressed, read_size=limits.MIB)
 
 
 def _unpack_sparsely(source: Path, destination: Path) -> None:

@@ -12,7 +12,7 @@ import io
 import mmap
 import os
 import struct
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Collection, Generator, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -86,40 +86,66 @@ def unpack(
     source: io.BufferedIOBase, archive_id: str, files: Mapping[str, Path], references: References
 ) -> str:
     """Make the files, and return the archive's SHA-256. If this raises, they are not to be used."""
-    digest = hashlib.sha256()
     with ExitStack() as stack:
-        reader = stack.enter_context(zstandard.ZstdDecompressor().stream_reader(source))
-
-        def read(length: int) -> bytes:
-            if length > _RECORD_BYTES:
-                raise DamagedError("it has a record that is too long")
-            try:
-                data = reader.read(length) if length else b""
-            except zstandard.ZstdError as error:
-                raise DamagedError("it cannot be decompressed") from error
-            if len(data) != length:
-                raise DamagedError("it is cut short")
-            digest.update(data)
-            return data
-
-        sizes = _read_header(read(_LENGTH.unpack(read(_LENGTH.size))[0]), archive_id, files)
+        archive = _Reader(stack, source, archive_id, files)
         targets = [
-            (stack.enter_context(_start_file(files[name], references[name], size)), size)
-            for name, size in sizes.items()
+            stack.enter_context(_start_file(files[name], references[name], size))
+            for name, size in archive.sizes.items()
         ]
-        while (record := _RECORD.unpack(read(_RECORD.size)))[0] != _END:
+        for number, offset, data in archive.records():
+            targets[number].seek(offset)
+            targets[number].write(data)
+        return archive.finish()
+
+
+def verify(source: io.BufferedIOBase, archive_id: str, names: Collection[str]) -> None:
+    """Read the whole archive, and raise DamagedError if `unpack` would."""
+    with ExitStack() as stack:
+        archive = _Reader(stack, source, archive_id, names)
+        for _ in archive.records():
+            pass
+        archive.finish()
+
+
+class _Reader:
+    def __init__(
+        self, stack: ExitStack, source: io.BufferedIOBase, archive_id: str, names: Collection[str]
+    ) -> None:
+        self._digest = hashlib.sha256()
+        self._stream = stack.enter_context(zstandard.ZstdDecompressor().stream_reader(source))
+        (length,) = _LENGTH.unpack(self._read(_LENGTH.size))
+        self.sizes = _read_header(self._read(length), archive_id, names)
+
+    def records(self) -> Iterator[tuple[int, int, bytes]]:
+        """Yield each record's file number, offset and data."""
+        sizes = list(self.sizes.values())
+        while (record := _RECORD.unpack(self._read(_RECORD.size)))[0] != _END:
             number, offset, length = record
-            if number >= len(targets) or offset + length > targets[number][1]:
+            if number >= len(sizes) or offset + length > sizes[number]:
                 raise DamagedError("it has a record that is out of bounds")
-            targets[number][0].seek(offset)
-            targets[number][0].write(read(length))
-        expected = digest.digest()
-        if read(len(expected)) != expected:
+            yield number, offset, self._read(length)
+
+    def finish(self) -> str:
+        """Check the SHA-256 that follows the records, and return it."""
+        expected = self._digest.digest()
+        if self._read(len(expected)) != expected:
             raise DamagedError("its checksum is wrong")
-    return expected.hex()
+        return expected.hex()
+
+    def _read(self, length: int) -> bytes:
+        if length > _RECORD_BYTES:
+            raise DamagedError("it has a record that is too long")
+        try:
+            data = self._stream.read(length) if length else b""
+        except zstandard.ZstdError as error:
+            raise DamagedError("it cannot be decompressed") from error
+        if len(data) != length:
+            raise DamagedError("it is cut short")
+        self._digest.update(data)
+        return data
 
 
-def _read_header(text: bytes, archive_id: str, files: Mapping[str, Path]) -> dict[str, int]:
+def _read_header(text: bytes, archive_id: str, names: Collection[str]) -> dict[str, int]:
     try:
         header = _Header.model_validate_json(text)
     except ValidationError as error:
@@ -129,7 +155,7 @@ def _read_header(text: bytes, archive_id: str, files: Mapping[str, Path]) -> dic
     is_possible = all(
         0 <= size <= limits.MAX_DISK_MIB * limits.MIB for size in header.sizes.values()
     )
-    if header.sizes.keys() != files.keys() or not is_possible:
+    if header.sizes.keys() != set(names) or not is_possible:
         raise DamagedError("it has the wrong files")
     return header.sizes
 

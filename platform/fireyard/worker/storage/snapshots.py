@@ -6,7 +6,8 @@ import shutil
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -14,23 +15,28 @@ from weakref import WeakValueDictionary
 
 from fireyard.model import limits
 from fireyard.model.errors import Code, UnavailableError
-from fireyard.model.snapshots import SNAPSHOT_FORMAT, SnapshotSource, Stored
+from fireyard.model.snapshots import SNAPSHOT_FORMAT, Captured, SnapshotSource, Stored
 from fireyard.model.templates import Release
 from fireyard.objects import open_object_store
+from fireyard.serving.fair_queue import FairQueue
 from fireyard.system.files import discard_folder, is_partial, remove_tree
+from fireyard.system.programs import HostError
 from fireyard.system.threads import in_thread
 from fireyard.worker.metrics import SNAPSHOT_BYTES, SNAPSHOT_SECONDS
 from fireyard.worker.settings import WorkerSettings
 from fireyard.worker.storage.manifests import BaseManifest, SnapshotManifest
 from fireyard.worker.storage.transfer import Transfer
+from fireyard.worker.storage.verified import VerifiedObjects
 from fireyard.worker.storage.volumes import VolumeImages
-from fireyard.worker.templates import fetch_disk
+from fireyard.worker.templates import cached_disk, fetch_disk, repair_disk
 from fireyard.worker.vmm import drives
 from fireyard.worker.vmm.vm import BASE_FILE
 
 Result = TypeVar("Result")
 
-_CONCURRENT_TRANSFERS = 4
+# One tenant's transfers may be very large, so they must leave slots for other tenants.
+_TRANSFERS = 6
+_TRANSFERS_PER_TENANT = 4
 _KEPT_SNAPSHOTS = 256
 _KEPT_BASES = 16
 # One that is not stored is waited for, unless control has lost all memory of it.
@@ -38,14 +44,24 @@ _UNSTORED_SECONDS = 24 * 3600
 
 
 class Snapshots:
+    """A `tenant` is the id of the organisation whose turn a transfer uses; None is the platform."""
+
     def __init__(self, settings: WorkerSettings) -> None:
         self._settings = settings
         self._folder = settings.worker_dir / "snapshots" / f"v{SNAPSHOT_FORMAT}"
         self._bases = settings.worker_dir / "fetched-bases" / f"v{SNAPSHOT_FORMAT}"
         self._objects = open_object_store(settings.object_store)
-        self._transfer = Transfer(self._objects)
-        self._volumes = VolumeImages(settings.worker_dir, self._objects)
-        self._transfers = asyncio.Semaphore(_CONCURRENT_TRANSFERS)
+        self._verified = VerifiedObjects(self._objects, settings.worker_dir)
+        self._transfer = Transfer(self._verified)
+        self._volumes = VolumeImages(settings.worker_dir, self._transfer)
+        self._transfers = FairQueue(
+            _TRANSFERS,
+            slots_per_tenant=_TRANSFERS_PER_TENANT,
+            waiting_per_tenant=settings.max_sandboxes,
+            when_full=partial(_too_many_transfers, settings.host_name),
+        )
+        # Transfers would fill the default executor, which every other operation needs.
+        self._threads = ThreadPoolExecutor(_TRANSFERS, "transfer")
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._in_use: Counter[Path] = Counter()
         for folder in (self._folder, self._bases):
@@ -58,7 +74,10 @@ class Snapshots:
     def ids(self) -> list[str]:
         return [folder.name for folder in _whole(self._folder)]
 
-    async def store(self, snapshot_id: str, base_object: str, release: Release) -> Stored:
+    async def store(
+        self, snapshot_id: str, base_object: str, release: Release, tenant: str | None
+    ) -> Stored:
+        """Store the snapshot, after verifying or repairing every object that it depends on."""
         folder = self.folder_of(snapshot_id)
         with self._using(folder):
             async with self._turn(snapshot_id):
@@ -67,12 +86,12 @@ class Snapshots:
                 manifest = SnapshotManifest.read(folder)
                 if manifest.stored:
                     return manifest.stored
-                disk = await self.template_disk(release)
-                async with self._turn(manifest.captured.base_id):
-                    await self._run(partial(self._transfer.store_base, folder, base_object, disk))
+                await self._store_dependencies(
+                    folder, manifest.captured, base_object, release, tenant
+                )
                 with SNAPSHOT_SECONDS.labels("store").time():
                     stored = await self._run(
-                        partial(self._transfer.store_snapshot, folder, snapshot_id)
+                        tenant, partial(self._transfer.store_snapshot, folder, snapshot_id)
                     )
                 SNAPSHOT_BYTES.inc(stored.bytes)
                 with suppress(OSError):  # Then a repeated order only stores it again.
@@ -81,38 +100,53 @@ class Snapshots:
                 return stored
 
     @asynccontextmanager
-    async def fetched(self, source: SnapshotSource, release: Release) -> AsyncIterator[Path]:
-        """Its folder, which is checked and whole, and stays for the block."""
+    async def fetched(
+        self, source: SnapshotSource, release: Release, tenant: str | None = None
+    ) -> AsyncIterator[Path]:
+        """Yield the snapshot's folder, which is checked and whole, and stays for the block."""
         folder = self.folder_of(source.id)
         with self._using(folder):
-            async with self._turn(source.id):
-                if not folder.exists():
-                    with SNAPSHOT_SECONDS.labels("fetch").time():
-                        await self._fetch(source, release, folder)
+            if not folder.exists():  # A cached snapshot does not wait for its own upload.
+                async with self._turn(source.id):
+                    if not folder.exists():
+                        with SNAPSHOT_SECONDS.labels("fetch").time():
+                            await self._fetch(source, release, folder, tenant)
             os.utime(folder)
             yield folder
 
     @asynccontextmanager
-    async def volume(self, version: str, blank_mib: int | None = None) -> AsyncIterator[Path]:
-        """Its image, which stays for the block. With `blank_mib` it is a new, empty one."""
-        with self._using(self._volumes.folder_of(version)):
-            async with self._turn(version):
-                if blank_mib:
-                    image = await self._run(partial(self._volumes.make_blank, version, blank_mib))
-                else:
-                    image = await self._run(partial(self._volumes.fetch, version))
-            yield image
+    async def volume(
+        self, version: str, tenant: str | None, blank_mib: int | None = None
+    ) -> AsyncIterator[Path]:
+        """Yield a volume's image, which stays for the block. `blank_mib` makes an empty volume."""
+        volumes = self._volumes
+        with self._using(volumes.folder_of(version)):
+            if blank_mib:
+                yield await self._run(tenant, partial(volumes.make_blank, version, blank_mib))
+            else:
+                yield volumes.cached(version) or await self._run(
+                    tenant, lambda: volumes.cached(version) or volumes.fetch(version), version
+                )
 
-    async def store_volumes(self, folder: Path, versions: list[str]) -> dict[str, int]:
-        """From a snapshot's folder or a VM's. Returns the size of each one's object."""
+    async def store_volumes(
+        self, folder: Path, versions: list[str], tenant: str | None
+    ) -> dict[str, int]:
+        """Store or repair versions from a snapshot's folder or a VM's, and return their sizes."""
         sizes = {}
         with self._using(folder):
             for version in versions:
                 if not (image := drives.images_in(folder).get(version)):
                     raise _gone(folder.name)
-                async with self._turn(version):
-                    sizes[version] = await self._run(partial(self._volumes.store, version, image))
+                store = partial(self._volumes.store, version, image)
+                sizes[version] = await self._run(tenant, store, version)
         return sizes
+
+    async def template_disk(self, release: Release, tenant: str | None) -> Path:
+        sha256, worker_dir = release.disk_sha256, self._settings.worker_dir
+        with _explaining_template():
+            return cached_disk(sha256, worker_dir) or await self._run(
+                tenant, partial(fetch_disk, sha256, self._objects, worker_dir)
+            )
 
     async def tidy(
         self, unwanted: list[str], keeps_no_cache: bool, in_transit: set[str | None]
@@ -130,20 +164,44 @@ class Snapshots:
         for folder in self._volumes.list_surplus(keeps_no_cache or self._is_short_of_disk()):
             await self._discard(folder)
 
-    async def _fetch(self, source: SnapshotSource, release: Release, folder: Path) -> None:
+    async def _store_dependencies(
+        self,
+        folder: Path,
+        captured: Captured,
+        base_object: str,
+        release: Release,
+        tenant: str | None,
+    ) -> None:
+        disk = await self.template_disk(release, tenant)
+        with _explaining_template():
+            await self._run(tenant, partial(repair_disk, release.disk_sha256, disk, self._verified))
+        store_base = partial(self._transfer.store_base, folder, base_object, disk)
+        await self._run(tenant, store_base, captured.base_id)
+        await self.store_volumes(folder, captured.volumes, tenant)
+
+    async def _fetch(
+        self, source: SnapshotSource, release: Release, folder: Path, tenant: str | None
+    ) -> None:
         if source.sha256 is None:
             raise _gone(source.id)
         with self._using(self._bases / source.base_id):
-            async with self._turn(source.base_id):
-                base = self._find_base(source.base_id)
-                if not base.exists():
-                    disk = await self.template_disk(release)
-                    await self._run(partial(self._transfer.fetch_base, source, disk, base))
+            base = self._find_base(source.base_id)
+            if not base.exists():
+                disk = await self.template_disk(release, tenant)
+
+                def fetch_base() -> None:
+                    if not base.exists():
+                        self._transfer.fetch_base(source, disk, base)
+
+                await self._run(tenant, fetch_base, source.base_id)
             os.utime(base)
             async with AsyncExitStack() as held:
-                volumes = [await held.enter_async_context(self.volume(v)) for v in source.volumes]
+                volumes = [
+                    await held.enter_async_context(self.volume(version, tenant))
+                    for version in source.volumes
+                ]
                 await self._run(
-                    partial(self._transfer.fetch_snapshot, source, base, volumes, folder)
+                    tenant, partial(self._transfer.fetch_snapshot, source, base, volumes, folder)
                 )
 
     def _find_base(self, base_id: str) -> Path:
@@ -153,14 +211,16 @@ class Snapshots:
                 return manifest.parent
         return self._bases / base_id
 
-    async def template_disk(self, release: Release) -> Path:
-        return await self._run(
-            partial(fetch_disk, release.disk_sha256, self._objects, self._settings.worker_dir)
-        )
+    async def _run(
+        self, tenant: str | None, work: Callable[[], Result], subject: str | None = None
+    ) -> Result:
+        """Run a transfer in one of the tenant's slots, and alone among those on `subject`.
 
-    async def _run(self, work: Callable[[], Result]) -> Result:
-        async with self._transfers:
-            return await in_thread(work)
+        The slot comes first. Otherwise a tenant could hold a shared base's lock while it waits
+        behind its own transfers.
+        """
+        async with self._transfers.slot(tenant), self._turn(subject) if subject else nullcontext():
+            return await in_thread(work, self._threads)
 
     def _turn(self, name: str) -> asyncio.Lock:
         return self._turns.setdefault(name, asyncio.Lock())
@@ -189,6 +249,21 @@ def _whole(parent: Path) -> list[Path]:
 def _is_only_a_cache(folder: Path) -> bool:
     is_abandoned = time.time() - folder.stat().st_mtime > _UNSTORED_SECONDS
     return is_abandoned or SnapshotManifest.read(folder).stored is not None
+
+
+@contextmanager
+def _explaining_template() -> Iterator[None]:
+    try:
+        yield
+    except HostError as error:
+        raise UnavailableError(Code.STORAGE_FAILED, str(error)) from error
+    except OSError as error:
+        raise UnavailableError(Code.STORAGE_FAILED, f"The object store failed. {error}") from error
+
+
+def _too_many_transfers(host: str) -> UnavailableError:
+    detail = f"Your organisation has too many transfers waiting on host {host}. Try again."
+    return UnavailableError(Code.NO_CAPACITY, detail)
 
 
 def _gone(snapshot_id: str) -> UnavailableError:

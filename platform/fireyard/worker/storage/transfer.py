@@ -4,7 +4,7 @@ import errno
 import io
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from fireyard.model import limits
@@ -17,10 +17,10 @@ from fireyard.model.snapshots import (
     base_object,
     snapshot_object,
 )
-from fireyard.objects import ObjectStore
 from fireyard.system.files import new_folder
-from fireyard.worker.storage.archive import DamagedError, Packer, References, unpack
+from fireyard.worker.storage.archive import DamagedError, Packer, References, unpack, verify
 from fireyard.worker.storage.manifests import BaseManifest, SnapshotManifest
+from fireyard.worker.storage.verified import VerifiedObjects
 from fireyard.worker.vmm import drives, jail
 from fireyard.worker.vmm.vm import (
     BASE_DISK_FILE,
@@ -34,17 +34,14 @@ VOLUME_IMAGE = "image"
 
 
 class Transfer:
-    def __init__(self, objects: ObjectStore) -> None:
+    def __init__(self, objects: VerifiedObjects) -> None:
         self._objects = objects
 
     def store_base(self, folder: Path, object_id: str, template_disk: Path) -> None:
-        key = base_object(object_id)
-        with _explaining(key):
-            if not self._objects.exists(key):
-                references = _base_references(template_disk)
-                self._put(
-                    key, BaseManifest.read(folder).id, _files_in(folder, references), references
-                )
+        """Store the base of the snapshot in `folder`, unless its object is already intact."""
+        references = _base_references(template_disk)
+        files, base_id = _files_in(folder, references), BaseManifest.read(folder).id
+        self._put_unless_intact(base_object(object_id), base_id, files, references)
 
     def store_snapshot(self, folder: Path, snapshot_id: str) -> Stored:
         key = snapshot_object(snapshot_id)
@@ -59,9 +56,9 @@ class Transfer:
             BaseManifest(id=source.base_id, guest_bundle=source.traits.guest_bundle).write(partial)
             jail.seal(partial)
 
-    def store_volume(self, key: str, version: str, image: Path) -> Stored:
-        with _explaining(key):
-            return self._put(key, version, {VOLUME_IMAGE: image}, {VOLUME_IMAGE: None})
+    def store_volume(self, key: str, version: str, image: Path) -> int:
+        """Store a volume version, unless its object is already intact. Return the object's size."""
+        return self._put_unless_intact(key, version, {VOLUME_IMAGE: image}, {VOLUME_IMAGE: None})
 
     def fetch_volume(self, key: str, version: str, folder: Path) -> None:
         with _explaining(key), new_folder(folder) as partial:
@@ -83,6 +80,13 @@ class Transfer:
             stored = Stored(sha256=str(source.sha256), bytes=source.bytes)
             SnapshotManifest(captured=captured, stored=stored).write(partial)
 
+    def _put_unless_intact(
+        self, key: str, archive_id: str, files: Mapping[str, Path], references: References
+    ) -> int:
+        with _explaining(key):
+            size = self._objects.size_if_intact(key, lambda data: verify(data, archive_id, files))
+            return size or self._put(key, archive_id, files, references).bytes
+
     def _put(
         self, key: str, archive_id: str, files: Mapping[str, Path], references: References
     ) -> Stored:
@@ -92,11 +96,11 @@ class Transfer:
         return Stored(sha256=packer.sha256, bytes=packer.size)
 
     def _get(self, key: str, archive_id: str, folder: Path, references: References) -> str:
-        try:
-            source = self._objects.open(key)
-        except FileNotFoundError as error:
-            raise DamagedError("it is missing") from error
-        with source:
+        with ExitStack() as stack:
+            try:
+                source = stack.enter_context(self._objects.reading(key))
+            except FileNotFoundError as error:
+                raise DamagedError("it is missing") from error
             return unpack(source, archive_id, _files_in(folder, references), references)
 
 

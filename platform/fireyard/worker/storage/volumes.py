@@ -5,20 +5,17 @@ from contextlib import suppress
 from pathlib import Path
 
 from fireyard.model.volumes import VOLUME_FORMAT, volume_object
-from fireyard.objects import ObjectStore
 from fireyard.system.ext4 import make_ext4
 from fireyard.system.files import is_partial, new_folder, remove_tree
 from fireyard.worker.storage.transfer import VOLUME_IMAGE, Transfer
 
 _KEPT = 32
-_STORED_BYTES = "stored-bytes"
 
 
 class VolumeImages:
-    def __init__(self, worker_dir: Path, objects: ObjectStore) -> None:
+    def __init__(self, worker_dir: Path, transfer: Transfer) -> None:
         self._folder = worker_dir / "volumes" / f"v{VOLUME_FORMAT}"
-        self._objects = objects
-        self._transfer = Transfer(objects)
+        self._transfer = transfer
         for partial in filter(is_partial, self._folder.glob("*")):
             remove_tree(partial)
 
@@ -31,26 +28,25 @@ class VolumeImages:
             make_ext4(None, partial / VOLUME_IMAGE, size_mib, "-E", "lazy_journal_init=1")
         return self.folder_of(version) / VOLUME_IMAGE
 
-    def fetch(self, version: str) -> Path:
+    def cached(self, version: str) -> Path | None:
+        """Return the version's image if this host has it, and count that as a use."""
         folder = self.folder_of(version)
         if not folder.exists():
-            self._transfer.fetch_volume(volume_object(version), version, folder)
+            return None
         os.utime(folder)
         return folder / VOLUME_IMAGE
 
+    def fetch(self, version: str) -> Path:
+        self._transfer.fetch_volume(volume_object(version), version, self.folder_of(version))
+        return self.folder_of(version) / VOLUME_IMAGE
+
     def store(self, version: str, image: Path) -> int:
-        """Returns the size of its object. The next sandbox here will not have to fetch it."""
-        folder, key = self.folder_of(version), volume_object(version)
-        with suppress(OSError, ValueError):  # A long upload outlasts the call that asked for it.
-            if (size := int((folder / _STORED_BYTES).read_text())) and self._objects.exists(key):
-                return size
-        stored = self._transfer.store_volume(key, version, image)
-        with suppress(OSError):
-            if not folder.exists():
-                with new_folder(folder) as partial:
-                    os.link(image, partial / VOLUME_IMAGE)
-            (folder / _STORED_BYTES).write_text(str(stored.bytes))
-        return stored.bytes
+        """Store or repair the version's object, cache the image, and return the object's size."""
+        size = self._transfer.store_volume(volume_object(version), version, image)
+        if not self.folder_of(version).exists():
+            with suppress(OSError), new_folder(self.folder_of(version)) as partial:
+                os.link(image, partial / VOLUME_IMAGE)
+        return size
 
     def list_surplus(self, keeps_none: bool) -> list[Path]:
         """VMs and snapshots have links of their own, so any may go."""

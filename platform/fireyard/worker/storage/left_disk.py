@@ -1,0 +1,43 @@
+"""Turning the disks that a failed sandbox left into a snapshot, which any host can boot."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from fireyard.model.snapshots import Captured, SnapshotTraits
+from fireyard.system.files import new_folder
+from fireyard.worker.storage.manifests import BaseManifest, SnapshotManifest
+from fireyard.worker.vmm import drives, jail
+from fireyard.worker.vmm.vm import (
+    BASE_FILE,
+    BASE_MEMORY_FILE,
+    MEMORY_FILE,
+    ROOT_DISK_FILE,
+    STATE_FILE,
+    Vm,
+)
+
+
+def has_disk(vm: Vm) -> bool:
+    """Return False if the VM's files are gone, or its start never got as far as making them."""
+    return (vm.jail / ROOT_DISK_FILE).exists() and (vm.folder / BASE_FILE).exists()
+
+
+def capture(vm: Vm, traits: Callable[[Vm, str], SnapshotTraits], destination: Path) -> None:
+    """Make a snapshot of an ended VM's root disk and volumes. This blocks.
+
+    The snapshot has no device state and no memory beyond its base's, so it can only be booted.
+    """
+    with new_folder(destination) as partial:
+        (partial / STATE_FILE).touch()
+        jail.link_base(vm.folder, partial)
+        os.link(partial / BASE_MEMORY_FILE, partial / MEMORY_FILE)
+        jail.finish_snapshot(vm, partial)
+        base = BaseManifest.read(partial)
+        captured = Captured(
+            id=destination.name,
+            base_id=base.id,
+            traits=traits(vm, base.guest_bundle),
+            volumes=drives.versions_in(partial),
+        )
+        SnapshotManifest(captured=captured).write(partial)
