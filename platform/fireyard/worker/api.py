@@ -25,8 +25,8 @@ from fireyard.worker.origins import Origins
 from fireyard.worker.vmm import drives
 
 Id = Annotated[str, Path(pattern=r"^[a-z0-9]{1,64}$")]
-# The organisation whose turn a transfer uses.
-Tenant = Annotated[str | None, Query(alias="organisation")]
+# The id of the organisation whose turn a transfer uses.
+Tenant = Annotated[str | None, Query()]
 
 # These are polled, or come with every command.
 _ROUTINE = r"/(guest|decisions|resolve-image|import-image|pack-snapshot)$"
