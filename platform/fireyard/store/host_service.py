@@ -19,13 +19,19 @@ async def change_status(
 
 
 async def begin_ending(database: Database, host: HostRow, silence_seconds: float) -> bool:
-    """Only if it has just said that it holds nothing. Nothing can be put on it afterwards."""
+    """Only if it has just said that it holds nothing. Nothing can be put on it afterwards.
+
+    The only copy of a failed sandbox's disk counts as something that it holds.
+    """
     return await _change(
         database,
         host,
         "status = 'ending', problem = NULL",
         """status = 'draining' AND cause = $3 AND used_sandboxes = 0 AND unknown_vms = '{}'
-        AND last_heartbeat_at > now() - make_interval(secs => $4)""",
+        AND last_heartbeat_at > now() - make_interval(secs => $4) AND NOT EXISTS (
+            SELECT FROM sandboxes WHERE host = $1 AND state = 'failed'
+                AND (holds_host OR left_disk) AND disk_snapshot_id IS NULL
+        )""",
         *(host.cause, silence_seconds),
     )
 

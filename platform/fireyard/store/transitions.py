@@ -10,12 +10,16 @@ from fireyard.store.database import Database
 from fireyard.store.sandbox_rows import Operation, OperationDetail, SandboxRow, change, change_all
 
 _REASON_CHARACTERS = 4000
-_STEP = """state_changed_at = now(),
-    sequence = greatest(sequence + 1, (extract(epoch FROM clock_timestamp()) * 1e6)::bigint)"""
+_NEXT_SEQUENCE = """sequence = greatest(
+    sequence + 1, (extract(epoch FROM clock_timestamp()) * 1e6)::bigint
+)"""
+_STEP = f"state_changed_at = now(), {_NEXT_SEQUENCE}"
 _DELETED = """state = 'deleted', operation = CASE WHEN holds_host OR left_disk THEN 'delete' END,
     env = '{}', snapshot_id = NULL, pending_snapshot_id = NULL"""
 _DELETE = f"UPDATE sandboxes SET {_DELETED}, {_STEP} WHERE id = $1 AND state <> 'deleted'"
 _NEXT_GENERATION = "greatest(generation, copy_generation) + 1"
+_RESUMING = f"""operation = 'resume', operation_detail = $3, host = $4, vmm = $5, holds_host = true,
+    generation = {_NEXT_GENERATION}, next_host = NULL, left_disk = false"""
 # A snapshot that was never stored is no durable point.
 _ONLY_IF_STORED = """snapshot_id = (
     SELECT id FROM snapshots WHERE id = snapshot_id AND sha256 IS NOT NULL
@@ -23,10 +27,17 @@ _ONLY_IF_STORED = """snapshot_id = (
 
 
 async def _advance(
-    database: Database, sandbox: SandboxRow, changes: str, *arguments: object, guard: str = "true"
+    database: Database,
+    sandbox: SandboxRow,
+    changes: str,
+    *arguments: object,
+    guard: str = "true",
+    keeps_time: bool = False,
 ) -> SandboxRow | None:
+    """`keeps_time` is for steps that must not prolong a failed sandbox's retention."""
+    step = _NEXT_SEQUENCE if keeps_time else _STEP
     statement = (
-        f"UPDATE sandboxes SET {changes}, {_STEP} WHERE id = $1 AND sequence = $2 AND {guard}"
+        f"UPDATE sandboxes SET {changes}, {step} WHERE id = $1 AND sequence = $2 AND {guard}"
     )
     return await change(database, statement, sandbox.id, sandbox.sequence, *arguments)
 
@@ -57,10 +68,38 @@ async def begin_resume(
     return await _advance(
         database,
         sandbox,
-        f"""operation = 'resume', operation_detail = $3, host = $4, vmm = $5, holds_host = true,
-        generation = {_NEXT_GENERATION}, next_host = NULL, left_disk = false""",
+        _RESUMING,
         *(OperationDetail(from_disk=from_disk).model_dump(), host.name, host.vmm),
-        guard="state = 'suspended' AND operation IS NULL",
+        guard="(state = 'suspended' OR disk_snapshot_id IS NOT NULL) AND operation IS NULL",
+    )
+
+
+async def begin_disk_save(
+    database: Database, sandbox: SandboxRow, snapshot_id: str
+) -> SandboxRow | None:
+    """Begin to store the disk that a failed sandbox left on its host."""
+    return await _advance(
+        database,
+        sandbox,
+        "operation = 'save', operation_detail = '{}', pending_snapshot_id = $3",
+        snapshot_id,
+        guard="state = 'failed' AND left_disk AND operation IS NULL",
+        keeps_time=True,
+    )
+
+
+async def finish_disk_save(database: Database, sandbox: SandboxRow) -> SandboxRow | None:
+    changes = "operation = NULL, disk_snapshot_id = pending_snapshot_id, pending_snapshot_id = NULL"
+    return await _advance(database, sandbox, changes, keeps_time=True)
+
+
+async def discard_left_disk(database: Database, sandbox: SandboxRow) -> SandboxRow | None:
+    """Give up a failed sandbox's disk, both on its host and in the object store."""
+    return await _advance(
+        database,
+        sandbox,
+        """operation = CASE WHEN left_disk THEN 'release' END, disk_snapshot_id = NULL,
+        pending_snapshot_id = NULL""",
     )
 
 
@@ -101,7 +140,7 @@ async def finish_start(database: Database, sandbox: SandboxRow) -> SandboxRow | 
         database,
         sandbox,
         f"""state = 'running', operation = NULL, active_at = now(), egress_version_in_force = $3,
-        timeline = timeline + $4::boolean::integer, {_ONLY_IF_STORED}""",
+        reason = NULL, timeline = timeline + $4::boolean::integer, {_ONLY_IF_STORED}""",
         *(sandbox.egress_version, sandbox.operation_detail.from_disk),
     )
 
@@ -147,6 +186,7 @@ async def undo(database: Database, sandbox: SandboxRow, pause_seconds: float) ->
         next_host = CASE operation WHEN 'move' THEN next_host END,
         save_again_at = now() + make_interval(secs => $4)""",
         *(following, pause_seconds),
+        keeps_time=(sandbox.state, sandbox.operation) == (State.FAILED, "save"),
     )
 
 
@@ -161,16 +201,31 @@ async def finish_release(database: Database, sandbox: SandboxRow) -> SandboxRow 
 
 
 async def rewind(
-    database: Database, sandbox: SandboxRow, snapshot_id: str, key: str | None = None
+    database: Database,
+    sandbox: SandboxRow,
+    snapshot_id: str,
+    key: str | None = None,
+    host: HostInfo | None = None,
 ) -> SandboxRow | None:
-    """Give up its present, and leave it suspended at that snapshot."""
+    """Give up the sandbox's present, and leave it suspended at that snapshot.
+
+    With a `host`, the same statement begins a resume there, so nothing is given up unless there
+    is room and quota. A sandbox that holds a host must stay on that host, and keeps its room.
+    """
+    following = "operation = CASE WHEN holds_host THEN 'release' END"
+    arguments: list[object] = []
+    if host:
+        following, arguments = _RESUMING, [OperationDetail().model_dump(), host.name, host.vmm]
+    first = len(arguments) + 3
     return await _advance(
         database,
         sandbox,
-        """state = 'suspended', reason = NULL, operation = CASE WHEN holds_host THEN 'release' END,
-        snapshot_id = $3, last_rollback_key = $4, timeline = timeline + 1, active_at = now()""",
-        *(snapshot_id, key),
-        guard="operation IS NULL",
+        f"""state = 'suspended', reason = NULL, {following}, snapshot_id = ${first},
+        last_rollback_key = ${first + 1}, timeline = timeline + 1, active_at = now()""",
+        *(*arguments, snapshot_id, key),
+        guard="operation IS NULL AND (host = $4 OR NOT holds_host)"
+        if host
+        else "operation IS NULL",
     )
 
 
