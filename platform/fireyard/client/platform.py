@@ -149,8 +149,10 @@ class AsyncClient:
     def list_keys(self, *, organisation: str | None = None) -> AsyncGenerator[ApiKey, None]:
         return self.transport.each(ApiKey, "/v1/keys", organisation=organisation)
 
-    async def revoke_key(self, key_id: str) -> None:
-        await self.transport.send(Call("DELETE", f"/v1/keys/{segment(key_id)}"))
+    async def revoke_key(self, key_id: str) -> ApiKey:
+        """Revoke an API key, and return its record. `key_id` is the key's id or its value."""
+        call = Call("POST", "/v1/keys/revoke", json={"key": key_id})
+        return await self.transport.fetch(ApiKey, call)
 
     async def create_project(self, name: str, *, organisation: str | None = None) -> Project:
         body = {"name": name, "organisation": organisation}
