@@ -1,16 +1,17 @@
 """One HTTP request to an exposed port."""
 
+import asyncio
 import re
 from contextlib import suppress
 
 import h11
-from starlette.types import Receive, Send
+from starlette.types import Message, Receive, Send
 
 from fireyard.control.background import until_first_ends
 from fireyard.control.ports.addressing import PortRequest
 from fireyard.control.ports.tunnel import Tunnel
 from fireyard.model import e2b, limits
-from fireyard.model.errors import Code, InvalidRequestError
+from fireyard.model.errors import Code, InvalidRequestError, RequestTimeoutError
 from fireyard.model.ports import PORT_HEADER, SANDBOX_HEADER
 from fireyard.serving.headers import Headers, end_to_end, values_of, without
 
@@ -37,11 +38,13 @@ async def forward_http(request: PortRequest, tunnel: Tunnel, receive: Receive, s
             )
             unsent = connection.send(head)
             # After the body, the next message comes when the client leaves.
-            while (message := await receive())["type"] == "http.request":
+            seconds: float | None = tunnel.stall_seconds
+            while (message := await _receive_within(seconds, receive))["type"] == "http.request":
                 if message["body"]:
                     unsent += connection.send(h11.Data(message["body"]))
                 if not message.get("more_body"):
                     unsent += connection.send(h11.EndOfMessage())
+                    seconds = None
                 await tunnel.write(unsent)
                 unsent = b""
         except h11.LocalProtocolError as error:
@@ -72,6 +75,15 @@ async def forward_http(request: PortRequest, tunnel: Tunnel, receive: Receive, s
         raise tunnel.broken("HTTP")
 
     await until_first_ends(upload(), download())
+
+
+async def _receive_within(seconds: float | None, receive: Receive) -> Message:
+    try:
+        async with asyncio.timeout(seconds):
+            return await receive()
+    except TimeoutError:
+        detail = f"body: no bytes arrived for {seconds:g} seconds. Send the request again."
+        raise RequestTimeoutError(Code.REQUEST_TIMEOUT, detail, "body") from None
 
 
 def response_headers(request: PortRequest, status: int, headers: Headers) -> Headers:

@@ -54,6 +54,7 @@ class RoutePorts:
         self, services: Services, request: PortRequest, receive: Receive, send: Send
     ) -> None:
         await _require_admitted(services, request)
+        await services.callers.recognise_visitor(request.sandbox_id)
         if request.is_by_name and request.token_in_query and request.scope.get("method") == "GET":
             return await _move_token_to_cookie(services, request)(request.scope, receive, send)
         forward = forward_http if request.scope["type"] == "http" else self._websockets.forward

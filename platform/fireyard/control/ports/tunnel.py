@@ -31,6 +31,7 @@ class Tunnel:
         self._stream = stream
         self._port = port
         self.organisation_id = stream.guest.sandbox.organisation_id
+        self.stall_seconds = stream.stall_seconds
         self._read = self._written = 0
         self._writing = asyncio.Lock()
 
