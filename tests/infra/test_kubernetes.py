@@ -9,7 +9,7 @@ from fireyard.control.settings import ControlSettings, MigrationSettings
 from fireyard.control.worker_identity import open_worker_identity
 from fireyard.gateway.settings import GatewaySettings
 from fireyard.model.hosts import WORKER_TOKEN_AUDIENCE
-from fireyard.serving.metrics import MetricsSettings
+from fireyard.serving.settings import ProcessSettings
 from fireyard.worker.settings import WorkerSettings
 from harness import servers
 from harness.stacks import EVERY_SHAPE, shape
@@ -105,7 +105,7 @@ def test_the_settings_in_each_pod_load_in_the_program_that_it_starts(name, monke
         given = {
             key.removeprefix("FIREYARD_").lower() for key in env if key.startswith("FIREYARD_")
         }
-        read = loaded.model_fields_set | MetricsSettings.load().model_fields_set
+        read = loaded.model_fields_set | ProcessSettings.load().model_fields_set
         assert read == given, "a setting that the program ignores"
         assert getattr(loaded, "vmm", "firecracker") == "firecracker"
         assert not getattr(loaded, "allow_emulation", False)

@@ -99,6 +99,7 @@ def test_a_bundle_has_no_secret_whether_the_platform_runs_hangs_or_is_down(
     down, missing = bundle(platform, tmp_path / "down.tar.gz", "--data-dir", platform.data_dir)
 
     assert "No answer from Fireyard" in missing["api/fleet.json"]
+    assert "FIREYARD_BOOT_SECONDS 345" in down["settings/saved.txt"]
     assert "control is down" in down["machine/programs.txt"]
     assert "registered as worker-1" in down["logs/worker-1.log"]
     assert found_in(hung, values) + found_in(down, values) == []

@@ -45,7 +45,7 @@ def test_down_leaves_nothing_and_up_brings_everything_back(spare_platform, platf
     ]
     assert listening == ["127.0.0.1"] * 2
     assert "already up" in second.up().stdout
-    assert "down` first" in second.cli("up", "-d", "--workers", 2, check=False).stderr
+    assert "--restart" in second.cli("up", "-d", "--workers", 2, check=False).stderr
 
     second.cli("down")
 
@@ -60,7 +60,7 @@ def test_down_leaves_nothing_and_up_brings_everything_back(spare_platform, platf
     second.cli("down")
 
     first_key = second.api_key
-    progress = second.up().stderr
+    progress = second.up("--unset", "FIREYARD_BOOT_SECONDS").stderr
     assert "Building" not in progress
     assert second.api_key == first_key
     assert key.id in [listed.id for listed in second.client.list_keys()]

@@ -4,7 +4,7 @@ import json
 import re
 
 from fireyard.control.api.app import create_app
-from fireyard.local.up import LocalSettings
+from fireyard.local.settings import LocalSettings
 from fireyard.model import limits
 from fireyard.model.errors import Code
 from fireyard.model.pools import DEFAULT_POOLS

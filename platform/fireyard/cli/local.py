@@ -33,8 +33,19 @@ def up(
     vmm: Annotated[
         Literal["auto", "firecracker", "qemu"], typer.Option(help="What runs the VMs.")
     ] = "auto",
+    unset: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Return a saved setting to its default. Repeatable."),
+    ] = None,
+    restart: Annotated[
+        bool,
+        typer.Option("--restart", help="Restart its programs and detach. Sandboxes keep running."),
+    ] = False,
 ) -> None:
-    """Start a whole platform on this machine."""
+    """Start a whole platform on this machine.
+
+    FIREYARD_* settings in the environment are saved, and apply to every later start.
+    """
     from fireyard.model.local_hosts import MAX_WORKERS
 
     if workers and workers > MAX_WORKERS:
@@ -48,7 +59,8 @@ def up(
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
             signal.signal(number, signal.default_int_handler)
-    started = bring_up(data, Wishes(port, workers, None if vmm == "auto" else vmm), progress)
+    wishes = Wishes(port, workers, None if vmm == "auto" else vmm, unset or (), restart)
+    started = bring_up(data, wishes, progress, tell)
     if started.why_not_firecracker:
         tell(f"Not using Firecracker. {started.why_not_firecracker}")
     if started.config.vmm == "qemu":
@@ -57,7 +69,7 @@ def up(
     already = "already " if started.was_already_up else ""
     print(f"Fireyard is {already}up at {started.config.url}, with {started.config.vmm}.")
     print(f'To use it: eval "$(fireyard env{flag})"', flush=True)
-    if detach or started.was_already_up:
+    if detach or restart or started.was_already_up:
         return
     tell(f"Logs are in {data.logs}. Ctrl-C stops the platform.")
     try:
@@ -75,6 +87,7 @@ def down(
 ) -> None:
     """Stop the platform. Its data stays, and its sandboxes carry on at the next `up`."""
     from fireyard.local.down import take_down
+    from fireyard.local.saved_settings import export_saved_settings
     from fireyard.system.files import locked
 
     data = _data(data_dir)
@@ -84,6 +97,8 @@ def down(
         tell(f"There is no platform in {data.root}.")
         return
     with locked(data.lock), progress("Stopping Fireyard"):
+        if not discard:
+            export_saved_settings(data)  # Saving a sandbox is subject to the workers' timeouts.
         take_down(data, save_sandboxes=not discard)
 
 
@@ -164,9 +179,10 @@ def _data(data_dir: Path | None) -> "DataDir":
 
 def _require_fit_host(data: "DataDir", needs_qemu: bool) -> None:
     from fireyard.local.doctor import examine_host
+    from fireyard.local.saved_settings import read_saved_settings
 
-    earlier = data.read_config() if os.geteuid() == 0 else None
-    has_database = os.environ.get("FIREYARD_DATABASE_URL") or (earlier and earlier.database_url)
+    saved = read_saved_settings(data) if os.geteuid() == 0 else {}
+    has_database = os.environ.get("FIREYARD_DATABASE_URL") or "FIREYARD_DATABASE_URL" in saved
     lacking = [
         f"  {finding.name}: {finding.remedy}"
         for finding in examine_host(not has_database, needs_qemu)

@@ -19,6 +19,7 @@ from fireyard.local import machine_facts
 from fireyard.local.doctor import examine_host
 from fireyard.local.layout import DataDir
 from fireyard.local.redaction import Redactor, describe_settings, secrets_among
+from fireyard.local.saved_settings import read_saved_settings
 from fireyard.local.service import Service
 from fireyard.model import limits
 from fireyard.model.connection import Connection
@@ -139,6 +140,7 @@ def _parts_of_folder(data: DataDir | None) -> Parts:
         "machine/dmesg.txt": machine_facts.read_kernel_warnings,
         "machine/programs.txt": programs,
         "settings/platform.json": last_start,
+        "settings/saved.txt": lambda: describe_settings(read_saved_settings(data)),
         "settings/control.txt": lambda: describe_settings(_environment_of_control(data)),
         **{f"logs/{log.name}": partial(_read_end, log) for log in logs[:MOST_LOGS]},
     }
@@ -146,11 +148,10 @@ def _parts_of_folder(data: DataDir | None) -> Parts:
 
 def _environment_of_control(data: DataDir) -> dict[str, str]:
     """Every program inherits the tuning that `up` was given."""
-    if not Service(data, "control").is_running():
+    control = Service(data, "control")
+    if not control.is_running():
         raise HostError("Control is not running.")
-    pid = int((data.pid_files / "control.pid").read_text())
-    entries = os.fsdecode(Path(f"/proc/{pid}/environ").read_bytes()).split("\0")
-    return {name: value for name, _, value in (entry.partition("=") for entry in entries)}
+    return control.read_environment()
 
 
 def _known_secrets(subject: Subject) -> set[str]:
@@ -158,6 +159,8 @@ def _known_secrets(subject: Subject) -> set[str]:
     if data := subject.data:
         with suppress(OSError, HostError, ValueError):
             found |= secrets_among(_environment_of_control(data))
+        with suppress(OSError, HostError):
+            found |= secrets_among(read_saved_settings(data))
         with suppress(OSError, HostError):
             config = data.read_config()
             found |= secrets_among({"url": (config and config.database_url) or ""})

@@ -85,6 +85,10 @@ class DataDir:
         return self.root / "master-key"
 
     @property
+    def settings_file(self) -> Path:
+        return self.root / "settings.json"
+
+    @property
     def lock(self) -> Path:
         return self.root / "platform.lock"
 

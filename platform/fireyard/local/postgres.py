@@ -27,6 +27,10 @@ class Postgres:
         self._view = Path("/run") / data.name
         self.url = f"postgresql://{_ACCOUNT}@/postgres?host={self._view}"
 
+    def exists(self) -> bool:
+        """Return whether the data folder holds a database."""
+        return (self._files / "data").exists()
+
     def prepare(self) -> None:
         self._files.mkdir(mode=0o700, exist_ok=True)
         shutil.chown(self._files, _ACCOUNT, _ACCOUNT)
@@ -37,7 +41,7 @@ class Postgres:
             # After a crash PostgreSQL would trust these, if their process id were in use again.
             for lock in ("data/postmaster.pid", ".s.PGSQL.5432.lock"):
                 (self._files / lock).unlink(missing_ok=True)
-        if not (self._files / "data").exists():
+        if not self.exists():
             remove_tree(self._files / "new")
             options = ("--auth=trust", "--encoding=UTF8", "--locale=C", "--no-instructions")
             program, *arguments = self._as_postgres("initdb")

@@ -121,4 +121,5 @@ def _module(name: str) -> list[str]:
 
 
 def _settings(**values: object) -> dict[str, str]:
+    values["variables_were_checked"] = True
     return {f"FIREYARD_{name.upper()}": str(value) for name, value in values.items()}

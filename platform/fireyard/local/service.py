@@ -64,6 +64,12 @@ class Service:
             pid_file.write(f"{process.pid}\n")
         threading.Thread(target=process.wait, daemon=True).start()
 
+    def read_environment(self) -> dict[str, str]:
+        """Return the environment that the running program was started with."""
+        pid = int(self._pid_file.read_text())
+        entries = os.fsdecode(Path(f"/proc/{pid}/environ").read_bytes()).split("\0")
+        return {name: value for name, _, value in (entry.partition("=") for entry in entries)}
+
     def send(self, number: signal.Signals) -> None:
         if self.is_running():
             with suppress(ProcessLookupError, ValueError):  # It is just ending, or just starting.

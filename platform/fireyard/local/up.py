@@ -5,16 +5,12 @@ import os
 import secrets
 import socket
 import time
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
-
-from pydantic import Field, PositiveFloat
 
 from fireyard.client import Client
-from fireyard.control.settings import ControlTuning
-from fireyard.gateway.settings import EgressNetwork, GatewayTuning
 from fireyard.images.bundle import guest_bundle
 from fireyard.images.cache import BuildCache, Progress, default_cache_dir
 from fireyard.images.firecracker import firecracker_release
@@ -24,12 +20,21 @@ from fireyard.local import programs
 from fireyard.local.doctor import find_kvm_fault
 from fireyard.local.down import stop_programs, take_down
 from fireyard.local.hosts import settle_hosts
-from fireyard.local.layout import UIDS_PER_WORKER, DataDir, LocalConfig
+from fireyard.local.layout import DataDir, LocalConfig
 from fireyard.local.postgres import Postgres
+from fireyard.local.saved_settings import read_saved_settings, save_settings
 from fireyard.local.seed import seed, wait_for_database
+from fireyard.local.settings import (
+    LocalSettings,
+    changed_settings,
+    combine_settings,
+    describe_unknown_settings,
+    load_local_settings,
+    settings_among,
+)
 from fireyard.local.vmm_choice import VmmChoice, choose_vmm
-from fireyard.local.volume import MIN_VOLUME_GIB, mount_volume
-from fireyard.model.connection import DEFAULT_PORT, Connection
+from fireyard.local.volume import mount_volume
+from fireyard.model.connection import Connection
 from fireyard.model.errors import UnavailableError
 from fireyard.model.local_hosts import MAX_WORKERS, read_hosts
 from fireyard.model.sandboxes import VmmName
@@ -37,31 +42,18 @@ from fireyard.model.templates import Release
 from fireyard.objects import open_object_store, put_if_absent
 from fireyard.system.files import locked, write_atomically
 from fireyard.system.programs import HostError
-from fireyard.worker.settings import Registries, WorkerTuning
-
-
-class LocalSettings(ControlTuning, WorkerTuning, Registries, GatewayTuning, EgressNetwork):
-    """Includes the programs' own settings, so that a wrong one is refused at once."""
-
-    port: int = DEFAULT_PORT
-    database_url: str | None = None
-    firecracker_dir: Path | None = None
-    object_store: Annotated[str, Field(pattern=r"^s3://[^/]+/?$")] | None = None
-    secrets_prefix: str | None = None
-    metrics_port: Annotated[int, Field(ge=1, le=65_535 - 2 * MAX_WORKERS)] | None = None
-    volume_gib: Annotated[int, Field(ge=MIN_VOLUME_GIB)] = 256
-    start_seconds: PositiveFloat = 120
-    max_workers: Annotated[int, Field(ge=0, le=MAX_WORKERS)] = 0
-    max_sandboxes: Annotated[int, Field(ge=1, lt=UIDS_PER_WORKER)] = 1000
 
 
 @dataclass(frozen=True)
 class Wishes:
-    """What is None stays as it was at the last start. For `vmm`, None is `auto`."""
+    """The options of `up`. What is None stays as at the last start. For `vmm`, None is `auto`."""
 
     port: int | None
     workers: int | None
     vmm: VmmName | None
+    unset: Sequence[str] = ()
+    """Saved settings to return to their defaults."""
+    restart: bool = False
 
 
 @dataclass(frozen=True)
@@ -71,29 +63,69 @@ class Started:
     why_not_firecracker: str | None = None
 
 
-def bring_up(data: DataDir, wishes: Wishes, progress: Progress) -> Started:
-    settings = LocalSettings.load()
-    if settings.egress_ca_file:  # The programs start in another folder.
-        os.environ["FIREYARD_EGRESS_CA_FILE"] = str(settings.egress_ca_file)
+def bring_up(
+    data: DataDir, wishes: Wishes, progress: Progress, tell: Callable[[str], None]
+) -> Started:
+    """Start the platform with its saved settings and those in the environment, and save both."""
     for folder in (data.root, data.logs, data.pid_files, data.objects):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     with locked(data.lock):
-        earlier = data.read_config()
-        if earlier and programs.watchdog(data).is_running():
-            _require_same_wishes(earlier, wishes)
+        earlier, watchdog = data.read_config(), programs.watchdog(data)
+        is_up = watchdog.is_running()
+        in_use = settings_among(watchdog.read_environment()) if is_up else {}
+        # A platform that is running without a settings file has its settings only in memory.
+        saved = in_use if is_up and not data.settings_file.exists() else read_saved_settings(data)
+        variables = combine_settings(saved, settings_among(os.environ), wishes.unset)
+        settings = load_local_settings(variables)
+        for message in describe_unknown_settings():
+            tell(f"Warning: {message}")
+        if earlier:
+            _require_same_storage(data, earlier, settings)
+        if earlier and is_up and not wishes.restart:
+            _require_no_change(earlier, wishes, changed_settings(in_use, settings_among(variables)))
+            save_settings(data, variables)
             return Started(earlier, was_already_up=True)
+        if variables:
+            tell(f"Settings: {', '.join(sorted(variables))}.")
         try:
             stop_programs(data)
-            return _Start(data, wishes, earlier, settings, progress).run()
+            started = _Start(data, wishes, earlier, settings, progress).run()
         except BaseException:
             take_down(data, save_sandboxes=True)
+            if is_up:
+                tell("The platform is down. `fireyard up` starts it with its previous settings.")
             raise
+        save_settings(data, variables)
+        return started
 
 
-def _require_same_wishes(running: LocalConfig, wishes: Wishes) -> None:
-    for name, wish in vars(wishes).items():
-        if wish not in (None, actual := getattr(running, name)):
-            raise HostError(f"It is already up with --{name} {actual}. Run `fireyard down` first.")
+def _require_no_change(running: LocalConfig, wishes: Wishes, changed: list[str]) -> None:
+    options = [
+        f"--{name} (it is {getattr(running, name)})"
+        for name in ("port", "workers", "vmm")
+        if getattr(wishes, name) not in (None, getattr(running, name))
+    ]
+    if options or changed:
+        raise HostError(
+            f"Fireyard is running with a different value of {', '.join(options + changed)}. "
+            "Nothing was changed. To apply the change, repeat the command with --restart; "
+            "sandboxes keep running."
+        )
+
+
+def _require_same_storage(data: DataDir, earlier: LocalConfig, settings: LocalSettings) -> None:
+    """Reject settings that would separate the platform from its objects or its database."""
+    if settings.object_store != earlier.bucket:
+        advice = f"Set it to {earlier.bucket}." if earlier.bucket else "Unset it."
+        raise HostError(
+            f"This platform's objects are in {earlier.bucket or data.objects}, so "
+            f"FIREYARD_OBJECT_STORE cannot change. {advice}"
+        )
+    if earlier.database_url and not settings.database_url and not Postgres(data).exists():
+        raise HostError(
+            "FIREYARD_DATABASE_URL cannot be unset, because this platform has no database of its "
+            "own. Set it to the database that holds the platform's data."
+        )
 
 
 @dataclass(frozen=True)
@@ -110,7 +142,7 @@ class _Start:
         _require_free(port)
         cache = BuildCache(default_cache_dir().resolve(), self.progress)
         bundle, base = guest_bundle(cache), base_template(cache)
-        bucket = self._choose_bucket()
+        bucket = self.settings.object_store
         object_store = bucket or str(data.objects)
         with self.progress("Preparing the btrfs volume"):
             mount_volume(data, self.settings.volume_gib)
@@ -123,7 +155,7 @@ class _Start:
             firecracker_dir=None,
             guest_bundle_dir=bundle,
             bucket=bucket,
-            database_url=self.settings.database_url or (earlier.database_url if earlier else None),
+            database_url=self.settings.database_url,
         )
         choice = self._choose_vmm(config, cache, base.release)
         settle_hosts(data, config, earlier)
@@ -137,13 +169,6 @@ class _Start:
         with self.progress(f"Starting control and {config.workers} worker(s)"):
             self._start_servers(config, connection)
         return Started(config, why_not_firecracker=choice.why_not_firecracker)
-
-    def _choose_bucket(self) -> str | None:
-        asked = self.settings.object_store
-        if self.earlier and asked not in (None, self.earlier.bucket):
-            used = self.earlier.bucket or self.data.objects
-            raise HostError(f"This platform's objects are in {used}. Unset FIREYARD_OBJECT_STORE.")
-        return self.earlier.bucket if self.earlier else asked
 
     def _choose_vmm(self, config: LocalConfig, cache: BuildCache, base: Release) -> VmmChoice:
         def get_firecracker() -> Path:
