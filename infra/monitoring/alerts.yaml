@@ -114,6 +114,14 @@ groups:
           summary: No replica of control runs the controllers.
           runbook: runbooks/program-down.md
 
+      - alert: ControllerFailing
+        expr: max by (controller) (fireyard_controller_failing) == 1 and on () max(fireyard_database_up) == 1
+        for: 10m
+        labels: {severity: page}
+        annotations:
+          summary: The controller {{ $labels.controller }} keeps failing.
+          runbook: runbooks/program-down.md
+
       - alert: DatabaseUnavailable
         expr: min(fireyard_database_up) == 0
         for: 3m

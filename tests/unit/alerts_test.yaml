@@ -77,6 +77,16 @@ tests:
       - {eval_time: 20m, exp_samples: *one, expr: 'count(ALERTS{alertname="NoLeader", alertstate="firing"})'}
       - {eval_time: 20m, exp_samples: [], expr: 'count(ALERTS{alertname="DatabaseUnavailable", alertstate="firing"})'}
 
+  - name: One failing controller pages, unless the database is the cause
+    interval: 1m
+    input_series:
+      - {series: 'fireyard_controller_failing{controller="pools"}', values: 1x40}
+      - {series: 'fireyard_controller_failing{controller="idle"}', values: 0x40}
+      - {series: 'fireyard_database_up', values: 0x15 1x24}
+    promql_expr_test:
+      - {eval_time: 14m, exp_samples: [], expr: 'count(ALERTS{alertname="ControllerFailing", alertstate="firing"})'}
+      - {eval_time: 30m, exp_samples: *one, expr: 'count(ALERTS{alertname="ControllerFailing", alertstate="firing"})'}
+
   - name: Reads do not hide failing writes
     interval: 1m
     input_series:
