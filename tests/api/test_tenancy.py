@@ -16,9 +16,10 @@ from fireyard import (
     Sandbox,
 )
 from fireyard.control.authority import new_control_context
-from fireyard.serving.certificates import Issuer, certificate_request, new_private_key
+from fireyard.serving.certificates import certificate_request, new_private_key
 from fireyard.serving.tls import configure_mutual_tls
 from harness.http import assert_problem
+from harness.link_authority import steal_link_authority
 from harness.waiting import eventually
 
 
@@ -207,10 +208,7 @@ def test_a_worker_accepts_only_control(platform, api):
     for certificate in (None, admission["certificate"]):
         with pytest.raises((httpx.TransportError, ssl.SSLError)):
             call(certificate)
-    stored = [
-        platform.sql(f"SELECT {c} FROM link_authority") for c in ("certificate", "private_key")
-    ]
-    as_control = new_control_context(Issuer.load(*stored))
+    as_control = new_control_context(steal_link_authority(platform))
     as_control.check_hostname = False
     assert httpx.delete(
         url, params={"generation": 1}, verify=as_control, trust_env=False

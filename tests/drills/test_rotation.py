@@ -20,8 +20,9 @@ from fireyard.local.layout import DataDir
 from fireyard.model.errors import UnavailableError
 from fireyard.model.gateway import CREDENTIALS_PATH, CredentialRequest
 from fireyard.model.hosts import HEARTBEAT_PATH
-from fireyard.serving.certificates import Issuer
+from fireyard.store import sealed_values
 from harness.http import assert_problem
+from harness.link_authority import steal_link_authority
 from harness.platform import free_port
 from harness.project import Project
 from harness.runbooks import Runbook
@@ -118,10 +119,6 @@ def scene(tmp_path_factory):
 def test_after_a_rotation_the_old_link_authority_commands_no_worker(scene):
     platform = scene.platform
 
-    def link_authority():
-        columns = ("certificate", "private_key")
-        return Issuer.load(*(platform.sql(f"SELECT {c} FROM link_authority") for c in columns))
-
     def connect_as(authority):
         """It does not mind whom it talks to, so only the worker can refuse."""
         tls = new_control_context(authority)
@@ -136,7 +133,7 @@ def test_after_a_rotation_the_old_link_authority_commands_no_worker(scene):
             return connection.recv(4096).startswith(b"HTTP/1.1 204")
         return False
 
-    old = link_authority()
+    old = steal_link_authority(platform)
     command = scene.running.start("read line; echo $line", stdin=True)
     with connect_as(old) as held_open:
         assert is_obeyed(held_open)
@@ -145,7 +142,7 @@ def test_after_a_rotation_the_old_link_authority_commands_no_worker(scene):
 
         assert not is_obeyed(held_open)
     scene.assert_sandboxes_work()
-    with connect_as(old) as with_old, connect_as(link_authority()) as with_new:
+    with connect_as(old) as with_old, connect_as(steal_link_authority(platform)) as with_new:
         assert (is_obeyed(with_old), is_obeyed(with_new)) == (False, True)
     command.write("still here\n")
     assert command.wait().stdout == "still here\n"
@@ -258,13 +255,14 @@ async def test_after_a_rotation_the_old_master_key_opens_nothing_in_the_database
     tables = platform.sql(
         "SELECT table_name FROM information_schema.columns WHERE column_name LIKE 'sealed%'"
     )
-    assert set(tables.split()) == {"credentials", "e2b_secrets", "builds", "platform_secrets"}
+    assert set(tables.split()) == {*sealed_values.COLUMNS, "platform_secrets"}
     rows = platform.sql(
         "SELECT id, sealed FROM credentials UNION SELECT id, sealed FROM e2b_secrets "
+        "UNION SELECT id, sealed FROM sealed_link_authority "
         "UNION SELECT 'platform', sealed FROM platform_secrets"
     ).splitlines()
     (old,), new = platform.data_dir.glob("master-key.until-*"), platform.data_dir / "master-key"
-    assert (len(rows), len(new.read_text().split()), new.stat().st_mode & 0o077) == (3, 1, 0)
+    assert (len(rows), len(new.read_text().split()), new.stat().st_mode & 0o077) == (4, 1, 0)
     for row_id, sealed in (row.split("|") for row in rows):
         assert await unseal(KeyFile(new), json.loads(sealed), {"fireyard": row_id})
         with pytest.raises(UnavailableError):

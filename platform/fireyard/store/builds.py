@@ -73,7 +73,7 @@ async def find(database: Database, build_id: str) -> BuildRow | None:
 async def list_visible(
     database: Database, caller: Caller, name: str | None, before: tuple[datetime, str], limit: int
 ) -> list[BuildInfo]:
-    return await database.all(
+    return await database.page(
         BuildInfo,
         f"""{_rows_of("builds")} WHERE build.project_id = $1
             AND coalesce(split_part(build.name, ':', 1) = $2, true)

@@ -13,6 +13,7 @@ from pydantic import BaseModel
 
 from fireyard.control.api.body_limit import require_few_json_values, too_large
 from fireyard.control.e2b.wire import Json, invalid, translating
+from fireyard.control.metrics import count_broken_stream
 from fireyard.control.streams import Stream
 from fireyard.model import limits
 from fireyard.model.errors import Code, FireyardError, Problem
@@ -119,6 +120,7 @@ def stream_response(
         except TimeoutError:
             yield last_frame({"code": "deadline_exceeded", "message": "Its time is up"})
         except FireyardError as error:
+            count_broken_stream(error.status)
             yield last_frame(error_of(as_the_daemon_would(error.to_problem())))
 
     return StreamingResponse(frames(), media_type=STREAM_TYPE)

@@ -54,7 +54,8 @@ async def list_past(database: Database, project_id: str, name: str, limit: int) 
     """Newest first."""
     return await database.all(
         PastBuild,
-        """SELECT build.*, template.release -> 'size' AS size
+        """SELECT build.id, status, release_id, build.created_at, finished_at,
+            template.release -> 'size' AS size
         FROM builds AS build LEFT JOIN template_releases AS template ON template.id = release_id
         WHERE project_id = $1 AND split_part(name, ':', 1) = $2
         ORDER BY build.created_at DESC, build.id DESC LIMIT $3""",
