@@ -23,6 +23,9 @@ SHARED_DISKS = f"""ARRAY(
 _BARE = "split_part(name, ':', 1)"
 _ROWS = """SELECT name, project_id IS NULL AS shared, id, release, created_at
     FROM {} AS named JOIN template_releases ON id = release_id"""
+_VISIBLE = f"""SELECT DISTINCT ON (name) * FROM ({_ROWS.format("tags")}
+    WHERE (project_id = $1 OR project_id IS NULL) AND {_BARE} = coalesce($2, {_BARE}) AND name > $3
+) AS visible ORDER BY name, shared"""
 _BUILT = """(
     SELECT project_id, name, release_id FROM tags
     UNION ALL SELECT CASE WHEN NOT shared THEN project_id END, name, release_id FROM builds
@@ -117,14 +120,18 @@ async def list_after(
     database: Database, project_id: str, name: str | None, after: str, limit: int
 ) -> list[StoredRelease]:
     """Without the shared ones that the project's own hide."""
-    return await database.all(
-        StoredRelease,
-        f"""SELECT DISTINCT ON (name) * FROM ({_ROWS.format("tags")}
-            WHERE (project_id = $1 OR project_id IS NULL) AND {_BARE} = coalesce($2, {_BARE})
-                AND name > $3
-        ) AS visible ORDER BY name, shared LIMIT $4""",
-        *(project_id, name, after, limit),
-    )
+    query = f"{_VISIBLE} LIMIT $4"
+    return await database.page(StoredRelease, query, project_id, name, after, limit)
+
+
+async def list_outlines(
+    database: Database, project_id: str, name: str | None
+) -> list[StoredRelease]:
+    """Return every visible tag. The releases lack their variables and commands, which are large."""
+    query = f"""SELECT name, shared, id, created_at,
+        release - '{{env, start, entrypoint, workdir}}'::text[] AS release FROM ({_VISIBLE}) AS tag
+        ORDER BY name"""
+    return await database.all(StoredRelease, query, project_id, name, "")
 
 
 async def delete(database: Database, project_id: str | None, reference: str) -> bool:

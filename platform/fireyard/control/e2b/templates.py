@@ -1,6 +1,7 @@
 """Finding, tagging and deleting templates. A template's id is its name."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, Query, Response
@@ -61,21 +62,28 @@ class _Template:
 
     def build_of(self, stored: StoredRelease) -> PastBuild:
         """A release whose build is forgotten, or is another project's, stands for it."""
-        return next(
-            (build for build in self.builds if build.release_id == stored.id),
-            PastBuild(
-                id=stored.id,
-                status="ready",
-                release_id=stored.id,
-                size=stored.release.size,
-                created_at=stored.created_at,
-                finished_at=stored.created_at,
-            ),
+        return self._latest_builds.get(stored.id) or PastBuild(
+            id=stored.id,
+            status="ready",
+            release_id=stored.id,
+            size=stored.release.size,
+            created_at=stored.created_at,
+            finished_at=stored.created_at,
         )
 
     def tags_of(self, build: PastBuild) -> list[str]:
-        pointing = [stored for stored in self.tagged if self.build_of(stored).id == build.id]
-        return [names.from_tag(stored.info.tag) for stored in pointing]
+        return self._tags_by_build.get(build.id, [])
+
+    @cached_property
+    def _latest_builds(self) -> dict[str | None, PastBuild]:
+        return {build.release_id: build for build in reversed(self.builds)}
+
+    @cached_property
+    def _tags_by_build(self) -> dict[str, list[str]]:
+        tags: dict[str, list[str]] = {}
+        for stored in self.tagged:
+            tags.setdefault(self.build_of(stored).id, []).append(names.from_tag(stored.info.tag))
+        return tags
 
     def describe(self, use: Use) -> Json:
         default = next((s for s in self.tagged if s.info.tag == DEFAULT_TAG), None)
@@ -101,7 +109,7 @@ class _Template:
 
 async def _load(services: Services, caller: Caller, name: str) -> _Template:
     database, project_id = services.database, caller.project_id
-    tagged = await templates.list_after(database, project_id, name, "", 2 * limits.TEMPLATE_TAGS)
+    tagged = await templates.list_outlines(database, project_id, name)
     past = await builds.list_past(database, project_id, name, limits.PAGE_ITEMS)
     if not (tagged or any(build.status == "building" for build in past)):
         raise names.no_template(name)
@@ -134,7 +142,7 @@ async def list_templates(
     response: Response,
 ) -> list[Json]:
     database, project_id = services.database, caller.project_id
-    tagged = await templates.list_after(database, project_id, None, "", 2 * limits.TEMPLATE_TAGS)
+    tagged = await templates.list_outlines(database, project_id, None)
     every = sorted({bare_name(stored.name) for stored in tagged})
     wanted = [name for name in every if name > (query.cursor or "")]
     uses = await builds.count_uses(database, project_id, BUILD_LABEL)
