@@ -123,6 +123,15 @@ def test_a_key_is_stored_only_as_a_hash(platform):
     assert not any(made.key in log.read_text() for log in (platform.data_dir / "logs").iterdir())
 
 
+def test_the_cli_revokes_a_key_by_its_value(platform):
+    leaked = platform.client.create_key("leaked")
+
+    assert leaked.id in platform.cli("key", "revoke", leaked.key).stderr
+
+    with pytest.raises(AuthenticationError):
+        Client(platform.url, leaked.key).identity()
+
+
 def test_revoking_a_key_refuses_its_requests_and_ends_its_streams(platform, shared_box):
     made = platform.client.create_key("leaked")
     box = Sandbox.connect(shared_box.id, client=Client(platform.url, made.key))

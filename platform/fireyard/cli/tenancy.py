@@ -1,5 +1,6 @@
 """`fireyard key`, `fireyard project` and `fireyard org`."""
 
+import sys
 from typing import TYPE_CHECKING, Annotated, Literal, cast
 
 import typer
@@ -47,9 +48,17 @@ def list_keys(organisation: Organisation = None, as_json: AsJson = False) -> Non
 
 
 @keys.command("revoke")
-def revoke_key(key_id: Annotated[str, typer.Argument(metavar="ID")]) -> None:
+def revoke_key(
+    id_or_key: Annotated[
+        str,
+        typer.Argument(
+            metavar="ID_OR_KEY", help="A key's id, the key itself, or - to read either from stdin."
+        ),
+    ],
+) -> None:
     """Revoke a key, for good."""
-    fireyard.Client().revoke_key(key_id)
+    key = fireyard.Client().revoke_key(sys.stdin.readline() if id_or_key == "-" else id_or_key)
+    tell(f"Revoked key {key.id} ({key.name!r}) of {key.organisation}/{key.project}.")
 
 
 @projects.command("create")
