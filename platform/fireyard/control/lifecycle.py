@@ -18,6 +18,7 @@ from fireyard.control.placement import (
 from fireyard.control.pools import Pools
 from fireyard.control.recent_rankings import RecentRankings
 from fireyard.control.settings import ControlSettings
+from fireyard.control.volume_saves import require_no_loss
 from fireyard.control.volumes import Volumes
 from fireyard.model.errors import (
     Code,
@@ -115,7 +116,7 @@ class Lifecycle:
     async def delete(self, sandbox: SandboxRow) -> None:
         """Delete it now. If its worker is away, the VM is removed when the worker is back.
 
-        Only where there are volumes to save does the caller hear that this has yet to happen.
+        If it writes volumes, this raises unless all that it wrote to them has been saved.
         """
         deleted = await transitions.begin_delete(self._database, sandbox)
         deleted = deleted or await sandboxes.find(self._database, sandbox.id)
@@ -158,8 +159,12 @@ class Lifecycle:
         except FireyardError as error:
             latest = await sandboxes.find(self._database, deleted.id)
             if latest and latest.operation:
-                detail = f"It is deleted, but its volumes are not saved yet. {error.detail}"
+                detail = (
+                    f"Sandbox {deleted.id} is deleted, but its volumes are not saved yet. "
+                    f"{error.detail} Repeat the delete to wait for the save."
+                )
                 raise UnavailableError(Code.STORAGE_FAILED, detail) from error
+        require_no_loss(await sandboxes.find(self._database, deleted.id) or deleted)
 
     async def _make(self, new: NewSandbox) -> SandboxRow | None:
         """Returns None if the idempotency key was used before."""

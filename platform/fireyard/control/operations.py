@@ -29,7 +29,7 @@ from fireyard.model.errors import (
 from fireyard.model.sandboxes import State
 from fireyard.model.snapshots import Capture
 from fireyard.serving.logs import about
-from fireyard.store import checkpoints, events, sandboxes, snapshots, transitions, volumes
+from fireyard.store import checkpoints, events, sandboxes, snapshots, transitions
 from fireyard.store.database import Database
 from fireyard.store.sandbox_rows import OperationDetail, SandboxRow, is_quarantined
 
@@ -118,7 +118,11 @@ class Operations:
         only_if_idle: bool = False,
         is_rescue: bool = False,
     ) -> SandboxRow | None:
-        """`database` must be in a transaction. No quota stands in the way of a rescue."""
+        """Record a save or a suspend. `database` must be in a transaction.
+
+        A rescue goes ahead whatever the quota, and even if the guest does not flush its disks.
+        """
+        detail = detail.model_copy(update={"is_forced": is_rescue})
         if detail.is_durable and not is_rescue:
             await snapshots.require_quota(database, sandbox.organisation_id, sandbox.snapshot_id)
         snapshot_id = await snapshots.add(database, sandbox)
@@ -235,6 +239,7 @@ class Operations:
             snapshot_id=str(sandbox.pending_snapshot_id),
             stays_paused=sandbox.operation == "suspend",
             is_durable=detail.is_durable,
+            is_forced=detail.is_forced,
         )
         captured = await self._workers.capture(sandbox, order)
         base_object = await snapshots.note_captured(self._database, captured, detail.is_durable)
@@ -247,7 +252,7 @@ class Operations:
                 return None
             if stored:
                 await snapshots.note_stored(together, sandbox, stored)
-                await volumes.publish(together, sandbox, captured.volumes)
+                await volume_saves.publish_captured(together, saved, captured)
             if detail.checkpoint_id and detail.checkpoint_name:
                 await checkpoints.add(together, saved, detail.checkpoint_id, detail.checkpoint_name)
             return await sandboxes.find(together, sandbox.id)

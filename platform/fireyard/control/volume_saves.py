@@ -8,10 +8,19 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 
 from fireyard.control.workers import Workers
+from fireyard.model.errors import Code, ConflictError
+from fireyard.model.sandboxes import State
 from fireyard.model.snapshots import Captured
-from fireyard.store import stored_objects, volumes
+from fireyard.store import events, stored_objects, volume_losses, volumes
 from fireyard.store.database import Database
 from fireyard.store.sandbox_rows import SandboxRow
+
+_UNFLUSHED = "Its VM ended without flushing its disks. Only what the guest had synced was saved."
+_REBOOTED = "Its host restarted. Its volumes have only what was last saved."
+_FORCED = (
+    "It had to be saved although its guest did not flush its disks. Only the snapshot's memory "
+    "holds the unwritten data, which reaches the disks after a normal resume."
+)
 
 
 async def store_captured(
@@ -23,12 +32,38 @@ async def store_captured(
 
 async def detach(database: Database, workers: Workers, sandbox: SandboxRow) -> None:
     """End the VM of a failed or deleted sandbox, and save the volumes that it could write."""
-    versions = await workers.detach_volumes(sandbox)
+    detached = await workers.detach_volumes(sandbox)
+    versions = detached.ids
+    if detached.is_unflushed:
+        await volume_losses.record(database, sandbox.id, _UNFLUSHED if versions else _REBOOTED)
     if len(versions) == len(sandbox.volumes):  # Otherwise it never had them all, and never ran.
         drives = zip(versions, sandbox.volumes, strict=True)
         written = [version for version, volume in drives if volume.is_written_back]
         await _store_new(database, sandbox, written, partial(workers.store_detached, sandbox))
         await volumes.publish(database, sandbox, versions)
+        if sandbox.holds_host and not detached.is_unflushed:
+            await volume_losses.clear(database, sandbox)
+
+
+async def publish_captured(database: Database, saved: SandboxRow, captured: Captured) -> None:
+    """Make a stored snapshot's drives the volumes' content, and record whether it is complete."""
+    await volumes.publish(database, saved, captured.volumes)
+    if not captured.is_unflushed:
+        await volume_losses.clear(database, saved)
+    elif saved.writes_volumes:
+        await volume_losses.record(database, saved.id, _FORCED)
+    else:
+        await events.add(database, saved.id, "unflushed", _FORCED)
+
+
+def require_no_loss(sandbox: SandboxRow) -> None:
+    """Raise if the volumes that the sandbox writes may lack its latest writes."""
+    if sandbox.volume_loss:
+        if sandbox.state == State.DELETED:
+            detail = f"Sandbox {sandbox.id} is deleted, but its volumes may lack its last writes."
+        else:
+            detail = f"The volumes of sandbox {sandbox.id} may lack its last writes."
+        raise ConflictError(Code.VOLUME_DATA_LOST, f"{detail} {sandbox.volume_loss}")
 
 
 async def _store_new(

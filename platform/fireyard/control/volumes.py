@@ -1,6 +1,7 @@
 """Making, finding, saving and deleting volumes."""
 
 from fireyard.control.operations import Operations
+from fireyard.control.volume_saves import require_no_loss
 from fireyard.model import limits
 from fireyard.model.errors import Code, ConflictError, InvalidRequestError, NotFoundError
 from fireyard.model.fields import fingerprint
@@ -61,12 +62,14 @@ class Volumes:
         ]
 
     async def save(self, caller: Caller, volume: VolumeRow) -> VolumeRow:
-        """With no writer, or one that is suspended, there is nothing that is not saved."""
+        """Save all that the volume's writer has written. With no writer, that is already done."""
         writer = volume.writer and await sandboxes.find(self._database, volume.writer)
         if writer and writer.operation == "delete":
             await self._operations.see_through(writer)
         elif writer:
             await self._operations.save(writer)
+        if writer and (latest := await sandboxes.find(self._database, writer.id)):
+            require_no_loss(latest)
         return await self.find(caller, volume.id)
 
     async def delete(self, caller: Caller, volume: VolumeRow) -> None:

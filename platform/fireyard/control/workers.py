@@ -101,9 +101,9 @@ class Workers:
         reply = await self._transfer(sandbox, "PUT", path, Versions(ids=versions))
         return StoredVersions.model_validate_json(reply).bytes
 
-    async def detach_volumes(self, sandbox: SandboxRow) -> list[str]:
+    async def detach_volumes(self, sandbox: SandboxRow) -> Versions:
         reply = await self._call(sandbox, "POST", "/volumes/detach", is_transfer=True)
-        return Versions.model_validate_json(reply).ids
+        return Versions.model_validate_json(reply)
 
     async def store_detached(self, sandbox: SandboxRow, versions: list[str]) -> dict[str, int]:
         body = _as_json(Versions(ids=versions))

@@ -35,6 +35,7 @@ class Code(StrEnum):
     BUILD_FAILED = "build_failed"
     VOLUME_NOT_FOUND = "volume_not_found"
     VOLUME_IN_USE = "volume_in_use"
+    VOLUME_DATA_LOST = "volume_data_lost"
     SANDBOX_NOT_FOUND = "sandbox_not_found"
     SANDBOX_NOT_RESUMED = "sandbox_not_resumed"
     SANDBOX_FAILED = "sandbox_failed"

@@ -184,11 +184,22 @@ class DrainHost(Request):
     retire: bool = Field(False, description="Terminate it once it is empty.")
 
 
+class LostVolume(Reply):
+    """A volume that has lost whatever was written to it after `saved_at`."""
+
+    organisation: str
+    project: str
+    name: str
+    writer: str
+    saved_at: datetime | None
+
+
 class Fenced(Reply):
-    """The ids of the sandboxes that are now `failed`."""
+    """The ids of the sandboxes that are now `failed`, and the volumes that lost data."""
 
     recoverable: list[str]
     never_saved: list[str]
+    lost_volumes: list[LostVolume] = []
 
 
 class SnapshotGroup(Reply):

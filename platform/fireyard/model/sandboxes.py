@@ -129,6 +129,9 @@ class SandboxInfo(Reply):
     network: NetworkPolicy
     credentials: list[str] | None = Field(description="Null means all that are in its scope.")
     volumes: list[MountedVolume] = []
+    volume_loss: str | None = Field(
+        None, description="Why its volumes may lack its latest writes. A complete save clears it."
+    )
     project: str
     host: str | None
     vmm: str = Field(description="`firecracker`, or `qemu`: emulation, for development only.")

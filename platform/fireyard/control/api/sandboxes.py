@@ -69,6 +69,9 @@ async def update_sandbox(
 
 @router.delete("/{sandbox_id}", status_code=204)
 async def delete_sandbox(services: TheServices, caller: TheCaller, sandbox_id: str) -> None:
-    """Works in any state, and may be repeated."""
+    """Works in any state, and may be repeated.
+
+    409 `volume_data_lost` means that the sandbox is deleted, but that a volume lost some writes.
+    """
     sandbox = await services.lifecycle.find(caller, sandbox_id, or_deleted=True)
     await services.lifecycle.delete(sandbox)

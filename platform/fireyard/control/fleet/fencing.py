@@ -1,16 +1,31 @@
 """Declaring that nothing runs on a host, so that its sandboxes may run elsewhere."""
 
-from fireyard.model.hosts import Fenced
+from itertools import groupby
+
+from fireyard.model.hosts import Fenced, LostVolume
 from fireyard.model.sandboxes import State
-from fireyard.store import hosts, transitions
+from fireyard.store import hosts, transitions, volume_losses
 from fireyard.store.database import Database
 
 
 async def fence(database: Database, host: str) -> Fenced:
-    fenced = await transitions.fence(database, host, f"Its host, {host}, was lost.")
-    await hosts.forget_unknown_vms(database, host)
+    """Fail the host's sandboxes, and record which volumes lost data with the host."""
+    cause = f"Its host, {host}, was lost."
+    async with database.transaction() as together:
+        lost = await volume_losses.list_unsaved_on(together, host)
+        for writer, volumes in groupby(lost, lambda volume: volume.writer):
+            await volume_losses.record(together, writer, " ".join([cause, *map(_loss, volumes)]))
+        fenced = await transitions.fence(together, host, cause)
+        await hosts.forget_unknown_vms(together, host)
     failed = [sandbox for sandbox in fenced if sandbox.state == State.FAILED]
     return Fenced(
         recoverable=[sandbox.id for sandbox in failed if sandbox.saved_at],
         never_saved=[sandbox.id for sandbox in failed if not sandbox.saved_at],
+        lost_volumes=lost,
     )
+
+
+def _loss(volume: LostVolume) -> str:
+    if volume.saved_at is None:
+        return f"Volume {volume.name} was never saved, and is empty."
+    return f"Volume {volume.name} has only what was saved at {volume.saved_at:%F %T} UTC."
