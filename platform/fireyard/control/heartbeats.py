@@ -7,7 +7,7 @@ from fireyard.control.operations import Operations
 from fireyard.model.errors import Code, FireyardError, NotFoundError
 from fireyard.model.hosts import POOLED_GENERATION, Heartbeat, Orders, VmReport
 from fireyard.model.sandboxes import State
-from fireyard.store import hosts, pooled_vms, sandboxes, snapshots, transitions
+from fireyard.store import continuity, hosts, pooled_vms, sandboxes, snapshots, transitions
 from fireyard.store.database import Database
 from fireyard.store.sandbox_rows import RESIDENT, SandboxRow
 
@@ -46,6 +46,7 @@ async def answer_heartbeat(
     unknown = None
     if heartbeat.vms is not None:
         remove, unknown = await _square(database, operations, heartbeat, heartbeat.vms)
+        await continuity.note_report(database, heartbeat.host, heartbeat.collected_after)
     unwanted = await snapshots.list_discarded_among(database, heartbeat.snapshots)
     recorded = await hosts.record_heartbeat(database, heartbeat, unknown)
     if recorded is None:

@@ -23,7 +23,7 @@ async def clear(database: Database, sandbox: SandboxRow) -> None:
 
 
 async def list_unsaved_on(database: Database, host: str) -> list[LostVolume]:
-    """Return the volumes whose latest writes may exist only on this host, and lock their writers."""
+    """Return the volumes whose latest writes may exist only on this host. Lock their writers."""
     return await database.all(
         LostVolume,
         """SELECT organisation.name AS organisation, project.name AS project, volume.name,

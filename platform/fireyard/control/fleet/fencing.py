@@ -4,7 +4,7 @@ from itertools import groupby
 
 from fireyard.model.hosts import Fenced, LostVolume
 from fireyard.model.sandboxes import State
-from fireyard.store import hosts, transitions, volume_losses
+from fireyard.store import continuity, hosts, transitions, volume_losses
 from fireyard.store.database import Database
 
 
@@ -16,6 +16,7 @@ async def fence(database: Database, host: str) -> Fenced:
         for writer, volumes in groupby(lost, lambda volume: volume.writer):
             await volume_losses.record(together, writer, " ".join([cause, *map(_loss, volumes)]))
         fenced = await transitions.fence(together, host, cause)
+        await continuity.stop_awaiting(together, host)
         await hosts.forget_unknown_vms(together, host)
     failed = [sandbox for sandbox in fenced if sandbox.state == State.FAILED]
     return Fenced(

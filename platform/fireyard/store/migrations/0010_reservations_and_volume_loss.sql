@@ -27,3 +27,7 @@ CREATE VIEW reserved_room AS
 
 -- Why the volumes that the sandbox writes may lack its latest writes. A complete save clears it.
 ALTER TABLE sandboxes ADD volume_loss text;
+
+-- Set when a worker proves that this database is from a backup: the hosts that were in the fleet
+-- then, until each has reported or has been fenced.
+ALTER TABLE continuity ADD restored_at timestamptz, ADD unheard_hosts text[] NOT NULL DEFAULT '{}';
