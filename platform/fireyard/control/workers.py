@@ -225,10 +225,10 @@ def _watchful_socket(address: aiohttp.AddrInfoType) -> socket.socket:
 
 @asynccontextmanager
 async def open_workers(
-    link: LinkAuthority, call_seconds: float, outage_seconds: float = 30, clock: Clock | None = None
+    link: LinkAuthority, call_seconds: float, outage_seconds: float, clock: Clock
 ) -> AsyncIterator[Workers]:
     # No cap on connections: a waiting read holds one, and must not hold up a delete.
     connector = aiohttp.TCPConnector(limit=0, socket_factory=_watchful_socket)
     timeout = aiohttp.ClientTimeout(total=call_seconds, sock_connect=_CONNECT_SECONDS)
     async with aiohttp.ClientSession(connector=connector, timeout=timeout) as session:
-        yield Workers(session, link, HostLiveness(outage_seconds, clock or Clock()))
+        yield Workers(session, link, HostLiveness(outage_seconds, clock))

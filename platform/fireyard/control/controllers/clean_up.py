@@ -60,4 +60,4 @@ async def keep_records(services: Services) -> None:
     await credentials.purge_audit(database, settings.audit_retention_seconds)
     await audit.purge(database, settings.audit_retention_seconds)
     await events.purge(database, settings.event_retention_seconds)
-    await meters.take_readings(database, settings.usage_retention_seconds)
+    await meters.purge(database, settings.usage_retention_seconds)
