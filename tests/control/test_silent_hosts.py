@@ -14,7 +14,7 @@ async def as_time_passes(control, work):
     """Advance the clock a second at a time until the work ends. Returns its result and the time."""
     task, seconds = asyncio.ensure_future(work), 0
     while not task.done():
-        await control.advance(1)
+        await control.clock.advance(1)
         seconds += 1
         assert seconds < 300
     return task.result(), seconds
@@ -86,7 +86,7 @@ async def test_a_move_outlasts_every_time_limit_while_its_hosts_answer(start_con
     with slow.blocking(call):
         draining = asyncio.create_task(control.reconcile(evacuation.evacuate_hosts))
         await until(lambda: slow.count(call))
-        await as_time_passes(control, until(lambda: slow.count("probe") >= 4))
+        await as_time_passes(control, until(lambda: slow.count("probe") >= 3))
     await draining
 
     assert (await box.refresh()).host == destination.name

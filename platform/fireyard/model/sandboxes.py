@@ -98,7 +98,11 @@ class UpdateSandbox(Request):
 
 class ResumeSandbox(Request):
     recover: bool = Field(False, description="If it has failed, go back to its `saved_at`.")
-    from_disk: bool = Field(False, description="Boot from its disk, and give up its memory.")
+    from_disk: bool = Field(
+        False,
+        description="Boot from its disk, and give up its memory. A failed sandbox boots the disk "
+        "as it was left; with `recover` too, it boots the disk of its `saved_at`.",
+    )
 
 
 class ForkSandbox(Request):

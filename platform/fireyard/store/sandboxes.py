@@ -211,5 +211,7 @@ async def list_failed(database: Database, older_than_seconds: float) -> list[San
     """Those that still have something on their host, or nothing to go back to."""
     query = f"""{ROWS} WHERE sandbox.state = 'failed' AND sandbox.operation IS NULL
         AND sandbox.state_changed_at < now() - make_interval(secs => $1)
-        AND (sandbox.snapshot_id IS NULL OR sandbox.left_disk) AND sandbox.quarantine IS NULL"""
+        AND sandbox.quarantine IS NULL AND (
+            sandbox.snapshot_id IS NULL OR sandbox.left_disk OR sandbox.disk_snapshot_id IS NOT NULL
+        )"""
     return await database.all(SandboxRow, query, older_than_seconds)

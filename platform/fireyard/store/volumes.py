@@ -32,7 +32,7 @@ async def add(
         SELECT $1, $2, $3, $4, $5, original.version, original.saved_at
         FROM (SELECT) AS one LEFT JOIN volumes AS original ON original.id = $6
         WHERE original.id IS NOT DISTINCT FROM $6
-            AND (SELECT count(*) FROM volumes WHERE project_id = $3) < $7
+            AND (SELECT count(*) FROM volumes WHERE project_id = $3 AND backup_of IS NULL) < $7
         ON CONFLICT DO NOTHING""",
         *(volume_id, caller.organisation_id, caller.project_id, name, size_mib, like),
         limits.VOLUMES_PER_PROJECT,
