@@ -34,14 +34,14 @@ async def detach(database: Database, workers: Workers, sandbox: SandboxRow) -> N
     """End the VM of a failed or deleted sandbox, and save the volumes that it could write."""
     detached = await workers.detach_volumes(sandbox)
     versions = detached.ids
-    if detached.is_unflushed:
+    if getattr(detached, "is_unflushed", False):
         await volume_losses.record(database, sandbox.id, _UNFLUSHED if versions else _REBOOTED)
     if len(versions) == len(sandbox.volumes):  # Otherwise it never had them all, and never ran.
         drives = zip(versions, sandbox.volumes, strict=True)
         written = [version for version, volume in drives if volume.is_written_back]
         await _store_new(database, sandbox, written, partial(workers.store_detached, sandbox))
         await volumes.publish(database, sandbox, versions)
-        if sandbox.holds_host and not detached.is_unflushed:
+        if sandbox.holds_host and not getattr(detached, "is_unflushed", False):
             await volume_losses.clear(database, sandbox)
 
 
