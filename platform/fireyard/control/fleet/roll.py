@@ -82,7 +82,8 @@ async def _put_on_trial(this: Round, roll: RollRow, member: Member, host: HostRo
         trying = _try(this.services, this.survey, roll, member, host)
         this.services.background.start_once(f"trial {host.name}", trying)
     elif this.survey.seconds_since(host.joined_at) > this.services.settings.host_replace_seconds:
-        await _fail(this.services, this.survey, roll, f"Host {host.name} never became ready.")
+        cause = f"Host {host.name} never became ready."
+        await _fail_trial(this.services, this.survey, roll, host, cause)
 
 
 async def _try(
@@ -97,14 +98,27 @@ async def _try(
             if not roll.may_strand:
                 raise
     except TrialFailedError as error:
-        await _fail(services, survey, roll, str(error))
+        await _fail_trial(services, survey, roll, host, str(error))
     except FireyardError as error:
         log.warning("the trial of host %s must wait: %r", host.name, error.detail)
         await host_service.note_problem(services.database, host, error.detail)
         if survey.seconds_since(host.joined_at) > services.settings.host_join_seconds:
-            await _fail(services, survey, roll, f"Host {host.name} could not be tried. {error}")
+            cause = f"Host {host.name} could not be tried. {error}"
+            await _fail_trial(services, survey, roll, host, cause)
     else:
         await host_service.change_status(services.database, host, "in_service")
+
+
+async def _fail_trial(
+    services: Services, survey: Survey, roll: RollRow, host: HostRow, cause: str
+) -> None:
+    """Stop the roll. If the roll was already cancelled, keep only this host out of service."""
+    if roll.state != "cancelled":
+        await _fail(services, survey, roll, cause)
+    elif await host_service.change_status(services.database, host, "cordoned", "roll"):
+        log.error("host %s is cordoned: %r", host.name, cause)
+        cordoned = host.model_copy(update={"status": "cordoned", "problem": None})
+        await host_service.note_problem(services.database, cordoned, cause)
 
 
 async def _fail(services: Services, survey: Survey, roll: RollRow, cause: str) -> None:
