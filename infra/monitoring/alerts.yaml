@@ -22,19 +22,19 @@ groups:
             / sum(rate(fireyard_api_requests_total[6h]))
       - record: fireyard:slow_creates:ratio_rate5m
         expr: |
-          1 - sum(rate(fireyard_create_seconds_bucket{le=~"1|1.0"}[5m]))
+          1 - (sum(rate(fireyard_create_seconds_bucket{le=~"1|1.0", source!="failed"}[5m])) or vector(0))
             / sum(rate(fireyard_create_seconds_count[5m]))
       - record: fireyard:slow_creates:ratio_rate30m
         expr: |
-          1 - sum(rate(fireyard_create_seconds_bucket{le=~"1|1.0"}[30m]))
+          1 - (sum(rate(fireyard_create_seconds_bucket{le=~"1|1.0", source!="failed"}[30m])) or vector(0))
             / sum(rate(fireyard_create_seconds_count[30m]))
       - record: fireyard:slow_creates:ratio_rate1h
         expr: |
-          1 - sum(rate(fireyard_create_seconds_bucket{le=~"1|1.0"}[1h]))
+          1 - (sum(rate(fireyard_create_seconds_bucket{le=~"1|1.0", source!="failed"}[1h])) or vector(0))
             / sum(rate(fireyard_create_seconds_count[1h]))
       - record: fireyard:slow_creates:ratio_rate6h
         expr: |
-          1 - sum(rate(fireyard_create_seconds_bucket{le=~"1|1.0"}[6h]))
+          1 - (sum(rate(fireyard_create_seconds_bucket{le=~"1|1.0", source!="failed"}[6h])) or vector(0))
             / sum(rate(fireyard_create_seconds_count[6h]))
 
       - alert: ApiErrors

@@ -45,6 +45,14 @@ tests:
       - {eval_time: 30m, exp_samples: *one, expr: 'count(ALERTS{alertname="SlowCreates", alertstate="firing"})'}
       - {eval_time: 70m, exp_samples: [], expr: 'count(ALERTS{alertname="SlowCreates", alertstate="firing"})'}
 
+  - name: Creates that fail quickly count as slow
+    interval: 1m
+    input_series:
+      - {series: 'fireyard_create_seconds_bucket{le="1.0", source="failed"}', values: 0+100x40}
+      - {series: 'fireyard_create_seconds_count{source="failed"}', values: 0+100x40}
+    promql_expr_test:
+      - {eval_time: 30m, exp_samples: *one, expr: 'count(ALERTS{alertname="SlowCreates", alertstate="firing"})'}
+
   - name: A tenth of creates are slow
     interval: 1m
     input_series:
