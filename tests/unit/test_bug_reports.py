@@ -52,6 +52,18 @@ def test_no_line_of_a_private_key_is_left(encode):
     assert [line for line in pem.splitlines()[1:-1] if line in cleaned] == []
 
 
+@pytest.mark.parametrize("quote", [str, repr])
+@pytest.mark.parametrize("heading", ["The start command printed:", "The check exited with 3."])
+def test_what_a_templates_commands_printed_is_removed_from_a_log_line(heading, quote):
+    error = quote(f'It was not ready.\n{heading}\nfirst "{SECRET}"\nsecond {SECRET}')
+    line = json.dumps({"message": f"a VM did not start: {error}", "sandbox_id": "abc"})
+
+    cleaned = json.loads(Redactor([]).clean(line))
+
+    assert SECRET not in cleaned["message"]
+    assert (heading in cleaned["message"], cleaned["sandbox_id"]) == (True, "abc")
+
+
 def test_an_ordinary_line_is_left_as_it_is():
     line = f"sandbox abcdefghijklmnopqrst at https://10.0.0.1:7721 runs fy@sha256:{'ab' * 32}"
 
