@@ -52,6 +52,7 @@ def test_environment_travels_with_each_command_and_is_never_shown(platform, api)
         assert box.run("echo $A $B").stdout == "changed\n"
 
 
+@pytest.mark.slow
 def test_lists_are_filtered_and_paged(platform, api):
     run = f"{unique()}'; DROP TABLE sandboxes; -- = é"
     boxes = [platform.create(metadata={"run": run, "n": str(n)}) for n in range(3)]
@@ -83,6 +84,7 @@ def test_leaving_the_block_deletes_the_sandbox_and_all_trace_of_it(platform):
     box.delete()
 
 
+@pytest.mark.slow
 def test_concurrent_creates_with_one_key_make_one_sandbox(platform, api):
     headers, body = {"Idempotency-Key": unique()}, {"metadata": {"run": unique()}}
 
@@ -169,6 +171,7 @@ def test_sandboxes_outlive_a_crash_of_postgresql(platform, api, box):
     assert counter.info().exit is None
 
 
+@pytest.mark.slow
 def test_a_vm_that_the_database_does_not_know_is_reported_and_left_running(platform, box):
     vmm = platform.vmm_of(box.id)
     rename = """SET session_replication_role = replica;  -- Its timeline refers to it.
@@ -183,6 +186,7 @@ def test_a_vm_that_the_database_does_not_know_is_reported_and_left_running(platf
     assert box.run("echo alive").stdout == "alive\n"
 
 
+@pytest.mark.slow
 def test_a_failed_sandbox_is_deleted_and_then_forgotten_when_its_time_is_up(platform):
     box = platform.create()
 

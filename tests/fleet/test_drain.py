@@ -29,6 +29,7 @@ def test_a_drain_moves_every_sandbox_with_its_processes_alive(platform, fleet):
     assert paused.run("cat /dev/shm/note").stdout == "kept\n"
 
 
+@pytest.mark.slow
 def test_with_no_room_a_drain_waits_and_says_why(platform, fleet):
     box = platform.create()
     home = box.info.host
@@ -46,6 +47,7 @@ def test_with_no_room_a_drain_waits_and_says_why(platform, fleet):
     eventually(lambda: not fleet.status().alerts)
 
 
+@pytest.mark.slow
 def test_the_source_is_kept_until_the_copy_answers(platform, fleet):
     box = platform.create()
     home, vmm = box.info.host, platform.vmm_of(box.id)
@@ -85,6 +87,7 @@ def test_a_move_outlasts_the_death_of_any_program(platform, fleet, victim):
     eventually(lambda: len(list(platform.data_dir.glob(f"volume/*/vms/*/{box.id}"))) == 1)
 
 
+@pytest.mark.slow
 def test_a_sandbox_can_be_deleted_or_changed_while_it_moves(platform, fleet):
     doomed, changed = platform.create(), platform.create(network={"mode": "internet"})
     home = doomed.info.host

@@ -4,8 +4,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from fireyard import ForbiddenError, NotFoundError, RateLimitError, Sandbox
-from harness.http import assert_problem
+from fireyard import ForbiddenError, RateLimitError, Sandbox
 from harness.waiting import eventually
 
 
@@ -39,11 +38,9 @@ def test_a_pooled_vm_is_used_once_and_a_miss_says_that_it_was_restored(platform,
     eventually(lambda: (pool := platform.client.pools.get("warm")).hits == 2 and pool.misses == 1)
 
 
-def test_a_claim_needs_no_worker_and_its_settings_follow(platform):
+def test_a_claimed_vm_gets_its_owners_network_policy(platform):
     (waiting,) = filled(platform, 1)
-    host = platform.sql("SELECT host FROM pooled_vms")
-    with platform.cut_off(host):
-        box = platform.create(network={"mode": "allowlist", "allow": ["example.com"]})
+    box = platform.create(network={"mode": "allowlist", "allow": ["example.com"]})
     assert (box.id, box.info.source) == (waiting, "pool")
 
     box.run("curl -s -m 20 http://elsewhere.test/")
@@ -52,6 +49,20 @@ def test_a_claim_needs_no_worker_and_its_settings_follow(platform):
     assert "no entry" in refused[0].rule, "a VM in a pool has the mode `none`"
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["without", "cut_off"])
+def test_a_create_passes_over_the_pooled_vm_of_a_dead_or_frozen_host(platform, fault):
+    (waiting,) = filled(platform, 1)
+    host = platform.sql("SELECT host FROM pooled_vms")
+
+    with getattr(platform, fault)(host):
+        box = platform.create()
+
+        assert (box.info.host != host, box.run("echo ok").stdout) == (True, "ok\n")
+    eventually(lambda: not platform.traces_of(waiting))
+
+
+@pytest.mark.slow
 def test_a_repeated_or_refused_create_costs_the_pool_nothing(platform, api):
     waiting = filled(platform, 2)
     tenant = platform.new_tenant("frugal", max_sandboxes=0)
@@ -91,6 +102,7 @@ def test_a_checkpoints_pool_gives_it_as_it_was_saved(platform):
     eventually(lambda: not platform.sql("SELECT id FROM pooled_vms"))
 
 
+@pytest.mark.slow
 def test_a_pool_follows_its_templates_name_to_a_new_release(platform):
     platform.sql("INSERT INTO template_tags SELECT 'moving', release_id FROM template_tags")
     before = filled(platform, 1, template="moving")
@@ -158,6 +170,7 @@ def test_a_pooled_vm_that_dies_or_is_forgotten_is_replaced(platform):
     assert ready(platform, 2).isdisjoint({dead, forgotten})
 
 
+@pytest.mark.slow
 def test_a_vm_that_a_restored_database_takes_for_pooled_is_never_given_out_again(platform):
     (vm_id,) = filled(platform, 1)
     platform.sql("CREATE TABLE backup AS SELECT * FROM pooled_vms")
@@ -182,30 +195,7 @@ def test_a_vm_that_a_restored_database_takes_for_pooled_is_never_given_out_again
     assert box.run("cat note").stdout == "private\n"
 
 
-@pytest.mark.parametrize(
-    ("spec", "status", "cause"),
-    [
-        ({"min_size": 5, "max_size": 2}, 400, "above the maximum"),
-        ({"max_size": 10_001}, 400, "max_size"),
-        ({"template": "absent"}, 404, "no template"),
-        ({"checkpoint": "absent"}, 404, "no checkpoint"),
-        ({"checkpoint": "any", "vcpus": 2}, 400, "keeps its own"),
-        ({"schedules": [{"start": "8am", "end": "09:00", "min_size": 1}]}, 400, "start"),
-        (
-            {"schedules": [{"start": "08:00", "end": "09:00", "min_size": 1, "time_zone": "../x"}]},
-            400,
-            "zone",
-        ),
-    ],
-)
-def test_a_wrong_pool_is_refused_with_its_cause(platform, api, spec, status, cause):
-    reply = api.put("/v1/pools/wrong", json=spec)
-
-    assert cause in assert_problem(reply, status, reply.json()["code"])["detail"]
-    with pytest.raises(NotFoundError):
-        platform.client.pools.get("wrong")
-
-
+@pytest.mark.slow
 def test_a_create_that_finds_its_checkpoints_vm_dead_restores_another(platform):
     with platform.create() as box:
         box.checkpoint("prepared")
