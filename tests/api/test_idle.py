@@ -29,20 +29,26 @@ def stays_running(box, seconds):
         time.sleep(0.2)
 
 
-def test_by_default_it_is_suspended_after_six_hours_whatever_runs_in_the_background(platform, box):
-    box.start("sleep 99999")
-    idle_for(platform, box, 6 * HOUR - 60)
-    stays_running(box, 2)
+@pytest.mark.slow
+def test_after_six_hours_a_sandbox_is_suspended_unless_it_is_computing(platform, box):
+    with platform.create() as busy:
+        box.start("sleep 99999")
+        busy.start("while :; do :; done")
+        idle_for(platform, box, 6 * HOUR)
+        idle_for(platform, busy, 6 * HOUR)
+        long_ago = busy.refresh().active_at
 
-    idle_for(platform, box, 6 * HOUR)
+        becomes(box, State.SUSPENDED)
+        eventually(lambda: busy.refresh().active_at > long_ago)
 
-    becomes(box, State.SUSPENDED)
+        assert busy.info.state == State.RUNNING
     platform.cli("sandbox", "list")
     list(box.egress()), list(box.ports.list()), box.update(metadata={"a": "b"})
     assert box.refresh().state == State.SUSPENDED
     assert box.run("pgrep -x sleep").exit_code == 0
 
 
+@pytest.mark.slow
 def test_the_stages_follow_each_other(platform):
     stages = ("--pause-after", "1h", "--suspend-after", "never", "--delete-after", "3d")
     with platform.create() as box:
@@ -127,7 +133,7 @@ def test_periodic_checkpoints_bound_what_a_dead_vm_loses(platform):
 
         becomes(box, State.FAILED)
         for unasked in (box.resume, lambda: box.run("true")):
-            with pytest.raises(ConflictError, match="Resume it with `recover`"):
+            with pytest.raises(ConflictError, match="--recover` to go back to"):
                 unasked()
         box.resume(recover=True)
         assert box.run("cat /dev/shm/note").stdout == "saved\n"

@@ -46,6 +46,7 @@ _ROUTES = {
     "pause": ("POST", f"{_SANDBOX}/pause"),
     "unpause": ("POST", f"{_SANDBOX}/unpause"),
     "capture": ("POST", f"{_SANDBOX}/capture"),
+    "capture_left_disk": ("POST", f"{_SANDBOX}/capture-left-disk"),
     "stop": ("POST", f"{_SANDBOX}/stop"),
     "call_guest": ("POST", f"{_SANDBOX}/guest"),
     "detach_volumes": ("POST", f"{_SANDBOX}/volumes/detach"),
@@ -147,6 +148,14 @@ class SimulatedWorker:
 
     async def _on_capture(self, request: web.Request) -> Captured:
         self._require_running(request)
+        return await self._snapshot(request)
+
+    async def _on_capture_left_disk(self, request: web.Request) -> Captured:
+        if request.match_info["id"] not in self.vms:
+            raise ConflictError(Code.SANDBOX_FAILED, "Its host no longer has its disk.")
+        return await self._snapshot(request)
+
+    async def _snapshot(self, request: web.Request) -> Captured:
         snapshot_id = (await request.json())["snapshot_id"]
         traits = SnapshotTraits(
             format_version=SNAPSHOT_FORMAT,

@@ -29,11 +29,16 @@ def resume(
         bool, typer.Option("--recover", help="If it has failed, go back to its last save.")
     ] = False,
     from_disk: Annotated[
-        bool, typer.Option("--from-disk", help="Boot from its disk, and give up its memory.")
+        bool,
+        typer.Option(
+            "--from-disk",
+            help="Boot from its disk, and give up its memory. If it has failed, boot the disk "
+            "as it was left; with --recover, boot the disk of its last save.",
+        ),
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Let a paused or suspended sandbox carry on."""
+    """Run a paused, suspended or failed sandbox again."""
     box = fireyard.Sandbox.connect(sandbox_id)
     _report(box.resume(recover=recover, from_disk=from_disk), as_json)
 
@@ -65,7 +70,7 @@ def checkpoint(
 
 
 def rollback(sandbox_id: SandboxId, checkpoint: Checkpoint, as_json: AsJson = False) -> None:
-    """Take a sandbox back to a checkpoint. All that it has done since is lost."""
+    """Take a sandbox back to a checkpoint. Later changes are lost; its volumes are backed up."""
     _report(fireyard.Sandbox.connect(sandbox_id).rollback(checkpoint), as_json)
 
 

@@ -38,7 +38,8 @@ class Moves:
     async def begin(self, sandbox: SandboxRow, destination: HostRow) -> SandboxRow | None:
         """Its snapshot lasts only for the move, and so counts against no quota."""
         await require_no_replica_older_than(self._database, _KNOWN_SINCE_SCHEMA, "moves")
-        await self._workers.fetch_template(destination, sandbox.release)  # While it still runs.
+        # The template is fetched while the sandbox still runs.
+        await self._workers.fetch_template(destination, sandbox.release, sandbox.organisation_id)
         async with self._database.transaction() as together:
             snapshot_id = await snapshots.add(together, sandbox)
             begun = await transitions.begin_move(together, sandbox, destination, snapshot_id)
@@ -61,7 +62,12 @@ class Moves:
 
     async def _store(self, sandbox: SandboxRow) -> SnapshotSource:
         snapshot_id = str(sandbox.pending_snapshot_id)
-        order = Capture(snapshot_id=snapshot_id, stays_paused=True, is_durable=True)
+        order = Capture(
+            snapshot_id=snapshot_id,
+            stays_paused=True,
+            is_durable=True,
+            is_forced=sandbox.operation_detail.is_forced,
+        )
         captured = await self._workers.capture(sandbox, order)
         base_object = await snapshots.note_captured(self._database, captured, will_be_stored=True)
         if base_object is None:

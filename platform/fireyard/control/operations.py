@@ -10,7 +10,7 @@ import logging
 import time
 from contextlib import suppress
 
-from fireyard.control import volume_saves
+from fireyard.control import left_disks, volume_saves
 from fireyard.control.background import Background
 from fireyard.control.egress import Egress
 from fireyard.control.host_liveness import HostSilentError
@@ -178,7 +178,7 @@ class Operations:
             if not await self._undo(sandbox, error):
                 return None
             if (sandbox.operation, error.code) == ("resume", Code.SANDBOX_FAILED):
-                detail = f"Sandbox {sandbox.id} is still suspended. {error.detail}"
+                detail = f"Sandbox {sandbox.id} is still {sandbox.state}. {error.detail}"
                 raise ConflictError(Code.RESTORE_FAILED, detail) from error
             raise
         return await self._follow_up(done)
@@ -194,6 +194,8 @@ class Operations:
                         await asyncio.shield(self._egress.push(sandbox))
                 await self._workers.unpause(sandbox)
                 return await transitions.finish_unpause(self._database, sandbox)
+            case "save" if sandbox.state == State.FAILED:
+                return await left_disks.carry_out(self._database, self._workers, sandbox)
             case "save" | "suspend":
                 return await self._save(sandbox)
             case "move":
@@ -303,10 +305,9 @@ def require_alive(sandbox: SandboxRow) -> None:
     if sandbox.state == State.DELETED:
         raise was_deleted(sandbox.id)
     if sandbox.state == State.FAILED:
-        detail = f"Sandbox {sandbox.id} failed. {sandbox.reason}"
-        if sandbox.saved_at:
-            detail += f" Resume it with `recover` to go back to {sandbox.saved_at:%F %T} UTC."
-        raise ConflictError(Code.SANDBOX_FAILED, detail)
+        ways_back = left_disks.describe_ways_back(sandbox)
+        detail = f"Sandbox {sandbox.id} failed. {sandbox.reason} {ways_back}"
+        raise ConflictError(Code.SANDBOX_FAILED, detail.strip())
 
 
 def require_free(sandbox: SandboxRow) -> None:

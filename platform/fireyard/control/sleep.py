@@ -6,7 +6,8 @@ not matter who else is asking, or how often.
 
 import asyncio
 
-from fireyard.control.operations import Operations, require_alive
+from fireyard.control import left_disks, rewinds
+from fireyard.control.operations import Operations, require_alive, require_free
 from fireyard.control.placement import (
     able_to_run,
     no_room,
@@ -16,18 +17,26 @@ from fireyard.control.placement import (
 )
 from fireyard.control.settings import ControlSettings
 from fireyard.control.workers import Workers
-from fireyard.model.errors import Code, ConflictError, FireyardError, InvalidRequestError
+from fireyard.model.errors import (
+    Code,
+    ConflictError,
+    FireyardError,
+    InvalidRequestError,
+    UnavailableError,
+)
 from fireyard.model.sandboxes import ResumeSandbox, State
-from fireyard.store import continuity, hosts, refusals, snapshots, transitions, volumes
+from fireyard.store import continuity, hosts, refusals, snapshots, transitions
 from fireyard.store.checkpoints import CheckpointRow
 from fireyard.store.database import Database
+from fireyard.store.hosts import HostRow
 from fireyard.store.sandbox_rows import RESIDENT, OperationDetail, SandboxRow
 from fireyard.store.snapshots import SnapshotRow
 
 _ADVICE = "Ask an operator for such a host; or resume with `from_disk`, to keep only its files."
 # A generation can be one that the host has already seen, if the database came from a backup.
 _NO_ROOM = (Code.NO_CAPACITY, Code.STALE_GENERATION)
-_HOST_FAULTS = (Code.RESTORE_FAILED, Code.STORAGE_FAILED)
+# A damaged object counts too, because another host may have a good copy.
+_HOST_FAULTS = (Code.RESTORE_FAILED, Code.STORAGE_FAILED, Code.SNAPSHOT_DAMAGED)
 _AWAITING_SECONDS = 0.2
 _SUSPENDED = ((State.SUSPENDED, None), (State.SUSPENDED, "release"))
 
@@ -75,6 +84,8 @@ class Sleep:
     async def resume(self, sandbox: SandboxRow, request: ResumeSandbox) -> SandboxRow:
         if sandbox.state == State.FAILED and request.recover:
             sandbox = await self._recover(sandbox, request.from_disk)
+        elif sandbox.state == State.FAILED and request.from_disk:
+            sandbox = await self._boot_left_disk(sandbox)
         while not sandbox.is_awake:
             sandbox = await self._alive(sandbox)
             if sandbox.state == State.PAUSED:
@@ -109,15 +120,27 @@ class Sleep:
             detail = "checkpoint: with volumes, a sandbox can go back only to one of its own."
             raise InvalidRequestError(Code.INVALID_REQUEST, detail, "checkpoint")
         key = idempotency_key and f"{checkpoint.id} {idempotency_key}"
+        are_volumes_saved = False
         while key is None or sandbox.last_rollback_key != key:
             if sandbox.operation:
                 sandbox = await self._operations.settled(sandbox)
                 continue
-            source = await self._require_restorable(sandbox, checkpoint.snapshot_id)
-            rewound = await self._rewind(sandbox, source, key)
-            sandbox = rewound or await self._operations.get(sandbox.id)
-            if rewound:
+            require_free(sandbox)
+            if not (sandbox.holds_host or await self._have_hosts_reported(sandbox)):
+                sandbox = await self._operations.get(sandbox.id)
+                continue
+            source = await self._source(checkpoint.snapshot_id)
+            host = await self._fetch_for_rollback(sandbox, source)
+            if sandbox.holds_host and host.name != sandbox.host:
+                # Its present stays recoverable until it has room on the other host.
+                await self._step(sandbox, await self.begin_suspend(sandbox, is_rescue=True))
+            elif sandbox.writes_volumes and not are_volumes_saved:
+                are_volumes_saved = await self._save_volumes(sandbox)
+            elif begun := await rewinds.rewind(self._database, sandbox, source, key, host):
+                await self._try_resume(begun)
+                sandbox = await self._operations.get(sandbox.id)
                 break
+            sandbox = await self._operations.get(sandbox.id)
         return await self.resume(sandbox, ResumeSandbox())
 
     async def _alive(self, sandbox: SandboxRow) -> SandboxRow:
@@ -130,62 +153,108 @@ class Sleep:
         return done or await self._operations.get(before.id)
 
     async def _recover(self, sandbox: SandboxRow, from_disk: bool) -> SandboxRow:
+        are_volumes_saved = False
         while (sandbox := await self._operations.settled(sandbox)).state == State.FAILED:
             if sandbox.snapshot_id is None:
-                detail = f"Sandbox {sandbox.id} failed, and was never saved. {sandbox.reason}"
-                raise ConflictError(Code.SANDBOX_FAILED, detail)
+                raise _cannot_resume(sandbox, "was never saved")
+            require_free(sandbox)
             source = await self._source(sandbox.snapshot_id)
             await self._able_hosts(sandbox, source, from_disk)
-            sandbox = await self._rewind(sandbox, source) or await self._operations.get(sandbox.id)
+            if sandbox.writes_volumes and not are_volumes_saved:
+                are_volumes_saved = await self._save_volumes(sandbox)
+            else:
+                await rewinds.rewind(self._database, sandbox, source)
+            sandbox = await self._operations.get(sandbox.id)
         return sandbox
 
-    async def _rewind(
-        self, sandbox: SandboxRow, source: SnapshotRow, key: str | None = None
-    ) -> SandboxRow | None:
-        async with self._database.transaction() as together:
-            if rewound := await transitions.rewind(together, sandbox, source.id, key):
-                await volumes.publish(together, rewound, source.volumes)
-            return rewound
+    async def _boot_left_disk(self, sandbox: SandboxRow) -> SandboxRow:
+        while (sandbox := await self._operations.settled(sandbox)).state == State.FAILED:
+            require_free(sandbox)
+            if sandbox.disk_snapshot_id:
+                sandbox = await self._restore(sandbox, from_disk=True)
+            elif sandbox.left_disk:
+                sandbox = await self._step(sandbox, await left_disks.begin(self._database, sandbox))
+            else:
+                raise _cannot_resume(sandbox, "its disk no longer exists")
+        return sandbox
 
-    async def _restore(self, sandbox: SandboxRow, from_disk: bool) -> SandboxRow:
+    async def _save_volumes(self, sandbox: SandboxRow) -> bool:
+        return await rewinds.save_volumes(self._database, self._operations, sandbox)
+
+    async def _have_hosts_reported(self, sandbox: SandboxRow) -> bool:
+        """Return False, after a short wait, while a silent host might be running the sandbox.
+
+        That can be so if this database was restored from a backup.
+        """
         await continuity.tick(self._database, self._settings.host_lost_seconds)
         if await continuity.awaits_a_host(self._database, self._settings.host_silence_seconds):
-            # If this database is from a backup, the sandbox may be running on that host.
             await asyncio.sleep(_AWAITING_SECONDS)
+            return False
+        await continuity.require_every_host_heard(self._database, sandbox)
+        return True
+
+    async def _restore(self, sandbox: SandboxRow, from_disk: bool) -> SandboxRow:
+        if not await self._have_hosts_reported(sandbox):
             return await self._operations.get(sandbox.id)
-        source = await self._source(sandbox.snapshot_id)
+        state = sandbox.state
+        source = await self._source(sandbox.disk_snapshot_id or sandbox.snapshot_id)
         able = await self._able_hosts(sandbox, source, from_disk)
-        # Its last host has its own snapshot, and has fetched one that it was rolled back to.
-        ranked = rank_hosts(able, sandbox.size, with_copy=sandbox.host)
-        refusal: FireyardError = no_room(why_none_has_room(able, sandbox.size))
-        for host in shortlist(ranked):
+        errors: list[FireyardError] = []
+        for host in _order_hosts(able, sandbox, source):
             try:
                 begun = await transitions.begin_resume(self._database, sandbox, host, from_disk)
                 return await self._step(sandbox, begun)
             except FireyardError as error:
                 if error.code not in (*_NO_ROOM, *_HOST_FAULTS):
                     raise
-                if refusal.code not in _HOST_FAULTS:
-                    refusal = error if error.code in _HOST_FAULTS else no_room(error.detail)
+                errors.append(error)
             sandbox = await self._operations.settled(await self._operations.get(sandbox.id))
-            if (sandbox.state, sandbox.snapshot_id) != (State.SUSPENDED, source.id):
+            if (sandbox.state, sandbox.disk_snapshot_id or sandbox.snapshot_id) != (
+                state,
+                source.id,
+            ):
                 return sandbox
-        if refusal.code == Code.NO_CAPACITY:
-            await refusals.record(
-                self._database, sandbox.project_id, sandbox.id, sandbox.size, is_resume=True
-            )
-        raise refusal
+        raise await self._give_up(sandbox, able, errors)
 
-    async def _require_restorable(self, sandbox: SandboxRow, snapshot_id: str) -> SnapshotRow:
-        """Find out now, while the present has not been given up for it."""
-        source = await self._source(snapshot_id)
+    async def _try_resume(self, begun: SandboxRow) -> None:
+        """Carry out a resume, ignoring a failure that another host may not have."""
+        try:
+            await self._operations.see_through(begun)
+        except FireyardError as error:
+            if error.code not in (*_NO_ROOM, *_HOST_FAULTS):
+                raise
+
+    async def _fetch_for_rollback(self, sandbox: SandboxRow, source: SnapshotRow) -> HostRow:
+        """Return a host that has room for the sandbox and a good copy of the snapshot."""
         fleet = await hosts.list_all(self._database, self._settings.host_silence_seconds)
-        ready = [host for host in able_to_run(fleet, sandbox.size, source.traits) if host.is_ready]
-        if not ready:
-            raise no_room("No host is ready.")
-        host = min(ready, key=lambda host: host.name != sandbox.host)
-        await self._workers.fetch(host, source, sandbox.release)
-        return source
+        able = able_to_run(fleet, sandbox.size, source.traits)
+        if sandbox.holds_host and sandbox.host_is_lost:
+            detail = f"Sandbox {sandbox.id} may still be running on {sandbox.host}, which is lost."
+            raise UnavailableError(Code.HOST_UNREACHABLE, detail)
+        own = [host for host in able if sandbox.holds_host and host.name == sandbox.host]
+        others = [host for host in able if host not in own]
+        errors: list[FireyardError] = []
+        for host in own + _order_hosts(others, sandbox, source):
+            try:
+                await self._workers.fetch(host, source, sandbox.release, sandbox.organisation_id)
+            except FireyardError as error:
+                if error.code not in (*_NO_ROOM, *_HOST_FAULTS):
+                    raise
+                errors.append(error)
+            else:
+                return host
+        raise await self._give_up(sandbox, able, errors)
+
+    async def _give_up(
+        self, sandbox: SandboxRow, able: list[HostRow], errors: list[FireyardError]
+    ) -> FireyardError:
+        """Return the error that says most about why no host took the sandbox."""
+        if faults := [error for error in errors if error.code in _HOST_FAULTS]:
+            return faults[0]
+        await refusals.record(
+            self._database, sandbox.project_id, sandbox.id, sandbox.size, is_resume=True
+        )
+        return no_room(errors[-1].detail if errors else why_none_has_room(able, sandbox.size))
 
     async def _able_hosts(
         self, sandbox: SandboxRow, source: SnapshotRow, from_disk: bool
@@ -198,3 +267,20 @@ class Sleep:
         if source is None:
             raise ConflictError(Code.SNAPSHOT_DAMAGED, "Its snapshot has just been deleted.")
         return source
+
+
+def _order_hosts(able: list[HostRow], sandbox: SandboxRow, source: SnapshotRow) -> list[HostRow]:
+    """Return the hosts to try, starting with those that are likely to have the snapshot.
+
+    The host that made a snapshot has it. The sandbox's last host may have fetched it, or may only
+    be where a resume last failed.
+    """
+    ranked = rank_hosts(able, sandbox.size, with_copy=sandbox.host)
+    ranked.sort(key=lambda host: (not host.has_gateway, host.name != source.host))
+    return shortlist(ranked)
+
+
+def _cannot_resume(sandbox: SandboxRow, why: str) -> ConflictError:
+    ways_back = left_disks.describe_ways_back(sandbox)
+    detail = f"Sandbox {sandbox.id} failed, and {why}. {sandbox.reason} {ways_back}"
+    return ConflictError(Code.SANDBOX_FAILED, detail.strip())

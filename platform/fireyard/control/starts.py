@@ -26,8 +26,8 @@ class Starts:
     async def start(self, sandbox: SandboxRow) -> None:
         """From the snapshot that its row names, or else from its template."""
         restore = None
-        if sandbox.snapshot_id:
-            source = await snapshots.find(self._database, sandbox.snapshot_id)
+        if snapshot_id := sandbox.disk_snapshot_id or sandbox.snapshot_id:
+            source = await snapshots.find(self._database, snapshot_id)
             if source is None:
                 detail = "The sandbox that it is forked from could not be saved. Try again."
                 raise UnavailableError(Code.STORAGE_FAILED, detail)
@@ -49,6 +49,7 @@ class Starts:
     async def _order(self, sandbox: SandboxRow, restore: Restore | None, is_copy: bool) -> None:
         order = Placement(
             generation=sandbox.generation,
+            organisation_id=sandbox.organisation_id,
             release=sandbox.release,
             size=sandbox.size,
             egress=await self._egress.settings_of(sandbox),

@@ -4,9 +4,6 @@ A volume is saved with each durable snapshot of its writer, and when that fails 
 Whatever takes the writer back to a snapshot takes the volume back with it.
 """
 
-from collections.abc import Awaitable, Callable
-from functools import partial
-
 from fireyard.control.workers import Workers
 from fireyard.model.errors import Code, ConflictError
 from fireyard.model.sandboxes import State
@@ -26,8 +23,13 @@ _FORCED = (
 async def store_captured(
     database: Database, workers: Workers, sandbox: SandboxRow, captured: Captured
 ) -> None:
-    store = partial(workers.store_volumes, sandbox, captured.id)
-    await _store_new(database, sandbox, captured.volumes, store)
+    owner = sandbox.organisation_id
+    # The worker verifies the other versions when it stores the snapshot.
+    if captured.volumes and (
+        new := await stored_objects.add(database, "volume", owner, captured.volumes)
+    ):
+        sizes = await workers.store_volumes(sandbox, captured.id, new)
+        await stored_objects.note_stored(database, owner, sizes)
 
 
 async def detach(database: Database, workers: Workers, sandbox: SandboxRow) -> None:
@@ -39,7 +41,10 @@ async def detach(database: Database, workers: Workers, sandbox: SandboxRow) -> N
     if len(versions) == len(sandbox.volumes):  # Otherwise it never had them all, and never ran.
         drives = zip(versions, sandbox.volumes, strict=True)
         written = [version for version, volume in drives if volume.is_written_back]
-        await _store_new(database, sandbox, written, partial(workers.store_detached, sandbox))
+        # Unchanged versions are included, so that the worker verifies them while it has a copy.
+        await stored_objects.add(database, "volume", sandbox.organisation_id, written)
+        sizes = await workers.store_detached(sandbox, written)
+        await stored_objects.note_stored(database, sandbox.organisation_id, sizes)
         await volumes.publish(database, sandbox, versions)
         if sandbox.holds_host and not getattr(detached, "is_unflushed", False):
             await volume_losses.clear(database, sandbox)
@@ -64,14 +69,3 @@ def require_no_loss(sandbox: SandboxRow) -> None:
         else:
             detail = f"The volumes of sandbox {sandbox.id} may lack its last writes."
         raise ConflictError(Code.VOLUME_DATA_LOST, f"{detail} {sandbox.volume_loss}")
-
-
-async def _store_new(
-    database: Database,
-    sandbox: SandboxRow,
-    versions: list[str],
-    store: Callable[[list[str]], Awaitable[dict[str, int]]],
-) -> None:
-    owner = sandbox.organisation_id
-    if versions and (new := await stored_objects.add(database, "volume", owner, versions)):
-        await stored_objects.note_stored(database, owner, await store(new))

@@ -30,6 +30,7 @@ from fireyard.model.images import JobStatus
 from fireyard.model.snapshots import (
     Capture,
     Captured,
+    CaptureLeftDisk,
     FetchSnapshot,
     SnapshotSource,
     Stored,
@@ -77,6 +78,11 @@ class Workers:
         reply = await self._call(sandbox, "POST", "/capture", _as_json(order), is_transfer=True)
         return Captured.model_validate_json(reply)
 
+    async def capture_left_disk(self, sandbox: SandboxRow, order: CaptureLeftDisk) -> Captured:
+        body = _as_json(order)
+        reply = await self._call(sandbox, "POST", "/capture-left-disk", body, is_transfer=True)
+        return Captured.model_validate_json(reply)
+
     async def stop(self, sandbox: SandboxRow) -> None:
         await self._call(sandbox, "POST", "/stop")
 
@@ -91,13 +97,14 @@ class Workers:
 
     async def store(self, sandbox: SandboxRow, snapshot_id: str, base_object: str) -> Stored:
         order = StoreSnapshot(base_object=base_object, release=sandbox.release)
-        reply = await self._transfer(sandbox, "PUT", f"/v1/snapshots/{snapshot_id}", order)
+        path = f"/v1/snapshots/{snapshot_id}?tenant={sandbox.organisation_id}"
+        reply = await self._transfer(sandbox, "PUT", path, order)
         return Stored.model_validate_json(reply)
 
     async def store_volumes(
         self, sandbox: SandboxRow, snapshot_id: str, versions: list[str]
     ) -> dict[str, int]:
-        path = f"/v1/snapshots/{snapshot_id}/volumes"
+        path = f"/v1/snapshots/{snapshot_id}/volumes?tenant={sandbox.organisation_id}"
         reply = await self._transfer(sandbox, "PUT", path, Versions(ids=versions))
         return StoredVersions.model_validate_json(reply).bytes
 
@@ -124,12 +131,14 @@ class Workers:
             if (result := JobStatus[Any].model_validate_json(reply).result) is not None:
                 return kind.model_validate(result)
 
-    async def fetch(self, host: HostRow, source: SnapshotSource, release: Release) -> None:
+    async def fetch(
+        self, host: HostRow, source: SnapshotSource, release: Release, tenant: str
+    ) -> None:
         order = FetchSnapshot(source=source, release=release)
-        await self._transfer(host, "POST", "/v1/snapshots/fetch", order)
+        await self._transfer(host, "POST", f"/v1/snapshots/fetch?tenant={tenant}", order)
 
-    async def fetch_template(self, host: HostRow, release: Release) -> None:
-        await self._transfer(host, "POST", "/v1/templates/fetch", release)
+    async def fetch_template(self, host: HostRow, release: Release, tenant: str) -> None:
+        await self._transfer(host, "POST", f"/v1/templates/fetch?tenant={tenant}", release)
 
     async def deliver_decisions(self, sandbox: SandboxRow) -> None:
         await self._send(sandbox, "POST", "/v1/decisions")
@@ -144,6 +153,8 @@ class Workers:
         is_transfer: bool = False,
     ) -> bytes:
         query = f"generation={vm.generation}&sequence={vm.sequence}"
+        if isinstance(vm, SandboxRow):
+            query += f"&tenant={vm.organisation_id}"
         path = f"/v{version}/sandboxes/{vm.id}{path}?{query}"
         return await self._send(vm, method, path, body, is_transfer)
 

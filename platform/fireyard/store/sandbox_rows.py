@@ -70,6 +70,10 @@ class SandboxRow(ListedSandbox):
     operation_detail: OperationDetail
     snapshot_id: str | None
     pending_snapshot_id: str | None
+    left_disk: bool
+    """The sandbox has failed, and its disk is still on its host."""
+    disk_snapshot_id: str | None
+    """The stored copy of the disk that a failed sandbox left."""
     fork_id: str | None
     last_rollback_key: str | None
     request_fingerprint: str

@@ -106,13 +106,17 @@ async def discard_left_disk(database: Database, sandbox: SandboxRow) -> SandboxR
 async def begin_move(
     database: Database, sandbox: SandboxRow, host: HostInfo, snapshot_id: str
 ) -> SandboxRow | None:
-    """Take room on the host, beside the room that it has."""
+    """Take room on the host, beside the room that it has.
+
+    A move after a failed one is forced, so that a guest cannot block a drain by not flushing.
+    """
+    detail = OperationDetail(is_forced=sandbox.next_host is not None)
     return await _advance(
         database,
         sandbox,
-        f"""operation = 'move', next_host = $3, pending_snapshot_id = $4,
+        f"""operation = 'move', next_host = $3, pending_snapshot_id = $4, operation_detail = $5,
         copy_generation = {_NEXT_GENERATION}""",
-        *(host.name, snapshot_id),
+        *(host.name, snapshot_id, detail.model_dump()),
         guard="operation IS NULL",
     )
 
@@ -221,7 +225,8 @@ async def rewind(
         database,
         sandbox,
         f"""state = 'suspended', reason = NULL, {following}, snapshot_id = ${first},
-        last_rollback_key = ${first + 1}, timeline = timeline + 1, active_at = now()""",
+        last_rollback_key = ${first + 1}, timeline = timeline + 1, active_at = now(),
+        volume_loss = NULL""",
         *(*arguments, snapshot_id, key),
         guard="operation IS NULL AND (host = $4 OR NOT holds_host)"
         if host

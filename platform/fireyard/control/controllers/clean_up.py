@@ -44,7 +44,7 @@ async def expire_old_sandboxes(services: Services) -> None:
     database, settings = services.database, services.settings
     for sandbox in await sandboxes.list_failed(database, settings.failed_retention_seconds):
         if sandbox.snapshot_id:  # It can still be recovered.
-            await transitions.begin(database, sandbox, "release")
+            await transitions.discard_left_disk(database, sandbox)
         else:
             await transitions.begin_delete(database, sandbox)
     await sandboxes.purge_deleted(database, settings.deleted_retention_seconds)

@@ -1,5 +1,6 @@
 """Taking sandboxes off hosts: all of them in a drain, and the heaviest under pressure."""
 
+from fireyard.control import left_disks
 from fireyard.control.placement import rank_destinations, shortlist
 from fireyard.control.services import Services
 from fireyard.model.errors import Code, UnavailableError
@@ -48,9 +49,19 @@ async def _evacuate(services: Services, host: HostRow) -> None:
             turns -= 1
         else:
             stuck.append(sandbox)
-    await host_service.note_problem(services.database, host, _describe(host, stuck))
-    if (host.status, host.cause, host.used_sandboxes) == ("draining", "operator", 0):
+    disks = await _store_left_disks(services, host) if host.status == "draining" else []
+    await host_service.note_problem(services.database, host, _describe(host, stuck, disks))
+    if not disks and (host.status, host.cause, host.used_sandboxes) == ("draining", "operator", 0):
         await host_service.change_status(services.database, host, "cordoned", "operator")
+
+
+async def _store_left_disks(services: Services, host: HostRow) -> list[SandboxRow]:
+    """Return the failed sandboxes whose only disk is still on the host."""
+    disks = await left_disks.begin_for_drain(services.database, host.name)
+    for sandbox in disks:
+        if sandbox.operation:
+            services.operations.finish(sandbox)
+    return disks
 
 
 async def _begin(
@@ -70,11 +81,15 @@ async def _begin(
     return None
 
 
-def _describe(host: HostRow, stuck: list[SandboxRow]) -> str | None:
+def _describe(host: HostRow, stuck: list[SandboxRow], disks: list[SandboxRow]) -> str | None:
     if failed := [sandbox for sandbox in stuck if not sandbox.may_save]:
         return f"{len(failed)} sandbox(es) failed to move, such as {failed[0].id}."
     if stuck:
         return f"No host that can load them has room for {len(stuck)} sandbox(es)."
+    if failed := [sandbox for sandbox in disks if not sandbox.may_save]:
+        return (
+            f"Cannot store the disks of {len(failed)} failed sandbox(es), such as {failed[0].id}."
+        )
     if host.status == "draining" and host.unknown_vms and not host.used_sandboxes:
         return f"It has {len(host.unknown_vms)} VM(s) that the database does not know."
     return None
