@@ -7,6 +7,7 @@ import pytest
 from fireyard import ConflictError, RateLimitError, UnavailableError
 from fireyard.control.controllers import clean_up, evacuation, storage
 from fireyard.model.errors import Code
+from fireyard.model.volumes import Versions
 from fireyard.store import host_service
 from harness.control import ScriptedWorker
 from harness.waiting import until
@@ -18,9 +19,16 @@ DATA = [{"name": "data", "path": "/data"}]
 
 
 class RecordingWorker(ScriptedWorker):
-    async def _on_start(self, request):
-        self.placement = await request.json()
-        await super()._on_start(request)
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.forced = []
+
+    async def answer(self, call, request):
+        if call == "start":
+            self.placement = await request.json()
+        elif call == "capture":
+            self.forced.append((await request.json())["is_forced"])
+        return await super().answer(call, request)
 
 
 @pytest.fixture
@@ -100,6 +108,34 @@ async def test_a_resume_prefers_the_host_that_made_the_snapshot_to_the_last_one_
     await blocker.delete()
 
     assert ((await box.resume()).host, other.count("start")) == ("host-1", 1)
+
+
+async def test_a_delete_has_the_host_verify_a_volume_that_has_not_changed(start_control):
+    class NeverWrites(ScriptedWorker):
+        def _new_versions(self, request):
+            return Versions(ids=["unchanged"])
+
+    control = await start_control()
+    host = await control.add_worker(kind=NeverWrites)
+    await control.client.volumes.create("data")
+    box = await control.create(volumes=DATA)
+    await box.checkpoint("saved")
+
+    await box.delete()
+
+    assert host.count("store_detached") == 1
+
+
+async def test_a_move_is_forced_after_one_has_failed(control):
+    box, host = await control.create(), control.workers["host-1"]
+    host.fail_next("capture", UnavailableError(Code.STORAGE_FAILED, "The flush stalled."))
+    await control.client.fleet.drain("host-1")
+
+    for _ in range(2):
+        await control.reconcile(evacuation.evacuate_hosts)
+        await control.advance(control.settings.save_retry_seconds + 1)
+
+    assert ((await box.refresh()).host, host.forced) == ("host-2", [False, True])
 
 
 async def test_a_failed_sandbox_boots_its_disk_on_any_host_with_room(control):

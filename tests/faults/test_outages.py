@@ -115,6 +115,7 @@ def test_on_a_full_disk_a_suspend_fails_and_the_sandbox_runs_on(platform, box):
         assert (box.suspend().state, note_of(stored)) == (State.SUSPENDED, "anchor")
 
 
+@pytest.mark.slow
 def test_a_host_that_is_cut_off_is_said_to_be_lost_and_comes_back_whole(platform, box):
     with pytest.raises(ConflictError, match="still reporting"):
         platform.client.fence_host(box.info.host)
@@ -130,6 +131,7 @@ def test_a_host_that_is_cut_off_is_said_to_be_lost_and_comes_back_whole(platform
     assert (note_of(box), box.refresh().reason) == ("latest", None)
 
 
+@pytest.mark.slow
 def test_once_fenced_its_sandboxes_go_back_to_their_last_durable_point_if_asked(platform, box):
     host, vmm = box.info.host, platform.vmm_of(box.id)
     unsaved = platform.create()
@@ -202,6 +204,7 @@ def test_a_database_from_an_older_backup_removes_nothing_newer(platform, bucket,
     assert stored.run("true").exit_code == 0
 
 
+@pytest.mark.slow
 def test_what_a_backup_may_refer_to_is_kept_until_that_backup_is_too_old(platform, bucket, box):
     box.suspend()
     key = object_of(platform, box)
@@ -218,7 +221,7 @@ def test_what_a_backup_may_refer_to_is_kept_until_that_backup_is_too_old(platfor
     eventually(lambda: key not in bucket.list())
 
 
-@pytest.mark.parametrize("with_delete", [False, True])
+@pytest.mark.parametrize("with_delete", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_concurrent_requests_leave_one_sandbox_in_one_state(platform, box, with_delete):
     def repeat(action):
         for _ in range(3):
@@ -244,6 +247,7 @@ def test_concurrent_requests_leave_one_sandbox_in_one_state(platform, box, with_
         assert len(list(platform.data_dir.glob(f"volume/*/vms/*/{box.id}"))) == 1
 
 
+@pytest.mark.slow
 def test_a_backups_age_is_not_taken_for_idleness(platform, box):
     box.update(idle={"delete_after": 600}, lifetime=600)
     with platform.without("control"):

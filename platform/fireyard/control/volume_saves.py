@@ -36,7 +36,7 @@ async def detach(database: Database, workers: Workers, sandbox: SandboxRow) -> N
     """End the VM of a failed or deleted sandbox, and save the volumes that it could write."""
     detached = await workers.detach_volumes(sandbox)
     versions = detached.ids
-    if getattr(detached, "is_unflushed", False):
+    if detached.is_unflushed:
         await volume_losses.record(database, sandbox.id, _UNFLUSHED if versions else _REBOOTED)
     if len(versions) == len(sandbox.volumes):  # Otherwise it never had them all, and never ran.
         drives = zip(versions, sandbox.volumes, strict=True)
@@ -46,7 +46,7 @@ async def detach(database: Database, workers: Workers, sandbox: SandboxRow) -> N
         sizes = await workers.store_detached(sandbox, written)
         await stored_objects.note_stored(database, sandbox.organisation_id, sizes)
         await volumes.publish(database, sandbox, versions)
-        if sandbox.holds_host and not getattr(detached, "is_unflushed", False):
+        if sandbox.holds_host and not detached.is_unflushed:
             await volume_losses.clear(database, sandbox)
 
 
