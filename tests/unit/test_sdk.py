@@ -2,6 +2,7 @@
 
 import inspect
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -35,6 +36,7 @@ class ScriptedHandler(BaseHTTPRequestHandler):
     def reply(self):
         self.rfile.read(int(self.headers.get("content-length", 0)))
         self.server.idempotency_keys.append(self.headers["idempotency-key"])
+        time.sleep(self.server.delay_seconds)
         if reply := self.server.replies.pop(0):
             self.send_response(reply[0])
             self.end_headers()
@@ -47,7 +49,7 @@ class ScriptedHandler(BaseHTTPRequestHandler):
 def server():
     """A server that gives `replies` in order, and records each request's idempotency key."""
     with ThreadingHTTPServer(("127.0.0.1", 0), ScriptedHandler) as server:
-        server.idempotency_keys = []
+        server.idempotency_keys, server.delay_seconds = [], 0
         server.client = Client(f"http://127.0.0.1:{server.server_port}", "key")
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
@@ -82,6 +84,15 @@ def test_a_repeatable_call_is_retried_with_the_same_idempotency_key(server, repl
 
     first, second = server.idempotency_keys
     assert first == second
+
+
+def test_a_long_operation_is_awaited_through_several_timeouts(server):
+    server.replies, server.delay_seconds = [GATEWAY_TIMEOUT, GATEWAY_TIMEOUT, SUCCESS], 0.25
+    client = Client(f"http://127.0.0.1:{server.server_port}", "key", retry_seconds=0.2)
+
+    client.delete_checkpoint("one")
+
+    assert server.replies == []
 
 
 def parameters_by_method(kind):

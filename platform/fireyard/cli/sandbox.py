@@ -182,14 +182,14 @@ def update(
 @app.command()
 def delete(sandbox_ids: Annotated[list[str], typer.Argument(metavar="ID...")]) -> None:
     """Delete sandboxes, with all that is in them."""
-    missing = False
+    has_failed = False
     for sandbox_id in sandbox_ids:
         try:
             fireyard.Sandbox.connect(sandbox_id).delete()
-        except fireyard.NotFoundError as error:
+        except (fireyard.NotFoundError, fireyard.ConflictError) as error:
             tell(f"fireyard: {error}")
-            missing = True
-    raise typer.Exit(int(missing))
+            has_failed = True
+    raise typer.Exit(int(has_failed))
 
 
 @app.command("exec")

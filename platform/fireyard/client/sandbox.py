@@ -100,7 +100,12 @@ class AsyncSandbox:
         return await self._change_state("suspend")
 
     async def resume(self, *, recover: bool = False, from_disk: bool = False) -> SandboxInfo:
-        """`recover` takes a failed one back to its `saved_at`. `from_disk` keeps only its files."""
+        """Run a paused, suspended or failed sandbox again.
+
+        `from_disk` boots the sandbox from its disk, which keeps its files but not its processes.
+        For a failed sandbox, that is the disk as it was left. `recover` instead takes a failed
+        sandbox back to its `saved_at`; with `from_disk` too, it boots the disk of that save.
+        """
         return await self._change_state("resume", recover=recover, from_disk=from_disk)
 
     async def fork(self, count: int = 1) -> list[Self]:

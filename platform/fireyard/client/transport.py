@@ -35,6 +35,7 @@ DEFAULT_RETRY_SECONDS = 30.0
 _TIMEOUT = httpx.Timeout(660, connect=10)
 # An event stream has heartbeats, so a long silence means that it is dead.
 _EVENTS_TIMEOUT = httpx.Timeout(120, connect=10)
+_LONGEST_OPERATION_SECONDS = 6 * 3600
 _NEVER_SENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout)
 _FIRST_DELAY_SECONDS = 0.1
 _LONGEST_DELAY_SECONDS = 3.0
@@ -110,7 +111,9 @@ class Transport:
 
     async def _send_until_accepted(self, call: Call, read_body: bool) -> httpx.Response:
         pool, patience = await shared_pool(), Patience(self.retry_seconds)
+        give_up_at = time.monotonic() + _LONGEST_OPERATION_SECONDS
         while True:
+            sent_at = time.monotonic()
             try:
                 response = await pool.send(self._build(pool, call), stream=not read_body)
                 if response.is_success:
@@ -119,14 +122,21 @@ class Transport:
             except httpx.TransportError as fault:
                 error: FireyardError = self.lost(str(fault) or type(fault).__name__)
                 may_have_acted = not isinstance(fault, _NEVER_SENT)
+                has_timed_out = isinstance(fault, httpx.ReadTimeout)
             else:
                 error = _refusal(response)
                 # A 503 can follow a commit whose reply was lost. A 429 precedes any work.
                 may_have_acted = error.status == 503
+                has_timed_out = response.status_code == 504
             if error.status not in (429, 503) or error.code == Code.QUOTA_EXCEEDED:
                 raise error
             if may_have_acted and not call.is_repeatable:
                 raise _not_retried(error)
+            # Saving or restoring a large sandbox can outlast a request. A repeat waits for the
+            # same operation, and control ends an operation that makes no progress.
+            was_slow = sent_at + self.retry_seconds < time.monotonic() < give_up_at
+            if has_timed_out and was_slow and call.method in ("POST", "DELETE"):
+                patience = Patience(self.retry_seconds)
             await patience.wait_or_raise(error)
 
     def _build(self, pool: httpx.AsyncClient, call: Call) -> httpx.Request:
