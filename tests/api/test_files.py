@@ -1,13 +1,16 @@
 import hashlib
+import os
 import random
 import socket
 import time
+from itertools import islice
 
 import pytest
 
 from fireyard import ConflictError, ForbiddenError, InvalidRequestError, NotFoundError
 from fireyard.guest.framing import ESCAPE
 from harness.http import assert_problem, files_of
+from harness.trees import SURVEY, make_odd_tree, survey_of
 from harness.waiting import eventually
 
 NAMES = ["two words", 'it\'s "quoted"', "100%25 a+b&c=d#?", "café", "数据.txt", "-rf", "a\nb"]
@@ -162,21 +165,82 @@ def test_removal_never_reaches_through_a_link_or_a_dot(shared_box):
     assert shared_box.run("ls -d kept/inner pointer").stdout == "kept/inner\n"
 
 
-def test_a_file_that_misstates_its_size_is_never_cut_short_in_silence(shared_box):
-    with pytest.raises(InvalidRequestError, match="longer than its size says"):
-        shared_box.files.read("/proc/kallsyms")
+def test_an_upload_acts_as_the_users_own_cat(shared_box):
+    files = shared_box.files
+    setup = shared_box.run(
+        "mkdir /tmp/locked; cd /tmp/locked; echo old >owned; chown user owned; ln owned twin;"
+        "echo old >/tmp/shared; chmod 666 /tmp/shared; touch bound; mount --bind owned bound;"
+        "cp /bin/sleep /tmp/busy; mkfifo -m 666 pipe",
+        user="root",
+    )
+    assert setup.exit_code == 0, setup.stderr
+    shared_box.start("exec /tmp/busy 600")
+    reader = shared_box.start("exec 3<>/tmp/locked/pipe; echo open; head -c 4 <&3")
+    assert list(islice(reader.events(), 2))[1].text == "open\n"
+
+    files.write("/tmp/locked/owned", "longer than before")
+    files.write("/tmp/locked/bound", "new", user="root")
+    files.write("/tmp/shared", "sticky")
+    files.write("/tmp/busy", "replaced", user="root")
+    files.write("/tmp/locked/pipe", "pipe")
+    files.write("/dev/null", "discarded")
+    files.write("/proc/sys/vm/swappiness", "17", user="root")
+
+    seen = shared_box.run("cat /tmp/{locked/twin,shared,busy} /proc/sys/vm/swappiness /dev/null")
+    assert seen.stdout == "newstickyreplaced17\n"
+    assert reader.wait().stdout == "open\npipe"
+    assert files.stat("/tmp/shared").owner == "root"
+    for path in ("/proc/sys/vm/swappiness", "/tmp/locked/other"):
+        with pytest.raises(ForbiddenError):
+            files.write(path, "18")
 
 
-@pytest.mark.parametrize("path", ["/tmp/fifo", "/dev/zero", "/tmp"])
-def test_only_regular_files_are_read_or_replaced(api, shared_box, path):
+def test_a_file_that_misstates_its_size_is_read_whole(shared_box, tmp_path):
+    content = shared_box.files.read("/proc/kallsyms")
+    shared_box.files.download("/proc/kallsyms", tmp_path)
+
+    assert len(content) > 1_000_000
+    assert hashlib.sha256(content).hexdigest() == hash_inside(shared_box, "/proc/kallsyms")
+    assert (tmp_path / "kallsyms").read_bytes() == content
+
+
+def test_a_tree_is_copied_in_and_out_exactly(box, tmp_path):
+    make_odd_tree(tmp_path / "tree", depth=3)
+    latin = os.fsdecode(b"r\xe9sum\xe9")
+
+    sent = box.files.upload(tmp_path / "tree", latin)
+    box.files.upload(tmp_path / "tree/run.sh", latin)
+    received = box.files.download(f"~/{latin}", tmp_path / "back")
+
+    inside = box.run(f"cd r?sum?; {SURVEY}", env={"LANG": "C"}).stdout_bytes
+    assert inside == survey_of(tmp_path / "back")
+    assert survey_of(tmp_path / "back/data") == survey_of(tmp_path / "tree/data")
+    assert (sent.files, sent.bytes) == (received.files, received.bytes)
+    assert [item for item in box.list_commands() if "python" in item.command] == []
+
+
+def test_a_tree_copy_names_what_it_cannot_read_or_write(shared_box, tmp_path):
+    shared_box.run("mkdir partly; echo a >partly/a; sudo install -m600 /dev/null partly/secret")
+
+    with pytest.raises(ForbiddenError, match="partly/secret: Permission denied"):
+        shared_box.files.download("partly", tmp_path)
+    with pytest.raises(NotFoundError, match="/home/user/absent"):
+        shared_box.files.download("absent", tmp_path)
+    with pytest.raises(ForbiddenError, match="/etc/partly: Permission denied"):
+        shared_box.files.upload(tmp_path / "partly", "/etc")
+
+    assert os.listdir(tmp_path / "partly") == ["a"]
+
+
+@pytest.mark.parametrize("path", ["/tmp/fifo", "/tmp"])
+def test_a_directory_or_an_unread_pipe_is_neither_read_nor_written(api, shared_box, path):
     shared_box.run("mkfifo /tmp/fifo")
 
-    assert_problem(
-        api.get(files_of(shared_box), params={"path": path}), 400, "invalid_path", "path"
-    )
-    assert_problem(
-        api.put(files_of(shared_box), params={"path": path}), 400, "invalid_path", "path"
-    )
+    for method in ("GET", "PUT"):
+        reply = api.request(method, files_of(shared_box), params={"path": path})
+        assert_problem(reply, 400, "invalid_path", "path")
+    endless = api.get(files_of(shared_box), params={"path": "/dev/zero"})
+    assert_problem(endless, 400, "invalid_path", "path")
 
 
 @pytest.mark.slow

@@ -2,13 +2,11 @@
 
 import asyncio
 import socket
-from datetime import UTC, datetime
 from types import SimpleNamespace
 
 import pytest
 
-from fireyard import ConflictError, FileEntry, FireyardError, GuestError, RateLimitError
-from fireyard.client import trees
+from fireyard import ConflictError, GuestError, RateLimitError
 from fireyard.control import commands, files
 from fireyard.control.guest import Guest
 from fireyard.control.settings import ControlTuning
@@ -117,60 +115,3 @@ async def test_control_checks_a_commands_output(excerpt):
 
     with pytest.raises(GuestError):
         await anext(commands.follow(Stream(guest, ControlTuning()), "command", offset=5))
-
-
-def entry(path, kind, target=None):
-    now = datetime.now(UTC)
-    return FileEntry(
-        path=path,
-        type=kind,
-        size=1,
-        mode=0o4755,
-        owner="",
-        group="",
-        modified_at=now,
-        target=target,
-    )
-
-
-class ListedTree:
-    def __init__(self, listings):
-        self._listings = listings
-
-    async def stat(self, path, user):
-        return entry(path, "directory")
-
-    async def list(self, path, user):
-        for child in self._listings[path]:
-            yield child
-
-    async def stream(self, path, user):
-        yield b"from the guest"
-
-
-@pytest.mark.parametrize(
-    "top",
-    [
-        [entry("/t/..", "directory")],
-        [entry("/t/a", "symlink", ".."), entry("/t/a", "directory")],
-    ],
-    ids=["dot-dot", "a link and then a directory"],
-)
-async def test_a_download_cannot_be_led_out_of_its_folder(tmp_path, top):
-    below = [entry("/t/a/escaped", "file")]
-    tree = ListedTree({"/t": top, "/t/..": below, "/t/a": below})
-
-    with pytest.raises(FireyardError):
-        await trees.download(tree, "/t", str(tmp_path / "copy"), None)
-
-    assert [path.name for path in tmp_path.iterdir()] == ["copy"]
-
-
-async def test_a_download_writes_through_no_link_and_sets_no_setuid_bit(tmp_path):
-    (tmp_path / "precious").write_text("ours")
-    tree = ListedTree({"/t": [entry("/t/a", "symlink", "../precious"), entry("/t/a", "file")]})
-
-    await trees.download(tree, "/t", str(tmp_path / "copy"), None)
-
-    assert (tmp_path / "precious").read_text() == "ours"
-    assert (tmp_path / "copy/a").lstat().st_mode == 0o100755

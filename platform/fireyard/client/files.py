@@ -27,7 +27,10 @@ class AsyncFiles:
         mode: int | None = None,
         user: str | None = None,
     ) -> FileEntry:
-        """Replace the file in one step, making its parents. An open file is streamed."""
+        """Write the file as `cat > path` would, once all of `content` has arrived.
+
+        Missing parents are created. An open file is streamed.
+        """
         body = Body(content.encode() if isinstance(content, str) else content)
         query = {"path": path, "mode": _octal(mode), "user": user}
         call = Call("PUT", self._path, query, content=body.from_start, headers=body.headers)
@@ -109,14 +112,14 @@ class AsyncFiles:
     async def upload(
         self, local: str | os.PathLike[str], remote: str, *, user: str | None = None
     ) -> trees.Copied:
-        """Copy a file or a tree in, as `cp -r` would, with its modes and symbolic links."""
-        return await trees.upload(self, os.fspath(local), remote, user)
+        """Copy a file or a tree in, as `cp -r` would, with its modes, times and links."""
+        return await trees.upload(self._transport, self._path, os.fspath(local), remote, user)
 
     async def download(
         self, remote: str, local: str | os.PathLike[str], *, user: str | None = None
     ) -> trees.Copied:
         """Copy a file or a tree out. Nothing in the sandbox can make it write elsewhere."""
-        return await trees.download(self, remote, os.fspath(local), user)
+        return await trees.download(self._transport, self._path, remote, os.fspath(local), user)
 
     async def _post(self, action: str, **body: object) -> FileEntry:
         call = Call("POST", f"{self._path}/{action}", json=body)

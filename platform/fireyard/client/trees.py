@@ -1,110 +1,185 @@
-"""Copying trees, one file at a time, so that it works in an image that has no tar."""
+"""Copying a file or a tree into or out of a sandbox, as one archive stream."""
 
+import asyncio
+import errno
+import io
 import os
 import posixpath
-import stat
-import tempfile
+from collections.abc import AsyncIterator, Iterator
+from concurrent.futures import Future
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import IO, Any
 
-from fireyard.model.errors import Code, GuestError, InvalidRequestError, NotFoundError
-from fireyard.model.files import FileEntry
+from pydantic import ValidationError
 
-if TYPE_CHECKING:
-    from fireyard.client.files import AsyncFiles
+from fireyard.client.transport import Call, Transport
+from fireyard.guest import archives
+from fireyard.guest.archives import Entry
+from fireyard.model import limits
+from fireyard.model.errors import (
+    Code,
+    GuestError,
+    InvalidRequestError,
+    NotFoundError,
+    Problem,
+    error_from_problem,
+)
 
-# Set-user-id and the like do not cross between a sandbox and the world outside.
-_PERMISSIONS = 0o777
+_LISTED_SKIPS = 1000
 
 
 @dataclass
 class Copied:
+    """What a copy transferred."""
+
     files: int = 0
     bytes: int = 0
     skipped: list[str] = field(default_factory=list)
-    """Devices, pipes and sockets, which have no content to copy."""
+    """The first 1,000 devices, pipes and sockets, which have no content to copy."""
+
+    def _count(self, path: str, entry: Entry) -> None:
+        self.files += entry.kind == "file"
+        self.bytes += entry.size
+        if entry.kind == "other" and len(self.skipped) < _LISTED_SKIPS:
+            self.skipped.append(path)
 
 
-async def upload(files: "AsyncFiles", local: str, remote: str, user: str | None) -> Copied:
+async def upload(
+    transport: Transport, files_path: str, local: str, remote: str, user: str | None
+) -> Copied:
+    """Copy `local` to `remote`, or into `remote` if that is a directory."""
+    os.stat(local)  # A missing source fails before any request.
+    if remote.endswith("/") or await _is_directory(transport, files_path, remote, user):
+        folder, name = remote, _name_of(local)
+    else:
+        folder, name = posixpath.split(remote)
     copied = Copied()
 
-    async def send(source: Path, destination: str, status: os.stat_result) -> None:
-        mode = status.st_mode & _PERMISSIONS
-        if stat.S_ISREG(status.st_mode):
-            with source.open("rb") as content:
-                entry = await files.write(destination, content, mode=mode, user=user)
-            copied.files += 1
-            copied.bytes += entry.size
-        elif stat.S_ISLNK(status.st_mode):
-            await files.symlink(destination, os.readlink(source), user=user)
-        elif stat.S_ISDIR(status.st_mode):
-            is_new = not await files.exists(destination, user=user)
-            await files.mkdir(destination, user=user)
-            for child in sorted(source.iterdir()):
-                await send(child, posixpath.join(destination, child.name), child.lstat())
-            if is_new:  # Last, because the mode may forbid writing.
-                await files.mkdir(destination, mode=mode, user=user)
-        else:
-            copied.skipped.append(str(source))
+    async def archive() -> AsyncIterator[bytes]:
+        nonlocal copied
+        copied = Copied()  # Each attempt counts from the start.
+        parts = archives.pack(local, name, copied._count)
+        try:
+            while batch := await asyncio.to_thread(_next_batch, parts):
+                yield batch
+        except archives.ArchiveError as error:
+            raise OSError(str(error)) from error
 
-    status = os.stat(local)
-    if remote.endswith("/") or await _is_directory(files, remote, user):
-        remote = posixpath.join(remote, _name_of(local))
-    await send(Path(local), remote, status)
+    query = {"path": _as_bytes(folder or "."), "user": user}
+    await transport.send(Call("PUT", f"{files_path}/archive", query, content=archive))
     return copied
 
 
-async def download(files: "AsyncFiles", remote: str, local: str, user: str | None) -> Copied:
-    copied = Copied()
-
-    async def receive(entry: FileEntry, destination: Path) -> None:
-        if entry.type == "file":
-            await receive_file(entry, destination)
-        elif entry.type == "symlink":
-            if destination.is_symlink():
-                destination.unlink()
-            destination.symlink_to(entry.target or "")
-        elif entry.type == "directory":
-            await receive_directory(entry, destination)
-        else:
-            copied.skipped.append(entry.path)
-
-    async def receive_file(entry: FileEntry, destination: Path) -> None:
-        # Renaming into place keeps the old file if this fails, and never writes through a link.
-        with tempfile.TemporaryDirectory(dir=destination.parent, prefix=".fireyard-") as folder:
-            partial = Path(folder, "partial")
-            with partial.open("wb") as content:
-                async for part in files.stream(entry.path, user=user):
-                    copied.bytes += content.write(part)
-            partial.chmod(entry.mode & _PERMISSIONS)
-            partial.replace(destination)
-        copied.files += 1
-
-    async def receive_directory(entry: FileEntry, destination: Path) -> None:
-        if destination.is_symlink():
-            detail = f"{destination} is a symbolic link, and the sandbox has a directory there."
-            raise InvalidRequestError(Code.INVALID_PATH, detail)
-        is_new = not destination.exists()
-        destination.mkdir(exist_ok=True)
-        async for child in files.list(entry.path, user=user):
-            if child.name in ("", ".", "..") or child.name != Path(child.name).name:
-                raise GuestError(Code.GUEST_ERROR, f"The sandbox listed a file as {child.name!r}.")
-            await receive(child, destination / child.name)
-        if is_new:
-            destination.chmod(entry.mode & _PERMISSIONS)
-
-    top = await files.stat(remote, user=user)
-    if top.type == "symlink":  # A link that the caller named is followed, as by cp.
-        is_directory = await _is_directory(files, remote, user)
-        kind, mode = ("directory", 0o755) if is_directory else ("file", 0o644)
-        top = top.model_copy(update={"type": kind, "mode": mode})
+async def download(
+    transport: Transport, files_path: str, remote: str, local: str, user: str | None
+) -> Copied:
+    """Copy `remote` to `local`, or into `local` if that is a directory."""
     target = Path(local).resolve()
     if local.endswith(os.sep) or target.is_dir():
         target /= _name_of(remote)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    await receive(top, target)
+    call = Call("GET", f"{files_path}/archive", {"path": _as_bytes(remote), "user": user})
+    async with transport.open(call) as response:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with _BlockingBody(response.aiter_bytes()) as body:
+            return await asyncio.to_thread(unpack, io.BufferedReader(body), str(target), remote)
+
+
+def unpack(source: IO[bytes], target: str, remote: str) -> Copied:
+    """Unpack a guest's archive of `remote` as `target`, and write nowhere else.
+
+    The guest is hostile. The name that it gives the archive's root is ignored, no link is
+    followed, and a directory is never replaced, so a directory that was checked stays one.
+    """
+    copied, reader = Copied(), archives.Reader(source)
+    try:
+        with closing(archives.Folders(target, follow_links=False)) as folders:
+            for entry in reader:
+                parts = archives.parts_of(entry.name.partition("/")[2])
+                # A link as the root would redirect the next download to the same target.
+                is_bad_link = entry.kind == "hardlink" or (entry.kind == "symlink" and not parts)
+                if is_bad_link or not all(map(_is_one_name, parts)):
+                    raise archives.ArchiveError(f"The entry {entry.name!r} is not allowed.")
+                if entry.kind == "directory":
+                    folders.enter(parts, entry)
+                elif entry.kind != "other":
+                    path = os.path.join(folders.enter(parts[:-1]), parts[-1]) if parts else target
+                    with archives.naming(path):
+                        _replace(path, entry, reader)
+                copied._count(posixpath.join(remote, *parts), entry)
+    except archives.ArchiveError as error:
+        raise GuestError(Code.GUEST_ERROR, f"The copy of {remote!r} failed. {error}") from error
+    except archives.ReportedError as report:
+        try:
+            problem = Problem.model_validate_json(report.args[0])
+        except ValidationError:
+            raise GuestError(Code.GUEST_ERROR, f"The copy of {remote!r} failed.") from None
+        raise error_from_problem(problem) from None
     return copied
+
+
+def _replace(path: str, entry: Entry, reader: archives.Reader) -> None:
+    """Create a file or a link. Renaming keeps the old file on failure, and follows no link."""
+    if os.path.isdir(path) and not os.path.islink(path):
+        raise IsADirectoryError(errno.EISDIR, "A directory is where the copy needs a file")
+    partial = os.path.join(os.path.dirname(path), f".fireyard-{os.urandom(8).hex()}")
+    try:
+        if entry.kind == "symlink":
+            os.symlink(entry.target, partial)
+        else:
+            with open(
+                partial, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)
+            ) as file:
+                file.writelines(reader.content())
+            os.chmod(partial, entry.mode)
+        archives.set_time(partial, entry)
+        os.replace(partial, path)
+    finally:
+        with suppress(FileNotFoundError):
+            os.unlink(partial)
+
+
+class _BlockingBody(io.RawIOBase):
+    """A response's body, for a thread to read. Create and close it on the event loop."""
+
+    def __init__(self, parts: AsyncIterator[bytes]) -> None:
+        self._parts = parts
+        self._loop = asyncio.get_running_loop()
+        self._unread = memoryview(b"")
+        self._fetching: Future[bytes] | None = None
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if not self._unread:
+            self._fetching = asyncio.run_coroutine_threadsafe(self._next(), self._loop)
+            self._unread = memoryview(self._fetching.result())
+        part, self._unread = self._unread[: len(buffer)], self._unread[len(buffer) :]
+        buffer[: len(part)] = part
+        return len(part)
+
+    def close(self) -> None:
+        """Make the thread's read fail, in case the download was cancelled."""
+        super().close()
+        if self._fetching:
+            self._fetching.cancel()
+
+    async def _next(self) -> bytes:
+        return b"" if self.closed else await anext(self._parts, b"")
+
+
+def _next_batch(parts: Iterator[bytes]) -> bytes:
+    batch = bytearray()
+    while len(batch) < limits.MIB and (part := next(parts, None)) is not None:
+        batch += part
+    return bytes(batch)
+
+
+def _is_one_name(part: str) -> bool:
+    """Return False if this system would read `part` as more than a name, such as `C:` or `a\\b`."""
+    return part == Path(part).name
 
 
 def _name_of(path: str) -> str:
@@ -113,8 +188,20 @@ def _name_of(path: str) -> str:
     return "." if name in ("", "..", "~") else name
 
 
-async def _is_directory(files: "AsyncFiles", path: str, user: str | None) -> bool:
+def _as_bytes(path: str) -> bytes:
     try:
-        return (await files.stat(f"{path}/.", user=user)).type == "directory"
+        return path.encode(errors="surrogateescape")
+    except UnicodeEncodeError:
+        raise InvalidRequestError(Code.INVALID_PATH, f"{path!r} is not a valid path.") from None
+
+
+async def _is_directory(transport: Transport, files_path: str, path: str, user: str | None) -> bool:
+    inside = _as_bytes(f"{path}/.")
+    # Both routes fail unless the path is a directory. Only `archive` takes any bytes.
+    route = "stat" if inside.decode(errors="replace") == f"{path}/." else "archive"
+    call = Call("GET", f"{files_path}/{route}", {"path": inside, "user": user})
+    try:
+        async with transport.open(call):
+            return True
     except (NotFoundError, InvalidRequestError):
         return False

@@ -1,6 +1,7 @@
 """Running commands in a sandbox, and following their output."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
@@ -8,6 +9,7 @@ from pydantic import Field, NonNegativeInt
 
 from fireyard.control.guest import Guest, read_reply, senseless_reply
 from fireyard.control.streams import Stream
+from fireyard.guest.framing import WINDOW_BYTES
 from fireyard.model.commands import (
     AGENT_LIMITS,
     CommandInfo,
@@ -21,13 +23,23 @@ from fireyard.model.commands import (
 )
 from fireyard.model.errors import (
     Code,
+    ConflictError,
     GuestError,
     InvalidRequestError,
     NotFoundError,
+    RateLimitError,
     TooLargeError,
 )
 from fireyard.model.fields import Page, Reply, fingerprint
 from fireyard.model.ids import derived_id, new_id
+
+_DRIVE = "/.fireyard"
+DRIVE_PYTHON = (
+    *(f"{_DRIVE}/busybox", "env", "-i"),
+    *(f"{_DRIVE}/lib/ld-linux-x86-64.so.2", "--library-path", f"{_DRIVE}/lib"),
+    *(f"{_DRIVE}/bin/python", "-I", "-S", "-X", "utf8"),
+)
+"""Starts the Python on the agent's drive, without the image's environment variables."""
 
 _STDIN_WAIT_SECONDS = 5
 
@@ -150,7 +162,10 @@ async def describe(guest: Guest, command_id: str) -> CommandInfo:
 
 
 async def list_all(guest: Guest) -> Page[CommandInfo]:
-    return read_reply(Page[CommandInfo], await guest.call("command.list"))
+    """List the user's commands. The platform's own, such as tree copies, are left out."""
+    page = read_reply(Page[CommandInfo], await guest.call("command.list"))
+    items = [item for item in page.items if not item.command.startswith(" ".join(DRIVE_PYTHON))]
+    return Page(items=items, next_cursor=None)
 
 
 async def is_keeping_awake(guest: Guest) -> bool:
@@ -169,6 +184,25 @@ async def write_stdin(
         close=close,
         wait=_STDIN_WAIT_SECONDS,
     )
+
+
+async def feed(stream: Stream, command_id: str, parts: AsyncIterator[bytes]) -> None:
+    """Write `parts` to a command's input and close it. Stops early if the command has ended."""
+
+    async def write(data: bytes, close: bool) -> None:
+        while True:
+            stream.require_authorised()
+            with suppress(RateLimitError):  # The command has not yet read the previous window.
+                return await write_stdin(stream.guest, command_id, data, close, None)
+
+    try:
+        async for part in parts:
+            for start in range(0, len(part), WINDOW_BYTES):
+                await write(part[start : start + WINDOW_BYTES], close=False)
+        await write(b"", close=True)
+    except ConflictError as error:
+        if error.code != Code.STDIN_CLOSED:  # The command's output says why it ended.
+            raise
 
 
 async def send_signal(

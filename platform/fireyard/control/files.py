@@ -78,7 +78,7 @@ async def upload(
     """Replace the file with `body`. If that does not arrive whole, the old file stays."""
     await _open(stream, "upload.open", path, user, mode=_bits(mode), size=size)
     guest, offset, unsent = stream.guest, 0, bytearray()
-    while (received := await _next_part(stream, body)) is not None:
+    while (received := await next_part(stream, body)) is not None:
         unsent += received
         while len(unsent) > WINDOW_BYTES:
             window = bytes(unsent[:WINDOW_BYTES])
@@ -197,7 +197,8 @@ async def _open(
     )
 
 
-async def _next_part(stream: Stream, body: AsyncIterator[bytes]) -> bytes | None:
+async def next_part(stream: Stream, body: AsyncIterator[bytes]) -> bytes | None:
+    """Return the next part of an upload, or None at its end. Raises if the client stalls."""
     try:
         async with asyncio.timeout(stream.stall_seconds):
             part = await anext(body, None)

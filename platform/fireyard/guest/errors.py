@@ -31,9 +31,13 @@ def refusing_os_errors(path: str, field: str = "path") -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        code = _CODES.get(error.errno or 0, "invalid_path")
-        cause = os.strerror(error.errno) if error.errno else str(error)
-        raise RefusalError(code, f"{printable(path)}: {cause}.", field) from error
+        raise refusal_of(error, path, field) from error
+
+
+def refusal_of(error: OSError, path: str, field: str = "path") -> RefusalError:
+    """Translate an error about `path` into the API's terms."""
+    code = _CODES.get(error.errno or 0, "invalid_path")
+    return RefusalError(code, f"{printable(path)}: {error.strerror or error}.", field)
 
 
 def printable(name: str) -> str:

@@ -9,11 +9,9 @@ from typing import Any
 from . import linux
 from .accounts import accessing, group_names, user_names
 from .attributes import details_of
+from .contents import STAGING_PREFIX
 from .errors import RefusalError, printable
 from .framing import WINDOW_BYTES
-
-STAGING_PREFIX = ".fireyard-upload-"
-REPLACING_SUFFIX = "-replacing"
 
 _TYPES = {stat.S_IFREG: "file", stat.S_IFDIR: "directory", stat.S_IFLNK: "symlink"}
 
@@ -119,7 +117,7 @@ def remove(*, path: str, user: str, recursive: bool) -> None:
 
 def _move_across_filesystems(source: str, destination: str) -> None:
     """Touch neither end until a whole copy is ready to take the destination's place."""
-    if not linux.thread_may_write(os.path.dirname(source)):
+    if not os.access(os.path.dirname(source), os.W_OK, effective_ids=True):
         raise RefusalError(
             "permission_denied", f"{printable(source)}: Permission denied.", "source"
         )

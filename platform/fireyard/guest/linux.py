@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 _GETDENTS64 = 217
 _SETGROUPS = 116
-_SETFSUID = 122
+_SETRESUID = 117
 _SETFSGID = 123
 _CAPGET = 125
 _CAPSET = 126
@@ -15,11 +15,8 @@ _CAPABILITY_VERSION_3 = 0x20080522
 _INOTIFY_INIT1 = 294
 _INOTIFY_ADD_WATCH = 254
 _INOTIFY_RM_WATCH = 255
-_FACCESSAT2 = 439
 _MOUNT = 165
 _SYNCFS = 306
-_AT_FDCWD = -100
-_AT_EACCESS = 0x200
 _DIRENT = struct.Struct("=QqHB")
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -36,9 +33,11 @@ def _syscall(number: int, *arguments: object) -> int:
 
 def set_thread_file_identity(uid: int, gid: int, groups: Sequence[int]) -> None:
     """Change who owns and may open files, for this thread alone (libc would change them all)."""
+    _syscall(_SETRESUID, -1, 0, -1)
     _syscall(_SETGROUPS, len(groups), (ctypes.c_uint * len(groups))(*groups))
     _syscall(_SETFSGID, gid)
-    _syscall(_SETFSUID, uid)
+    # This sets the filesystem uid too. That alone would not do: /proc/sys checks the effective uid.
+    _syscall(_SETRESUID, -1, uid, -1)
 
 
 def regain_thread_capabilities() -> None:
@@ -47,15 +46,6 @@ def regain_thread_capabilities() -> None:
     _syscall(_CAPGET, header, sets)
     sets[0], sets[3] = sets[1], sets[4]  # Two words, each of effective, permitted and inheritable.
     _syscall(_CAPSET, header, sets)
-
-
-def thread_may_write(path: str) -> bool:
-    """Like `os.access`, but for the identity that `set_thread_file_identity` gave this thread."""
-    try:
-        _syscall(_FACCESSAT2, _AT_FDCWD, os.fsencode(path), os.W_OK, _AT_EACCESS)
-    except PermissionError:
-        return False
-    return True
 
 
 def read_directory(descriptor: int, position: int) -> Iterator[tuple[str, int]]:

@@ -15,8 +15,8 @@ from typing import Any
 
 from . import linux
 from .accounts import Account, accessing, find_account
+from .contents import REPLACING_SUFFIX, STAGING_PREFIX
 from .errors import RefusalError, printable
-from .files import REPLACING_SUFFIX, STAGING_PREFIX
 from .framing import WINDOW_BYTES
 from .streams import Streams
 

@@ -30,6 +30,12 @@ class FileEvent(Reply):
     path: str = Field(description="Relative to the watched directory.")
 
 
+class Unpacked(Reply):
+    files: Annotated[int, Field(ge=0)]
+    bytes: Annotated[int, Field(ge=0)]
+    skipped: Annotated[int, Field(ge=0, description="Devices and pipes, which are not created.")]
+
+
 class MoveFile(Request):
     source: GuestPath
     destination: GuestPath

@@ -1,25 +1,50 @@
 import re
 from collections.abc import AsyncIterator
+from contextlib import aclosing
 from typing import Annotated
+from urllib.parse import parse_qs
 
 from fastapi import APIRouter, Header, Query, Request, Response
 from fastapi.responses import StreamingResponse
 from pydantic import Field
+from starlette.types import Send
 
-from fireyard.control import files
-from fireyard.control.api.dependencies import AStream, IdempotencyKey, TheGuest
+from fireyard.control import archives, files
+from fireyard.control.api.dependencies import AStream, IdempotencyKey, TheGuest, TheServices
 from fireyard.control.api.events import DOCUMENTED_EVENTS, event, event_response
 from fireyard.control.api.queries import RAW_BODY, Limit, QueryString
 from fireyard.model import limits
-from fireyard.model.errors import Code, RangeError
+from fireyard.model.errors import Code, FireyardError, RangeError
 from fireyard.model.fields import GuestPath, Page, Reply, UserName
-from fireyard.model.files import FileEntry, MakeDirectory, MakeSymlink, MoveFile, OctalMode
+from fireyard.model.files import (
+    FileEntry,
+    MakeDirectory,
+    MakeSymlink,
+    MoveFile,
+    OctalMode,
+    Unpacked,
+)
+from fireyard.serving import logs
 from fireyard.serving.problems import problem_response
 
 router = APIRouter(prefix="/v1/sandboxes/{sandbox_id}/files", tags=["files"])
 
 _ONE_RANGE = re.compile(r"bytes=([0-9]{0,19})-([0-9]{0,19})")
 _BYTES = {"content": RAW_BODY["requestBody"]["content"]}
+# A guest's file must never be run as a page of this origin.
+_NEVER_A_PAGE = {"X-Content-Type-Options": "nosniff"}
+
+
+class _GuestBytes(StreamingResponse):
+    """A body from a guest. An error leaves the response unfinished, so the client sees a cut."""
+
+    media_type = "application/octet-stream"
+
+    async def stream_response(self, send: Send) -> None:
+        try:
+            await super().stream_response(send)
+        except FireyardError as error:
+            logs.bind(code=error.code)
 
 
 class PathQuery(QueryString):
@@ -44,7 +69,7 @@ class ListQuery(PathQuery):
 async def write_file(
     http: Request, stream: AStream, query: Annotated[WriteQuery, Query()]
 ) -> FileEntry:
-    """Replaces the file in one step once the whole body has arrived, making parents as needed."""
+    """Acts as the user's `cat > path` once the whole body has arrived. Makes missing parents."""
     size = int(http.headers.get("content-length", 0))
     return await files.upload(stream, query.path, query.user, query.mode, size, http.stream())
 
@@ -63,6 +88,32 @@ async def remove_file(
     guest: TheGuest, query: Annotated[TreeQuery, Query()], idempotency_key: IdempotencyKey = None
 ) -> None:
     await files.remove(guest, query.path, query.user, query.recursive, idempotency_key)
+
+
+@router.put("/archive", openapi_extra=RAW_BODY)
+async def write_archive(
+    http: Request, services: TheServices, stream: AStream, query: Annotated[PathQuery, Query()]
+) -> Unpacked:
+    """Unpacks an uncompressed tar archive into the directory `path`, which is made if missing."""
+    folder = _exact_path(http)
+    return await archives.upload(stream, services.background, folder, query.user, http.stream())
+
+
+@router.get("/archive", response_class=Response, responses={200: _BYTES})
+async def read_archive(
+    http: Request, services: TheServices, stream: AStream, query: Annotated[PathQuery, Query()]
+) -> Response:
+    """Streams a file or a tree as a tar archive. A failure cuts the stream before its end."""
+    parts = archives.download(stream, services.background, _exact_path(http), query.user)
+    first = await anext(parts, b"")  # An error at the start gets its own status.
+
+    async def whole() -> AsyncIterator[bytes]:
+        async with aclosing(parts):
+            yield first
+            async for part in parts:
+                yield part
+
+    return _GuestBytes(whole(), 200, _NEVER_A_PAGE)
 
 
 @router.get("/stat")
@@ -108,11 +159,17 @@ async def watch_directory(stream: AStream, query: Annotated[TreeQuery, Query()])
     return event_response(stream, events())
 
 
+def _exact_path(http: Request) -> bytes:
+    """Return the query's `path` as it was sent. Starlette replaces bytes that are not UTF-8."""
+    query = parse_qs(http.scope["query_string"].decode("latin-1"), encoding="latin-1")
+    path: str = query["path"][-1]
+    return path.encode("latin-1")
+
+
 def download_response(download: files.Download, wanted: str) -> Response:
     """`wanted` is the request's Range header."""
     size = download.entry.size
-    # A guest's file must never be run as a page of this origin.
-    headers = {"Accept-Ranges": "bytes", "X-Content-Type-Options": "nosniff"}
+    headers = {"Accept-Ranges": "bytes", **_NEVER_A_PAGE}
     part = parse_range(wanted, size)
     start, end = part or (0, size)
     if part and start >= end:
@@ -123,9 +180,7 @@ def download_response(download: files.Download, wanted: str) -> Response:
     if part:
         headers["Content-Range"] = f"bytes {start}-{end - 1}/{size}"
     headers["Content-Length"] = str(end - start)
-    return StreamingResponse(
-        download.read(start, end), 206 if part else 200, headers, "application/octet-stream"
-    )
+    return _GuestBytes(download.read(start, end), 206 if part else 200, headers)
 
 
 def parse_range(header: str, size: int) -> tuple[int, int] | None:

@@ -1,6 +1,7 @@
 """Reading uploads as they arrive: gzip, and forms of several files."""
 
 import asyncio
+import re
 import zlib
 from collections import deque
 from collections.abc import AsyncIterator
@@ -13,6 +14,11 @@ from python_multipart.multipart import parse_options_header
 from fireyard.control.e2b.wire import invalid
 from fireyard.guest.framing import WINDOW_BYTES
 from fireyard.model import limits
+
+_FILE_NAME = re.compile(rb';\s*filename="((?:\\"(?!;|$)|[^"])*)"', re.IGNORECASE)
+_BACKSLASH_ESCAPE = re.compile(r'\\([\\"])')
+# Clients do not escape `%` itself, so only the escapes of likely characters are read as escapes.
+_PERCENT_ESCAPE = re.compile(r"%(22|0A|0D|09)")
 
 _Event = tuple[Literal["header", "head_end", "data", "part_end", "end"], bytes]
 
@@ -47,6 +53,8 @@ class Form:
         if not (boundary := parse_options_header(content_type)[1].get(b"boundary")):
             raise invalid("Content-Type", "it gives no boundary")
         self._body = body
+        # Browsers, Node and curl follow HTML, and begin a boundary with dashes. httpx does neither.
+        self._escapes_backslashes = not boundary.startswith(b"-")
         self._events: deque[_Event] = deque()
         self._header = bytearray()
         self._parts = 0
@@ -77,9 +85,11 @@ class Form:
                 raise invalid("body", f"it may have {most} parts. Those have been written")
             if kind == "header" and data.lower().startswith(b"content-disposition"):
                 options = parse_options_header(data[len("content-disposition") :])[1]
+                # That parser takes a name such as `C:\x` for a Windows path, and shortens it.
+                if quoted := _FILE_NAME.search(data):
+                    options[b"filename"] = quoted[1]
             elif kind == "head_end" and options.get(b"name") == b"file":
-                name = options.get(b"filename", b"").decode(errors="replace")
-                return name.replace("%22", '"')  # As HTML has forms spell it.
+                return self._unescape(options.get(b"filename", b"").decode(errors="replace"))
             elif kind == "part_end":
                 options = {}
         return None
@@ -87,6 +97,11 @@ class Form:
     async def content(self) -> AsyncIterator[bytes]:
         while (event := await self._next())[0] == "data":
             yield event[1]
+
+    def _unescape(self, name: str) -> str:
+        if self._escapes_backslashes:
+            name = _BACKSLASH_ESCAPE.sub(r"\1", name)
+        return _PERCENT_ESCAPE.sub(lambda match: chr(int(match[1], 16)), name)
 
     async def _next(self) -> _Event:
         while not self._events:

@@ -7,6 +7,7 @@ from fireyard.control.credential_choice import placeholders
 from fireyard.control.egress import Egress
 from fireyard.control.streams import Stream
 from fireyard.guest.framing import UNBOUND
+from fireyard.model.files import MoveFile
 
 
 async def refresh_env_file(stream: Stream, egress: Egress) -> None:
@@ -14,4 +15,8 @@ async def refresh_env_file(stream: Stream, egress: Egress) -> None:
     if path := (sandbox.release.env or {}).get("FIREYARD_ENV_FILE"):
         variables = placeholders(await egress.credentials_of(sandbox)) | sandbox.env
         content = files.all_at_once(json.dumps(variables).encode())
-        await files.upload(stream, path, UNBOUND + sandbox.release.user, "600", None, content)
+        # An upload overwrites in place, and the server may be reading the file for another request.
+        user, staged = UNBOUND + sandbox.release.user, f"{path}.{stream.id}"
+        await files.upload(stream, staged, user, "600", None, content)
+        move = MoveFile.model_construct(source=staged, destination=path, user=user)
+        await files.move(stream.guest, move, None)
