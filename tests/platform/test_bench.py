@@ -11,7 +11,11 @@ from harness.platform import REPOSITORY
 
 
 def bench(platform, *arguments, **options):
-    return json.loads(platform.cli("bench", "--quick", "--json", *arguments, **options).stdout)
+    done = platform.cli("bench", "--quick", "--json", *arguments, check=False, **options)
+    report = json.loads(done.stdout)
+    assert report["failed"] == {}
+    assert done.returncode == any(row["is_met"] is False for row in report["rows"]), done.stderr
+    return report
 
 
 @pytest.mark.parametrize(
@@ -66,6 +70,7 @@ def test_a_tenant_elsewhere_measures_what_it_can_and_hears_why_not_the_rest(plat
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1800)
 def test_every_suite_measures_its_baselines_and_leaves_nothing(spare_platform):
     subprocess.run([REPOSITORY / "scripts/setup", "--bench"], check=True)
     platform = spare_platform(pools="{}")
@@ -76,7 +81,7 @@ def test_every_suite_measures_its_baselines_and_leaves_nothing(spare_platform):
 
     assert [report["not_measured"] for report in reports] == [{}, {}]
     targets = [row for r in reports for row in r["rows"] if row["at_most"] or row["at_least"]]
-    assert len(targets) == 23
+    assert len(targets) >= 35
     assert [row for row in targets if row["is_met"] is None] == []
     assert list(platform.client.list_sandboxes()) == []
     assert list(platform.client.pools.list()) == []

@@ -13,21 +13,31 @@ from fireyard.system.programs import HostError
 _TIMEOUT_SECONDS = 660
 _IDLE_SECONDS = 30
 
+Body = Mapping[str, object] | bytes | None
+
+
+class StatusError(HostError):
+    """The server answered with an error."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
 
 class PlainHttp:
     """One kept-alive connection."""
 
-    def __init__(self, url: str, api_key: str = "") -> None:
+    def __init__(
+        self, url: str, api_key: str = "", timeout_seconds: float = _TIMEOUT_SECONDS
+    ) -> None:
         parts = urlsplit(url)
         kind = HTTPSConnection if parts.scheme == "https" else HTTPConnection
-        self._connection = kind(parts.netloc, timeout=_TIMEOUT_SECONDS)
+        self._connection = kind(parts.netloc, timeout=timeout_seconds)
         self._prefix = parts.path
         self._headers = {"Authorization": f"Bearer {api_key}", "Content-Type": "application/json"}
         self._used_at = time.monotonic()
 
-    def open(
-        self, method: str, path: str, body: Mapping[str, object] | bytes | None = None, **extra: str
-    ) -> HTTPResponse:
+    def open(self, method: str, path: str, body: Body = None, **extra: str) -> HTTPResponse:
         """The caller must read the response to its end."""
         if time.monotonic() - self._used_at > _IDLE_SECONDS:  # A load balancer may have closed it.
             self.close()
@@ -41,12 +51,12 @@ class PlainHttp:
         self._used_at = time.monotonic()
         if response.status >= 300:
             said = response.read().decode(errors="replace")
-            raise HostError(f"{method} {path} got {response.status}: {said[:500]}")
+            raise StatusError(
+                f"{method} {path} got {response.status}: {said[:500]}", response.status
+            )
         return response
 
-    def timed(
-        self, method: str, path: str, body: Mapping[str, object] | bytes | None = None
-    ) -> tuple[float, Any]:
+    def timed(self, method: str, path: str, body: Body = None) -> tuple[float, Any]:
         """The seconds until the whole reply had arrived, and the reply."""
         started = time.perf_counter()
         reply = self.open(method, path, body).read()

@@ -29,6 +29,8 @@ class Row(Reply):
     needs_baseline: bool = True
     is_emulated: bool = False
     """Its time includes a guest's, in software emulation."""
+    failures: int = 0
+    """Measured requests that failed. Any failure misses the target."""
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -38,6 +40,8 @@ class Row(Reply):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def is_met(self) -> bool | None:
+        if self.failures:
+            return False
         judged = self.ratio if self.needs_baseline else self.value
         if judged is not None and self.at_most is not None:
             return judged <= self.at_most
@@ -52,6 +56,10 @@ class Report(Reply):
     rows: list[Row]
     not_measured: dict[str, str]
     failed: dict[str, str]
+
+    @property
+    def missed(self) -> list[Row]:
+        return [row for row in self.rows if row.is_met is False]
 
 
 class NotMeasurableError(Exception):

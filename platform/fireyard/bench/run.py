@@ -19,7 +19,7 @@ from fireyard.system.programs import HostError
 if TYPE_CHECKING:
     from fireyard.bench.machine import Machine
 
-_ONLY_HERE = ("gateway", "scale")
+_ONLY_HERE = ("gateway", "scale", "noisy-tenants", "noisy-guests")
 
 
 def run_suites(

@@ -24,6 +24,8 @@ class Suite(StrEnum):
     NEIGHBOURS = "neighbours"
     GATEWAY = "gateway"
     SCALE = "scale"
+    NOISY_TENANTS = "noisy-tenants"
+    NOISY_GUESTS = "noisy-guests"
     SOAK = "soak"
 
 
@@ -40,7 +42,7 @@ def bench(
     soak_minutes: Annotated[float, typer.Option(help="How long the soak lasts.")] = 20,
     as_json: AsJson = False,
 ) -> None:
-    """Measure a platform, beside baselines. Exits 1 if a suite fails, not if a target is missed."""
+    """Measure a platform, beside baselines. Exits 1 if a suite fails or a target is missed."""
     if not 0 < soak_minutes <= _LONGEST_SOAK_MINUTES:
         limit = f"it must be above 0, and at most {_LONGEST_SOAK_MINUTES}"
         raise typer.BadParameter(limit, param_hint="--soak-minutes")
@@ -64,7 +66,10 @@ def bench(
         tell(f"Not measured: {name}. {reason}")
     for name, reason in report.failed.items():
         tell(f"FAILED: {name}. {reason}")
-    raise typer.Exit(1 if report.failed else 0)
+    for row in report.missed:
+        cause = f" {row.failures} of its requests failed." if row.failures else ""
+        tell(f"MISSED: {row.measure}.{cause}")
+    raise typer.Exit(1 if report.failed or report.missed else 0)
 
 
 def _cells(row: "Row") -> list[str]:

@@ -1,59 +1,30 @@
 """One real control process and PostgreSQL, under a large simulated fleet and under a small one."""
 
-import asyncio
-import secrets
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, closing
 from functools import partial
 from itertools import chain
 
-from fireyard.bench import simulated_fleet
-from fireyard.bench.machine import Machine
 from fireyard.bench.plain_http import PlainHttp
-from fireyard.bench.processes import cpu_seconds_of
 from fireyard.bench.results import Row, Rows, figure
-from fireyard.bench.scratch import free_port, module, scratch_data, start_postgres, start_server
+from fireyard.bench.simulated_platform import SimulatedPlatform, open_simulated_platform
 from fireyard.bench.target import POOLED_DISK_MIB, Effort, Target
-from fireyard.bench.timing import in_turn, milliseconds, wait_until
-from fireyard.images.cache import BuildCache, default_cache_dir
-from fireyard.images.template import base_template
-from fireyard.local.layout import DataDir
-from fireyard.local.seed import seed
-from fireyard.local.service import Service
-from fireyard.model.connection import Connection
+from fireyard.bench.timing import in_turn, milliseconds
 
 _SANDBOXES_PER_HOST = 200
 _SPARE_PLACES = 50
 _CLIENTS = 16
 
 
-@dataclass(frozen=True)
-class _Fleet:
-    target: Target
-    connection: Connection
-    data: DataDir
-
-    @contextmanager
-    def cpu_meter(self) -> Iterator[dict[str, float]]:
-        """On exit, what it gave holds the CPU seconds that each program spent meanwhile."""
-        before = {program: self._cpu_seconds(program) for program in ("control", "postgres")}
-        spent: dict[str, float] = {}
-        yield spent
-        spent |= {program: self._cpu_seconds(program) - then for program, then in before.items()}
-
-    def _cpu_seconds(self, program: str) -> float:
-        return cpu_seconds_of(int((self.data.pid_files / f"{program}.pid").read_text()))
-
-
 def measure(target: Target) -> Rows:
     machine, effort = target.require_machine(), target.effort
+    open_fleet = partial(open_simulated_platform, machine, effort)
     hosts = effort.of(500, quick=10)
-    with _fleet(machine, effort, hosts, _SANDBOXES_PER_HOST) as large:
-        with _fleet(machine, effort, hosts=1, sandboxes_each=100) as small:
+    with open_fleet(hosts, _SANDBOXES_PER_HOST, _SPARE_PLACES) as large:
+        with open_fleet(1, 100, _SPARE_PLACES) as small:
             taken = _latencies(effort, large.target, small.target)
         for name, (ours, theirs) in taken.items():
             yield Row(
@@ -65,7 +36,7 @@ def measure(target: Target) -> Rows:
             )
         yield from _idle_load(large, effort.of(30, quick=2))
         yield from _sustained_creates(large)
-    with _fleet(machine, effort, effort.of(20, quick=2), 0, spare_places=500) as fleet:
+    with open_fleet(effort.of(20, quick=2), 0, spare_places=500) as fleet:
         yield from _sustained_creates(fleet)
 
 
@@ -99,7 +70,7 @@ def _latencies(effort: Effort, *targets: Target) -> dict[str, list[list[float]]]
     return taken
 
 
-def _idle_load(fleet: _Fleet, seconds: float) -> Rows:
+def _idle_load(fleet: SimulatedPlatform, seconds: float) -> Rows:
     with fleet.cpu_meter() as spent:
         time.sleep(seconds)
     for program, cpu_seconds in spent.items():
@@ -107,7 +78,7 @@ def _idle_load(fleet: _Fleet, seconds: float) -> Rows:
         yield Row(measure=name, value=cpu_seconds / seconds, unit="CPUs", needs_baseline=False)
 
 
-def _sustained_creates(fleet: _Fleet) -> Rows:
+def _sustained_creates(fleet: SimulatedPlatform) -> Rows:
     """The pool is refilled meanwhile, and a create that misses it counts as any other."""
     seconds = fleet.target.effort.of(20, quick=2)
     hosts = list(fleet.target.client.list_hosts())
@@ -140,49 +111,3 @@ def _sustained_creates(fleet: _Fleet) -> Rows:
         name = f"CPU time of {program} for each of those"
         each = 1000 * cpu_seconds / sources.total()
         yield Row(measure=name, value=each, unit="ms", needs_baseline=False)
-
-
-@contextmanager
-def _fleet(
-    machine: Machine,
-    effort: Effort,
-    hosts: int,
-    sandboxes_each: int,
-    spare_places: int = _SPARE_PLACES,
-) -> Iterator[_Fleet]:
-    with scratch_data(machine.scratch / f"hosts-{hosts}") as data:
-        connection = _start_control(data)
-        command = module(
-            simulated_fleet.__name__, data.root, connection.url, hosts, sandboxes_each, spare_places
-        )
-        workers = Service(data, "simulated-fleet", command)
-        workers.start()
-        target = Target(connection, effort, machine=None)
-
-        def has_joined() -> bool:
-            workers.require_running()
-            time.sleep(1)
-            return sum(host.is_ready for host in target.client.list_hosts()) == hosts
-
-        wait_until(has_joined, "the simulated hosts to join")
-        yield _Fleet(target, connection, data)
-
-
-def _start_control(data: DataDir) -> Connection:
-    url, port = start_postgres(data), free_port()
-    release = base_template(BuildCache(default_cache_dir())).release
-    api_key = asyncio.run(seed(url, release, earlier_key=None))
-    for secret in (data.worker_token, data.master_key):
-        secret.write_text(secrets.token_hex(32))
-    settings = {
-        "database_url": url,
-        "port": port,
-        "object_store": data.objects,
-        "master_key_file": data.master_key,
-        "worker_token_file": data.worker_token,
-        "metrics_port": "",
-        "pools": "{}",
-    }
-    variables = {f"FIREYARD_{name.upper()}": str(value) for name, value in settings.items()}
-    start_server(Service(data, "control", module("fireyard.control"), variables), port)
-    return Connection(url=f"http://127.0.0.1:{port}", api_key=api_key)

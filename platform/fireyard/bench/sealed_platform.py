@@ -1,0 +1,85 @@
+"""A platform with real VMs, in a network namespace that leads only to the benchmark's origin."""
+
+import os
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from fireyard.bench.machine import Machine
+from fireyard.bench.scratch import module, scratch_data, start_server
+from fireyard.bench.sealed import origin
+from fireyard.bench.sealed.network import sealed_pair
+from fireyard.local.layout import DataDir
+from fireyard.local.service import Service
+from fireyard.system.cgroups import Cgroup
+from fireyard.system.programs import HostError, last_lines, run
+from fireyard.worker.network import TO_GATEWAY, inside
+
+_FROM_BESIDE_THE_VM = f"""table inet bench {{ chain from_host {{
+    type filter hook prerouting priority raw; iifname "lo" tcp dport {origin.PORT} {TO_GATEWAY}
+}}; }}"""
+
+
+@dataclass(frozen=True)
+class SealedPlatform:
+    machine: Machine
+    data: DataDir
+    namespace: Path
+
+    @property
+    def authority_file(self) -> Path:
+        return self.data.root / "origin.pem"
+
+    @contextmanager
+    def up(self, **settings: str) -> Iterator[None]:
+        """Run the platform, with one worker and no pools. `settings` are FIREYARD_ variables."""
+        config = self.machine.config
+        self.fireyard(
+            *("up", "--detach", "--vmm", config.vmm),
+            FIREYARD_FIRECRACKER_DIR=str(config.firecracker_dir or ""),
+            FIREYARD_EGRESS_NAMESERVERS=origin.ADDRESS,
+            FIREYARD_EGRESS_CA_FILE=str(self.authority_file),
+            FIREYARD_POOLS="{}",
+            **settings,
+        )
+        yield
+        self.fireyard("down")
+
+    def open_namespace_of(self, sandbox_id: str) -> Path:
+        """Return a sandbox's network namespace, where a host process then meets the gateway."""
+        # The VMM is the first of its group. KVM's threads, which come later, are outside.
+        vmm = min(Cgroup(self.data.cgroup_parent(1)).child(sandbox_id).pids())
+        namespace = Path(f"/proc/{vmm}/ns/net")
+        with inside(namespace):
+            run("nft", "-f", "-", stdin=_FROM_BESIDE_THE_VM.encode())
+        return namespace
+
+    def fireyard(self, *arguments: str, **settings: str) -> bytes:
+        """Run the CLI against this platform, and return its stdout."""
+        kept = {
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith("FIREYARD_") or name == "FIREYARD_CACHE_DIR"
+        }
+        with inside(self.namespace):
+            done = subprocess.run(
+                module("fireyard", *arguments),
+                env=kept | settings | {"FIREYARD_DATA_DIR": str(self.data.root)},
+                capture_output=True,
+            )
+        if done.returncode:
+            raise HostError(f"`fireyard {arguments[0]}` failed:\n{last_lines(done.stderr)}")
+        return done.stdout
+
+
+@contextmanager
+def open_sealed_platform(machine: Machine, name: str) -> Iterator[SealedPlatform]:
+    """Start the origin, and yield a platform that is not yet up."""
+    with sealed_pair() as (ours, theirs), scratch_data(machine.scratch / name) as data:
+        platform = SealedPlatform(machine, data, ours)
+        with inside(theirs):
+            server = Service(data, "origin", module(origin.__name__, platform.authority_file))
+            start_server(server, origin.PORT, origin.ADDRESS)
+        yield platform
