@@ -35,7 +35,8 @@ class Heard(Reply):
 async def register(database: Database, registration: Registration) -> None:
     """Add a host, or update one whose worker restarted. It is ready from its next heartbeat.
 
-    One that joins during a roll is on trial. Pooled VMs from before may run an older release.
+    A host that joins during a roll, or after a failed roll was cancelled, is on trial. Pooled VMs
+    from before may run an older release.
     """
     outdated = "UPDATE pooled_vms SET state = 'leaving' WHERE host = $1"
     await database.value(outdated, registration.host)
@@ -45,6 +46,8 @@ async def register(database: Database, registration: Registration) -> None:
             volume_id, status
         ) VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, CASE
             WHEN EXISTS (SELECT FROM rolls WHERE state IN ('running', 'paused', 'failed'))
+                OR (SELECT state = 'cancelled' AND stranded IS NOT NULL
+                    FROM rolls ORDER BY id DESC LIMIT 1)
             THEN 'on_trial' ELSE 'in_service'
         END) ON CONFLICT (name) DO UPDATE
         SET url = $2, vmm = $3, vmm_version = $4, memory_mib = $5, max_sandboxes = $6,
