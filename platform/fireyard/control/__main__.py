@@ -46,9 +46,9 @@ def main(action: str = "serve") -> None:
     prepare_process()
     try:
         if action == "serve":
-            uvloop.run(run_control(ControlSettings.load()))
+            uvloop.run(run_control(ControlSettings.load_for_program()))
         elif action == "migrate":
-            uvloop.run(run_migration(MigrationSettings.load()))
+            uvloop.run(run_migration(MigrationSettings.load_for_program()))
         else:
             raise SystemExit(__doc__)
     except UnavailableError as error:

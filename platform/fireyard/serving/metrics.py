@@ -3,12 +3,10 @@
 import logging
 import threading
 import time
-from typing import Annotated
 
 import prometheus_client
-from pydantic import Field
 
-from fireyard.serving.settings import Settings
+from fireyard.serving.settings import ProcessSettings
 
 log = logging.getLogger(__name__)
 
@@ -19,14 +17,9 @@ _RETRY_SECONDS = 5
 prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
 
 
-class MetricsSettings(Settings):
-    metrics_port: Annotated[int, Field(ge=1, le=65535)] | None = None
-    metrics_address: str = "127.0.0.1"
-
-
 def serve_metrics() -> None:
     """A port that is taken, as by the pod that this one replaces, does not stop the program."""
-    settings = MetricsSettings.load()
+    settings = ProcessSettings.load()
 
     def start(port: int) -> None:
         while True:

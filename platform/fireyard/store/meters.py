@@ -9,23 +9,6 @@ _METERS = ("starts", "sandbox_hours", "vcpu_hours", "memory_gib_hours", "stored_
 _COLUMNS = ", ".join(_METERS)
 
 
-async def take_readings(database: Database, retention_seconds: float) -> None:
-    """Unless they have been taken in this hour."""
-    query = (
-        "SELECT EXISTS (SELECT FROM meter_readings WHERE at >= date_trunc('hour', now(), 'UTC'))"
-    )
-    if await database.value(query):
-        return
-    await database.value(
-        f"""WITH read AS (
-            UPDATE organisations SET metered_at = now() RETURNING id, metered_at, {_COLUMNS}
-        ), forgotten AS (
-            DELETE FROM meter_readings WHERE at < now() - make_interval(secs => $1)
-        ) INSERT INTO meter_readings SELECT * FROM read""",
-        retention_seconds,
-    )
-
-
 async def purge(database: Database, older_than_seconds: float) -> None:
     """Forget old changes, and the hourly readings that release 0.1.0 took."""
     for table in ("meter_changes", "meter_readings"):
