@@ -4,9 +4,12 @@ import json
 import logging
 
 import pytest
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from fireyard.model.errors import NotFoundError
-from fireyard.serving import logs
+from fireyard.serving import logs, tracing
 
 
 async def everything_stored(database):
@@ -87,3 +90,16 @@ def test_a_log_line_holds_no_key():
 
     assert "abab" not in line
     assert json.loads(line)["error"] == "ValueError: e2b_[removed]"
+
+
+def test_a_span_holds_no_key(monkeypatch):
+    key, provider, exporter = "e2b_" + "ab" * 20, TracerProvider(), InMemorySpanExporter()
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    monkeypatch.setattr(tracing, "_tracer", provider.get_tracer("test"))
+
+    with pytest.raises(ValueError, match=key), tracing.span("failing"):
+        raise ValueError(key)
+
+    (span,) = exporter.get_finished_spans()
+    assert key not in span.to_json()
+    assert span.status.description == "ValueError: e2b_[removed]"

@@ -120,20 +120,44 @@ async def test_pipelined_requests_are_served_up_to_a_limit(start_control, connec
     assert (await connection.read_until_closed()).count(b"200 OK") == 17
 
 
-async def test_a_response_that_is_never_read_is_dropped(start_control, connect):
-    control = await start_control(request_read_seconds=0.2)
-    connection = await connect(control)
-    connection.writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1)
+async def stop_reading(control, connection):
+    """Shrink the kernel's buffers too, and return control's end of the connection."""
+    own = connection.writer.get_extra_info("socket")
+    own.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
     connection.writer.transport.pause_reading()
     await until(lambda: control.budgets.anonymous.total)
     served = control.budgets.anonymous.oldest._transport.get_extra_info("socket")
-    served.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1)
+    served.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+    return served
 
-    connection.writer.write(b"GET /console/terminal/screen.js HTTP/1.1\r\n\r\n")
-    connection.writer.write(b"GET /openapi.json HTTP/1.1\r\n\r\n")
+
+async def test_an_anonymous_response_that_is_never_read_is_dropped(start_control, connect):
+    control = await start_control(request_read_seconds=0.2)
+    served = await stop_reading(control, connection := await connect(control))
+
+    connection.send_head("GET /openapi.json")
 
     await until(lambda: served.fileno() == -1)
     assert control.budgets.anonymous.total == control.budgets.idle.total == 0
+
+
+async def test_a_tenants_unread_response_waits_until_its_budget_is_exceeded(start_control, connect):
+    control = await start_control(request_read_seconds=0.2)
+    await control.add_worker()
+    for _ in range(16):
+        await control.create(metadata={"a": "b" * 16_000})
+    owner = await organisation_id(control, "default")
+    served = await stop_reading(control, connection := await connect(control))
+    connection.send_head("GET /v1/sandboxes", control.api_key)
+    await until(lambda: control.budgets.used_by(owner) > 512 * limits.KIB)
+
+    for _ in range(2):  # Each lasts one read deadline.
+        await (await connect(control)).read_until_closed()
+    assert served.fileno() != -1
+
+    control.budgets.of_tenant(owner).limit = 512 * limits.KIB
+    await until(lambda: served.fileno() == -1)
+    assert control.budgets.used_by(owner) == 0
 
 
 async def test_callers_with_no_key_close_each_other_but_no_tenants_request(start_control, connect):

@@ -83,8 +83,6 @@ class Account:
         self.budgets = budgets
         self.held_bytes = 0
         """What the connection has received, and no request is charged for."""
-        self.may_stall = False
-        """Whether the client may leave a response unread, as it may an open stream."""
         self._transport = transport
         self._budget: Budget | None = budgets.anonymous
         self._stall_check: asyncio.TimerHandle | None = None
@@ -95,13 +93,17 @@ class Account:
         return self._budget is self.budgets.anonymous
 
     @property
+    def is_admitted(self) -> bool:
+        """Whether a tenant pays. Its client may then read as slowly as it likes."""
+        return self._budget not in (None, self.budgets.anonymous, self.budgets.idle)
+
+    @property
     def is_over_budget(self) -> bool:
         return self._budget is not None and self._budget.is_exceeded
 
     def admit(self, tenant: str) -> None:
         """Move the connection to the tenant's budget, for the current request."""
         if self._budget:
-            self.may_stall = True
             self.move_to(self.budgets.of_tenant(tenant), held_bytes=0)
 
     def move_to(self, budget: Budget, held_bytes: int) -> None:
@@ -120,9 +122,9 @@ class Account:
         if (budget := self._budget) is None:
             return
         unsent = self._transport.get_write_buffer_size()
-        blocked = _BLOCKED_STREAM_BYTES if self._stall_check and self.may_stall else 0
+        blocked = _BLOCKED_STREAM_BYTES if self._stall_check and self.is_admitted else 0
         budget.charge(self, _CONNECTION_BYTES + self.held_bytes + unsent + blocked)
-        while budget.is_exceeded and budget in (self.budgets.anonymous, self.budgets.idle):
+        while budget.is_exceeded and not self.is_admitted:
             oldest = budget.oldest
             assert isinstance(oldest, Account)
             oldest.abort()
@@ -156,7 +158,8 @@ class Account:
             if self._transport.get_write_buffer_size() < unsent:
                 return self._check_for_stall_later(stalled_seconds=0)
             stalled = stalled_seconds + interval
-            if self.is_over_budget or (stalled >= self.budgets.read_seconds and not self.may_stall):
+            is_late = stalled >= self.budgets.read_seconds and not self.is_admitted
+            if is_late or self.is_over_budget:
                 return self.abort()
             return self._check_for_stall_later(stalled)
 

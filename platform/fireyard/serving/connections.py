@@ -104,7 +104,6 @@ class HttpConnection(HttpToolsProtocol):
             self._after_response()
 
     def on_response_complete(self) -> None:
-        self._account.may_stall = False
         super().on_response_complete()
         if not self._is_handling:
             self.cycle.body = bytearray()
@@ -146,8 +145,9 @@ class HttpConnection(HttpToolsProtocol):
 
     def _after_response(self) -> None:
         if self.flow.write_paused:
-            return  # The same budget pays until the client has read the response.
-        if self._is_in_message:
+            # The same budget pays until the client has read the response.
+            self._set_timer(self._account.abort, self.timeout_keep_alive)
+        elif self._is_in_message:
             self._wait_for_request()
         else:
             self._is_idle = True
@@ -161,7 +161,7 @@ class HttpConnection(HttpToolsProtocol):
         self._set_timer(self._time_out, self._budgets.read_seconds)
 
     def _time_out(self) -> None:
-        if not self._is_in_message or self._has_answered_message:
+        if not self._is_in_message or self._has_answered_message or self._has_stopped_parsing:
             return self._account.abort()
         seconds = self._budgets.read_seconds
         detail = f"The request's headers did not arrive within {seconds:g} seconds. Send it again."

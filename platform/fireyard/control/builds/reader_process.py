@@ -23,6 +23,7 @@ LENGTH = struct.Struct(">I")
 ReplyKind = Literal["item", "end", "error", "too_large", "out_of_memory"]
 
 _NICENESS = 10
+_INHERITED_DESCRIPTORS = 4096
 # Planning and pickling recurse a few times for each stage that another stage copies from.
 _RECURSION_LIMIT = 20 * limits.BUILD_INSTRUCTIONS
 
@@ -41,7 +42,7 @@ def encode(message: object) -> bytes:
 
 def main() -> None:
     # uvloop passes on every inheritable descriptor, such as the lock on control's pid file.
-    os.closerange(3, resource.getrlimit(resource.RLIMIT_NOFILE)[0])
+    os.closerange(3, _INHERITED_DESCRIPTORS)
     resource.setrlimit(resource.RLIMIT_DATA, (limits.BUILD_READER_BYTES,) * 2)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     sys.setrecursionlimit(_RECURSION_LIMIT)
