@@ -11,6 +11,7 @@ from .cgroups import CommandGroup
 from .command import Command
 from .errors import RefusalError
 from .framing import Message
+from .freezer import FREEZER
 from .output import OutputLog
 from .spawn import shell_argv, spawn
 from .streams import Streams
@@ -55,7 +56,7 @@ class Commands:
         data: bytes = b"",
     ) -> dict[str, Any]:
         """Start a command, unless this id was started before. `stream` reads it from byte 0."""
-        with self._starting:
+        with FREEZER.thawed(), self._starting:
             if command := self._commands.get(command_id):
                 if self._fingerprints[command_id] != fingerprint:
                     detail = "This Idempotency-Key was already used for a different command."
@@ -119,6 +120,37 @@ class Commands:
             "exit": command.exit if excerpt.is_last else None,
         }
         return Message(header, b"".join(data for _, data in excerpt.chunks))
+
+    def warm_up(
+        self, *, command_id: str, user: str, cwd: str | None, timeout: float, limits: dict[str, int]
+    ) -> None:
+        """Run a trivial command, so that all that a real one needs is in memory.
+
+        It goes in a table of its own. However long it takes, no client can see it.
+        """
+        hidden = Commands(self._streams)
+        hidden.start(
+            command_id=command_id,
+            fingerprint="",
+            program="echo",
+            user=user,
+            cwd=cwd,
+            env={},
+            timeout=timeout,
+            stdin="none",
+            pty=None,
+            limits=limits,
+        )
+        offset, ending = 0, None
+        while ending is None:
+            reply = hidden.read(
+                command_id=command_id,
+                stream=command_id,
+                lease_seconds=timeout,
+                offset=offset,
+                wait=timeout,
+            )
+            offset, ending = reply.header["offset"] + len(reply.data), reply.header["exit"]
 
     def describe(self, *, command_id: str) -> dict[str, Any]:
         return self._find(command_id).describe()

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import re
 import socket
 import struct
 import subprocess
@@ -9,21 +10,43 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from . import linux
 from .accounts import find_account
+from .errors import RefusalError
+from .freezer import FREEZER
 from .spawn import shell_argv
 
 _RNDADDENTROPY = 0x40085203
 _RNDRESEEDCRNG = 0x5207
 _EXT4_IOC_RESIZE_FS = 0x40086610
+_REMOUNT, _NO_ACCESS_TIMES = 0x20, 0x400
 _OWN_ADDRESS = "127.0.1.1"
 
 
 def refresh(*, time_ns: int, data: bytes) -> None:
-    """Set the clock, and reseed the kernel's generator, whose state every clone shares."""
+    """Set the clock, reseed the generator whose state clones share, and thaw user processes."""
     time.clock_settime_ns(time.CLOCK_REALTIME, time_ns)
     with open("/dev/urandom", "wb") as pool:
         fcntl.ioctl(pool, _RNDADDENTROPY, struct.pack("ii", 8 * len(data), len(data)) + data)
         fcntl.ioctl(pool, _RNDRESEEDCRNG)
+    FREEZER.thaw()
+
+
+def flush() -> None:
+    """Write out every filesystem, and fail if any write to a drive was lost."""
+    os.sync()
+    for path in _mounted_drives():
+        try:
+            folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+        except (FileNotFoundError, NotADirectoryError):  # Another mount hides it.
+            continue
+        try:
+            linux.sync_filesystem(folder)
+        except OSError as error:
+            detail = f"Some writes to {path} were lost: {error.strerror}."
+            raise RefusalError("guest_error", detail) from error
+        finally:
+            os.close(folder)
 
 
 def rename(*, hostname: str, machine_id: str) -> None:
@@ -42,9 +65,12 @@ def grow_root_filesystem(*, size_bytes: int) -> None:
     root = os.open("/", os.O_RDONLY)
     try:
         blocks = size_bytes // os.fstatvfs(root).f_bsize
+        # Under `noinit_itable` a resize zeroes every new inode table, which is 1/64 of the disk.
+        _remount_root("init_itable")
         fcntl.ioctl(root, _EXT4_IOC_RESIZE_FS, struct.pack("Q", blocks))
     finally:
         os.close(root)
+        _remount_root("noinit_itable")
     os.sync()
 
 
@@ -55,6 +81,21 @@ def warm_up(*, user: str) -> None:
     if os.path.exists(shell[0]):
         subprocess.run(shell, env={"LANG": "C.UTF-8"}, stdin=subprocess.DEVNULL, check=False)
     rename(hostname="sandbox", machine_id="uninitialized")
+
+
+def _remount_root(options: str) -> None:
+    linux.mount_ext4("/dev/vda", "/", _REMOUNT | _NO_ACCESS_TIMES, options)
+
+
+def _mounted_drives() -> list[str]:
+    """Return the first mount point of each of the VM's drives."""
+    paths: dict[bytes, str] = {}
+    for line in Path("/proc/self/mounts").read_bytes().splitlines():
+        device, escaped, *_ = line.split(b" ")
+        if device.startswith(b"/dev/vd"):
+            path = re.sub(rb"\\([0-7]{3})", lambda code: bytes([int(code[1], 8)]), escaped)
+            paths.setdefault(device, os.fsdecode(path))
+    return list(paths.values())
 
 
 def _overwrite(path: Path, content: bytes) -> None:
