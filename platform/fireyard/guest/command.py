@@ -19,6 +19,11 @@ _READ_BYTES = 64 * 1024
 _BACKED_UP_CHECK_SECONDS = 0.25
 # How long the first bytes of a character wait for the rest. Binary output may end like that.
 _CHARACTER_WAIT_SECONDS = 5.0
+# Limits on the output that is still recorded after a command's first process has ended.
+_LINGER_SECONDS = 1.0
+_LINGER_BYTES = 256 * 1024
+_LINGER_CHECK_SECONDS = 0.005
+_IDLE_CHECKS = 2
 
 
 class Command:
@@ -100,13 +105,28 @@ class Command:
             os.close(exited)
 
     def _record_what_is_left(self) -> None:
-        """Take what fits in each pipe, and no more: a child may go on writing for ever."""
-        for descriptor, source in list(self._pipes.items()):
-            is_pipe = not self._summary["pty"]
-            budget = fcntl.fcntl(descriptor, fcntl.F_GETPIPE_SZ) if is_pipe else 2 * _READ_BYTES
-            while budget > 0 and (data := self._read(descriptor)):
-                self._record(source, data)
-                budget -= len(data)
+        """Record what is in the pipes, and what the command's children are about to write.
+
+        A filter such as `tee` in `exec > >(tee log)` ends after the shell does. A child may also
+        write for ever, so this stops when the children are idle, or at a limit of time or bytes.
+        """
+        is_pipe = not self._summary["pty"]
+        budgets = {
+            descriptor: _LINGER_BYTES
+            + (fcntl.fcntl(descriptor, fcntl.F_GETPIPE_SZ) if is_pipe else 0)
+            for descriptor in self._pipes
+        }
+        deadline, idle_checks = time.monotonic() + _LINGER_SECONDS, 0
+        while True:
+            for descriptor, source in list(self._pipes.items()):
+                while budgets[descriptor] > 0 and (data := self._read(descriptor)):
+                    self._record(source, data)
+                    budgets[descriptor] -= len(data)
+            is_over = min(budgets.values(), default=0) <= 0 or time.monotonic() > deadline
+            if is_over or not self._pipes or idle_checks == _IDLE_CHECKS:
+                break
+            _wait_readable(list(self._pipes), _LINGER_CHECK_SECONDS)
+            idle_checks = 0 if not self._pipes or self.group.is_busy() else idle_checks + 1
         self._flush_unfinished(due_by=math.inf)
 
     def _read(self, descriptor: int) -> bytes:
