@@ -3,8 +3,13 @@
 from dataclasses import dataclass
 
 from fireyard.model.ids import new_id
+from fireyard.model.sandboxes import MachineSize
+from fireyard.serving.certificates import Issuer, new_private_key
 from harness.platform import vmm_among
 from harness.waiting import PATIENCE_SECONDS
+
+AUTHORITY = Issuer.new_root("Contract", new_private_key()).certificate
+SIZE = MachineSize(vcpus=1, memory_mib=256, disk_mib=2048)
 
 _LIMITS = {
     "retained_output_bytes": 1 << 20,
@@ -67,5 +72,6 @@ class RunningVm:
 
     async def snapshot(self):
         folder = self.vm.folder.parents[2] / "snapshots" / new_id()
+        await self.machines.freeze(self.channel)
         await self.machines.snapshot(self.vm, self.channel, folder)
         return folder

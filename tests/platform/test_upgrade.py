@@ -9,7 +9,7 @@ from harness.platform import REPOSITORY
 def test_a_new_release_resumes_a_sandbox_whose_agent_is_older(spare_platform, tmp_path):
     shutil.copytree(REPOSITORY / "platform/fireyard", tmp_path / "old/fireyard")
     table = tmp_path / "old/fireyard/guest/dispatch.py"
-    table.write_text(table.read_text().replace('"machine.flush"', '"an.older.name"'))
+    table.write_text(table.read_text().replace('"machine.freeze"', '"an.older.name"'))
     platform = spare_platform()
     platform.env["PYTHONPATH"] = str(tmp_path / "old")
     platform.up()

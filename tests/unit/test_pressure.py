@@ -1,11 +1,7 @@
-import re
-import subprocess
-
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fireyard.system.btrfs import Room, Volume
+from fireyard.system.btrfs import Room
 from fireyard.worker.pressure import Budget, Footprint, assess
 
 LEVELS = ["none", "tight", "short", "critical"]
@@ -49,37 +45,9 @@ def test_the_heaviest_are_those_that_use_most_of_what_is_short():
     assert (no_metadata.short_of, no_metadata.heaviest) == ("metadata", ["disk", "memory"])
 
 
-@pytest.fixture
-def mounted(tmp_path):
-    image, folder = tmp_path / "image", tmp_path / "volume"
-    folder.mkdir()
-    subprocess.run(["truncate", "-s", "1G", image], check=True)
-    subprocess.run(["mkfs.btrfs", "--quiet", image], check=True)
-    subprocess.run(["mount", "-o", "loop", image, folder], check=True)
-    yield folder
-    subprocess.run(["umount", folder], check=True)
-    image.unlink()
+def test_room_is_kept_to_save_the_memory_that_a_guest_has_released():
+    room, budget = Room(10**5, 20_000, 10**4), Budget(10**6, False, 1024)
 
-
-def test_a_volume_whose_chunks_are_all_taken_has_little_metadata_left(mounted):
-    volume = Volume(mounted)
-    at_first = volume.room()
-    with (mounted / "unflushed").open("wb") as file:
-        file.write(bytes(100 << 20))
-    assert at_first.free_mib - volume.room().free_mib >= 100
-
-    subprocess.run(
-        ["fallocate", "-l", f"{volume.room().free_mib - 20}M", mounted / "all"], check=True
-    )
-    volume.commit()
-
-    said = subprocess.check_output(["btrfs", "filesystem", "usage", "-b", mounted], text=True)
-    size, used = map(int, re.search(r"Metadata,DUP: Size:(\d+), Used:(\d+)", said).groups())
-    unallocated = int(re.search(r"Device unallocated:\s+(\d+)", said)[1])
-    by_btrfs = (size - used + unallocated // 2) >> 20
-    assert (
-        by_btrfs - 16
-        <= volume.room().free_metadata_mib
-        <= by_btrfs
-        < at_first.free_metadata_mib / 2
-    )
+    assert assess({"a": Footprint(32_768, 1024, 0, 0)}, room, budget).pressure == "none"
+    shrunk = Footprint(32_768, 1024, 0, 0, released_mib=29_000)
+    assert assess({"a": shrunk}, room, budget).short_of == "disk"

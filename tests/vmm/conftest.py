@@ -11,20 +11,15 @@ from fireyard.images.template import base_template
 from fireyard.local.layout import DataDir
 from fireyard.local.volume import mount_volume, unmount_volume
 from fireyard.model.ids import new_id
-from fireyard.model.sandboxes import MachineSize
 from fireyard.objects import put_if_absent
 from fireyard.objects.folder import FolderStore
-from fireyard.serving.certificates import Issuer, new_private_key
 from fireyard.system.cgroups import Cgroup
 from fireyard.system.files import disable_copy_on_write
 from fireyard.worker.base_snapshots import BaseSnapshots
 from fireyard.worker.machines import Machines, load_driver
 from fireyard.worker.settings import WorkerSettings
-from harness.agent import RunningVm
+from harness.agent import AUTHORITY, SIZE, RunningVm
 from harness.platform import VMM
-
-AUTHORITY = Issuer.new_root("Contract", new_private_key()).certificate
-SIZE = MachineSize(vcpus=1, memory_mib=256, disk_mib=2048)
 
 
 @pytest.fixture(scope="session")
@@ -81,10 +76,10 @@ async def restore(machines, worker_settings):
     uids = iter(range(worker_settings.first_uid + 1, worker_settings.first_uid + 100))
     async with AsyncExitStack() as stack:
 
-        async def restore_one(snapshot):
-            vm = machines.locate(new_id(), SIZE, next(uids))
+        async def restore_one(snapshot, size=SIZE, **options):
+            vm = machines.locate(new_id(), size, next(uids))
             stack.push_async_callback(machines.destroy, vm.id)
-            channel = await machines.restore(vm, snapshot, as_new_sandbox=True)
+            channel = await machines.restore(vm, snapshot, as_new_sandbox=True, **options)
             stack.callback(channel.close, "The test is over.")
             return RunningVm(machines, vm, channel)
 

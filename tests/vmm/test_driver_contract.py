@@ -3,24 +3,28 @@
 import asyncio
 import json
 import os
+import signal
 import subprocess
 import time
 import warnings
 from pathlib import Path
 
+import aiohttp
 import pytest
 
-from fireyard import ConflictError
+from fireyard import ConflictError, GuestError
 from fireyard.model.volumes import Drive
 from fireyard.system.ext4 import make_ext4
 from fireyard.system.files import sha256_of
+from fireyard.worker.base_snapshots import BaseSnapshots
 from fireyard.worker.machines import Machines, load_driver
 from fireyard.worker.network import listeners_in, namespace_of
 from fireyard.worker.vmm import drives, jail
-from fireyard.worker.vmm.vm import VmmError
-from harness.agent import RunningVm
+from fireyard.worker.vmm.pages import disk_traffic_bytes, released_bytes, written_bytes
+from fireyard.worker.vmm.vm import ROOT_DISK_FILE, VmmError
+from harness.agent import AUTHORITY, SIZE, RunningVm
 from harness.platform import VMM, is_alive
-from harness.waiting import eventually
+from harness.waiting import eventually, until
 
 
 async def test_memory_disk_and_processes_survive_two_generations_of_snapshots(base, restore):
@@ -195,7 +199,7 @@ async def test_a_vmm_is_jailed(base, restore):
         )
         for path in Path("/sys/fs/cgroup").glob(f"{pattern}/{name}")
     }
-    memory = (guest.vm.size.memory_mib + guest.machines.driver.overhead_mib) << 20
+    memory = (guest.vm.size.memory_mib + guest.machines.driver.overhead_mib(SIZE)) << 20
     assert sorted(map(int, limits.values())) == [128, 150_000, memory]
 
     assert (process / "root").samefile(guest.vm.jail)
@@ -267,3 +271,95 @@ async def test_a_damaged_snapshot_is_an_error_and_never_a_cold_boot(base, restor
 
     with pytest.raises(VmmError, match=r"(?i)snapshot|migration"):
         await restore(snapshot)
+
+
+async def test_a_vmm_that_stops_working_is_not_waited_for(base, restore, worker_settings):
+    guest = await restore(base)
+    impatient = load_driver(worker_settings.model_copy(update={"save_stall_seconds": 0.5}))
+    guest.vmm.send_signal(signal.SIGSTOP)
+
+    with pytest.raises(VmmError, match="neither answered nor wrote"):
+        await impatient.pause(guest.vm)
+
+
+async def test_a_write_that_the_disk_lost_fails_the_flush(base, restore, machines):
+    guest = await restore(base)
+    blank = guest.vm.folder / "blank"
+    blank.touch()
+    make_ext4(None, blank, 64, "-O", "^has_journal")
+    drives.load(guest.vm, 0, "first", blank)
+    drive = Drive(path="/my data", size_mib=64, read_only=False, version=None)
+    await machines.mount(guest.vm, guest.channel, 0, drive, "root")
+    await guest.sh("cd '/my data'; head -c 1M /dev/zero >first; sync")
+
+    os.truncate(guest.vm.jail / "volume0", 6 << 20)
+    await machines.driver.announce_size(guest.vm, "volume0")
+    await guest.sh("head -c 8M /dev/zero >'/my data/second'")
+
+    with pytest.raises(GuestError, match="writes to /my data were lost"):
+        await guest.channel.call("machine.flush")
+
+
+@pytest.mark.slow
+async def test_a_large_vm_is_saved_whole_and_its_disk_grows_without_being_written(
+    machines, worker_settings, template, restore
+):
+    # Memory beyond 3 GiB lies above the hole that x86 keeps for devices, and is used first.
+    size = SIZE.model_copy(update={"memory_mib": 4096, "disk_mib": 65_536})
+    base = await BaseSnapshots(machines, worker_settings, AUTHORITY).get(template.release, size)
+    growth = (base / ROOT_DISK_FILE).stat().st_blocks - template.disk.stat().st_blocks
+    guest = await restore(base, size)
+    written = await guest.sh("head -c 8M /dev/urandom | tee /dev/shm/data | md5sum")
+
+    clone = await restore(await guest.snapshot(), size)
+
+    assert await clone.sh("md5sum </dev/shm/data") == written
+    assert int(await clone.sh("df -m --output=size / | tail -1")) > 64_000
+    assert "noinit_itable" in await clone.sh("cat /proc/fs/ext4/vda/options")
+    print(f"the disk grew by {growth * 512 >> 20} MiB")
+    assert growth * 512 < 128 << 20  # Its inode tables are 1 GiB.
+
+
+async def test_a_snapshot_writes_no_more_than_was_estimated(base, restore, machines):
+    guest = await restore(base)
+    await guest.sh("head -c 80M /dev/zero >/dev/shm/big")
+    peak = written_bytes(guest.vmm.pid)
+    await guest.sh("rm /dev/shm/big")
+    if VMM == "firecracker":  # Only Firecracker takes back the memory that a guest frees.
+        await until(lambda: written_bytes(guest.vmm.pid) < peak - (32 << 20))
+    await machines.driver.pause(guest.vm)
+    estimate = written_bytes(guest.vmm.pid) + released_bytes(guest.vm)
+
+    writer = guest.vmm.pid if VMM == "firecracker" else os.getpid()
+    before = disk_traffic_bytes(writer)
+    await machines.snapshot(guest.vm, None, guest.vm.folder / "snapshot")
+
+    assert 80 << 20 < disk_traffic_bytes(writer) - before < estimate + (4 << 20)
+
+
+if VMM == "firecracker":
+
+    async def test_a_fault_includes_what_firecracker_logged(base, restore, machines):
+        guest = await restore(base)
+
+        guest.vmm.send_signal(signal.SIGBUS)
+
+        assert "intercepting signal 7" in await until(lambda: machines.find_fault(guest.vm))
+
+    async def test_a_restored_vm_gets_its_new_hosts_rate_limits(base, restore, worker_settings):
+        changes = {"vm_disk_operations_per_second": 7000, "vm_network_mib_per_second": 3}
+        machines = Machines(
+            load_driver(worker_settings.model_copy(update=changes)), worker_settings
+        )
+        vm = machines.locate("limited", SIZE, worker_settings.first_uid + 100)
+        try:
+            (await machines.restore(vm, base, as_new_sandbox=True)).close("It is not needed.")
+            with jail.socket_path(vm, "api.sock") as path:
+                async with aiohttp.ClientSession(connector=aiohttp.UnixConnector(path)) as api:
+                    config = await (await api.get("http://vmm/vm/config")).json()
+        finally:
+            await machines.destroy(vm.id)
+
+        buckets = [drive["rate_limiter"]["ops"] for drive in config["drives"]]
+        assert [1000 * b["size"] / b["refill_time"] for b in buckets] == [7000] * 6
+        assert config["network-interfaces"][0]["tx_rate_limiter"]["bandwidth"]["size"] == 3 << 20

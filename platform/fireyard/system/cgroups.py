@@ -94,6 +94,12 @@ class Cgroup:
         name = "memory.events" if find_hierarchies().version == 2 else "memory.oom_control"
         return dict(line.split() for line in self._read(name)).get("oom_kill", "0") != "0"
 
+    def unwritten_bytes(self) -> int:
+        """Return how much file data the group has written that is not yet on disk."""
+        prefix = "file_" if find_hierarchies().version == 2 else ""
+        counters = dict(line.split() for line in self._read("memory.stat"))
+        return sum(int(counters.get(prefix + name, 0)) for name in ("dirty", "writeback"))
+
     def destroy(self) -> None:
         """Kill every process in this group and those below it, and remove them all."""
         for child in self.children():

@@ -97,7 +97,7 @@ def main(action: str = "serve") -> None:
     if action not in actions:
         raise SystemExit(__doc__)
     prepare_process()
-    settings = WorkerSettings.load()
+    settings = WorkerSettings.load_for_program()
     try:
         settings.worker_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
         disable_copy_on_write(settings.worker_dir)

@@ -9,9 +9,11 @@ import asyncio
 import logging
 import secrets
 import time
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import TypeVar
 
 from fireyard.guest.framing import (
     MAX_MESSAGE_BYTES,
@@ -25,6 +27,8 @@ from fireyard.model.errors import Code, ConflictError, GuestError, RateLimitErro
 from fireyard.worker.vmm.driver import Connection
 
 log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
 
 _MAX_PENDING_CALLS = 384
 _MAX_PENDING_BYTES = 32 * MAX_MESSAGE_BYTES
@@ -79,6 +83,8 @@ class GuestChannel:
         self._silence_seconds = silence_seconds
         self._patience = silence_seconds / 4
         self._pending: dict[int, _Call] = {}
+        self._queues: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._queued: set[asyncio.Task[object]] = set()
         self._writer: asyncio.StreamWriter | None = None
         self._last_heard = time.monotonic()
         self._is_excused = False
@@ -111,6 +117,27 @@ class GuestChannel:
             said = repr(refusal.get("detail") if isinstance(refusal, dict) else refusal)[:500]
             raise GuestError(Code.GUEST_ERROR, f"The guest's {method} failed: {said}")
         return Message(result, reply.data)
+
+    def in_order(
+        self, queue: str, calls: Callable[[], Awaitable[Result]]
+    ) -> asyncio.Future[Result]:
+        """Make `calls` once the earlier calls in `queue` are answered, even if nobody waits.
+
+        The agent handles calls concurrently. Without this, a call that timed out could take
+        effect after the call that undoes it, and retries would pile up in the guest.
+        """
+
+        async def take_turn() -> Result:
+            async with self._queues[queue]:
+                return await calls()
+
+        task = asyncio.create_task(take_turn())
+        self._queued.add(task)
+        task.add_done_callback(self._queued.discard)
+        result = asyncio.shield(task)
+        for future in (task, result):  # An error that nobody waits for is not worth a log entry.
+            future.add_done_callback(lambda done: done.cancelled() or done.exception())
+        return result
 
     def reconnect(self) -> None:
         if self._writer:

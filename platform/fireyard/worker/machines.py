@@ -3,11 +3,9 @@
 import asyncio
 import hashlib
 import os
-import secrets
 import shutil
-import time
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager, nullcontext, suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, nullcontext, suppress
 from pathlib import Path
 
 from fireyard.model import limits
@@ -22,24 +20,25 @@ from fireyard.system.files import begin_folder, commit_folder, remove_tree
 from fireyard.system.hardware import cpu_model
 from fireyard.system.programs import HostError, log_tail
 from fireyard.system.threads import in_thread
+from fireyard.worker import quiesce
 from fireyard.worker.channel import GuestChannel
-from fireyard.worker.settings import WorkerSettings
+from fireyard.worker.quiesce import refresh
+from fireyard.worker.settings import WorkerSettings, WorkerTuning
 from fireyard.worker.start_command import warm_up
-from fireyard.worker.vmm import jail
+from fireyard.worker.vmm import logs
 from fireyard.worker.vmm.driver import Driver
 from fireyard.worker.vmm.firecracker import Firecracker
-from fireyard.worker.vmm.pages import written_bytes
+from fireyard.worker.vmm.pages import released_bytes, written_bytes
 from fireyard.worker.vmm.qemu import Qemu
 from fireyard.worker.vmm.releases import keep_releases
 from fireyard.worker.vmm.vm import VOLUME_FILES, Vm, VmmError
 
-_ENTROPY_BYTES = 64
-_SLOWEST_SAVE_MIB_PER_SECOND = 50
+__all__ = ["Machines", "load_driver", "refresh"]
 
 
 def load_driver(settings: WorkerSettings) -> Driver:
     if settings.vmm == "qemu":
-        return Qemu()
+        return Qemu(settings)
     if settings.firecracker_dir is None:
         raise HostError("Set FIREYARD_FIRECRACKER_DIR to the folder of firecracker and jailer.")
     releases = keep_releases(settings.firecracker_dir, settings.worker_dir / "firecracker")
@@ -49,7 +48,9 @@ def load_driver(settings: WorkerSettings) -> Driver:
 class Machines:
     def __init__(self, driver: Driver, settings: WorkerSettings) -> None:
         self.driver = driver
-        self._settings = settings
+        self.tuning: WorkerTuning = settings
+        self.brief_seconds = settings.guest_silence_seconds / 4
+        """How long a guest gets for a call that the worker can do without."""
         self._folder = settings.worker_dir / "vms" / driver.name
         self._cgroup = Cgroup(settings.cgroup_parent)
         self._promised_mib = 0
@@ -97,17 +98,17 @@ class Machines:
     async def restore(
         self, vm: Vm, snapshot: Path, as_new_sandbox: bool, to_warm: Release | None = None
     ) -> GuestChannel:
-        async with self._starting(vm, self._settings.boot_seconds):
+        async with self._starting(vm, self.tuning.boot_seconds):
             await self.driver.restore(vm, snapshot)
             channel = self.adopt(vm)
             try:
-                await refresh(channel)
-                if to_warm:  # Before it is named, which makes the agent forget that.
-                    await warm_up(channel, to_warm)
                 if as_new_sandbox:
                     # It follows from the id, so that a sandbox keeps it through a rollback.
                     machine_id = hashlib.sha256(vm.id.encode()).hexdigest()[:32]
                     await channel.call("machine.become", hostname=vm.id, machine_id=machine_id)
+                await refresh(channel)  # User processes run from here on.
+                if to_warm:
+                    await warm_up(channel, to_warm)
             except BaseException:
                 channel.close("The VM did not start.")
                 raise
@@ -117,7 +118,7 @@ class Machines:
         self, vm: Vm, channel: GuestChannel, slot: int, drive: Drive, user: str
     ) -> None:
         """Its image is already on the drive."""
-        async with self._starting(vm, self._settings.boot_seconds):
+        async with self._starting(vm, self.tuning.boot_seconds):
             await self.driver.announce_size(vm, VOLUME_FILES[slot])
             await channel.call(
                 "volume.mount",
@@ -129,38 +130,38 @@ class Machines:
             )
 
     def adopt(self, vm: Vm) -> GuestChannel:
-        return self._open_channel(vm, self._settings.guest_silence_seconds)
+        return self._open_channel(vm, self.tuning.guest_silence_seconds)
 
     async def settle(self, vm: Vm, is_paused: bool) -> None:
         """An earlier worker may have been cut off between its record and the deed."""
-        with suppress(VmmError, TimeoutError):  # A fault is found by whatever comes next.
-            # The VMM answers only once it has finished any save that was given up on.
-            async with asyncio.timeout(self._settings.guest_silence_seconds + _seconds_to_save(vm)):
-                await (self.driver.pause if is_paused else self.driver.resume)(vm)
+        with suppress(VmmError):  # A fault is found by whatever comes next.
+            await (self.driver.pause if is_paused else self.driver.resume)(vm)
 
-    async def flush(self, vm: Vm, channel: GuestChannel) -> bool:
-        """So that its disks alone are enough. Returns whether the guest did it in time."""
-        seconds = self._settings.guest_silence_seconds / 4
-        if vm.largest_volume_mib:  # Its memory will not be there to make up for what is missing.
-            seconds += _seconds_to_save(vm)
-        with suppress(FireyardError, TimeoutError):
-            async with asyncio.timeout(seconds):
-                await channel.call("machine.flush")
-                return True
-        return False
+    async def freeze(
+        self, channel: GuestChannel, is_brief: bool = False, extra_lease_seconds: float = 0
+    ) -> None:
+        """Stop the guest's user processes, so that a snapshot's clones start with them stopped."""
+        silence = self.tuning.guest_silence_seconds
+        seconds = self.brief_seconds if is_brief else silence
+        # The lease outlasts the time that a clone has to answer, and so to be reseeded.
+        await quiesce.freeze(channel, seconds, 2 * silence + extra_lease_seconds)
 
-    async def correct_clock(self, channel: GuestChannel) -> None:
+    async def thaw(self, channel: GuestChannel) -> None:
+        """Correct the guest's clock and let its user processes run. A slow guest does so later."""
         with suppress(FireyardError, TimeoutError):
-            async with asyncio.timeout(self._settings.guest_silence_seconds / 4):
+            async with asyncio.timeout(self.brief_seconds):
                 await refresh(channel)
 
-    @contextmanager
-    def room_to_save(self, vm: Vm) -> Iterator[None]:
-        """A guest that flushes onto a full volume gets errors from its disk, and loses data."""
-        needed_mib = vm.size.memory_mib
-        if not jail.unfinished_save(vm).exists():
-            written_mib = sum(map(written_bytes, vm.cgroup.pids())) // limits.MIB
-            needed_mib = min(needed_mib, written_mib + self._settings.disk_reserve_mib)
+    @asynccontextmanager
+    async def room_to_save(self, vm: Vm) -> AsyncIterator[None]:
+        """Reserve disk space for the VM's flush and snapshot, or raise `HostError`.
+
+        A guest that flushes onto a full disk gets write errors, and loses data.
+        """
+        pages = await asyncio.to_thread(
+            lambda: sum(map(written_bytes, vm.cgroup.pids())) + released_bytes(vm)
+        )
+        needed_mib = min(vm.size.memory_mib, pages // limits.MIB + self.tuning.disk_reserve_mib)
         if shutil.disk_usage(vm.folder).free < (self._promised_mib + needed_mib) * limits.MIB:
             raise HostError(f"its host's disk has less than {needed_mib} MiB free")
         self._promised_mib += needed_mib
@@ -168,9 +169,6 @@ class Machines:
             yield
         finally:
             self._promised_mib -= needed_mib
-
-    def in_good_time(self, vm: Vm) -> asyncio.Timeout:
-        return asyncio.timeout(self._settings.boot_seconds + 2 * _seconds_to_save(vm))
 
     async def snapshot(
         self,
@@ -185,7 +183,7 @@ class Machines:
             async with self._paused(vm, channel) if channel else nullcontext():
                 await self.driver.snapshot(vm, partial)
             if channel:
-                await self.correct_clock(channel)
+                await self.thaw(channel)
             await in_thread(lambda: describe(partial))
             await in_thread(lambda: commit_folder(partial, destination))
         finally:
@@ -206,7 +204,9 @@ class Machines:
             return None
         if vm.cgroup.ran_out_of_memory():
             return "The VM exceeded its memory limit on the host, and was killed."
-        return "The VM stopped: its kernel panicked, powered off or rebooted, or it was killed."
+        fault = "The VM stopped: its kernel panicked, powered off or rebooted, or it was killed."
+        said = logs.tail(vm)
+        return f"{fault} Its VMM last logged:\n{said}" if said else fault
 
     async def stop(self, vm_id: str) -> None:
         """End the VMM, and its network with it. Its files stay."""
@@ -240,16 +240,5 @@ class Machines:
                 yield
         except (TimeoutError, FireyardError) as error:
             cause = str(error) or f"The guest did not answer within {seconds:g} seconds."
-            printed = [log_tail(vm.vmm_log), log_tail(vm.console_log)]
+            printed = [logs.tail(vm), log_tail(vm.console_log)]
             raise VmmError("\n".join(filter(None, [cause, *printed]))) from error
-
-
-def _seconds_to_save(vm: Vm) -> float:
-    return vm.size.memory_mib / _SLOWEST_SAVE_MIB_PER_SECOND
-
-
-async def refresh(channel: GuestChannel) -> None:
-    # The first call after a restore is slow, and would deliver a time that is already old.
-    await channel.call("ping")
-    entropy = secrets.token_bytes(_ENTROPY_BYTES)
-    await channel.call("machine.refresh", entropy, time_ns=time.time_ns())

@@ -28,6 +28,8 @@ class Footprint:
     disk_mib: int
     """A block that is written twice counts twice, up to the size of the disk."""
     disk_traffic_mib: int
+    released_mib: int = 0
+    """Memory that the guest has given back, but that its next snapshot may still write."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,10 @@ def assess(footprints: dict[str, Footprint], room: Room, budget: Budget) -> Host
         memory = min(memory, budget.is_overcommitted)
 
     # Even a critical host has room to save any one of its VMs, which is how it is relieved.
-    to_save = (min(vm.promised_mib, vm.memory_mib + budget.disk_reserve_mib) for vm in vms)
+    to_save = (
+        min(vm.promised_mib, vm.memory_mib + vm.released_mib + budget.disk_reserve_mib)
+        for vm in vms
+    )
     spare_mib = room.free_mib - max(to_save, default=0)
     step = max(_LEAST_DISK_STEP_MIB, _DISK_STEP_SHARE * room.total_mib)
     disk = sum(spare_mib < steps * step for steps in (3, 2, 1))

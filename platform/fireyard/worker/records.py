@@ -22,6 +22,10 @@ class VmRecord(Reply):
     status: Literal["running", "parked", "stopped"]
     vmm_version: str
     is_paused: bool = False
+    is_flushed: bool = False
+    """True if the VM is not running, and its guest flushed its disks before it stopped."""
+    detach_began_at: float | None = None
+    """When control first asked for the VM's volumes, as a Unix time."""
     is_spare: bool = False
     sequence: int = 0
     """That of the last order to pause, unpause or save."""

@@ -3,8 +3,10 @@
 import asyncio
 import logging
 import subprocess
+import time
 from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager, suppress
+from contextlib import asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -16,10 +18,11 @@ from fireyard.system.files import remove_tree
 from fireyard.system.hardware import boot_id
 from fireyard.system.programs import HostError
 from fireyard.system.threads import in_thread
-from fireyard.worker.channel import GuestChannel
 from fireyard.worker.gateway_link import GatewayLink
+from fireyard.worker.live_vm import PAUSED, LiveVm
 from fireyard.worker.machines import Machines
 from fireyard.worker.origins import Origins
+from fireyard.worker.quiesce import QuiesceError, refresh
 from fireyard.worker.records import VmRecord
 from fireyard.worker.storage.manifests import BaseManifest, SnapshotManifest
 from fireyard.worker.vmm import drives, jail
@@ -31,7 +34,7 @@ _FAULTS = (VmmError, HostError, OSError, subprocess.CalledProcessError)
 
 
 class HostedSandbox:
-    """It has a channel exactly while its VM is meant to be running."""
+    """Carries out control's requests for one sandbox, one at a time, and keeps its record."""
 
     def __init__(
         self, sandbox_id: str, record: VmRecord, machines: Machines, gateway: GatewayLink
@@ -45,16 +48,22 @@ class HostedSandbox:
         self._parked_snapshot = self.vm.folder / "parked"
         self._has_vm = False
         self._is_record_behind = False
-        self._channel: GuestChannel | None = None
+        self._live = LiveVm(self.vm, machines)
         self._fault: str | None = None
         self._why_still_parked: str | None = None
         self._changing = asyncio.Lock()
-        self._hold: ExitStack | None = None
         self._are_volumes_final = False
 
     @property
     def holds_memory(self) -> bool:
         return self.record.status != "stopped"
+
+    @property
+    def is_unflushed(self) -> bool:
+        """Whether the volumes that `detach_volumes` gave may lack some of the guest's writes."""
+        if self.record.status != "parked" and self.record.host_boot != boot_id():
+            return True
+        return VmRecord.is_in(self.vm.folder) and not self.record.is_flushed
 
     def report(self) -> VmReport:
         fault = self._find_fault()
@@ -100,15 +109,16 @@ class HostedSandbox:
             self._has_vm = True
             await self._machines.settle(self.vm, self.record.is_paused)
             if not self.record.is_paused:
-                self._channel = self._machines.adopt(self.vm)
+                self._live.channel = self._machines.adopt(self.vm)
+                refresh(self._live.channel)  # The earlier worker may have left the guest frozen.
         if self._has_vm:
             await self._gateway.attach(self.vm, self.record.egress)
 
     async def relay(self, message: bytes) -> bytes:
         self._require_vm()
-        if self._channel is None:
-            raise _asleep()
-        return await self._channel.relay(message)
+        if self._live.channel is None:
+            raise ConflictError(Code.SANDBOX_ASLEEP, PAUSED)
+        return await self._live.channel.relay(message)
 
     async def set_egress(self, settings: EgressSettings, stays_spare: bool = False) -> int:
         """Returns the version that is then in force, which may be a later one."""
@@ -129,21 +139,22 @@ class HostedSandbox:
 
     async def unpause(self, sequence: int) -> None:
         async with self._obeying(sequence, "resumed"):
-            if self._channel is None:
-                await self._machines.driver.resume(self.vm)
-                channel = self._machines.adopt(self.vm)
-                await self._machines.correct_clock(channel)
-                self._channel = channel
+            if self._live.channel is None:
+                self._note_eventually(is_flushed=False)
+                await self._live.unpause()
                 self._note_eventually(is_paused=False)
 
     async def capture(self, sequence: int, order: Capture, destination: Path) -> Captured:
-        def describe(folder: Path) -> None:
+        def describe(is_unflushed: bool, folder: Path) -> None:
             jail.link_base(self.vm.folder, folder)
             base = BaseManifest.read(folder)
             traits = self._machines.traits(self.vm, base.guest_bundle)
-            volumes = drives.versions_in(folder)
             captured = Captured(
-                id=order.snapshot_id, base_id=base.id, traits=traits, volumes=volumes
+                id=order.snapshot_id,
+                base_id=base.id,
+                traits=traits,
+                volumes=drives.versions_in(folder),
+                is_unflushed=is_unflushed,
             )
             SnapshotManifest(captured=captured).write(folder)
 
@@ -155,33 +166,29 @@ class HostedSandbox:
                 # An id must never come to mean a second moment.
                 if self.record.last_snapshot == order.snapshot_id:
                     raise ConflictError(Code.STALE_GENERATION, "That snapshot was already taken.")
-                with self._machines.room_to_save(self.vm):
+                async with self._machines.room_to_save(self.vm), self._live.thawing_on_error():
+                    is_flushed = await self._quiesce(order.is_durable, not order.is_forced)
                     if order.stays_paused:
-                        await self._pause()
-                    elif order.is_durable and not await self._flush() and self._has_volumes:
-                        raise VmmError("its guest did not write out its volumes")
-                    try:
-                        await self._machines.snapshot(self.vm, self._channel, destination, describe)
-                    finally:
-                        await self._let_go()  # Saving it may have let it run again.
+                        await self._pause_quiesced(is_flushed)
+                    describing = partial(describe, order.is_durable and not is_flushed)
+                    await self._machines.snapshot(
+                        self.vm, self._live.channel, destination, describing
+                    )
                 self._note(last_snapshot=order.snapshot_id)
             return SnapshotManifest.read(destination).captured
 
     async def hold(self) -> None:
         """Stop its processors without a word to anyone. Calls to it wait."""
         if self._changing.locked():
+            self._live.hurry_flush()
             return
         async with self._changing:
-            if self._channel and not self._hold:
-                log.warning("holding sandbox %s", self.vm.id)
-                self._hold = ExitStack()
-                self._hold.enter_context(self._channel.excusing_silence())
-                await self._machines.settle(self.vm, is_paused=True)
+            await self._live.hold()
 
     async def let_go(self) -> None:
-        if self._hold and not self._changing.locked():
+        if self._live.is_held and not self._changing.locked():
             async with self._changing:
-                await self._let_go()
+                await self._live.let_go()
 
     async def park(self) -> None:
         """Save the VM on this host's disk and end it. The next worker to start resumes it."""
@@ -189,20 +196,21 @@ class HostedSandbox:
             if not self._has_vm or self._find_fault():
                 return
             await asyncio.to_thread(remove_tree, self._parked_snapshot)
-            if self._has_volumes:
-                await self._flush()
-            await self._machines.driver.pause(self.vm)
-            try:
-                await self._machines.snapshot(self.vm, None, self._parked_snapshot)
-                self._note(status="parked")
-            except BaseException:
-                await self._machines.settle(self.vm, self.record.is_paused)
-                raise
+            async with self._machines.room_to_save(self.vm), self._live.thawing_on_error():
+                await self._quiesce(flushes=True, is_required=True)
+                try:
+                    await self._machines.driver.pause(self.vm)
+                    await self._machines.snapshot(self.vm, None, self._parked_snapshot)
+                    self._note(status="parked", is_flushed=True)
+                except BaseException:
+                    await self._machines.settle(self.vm, self.record.is_paused)
+                    raise
             await self._halt("The VM is parked.")
             await asyncio.to_thread(jail.empty, self.vm)
 
     async def stop(self) -> None:
         """End the VM and keep its disk."""
+        self._live.hurry_flush(at_once=True)
         async with self._changing:
             await self._halt("The VM was stopped.")
             if not VmRecord.is_in(self.vm.folder):  # Its volumes were never all there.
@@ -210,22 +218,25 @@ class HostedSandbox:
             self._note(status="stopped")
 
     async def detach_volumes(self) -> Path | None:
-        """End the VM. Returns the folder with its volumes as they were left, if it ever ran."""
+        """Flush and end the VM. Return the folder with its volumes, if it ever ran.
+
+        If the guest does not flush, this raises and the VM stays alive for another attempt.
+        """
         async with self._changing:
             if self.record.status == "parked":
                 return self._parked_snapshot
             if not VmRecord.is_in(self.vm.folder) or self.record.host_boot != boot_id():
                 return None
             if not self._are_volumes_final:
-                if not self._find_fault():
-                    await self._flush()
+                is_flushed = self.record.is_flushed or await self._flush_to_detach()
                 await self._halt("The VM was stopped.")
-                self._note_eventually(status="stopped")
+                self._note_eventually(status="stopped", is_flushed=is_flushed)
                 await in_thread(lambda: drives.note_changes(self.vm))
                 self._are_volumes_final = True
             return self.vm.folder
 
     async def destroy(self) -> None:
+        self._live.hurry_flush(at_once=True)
         async with self._changing:
             await self._halt("The sandbox was deleted.")
             await self._machines.destroy(self.vm.id)
@@ -241,69 +252,83 @@ class HostedSandbox:
                 self._note_eventually(is_spare=False)
             self.record = self.record.model_copy(update={"sequence": sequence})
             try:
-                async with self._machines.in_good_time(self.vm):
-                    yield
+                yield
             except _FAULTS as error:
                 self._require_vm()
-                detail = f"The VM could not be {done}: {str(error) or 'it took too long'}."
+                detail = f"The VM could not be {done}: {error}."
+                if isinstance(error, QuiesceError):
+                    detail += " Nothing was lost. Check what is slowing the guest, and try again."
                 raise UnavailableError(Code.STORAGE_FAILED, detail) from error
 
     async def _restore(self, placement: Placement, origins: Origins) -> None:
         is_new = not (placement.restore and placement.restore.is_continuation)
-        if self._channel:  # An earlier attempt could not fetch a volume.
-            self._channel.close("The VM did not start.")
+        if self._live.channel:  # An earlier attempt could not fetch a volume.
+            self._live.channel.close("The VM did not start.")
             await self._machines.stop(self.vm.id)
         async with origins.open(placement) as origin:
             to_warm = placement.release if placement.is_spare and not placement.restore else None
-            self._channel = channel = await self._machines.restore(self.vm, origin, is_new, to_warm)
+            self._live.channel = channel = await self._machines.restore(
+                self.vm, origin, is_new, to_warm
+            )
         for slot, drive in enumerate(await origins.load_volumes(self.vm, placement)):
             await self._machines.mount(self.vm, channel, slot, drive, placement.release.user)
 
     async def _pause(self) -> None:
-        if channel := self._channel:
-            await self._flush()
-            self._note(is_paused=True)
-            self._end_hold()
-            self._channel = None
-            channel.close(_asleep().detail, Code.SANDBOX_ASLEEP)
-        await self._machines.driver.pause(self.vm)
+        """Pause the VM whatever its guest does. A later save completes a flush that fails here."""
+        async with self._live.thawing_on_error():
+            await self._pause_quiesced(await self._quiesce(flushes=True, is_required=False))
 
-    @property
-    def _has_volumes(self) -> bool:
-        return bool(self.vm.largest_volume_mib)
+    async def _pause_quiesced(self, is_flushed: bool) -> None:
+        if self._live.channel:
+            self._note(is_paused=True, is_flushed=False)
+        await self._live.pause()
+        self._note_eventually(is_flushed=is_flushed)
 
-    async def _flush(self) -> bool:
-        """A held VM is let go for this only if it has volumes, which must do without memory."""
-        if self._has_volumes:
-            await self._let_go()
-        return not self._channel or (
-            not self._hold and await self._machines.flush(self.vm, self._channel)
-        )
+    async def _quiesce(self, flushes: bool, is_required: bool) -> bool:
+        """Prepare the guest for a snapshot, and return whether its disks are flushed."""
+        is_paused = self._live.channel is None
+        if is_paused and (self.record.is_flushed or not is_required):
+            return self.record.is_flushed
+        is_flushed = await self._live.quiesce(flushes, is_required) and flushes
+        if is_paused:
+            self._note_eventually(is_flushed=is_flushed)
+        return is_flushed
 
-    async def _let_go(self) -> None:
-        if self._hold and self._channel:
-            self._end_hold()
-            await self._machines.settle(self.vm, is_paused=False)
-            await self._machines.correct_clock(self._channel)
-
-    def _end_hold(self) -> None:
-        if self._hold:
-            self._hold.close()
-            self._hold = None
+    async def _flush_to_detach(self) -> bool:
+        """Return whether the guest flushed. Raise if it has not, but still may."""
+        if not self._has_vm or self._find_fault():
+            return False
+        began_at = self.record.detach_began_at or time.time()
+        self._note_eventually(detach_began_at=began_at)
+        seconds_left = began_at + self._machines.tuning.delete_flush_seconds - time.time()
+        try:
+            await self._live.flush(is_brief=seconds_left <= 0)
+        except VmmError as error:
+            if seconds_left <= 0 or self._find_fault():
+                log.warning("ending sandbox %s, although %s", self.vm.id, error)
+                return False
+            await self._gateway.detach(self.vm.id)
+            detail = (
+                f"The sandbox's volumes are not saved yet: {error}. Its VM is kept, with no "
+                "network, so that the flush can finish. Try again."
+            )
+            raise UnavailableError(Code.STORAGE_FAILED, detail) from error
+        return True
 
     async def _unpark(self) -> None:
         try:
             await self._machines.stop(self.vm.id)  # An earlier attempt may have been cut off.
-            self._channel = await self._machines.restore(
+            self._live.channel = await self._machines.restore(
                 self.vm, self._parked_snapshot, as_new_sandbox=False
             )
             if self.record.is_paused:
                 await self._pause()
-            self._note(status="running", host_boot=boot_id())
+            is_flushed = self.record.is_paused and self.record.is_flushed
+            self._note(status="running", host_boot=boot_id(), is_flushed=is_flushed)
         except _FAULTS as error:
-            if self._channel:
-                self._channel.close("The VM did not resume.")
-                self._channel = None
+            if self._live.channel:
+                self._live.channel.close("The VM did not resume.")
+                self._live.channel = None
             # The cause may pass, and the snapshot is the only copy, so it stays parked.
             log.error("sandbox %s did not resume: %s", self.vm.id, error)
             self._why_still_parked = f"The sandbox is saved, but did not resume: {error}"
@@ -315,8 +340,8 @@ class HostedSandbox:
     async def _halt(self, reason: str) -> None:
         self._fault = self._find_fault() or reason
         self._has_vm = False
-        if self._channel:
-            self._channel.close(reason)
+        if self._live.channel:
+            self._live.channel.close(reason)
         await self._gateway.detach(self.vm.id)
         await self._machines.stop(self.vm.id)
 
@@ -334,14 +359,12 @@ class HostedSandbox:
     def _find_fault(self) -> str | None:
         if self._fault or not self._has_vm:
             return self._fault
-        return (self._channel and self._channel.fault) or self._machines.find_fault(self.vm)
+        return (self._live.channel and self._live.channel.fault) or self._machines.find_fault(
+            self.vm
+        )
 
     def _require_vm(self) -> None:
         if self._why_still_parked and not self._fault:
             raise ConflictError(Code.SANDBOX_NOT_RESUMED, self._why_still_parked)
         if (fault := self._find_fault()) or not self._has_vm:
             raise ConflictError(Code.SANDBOX_FAILED, fault or "The VM is not running.")
-
-
-def _asleep() -> ConflictError:
-    return ConflictError(Code.SANDBOX_ASLEEP, "The VM is paused.")

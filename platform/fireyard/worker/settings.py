@@ -19,13 +19,17 @@ class WorkerTuning(Settings):
     template_cache_mib: PositiveInt | None = None
 
     vm_disk_mib_per_second: PositiveInt = 400
-    vm_disk_operations_per_second: PositiveInt = 20_000
+    vm_disk_operations_per_second: PositiveInt = 100_000
     vm_network_mib_per_second: PositiveInt = 125
 
     heartbeat_seconds: PositiveFloat = 2
     boot_seconds: PositiveFloat = 120
     probe_seconds: PositiveFloat = 10
     guest_silence_seconds: PositiveFloat = 60
+    flush_stall_seconds: PositiveFloat = 30
+    flush_seconds: PositiveFloat = 300
+    delete_flush_seconds: PositiveFloat = 3600
+    save_stall_seconds: PositiveFloat = 120
     gateway_call_seconds: PositiveFloat = 10
 
 

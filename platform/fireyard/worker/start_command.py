@@ -50,14 +50,17 @@ async def run_until_ready(channel: GuestChannel, release: Release, start: Start)
 
 
 async def warm_up(channel: GuestChannel, release: Release) -> None:
-    """A restored VM has none of its memory mapped, so its first command is by far its slowest."""
-    plain = release.model_copy(update={"env": None})
+    """Run a throwaway command, because a restored VM's first command is by far its slowest."""
     with suppress(GuestError, TimeoutError):  # Its image may have no shell.
         async with asyncio.timeout(_WARM_UP_SECONDS):
-            command_id = await _spawn(channel, plain, "echo", _WARM_UP_SECONDS)
-            while await _exit_of(channel, command_id) is None:
-                await asyncio.sleep(_POLL_SECONDS / 20)
-            await _output_of(channel, command_id)
+            await channel.call(
+                "command.warm_up",
+                command_id=new_id(),
+                user=release.user,
+                cwd=release.workdir,
+                timeout=_WARM_UP_SECONDS,
+                limits=AGENT_LIMITS,
+            )
 
 
 async def _find_complaint(

@@ -6,31 +6,35 @@ that an earlier one started.
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import ClassVar
 
 from fireyard.model import limits
 from fireyard.model.gateway import GATEWAY_ADDRESS, GUEST_ADDRESS
-from fireyard.model.sandboxes import VmmName
+from fireyard.model.sandboxes import MachineSize, VmmName
 from fireyard.system.cgroups import CgroupLimits
-from fireyard.system.programs import log_tail
 from fireyard.system.threads import in_thread
 from fireyard.worker import network
-from fireyard.worker.vmm import jail
+from fireyard.worker.progress import stall_timeout
+from fireyard.worker.settings import WorkerTuning
+from fireyard.worker.vmm import jail, logs
 from fireyard.worker.vmm.launch import launch
+from fireyard.worker.vmm.pages import disk_traffic_bytes
 from fireyard.worker.vmm.vm import CHANNEL_SOCKET, Vm, VmmError
 
 Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 _POLL_SECONDS = 0.003
 _VMM_TASKS = 128
+# The host's and KVM's page tables are charged to the VM, and take 1/256 of the guest's memory.
+_GUEST_MIB_PER_OVERHEAD_MIB = 64
 
 
 class Driver(ABC):
     name: ClassVar[VmmName]
-    overhead_mib: ClassVar[int]
-    """Memory that the VMM and its share of the page cache may use beyond the guest's."""
+    least_overhead_mib: ClassVar[int]
 
     versions: list[str]
     """Those whose snapshots it can load. New VMs get the first."""
@@ -40,9 +44,17 @@ class Driver(ABC):
     when_prepared: Callable[[], object] = staticmethod(lambda: None)
     """Called, on a thread of its own, once a VMM's surroundings are made and before it starts."""
 
+    def __init__(self, tuning: WorkerTuning) -> None:
+        self._stall_seconds = tuning.save_stall_seconds
+
     @property
     def version(self) -> str:
         return self.versions[0]
+
+    @classmethod
+    def overhead_mib(cls, size: MachineSize) -> int:
+        """Return what the VMM, its page tables and its page cache may use beyond guest memory."""
+        return max(cls.least_overhead_mib, size.memory_mib // _GUEST_MIB_PER_OVERHEAD_MIB)
 
     async def boot(self, vm: Vm, bundle: Path, disk: Path) -> None:
         """Start the kernel in `bundle` on a private copy of `disk`."""
@@ -94,15 +106,41 @@ class Driver(ABC):
     ) -> None:
         cgroup_limits = CgroupLimits(
             cpus=vm.size.vcpus + 0.5,  # The half is for the thread that emulates devices.
-            memory_bytes=(vm.size.memory_mib + self.overhead_mib) * limits.MIB,
+            memory_bytes=(vm.size.memory_mib + self.overhead_mib(vm.size)) * limits.MIB,
             tasks=_VMM_TASKS,
         )
         await launch(vm, command, cgroup_limits, console, stdin, self.when_prepared)
 
+    @asynccontextmanager
+    async def _while_working(self, vm: Vm) -> AsyncIterator[None]:
+        """Wait for the VMM for as long as it is writing a snapshot or flushing one to disk.
+
+        Any request may have to wait for a snapshot, if the worker that asked for that has died.
+        """
+        first: int | None = None
+
+        def measure() -> int:
+            nonlocal first
+            written = 0
+            with suppress(FileNotFoundError, ProcessLookupError):  # The request is about to fail.
+                written = sum(map(disk_traffic_bytes, vm.cgroup.pids()))
+            first = written if first is None else first
+            # No snapshot is larger than memory, so a guest that writes on cannot extend the wait.
+            counted = min(written - first, vm.size.memory_mib * limits.MIB)
+            # A byte counts once when it is written, and again when it reaches the disk.
+            return 2 * counted - vm.cgroup.unwritten_bytes()
+
+        try:
+            async with stall_timeout(measure, self._stall_seconds):
+                yield
+        except TimeoutError:
+            detail = f"{self.name} neither answered nor wrote for {self._stall_seconds:g} seconds"
+            raise VmmError(detail) from None
+
     async def _wait_until(self, vm: Vm, is_ready: Callable[[], Awaitable[bool]]) -> None:
         while not await is_ready():
             if not self.is_running(vm):
-                raise VmmError(f"{self.name} exited as it started: {log_tail(vm.vmm_log)}")
+                raise VmmError(f"{self.name} exited as it started: {logs.tail(vm)}")
             await asyncio.sleep(_POLL_SECONDS)
 
 

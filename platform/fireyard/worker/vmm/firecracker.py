@@ -13,7 +13,7 @@ from fireyard.system.files import reflink
 from fireyard.system.threads import in_thread
 from fireyard.worker import network
 from fireyard.worker.settings import WorkerTuning
-from fireyard.worker.vmm import jail
+from fireyard.worker.vmm import jail, logs
 from fireyard.worker.vmm.driver import Connection, Driver, kernel_arguments
 from fireyard.worker.vmm.vm import (
     API_SOCKET,
@@ -28,34 +28,38 @@ from fireyard.worker.vmm.vm import (
 _GUEST_CID = 3
 _ENTROPY_BYTES_PER_SECOND = 64 * limits.KIB
 _FAULT_BYTES = 4096
+# A guest writes its page cache out in bursts of 4 KiB requests.
+_DISK_BURST_SECONDS = 30
 
 
 class Firecracker(Driver):
     name = "firecracker"
-    overhead_mib = 128
+    least_overhead_mib = 128
 
     def __init__(self, releases: dict[str, Path], tuning: WorkerTuning) -> None:
+        super().__init__(tuning)
         self._releases = releases
         self.versions = list(releases)
         self._disk_limiter = {
             "bandwidth": _per_second(tuning.vm_disk_mib_per_second * limits.MIB),
-            "ops": _per_second(tuning.vm_disk_operations_per_second),
+            "ops": _per_second(tuning.vm_disk_operations_per_second, _DISK_BURST_SECONDS),
         }
-        self._network_limiter = {
-            "bandwidth": _per_second(tuning.vm_network_mib_per_second * limits.MIB)
-        }
-        self.snapshot_traits = repr((self._disk_limiter, self._network_limiter))
+        network_limiter = {"bandwidth": _per_second(tuning.vm_network_mib_per_second * limits.MIB)}
+        self._network_limiters = dict.fromkeys(
+            ("rx_rate_limiter", "tx_rate_limiter"), network_limiter
+        )
+        self.snapshot_traits = ""
 
     async def pause(self, vm: Vm) -> None:
-        await _request(vm, "PATCH", {"/vm": {"state": "Paused"}})
+        await self._request(vm, "PATCH", {"/vm": {"state": "Paused"}})
 
     async def resume(self, vm: Vm) -> None:
-        await _request(vm, "PATCH", {"/vm": {"state": "Resumed"}})
+        await self._request(vm, "PATCH", {"/vm": {"state": "Resumed"}})
 
     async def announce_size(self, vm: Vm, drive_file: str) -> None:
         drive = f"drive{DRIVE_FILES.index(drive_file)}"
         change = {"drive_id": drive, "path_on_host": drive_file}
-        await _request(vm, "PATCH", {f"/drives/{drive}": change})
+        await self._request(vm, "PATCH", {f"/drives/{drive}": change})
 
     async def connect(self, vm: Vm) -> Connection:
         reader, writer = await super().connect(vm)
@@ -99,15 +103,14 @@ class Firecracker(Driver):
                 "iface_id": "eth0",
                 "host_dev_name": network.TAP_NAME,
                 "guest_mac": network.GUEST_MAC,
-                "rx_rate_limiter": self._network_limiter,
-                "tx_rate_limiter": self._network_limiter,
+                **self._network_limiters,
             },
             "/vsock": {"guest_cid": _GUEST_CID, "uds_path": CHANNEL_SOCKET},
             "/entropy": {"rate_limiter": {"bandwidth": _per_second(_ENTROPY_BYTES_PER_SECOND)}},
             "/balloon": {"amount_mib": 0, "deflate_on_oom": True, "free_page_reporting": True},
             "/actions": {"action_type": "InstanceStart"},
         }
-        await _request(vm, "PUT", configuration)
+        await self._request(vm, "PUT", configuration)
 
     async def _restore(self, vm: Vm) -> None:
         # A user's code runs from here on, and could fill any file that its console went to.
@@ -118,7 +121,15 @@ class Firecracker(Driver):
             "track_dirty_pages": True,
             "resume_vm": True,
         }
-        await _request(vm, "PUT", {"/snapshot/load": load})
+        await self._request(vm, "PUT", {"/snapshot/load": load})
+        # A snapshot holds the rate limits of the host that first booted it.
+        drives = (f"drive{number}" for number in range(len(DRIVE_FILES)))
+        rate_limits = {
+            f"/drives/{drive}": {"drive_id": drive, "rate_limiter": self._disk_limiter}
+            for drive in drives
+        }
+        interface = {"iface_id": "eth0", **self._network_limiters}
+        await self._request(vm, "PATCH", {**rate_limits, "/network-interfaces/eth0": interface})
 
     async def _save(self, vm: Vm, destination: Path) -> None:
         # Firecracker writes only the pages changed since its last snapshot. They accumulate on a
@@ -134,7 +145,7 @@ class Firecracker(Driver):
         }
         unfinished.touch()
         try:
-            await _request(vm, "PUT", {"/snapshot/create": create})
+            await self._request(vm, "PUT", {"/snapshot/create": create})
         except BaseException:
             jail.stop_accumulating(vm)  # It may be what has filled the disk.
             raise
@@ -154,6 +165,7 @@ class Firecracker(Driver):
             *("--chroot-base-dir", str(vm.folder.parents[1])),
             *("--resource-limit", f"fsize={largest_file}", "--new-pid-ns"),
             *("--", "--api-sock", API_SOCKET, "--level", "Warning"),
+            *("--log-path", logs.open_in_jail(vm)),  # By default it logs to the guest's console.
         ]
         await self._launch(vm, command, console)
 
@@ -168,21 +180,27 @@ class Firecracker(Driver):
 
         await self._wait_until(vm, is_listening)
 
+    async def _request(self, vm: Vm, method: str, bodies: dict[str, Any]) -> None:
+        """Send each body to its path, in order."""
+        try:
+            with jail.socket_path(vm, API_SOCKET) as socket:
+                # aiohttp's default limit of five minutes would cut off a large snapshot.
+                api = aiohttp.ClientSession(
+                    connector=aiohttp.UnixConnector(socket), timeout=aiohttp.ClientTimeout()
+                )
+                async with api, self._while_working(vm):
+                    for path, body in bodies.items():
+                        await _send(api, method, path, body)
+        except (aiohttp.ClientError, OSError) as error:
+            raise VmmError(f"Firecracker did not answer: {error}") from error
 
-async def _request(vm: Vm, method: str, bodies: dict[str, Any]) -> None:
-    """Send each body to its path, in order."""
-    try:
-        with jail.socket_path(vm, API_SOCKET) as socket:
-            async with aiohttp.ClientSession(connector=aiohttp.UnixConnector(socket)) as api:
-                for path, body in bodies.items():
-                    async with api.request(method, f"http://vmm{path}", json=body) as response:
-                        if not response.ok:
-                            fault = await response.content.read(_FAULT_BYTES)
-                            said = fault.decode(errors="replace")
-                            raise VmmError(f"Firecracker refused {method} {path}: {said}")
-    except (aiohttp.ClientError, OSError) as error:
-        raise VmmError(f"Firecracker did not answer: {error}") from error
+
+async def _send(api: aiohttp.ClientSession, method: str, path: str, body: object) -> None:
+    async with api.request(method, f"http://vmm{path}", json=body) as response:
+        if not response.ok:
+            said = (await response.content.read(_FAULT_BYTES)).decode(errors="replace")
+            raise VmmError(f"Firecracker refused {method} {path}: {said}")
 
 
-def _per_second(tokens: int) -> dict[str, int]:
-    return {"size": tokens, "refill_time": 1000}
+def _per_second(tokens: int, burst_seconds: int = 1) -> dict[str, int]:
+    return {"size": tokens * burst_seconds, "refill_time": 1000 * burst_seconds}

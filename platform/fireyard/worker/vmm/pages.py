@@ -5,7 +5,9 @@ import os
 import re
 from pathlib import Path
 
-from fireyard.worker.vmm.vm import VmmError
+from fireyard.model import limits
+from fireyard.worker.vmm import jail
+from fireyard.worker.vmm.vm import Vm, VmmError
 
 _ENTRY_BYTES = 8
 _PAGES_PER_COPY = 1024
@@ -23,6 +25,20 @@ def written_bytes(pid: int) -> int:
     return 1024 * sum(map(int, re.findall(r"^(?:RssAnon|VmSwap):\s*(\d+) kB", status, re.M)))
 
 
+def released_bytes(vm: Vm) -> int:
+    """Return how much a snapshot may write beyond the VMM's `written_bytes`.
+
+    When a guest frees memory, Firecracker maps fresh pages over that part of the memory file. They
+    are not resident, but stay in its log of changed pages, so the next snapshot writes them.
+    """
+    memory_bytes = vm.size.memory_mib * limits.MIB
+    if jail.unfinished_save(vm).exists():  # The next snapshot is a full one.
+        return memory_bytes
+    memory = jail.original_memory(vm)
+    mappings = [mapping for pid in vm.cgroup.pids() for mapping in _find_mappings(pid, memory)]
+    return max(0, memory_bytes - _total_bytes(mappings))
+
+
 def disk_traffic_bytes(pid: int) -> int:
     counts = dict(line.split(": ") for line in Path(f"/proc/{pid}/io").read_text().splitlines())
     return int(counts["write_bytes"])
@@ -30,12 +46,15 @@ def disk_traffic_bytes(pid: int) -> int:
 
 def copy_changed_pages(pid: int, mapped: Path, destination: Path) -> None:
     """Write each changed page over `destination`, at its offset in the `mapped` file."""
+    mappings = _find_mappings(pid, mapped)
+    if _total_bytes(mappings) != mapped.stat().st_size:
+        raise VmmError(f"Process {pid} does not map the whole of {mapped}.")
     with (
         open(f"/proc/{pid}/pagemap", "rb") as pagemap,
         open(f"/proc/{pid}/mem", "rb", buffering=0) as memory,
         destination.open("r+b") as image,
     ):
-        for start, end, offset in _find_mappings(pid, mapped):
+        for start, end, offset in mappings:
             pagemap.seek(start // mmap.PAGESIZE * _ENTRY_BYTES)
             entries = pagemap.read((end - start) // mmap.PAGESIZE * _ENTRY_BYTES)
             changed = entries[_ENTRY_BYTES - 1 :: _ENTRY_BYTES].translate(_IS_CHANGED)
@@ -56,6 +75,8 @@ def _find_mappings(pid: int, mapped: Path) -> list[tuple[int, int, int]]:
         if int(inode) == status.st_ino and line.endswith(b"/" + os.fsencode(mapped.name)):
             start, end = (int(address, 16) for address in addresses.split(b"-"))
             found.append((start, end, int(offset, 16)))
-    if sum(end - start for start, end, _ in found) != status.st_size:
-        raise VmmError(f"Process {pid} does not map the whole of {mapped}.")
     return found
+
+
+def _total_bytes(mappings: list[tuple[int, int, int]]) -> int:
+    return sum(end - start for start, end, _ in mappings)

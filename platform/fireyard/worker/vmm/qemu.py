@@ -18,6 +18,7 @@ from fireyard.system.hardware import cpu_fact
 from fireyard.system.programs import require_program, run
 from fireyard.system.threads import in_thread
 from fireyard.worker import network
+from fireyard.worker.settings import WorkerTuning
 from fireyard.worker.vmm import jail
 from fireyard.worker.vmm.driver import Driver, kernel_arguments
 from fireyard.worker.vmm.pages import copy_changed_pages
@@ -36,24 +37,25 @@ PROGRAM = "qemu-system-x86_64"
 
 class Qemu(Driver):
     name = "qemu"
-    overhead_mib = 384
+    least_overhead_mib = 384
 
-    def __init__(self) -> None:
+    def __init__(self, tuning: WorkerTuning) -> None:
+        super().__init__(tuning)
         self._program = require_program(PROGRAM)
         self.versions = re.findall(r"\d+\.\d+\.\d+", run(self._program, "--version").decode())[:1]
         self.snapshot_traits = ""
 
     async def pause(self, vm: Vm) -> None:
-        async with _monitor(vm) as monitor:
+        async with self._monitor(vm) as monitor:
             await monitor.execute("stop")
 
     async def resume(self, vm: Vm) -> None:
-        async with _monitor(vm) as monitor:
+        async with self._monitor(vm) as monitor:
             await monitor.execute("cont")
 
     async def announce_size(self, vm: Vm, drive_file: str) -> None:
         size = (vm.jail / drive_file).lstat().st_size
-        async with _monitor(vm) as monitor:
+        async with self._monitor(vm) as monitor:
             await monitor.execute("block_resize", {"device": drive_file, "size": size})
 
     async def _boot(self, vm: Vm) -> None:
@@ -71,7 +73,7 @@ class Qemu(Driver):
         await self._run_once_loaded(vm)
 
     async def _save(self, vm: Vm, destination: Path) -> None:
-        async with _monitor(vm) as monitor:
+        async with self._monitor(vm) as monitor:
             # Despite its name, this is the one command that saves devices without memory.
             arguments = {"filename": jail.SAVED_STATE_FILE, "live": False}
             await monitor.execute("xen-save-devices-state", arguments)
@@ -88,7 +90,7 @@ class Qemu(Driver):
         async def has_started() -> bool:
             # Until QEMU listens there is nothing to reach; `_wait_until` notices if it has died.
             with suppress(VmmError):
-                async with _monitor(vm) as monitor:
+                async with self._monitor(vm) as monitor:
                     # While the state is still loading, this means "run when it has loaded".
                     await monitor.execute("cont")
                     status = await monitor.execute("query-status")
@@ -96,6 +98,20 @@ class Qemu(Driver):
             return False
 
         await self._wait_until(vm, has_started)
+
+    @asynccontextmanager
+    async def _monitor(self, vm: Vm) -> AsyncIterator[QMPClient]:
+        monitor = QMPClient(vm.id)
+        try:
+            try:
+                async with self._while_working(vm):
+                    with jail.socket_path(vm, API_SOCKET) as path:
+                        await monitor.connect(path)
+                    yield monitor
+            finally:
+                await monitor.disconnect()
+        except (QMPError, OSError, EOFError) as error:
+            raise VmmError(f"QEMU did not do as asked: {error}") from error
 
     def _command(self, vm: Vm) -> list[str]:
         memory = f"{vm.size.memory_mib}M"
@@ -139,17 +155,3 @@ class Qemu(Driver):
 def clock_arguments() -> str:
     """On a busy machine an emulated kernel cannot calibrate its clock, and hangs trying."""
     return f"tsc_early_khz={round(float(cpu_fact('cpu MHz')) * 1000)} tsc=reliable no_timer_check"
-
-
-@asynccontextmanager
-async def _monitor(vm: Vm) -> AsyncIterator[QMPClient]:
-    monitor = QMPClient(vm.id)
-    try:
-        with jail.socket_path(vm, API_SOCKET) as path:
-            await monitor.connect(path)
-        try:
-            yield monitor
-        finally:
-            await monitor.disconnect()
-    except (QMPError, OSError, EOFError) as error:
-        raise VmmError(f"QEMU did not do as asked: {error}") from error

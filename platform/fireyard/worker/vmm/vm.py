@@ -42,6 +42,11 @@ class Vm:
         return self.folder / "vmm.log"
 
     @property
+    def vmm_messages(self) -> Path:
+        """The log of a VMM that does not log to stderr, which is `vmm_log`."""
+        return self.folder / "vmm-messages.log"
+
+    @property
     def console_log(self) -> Path:
         return self.folder / "console.log"
 
