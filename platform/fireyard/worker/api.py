@@ -74,7 +74,10 @@ def create_app(host: Host, origins: Origins, courier: DecisionCourier) -> FastAP
     @app.post("/v1/sandboxes/{sandbox_id}/volumes/detach")
     async def detach_volumes(sandbox_id: Id, generation: int) -> Versions:
         folder = await host.detach_volumes(sandbox_id, generation)
-        return Versions(ids=drives.versions_in(folder) if folder else [])
+        return Versions(
+            ids=drives.versions_in(folder) if folder else [],
+            is_unflushed=host.is_unflushed(sandbox_id, generation),
+        )
 
     @app.put("/v1/sandboxes/{sandbox_id}/volumes")
     async def store_detached(

@@ -22,7 +22,8 @@ from fireyard.system.threads import in_thread
 from fireyard.worker import start_command
 from fireyard.worker.boot_queue import BOOT_SLOTS, BootQueue
 from fireyard.worker.channel import GuestChannel
-from fireyard.worker.machines import Machines, refresh
+from fireyard.worker.machines import Machines
+from fireyard.worker.quiesce import refresh
 from fireyard.worker.settings import WorkerSettings
 from fireyard.worker.storage.manifests import BaseManifest
 from fireyard.worker.templates import TEMPLATES_FOLDER, fetch_disk, install_bundle
@@ -114,7 +115,7 @@ class BaseSnapshots:
             ):
                 with suppress(GuestError):  # Its owner may have removed it, and needs the files.
                     await start_command.begin(channel, release)
-                await self._save(vm, folder, describe)
+                await self._save(vm, channel, folder, describe)
             yield folder
         finally:
             await in_thread(partial(remove_tree, folder))
@@ -142,7 +143,7 @@ class BaseSnapshots:
             await channel.call("machine.warm_up", user=release.user)
             if release.start:
                 await start_command.run_until_ready(channel, release, release.start)
-            await self._save(vm, folder, describe)
+            await self._save(vm, channel, folder, describe)
         log.info("base snapshot %s is ready", folder.name)
         for surplus in self._discard_least_used():
             await asyncio.to_thread(remove_tree, surplus)
@@ -159,7 +160,10 @@ class BaseSnapshots:
             await refresh(channel)
             yield vm, channel
 
-    async def _save(self, vm: Vm, folder: Path, describe: Callable[[Path], None]) -> None:
+    async def _save(
+        self, vm: Vm, channel: GuestChannel, folder: Path, describe: Callable[[Path], None]
+    ) -> None:
+        await self._machines.freeze(channel)
         await self._machines.driver.pause(vm)
         await self._machines.snapshot(vm, None, folder, describe)
 

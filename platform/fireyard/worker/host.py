@@ -87,10 +87,10 @@ class Host:
             sandbox = self._sandboxes[sandbox_id]
             is_pooled = sandbox.record.is_spare and sandbox.record.generation == POOLED_GENERATION
             try:
-                async with self._snapshotting, asyncio.timeout(self._settings.boot_seconds):
+                async with self._snapshotting:
                     await (sandbox.destroy() if is_pooled else sandbox.park())
             except (VmmError, HostError, OSError) as error:
-                return f"Sandbox {sandbox_id} could not be saved: {error!r}"
+                return f"Sandbox {sandbox_id} could not be saved: {error}"
             return None
 
         return list(filter(None, await asyncio.gather(*map(park_one, self._sandboxes))))
@@ -189,6 +189,11 @@ class Host:
             except OSError as error:
                 detail = f"Its volumes could not be saved: {error}."
                 raise UnavailableError(Code.STORAGE_FAILED, detail) from error
+
+    def is_unflushed(self, sandbox_id: str, generation: int) -> bool:
+        """Return whether a sandbox's detached volumes may lack some of its guest's writes."""
+        sandbox = self._find(sandbox_id, generation)
+        return bool(sandbox and sandbox.record.generation == generation and sandbox.is_unflushed)
 
     async def set_egress(self, sandbox_id: str, generation: int, settings: EgressSettings) -> int:
         sandbox = self._find(sandbox_id, generation)
