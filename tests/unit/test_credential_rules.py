@@ -1,4 +1,3 @@
-import base64
 import posixpath
 import secrets
 from urllib.parse import unquote
@@ -11,7 +10,6 @@ from fireyard import UnavailableError
 from fireyard.cli.credentials import _source
 from fireyard.control.vault.envelope import KeyFile, seal, unseal
 from fireyard.gateway.allowance import Allowance
-from fireyard.gateway.masking import Mask, MaskedStream
 from fireyard.model.credentials import Binding, UpdateCredential
 
 SECRET = "sk/0123456789+abcdef"
@@ -31,32 +29,6 @@ def test_no_reading_of_a_path_that_gets_a_credential_leaves_its_prefix(segments)
             assert f"{resolved}/".startswith("/repo/")
     else:
         assert segments[:1] != ["repo"] or any(".." in unquote(unquote(s)) for s in segments)
-
-
-@given(st.lists(st.binary(max_size=9) | st.just(SECRET.encode()), max_size=6), st.data())
-def test_a_secret_is_masked_wherever_a_stream_is_cut_and_nothing_else_changes(parts, data):
-    whole = b"".join(parts)
-    cuts = sorted(data.draw(st.lists(st.integers(0, len(whole)), max_size=8)))
-    stream = MaskedStream(Mask([SECRET]))
-
-    pieces = [stream.feed(whole[a:b]) for a, b in zip([0, *cuts], [*cuts, None], strict=True)]
-
-    assert b"".join(pieces) + stream.flush() == whole.replace(SECRET.encode(), b"*" * len(SECRET))
-
-
-def test_what_is_held_back_says_nothing_of_the_secret():
-    guesses = (b"data: sk/01", b"data: xx/99")
-
-    assert {MaskedStream(Mask([SECRET])).feed(b"line\n" + guess) for guess in guesses} == {
-        b"line\n"
-    }
-
-
-@pytest.mark.parametrize("before", [b"", b"a", b"ab"])
-def test_a_secret_is_masked_in_base64_at_any_offset(before):
-    covered = Mask([SECRET]).cover(base64.b64encode(before + SECRET.encode() + b"tail"))
-
-    assert covered.count(b"*") >= (len(SECRET) - 4) // 3 * 4
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

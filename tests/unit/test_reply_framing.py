@@ -1,6 +1,5 @@
 """Where the gateway takes a host's HTTP/1.1 reply to end, however it is cut into pieces."""
 
-import asyncio
 import socket
 
 import pytest
@@ -8,6 +7,9 @@ import pytest
 from fireyard.gateway.allowance import Allowance
 from fireyard.gateway.http.http1 import Http1Upstream
 from fireyard.gateway.http.messages import End, HttpError, Request
+from fireyard.gateway.memory import Memory
+from fireyard.gateway.poller import Poller
+from fireyard.gateway.share import Share
 from fireyard.gateway.wire import Wire
 
 HEAD = b"HTTP/1.1 200 OK\r\nContent-Length: 6\r\n\r\n"
@@ -16,9 +18,8 @@ HEAD = b"HTTP/1.1 200 OK\r\nContent-Length: 6\r\n\r\n"
 @pytest.fixture
 async def link():
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        _, wire = await asyncio.get_running_loop().create_connection(
-            lambda: Wire(Allowance(1e9), is_guests=False), *listener.getsockname()
-        )
+        wire = Wire(socket.socket(), Share(Allowance(1e9), Memory(), Poller()), is_guests=False)
+        await wire.connect(*listener.getsockname())
         with listener.accept()[0] as host:
             host.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             yield Http1Upstream(wire), host

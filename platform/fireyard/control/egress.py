@@ -2,24 +2,41 @@
 
 import asyncio
 import time
+from weakref import WeakValueDictionary
 
 from fireyard.control.background import Background
 from fireyard.control.credential_choice import in_effect
+from fireyard.control.host_liveness import HostSilentError
 from fireyard.control.settings import ControlSettings
 from fireyard.control.vault.platform_secrets import PlatformSecrets
 from fireyard.control.workers import Workers
+from fireyard.model import limits
 from fireyard.model.credentials import Binding, CredentialInfo
 from fireyard.model.egress_rules import EgressRules
 from fireyard.model.errors import Code, ForbiddenError, NotFoundError, UnavailableError
 from fireyard.model.gateway import EgressSettings
 from fireyard.model.network import NetworkPolicy
-from fireyard.store import credentials, sandboxes
+from fireyard.serving.fair_queue import FairQueue
+from fireyard.store import credentials, sandboxes, sent_values
 from fireyard.store.database import Database
 from fireyard.store.pooled_vms import PooledVm
 from fireyard.store.sandbox_rows import SandboxRow
 
 _RETRY_SECONDS = 0.2
 _PUSHES_PER_HOST = 4
+_WAITING_PUSHES_PER_ORGANISATION = 1024
+
+
+class UnconfirmedChangeError(UnavailableError):
+    """A change to network settings is stored, but is not yet in force everywhere."""
+
+    def __init__(self, code: str, cause: str) -> None:
+        super().__init__(
+            code,
+            f"The change is stored, but is not yet in force: {cause}. Open connections, and "
+            "traffic that was allowed before, may still pass. The change is sent again until it "
+            "is confirmed.",
+        )
 
 
 def require_within(ceiling: NetworkPolicy | None, policy: NetworkPolicy, field: str) -> None:
@@ -43,7 +60,7 @@ class Egress:
         self._background = background
         self._patience = settings.worker_outage_seconds
         self._pushing: dict[tuple[str, int], asyncio.Task[SandboxRow]] = {}
-        self._turns: dict[str, asyncio.Semaphore] = {}
+        self._turns: WeakValueDictionary[str, FairQueue] = WeakValueDictionary()
 
     async def credentials_of(self, sandbox: SandboxRow) -> list[CredentialInfo]:
         if sandbox.quarantine:
@@ -61,12 +78,19 @@ class Egress:
     async def settings_of(self, sandbox: SandboxRow) -> EgressSettings:
         """The seed and credentials are read after the version, so are never older than it says."""
         await self._secrets.refresh()
+        owners = [sandbox.project_id, sandbox.organisation_id]
+        masked = await sent_values.list_hosts(self._database, owners, limits.MASKED_HOSTS + 1)
+        masks_every_host = len(masked) > limits.MASKED_HOSTS
         return EgressSettings(
             version=sandbox.egress_version,
             policy=NetworkPolicy() if sandbox.quarantine else sandbox.network,
             ceiling=sandbox.network_ceiling,
             credentials=[Binding(**vars(found)) for found in await self.credentials_of(sandbox)],
             key=self._secrets.gateway_key(sandbox.id, sandbox.generation),
+            masked_hosts=[] if masks_every_host else masked,
+            masks_every_host=masks_every_host,
+            project_id=sandbox.project_id,
+            organisation_id=sandbox.organisation_id,
         )
 
     def settings_of_pooled(self, vm: PooledVm) -> EgressSettings:
@@ -77,29 +101,36 @@ class Egress:
         )
 
     async def enforce(self, sandbox: SandboxRow) -> SandboxRow:
-        """Return once the settings in this row, or later ones, are in force."""
-        deadline = time.monotonic() + self._patience
-        while sandbox.is_egress_behind:
-            try:
-                async with asyncio.timeout(deadline - time.monotonic()):
-                    return await asyncio.shield(self.push(sandbox))
-            except TimeoutError:
-                raise _unconfirmed(f"host {sandbox.host} has") from None
-            except UnavailableError as error:
-                if error.code == Code.GATEWAY_UNREACHABLE:
-                    raise
-            await asyncio.sleep(_RETRY_SECONDS)
-            sandbox = await sandboxes.find(self._database, sandbox.id) or sandbox
-        return sandbox
+        """Put in force a change that the caller has just stored."""
+        try:
+            return await self._confirm(sandbox)
+        except UnavailableError as error:
+            raise UnconfirmedChangeError(error.code, _cause_of(error, sandbox)) from error
 
-    async def spread(self, owner_id: str) -> None:
+    async def require_in_force(self, sandbox: SandboxRow) -> SandboxRow:
+        """Wait for the sandbox's network settings, on behalf of a request that changes none."""
+        try:
+            return await self._confirm(sandbox)
+        except UnavailableError as error:
+            detail = (
+                f"The request did not reach sandbox {sandbox.id}, because "
+                f"{_cause_of(error, sandbox)}. Retry, or check the sandbox with "
+                f"`fireyard sandbox show {sandbox.id}`."
+            )
+            raise UnavailableError(error.code, detail) from error
+
+    async def spread(self, owner_id: str, *, skips_lost_hosts: bool = False) -> None:
         """Enforce a change to an organisation, a project or a sandbox on all that it affects."""
-        behind = await sandboxes.list_egress_behind(self._database, owner_id)
-        if behind:
-            enforcing = [self._background.start(self.enforce(sandbox)) for sandbox in behind]
+        enforcing = [
+            self._background.start(self._confirm(sandbox))
+            for sandbox in await sandboxes.list_egress_behind(self._database, owner_id)
+            if not (skips_lost_hosts and sandbox.host_is_lost)
+        ]
+        if enforcing:
             await asyncio.wait(enforcing)
-            if failed := sum(task.exception() is not None for task in enforcing):
-                raise _unconfirmed(f"the hosts of {failed} sandbox(es) have")
+        if failed := sum(task.exception() is not None for task in enforcing):
+            cause = f"the hosts of {failed} sandbox(es) have not confirmed it"
+            raise UnconfirmedChangeError(Code.HOST_UNREACHABLE, cause)
 
     def push(self, sandbox: SandboxRow) -> asyncio.Task[SandboxRow]:
         key = (sandbox.id, sandbox.egress_version)
@@ -108,8 +139,25 @@ class Egress:
             self._pushing[key].add_done_callback(lambda _: self._pushing.pop(key))
         return self._pushing[key]
 
+    async def _confirm(self, sandbox: SandboxRow) -> SandboxRow:
+        """Return once the settings in this row, or later ones, are in force."""
+        deadline = time.monotonic() + self._patience
+        while sandbox.is_egress_behind:
+            try:
+                async with asyncio.timeout(deadline - time.monotonic()):
+                    return await asyncio.shield(self.push(sandbox))
+            except TimeoutError:
+                raise HostSilentError(sandbox.host) from None
+            except UnavailableError as error:
+                if isinstance(error, HostSilentError) or error.code == Code.GATEWAY_UNREACHABLE:
+                    raise
+            await asyncio.sleep(_RETRY_SECONDS)
+            sandbox = await sandboxes.find(self._database, sandbox.id) or sandbox
+        return sandbox
+
     async def _push(self, sandbox: SandboxRow) -> SandboxRow:
-        async with self._turns.setdefault(sandbox.host, asyncio.Semaphore(_PUSHES_PER_HOST)):
+        turns = self._turns.setdefault(sandbox.host, _new_turns())
+        async with turns.slot(sandbox.organisation_id):
             while sandbox.is_egress_behind:
                 held = await self._workers.set_egress(sandbox, await self.settings_of(sandbox))
                 latest = await sandboxes.note_egress_in_force(self._database, sandbox, held)
@@ -121,9 +169,18 @@ class Egress:
         return sandbox
 
 
-def _unconfirmed(who: str) -> UnavailableError:
-    return UnavailableError(
-        Code.HOST_UNREACHABLE,
-        f"The change is stored, but {who} not confirmed it. Until then, open connections and "
-        "what was allowed before may still pass. It is sent again until it is confirmed.",
+def _new_turns() -> FairQueue:
+    detail = "Too many of the organisation's network changes are waiting for one host."
+    return FairQueue(
+        _PUSHES_PER_HOST,
+        waiting_per_tenant=_WAITING_PUSHES_PER_ORGANISATION,
+        when_full=lambda: UnavailableError(Code.HOST_UNREACHABLE, detail),
     )
+
+
+def _cause_of(error: UnavailableError, sandbox: SandboxRow) -> str:
+    if error.code == Code.GATEWAY_UNREACHABLE:
+        return f"the gateway on host {sandbox.host} is not answering"
+    if error.code == Code.DATABASE_UNAVAILABLE:
+        return "the database is not answering"
+    return f"host {sandbox.host} is not answering"

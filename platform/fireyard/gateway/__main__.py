@@ -23,10 +23,10 @@ import uvloop
 from prometheus_client import REGISTRY
 
 from fireyard.gateway.gateway import Gateway
+from fireyard.gateway.heap import prepare_heap
 from fireyard.gateway.metrics import DecisionCounts
 from fireyard.gateway.outside import Outside
 from fireyard.gateway.settings import GatewaySettings
-from fireyard.model import limits
 from fireyard.serving.certificates import Issuer, new_private_key
 from fireyard.serving.metrics import serve_metrics
 from fireyard.serving.process import prepare_process
@@ -34,19 +34,18 @@ from fireyard.serving.process import prepare_process
 log = logging.getLogger("fireyard.gateway")
 
 _PR_SET_PDEATHSIG = 1
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _RESTART_SECONDS = 0.5
 
 
 def main() -> None:
     prepare_process()
-    settings = GatewaySettings.load()
+    settings = GatewaySettings.load_for_program()
     try:
         outside = Outside(settings)
     except (OSError, ssl.SSLError) as error:
         raise SystemExit(f"FIREYARD_EGRESS_CA_FILE: {error}") from error
     _give_up_root(settings.gateway_uid)
-    _reuse_freed_memory()
+    prepare_heap()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     counts = DecisionCounts(settings.gateway_processes)
 
@@ -78,13 +77,6 @@ def _give_up_root(uid: int) -> None:
     os.setgroups([])
     os.setgid(uid)
     os.setuid(uid)
-
-
-def _reuse_freed_memory() -> None:
-    """By default malloc gives each large buffer back, and the next is faulted in page by page."""
-    libc = ctypes.CDLL(None)
-    libc.mallopt(_M_MMAP_THRESHOLD, 4 * limits.MIB)
-    libc.mallopt(_M_TRIM_THRESHOLD, 16 * limits.MIB)
 
 
 def _run_shard(

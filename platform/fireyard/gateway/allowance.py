@@ -1,4 +1,4 @@
-"""One sandbox's share of its gateway process."""
+"""The rate at which one sandbox may use its gateway process."""
 
 import asyncio
 import time
@@ -13,6 +13,8 @@ FRAME_BYTES = 2 * limits.KIB
 
 _BURST_SECONDS = 0.25
 _SHARE_OF_A_CPU = 0.1
+# After this much work without a wait, other sandboxes get a turn.
+_TURN_BYTES = 256 * limits.KIB
 
 
 class Allowance:
@@ -20,10 +22,12 @@ class Allowance:
         self._rate = bytes_per_second
         self._clock = clock
         self._paid_until = 0.0
+        self._turn_bytes = 0
 
     def charge(self, size: int) -> float:
         """Returns the seconds to wait before doing more."""
         now = self._clock()
+        self._turn_bytes += size
         self._paid_until = max(self._paid_until, now) + size / self._rate
         return max(0, self._paid_until - now - _BURST_SECONDS)
 
@@ -33,5 +37,10 @@ class Allowance:
         await asyncio.sleep(0)
 
     async def spend(self, size: int) -> None:
-        if delay := self.charge(size):
+        if (delay := self.charge(size)) or self._turn_bytes >= _TURN_BYTES:
+            self._turn_bytes = 0
             await asyncio.sleep(delay)
+
+    async def settle(self) -> None:
+        """Wait until earlier charges allow more work."""
+        await self.spend(0)

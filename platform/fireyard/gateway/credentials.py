@@ -1,81 +1,156 @@
-"""Asking control for a request's credentials. No value is kept for a second use."""
+"""Asking control for a request's credentials, and for the values to mask in its reply.
 
+No value is kept for a second use.
+"""
+
+import asyncio
+import math
 import secrets
 import time
-from collections.abc import Iterable
 from http import HTTPStatus
+from typing import TypeVar
+from weakref import WeakValueDictionary
 
 import aiohttp
 from cryptography.fernet import Fernet, InvalidToken
 
-from fireyard.gateway.masking import Mask
+from fireyard.gateway.masking import FingerprintIndex, Mask
 from fireyard.gateway.refusal import RefusalError
-from fireyard.model.credentials import Binding
+from fireyard.gateway.sent_values import SentValues
+from fireyard.gateway.share import Share
 from fireyard.model.gateway import (
     CREDENTIALS_PATH,
+    SENT_VALUES_PATH,
     CredentialGrant,
     CredentialHeader,
     CredentialRequest,
     EgressSettings,
+    Nonced,
+    SentValuesPage,
+    SentValuesRequest,
 )
+from fireyard.serving.fair_queue import FairQueue
 
-_TIMEOUT = aiohttp.ClientTimeout(total=30)
-_REMEMBERED_SECRETS = 8
+Answer = TypeVar("Answer", bound=Nonced)
+
+_CALL_SECONDS = 30
 _LONGEST_PAUSE_SECONDS = 1
+_RENEWAL_RETRY_SECONDS = 0.5
+_CALLS_AT_ONCE = 96  # aiohttp opens 100 connections at most.
+_CALLS_PER_ORGANISATION = 32
+_WAITING_CALLS_PER_ORGANISATION = 4096
+
+
+class ControlLink:
+    """What the sandboxes of one process share in their calls to control."""
+
+    def __init__(self, url: str, session: aiohttp.ClientSession) -> None:
+        self._url = url
+        self._session = session
+        self._sent_values: WeakValueDictionary[str, SentValues] = WeakValueDictionary()
+        self._turns = FairQueue(
+            _CALLS_AT_ONCE,
+            slots_per_tenant=_CALLS_PER_ORGANISATION,
+            waiting_per_tenant=_WAITING_CALLS_PER_ORGANISATION,
+            when_full=_unavailable,
+        )
+
+    def sent_values_of(self, project_id: str) -> SentValues:
+        return self._sent_values.setdefault(project_id, SentValues())
+
+    async def post(self, organisation_id: str, path: str, body: bytes) -> bytes:
+        async with (
+            asyncio.timeout(_CALL_SECONDS),
+            self._turns.slot(organisation_id),
+            self._session.post(self._url + path, data=body, raise_for_status=True) as response,
+        ):
+            return await response.read()
 
 
 class Credentials:
-    def __init__(self, sandbox_id: str, control_url: str, session: aiohttp.ClientSession) -> None:
-        self._url = control_url + CREDENTIALS_PATH.format(sandbox_id=sandbox_id)
-        self._session = session
-        # A host may repeat a value in its reply to a later request, which did not carry it.
-        self._sent: dict[str, list[str]] = {}
+    """One sandbox's access to credentials."""
+
+    def __init__(self, sandbox_id: str, control: ControlLink, share: Share) -> None:
+        self._sandbox_id = sandbox_id
+        self._control = control
+        self._share = share
 
     def configure(self, egress: EgressSettings) -> None:
         self._cipher = Fernet(egress.key)
-        # Otherwise a guest that ignores a rate limit would load control without any.
-        self._refused: dict[frozenset[str], tuple[float, RefusalError]] = {}
-        kept = self._sent.keys() & {binding.id for binding in egress.credentials}
-        self._sent = {credential_id: self._sent[credential_id] for credential_id in kept}
+        self._organisation_id = egress.organisation_id or self._sandbox_id
+        self._sent_values = self._control.sent_values_of(egress.project_id or self._sandbox_id)
+        # Otherwise a guest that ignores a rate limit, or an outage, would load control without any.
+        self._refused: dict[frozenset[str], tuple[float, str, int, float | None]] = {}
+        self._renewal_failed_at = -math.inf
 
     async def fetch(
         self, matching: frozenset[str], host: str, port: int, method: str, path: str
     ) -> list[CredentialHeader]:
-        """`matching` has the ids of the credentials that are for this request."""
-        until, refusal = self._refused.get(matching, (0, None))
-        if refusal and time.monotonic() < until:
-            raise RefusalError(refusal.rule, refusal.status, refusal.retry_after)
-        request = CredentialRequest(
-            nonce=secrets.token_hex(16), host=host, port=port, method=method, path=path
-        )
-        sealed = self._cipher.encrypt(request.model_dump_json().encode())
-        try:
-            async with self._session.post(
-                self._url, data=sealed, timeout=_TIMEOUT, raise_for_status=True
-            ) as response:
-                opened = self._cipher.decrypt(await response.read())
-        except (aiohttp.ClientError, OSError, InvalidToken):
-            raise _unavailable() from None
-        grant = CredentialGrant.model_validate_json(opened)
-        if grant.nonce != request.nonce:
-            raise _unavailable()
+        """Return the headers for a request. `matching` has the ids of its credentials."""
+        if (refused := self._refused.get(matching)) and time.monotonic() < refused[0]:
+            raise RefusalError(*refused[1:])
+        request = CredentialRequest(nonce=_nonce(), host=host, port=port, method=method, path=path)
+        grant = await self._ask(CREDENTIALS_PATH, request, CredentialGrant)
         if grant.refusal:
-            rule = grant.refusal.detail.removesuffix(".")
-            refusal = RefusalError(rule, grant.refusal.status, grant.retry_after)
+            refusal = (grant.refusal.detail.removesuffix("."), grant.refusal.status)
             pause = min(grant.retry_after or 0, _LONGEST_PAUSE_SECONDS)
-            self._refused[matching] = time.monotonic() + pause, refusal
-            raise refusal
-        for header in grant.headers:
-            known = dict.fromkeys([*header.secrets, *self._sent.get(header.id, [])])
-            self._sent[header.id] = list(known)[:_REMEMBERED_SECRETS]
+            self._refused[matching] = (time.monotonic() + pause, *refusal, grant.retry_after)
+            raise RefusalError(*refusal, grant.retry_after)
+        if not grant.is_masked:
+            raise _unavailable()
         return grant.headers
 
-    def mask_for(self, bindings: Iterable[Binding], added: list[CredentialHeader]) -> Mask | None:
-        values = {value for binding in bindings for value in self._sent.get(binding.id, [])}
-        values |= {value for header in added for value in header.secrets}
-        return Mask(values) if values else None
+    async def mask_for(self, host: str) -> Mask:
+        """Return the mask for a reply from `host`. Raises if control cannot say what to mask."""
+        index = self._sent_values.index_if_current or await self._renew()
+        return Mask(host, index, self._await_index, self._share.allowance, self._share.memory)
+
+    async def _await_index(self) -> FingerprintIndex:
+        """A reply that has begun cannot be refused, so it waits until control is back."""
+        while True:
+            try:
+                return self._sent_values.index_if_current or await self._renew()
+            except RefusalError:
+                pass
+            await asyncio.sleep(_RENEWAL_RETRY_SECONDS)
+
+    async def _renew(self) -> FingerprintIndex:
+        try:
+            async with asyncio.timeout(_CALL_SECONDS):
+                return await self._sent_values.renew(self._list_sent_values)
+        except TimeoutError:
+            raise _unavailable() from None
+
+    async def _list_sent_values(self, after: int) -> SentValuesPage:
+        if time.monotonic() < self._renewal_failed_at + _RENEWAL_RETRY_SECONDS:
+            raise _unavailable()
+        try:
+            request = SentValuesRequest(nonce=_nonce(), after=after)
+            return await self._ask(SENT_VALUES_PATH, request, SentValuesPage)
+        except RefusalError:
+            self._renewal_failed_at = time.monotonic()
+            raise
+
+    async def _ask(self, path: str, request: Nonced, kind: type[Answer]) -> Answer:
+        cipher = self._cipher  # The key may be rotated during the call.
+        try:
+            encrypted = await self._control.post(
+                self._organisation_id,
+                path.format(sandbox_id=self._sandbox_id),
+                cipher.encrypt(request.model_dump_json().encode()),
+            )
+            answer = kind.model_validate_json(cipher.decrypt(encrypted))
+        except (aiohttp.ClientError, OSError, InvalidToken):
+            raise _unavailable() from None
+        if answer.nonce != request.nonce:
+            raise _unavailable()
+        return answer
+
+
+def _nonce() -> str:
+    return secrets.token_hex(16)
 
 
 def _unavailable() -> RefusalError:
-    rule = "it needs a credential, and the control plane did not give one. Try again"
+    rule = "the host has a credential, and the control plane did not give one or its mask. Retry"
     return RefusalError(rule, HTTPStatus.SERVICE_UNAVAILABLE, retry_after=1)

@@ -15,12 +15,16 @@ from fireyard.gateway.refusal import RefusalError
 from fireyard.gateway.routing import Action, Opening
 from fireyard.gateway.tenant import Tenant
 from fireyard.gateway.wire import Wire, copy
+from fireyard.model import limits
 
 _DNS_PORT = 53
 # A client that stays silent is waiting for its server to speak first, as with MySQL or SMTP.
 _SILENCE_BEFORE_DIALLING = 0.25
 _SILENCE_BEFORE_REFUSING = 3
 _AFTER_GUEST_LEFT_SECONDS = 5
+_HANDSHAKE_SECONDS = 60
+# The tasks, frames and objects of one connection, apart from its wires.
+_FLOW_BYTES = 8 * limits.KIB
 
 
 class Flow:
@@ -40,10 +44,12 @@ class Flow:
         self._upstream: Wire | None = None
         self._proxy: Proxy | None = None
         self._is_passing = False
+        self._claim = tenant.memory.claim()
 
     async def run(self) -> None:
         """The caller must `release` it afterwards, however this ends."""
         try:
+            self._claim.resize(_FLOW_BYTES)
             async with asyncio.timeout(None) as self._deadline:
                 await self._serve()
                 async with asyncio.timeout(self._patience):
@@ -72,6 +78,7 @@ class Flow:
     def release(self) -> None:
         self.cut()
         self._socket.close()  # If a wire took it over, this does nothing.
+        self._claim.release()
 
     @property
     def _attempt(self) -> Attempt:
@@ -103,14 +110,14 @@ class Flow:
         else:
             is_http = router.expects_http(self._port)
             patience = self._patience if is_http else _SILENCE_BEFORE_REFUSING
-        reading = asyncio.create_task(read_opening(self._socket))
+        reading = asyncio.create_task(read_opening(self._socket, self._tenant.allowance))
         waiting: list[asyncio.Task[object]] = [reading]
         try:
             await asyncio.wait(waiting, timeout=patience)
             route = self._tenant.router.route(self._address, self._port, Opening())
             if not (reading.done() or self._refusal) and route.action == Action.PASS:
                 with suppress(RefusalError):  # It is met again, once the client can be told.
-                    waiting.append(asyncio.create_task((await self._dial()).until_readable()))
+                    waiting.append(asyncio.create_task(_until_spoken(await self._dial())))
                 patience = _SILENCE_BEFORE_REFUSING
                 await asyncio.wait(
                     waiting,
@@ -128,7 +135,7 @@ class Flow:
         self._is_passing = True
         if self._upstream is None:
             self._upstream = await self._tenant.shared.outside.dial(
-                self._tenant.allowance, self._address, self._port
+                self._tenant.share, self._address, self._port
             )
         return self._upstream
 
@@ -152,8 +159,8 @@ class Flow:
             if self._opening.protocol != "tcp":
                 return await self._speak_http(refusal)
             guest = await self._accept()
-            await guest.write(refusal.explain(self._address, self._port) + b"\r\n")
-            guest.finish_writing()
+            guest.write(refusal.explain(self._address, self._port) + b"\r\n")
+            await guest.finish_writing()
             return await guest.discard_briefly()
 
     async def _speak_http(self, refusal: RefusalError | None) -> None:
@@ -164,15 +171,21 @@ class Flow:
         await self._proxy.serve(guest)
 
     async def _answer_queries(self) -> None:
-        guest, unread = await self._accept(), b""
-        while data := await guest.read():
+        guest, unread = await self._accept(), bytearray()
+        claim = guest.claim(is_data=True)
+        while data := await guest.read(may_be_large=False):
             unread += data
+            del data
+            claim.resize(2 * len(unread))
             while len(unread) >= (end := 2 + int.from_bytes(unread[:2])):
-                query, unread = unread[2:end][: names.QUERY_BYTES], unread[end:]
+                query = bytes(unread[2:end][: names.QUERY_BYTES])
+                del unread[:end]
                 await guest.allowance.spend(REQUEST_BYTES)
                 if not (answer := await names.answer(self._tenant, query, over_tcp=True)):
                     return
-                await guest.write(len(answer).to_bytes(2) + answer)
+                guest.write(len(answer).to_bytes(2) + answer)
+                await guest.drain()
+            claim.resize(2 * len(unread))
 
     async def _accept(
         self, as_host: str | IPv4Address | None = None, offers_http2: bool = False
@@ -180,17 +193,20 @@ class Flow:
         identities = self._tenant.shared.identities
         if as_host and not identities:
             raise ConnectionRefusedError("the worker has not yet given the gateway an authority")
-        loop = asyncio.get_running_loop()
+        loop, deadline = asyncio.get_running_loop(), self._deadline
 
         def end_soon() -> None:
             with suppress(RuntimeError):  # It has ended already.
-                self._deadline.reschedule(loop.time() + _AFTER_GUEST_LEFT_SECONDS)
+                deadline.reschedule(loop.time() + _AFTER_GUEST_LEFT_SECONDS)
 
-        guest = Wire(self._tenant.allowance, is_guests=True, on_lost=end_soon)
-        await loop.connect_accepted_socket(
-            lambda: guest,
-            socket.socket(fileno=self._socket.detach()),
-            ssl=identities.context_for(as_host, offers_http2) if as_host and identities else None,
-        )
-        self._guest = guest
-        return guest
+        self._guest = Wire(self._socket, self._tenant.share, is_guests=True, on_lost=end_soon)
+        if as_host and identities:
+            context = self._tenant.identity_cache.context_for(identities, as_host, offers_http2)
+            async with asyncio.timeout(_HANDSHAKE_SECONDS):
+                await self._guest.start_tls(context)
+        return self._guest
+
+
+async def _until_spoken(upstream: Wire) -> None:
+    with suppress(OSError):  # The flow was cut.
+        await upstream.until_readable()

@@ -8,6 +8,8 @@ from functools import partial
 
 import aiohttp
 
+from fireyard.gateway.credentials import ControlLink
+from fireyard.gateway.heap import HeapTrimmer
 from fireyard.gateway.identities import Identities
 from fireyard.gateway.journal import Journal
 from fireyard.gateway.listeners import Listeners
@@ -15,12 +17,15 @@ from fireyard.gateway.metrics import DecisionCounts
 from fireyard.gateway.outside import Outside
 from fireyard.gateway.settings import GatewaySettings
 from fireyard.gateway.tenant import Shared, Tenant
+from fireyard.model import limits
 from fireyard.model.gateway import GatewayHello, GatewayOrder, GatewayReport
 from fireyard.serving.local_link import LocalLink, socket_address
 
 log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 0.1
+# Trimming pauses every sandbox, so it is not done for one that never held this much.
+_WORTH_TRIMMING_BYTES = limits.MIB
 
 
 class Gateway:
@@ -32,7 +37,9 @@ class Gateway:
         counts: DecisionCounts,
         shard: int,
     ) -> None:
-        self._shared = Shared(settings, outside, control, Journal(partial(counts.add, shard)))
+        link = ControlLink(settings.control_url, control)
+        self._shared = Shared(settings, outside, link, Journal(partial(counts.add, shard)))
+        self._heap = HeapTrimmer()
         self._shard = shard
         self._sandboxes: dict[str, Listeners] = {}
 
@@ -60,13 +67,18 @@ class Gateway:
             shard=self._shard,
             shards=self._shared.settings.gateway_processes,
             namespaces={name: served.namespace for name, served in self._sandboxes.items()},
+            wants_journal_file=True,
         )
         await link.send(hello)
         while True:
-            await self._carry_out(*await link.receive(GatewayOrder))
-            await link.send(GatewayReport(decisions=self._shared.journal.collect()))
+            order, descriptors = await link.receive(GatewayOrder)
+            if order.has_journal_file:
+                self._shared.journal.use_file(descriptors.pop())
+            await self.carry_out(order, [socket.socket(fileno=passed) for passed in descriptors])
+            with self._shared.journal.reporting() as decisions:
+                await link.send(GatewayReport(decisions=decisions))
 
-    async def _carry_out(self, order: GatewayOrder, sockets: list[socket.socket]) -> None:
+    async def carry_out(self, order: GatewayOrder, sockets: list[socket.socket]) -> None:
         if order.authority:
             self._shared.identities = Identities(order.authority)
         for sandbox_id in order.detach:
@@ -83,3 +95,5 @@ class Gateway:
     async def _detach(self, sandbox_id: str) -> None:
         if served := self._sandboxes.pop(sandbox_id, None):
             await served.close()
+            if served.memory.peak > _WORTH_TRIMMING_BYTES:
+                self._heap.trim_soon()

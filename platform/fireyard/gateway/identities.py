@@ -1,28 +1,28 @@
 """The certificates under which the gateway answers guests."""
 
 import ssl
+import weakref
+from collections import OrderedDict
 from datetime import date, timedelta
-from functools import lru_cache
 from ipaddress import IPv4Address
 
+from fireyard.gateway.memory import Memory
+from fireyard.model import limits
 from fireyard.model.gateway import HostAuthority
 from fireyard.serving.certificates import Issuer, new_private_key
 from fireyard.serving.tls import load_identity
 
 _LIFETIME = timedelta(days=30)
-_CACHED = 2048
+_CACHED_PER_SANDBOX = 32
+_CONTEXT_BYTES = 18 * limits.KIB
 
 
 class Identities:
     def __init__(self, authority: HostAuthority) -> None:
         self._issuer = Issuer.load(authority.certificate, authority.private_key)
         self._key = new_private_key()
-        self._cached = lru_cache(_CACHED)(self._make)
 
-    def context_for(self, host: str | IPv4Address, offers_http2: bool) -> ssl.SSLContext:
-        return self._cached(host, offers_http2, date.today())
-
-    def _make(self, host: str | IPv4Address, offers_http2: bool, _day: date) -> ssl.SSLContext:
+    def make_context(self, host: str | IPv4Address, offers_http2: bool) -> ssl.SSLContext:
         certificate = self._issuer.certify(host, self._key.public_key(), lifetime=_LIFETIME)
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.minimum_version = ssl.TLSVersion.TLSv1_2
@@ -33,3 +33,25 @@ class Identities:
         context.set_alpn_protocols(["h2", "http/1.1"] if offers_http2 else ["http/1.1"])
         load_identity(context, self._key, certificate + self._issuer.certificate)
         return context
+
+
+class IdentityCache:
+    """The TLS contexts that one sandbox used last. They count against the sandbox's memory."""
+
+    def __init__(self, memory: Memory) -> None:
+        self._memory = memory
+        self._contexts: OrderedDict[object, ssl.SSLContext] = OrderedDict()
+
+    def context_for(
+        self, identities: Identities, host: str | IPv4Address, offers_http2: bool
+    ) -> ssl.SSLContext:
+        key = (identities, host, offers_http2, date.today())
+        if key not in self._contexts:
+            context = identities.make_context(host, offers_http2)
+            # A connection keeps its context after the cache has dropped it.
+            weakref.finalize(context, self._memory.claim(_CONTEXT_BYTES).release)
+            self._contexts[key] = context
+            if len(self._contexts) > _CACHED_PER_SANDBOX:
+                self._contexts.popitem(last=False)
+        self._contexts.move_to_end(key)
+        return self._contexts[key]

@@ -12,6 +12,7 @@ from fireyard.gateway import names
 from fireyard.gateway.allowance import CONNECTION_BYTES, REQUEST_BYTES
 from fireyard.gateway.flow import Flow
 from fireyard.gateway.journal import Attempt
+from fireyard.gateway.memory import Memory
 from fireyard.gateway.refusal import RefusalError
 from fireyard.gateway.tenant import Tenant
 from fireyard.model.gateway import EgressSettings
@@ -39,6 +40,10 @@ class Listeners:
             listener.setblocking(False)
             is_tcp = listener.type == socket.SOCK_STREAM
             self._start(self._accept(listener) if is_tcp else self._take_queries(listener))
+
+    @property
+    def memory(self) -> Memory:
+        return self._tenant.memory
 
     async def configure(self, egress: EgressSettings) -> None:
         """Return once every flow that the new settings do not allow is cut."""

@@ -1,66 +1,168 @@
-"""Blotting out a credential that a host sends back."""
+"""Replacing credential values with asterisks in what a host sends back."""
 
-import base64
-import json
 import re
-from collections.abc import Iterable
-from urllib.parse import quote, quote_plus
+from array import array
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+
+from ahocorasick_rs import BytesAhoCorasick
+
+from fireyard.gateway.allowance import Allowance
+from fireyard.gateway.memory import Memory
+from fireyard.model import limits
+from fireyard.model.destinations import Destination, parse_destination
+from fireyard.model.fingerprints import ANCHOR_LENGTHS, digest_of
+from fireyard.model.gateway import SentValue
 
 # Everything up to the last byte that no spelling of a credential has.
 _UP_TO_A_BREAK = re.compile(rb".*[\x00-\x1f]", re.DOTALL)
-_MIN_BASE64_CHARACTERS = 12
+# Data is searched in slices, because every byte of it may start an anchor.
+_SLICE_BYTES = 4 * limits.KIB
+# Confirming a candidate costs about as much CPU time as relaying its length and this many bytes.
+_CANDIDATE_BYTES = 512
+
+
+class FingerprintIndex:
+    """The fingerprints of a project's values, arranged for one pass over a reply."""
+
+    def __init__(self, values: Iterable[SentValue] = ()) -> None:
+        self.longest = 0
+        self._lengths: dict[bytes, frozenset[int]] = {}
+        self._hosts: dict[bytes, tuple[Destination, ...]] = {}
+        self._anchors = BytesAhoCorasick([])
+        self.add(values)
+
+    def add(self, values: Iterable[SentValue]) -> None:
+        known_anchors = len(self._lengths)
+        for value in values:
+            hosts = tuple(map(parse_destination, value.hosts))
+            for found in value.fingerprints:
+                lengths = self._lengths.get(found.anchor, frozenset())
+                self._lengths[found.anchor] = lengths | {found.length}
+                earlier = self._hosts.get(found.digest)
+                self._hosts[found.digest] = tuple({*earlier, *hosts}) if earlier else hosts
+                self.longest = max(self.longest, found.length)
+        if len(self._lengths) > known_anchors:
+            self._anchors = BytesAhoCorasick(self._lengths)
+
+    def candidates(self, data: bytes) -> Iterator[tuple[int, int]]:
+        """Yield the start and end of each place where a value may be. An end may be past `data`."""
+        for offset in range(0, len(data), _SLICE_BYTES):
+            for start in self._find_anchors(data, offset):
+                for size in ANCHOR_LENGTHS:
+                    for length in self._lengths.get(data[start : start + size], ()):
+                        yield start, start + length
+
+    def is_value(self, candidate: bytes, host: str) -> bool:
+        """Whether this is a value of a credential for `host`, on any port."""
+        return any(hosts.holds(host) for hosts in self._hosts.get(digest_of(candidate), ()))
+
+    def _find_anchors(self, data: bytes, offset: int) -> Iterable[int]:
+        part = data[offset : offset + _SLICE_BYTES + ANCHOR_LENGTHS[-1] - 1]
+        if not (matches := self._anchors.find_matches_as_indexes(part, overlapping=True)):
+            return ()
+        return array("I", sorted({offset + at for _, at, _ in matches if at < _SLICE_BYTES}))
 
 
 class Mask:
-    def __init__(self, secrets: Iterable[str]) -> None:
-        spellings = {spelling for secret in secrets for spelling in _spellings(secret)}
-        self._spellings = sorted(spellings, key=len, reverse=True)
-        self.longest = len(self._spellings[0])
+    """Covers the values that have been sent to one host.
 
-    def cover(self, data: bytes) -> bytes:
-        """The length stays, so that whatever framed the data still does."""
-        for spelling in self._spellings:
-            data = data.replace(spelling, b"*" * len(spelling))
-        return data
+    `current_index` must return an index with every value that was sent before the call.
+    """
+
+    def __init__(
+        self,
+        host: str,
+        index: FingerprintIndex,
+        current_index: Callable[[], Awaitable[FingerprintIndex]],
+        allowance: Allowance,
+        memory: Memory,
+    ) -> None:
+        self.index = index
+        self.memory = memory
+        self._host = host
+        self._current_index = current_index
+        self._allowance = allowance
+
+    async def cover(self, data: bytes) -> bytes:
+        """Cover a whole message. Its length stays, so whatever framed the data still does."""
+        with self.memory.claim(len(data), is_data=True) as claim:
+            self.index = index = await self._current_index()
+            covered = None
+            for start, end in index.candidates(data):
+                claim.resize(2 * len(data) + 4 * _SLICE_BYTES)
+                if end <= len(data) and index.is_value(data[start:end], self._host):
+                    covered = covered or bytearray(data)
+                    covered[start:end] = b"*" * (end - start)
+                await self._allowance.spend(_CANDIDATE_BYTES + end - start)
+            return bytes(covered) if covered else data
+
+    async def find_unfinished(self, data: bytes) -> int:
+        """Return where the first candidate begins that `data` cuts short, or else its length."""
+        for start, end in self.index.candidates(data):
+            if end > len(data):
+                return start
+            await self._allowance.spend(_CANDIDATE_BYTES)
+        return len(data)
 
 
 class MaskedStream:
-    """Covers a secret even if it is cut between two pieces.
+    """Covers a value even if it is cut between pieces. Use it as a context manager.
 
-    How much it holds back does not depend on how like the secret that is. If it did, a guest with
-    a host that echoes could guess the secret a character at a time.
+    How much `feed` holds back does not depend on how like a value the data is. If it did, a guest
+    with a host that echoes could guess the value a character at a time.
     """
 
     def __init__(self, mask: Mask) -> None:
         self._mask = mask
+        self._claim = mask.memory.claim(is_data=True)
+        self._tail = b""
+        """The last bytes as they arrived, in which a value may have begun."""
         self._held = b""
+        """The end of the tail that has not been passed on, with earlier values covered."""
 
     @property
     def is_holding(self) -> bool:
         return bool(self._held)
 
-    def feed(self, data: bytes) -> bytes:
-        covered = self._mask.cover(self._held + data)
-        start = max(0, len(covered) - self._mask.longest + 1)
-        safe = _UP_TO_A_BREAK.match(covered, start)
-        end = safe.end() if safe else start
-        self._held = covered[end:]
-        return covered[:end]
+    async def feed(self, data: bytes) -> bytes:
+        """Return as much of the stream as can no longer turn out to be part of a value."""
+        raw = self._tail + data
+        with self._mask.memory.claim(len(data) if self._tail else 0, is_data=True):
+            covered = await self._mask.cover(raw)
+        # A value that began before the tail is no longer visible in `raw`.
+        passed = len(self._tail) - len(self._held)
+        held = _overlay(self._held, covered[passed : len(self._tail)])
+        unsent = held + covered[len(self._tail) :]
+        start = max(0, len(raw) - max(0, self._mask.index.longest - 1))
+        if safe := _UP_TO_A_BREAK.match(raw, start):
+            start = safe.end()
+        self._tail = raw[start:]
+        self._claim.resize(2 * len(self._tail))
+        ready = max(0, len(unsent) - len(self._tail))
+        self._held = unsent[ready:]
+        return unsent[:ready]
 
-    def flush(self) -> bytes:
-        held, self._held = self._held, b""
+    async def pause(self) -> bytes:
+        """The host has paused mid-line. Return what is held, up to where a value may have begun."""
+        in_doubt = len(self._tail) - await self._mask.find_unfinished(self._tail)
+        ready = max(0, len(self._held) - in_doubt)
+        released, self._held = self._held[:ready], self._held[ready:]
+        return released
+
+    def finish(self) -> bytes:
+        """The message is whole. Return all that is held."""
+        held, self._held, self._tail = self._held, b"", b""
         return held
 
+    def __enter__(self) -> "MaskedStream":
+        return self
 
-def _spellings(secret: str) -> Iterable[bytes]:
-    in_json = json.dumps(secret)[1:-1]
-    escaped = (quote(secret), quote(secret, safe=""), quote_plus(secret))
-    for text in (secret, in_json, in_json.replace("/", "\\/"), *escaped):
-        yield text.encode()
-    # In base64 it has three forms, by its offset. Their ends depend on the bytes around it.
-    raw = secret.encode()
-    for offset in range(3):
-        whole_groups = raw[offset : offset + (len(raw) - offset) // 3 * 3]
-        for encode in (base64.b64encode, base64.urlsafe_b64encode):
-            if len(form := encode(whole_groups)) >= _MIN_BASE64_CHARACTERS:
-                yield form
+    def __exit__(self, *_: object) -> None:
+        self._claim.release()
+
+
+def _overlay(first: bytes, second: bytes) -> bytes:
+    """Merge two maskings of the same bytes."""
+    if first == second or b"*" not in first:
+        return second
+    return bytes(ord("*") if a == ord("*") else b for a, b in zip(first, second, strict=True))

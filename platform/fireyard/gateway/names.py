@@ -4,6 +4,7 @@ Nothing of a query is passed on but an allowed name and a type. A name that is n
 gateway's own address, so that the request which follows is told why, instead of failing to resolve.
 """
 
+from contextlib import suppress
 from ipaddress import IPv4Address
 
 import dns.edns
@@ -17,6 +18,7 @@ from dns.rcode import Rcode
 from dns.rdatatype import RdataType
 
 from fireyard.gateway.journal import Attempt
+from fireyard.gateway.memory import MemoryLimitError
 from fireyard.gateway.outside import UnknownNameError
 from fireyard.gateway.refusal import RefusalError
 from fireyard.gateway.tenant import Tenant
@@ -30,10 +32,18 @@ _PLAIN_UDP_BYTES = 512
 _LARGE_UDP_BYTES = 1232
 _TCP_BYTES = 65_535
 _LONGEST_TTL = 60
+_PARSED_GROWTH = 200  # A compressed name of two bytes becomes several objects.
 _RECORD_BYTES = 8192  # What each counts as, for the time that it takes.
 
 
 async def answer(tenant: Tenant, packet: bytes, over_tcp: bool) -> bytes | None:
+    """Return the answer to a query, or None if the query is to be dropped."""
+    with suppress(MemoryLimitError), tenant.memory.claim(_PARSED_GROWTH * len(packet)):
+        return await _answer(tenant, packet, over_tcp)
+    return None
+
+
+async def _answer(tenant: Tenant, packet: bytes, over_tcp: bool) -> bytes | None:
     try:
         query = dns.message.from_wire(packet)
         reply = dns.message.make_response(query, recursion_available=True)
@@ -61,13 +71,13 @@ async def _fill(tenant: Tenant, reply: dns.message.Message) -> None:
     if not verdict.is_allowed:
         return _refuse(tenant, reply, attempt, verdict.rule)
     try:
-        found = await tenant.shared.outside.look_up(name, question.rdtype)
+        found = await tenant.shared.outside.look_up(name, question.rdtype, tenant.share)
     except RefusalError as error:
         tenant.note(attempt, True, f"{verdict.rule}, but {error.rule}")
         is_unknown = isinstance(error, UnknownNameError)
         return reply.set_rcode(Rcode.NXDOMAIN if is_unknown else Rcode.SERVFAIL)
     records = list(found or ())
-    await tenant.allowance.spend(len(records) * _RECORD_BYTES)
+    tenant.allowance.charge(len(records) * _RECORD_BYTES)
     if records and question.rdtype == RdataType.A:
         objections = [tenant.router.find_objection(IPv4Address(r.address), None) for r in records]
         records = [record for record, no in zip(records, objections, strict=True) if not no]

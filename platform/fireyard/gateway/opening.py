@@ -6,6 +6,7 @@ import ssl
 from contextlib import suppress
 from weakref import WeakKeyDictionary
 
+from fireyard.gateway.allowance import REQUEST_BYTES, Allowance
 from fireyard.gateway.routing import Opening
 from fireyard.model import limits
 from fireyard.model.destinations import parse_name
@@ -28,22 +29,29 @@ _READER = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
 _READER.sni_callback = _note_name
 
 
-async def read_opening(connection: socket.socket) -> Opening:
-    seen = await _peek_past(connection, 0)
+async def read_opening(connection: socket.socket, allowance: Allowance) -> Opening:
+    """Wait for enough of a connection's first bytes to tell what the connection is."""
+    length = 0
+    while isinstance(found := _interpret(await _peek_past(connection, length), length), int):
+        length = found
+        await allowance.spend(REQUEST_BYTES)
+    return found
+
+
+def _interpret(seen: bytes, earlier_length: int) -> Opening | int:
+    """Return the length of `seen` if more is needed. Each try starts afresh, to hold no memory."""
     if not seen.startswith(_TLS_HANDSHAKE):
         return Opening("http" if _HTTP_REQUEST.match(seen) else "tcp")
     incoming = ssl.MemoryBIO()
+    incoming.write(seen)
     handshake = _READER.wrap_bio(incoming, ssl.MemoryBIO(), server_side=True)
-    fed = 0
-    while fed < len(seen):
-        fed += incoming.write(seen[fed:])
-        try:
-            handshake.do_handshake()
-        except ssl.SSLWantReadError:
-            if fed < _HELLO_BYTES:
-                seen = await _peek_past(connection, fed)
-        except ssl.SSLError:
-            break
+    try:
+        handshake.do_handshake()
+    except ssl.SSLWantReadError:
+        if earlier_length < len(seen) < _HELLO_BYTES:
+            return len(seen)
+    except ssl.SSLError:
+        pass
     if handshake not in _names:
         return Opening()
     with suppress(ValueError):

@@ -3,6 +3,7 @@
 import asyncio
 import socket
 import ssl
+from contextlib import ExitStack
 from http import HTTPStatus
 from ipaddress import IPv4Address
 from typing import Any
@@ -15,15 +16,19 @@ from dns.nameserver import Do53Nameserver
 from dns.rdatatype import RdataType
 from dns.rrset import RRset
 
-from fireyard.gateway.allowance import Allowance
+from fireyard.gateway.memory import MemoryLimitError
 from fireyard.gateway.platform_addresses import PlatformAddresses
 from fireyard.gateway.refusal import RefusalError
 from fireyard.gateway.settings import GatewaySettings
+from fireyard.gateway.share import Share
 from fireyard.gateway.wire import Wire
 from fireyard.model import limits
 from fireyard.model.address_space import PLATFORM_RULE, AddressSpace
 
-_CACHED_ANSWERS = 2000
+_CACHED_ANSWERS = 500
+_CACHED_RECORDS_PER_ANSWER = 16
+_ADDRESSES_PER_NAME = 16
+_LOOKUP_BYTES = 16 * limits.KIB
 
 
 class UnknownNameError(RefusalError):
@@ -39,6 +44,15 @@ class _ShortAnswers(Do53Nameserver):
         return await super().async_query(*arguments, **options)
 
 
+class _SmallAnswers(dns.resolver.LRUCache):
+    """A cache that all sandboxes share, and that no sandbox can fill with large answers."""
+
+    def put(self, key: dns.resolver.CacheKey, value: dns.resolver.Answer) -> None:
+        records = sum(len(found) for section in value.response.sections for found in section)
+        if records <= _CACHED_RECORDS_PER_ANSWER:
+            super().put(key, value)
+
+
 class Outside:
     def __init__(self, settings: GatewaySettings) -> None:
         self.space = AddressSpace(settings.egress_open, settings.egress_closed)
@@ -47,22 +61,25 @@ class Outside:
         self._trust = {is_http2: _make_trust(settings, is_http2) for is_http2 in (False, True)}
         self.platform = PlatformAddresses(settings, self._resolver)
 
-    async def look_up(self, name: str, kind: RdataType) -> RRset | None:
+    async def look_up(self, name: str, kind: RdataType, share: Share) -> RRset | None:
         try:
-            answer = await self._resolver.resolve(f"{name}.", kind, raise_on_no_answer=False)
+            with share.memory.claim(_LOOKUP_BYTES):
+                answer = await self._resolver.resolve(f"{name}.", kind, raise_on_no_answer=False)
+        except MemoryLimitError:
+            raise _out_of_memory(share) from None
         except dns.resolver.NXDOMAIN:
             raise UnknownNameError("there is no such name", HTTPStatus.BAD_GATEWAY) from None
         except dns.exception.DNSException:
             raise RefusalError("no name server answered", HTTPStatus.BAD_GATEWAY) from None
         return answer.rrset
 
-    async def resolve(self, name: str) -> list[IPv4Address]:
-        records = await self.look_up(name, RdataType.A)
-        return [IPv4Address(record.address) for record in records or ()]
+    async def resolve(self, name: str, share: Share) -> list[IPv4Address]:
+        records = await self.look_up(name, RdataType.A, share)
+        return [IPv4Address(record.address) for record in records or ()][:_ADDRESSES_PER_NAME]
 
     async def dial(
         self,
-        allowance: Allowance,
+        share: Share,
         address: IPv4Address,
         port: int,
         server_name: str | None = None,
@@ -72,15 +89,28 @@ class Outside:
         bar = self.space.find_bar(address)
         if bar or _is_this_host(address) or await self.platform.holds(address):
             raise RefusalError(bar or PLATFORM_RULE)
+        return await self._connect(share, address, port, server_name, offers_http2)
+
+    async def _connect(
+        self,
+        share: Share,
+        address: IPv4Address,
+        port: int,
+        server_name: str | None,
+        offers_http2: bool,
+    ) -> Wire:
         try:
-            async with asyncio.timeout(self._connect_seconds):
-                _, wire = await asyncio.get_running_loop().create_connection(
-                    lambda: Wire(allowance, is_guests=False),
-                    str(address),
-                    port,
-                    ssl=self._trust[offers_http2] if server_name else None,
-                    server_hostname=server_name,
-                )
+            with ExitStack() as unless_connected:
+                connection = unless_connected.enter_context(socket.socket())
+                wire = Wire(connection, share, is_guests=False)
+                unless_connected.callback(wire.cut)
+                async with asyncio.timeout(self._connect_seconds):
+                    await wire.connect(str(address), port)
+                    if server_name:
+                        await wire.start_tls(self._trust[offers_http2], server_name)
+                unless_connected.pop_all()
+        except MemoryLimitError:
+            raise _out_of_memory(share) from None
         except ssl.SSLCertVerificationError as error:
             rule = f"its certificate cannot be trusted ({error.verify_message})"
             raise RefusalError(rule, HTTPStatus.BAD_GATEWAY) from None
@@ -89,6 +119,10 @@ class Outside:
             rule = f"it is allowed, but {address} did not answer ({cause})"
             raise RefusalError(rule, HTTPStatus.BAD_GATEWAY) from None
         return wire
+
+
+def _out_of_memory(share: Share) -> RefusalError:
+    return RefusalError(share.memory.rule, HTTPStatus.TOO_MANY_REQUESTS, retry_after=1)
 
 
 def _is_this_host(address: IPv4Address) -> bool:
@@ -110,7 +144,7 @@ def _make_resolver(settings: GatewaySettings) -> dns.asyncresolver.Resolver:
     addresses = settings.egress_nameservers or resolver.nameservers
     resolver.nameservers = [_ShortAnswers(str(address)) for address in addresses]
     resolver.use_edns(payload=limits.DNS_ANSWER_BYTES)
-    resolver.cache = dns.resolver.LRUCache(_CACHED_ANSWERS)
+    resolver.cache = _SmallAnswers(_CACHED_ANSWERS)
     return resolver
 
 

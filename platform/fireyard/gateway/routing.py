@@ -11,8 +11,8 @@ from ipaddress import IPv4Address
 from typing import Literal
 
 from fireyard.model.address_space import AddressSpace
-from fireyard.model.credentials import Binding
-from fireyard.model.destinations import Address
+from fireyard.model.credentials import covers_port
+from fireyard.model.destinations import Address, Destination, parse_destination
 from fireyard.model.egress_rules import WEB_PORTS, EgressRules, Verdict
 from fireyard.model.gateway import GATEWAY_ADDRESS, EgressSettings
 
@@ -43,6 +43,11 @@ class Router:
     def __init__(self, settings: EgressSettings, space: AddressSpace) -> None:
         self.credentials = settings.credentials
         self._space = space
+        self._masks_every_host = settings.masks_every_host
+        self._masked: dict[str, list[Destination]] = {}
+        own_hosts = (host for binding in settings.credentials for host in binding.hosts)
+        for masked in map(parse_destination, {*own_hosts, *settings.masked_hosts}):
+            self._masked.setdefault(str(masked.host), []).append(masked)
         self._rules = [EgressRules(settings.policy)]
         if settings.ceiling:
             self._rules.append(EgressRules(settings.ceiling, "the organisation's ceiling"))
@@ -74,8 +79,20 @@ class Router:
     def expects_http(self, port: int) -> bool:
         return port in WEB_PORTS or any(rules.allows_names(port) for rules in self._rules)
 
-    def credentials_for(self, name: str, port: int) -> list[Binding]:
-        return [binding for binding in self.credentials if binding.is_for_host(name, port)]
+    def is_masked(self, name: str) -> bool:
+        """Whether the host may know a credential, and so could repeat the value on any port."""
+        return self._masks_every_host or bool(self._masked_entries(name))
+
+    def _masked_entries(self, name: str) -> list[Destination]:
+        if not self._masked:
+            return []
+        wildcards = (f"*{name[at:]}" for at, character in enumerate(name) if character == ".")
+        return [entry for key in (name, *wildcards) for entry in self._masked.get(key, ())]
+
+    def _takes_credentials(self, name: str, port: int) -> bool:
+        if self._masks_every_host and port in WEB_PORTS:
+            return True
+        return any(covers_port(entry, port) for entry in self._masked_entries(name))
 
     def _route_named(
         self, name: str, address: IPv4Address, port: int, by_address: Verdict
@@ -86,7 +103,7 @@ class Router:
         if objection := self.find_objection(name, port):
             return Route(Action.REFUSE, objection)
         is_checked = port in WEB_PORTS and self._checks_names(address, port)
-        if is_checked or (by_name.is_allowed and self.credentials_for(name, port)):
+        if is_checked or (by_name.is_allowed and self._takes_credentials(name, port)):
             return Route(Action.INSPECT)
         return Route(Action.PASS, by_address.rule)
 

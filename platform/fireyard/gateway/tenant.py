@@ -1,16 +1,17 @@
 """What all of one sandbox's connections have in common."""
 
-from dataclasses import dataclass
-
-import aiohttp
+from dataclasses import dataclass, field
 
 from fireyard.gateway.allowance import Allowance
-from fireyard.gateway.credentials import Credentials
-from fireyard.gateway.identities import Identities
+from fireyard.gateway.credentials import ControlLink, Credentials
+from fireyard.gateway.identities import Identities, IdentityCache
 from fireyard.gateway.journal import Attempt, Journal
+from fireyard.gateway.memory import Memory
 from fireyard.gateway.outside import Outside
+from fireyard.gateway.poller import Poller
 from fireyard.gateway.routing import Router
 from fireyard.gateway.settings import GatewaySettings
+from fireyard.gateway.share import Share
 from fireyard.model import limits
 from fireyard.model.gateway import EgressSettings
 
@@ -21,8 +22,9 @@ class Shared:
 
     settings: GatewaySettings
     outside: Outside
-    control: aiohttp.ClientSession
+    control: ControlLink
     journal: Journal
+    poller: Poller = field(default_factory=Poller)
     identities: Identities | None = None
 
 
@@ -32,7 +34,15 @@ class Tenant:
         self.id = sandbox_id
         self.shared = shared
         self.allowance = Allowance(settings.egress_mib_per_second * limits.MIB)
-        self.credentials = Credentials(sandbox_id, settings.control_url, shared.control)
+        self.memory = Memory(
+            settings.egress_connections,
+            on_refusal=lambda rule: shared.journal.note(
+                sandbox_id, Attempt("tcp", "*"), False, rule
+            ),
+        )
+        self.share = Share(self.allowance, self.memory, shared.poller)
+        self.identity_cache = IdentityCache(self.memory)
+        self.credentials = Credentials(sandbox_id, shared.control, self.share)
         self.requests_in_flight = 0
         self.configure(egress)
 

@@ -1,76 +1,158 @@
-"""One TCP or TLS connection, with bounded buffers, that can be cut with nothing more sent."""
+"""One TCP or TLS connection that reads nothing ahead, and can be cut with nothing more sent.
+
+`write` never waits. To relay data, call `drain` on the destination before each `read` of the
+source, and keep no reference to the previous piece: a stalled relay then holds no memory.
+"""
 
 import asyncio
+import errno
+import os
+import select
 import socket
+import ssl
 import struct
 from collections.abc import Callable
 from contextlib import suppress
-from typing import cast
 
-from fireyard.gateway.allowance import FRAME_BYTES, Allowance
+from fireyard.gateway.allowance import FRAME_BYTES
+from fireyard.gateway.memory import Claim
+from fireyard.gateway.share import Share
+from fireyard.gateway.tls import HANDSHAKE_BYTES, RECORD_BYTES, TlsSession
 from fireyard.model import limits
 
-_BUFFER_BYTES = 128 * limits.KIB
+SMALL_PIECE_BYTES = RECORD_BYTES
+LARGE_PIECE_BYTES = 64 * limits.KIB
+
+_WIRE_BYTES = 4 * limits.KIB
+_RECEIVES_PER_READ = 16
+# A byte of a TLS handshake message costs about as much CPU time as this many bytes of data.
+_CONTROL_BYTE_COST = 16
 _DISCARD_SECONDS = 2
 _DISCARD_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
-class Wire(asyncio.Protocol):
+class Wire:
     def __init__(
-        self, allowance: Allowance, is_guests: bool, on_lost: Callable[[], object] = lambda: None
+        self,
+        connection: socket.socket,
+        share: Share,
+        is_guests: bool,
+        on_lost: Callable[[], object] | None = None,
     ) -> None:
-        """Bytes are counted once, on the guest's side. Work is counted on both."""
-        self.allowance = allowance
+        """Take over a socket. The caller must `cut` the wire afterwards, however it ends.
+
+        Bytes count against the allowance once, on the guest's side. Work counts on both sides.
+        `on_lost` is called once, when the peer can no longer receive anything.
+        """
+        self.allowance, self.memory = share.allowance, share.memory
+        self._share = share
+        self._socket = connection
         self._is_guests = is_guests
         self._on_lost = on_lost
-        self._received: list[bytes] = []
-        self._buffered = 0
-        self._has_ended = False
-        self._error: Exception | None = None
-        self._readable = asyncio.Event()
-        self._writable = asyncio.Event()
-        self._lost = asyncio.Event()
-        self._writable.set()
+        self._tls: TlsSession | None = None
+        self._unsent = bytearray()
+        self._has_ended = self._has_finished_writing = self._is_closing = self._is_cut = False
+        self._claims: list[Claim] = []
+        self.claim().resize(_WIRE_BYTES)
+        self._unsent_claim = self.claim(is_data=True)
+        self._errno: int | None = None
+        self._changed = asyncio.Event()
+        self._state = select.poll()
+        self._state.register(connection, select.POLLIN | select.POLLOUT | select.POLLRDHUP)
+        connection.setblocking(False)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60)
+        share.poller.watch(connection, self._note_events)
+        share.socket_buffers.add(connection, may_grow=not is_guests)
 
     @property
     def is_quiet(self) -> bool:
         """Open, with nothing to read."""
-        return not self._readable.is_set()
+        if self._has_ended or self._is_cut or (self._tls and not self._tls.is_between_records):
+            return False
+        return not self._is_ready(select.POLLIN)
+
+    @property
+    def is_backed_up(self) -> bool:
+        return len(self._unsent) > LARGE_PIECE_BYTES
 
     @property
     def speaks_http2(self) -> bool:
-        tls = self._transport.get_extra_info("ssl_object")
-        return tls is not None and tls.selected_alpn_protocol() == "h2"
+        return self._tls is not None and self._tls.alpn_protocol == "h2"
+
+    def claim(self, is_data: bool = False) -> Claim:
+        """Return an empty claim on the sandbox's memory, which is released when the wire is cut."""
+        self._claims.append(claim := self.memory.claim(is_data=is_data))
+        if self._is_cut:
+            claim.release()
+        return claim
+
+    async def connect(self, address: str, port: int) -> None:
+        code = self._socket.connect_ex((address, port))
+        if code == errno.EINPROGRESS:
+            while not self._is_ready(select.POLLOUT):
+                await self._await_change()
+            code = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+        if code:
+            raise OSError(code, os.strerror(code))
+
+    async def start_tls(self, context: ssl.SSLContext, server_name: str | None = None) -> None:
+        """Make a handshake: as the client of `server_name`, or else as the server."""
+        with await self.memory.claim_for_handshake(HANDSHAKE_BYTES):
+            self._require_open()
+            tls = self._tls = TlsSession(context, server_name, self.memory)
+            try:
+                tls.advance_handshake()
+                while not tls.is_established:
+                    self._send(tls.take_output())
+                    await self.until_readable()
+                    await self.allowance.spend(FRAME_BYTES)
+                    if (data := self._receive(tls.wanted_bytes)) == b"":
+                        raise ConnectionResetError("it closed the connection in the TLS handshake")
+                    if data:
+                        tls.feed(data)
+                        tls.update_claim()
+            finally:
+                self._send(tls.take_output())
+        if self._is_ready(select.POLLRDHUP):
+            self._note_lost()
 
     async def until_readable(self) -> None:
-        await self._readable.wait()
+        while not (self._has_ended or self._is_ready(select.POLLIN)):
+            await self._await_change()
 
-    async def read(self) -> bytes:
-        """Whatever has arrived; or nothing, once the peer has finished."""
-        await self._readable.wait()
-        data = b"".join(self._received)
-        was_paused = self._buffered >= _BUFFER_BYTES
-        self._received, self._buffered = [], 0
-        if not self._has_ended:
-            self._readable.clear()
-            if was_paused:
-                self._transport.resume_reading()
-        elif self._error and not data:
-            raise ConnectionResetError(str(self._error))
-        await self._count(data)
-        return data
+    async def read(self, may_be_large: bool = True) -> bytes:
+        """Return a piece of what has arrived; or nothing, once the peer has finished.
 
-    async def write(self, data: bytes) -> None:
-        if self._lost.is_set() or self._transport.is_closing():
-            raise ConnectionResetError("the connection is closed")
-        self.write_now(data)
-        await self._writable.wait()
-        await self._count(data)
+        A cancelled read loses no data.
+        """
+        while True:
+            await self.until_readable()
+            await self.allowance.settle()
+            if self._has_ended:
+                return b""
+            is_large = may_be_large and self.memory.has_spare
+            most = LARGE_PIECE_BYTES if is_large else SMALL_PIECE_BYTES
+            if data := self._receive_records(self._tls, most) if self._tls else self._receive(most):
+                self._count(data, socket.SO_RCVBUF)
+                return data
 
-    def write_now(self, data: bytes) -> None:
-        """For a few bytes, which nobody will miss if the connection is closed."""
-        if data and not (self._lost.is_set() or self._transport.is_closing()):
-            self._transport.write(data)
+    def write(self, data: bytes) -> None:
+        """Send data, or queue it. Raises if the connection is closed."""
+        self._require_writable()
+        if data:
+            self._count(data, socket.SO_SNDBUF)
+            self._send(self._tls.encrypt(data) if self._tls else data)
+            if self._tls:
+                self._tls.update_claim()
+
+    async def drain(self) -> None:
+        """Wait until nothing is queued, and the kernel has room for more."""
+        while self._unsent or not self._is_ready(select.POLLOUT):
+            await self._await_change()
+        self._require_writable()
+        await self.allowance.settle()
 
     async def discard_briefly(self) -> None:
         """Closing with bytes unread would reset the connection, and lose what was last written."""
@@ -79,65 +161,157 @@ class Wire(asyncio.Protocol):
                 while await self.read():
                     pass
 
-    async def _count(self, data: bytes) -> None:
-        await self.allowance.spend(max(len(data) * self._is_guests, FRAME_BYTES))
-
-    def finish_writing(self) -> None:
-        if self._transport.can_write_eof() and not self._transport.is_closing():
-            self._transport.write_eof()
-        else:
-            self._transport.close()
+    async def finish_writing(self) -> None:
+        """Send all that is queued, and then the end of the stream."""
+        if self._has_finished_writing or self._is_cut:
+            return
+        self._has_finished_writing = True
+        if self._tls:
+            self._send(self._tls.close_notify())
+        while self._unsent:
+            await self._await_change()
+        if self._tls:
+            self._has_ended = self._is_closing = True  # TLS has no half-closed state.
+            self._changed.set()
+        with suppress(OSError):  # The peer has reset the connection.
+            self._socket.shutdown(socket.SHUT_WR)
 
     async def close(self) -> None:
         """Wait until all that was written is on its way."""
-        self._transport.close()
-        await self._lost.wait()
+        await self.finish_writing()
+        self._is_closing = True
+        # A TLS peer may still send an alert, which a closed socket would answer with a reset.
+        while self._tls and (data := self._receive(SMALL_PIECE_BYTES)) != b"":
+            if data:
+                del data
+                await self.allowance.spend(SMALL_PIECE_BYTES)
+            else:
+                await self._await_change()
+        self.cut()
 
     def cut(self) -> None:
-        if self._lost.is_set():
+        """Release the wire. Unless it is closing, what the peer has not received is discarded."""
+        if self._is_cut:
             return
-        if not self._transport.is_closing():
+        if not self._is_closing:
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _DISCARD_ON_CLOSE)
-        self._transport.abort()
+        self._is_cut = True
+        self._share.poller.forget(self._socket)
+        self._share.socket_buffers.remove(self._socket)
+        self._socket.close()
+        for claim in self._claims:
+            claim.release()
+        if self._tls:
+            self._tls.release()
+        self._tls = self._on_lost = None
+        self._unsent.clear()
+        self._changed.set()
 
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.Transport, transport)
-        self._transport.set_write_buffer_limits(_BUFFER_BYTES)
-        if hasattr(transport, "set_read_buffer_limits"):
-            # When the peer closes, TLS throws away whatever it has read ahead and not delivered.
-            transport.set_read_buffer_limits(1, 0)
-        self._socket: socket.socket = transport.get_extra_info("socket")
-        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60)
+    def _receive(self, most: int) -> bytes | None:
+        """Return None if nothing has arrived."""
+        self._require_open()
+        try:
+            data = self._socket.recv(most)
+        except BlockingIOError:
+            return None
+        except OSError as error:
+            data, self._errno = b"", error.errno
+        if not data:
+            # The kernel reports an error only once, and an earlier call may have met it.
+            if self._errno and self._errno != errno.EPIPE:
+                raise ConnectionResetError(os.strerror(self._errno))
+            self._has_ended = True
+        return data
 
-    def data_received(self, data: bytes) -> None:
-        self._received.append(data)
-        was_paused = self._buffered >= _BUFFER_BYTES
-        self._buffered += len(data)
-        if self._buffered >= _BUFFER_BYTES and not was_paused:
-            self._transport.pause_reading()
-        self._readable.set()
+    def _receive_records(self, tls: TlsSession, most: int) -> bytes:
+        parts, size, control_bytes = [], 0, tls.control_bytes
+        for _ in range(_RECEIVES_PER_READ):
+            try:
+                data = self._receive(tls.wanted_bytes)
+            except ConnectionResetError:
+                if not size:
+                    raise
+                break  # The next read raises it again.
+            if not data:
+                break
+            if plain := tls.feed(data):
+                parts.append(plain)
+                size += len(plain)
+            if tls.has_ended or size + RECORD_BYTES > most:
+                break
+        self._has_ended |= tls.has_ended
+        self._send(tls.take_output())
+        tls.update_claim()
+        self.allowance.charge(
+            (not size) * FRAME_BYTES + (tls.control_bytes - control_bytes) * _CONTROL_BYTE_COST
+        )
+        return b"".join(parts)
 
-    def eof_received(self) -> bool:
-        self._has_ended = True
-        self._readable.set()
-        return self._transport.can_write_eof()  # TLS has no half-closed state.
+    def _send(self, data: bytes) -> None:
+        if not data or self._is_cut or self._errno:
+            return
+        if not self._unsent and (sent := self._send_some(data)):
+            data = data[sent:]
+        if data and not self._errno:
+            try:
+                # A bytearray keeps up to twice its contents allocated.
+                self._unsent_claim.resize(2 * (len(self._unsent) + len(data)))
+            except OSError:
+                self.cut()  # Nothing may follow the bytes that are lost.
+                raise
+            self._unsent += data
 
-    def connection_lost(self, error: Exception | None) -> None:
-        self._error = None if self._has_ended else error
-        self._has_ended = True
-        for event in (self._readable, self._writable, self._lost):
-            event.set()
-        self._on_lost()
+    def _send_some(self, data: bytes | bytearray) -> int:
+        try:
+            return self._socket.send(data)
+        except BlockingIOError:
+            return 0
+        except OSError as error:
+            self._errno = error.errno
+            self._unsent.clear()
+            return 0
 
-    def pause_writing(self) -> None:
-        self._writable.clear()
+    def _note_events(self, events: int) -> None:
+        if self._unsent:
+            del self._unsent[: self._send_some(self._unsent)]
+            self._unsent_claim.resize(2 * len(self._unsent))
+        self._changed.set()
+        if events & select.EPOLLERR or (self._tls and events & select.EPOLLRDHUP):
+            self._note_lost()
 
-    def resume_writing(self) -> None:
-        self._writable.set()
+    def _note_lost(self) -> None:
+        on_lost, self._on_lost = self._on_lost, None
+        if on_lost:
+            on_lost()
+
+    def _is_ready(self, wanted: int) -> bool:
+        """Whether the socket is ready for `wanted` now, or has failed."""
+        self._require_open()
+        ready = self._state.poll(0)
+        return bool(ready and ready[0][1] & (wanted | select.POLLERR | select.POLLHUP))
+
+    async def _await_change(self) -> None:
+        self._require_open()
+        self._changed.clear()
+        await self._changed.wait()
+
+    def _count(self, data: bytes, buffer: int) -> None:
+        self.allowance.charge(max(len(data) * self._is_guests, FRAME_BYTES))
+        self._share.socket_buffers.note_traffic(self._socket, buffer, len(data))
+
+    def _require_open(self) -> None:
+        if self._is_cut:
+            raise ConnectionResetError("the connection is closed")
+
+    def _require_writable(self) -> None:
+        if self._is_cut or self._errno or self._has_finished_writing:
+            raise ConnectionResetError("the connection is closed")
 
 
 async def copy(source: Wire, destination: Wire) -> None:
+    """Relay one direction of a connection, up to and including its end."""
     while data := await source.read():
-        await destination.write(data)
-    destination.finish_writing()
+        destination.write(data)
+        del data
+        await destination.drain()
+    await destination.finish_writing()

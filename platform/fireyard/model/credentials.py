@@ -8,7 +8,7 @@ from urllib.parse import unquote
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from fireyard.model import limits
-from fireyard.model.destinations import parse_destination, trim
+from fireyard.model.destinations import Destination, parse_destination, trim
 from fireyard.model.fields import Name, Reply, Request, byte_length, within_bytes
 
 VALUE_MARK = "{value}"
@@ -30,6 +30,11 @@ def check_value(text: str) -> str:
     if _CONTROL_CHARACTER.search(value):
         raise ValueError("must be one line of text, because it is sent in a header")
     return value
+
+
+def covers_port(host: Destination, port: int) -> bool:
+    """Whether a credential for `host` is sent on this port."""
+    return port in (host.ports or [_HTTPS_PORT])
 
 
 def _check_host(text: str) -> str:
@@ -153,7 +158,7 @@ class Binding(Reply):
 
     def is_for_host(self, name: str, port: int) -> bool:
         return any(
-            host.holds(name) and port in (host.ports or [_HTTPS_PORT])
+            host.holds(name) and covers_port(host, port)
             for host in map(parse_destination, self.hosts)
         )
 

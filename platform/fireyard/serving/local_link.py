@@ -1,7 +1,8 @@
-"""Messages over a Unix socket, each of which may carry open sockets with it."""
+"""Messages over a Unix socket, each of which may carry open file descriptors with it."""
 
 import array
 import asyncio
+import os
 import socket
 import struct
 from collections.abc import Sequence
@@ -16,7 +17,7 @@ Message = TypeVar("Message", bound=BaseModel)
 _LENGTH = struct.Struct(">I")
 _CREDENTIALS = struct.Struct("iII")
 _MAX_MESSAGE_BYTES = 16 * limits.MIB
-_MAX_SOCKETS = 8
+_MAX_DESCRIPTORS = 8
 
 
 def socket_address(setting: str) -> str:
@@ -46,26 +47,26 @@ class LocalLink:
         found = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
         return int(_CREDENTIALS.unpack(found)[1])
 
-    async def send(self, message: BaseModel, sockets: Sequence[socket.socket] = ()) -> None:
+    async def send(self, message: BaseModel, descriptors: Sequence[int] = ()) -> None:
         body = message.model_dump_json().encode()
-        descriptors = array.array("i", [passed.fileno() for passed in sockets])
-        rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, descriptors)] if sockets else []
+        passed = array.array("i", descriptors)
+        rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, passed)] if passed else []
         # The peer has read all that came before, so there is room for these few bytes.
         self._socket.sendmsg([_LENGTH.pack(len(body))], rights)
         await asyncio.get_running_loop().sock_sendall(self._socket, body)
 
-    async def receive(self, kind: type[Message]) -> tuple[Message, list[socket.socket]]:
+    async def receive(self, kind: type[Message]) -> tuple[Message, list[int]]:
+        """Return a message and its descriptors, which the caller must close."""
         await until_readable(self._socket)
-        head, descriptors, _, _ = socket.recv_fds(self._socket, _LENGTH.size, _MAX_SOCKETS)
-        sockets = [socket.socket(fileno=descriptor) for descriptor in descriptors]
+        head, descriptors, _, _ = socket.recv_fds(self._socket, _LENGTH.size, _MAX_DESCRIPTORS)
         try:
             (length,) = _LENGTH.unpack(head + await self._read(_LENGTH.size - len(head)))
             if length > _MAX_MESSAGE_BYTES:
                 raise ValueError(f"a message of {length} bytes is too long")
-            return kind.model_validate_json(await self._read(length)), sockets
+            return kind.model_validate_json(await self._read(length)), descriptors
         except BaseException as error:
-            for passed in sockets:
-                passed.close()
+            for passed in descriptors:
+                os.close(passed)
             if isinstance(error, ValueError):
                 # The cause would quote the message, which may hold a key.
                 raise ConnectionError(f"the peer sent no {kind.__name__}") from None

@@ -5,6 +5,7 @@ from fireyard.store.credentials import Sealed
 from fireyard.store.database import Database
 
 COLUMNS = {
+    "fingerprint_key": "sealed",
     "credentials": "sealed",
     "e2b_secrets": "sealed",
     "builds": "sealed_logins",

@@ -6,7 +6,6 @@ import logging
 import aiohttp
 
 from fireyard.model.gateway import DECISIONS_PATH, DecisionBatch
-from fireyard.model.network import EgressDecision
 from fireyard.worker.control_client import ControlClient
 from fireyard.worker.gateway_link import GatewayLink
 from fireyard.worker.settings import WorkerSettings
@@ -35,15 +34,12 @@ class DecisionCourier:
         waiting = self._gateway.decisions
         async with self._delivering:
             for _ in range(0, len(waiting), _PER_REQUEST):
-                taken = [waiting.popleft() for _ in range(min(len(waiting), _PER_REQUEST))]
-                by_sandbox: dict[str, list[EgressDecision]] = {}
-                for sandbox_id, decision in taken:
-                    by_sandbox.setdefault(sandbox_id, []).append(decision)
-                batch = DecisionBatch(host=self._settings.host_name, decisions=by_sandbox)
+                taken = waiting.take(_PER_REQUEST)
+                batch = DecisionBatch(host=self._settings.host_name, decisions=taken)
                 try:
                     await self._control.post(DECISIONS_PATH, batch)
                 except (aiohttp.ClientError, OSError) as error:
                     log.warning("cannot deliver egress decisions: %s", error)
                     if getattr(error, "status", None) not in (400, 413):
-                        waiting.extendleft(reversed(taken))
+                        waiting.put_back(taken)
                     return

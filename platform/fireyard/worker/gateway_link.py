@@ -10,7 +10,7 @@ import logging
 import os
 import socket
 import zlib
-from collections import deque
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -25,9 +25,9 @@ from fireyard.model.gateway import (
     GatewayReport,
     HostAuthority,
 )
-from fireyard.model.network import EgressDecision
 from fireyard.serving.local_link import LocalLink, socket_address
 from fireyard.system.files import write_atomically
+from fireyard.worker.decision_queue import DecisionQueue
 from fireyard.worker.network import listeners_in, namespace_of
 from fireyard.worker.settings import WorkerSettings
 from fireyard.worker.vmm.vm import Vm
@@ -35,13 +35,13 @@ from fireyard.worker.vmm.vm import Vm
 log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 0.1
-_UNSENT_DECISIONS = 100_000
 
 
 @dataclass
 class _Shard:
     link: LocalLink
     namespaces: dict[str, int]
+    unsent_journal_file: int | None
     attached: dict[str, Attachment] = field(default_factory=dict)
     authority: HostAuthority | None = None
     turn: asyncio.Lock = field(default_factory=asyncio.Lock)
@@ -49,10 +49,12 @@ class _Shard:
 
 class GatewayLink:
     def __init__(self, settings: WorkerSettings) -> None:
-        self.decisions: deque[tuple[str, EgressDecision]] = deque(maxlen=_UNSENT_DECISIONS)
+        self.decisions = DecisionQueue()
         self._settings = settings
         self._wanted: dict[str, tuple[Path, Attachment]] = {}
         self._shards: list[_Shard | None] = [None]
+        # By shard. In these files a gateway's unreported decisions outlive the gateway.
+        self._journal_files: dict[int, int] = defaultdict(lambda: os.memfd_create("decisions"))
         # It is kept on disk so that egress comes back even if control does not.
         self._authority_file = settings.worker_dir / "gateway-authority.json"
         self._authority: HostAuthority | None = None
@@ -98,8 +100,7 @@ class GatewayLink:
         except TimeoutError:
             raise UnavailableError(
                 Code.GATEWAY_UNREACHABLE,
-                f"The change is stored, but the gateway on host {self._settings.host_name} has "
-                "not confirmed it. Until it does, what was allowed before may still pass.",
+                f"The gateway on host {self._settings.host_name} is not answering.",
             ) from None
 
     async def detach(self, sandbox_id: str) -> None:
@@ -140,7 +141,8 @@ class GatewayLink:
             return link.close()
         if hello.shards != len(self._shards):
             self._shards = [None] * hello.shards
-        self._shards[hello.shard] = _Shard(link, dict(hello.namespaces))
+        journal_file = self._journal_files[hello.shard] if hello.wants_journal_file else None
+        self._shards[hello.shard] = _Shard(link, dict(hello.namespaces), journal_file)
         log.info("gateway process %d of %d connected", hello.shard + 1, hello.shards)
         return await self.synchronise()
 
@@ -198,9 +200,13 @@ class GatewayLink:
     ) -> bool:
         if (authority := self._authority) is not shard.authority:
             order = order.model_copy(update={"authority": authority})
+        descriptors = [listener.fileno() for listener in sockets]
+        if shard.unsent_journal_file is not None:
+            order = order.model_copy(update={"has_journal_file": True})
+            descriptors.append(shard.unsent_journal_file)
         try:
             async with asyncio.timeout(self._settings.gateway_call_seconds):
-                await shard.link.send(order, sockets)
+                await shard.link.send(order, descriptors)
                 report, _ = await shard.link.receive(GatewayReport)
         except OSError as error:
             if any(known is shard for known in self._shards):
@@ -208,7 +214,6 @@ class GatewayLink:
             self._shards = [None if known is shard else known for known in self._shards]
             shard.link.close()
             return False
-        shard.authority = authority
-        for sandbox_id, decisions in report.decisions.items():
-            self.decisions.extend((sandbox_id, decision) for decision in decisions)
+        shard.authority, shard.unsent_journal_file = authority, None
+        self.decisions.add(report.decisions)
         return True

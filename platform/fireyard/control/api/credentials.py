@@ -10,7 +10,7 @@ from fireyard.control.api.dependencies import (
     TheServices,
 )
 from fireyard.control.api.queries import LAST_NUMBER, NumberedQuery, PageQuery, page
-from fireyard.control.grants import answer_gateway
+from fireyard.control.grants import answer_gateway, list_sent_values
 from fireyard.model.credentials import (
     CreateCredential,
     CredentialInfo,
@@ -18,7 +18,7 @@ from fireyard.model.credentials import (
     UpdateCredential,
 )
 from fireyard.model.fields import Page
-from fireyard.model.gateway import CREDENTIALS_PATH
+from fireyard.model.gateway import CREDENTIALS_PATH, SENT_VALUES_PATH
 from fireyard.store import credentials
 
 router = APIRouter(
@@ -92,3 +92,8 @@ async def list_credential_uses(
 @for_gateways.post(CREDENTIALS_PATH)
 async def grant_credentials(services: TheServices, sandbox_id: str, http: Request) -> Response:
     return Response(await answer_gateway(services, sandbox_id, await http.body()))
+
+
+@for_gateways.post(SENT_VALUES_PATH)
+async def list_values_to_mask(services: TheServices, sandbox_id: str, http: Request) -> Response:
+    return Response(await list_sent_values(services, sandbox_id, await http.body()))

@@ -152,7 +152,7 @@ async def _put_on_terms(
         async with services.database.transaction() as together:
             await sandboxes.amend_terms(together, sandbox.id)
             await rules.replace(together, sandbox, headers)
-        await services.egress.spread(sandbox.id)
+        await services.egress.require_in_force(await services.operations.get(sandbox.id))
     changed = await sandboxes.set_terms(services.database, sandbox.id, terms, timeout)
     sandbox = clock.unless_deleted(sandbox, changed)
     # Its agent takes samples once it has been asked for them.

@@ -24,7 +24,15 @@ from fireyard.store.sandbox_rows import SandboxRow
 _KNOWN_SINCE_SCHEMA = 6
 _REFERENCE = re.compile(r"\$\{e2b\.secrets\.([A-Za-z0-9_-]+)\}")
 _MOST_REFERENCES = 8
-_FOR_A_SECRET = re.compile("auth|cookie|key|password|secret|token", re.IGNORECASE)
+_FOR_A_SECRET = re.compile(
+    "auth|cookie|credential|jwt|key|pass|secret|session|signature|token", re.IGNORECASE
+)
+# These describe a request, and replies repeat their values for good reasons.
+_DESCRIPTIVE = re.compile(
+    "accept.*|content-.*|cache-control|origin|referer|user-agent|.*-(beta|version)", re.IGNORECASE
+)
+_WORD = re.compile(r"""[^\s,;="']+""")
+_SECRET_WORD_CHARACTERS = 16
 
 
 def _check_content(text: str) -> str:
@@ -112,7 +120,7 @@ async def replace(database: Database, sandbox: SandboxRow, headers: list[SealedH
 async def fill_in(
     services: Services, project_id: str, rule: CredentialInfo, content: str
 ) -> CredentialHeader:
-    """Not all of it is blotted out of replies, for it may be as plain as `v1`."""
+    """Return a rule's header, with the secrets that it refers to filled in."""
     values = {}
     for name in set(_REFERENCE.findall(content)):
         if (secret := await secrets.find(services.database, project_id, name)) is None:
@@ -121,12 +129,21 @@ async def fill_in(
     filled = _REFERENCE.sub(lambda reference: values[reference[1]], content)
     if len(filled.encode()) > 2 * limits.CREDENTIAL_BYTES:
         raise TooLargeError(Code.SECRET_UNREADABLE, "With its secrets, the header is too long.")
-    hidden, last_word = list(values.values()), filled.rpartition(" ")[2]
-    if _FOR_A_SECRET.search(rule.header) and len(last_word) >= limits.MIN_CREDENTIAL_CHARACTERS:
-        hidden.append(last_word)
+    hidden = sorted({*values.values(), *secret_parts(rule.header, filled)})
     return CredentialHeader(
         id=rule.id, name=rule.name, header=rule.header, content=filled, secrets=hidden
     )
+
+
+def secret_parts(header: str, content: str) -> set[str]:
+    """Return the parts of a rule's text to mask. Text as plain as `v1` must stay in replies."""
+    parts = set()
+    if is_for_a_secret := bool(_FOR_A_SECRET.search(header)):
+        parts.add(content.rpartition(" ")[2])
+    if is_for_a_secret or not _DESCRIPTIVE.fullmatch(header):
+        words = [word for word in _WORD.findall(content) if len(word) >= _SECRET_WORD_CHARACTERS]
+        parts.update(sorted(words, key=len, reverse=True)[:_MOST_REFERENCES])
+    return {part for part in parts if len(part) >= limits.MIN_CREDENTIAL_CHARACTERS}
 
 
 def _binding(header: Header, rank: int) -> CreateCredential:

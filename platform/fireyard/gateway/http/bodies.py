@@ -11,85 +11,160 @@ from wsproto.connection import Connection
 from wsproto.events import BytesMessage, CloseConnection, Event, Ping, Pong, TextMessage
 from wsproto.utilities import ProtocolError
 
-from fireyard.gateway.http.messages import End, GuestLeg, HttpError, Leg, Response
+from fireyard.gateway.allowance import FRAME_BYTES
+from fireyard.gateway.http.messages import End, GuestLeg, HttpError, Leg, Request, Response
+from fireyard.gateway.http.ranges import Ranges, Selection
 from fireyard.gateway.masking import Mask, MaskedStream
-from fireyard.gateway.wire import Wire
+from fireyard.gateway.share import Share
+from fireyard.gateway.wire import SMALL_PIECE_BYTES, Wire
 from fireyard.model import limits
 from fireyard.serving.headers import Headers, values_of, without
 
 _ANY_ZLIB_FORMAT = 32 + zlib.MAX_WBITS
-_INFLATED_BYTES = 256 * limits.KIB
+_INFLATER_BYTES = 44 * limits.KIB
+_RANGE_BYTES = 768
+_FRAMES_PER_TURN = 16
+# A range's margin allows for a value that is first sent during the download.
+_LEAST_MARGIN_BYTES = 4 * limits.KIB
 # A stream that pauses for this long has finished a message, and its reader must not wait for more.
 _PAUSE_SECONDS = 0.25
 
 
 async def copy_body(source: Leg, destination: Leg) -> None:
     while not isinstance(part := await source.receive(), End):
-        await destination.send(part)
-    await destination.send(part)
+        destination.send(part)
+        del part
+        await destination.drain()
+    await destination.end(part)
 
 
-def masked_head(response: Response, mask: Mask) -> Response:
-    """Raises if the body will be in a form in which a credential could not be seen."""
-    headers = _masked(response.headers, mask)
-    if _is_compressed(response):
-        headers = without(headers, {b"content-encoding", b"content-length"})
-    return replace(response, headers=headers, reason=mask.cover(response.reason))
+class MaskedReply:
+    """The reply to one request, on its way to the guest. Use it as a context manager."""
+
+    def __init__(self, request: Request, mask: Mask, share: Share) -> None:
+        self.mask = mask
+        self._share = share
+        self._ranges = Ranges(request, max(mask.index.longest, _LEAST_MARGIN_BYTES))
+        self._selection: Selection | None = None
+        self._inflater: _Inflater | None = None
+        self._has_length = True
+        self._claim = share.memory.claim(self._ranges.count * _RANGE_BYTES)
+
+    def prepare(self, request: Request) -> Request:
+        """Return the request that makes the host reply in a form that can be masked."""
+        return self._ranges.widen(request)
+
+    async def head(self, response: Response) -> Response:
+        """Raises if the body will be in a form in which a credential could not be seen."""
+        is_compressed = _is_compressed(response)
+        self._has_length = bool(values_of(response.headers, b"content-length"))
+        headers = await _masked(response.headers, self.mask)
+        masked = replace(response, headers=headers, reason=await self.mask.cover(response.reason))
+        masked, self._selection = self._ranges.narrow(masked)
+        if is_compressed:
+            self._claim.resize(self._claim.size + _INFLATER_BYTES)
+            self._inflater = _Inflater()
+            headers = without(masked.headers, {b"content-encoding", b"content-length"})
+            masked = replace(masked, headers=headers)
+        return masked
+
+    async def copy_body(self, source: Leg, guest: GuestLeg) -> None:
+        with MaskedStream(self.mask) as stream:
+            while not isinstance(part := await self._receive(source, stream, guest), End):
+                if self._inflater:
+                    with self._share.memory.claim(2 * len(part) + SMALL_PIECE_BYTES, is_data=True):
+                        await self._send_inflated(self._inflater.feed(part), stream, guest)
+                else:
+                    guest.send(self._selected(await stream.feed(part)))
+                del part
+                await guest.drain()
+            rest = stream.finish()
+        guest.send(self._selection.finish(rest) if self._selection else rest)
+        await guest.end(End(await _masked(part.trailers, self.mask)))
+
+    async def _receive(self, source: Leg, stream: MaskedStream, guest: GuestLeg) -> bytes | End:
+        if stream.is_holding and not (self._has_length or self._selection):
+            try:
+                async with asyncio.timeout(_PAUSE_SECONDS):
+                    return await source.receive()
+            except TimeoutError:
+                guest.send(await stream.pause())
+        return await source.receive()
+
+    async def _send_inflated(
+        self, pieces: Iterator[bytes], stream: MaskedStream, guest: GuestLeg
+    ) -> None:
+        for piece in pieces:
+            guest.send(await stream.feed(piece))
+            await self._share.allowance.spend(FRAME_BYTES)
+            await guest.drain()
+
+    def _selected(self, data: bytes) -> bytes:
+        if not self._selection:
+            return data
+        if self.mask.index.longest - 1 > self._ranges.margin:
+            raise HttpError("a credential was first used that is longer than the range's margin")
+        selected = self._selection.take(data)
+        self._share.allowance.charge(max(0, len(data) - len(selected)))
+        return selected
+
+    def __enter__(self) -> "MaskedReply":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._claim.release()
 
 
-async def copy_masked_body(response: Response, source: Leg, guest: GuestLeg, mask: Mask) -> None:
-    stream = MaskedStream(mask)
-    inflater = _Inflater() if _is_compressed(response) else None
-    is_a_stream = not values_of(response.headers, b"content-length")
-    while True:
-        try:
-            async with asyncio.timeout(
-                _PAUSE_SECONDS if is_a_stream and stream.is_holding else None
-            ):
-                part = await source.receive()
-        except TimeoutError:
-            await guest.send(stream.flush())
-            continue
-        if isinstance(part, End):
-            await guest.send(stream.flush())
-            return await guest.send(End(_masked(part.trailers, mask)))
-        for piece in inflater.feed(part) if inflater else [part]:
-            await guest.send(stream.feed(piece))
+async def copy_masked_messages(unread: list[bytes], source: Wire, guest: Wire, mask: Mask) -> None:
+    """Relay a WebSocket. Its frames are read and written again, as a message may span several.
 
-
-async def copy_masked_messages(first: bytes, source: Wire, guest: Wire, mask: Mask) -> None:
-    """A WebSocket's frames are read and written again, as a message may span several."""
+    `unread` has what has already arrived, and is emptied.
+    """
     reader, writer = Connection(ConnectionType.CLIENT), Connection(ConnectionType.SERVER)
-    stream, text = MaskedStream(mask), codecs.getincrementaldecoder("utf-8")(errors="replace")
+    text = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
-    def cover(event: Event) -> Event:
+    async def cover(event: Event) -> Event:
         match event:
             case TextMessage() | BytesMessage():
                 raw = event.data.encode() if isinstance(event.data, str) else bytes(event.data)
-                data = stream.feed(raw) + (stream.flush() if event.message_finished else b"")
+                data = await stream.feed(raw) + (stream.finish() if event.message_finished else b"")
                 if isinstance(event, BytesMessage):
                     return BytesMessage(data, message_finished=event.message_finished)
                 return TextMessage(text.decode(data), message_finished=event.message_finished)
             case Ping() | Pong():
-                return replace(event, payload=mask.cover(bytes(event.payload)))
+                return replace(event, payload=await mask.cover(bytes(event.payload)))
             case CloseConnection():
-                return replace(event, reason=mask.cover((event.reason or "").encode()).decode())
+                reason = await mask.cover((event.reason or "").encode())
+                return replace(event, reason=reason.decode())
         return event
 
-    data = first or await source.read()
-    while data:
-        try:
+    async def relay_piece() -> bool:
+        data = unread.pop() if unread else await source.read(may_be_large=False)
+        with mask.memory.claim(3 * len(data), is_data=True):
             reader.receive_data(data)
-            for event in reader.events():
-                await guest.write(writer.send(cover(event)))
+            for number, event in enumerate(reader.events(), 1):
+                guest.write(writer.send(await cover(event)))
+                if number % _FRAMES_PER_TURN == 0:
+                    await guest.allowance.settle()
+        return bool(data)
+
+    with MaskedStream(mask) as stream:
+        try:
+            while await relay_piece():
+                await guest.drain()
         except ProtocolError:
             raise HttpError("it did not keep to WebSocket") from None
-        data = await source.read()
-    guest.finish_writing()
+    await guest.finish_writing()
 
 
-def _masked(headers: Headers, mask: Mask) -> Headers:
-    return [(mask.cover(name), mask.cover(value)) for name, value in headers]
+async def _masked(headers: Headers, mask: Mask) -> Headers:
+    """No header and no value has a line break, so all are masked in one pass."""
+    if not headers:
+        return []
+    lines = (await mask.cover(b"\n".join(part for pair in headers for part in pair))).split(b"\n")
+    if len(lines) != 2 * len(headers):
+        raise HttpError("it sent a header with a line break")
+    return list(zip(lines[::2], lines[1::2], strict=True))
 
 
 def _is_compressed(response: Response) -> bool:
@@ -106,11 +181,11 @@ class _Inflater:
 
     def feed(self, data: bytes) -> Iterator[bytes]:
         piece = b""
-        while data or len(piece) == _INFLATED_BYTES:
+        while data or len(piece) == SMALL_PIECE_BYTES:
             if self._member.eof:
                 self._member = zlib.decompressobj(_ANY_ZLIB_FORMAT)
             try:
-                piece = self._member.decompress(data, _INFLATED_BYTES)
+                piece = self._member.decompress(data, SMALL_PIECE_BYTES)
             except zlib.error:
                 raise HttpError("its reply cannot be decompressed") from None
             data = self._member.unused_data if self._member.eof else self._member.unconsumed_tail

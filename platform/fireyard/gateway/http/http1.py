@@ -6,7 +6,7 @@ from typing import Any
 import h11
 
 from fireyard.gateway.allowance import FRAME_BYTES
-from fireyard.gateway.http.messages import End, HttpError, Request, Response
+from fireyard.gateway.http.messages import End, HttpError, Request, Response, memory_for
 from fireyard.gateway.wire import Wire
 from fireyard.model import limits
 from fireyard.serving.headers import end_to_end, values_of
@@ -23,50 +23,64 @@ class _Connection:
     def __init__(self, wire: Wire, role: Any) -> None:
         self.wire = wire
         self._state = _new_state(role)
+        self._head_claim = wire.claim()
+        self._unparsed_claim = wire.claim(is_data=True)
 
-    @property
-    def unread(self) -> bytes:
-        """After an upgrade, what has already arrived of the new protocol."""
-        return self._state.trailing_data[0]
+    def take_unread(self) -> bytes:
+        """After an upgrade, return what has already arrived of the new protocol."""
+        unread = self._state.trailing_data[0]
+        self._state = _new_state(self._state.our_role)
+        self._unparsed_claim.resize(0)
+        return unread
 
     def begin_again(self) -> bool:
+        self._head_claim.resize(0)
         is_reusable = self._state.our_state is self._state.their_state is h11.DONE
         if is_reusable:
             self._state.start_next_cycle()
         return is_reusable
 
     async def receive(self) -> bytes | End:
+        await self.wire.allowance.spend(FRAME_BYTES)  # A chunk costs something, however small.
         event = await self._next_event()
         if isinstance(event, h11.Data):
-            await self.wire.allowance.spend(FRAME_BYTES)  # A chunk costs something, however small.
             return bytes(event.data)
         if isinstance(event, h11.EndOfMessage):
-            return End(event.headers.raw_items())
+            trailers = event.headers.raw_items()
+            self._head_claim.resize(self._head_claim.size + memory_for(trailers))
+            return End(trailers)
         raise HttpError("the body was cut short")
 
-    async def send(self, part: bytes | End) -> None:
+    def send(self, part: bytes) -> None:
+        if part:
+            self._send_event(h11.Data(part))
+
+    async def drain(self) -> None:
+        await self.wire.drain()
+
+    async def end(self, end: End) -> None:
         # Trailers are dropped. What needs them is gRPC, which HTTP/2 carries on both sides.
-        if isinstance(part, End):
-            await self._send_event(h11.EndOfMessage())
-        elif part:
-            await self._send_event(h11.Data(part))
+        self._send_event(h11.EndOfMessage())
 
     async def _next_event(self) -> object:
         try:
-            while (event := self._state.next_event()) is h11.NEED_DATA:
-                self._state.receive_data(await self.wire.read())
+            while True:
+                event = self._state.next_event()
+                self._unparsed_claim.resize(2 * len(self._state.trailing_data[0]))
+                if event is not h11.NEED_DATA:
+                    return event
+                self._state.receive_data(await self.wire.read(may_be_large=False))
         except h11.ProtocolError:
             # h11's own message quotes what it was sent, and a host may have sent a credential.
             raise HttpError("it did not keep to HTTP/1.1") from None
-        return event
 
-    async def _send_event(self, event: h11.Event) -> None:
+    def _send_event(self, event: h11.Event) -> None:
         try:
             data = self._state.send(event)
         except h11.ProtocolError:
             raise HttpError("a message did not fit its own framing") from None
         if data:
-            await self.wire.write(data)
+            self.wire.write(data)
 
 
 class Http1Guest(_Connection):
@@ -83,6 +97,7 @@ class Http1Guest(_Connection):
         if is_chunked and lengths:
             raise HttpError("it has both Content-Length and Transfer-Encoding")
         has_body = is_chunked or bool(lengths and int(lengths[0]))
+        self._head_claim.resize(memory_for(headers, event.target))
         if not has_body:
             await self._next_event()
         return Request(
@@ -106,7 +121,7 @@ class Http1Guest(_Connection):
             )
         except h11.ProtocolError:
             raise HttpError("a response has a header that HTTP/1.1 cannot carry") from None
-        await self._send_event(event)
+        self._send_event(event)
 
 
 class Http1Upstream(_Connection):
@@ -126,12 +141,13 @@ class Http1Upstream(_Connection):
     @property
     def is_fresh(self) -> bool:
         is_recent = time.monotonic() - (self._idle_since or 0) < _IDLE_SECONDS
-        return is_recent and self.wire.is_quiet and not self.unread
+        return is_recent and self.wire.is_quiet and not self._state.trailing_data[0]
 
     def begin_again(self) -> bool:
         self._idle_since = time.monotonic()
         if self._left is None:
             return super().begin_again()
+        self._head_claim.resize(0)
         is_reusable = self._left == 0 and self._state.our_state is h11.DONE
         if is_reusable:
             self._state, self._left = _new_state(h11.CLIENT), None
@@ -160,9 +176,9 @@ class Http1Upstream(_Connection):
             event = h11.Request(method=request.method, target=request.target, headers=headers)
         except h11.ProtocolError:
             raise HttpError("the request has a header that HTTP/1.1 cannot carry") from None
-        await self._send_event(event)
+        self._send_event(event)
         if not request.has_body:
-            await self.send(End())
+            await self.end(End())
 
     def abandon(self) -> None:
         self.wire.cut()
@@ -171,8 +187,9 @@ class Http1Upstream(_Connection):
         event = await self._next_event()
         if not isinstance(event, h11.Response | h11.InformationalResponse):
             raise HttpError("it closed the connection")
-        await self.wire.allowance.spend(FRAME_BYTES * (1 + len(event.headers) // 4))
         headers = event.headers.raw_items()
+        self._head_claim.resize(memory_for(headers, event.reason))
+        await self.wire.allowance.spend(FRAME_BYTES * (1 + len(headers) // 4))
         if event.status_code == 101 and values_of(headers, b"upgrade") != [b"websocket"]:
             raise HttpError("it switched to a protocol other than WebSocket")
         checked = dict(event.headers)

@@ -5,6 +5,10 @@ from typing import Protocol
 
 from fireyard.serving.headers import Headers
 
+# A head is copied as it is screened and masked, and each header is several Python objects.
+_HEAD_COPIES = 3
+_HEADER_OVERHEAD_BYTES = 400
+
 
 class HttpError(Exception):
     """A peer broke the protocol, or broke off."""
@@ -35,12 +39,24 @@ class End:
     trailers: Headers = field(default_factory=list)
 
 
+def memory_for(headers: Headers, first_line: bytes = b"") -> int:
+    """Estimate the memory that a head holds for as long as its exchange lasts."""
+    size = len(first_line) + sum(len(name) + len(value) for name, value in headers)
+    return _HEAD_COPIES * size + _HEADER_OVERHEAD_BYTES * len(headers)
+
+
 class Leg(Protocol):
     """One side of an exchange, once its head has passed."""
 
-    async def receive(self) -> bytes | End: ...
+    async def receive(self) -> bytes | End:
+        """Return the next piece of the body. A cancelled call loses no data."""
 
-    async def send(self, part: bytes | End) -> None: ...
+    def send(self, part: bytes) -> None:
+        """Send or queue a piece of the body. Call `drain` before fetching another."""
+
+    async def drain(self) -> None: ...
+
+    async def end(self, end: End) -> None: ...
 
 
 class GuestLeg(Leg, Protocol):

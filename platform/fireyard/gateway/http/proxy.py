@@ -8,18 +8,23 @@ from http import HTTPStatus
 from urllib.parse import quote
 
 from fireyard.gateway.allowance import REQUEST_BYTES
+from fireyard.gateway.http.bodies import MaskedReply
 from fireyard.gateway.http.http1 import Http1Guest, Http1Upstream
 from fireyard.gateway.http.http2 import Http2Connection, Http2Stream
 from fireyard.gateway.http.messages import End, GuestLeg, HttpError, Request, Response
 from fireyard.gateway.http.relay import NoResponseError, relay
-from fireyard.gateway.http.screening import screen, with_credentials
+from fireyard.gateway.http.screening import screen, with_credentials, with_readable_reply
 from fireyard.gateway.http.upstreams import Host, Upstreams
 from fireyard.gateway.journal import Attempt
 from fireyard.gateway.refusal import RefusalError
 from fireyard.gateway.tenant import Tenant
 from fireyard.gateway.wire import Wire
+from fireyard.model import limits
+from fireyard.model.gateway import CredentialHeader
 
 _REPEATABLE = (b"GET", b"HEAD", b"OPTIONS")
+# The tasks, frames and parsers of one request, apart from its headers.
+_EXCHANGE_BYTES = 8 * limits.KIB
 
 
 class Proxy:
@@ -35,6 +40,7 @@ class Proxy:
         self._upstreams = Upstreams(tenant, port, is_tls)
         self._approved: Host | None = None
         self._credential_ids: set[str] = set()
+        self._unmasked_replies = 0
 
     async def serve(self, guest: Wire) -> None:
         await (self._serve_http2(guest) if guest.speaks_http2 else self._serve_http1(guest))
@@ -46,6 +52,8 @@ class Proxy:
             return verdict.rule
         if self._credential_ids - {binding.id for binding in router.credentials}:
             return "a credential that it used was withdrawn"
+        if self._unmasked_replies and router.is_masked(str(self._approved)):
+            return "its host now has a credential, so its replies must be masked"
         objections = (router.find_objection(to, self._port) for to in self._upstreams.addresses)
         return next(filter(None, objections), None)
 
@@ -68,6 +76,8 @@ class Proxy:
             await self._exchange(request, guest)
             if not guest.begin_again():
                 return await wire.discard_briefly() if request.has_body else None
+            del request
+            await wire.drain()
 
     async def _serve_http2(self, wire: Wire) -> None:
         async def serve_stream(stream: Http2Stream, request: Request) -> None:
@@ -79,6 +89,7 @@ class Proxy:
             async for stream, request in requests:
                 task = tasks.create_task(serve_stream(stream, request))
                 stream.tie_to(task)
+                del stream, request, task
                 await wire.allowance.spend(REQUEST_BYTES)
 
     async def _exchange(self, request: Request, guest: GuestLeg) -> None:
@@ -88,7 +99,8 @@ class Proxy:
             if self._refusal:
                 raise self._refusal
             host, request = screen(request, host if self._is_tls else None, self._port)
-            await self._forward(host, request, guest)
+            with tenant.memory.claim(_EXCHANGE_BYTES):
+                await self._forward(host, request, guest)
         except RefusalError as refusal:
             if refusal is not self._refusal:
                 tenant.note(self._attempt(host, request), False, refusal.rule)
@@ -127,16 +139,28 @@ class Proxy:
     ) -> None:
         """The host has proved its name by now, so this is where a credential may be added."""
         tenant, attempt = self._tenant, self._attempt(host, request)
-        bindings = tenant.router.credentials_for(str(host), self._port) if self._is_tls else []
-        asked = (str(host), self._port, str(attempt.method), str(attempt.path))
-        added = []
-        if matching := frozenset(binding.id for binding in bindings if binding.is_for(*asked)):
-            self._credential_ids |= matching
-            added = await tenant.credentials.fetch(matching, *asked)
-        mask = tenant.credentials.mask_for(bindings, added)
-        tenant.note(attempt, True, rule, tuple(credential.name for credential in added))
-        sent = with_credentials(request, added) if mask or added else request
-        await relay(sent, guest, upstream, mask)
+        if not tenant.router.is_masked(str(host)):
+            tenant.note(attempt, True, rule)
+            self._unmasked_replies += 1
+            try:
+                return await relay(request, guest, upstream, None)
+            finally:
+                self._unmasked_replies -= 1
+        mask = await tenant.credentials.mask_for(str(host))
+        with MaskedReply(request, mask, tenant.share) as masked:
+            added = await self._fetch_credentials(attempt)
+            tenant.note(attempt, True, rule, tuple(credential.name for credential in added))
+            with tenant.memory.claim(sum(4 * len(header.content) for header in added)):
+                sent = with_credentials(with_readable_reply(request), added)
+                return await relay(sent, guest, upstream, masked)
+
+    async def _fetch_credentials(self, attempt: Attempt) -> list[CredentialHeader]:
+        bindings = self._tenant.router.credentials if self._is_tls else []
+        asked = (attempt.host, self._port, str(attempt.method), str(attempt.path))
+        if not (matching := frozenset(found.id for found in bindings if found.is_for(*asked))):
+            return []
+        self._credential_ids |= matching
+        return await self._tenant.credentials.fetch(matching, *asked)
 
     async def _explain(
         self, guest: GuestLeg, host: Host, refusal: RefusalError, has_body: bool
@@ -154,8 +178,8 @@ class Proxy:
             headers.append((b"Retry-After", b"%d" % math.ceil(refusal.retry_after)))
         await guest.respond(Response(refusal.status, headers, line))
         if has_body:
-            await guest.send(line + b"\n")
-        await guest.send(End())
+            guest.send(line + b"\n")
+        await guest.end(End())
 
     def _attempt(self, host: Host, request: Request | None) -> Attempt:
         protocol = "https" if self._is_tls else "http"

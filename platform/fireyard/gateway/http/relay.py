@@ -4,12 +4,7 @@ import asyncio
 from contextlib import suppress
 from dataclasses import replace
 
-from fireyard.gateway.http.bodies import (
-    copy_body,
-    copy_masked_body,
-    copy_masked_messages,
-    masked_head,
-)
+from fireyard.gateway.http.bodies import MaskedReply, copy_body, copy_masked_messages
 from fireyard.gateway.http.http1 import Http1Guest, Http1Upstream
 from fireyard.gateway.http.messages import End, GuestLeg, HttpError, Request, Response, UpstreamLeg
 from fireyard.gateway.masking import Mask
@@ -22,24 +17,24 @@ class NoResponseError(HttpError):
 
 
 async def relay(
-    request: Request, guest: GuestLeg, upstream: UpstreamLeg, mask: Mask | None
+    request: Request, guest: GuestLeg, upstream: UpstreamLeg, masked: MaskedReply | None
 ) -> None:
     sending = None
     try:
         try:
-            await upstream.begin(request)
+            await upstream.begin(masked.prepare(request) if masked else request)
             if request.has_body:
                 sending = asyncio.create_task(_send_body(guest, upstream))
             response = await _final_response(guest, upstream)
-            head = masked_head(response, mask) if mask else response
+            head = await masked.head(response) if masked else response
         except (OSError, HttpError) as error:
             raise NoResponseError(str(error)) from None
         # It offers other ways to the host, such as QUIC, which a sandbox does not have.
         await guest.respond(replace(head, headers=without(head.headers, {b"alt-svc"})))
         if response.status == 101:
-            await _join_websocket(guest, upstream, mask)
-        elif mask:
-            await copy_masked_body(response, upstream, guest, mask)
+            await _join_websocket(guest, upstream, masked.mask if masked else None)
+        elif masked:
+            await masked.copy_body(upstream, guest)
         else:
             await copy_body(upstream, guest)
     finally:
@@ -55,18 +50,20 @@ async def _send_body(guest: GuestLeg, upstream: UpstreamLeg) -> None:
         except (OSError, HttpError):
             return upstream.abandon()
         try:
-            # Trailers would be headers that nothing has screened.
-            await upstream.send(End() if isinstance(part, End) else part)
+            if isinstance(part, End):
+                return await upstream.end(End())  # Trailers are headers that nothing has screened.
+            upstream.send(part)
+            del part
+            await upstream.drain()
         except (OSError, HttpError):
             return None  # A host may answer, and stop reading, before it has the whole body.
-        if isinstance(part, End):
-            return None
 
 
 async def _final_response(guest: GuestLeg, upstream: UpstreamLeg) -> Response:
     while (response := await upstream.response()).status < 200 and response.status != 101:
         if response.status == 100:
             await guest.respond(Response(100, []))
+            await guest.drain()
     return response
 
 
@@ -74,12 +71,13 @@ async def _join_websocket(guest: GuestLeg, upstream: UpstreamLeg, mask: Mask | N
     # h11 accepts a 101 only in reply to a request to upgrade, which only HTTP/1.1 can make.
     assert isinstance(guest, Http1Guest)
     assert isinstance(upstream, Http1Upstream)
-    await upstream.wire.write(guest.unread)
+    upstream.wire.write(guest.take_unread())
 
     async def downward() -> None:
         if mask:
-            return await copy_masked_messages(upstream.unread, upstream.wire, guest.wire, mask)
-        await guest.wire.write(upstream.unread)
+            unread = list(filter(None, [upstream.take_unread()]))
+            return await copy_masked_messages(unread, upstream.wire, guest.wire, mask)
+        guest.wire.write(upstream.take_unread())
         return await copy(upstream.wire, guest.wire)
 
     async def upward() -> None:

@@ -22,6 +22,10 @@ _OTHER_RESOURCE = {
     *(b"x-original-url", b"x-rewrite-url"),
     *(b"x-http-method", b"x-http-method-override", b"x-method-override"),
 }
+_ENCODINGS = {
+    *(b"accept-encoding", b"accept-charset"),
+    *(b"grpc-accept-encoding", b"sec-websocket-extensions"),
+}
 
 
 def screen(request: Request, server_name: Host | None, port: int) -> tuple[Host, Request]:
@@ -52,16 +56,17 @@ def screen(request: Request, server_name: Host | None, port: int) -> tuple[Host,
 
 
 def with_credentials(request: Request, credentials: list[CredentialHeader]) -> Request:
-    """The response must be readable too, so that a value in it can be masked."""
+    """Add the credentials' headers, in place of any that the guest sent."""
+    if not credentials:
+        return request
     added = [(added.header.encode(), added.content.encode()) for added in credentials]
-    unwanted = {name.lower().replace(b"_", b"-") for name, _ in added}
-    unwanted |= {
-        b"accept-encoding",
-        b"grpc-accept-encoding",
-        b"sec-websocket-extensions",
-        *_OTHER_RESOURCE,
-    }
-    headers = [*without(request.headers, unwanted), (b"Accept-Encoding", b"identity"), *added]
+    unwanted = _OTHER_RESOURCE | {name.lower().replace(b"_", b"-") for name, _ in added}
+    return replace(request, headers=[*without(request.headers, unwanted), *added])
+
+
+def with_readable_reply(request: Request) -> Request:
+    """Ask the host not to encode its reply, so that a value in the reply can be masked."""
+    headers = [*without(request.headers, _ENCODINGS), (b"Accept-Encoding", b"identity")]
     return replace(request, headers=headers)
 
 

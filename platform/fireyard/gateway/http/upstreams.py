@@ -46,7 +46,7 @@ class Upstreams:
             if isinstance(leg, Http2Stream):
                 leg.close()
                 self._drop_spare_http2()
-            elif leg.begin_again() and len(self._idle) < _IDLE_CONNECTIONS:
+            elif leg.begin_again() and self._may_keep_idle():
                 self._idle.append(leg)
             else:
                 self._drop(leg.wire)
@@ -55,6 +55,10 @@ class Upstreams:
         self._idle.clear()
         for wire in list(self._wires):
             self._drop(wire)
+
+    def _may_keep_idle(self) -> bool:
+        most = _IDLE_CONNECTIONS if self._tenant.memory.is_half_free else 1
+        return len(self._idle) < most
 
     def _reuse(self) -> Http1Upstream | Http2Stream | None:
         if shared := next((shared for shared in self._shared if shared.has_room), None):
@@ -77,7 +81,7 @@ class Upstreams:
 
     async def _dial(self, host: Host, prefers_http2: bool) -> Wire:
         outside = self._tenant.shared.outside
-        found = await outside.resolve(host) if isinstance(host, str) else [host]
+        found = await outside.resolve(host, self._tenant.share) if isinstance(host, str) else [host]
         if not (verdict := self._tenant.router.judge(host, self._port)).is_allowed:
             raise RefusalError(verdict.rule)  # The policy changed while the name was resolved.
         refusal, tried = RefusalError("it has no IPv4 address", HTTPStatus.BAD_GATEWAY), 0
@@ -89,11 +93,14 @@ class Upstreams:
                 name = str(host) if self._is_tls else None
                 try:
                     return await outside.dial(
-                        self._tenant.allowance, address, self._port, name, prefers_http2
+                        self._tenant.share, address, self._port, name, prefers_http2
                     )
                 except RefusalError as error:
                     refusal = error
-        raise refusal
+        try:
+            raise refusal
+        finally:
+            del refusal  # Its traceback has this frame, and the cycle would outlive the request.
 
     async def _read(self, connection: Http2Connection) -> None:
         try:

@@ -44,7 +44,7 @@ def building_routes(settings: WorkerSettings, snapshots: Snapshots) -> APIRouter
         job_id: Id, order: PackSnapshot, tenant: str = ""
     ) -> JobStatus[PackedDisk]:
         async def pack(workshop: Workshop) -> PackedDisk:
-            async with snapshots.fetched(order.source, order.release) as snapshot:
+            async with snapshots.fetched(order.source, order.release, tenant or None) as snapshot:
                 ends = (snapshot / ROOT_DISK_FILE, workshop.folder)
                 return await in_thread(lambda: publish_disk(*ends, objects, settings.worker_dir))
 

@@ -1,0 +1,122 @@
+"""The account of the memory that one sandbox's traffic holds in the gateway.
+
+Everything that is kept while the gateway waits, and whose size a guest or a remote host can choose,
+has a `Claim`. A claim that would pass the sandbox's limit raises, which ends that one connection.
+Ordinary traffic stays below the limit, because nothing is read until it can be passed on.
+"""
+
+import asyncio
+from collections.abc import Callable
+from typing import NoReturn, Self
+
+from fireyard.model import limits
+
+# The connection cap for which `limits.GATEWAY_MEMORY_BYTES` is enough.
+_USUAL_CONNECTIONS = 256
+# The share of the limit that is claimed. The rest covers settings, decisions and fragmentation.
+_CLAIMED_SHARE = 7 / 8
+_SPARE_DATA_BYTES = 5 * limits.MIB
+_SPARE_MARGIN_BYTES = 6 * limits.MIB
+_HANDSHAKE_MARGIN_BYTES = limits.MIB
+_HANDSHAKE_RETRY_SECONDS = 0.02
+
+
+class MemoryLimitError(OSError):
+    """The sandbox's traffic would hold more memory than its limit."""
+
+
+class Memory:
+    """One sandbox's memory limit, and how much of the limit is claimed."""
+
+    def __init__(
+        self,
+        connections: int = _USUAL_CONNECTIONS,
+        on_refusal: Callable[[str], None] = lambda rule: None,
+    ) -> None:
+        limit = limits.GATEWAY_MEMORY_BYTES * max(1, connections / _USUAL_CONNECTIONS)
+        self.claimed = 0
+        self.peak = 0
+        self.rule = (
+            f"the sandbox's connections hold {limit / limits.MIB:.0f} MiB of the gateway's memory, "
+            "the limit. Close some connections"
+        )
+        self._claimable = int(limit * _CLAIMED_SHARE)
+        self._data_bytes = 0
+        self._handshake_bytes = 0
+        self._handshake_turn = asyncio.Lock()
+        self._on_refusal = on_refusal
+
+    @property
+    def has_spare(self) -> bool:
+        """Whether traffic may use larger buffers than it needs, in order to go faster."""
+        is_low = self.claimed < self._claimable - _SPARE_MARGIN_BYTES
+        return is_low and self._data_bytes < _SPARE_DATA_BYTES
+
+    @property
+    def is_half_free(self) -> bool:
+        return self.claimed < self._claimable // 2
+
+    def claim(self, size: int = 0, *, is_data: bool = False) -> "Claim":
+        """Claim memory. `is_data` marks buffered traffic, as opposed to a connection's state."""
+        claim = Claim(self._change_data if is_data else self._change)
+        claim.resize(size)
+        return claim
+
+    async def claim_for_handshake(self, size: int) -> "Claim":
+        """Wait for room, and claim it. Handshakes together take at most half of what is free.
+
+        Raises `MemoryLimitError` if there is no room, and no other handshake can free any.
+        """
+        needed = size + _HANDSHAKE_MARGIN_BYTES
+        async with self._handshake_turn:
+            while self._claimable - self.claimed < needed + self._handshake_bytes:
+                if not self._handshake_bytes:
+                    self._refuse()
+                await asyncio.sleep(_HANDSHAKE_RETRY_SECONDS)
+        claim = Claim(self._change_handshakes)
+        claim.resize(size)
+        return claim
+
+    def _refuse(self) -> NoReturn:
+        self._on_refusal(self.rule)
+        raise MemoryLimitError(self.rule)
+
+    def _change(self, growth: int) -> None:
+        if growth > 0 and self.claimed + growth > self._claimable:
+            self._refuse()
+        self.claimed += growth
+        self.peak = max(self.peak, self.claimed)
+
+    def _change_data(self, growth: int) -> None:
+        self._change(growth)
+        self._data_bytes += growth
+
+    def _change_handshakes(self, growth: int) -> None:
+        self._change(growth)
+        self._handshake_bytes += growth
+
+
+class Claim:
+    """A number of bytes that counts against a sandbox's limit until the claim is released."""
+
+    __slots__ = ("_change", "size")
+
+    def __init__(self, change: Callable[[int], None]) -> None:
+        self.size = 0
+        self._change: Callable[[int], None] | None = change
+
+    def resize(self, size: int) -> None:
+        """Raises `MemoryLimitError` if there is no room. Does nothing after `release`."""
+        if self._change and size != self.size:
+            self._change(size - self.size)
+            self.size = size
+
+    def release(self) -> None:
+        self.resize(0)
+        self._change = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()

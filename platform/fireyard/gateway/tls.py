@@ -1,0 +1,150 @@
+"""One TLS session, with no I/O of its own and with small buffers.
+
+An event loop's TLS transport reads 256 KiB ahead and keeps buffers of that size. This class takes
+one record at a time, so a stalled connection holds no data, and a peer's records can be metered.
+"""
+
+import ssl
+from contextlib import suppress
+
+from fireyard.gateway.memory import Claim, Memory
+from fireyard.model import limits
+
+RECORD_BYTES = 16 * limits.KIB
+HANDSHAKE_BYTES = 192 * limits.KIB
+"""The most that OpenSSL allocates for a handshake message, whose size the peer declares."""
+
+_HEADER_BYTES = 5
+_SESSION_BYTES = 20 * limits.KIB
+_RECORD_BUFFER_BYTES = 17 * limits.KIB
+# A session keeps its peer's certificates and last ticket, which are larger once they are parsed.
+_PARSED_GROWTH = 4
+_MOST_PARSED_BYTES = limits.MIB
+# A BIO keeps the largest buffer that it ever needed, so records pass through it in small steps.
+# Only a session that has carried much traffic takes whole records, and only if memory is spare.
+_SMALL_STEP_BYTES = 4 * limits.KIB
+_BULK_BYTES = limits.MIB
+
+
+class _Pipe:
+    """A memory BIO, and the size of the steps in which it is filled."""
+
+    def __init__(self, memory: Memory) -> None:
+        self.bio = ssl.MemoryBIO()
+        self.peak = 0
+        self.large_buffer: Claim = memory.claim(is_data=True)
+        self._memory = memory
+        self._carried = 0
+
+    def step_for(self, size: int) -> int:
+        self._carried += size
+        if not self.large_buffer.size and self._carried > _BULK_BYTES and self._memory.has_spare:
+            self.large_buffer.resize(RECORD_BYTES * 3 // 2)
+        self.peak = max(self.peak, min(size, _SMALL_STEP_BYTES))
+        return _RECORD_BUFFER_BYTES if self.large_buffer.size else _SMALL_STEP_BYTES
+
+
+class TlsSession:
+    def __init__(self, context: ssl.SSLContext, server_name: str | None, memory: Memory) -> None:
+        """Start a client's session with a `server_name`, and a server's without."""
+        self.is_established = False
+        self.has_ended = False
+        """The peer has sent its `close_notify`."""
+        self.control_bytes = 0
+        """The size of all received records that carried no application data."""
+        self._claim = memory.claim(_SESSION_BYTES)
+        self._incoming, self._outgoing = _Pipe(memory), _Pipe(memory)
+        self._header = b""
+        self._record_left = self._record_size = 0
+        self._ssl = context.wrap_bio(
+            self._incoming.bio, self._outgoing.bio, server_name is None, server_name
+        )
+
+    @property
+    def wanted_bytes(self) -> int:
+        """The most that `feed` takes next: the rest of this record, and the next header."""
+        return self._record_left + _HEADER_BYTES - len(self._header)
+
+    @property
+    def is_between_records(self) -> bool:
+        return not (self._record_left or self._header)
+
+    @property
+    def alpn_protocol(self) -> str | None:
+        return self._ssl.selected_alpn_protocol()
+
+    def advance_handshake(self) -> None:
+        with suppress(ssl.SSLWantReadError):
+            self._ssl.do_handshake()
+            self.is_established = True
+
+    def feed(self, data: bytes) -> bytes:
+        """Take bytes from the peer, and return the application data that they complete."""
+        size = min(len(data), self._record_left)
+        plain = self._feed_body(memoryview(data)[:size]) if size else b""
+        if not self.has_ended:
+            self._feed_header(data[size:])
+        return plain
+
+    def encrypt(self, data: bytes) -> bytes:
+        records, step = [], min(RECORD_BYTES, self._outgoing.step_for(len(data)))
+        view = memoryview(data)
+        for start in range(0, len(data), step):
+            self._ssl.write(view[start : start + step])
+            records.append(self._outgoing.bio.read())
+        return b"".join(records)
+
+    def take_output(self) -> bytes:
+        """Return what the protocol itself has to send: handshake messages and alerts."""
+        return self._outgoing.bio.read()
+
+    def close_notify(self) -> bytes:
+        with suppress(ssl.SSLError):  # It would go on to wait for the peer's.
+            self._ssl.unwrap()
+        return self.take_output()
+
+    def update_claim(self) -> None:
+        size = _SESSION_BYTES + (self._incoming.peak + self._outgoing.peak) * 4 // 3
+        size += min(_PARSED_GROWTH * self.control_bytes, _MOST_PARSED_BYTES)
+        if 0 < self._record_left < self._record_size:
+            size += _RECORD_BUFFER_BYTES
+        # A session has no version while a later handshake message is incomplete.
+        if self.is_established and self._ssl.version() is None:
+            size += HANDSHAKE_BYTES
+        self._claim.resize(size)
+
+    def release(self) -> None:
+        for claim in (self._claim, self._incoming.large_buffer, self._outgoing.large_buffer):
+            claim.release()
+
+    def _feed_body(self, data: memoryview) -> bytes:
+        self._record_left -= len(data)
+        plain, step = b"", self._incoming.step_for(len(data))
+        for start in range(0, len(data), step):
+            self._incoming.bio.write(data[start : start + step])
+            plain += self._decrypt()
+        if not (plain or self._record_left):
+            self.control_bytes += self._record_size
+        return plain
+
+    def _feed_header(self, data: bytes) -> None:
+        self._header += data
+        if len(self._header) == _HEADER_BYTES:
+            self._incoming.bio.write(self._header)
+            self._record_left = self._record_size = int.from_bytes(self._header[3:])
+            self._header = b""
+            if not (self.is_established and self._record_left):
+                self._decrypt()  # OpenSSL rejects a peer that does not speak TLS by this header.
+
+    def _decrypt(self) -> bytes:
+        if not self.is_established:
+            self.advance_handshake()
+            return b""
+        try:
+            plain = self._ssl.read(RECORD_BYTES)
+        except ssl.SSLWantReadError:
+            return b""
+        except ssl.SSLZeroReturnError:
+            plain = b""
+        self.has_ended = not plain
+        return plain
