@@ -1,54 +1,89 @@
-"""The gateway with TLS termination, against mitmproxy; and what one sandbox costs another there.
+"""The gateway's memory, its speed against mitmproxy, and what one sandbox costs another there.
 
 It runs a platform of its own with no way out. An emulated guest could not load a gateway, so the
 client runs beside the VM, in the sandbox's namespace.
 """
 
 import json
-import os
-import subprocess
+import mmap
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from fireyard.bench.machine import Machine
-from fireyard.bench.results import NotMeasurableError, Row, Rows, figure
-from fireyard.bench.scratch import module, scratch_data, start_server
+from fireyard.bench.results import Row, Rows, figure
+from fireyard.bench.scratch import start_server
 from fireyard.bench.sealed import origin
 from fireyard.bench.sealed.load import Load
-from fireyard.bench.sealed.network import sealed_pair
+from fireyard.bench.sealed.unread import unread_downloads
+from fireyard.bench.sealed_platform import SealedPlatform, open_sealed_platform
 from fireyard.bench.target import Effort, Target
 from fireyard.bench.timing import in_turn, milliseconds, percentile
-from fireyard.local.layout import DataDir
+from fireyard.local.layout import gateway_name
 from fireyard.local.service import Service
 from fireyard.model import limits
-from fireyard.system.cgroups import Cgroup
-from fireyard.system.programs import HostError, last_lines, run
-from fireyard.worker.network import TO_GATEWAY, inside
+from fireyard.worker.network import inside
 
 _CONNECTIONS = 8
 _MITMPROXY_PORT = 8443
-_FROM_BESIDE_THE_VM = f"""table inet bench {{ chain from_host {{
-    type filter hook prerouting priority raw; iifname "lo" tcp dport {origin.PORT} {TO_GATEWAY}
-}}; }}"""
+_UNREAD_DOWNLOADS = 250
+_SETTLE_SECONDS = 2
+# The allocator keeps some partly used pages, which the next sandbox uses again.
+_KEPT_MIB = 6
 
 
 def measure(target: Target) -> Rows:
-    machine = target.require_machine()
-    if not (h2load := machine.find_tool("h2load")):
-        raise NotMeasurableError("It needs h2load.")
-    with sealed_pair() as (ours, theirs), scratch_data(machine.scratch / "gateway") as data:
-        platform = _SealedPlatform(machine, data, ours, h2load)
-        with inside(theirs):
-            server = Service(data, "origin", module(origin.__name__, platform.authority_file))
-            start_server(server, origin.PORT, origin.ADDRESS)
-        with platform.up(FIREYARD_EGRESS_MIB_PER_SECOND="1e6"):
-            yield from _throughput(target.effort, platform.new_sandbox(), platform.mitmproxy())
+    machine, effort = target.require_machine(), target.effort
+    h2load = machine.find_tool("h2load")
+    with open_sealed_platform(machine, "gateway") as platform:
         with platform.up():
-            yield _slowdown(target.effort, platform.new_sandbox(), platform.new_sandbox())
+            yield from _memory(effort, platform)
+            if h2load:
+                yield _slowdown(effort, _new_load(platform, h2load), _new_load(platform, h2load))
+        if h2load:
+            # This comes last, because the platform saves the setting.
+            with platform.up(FIREYARD_EGRESS_MIB_PER_SECOND="1e6"):
+                ours, theirs = _new_load(platform, h2load), _mitmproxy(platform, h2load)
+                yield from _throughput(effort, ours, theirs)
+
+
+def _memory(effort: Effort, platform: SealedPlatform) -> Rows:
+    """Sandboxes come one at a time. Each leaves its downloads unread, and is then deleted."""
+
+    def resident_mib_during(downloads: int) -> float:
+        sandbox_id = _new_sandbox(platform)
+        with unread_downloads(platform.open_namespace_of(sandbox_id), downloads):
+            time.sleep(_SETTLE_SECONDS)
+            resident = _resident_mib(platform)
+            platform.fireyard("sandbox", "delete", sandbox_id)
+        time.sleep(_SETTLE_SECONDS)
+        return resident
+
+    resident_mib_during(1)  # The first connection loads code that all sandboxes share.
+    before = _resident_mib(platform)
+    peak = max(resident_mib_during(_UNREAD_DOWNLOADS) for _ in range(effort.of(4, quick=1)))
+    yield Row(
+        measure=f"Gateway memory for a sandbox with {_UNREAD_DOWNLOADS} unread downloads",
+        value=peak - before,
+        unit="MiB",
+        at_most=limits.GATEWAY_MEMORY_BYTES / limits.MIB,
+        needs_baseline=False,
+    )
+    yield Row(
+        measure="Gateway memory kept once those sandboxes are deleted",
+        value=_resident_mib(platform) - before,
+        unit="MiB",
+        at_most=_KEPT_MIB,
+        needs_baseline=False,
+    )
+
+
+def _resident_mib(platform: SealedPlatform) -> float:
+    """Return the resident memory of the gateway's processes that carry traffic."""
+    parent = int((platform.data.pid_files / f"{gateway_name(1)}.pid").read_text())
+    children = Path(f"/proc/{parent}/task/{parent}/children").read_text().split()
+    pages = sum(int(Path(f"/proc/{pid}/statm").read_text().split()[1]) for pid in children)
+    return pages * mmap.PAGESIZE / limits.MIB
 
 
 def _throughput(effort: Effort, *proxies: Load | None) -> Rows:
@@ -92,68 +127,28 @@ def _slowdown(effort: Effort, quiet: Load, noisy: Load) -> Row:
     )
 
 
-@dataclass(frozen=True)
-class _SealedPlatform:
-    machine: Machine
-    data: DataDir
-    namespace: Path
-    h2load: str
+def _new_sandbox(platform: SealedPlatform) -> str:
+    made = json.loads(platform.fireyard("sandbox", "create", "--json", "--allow", origin.NAME))
+    return str(made["id"])
 
-    @property
-    def authority_file(self) -> Path:
-        return self.data.root / "origin.pem"
 
-    @contextmanager
-    def up(self, **settings: str) -> Iterator[None]:
-        config = self.machine.config
-        self._fireyard(
-            *("up", "--detach", "--vmm", config.vmm),
-            FIREYARD_FIRECRACKER_DIR=str(config.firecracker_dir or ""),
-            FIREYARD_EGRESS_NAMESERVERS=origin.ADDRESS,
-            FIREYARD_EGRESS_CA_FILE=str(self.authority_file),
-            FIREYARD_POOLS="{}",
-            **settings,
-        )
-        yield
-        self._fireyard("down")
+def _new_load(platform: SealedPlatform, h2load: str) -> Load:
+    namespace = platform.open_namespace_of(_new_sandbox(platform))
+    return Load(h2load, namespace, f"{origin.ADDRESS}:{origin.PORT}")
 
-    def new_sandbox(self) -> Load:
-        made = json.loads(self._fireyard("sandbox", "create", "--json", "--allow", origin.NAME))
-        # The VMM is the first of its group. KVM's threads, which come later, are outside.
-        vmm = min(Cgroup(self.data.cgroup_parent(1)).child(made["id"]).pids())
-        namespace = Path(f"/proc/{vmm}/ns/net")
-        with inside(namespace):
-            run("nft", "-f", "-", stdin=_FROM_BESIDE_THE_VM.encode())
-        return Load(self.h2load, namespace, f"{origin.ADDRESS}:{origin.PORT}")
 
-    def mitmproxy(self) -> Load | None:
-        """As quick as its settings can make it: no output, and bodies streamed."""
-        if not (mitmdump := self.machine.find_tool("mitmdump")):
-            return None
-        settings = {
-            "confdir": self.data.root / "mitmproxy",
-            "stream_large_bodies": "1m",
-            "ssl_insecure": "true",
-        }
-        command = [mitmdump, "--quiet", f"--listen-port={_MITMPROXY_PORT}"]
-        command += [f"--mode=reverse:https://{origin.ADDRESS}"]
-        command += [f"--set={name}={value}" for name, value in settings.items()]
-        with inside(self.namespace):
-            start_server(Service(self.data, "mitmproxy", command), _MITMPROXY_PORT)
-        return Load(self.h2load, self.namespace, f"127.0.0.1:{_MITMPROXY_PORT}")
-
-    def _fireyard(self, *arguments: str, **settings: str) -> bytes:
-        kept = {
-            name: value
-            for name, value in os.environ.items()
-            if not name.startswith("FIREYARD_") or name == "FIREYARD_CACHE_DIR"
-        }
-        with inside(self.namespace):
-            done = subprocess.run(
-                module("fireyard", *arguments),
-                env=kept | settings | {"FIREYARD_DATA_DIR": str(self.data.root)},
-                capture_output=True,
-            )
-        if done.returncode:
-            raise HostError(f"`fireyard {arguments[0]}` failed:\n{last_lines(done.stderr)}")
-        return done.stdout
+def _mitmproxy(platform: SealedPlatform, h2load: str) -> Load | None:
+    """As quick as its settings can make it: no output, and bodies streamed."""
+    if not (mitmdump := platform.machine.find_tool("mitmdump")):
+        return None
+    settings = {
+        "confdir": platform.data.root / "mitmproxy",
+        "stream_large_bodies": "1m",
+        "ssl_insecure": "true",
+    }
+    command = [mitmdump, "--quiet", f"--listen-port={_MITMPROXY_PORT}"]
+    command += [f"--mode=reverse:https://{origin.ADDRESS}"]
+    command += [f"--set={name}={value}" for name, value in settings.items()]
+    with inside(platform.namespace):
+        start_server(Service(platform.data, "mitmproxy", command), _MITMPROXY_PORT)
+    return Load(h2load, platform.namespace, f"127.0.0.1:{_MITMPROXY_PORT}")
