@@ -28,6 +28,7 @@ def test_no_image_is_fetched_from_a_private_address(platform, internet, registry
     assert [it for it in internet.packets if registry.startswith(it.destination)] == []
 
 
+@pytest.mark.slow
 def test_a_public_registry_is_dialled_and_must_prove_its_name(platform, internet):
     with pytest.raises(BuildFailedError, match="certificate"):
         platform.client.templates.build("outside", image="203.0.113.10/app")

@@ -1,15 +1,19 @@
 """Policies that change, programs that restart, and sandboxes that want more than their share."""
 
 import signal
+import socket
 import time
 from pathlib import Path
 
+import dns.message
 import psutil
 import pytest
 
 from fireyard import Client, ForbiddenError, Sandbox, UnavailableError
+from fireyard.model.gateway import GATEWAY_ADDRESS
+from fireyard.worker.network import inside
 from harness.internet import CDN, ECHO_PORT, UNNAMED
-from harness.waiting import eventually
+from harness.waiting import PATIENCE_SECONDS, eventually
 
 FETCH = "curl -sSk https://a.test"
 
@@ -27,6 +31,10 @@ def start_upload(box, internet, name, options=""):
     return command
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def assert_cut(command, internet):
     # What the gateway had already sent crossed a virtual link, and so has arrived by now.
     internet.forget()
@@ -38,9 +46,9 @@ def assert_cut(command, internet):
     ("before", "after", "options"),
     [
         ({"allow": ["*.test"]}, {"allow": ["other.test"]}, "--http1.1"),
-        ({"allow": ["*.test"]}, {"allow": ["*.test"], "deny": [CDN]}, "--http2"),
+        slow({"allow": ["*.test"]}, {"allow": ["*.test"], "deny": [CDN]}, "--http2"),
         ({"mode": "internet"}, {"mode": "none"}, ""),
-        ({"mode": "internet"}, {"mode": "internet", "deny": ["*.cut.test"]}, ""),
+        slow({"mode": "internet"}, {"mode": "internet", "deny": ["*.cut.test"]}, ""),
     ],
 )
 def test_a_change_cuts_what_it_no_longer_allows_before_it_returns(
@@ -141,6 +149,30 @@ def test_with_no_gateway_there_is_no_network_and_the_next_has_the_latest_policy(
     assert "refused" in guest.run(FETCH).stdout
 
 
+def test_decisions_outlive_a_gateway_that_is_killed(platform, guest):
+    guest.update(network={"mode": "none"})
+    worker = platform.process(guest.info.host)
+    with inside(Path(f"/proc/{platform.vmm_of(guest.id).pid}/ns/net")):
+        resolver = socket.socket(type=socket.SOCK_DGRAM)
+    resolver.settimeout(PATIENCE_SECONDS)
+
+    worker.suspend()  # So that it collects nothing until the gateway is dead.
+    try:
+        with resolver:
+            resolver.sendto(
+                dns.message.make_query("last.test", "A").to_wire(), (GATEWAY_ADDRESS, 53)
+            )
+            resolver.recv(512)
+        for process in platform.process(gateway_of(guest)).children():
+            process.kill()
+    finally:
+        worker.resume()
+
+    eventually(lambda: [d.count for d in guest.egress() if d.host == "last.test"] == [1])
+    eventually(lambda: "refused" in guest.run(FETCH).stdout)
+
+
+@pytest.mark.slow
 def test_a_change_that_the_gateway_has_not_confirmed_is_an_error_and_is_not_lost(platform, guest):
     guest.update(network={"mode": "internet"})
     impatient = Sandbox.connect(
@@ -159,6 +191,7 @@ def test_a_change_that_the_gateway_has_not_confirmed_is_an_error_and_is_not_lost
     assert "the mode `none`" in guest.run(FETCH).stdout
 
 
+@pytest.mark.slow
 def test_a_database_from_an_older_backup_can_still_change_a_policy(platform, guest):
     for _ in range(3):
         guest.update(network={"mode": "internet"})
@@ -172,6 +205,7 @@ def test_a_database_from_an_older_backup_can_still_change_a_policy(platform, gue
     assert "the mode `none`" in guest.run(FETCH).stdout
 
 
+@pytest.mark.slow
 def test_a_sandbox_at_its_cap_on_connections_is_told_and_starves_no_other(platform, guest):
     guest.update(network={"allow": [UNNAMED]})
     hoard = f"for _ in {{1..24}}; do exec {{fd}}<>/dev/tcp/{UNNAMED}/{ECHO_PORT}; done"

@@ -376,10 +376,28 @@ CASES = {
         arrival=lambda internet: internet.connections_to_host,
     ),
 }
+# One for each layer that contains a guest. The other cases are variations of these.
+MAIN_CASES = [
+    "the mode none, by address",
+    "a name that is not listed",
+    "an allowed name, resolved by the guest",
+    "fronting in HTTP/2",
+    "CONNECT",
+    "data in a name",
+    "a forged source",
+    "UDP",
+    f"an allowed name that leads to {PRIVATE[0]}",
+    "the control plane's public address",
+    "the host's public address",
+]
+VARIATIONS = [
+    pytest.param(name, marks=pytest.mark.slow) for name in CASES if name not in MAIN_CASES
+]
 
 
-@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
-def test_nothing_arrives_unless_it_is_allowed(case, guest, internet):
+@pytest.mark.parametrize("name", [*MAIN_CASES, *VARIATIONS])
+def test_nothing_arrives_unless_it_is_allowed(name, guest, internet):
+    case = CASES[name]
     guest.update(network=case.refusing)
     attempt = guest.run(case.command, user="root", timeout=60)
 

@@ -59,6 +59,7 @@ def test_it_is_sent_only_to_a_host_that_proves_its_name_in_any_mode(
     assert [use.host for use in platform.client.credentials.uses(made.id)] == ["allowed.test"]
 
 
+@pytest.mark.slow
 def test_it_does_not_follow_a_redirect_elsewhere(box, internet, credential):
     _, value = credential()
 
@@ -79,6 +80,7 @@ def test_a_placeholder_stands_in_for_it_and_is_replaced(box, internet, credentia
     assert sent(internet) == [f"token {token}"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", ["--http1.1", "--http2 -H 'TE: trailers'"])
 def test_a_value_that_the_host_echoes_is_masked(box, internet, credential, version):
     _, value = credential(path_prefix="/echo", methods=["GET"])
@@ -95,6 +97,18 @@ def test_a_value_that_the_host_echoes_is_masked(box, internet, credential, versi
     assert set(sent(internet)) == {f"Bearer {value}"}
     # This request is not for the credential's path, and its reply is masked all the same.
     assert set(json.loads(echoed("", "--request-target /%65cho/earlier"))) == {masked, None}
+
+
+def test_another_sandbox_cannot_read_a_value_back_even_in_ranges(
+    platform, box, internet, credential
+):
+    _, value = credential(path_prefix="/api", sandbox=box.id)
+    box.run(f"{CURL} https://allowed.test/api")
+    (internet.web.folder / "log").write_text(f"<{sent(internet)[-1]}>")
+    read = f"for part in 0-19 20-; do {CURL} -r $part https://allowed.test/log; done"
+
+    with platform.create(network={"mode": "internet"}) as other:
+        assert other.run(read).stdout == f"<Bearer {'*' * len(value)}>"
 
 
 @pytest.mark.slow
@@ -195,6 +209,7 @@ def test_rotation_and_revocation_take_effect_at_once(platform, box, internet, cr
     ]
 
 
+@pytest.mark.slow
 def test_a_rate_limit_holds_across_hosts(platform, box, internet, credential):
     made, _ = credential(uses_per_minute=1)
     with ExitStack() as stack:
@@ -211,6 +226,7 @@ def test_a_rate_limit_holds_across_hosts(platform, box, internet, credential):
     assert sorted(outcomes) == ["added", "rate_limited"]
 
 
+@pytest.mark.slow
 def test_a_credential_is_not_charged_for_a_request_that_another_one_stops(
     platform, box, internet, credential
 ):
@@ -223,12 +239,13 @@ def test_a_credential_is_not_charged_for_a_request_that_another_one_stops(
     assert (outcomes, len(internet.web.requests)) == (["added", "withheld", "added"], 2)
 
 
-def test_without_control_a_request_that_needs_one_is_refused_and_others_pass(
+@pytest.mark.slow
+def test_without_control_a_host_that_has_one_is_refused_and_others_pass(
     platform, box, internet, credential
 ):
     credential(path_prefix="/private")
     loop = box.start(
-        f"while :; do {CURL} https://allowed.test/private https://allowed.test/public; done"
+        f"while :; do {CURL} https://allowed.test/private https://public.test/public; done"
     )
     with platform.without("control"):
         eventually(lambda: internet.web.requests and internet.web.requests[-1].path == "/public")

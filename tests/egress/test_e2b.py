@@ -37,6 +37,7 @@ def test_the_internet_is_open_until_it_is_denied(internet):
         assert reached(sandbox) == []
 
 
+@pytest.mark.slow
 def test_the_default_is_what_the_ceiling_allows_and_more_is_refused(platform, internet):
     name = f"capped-{secrets.token_hex(4)}"
     tenant = platform.new_tenant(name)

@@ -69,6 +69,7 @@ def test_http2_carries_many_requests_at_once_and_trailers(box, internet):
     assert internet.web.requests[-1].version == "2"
 
 
+@pytest.mark.slow
 def test_a_connection_is_kept_on_both_sides(box, internet):
     fetched = box.run("curl -sSk --http1.1 -I 'https://a.test/[1-3]' -w '%{num_connects}'")
 
@@ -93,6 +94,7 @@ for url in ("wss://a.test/socket", "ws://a.test/socket"):
     assert result.stdout.split() == ["hello", "True", "True"], result.stderr
 
 
+@pytest.mark.slow
 def test_no_session_ticket_follows_the_handshake(box):
     result = box.run("curl -sSv https://a.test")
 
@@ -114,6 +116,7 @@ def test_an_address_rule_passes_any_protocol_unread(guest, internet):
     assert result.stdout == "220 hello\nhalf-closed\nhello\n", result.stderr
 
 
+@pytest.mark.slow
 def test_spellings_of_a_name_mean_the_same(guest, internet):
     policy = guest.update(network={"allow": ["BÜCHER.Test.", "xn--bcher-kva.test"]}).network
 
@@ -124,23 +127,30 @@ def test_spellings_of_a_name_mean_the_same(guest, internet):
     assert {request.host for request in internet.web.requests} == {"xn--bcher-kva.test"}
 
 
+REFUSALS = [
+    (
+        "curl -sS https://other.test",
+        "other.test:443: no entry of the sandbox's policy allows it",
+    ),
+    ("curl -s http://x.bad.test", "the sandbox's policy denies `*.bad.test`"),
+    ("curl -sk https://private0.test", "10.66.0.9 is in the private range 10.0.0.0/8"),
+    ("curl -sk https://impostor.test", "its certificate cannot be trusted"),
+    (
+        "curl -sk https://a.test -H 'Host: b.test'",
+        "handshake named a.test, and the request b.test",
+    ),
+    ("curl -sk https://a.test:8444", "it is allowed, but 203.0.113.10 did not answer"),
+    (f"curl -sk https://{CDN}", "admits only HTTP, or TLS that gives the name"),
+    (f"cat </dev/tcp/{UNNAMED}/{GREETING_PORT}", "no entry of the sandbox's policy allows it"),
+]
+
+
 @pytest.mark.parametrize(
     ("command", "rule"),
     [
-        (
-            "curl -sS https://other.test",
-            "other.test:443: no entry of the sandbox's policy allows it",
-        ),
-        ("curl -s http://x.bad.test", "the sandbox's policy denies `*.bad.test`"),
-        ("curl -sk https://private0.test", "10.66.0.9 is in the private range 10.0.0.0/8"),
-        ("curl -sk https://impostor.test", "its certificate cannot be trusted"),
-        (
-            "curl -sk https://a.test -H 'Host: b.test'",
-            "handshake named a.test, and the request b.test",
-        ),
-        ("curl -sk https://a.test:8444", "it is allowed, but 203.0.113.10 did not answer"),
-        (f"curl -sk https://{CDN}", "admits only HTTP, or TLS that gives the name"),
-        (f"cat </dev/tcp/{UNNAMED}/{GREETING_PORT}", "no entry of the sandbox's policy allows it"),
+        REFUSALS[0],
+        *(pytest.param(*row, marks=pytest.mark.slow) for row in REFUSALS[1:-1]),
+        REFUSALS[-1],
     ],
 )
 def test_a_refusal_names_its_rule_to_the_agent_and_in_the_record(guest, command, rule):
