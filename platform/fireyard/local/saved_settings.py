@@ -43,13 +43,13 @@ def read_saved_settings(data: DataDir) -> Variables:
         finding = error.errors()[0]
         raise _unreadable(path, describe_invalid(finding["loc"], finding["msg"])[1]) from None
     except ValueError as error:
-        raise _unreadable(path, f"{error}.") from None
+        raise _unreadable(path, f"It is not valid JSON: {error}.") from None
 
 
 def save_settings(data: DataDir, variables: Mapping[str, str]) -> None:
     """Replace the saved settings. Only root can read the file, since it may hold passwords."""
     file = _SettingsFile(format_version=1, settings=dict(sorted(variables.items())))
-    write_atomically(data.settings_file, file.model_dump_json(indent=2) + "\n")
+    write_atomically(data.settings_file, json.dumps(file.model_dump(), indent=2) + "\n")
 
 
 def export_saved_settings(data: DataDir) -> None:
