@@ -249,7 +249,7 @@ async def check(record_property, scenario, requests=0, is_masked=False, is_raw=F
         gateway.forget_peak()
 
         await asyncio.to_thread(scenario, load)
-        await until(lambda: len(load.requests) > requests, seconds=300)
+        await until(lambda: len(load.requests) > requests)
         await load.until_stalled()
 
         growth = gateway.mib("VmHWM") - before
@@ -257,6 +257,7 @@ async def check(record_property, scenario, requests=0, is_masked=False, is_raw=F
         assert growth <= LIMIT_MIB
         await gateway.detach(load.guest)
         await until(lambda: gateway.mib() - before < KEPT_MIB)
+        record_property("kept_mib", round(gateway.mib() - before, 1))
 
 
 async def test_unread_downloads_are_all_served_within_the_limit(record_property):

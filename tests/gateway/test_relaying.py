@@ -137,7 +137,10 @@ async def test_certificates_for_many_names_are_not_all_kept(gateway, guest):
     await until(lambda: gateway.memory_of(guest).claimed == 32 * CERTIFICATE_BYTES)
 
 
-async def test_a_connection_past_the_memory_limit_is_recorded_and_others_go_on(gateway, guest):
+async def test_a_connection_past_the_memory_limit_is_recorded_and_others_go_on(
+    gateway, guest, monkeypatch
+):
+    monkeypatch.setattr("fireyard.gateway.memory._HANDSHAKE_WAIT_SECONDS", 0)
     memory = gateway.memory_of(guest)
     async with guest.client() as early:
         await early.get("/")

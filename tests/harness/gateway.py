@@ -136,9 +136,6 @@ class LoopbackGateway:
     async def detach_all(self):
         await self.detach(*self._guests)
 
-    def serves(self, sandbox_id):
-        return sandbox_id in self._guests
-
     def memory_of(self, guest):
         return self.gateway._sandboxes[guest.id].memory
 

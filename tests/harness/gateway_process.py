@@ -20,11 +20,11 @@ class GatewayProcess:
         self._process = process
 
     async def attach(self, sandbox_id, settings, port):
-        address = await self.call("attach", sandbox_id, settings.model_dump(), port)
+        address = await self._call("attach", sandbox_id, settings.model_dump(), port)
         return Guest(sandbox_id, address, port)
 
     async def detach(self, guest):
-        await self.call("detach", guest.id)
+        await self._call("detach", guest.id)
 
     def mib(self, field="VmRSS"):
         """Resident memory; or with "VmHWM", its peak."""
@@ -34,7 +34,7 @@ class GatewayProcess:
     def forget_peak(self):
         Path(f"/proc/{self._process.pid}/clear_refs").write_text("5")
 
-    async def call(self, *order):
+    async def _call(self, *order):
         self._process.stdin.write(json.dumps(order).encode() + b"\n")
         return json.loads(await self._process.stdout.readline())
 
@@ -68,8 +68,6 @@ async def _obey(control_url, certificate, key):
                     answer = guest.address
                 case ["detach", sandbox_id]:
                     answer = await gateway.detach(sandbox_id)
-                case ["claimed", sandbox_id]:
-                    answer = gateway.memory_of(Guest(sandbox_id, "", 0)).peak
             print(json.dumps(answer), flush=True)
 
 

@@ -19,6 +19,7 @@ _UP_TO_A_BREAK = re.compile(rb".*[\x00-\x1f]", re.DOTALL)
 _SLICE_BYTES = 4 * limits.KIB
 # Confirming a candidate costs about as much CPU time as relaying its length and this many bytes.
 _CANDIDATE_BYTES = 512
+_UNPAID_BYTES = 256 * limits.KIB
 
 
 class FingerprintIndex:
@@ -83,18 +84,29 @@ class Mask:
         self._current_index = current_index
         self._allowance = allowance
 
+    async def refresh(self, held_bytes: int = 0) -> None:
+        """Learn every value that data received so far can contain. Call this before masking it.
+
+        The call may wait for control, while the caller holds `held_bytes` of data.
+        """
+        with self.memory.claim(held_bytes, is_data=True):
+            self.index = await self._current_index()
+
     async def cover(self, data: bytes) -> bytes:
         """Cover a whole message. Its length stays, so whatever framed the data still does."""
-        with self.memory.claim(len(data), is_data=True) as claim:
-            self.index = index = await self._current_index()
-            covered = None
+        index, covered, unpaid = self.index, None, 0
+        with self.memory.claim(is_data=True) as claim:
             for start, end in index.candidates(data):
-                claim.resize(2 * len(data) + 4 * _SLICE_BYTES)
                 if end <= len(data) and index.is_value(data[start:end], self._host):
                     covered = covered or bytearray(data)
                     covered[start:end] = b"*" * (end - start)
-                await self._allowance.spend(_CANDIDATE_BYTES + end - start)
-            return bytes(covered) if covered else data
+                self._allowance.charge(cost := _CANDIDATE_BYTES + end - start)
+                # Few candidates are paid for at the next read, when no data is held.
+                if (unpaid := unpaid + cost) > _UNPAID_BYTES:
+                    unpaid = 0
+                    claim.resize(3 * len(data) + 4 * _SLICE_BYTES)
+                    await self._allowance.settle()
+        return bytes(covered) if covered else data
 
     async def find_unfinished(self, data: bytes) -> int:
         """Return where the first candidate begins that `data` cuts short, or else its length."""
@@ -127,8 +139,7 @@ class MaskedStream:
     async def feed(self, data: bytes) -> bytes:
         """Return as much of the stream as can no longer turn out to be part of a value."""
         raw = self._tail + data
-        with self._mask.memory.claim(len(data) if self._tail else 0, is_data=True):
-            covered = await self._mask.cover(raw)
+        covered = await self._mask.cover(raw)
         # A value that began before the tail is no longer visible in `raw`.
         passed = len(self._tail) - len(self._held)
         held = _overlay(self._held, covered[passed : len(self._tail)])

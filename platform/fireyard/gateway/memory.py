@@ -6,6 +6,7 @@ Ordinary traffic stays below the limit, because nothing is read until it can be 
 """
 
 import asyncio
+import time
 from collections.abc import Callable
 from typing import NoReturn, Self
 
@@ -19,6 +20,7 @@ _SPARE_DATA_BYTES = 5 * limits.MIB
 _SPARE_MARGIN_BYTES = 6 * limits.MIB
 _HANDSHAKE_MARGIN_BYTES = limits.MIB
 _HANDSHAKE_RETRY_SECONDS = 0.02
+_HANDSHAKE_WAIT_SECONDS = 5
 
 
 class MemoryLimitError(OSError):
@@ -65,12 +67,13 @@ class Memory:
     async def claim_for_handshake(self, size: int) -> "Claim":
         """Wait for room, and claim it. Handshakes together take at most half of what is free.
 
-        Raises `MemoryLimitError` if there is no room, and no other handshake can free any.
+        Raises `MemoryLimitError` if no room appears soon, and no other handshake can free any.
         """
+        deadline = time.monotonic() + _HANDSHAKE_WAIT_SECONDS
         needed = size + _HANDSHAKE_MARGIN_BYTES
         async with self._handshake_turn:
             while self._claimable - self.claimed < needed + self._handshake_bytes:
-                if not self._handshake_bytes:
+                if not self._handshake_bytes and time.monotonic() > deadline:
                     self._refuse()
                 await asyncio.sleep(_HANDSHAKE_RETRY_SECONDS)
         claim = Claim(self._change_handshakes)

@@ -57,6 +57,7 @@ class MaskedReply:
     async def head(self, response: Response) -> Response:
         """Raises if the body will be in a form in which a credential could not be seen."""
         is_compressed = _is_compressed(response)
+        await self.mask.refresh()
         self._has_length = bool(values_of(response.headers, b"content-length"))
         headers = await _masked(response.headers, self.mask)
         masked = replace(response, headers=headers, reason=await self.mask.cover(response.reason))
@@ -71,6 +72,7 @@ class MaskedReply:
     async def copy_body(self, source: Leg, guest: GuestLeg) -> None:
         with MaskedStream(self.mask) as stream:
             while not isinstance(part := await self._receive(source, stream, guest), End):
+                await self.mask.refresh(len(part))
                 if self._inflater:
                     with self._share.memory.claim(2 * len(part) + SMALL_PIECE_BYTES, is_data=True):
                         await self._send_inflated(self._inflater.feed(part), stream, guest)
@@ -80,6 +82,8 @@ class MaskedReply:
                 await guest.drain()
             rest = stream.finish()
         guest.send(self._selection.finish(rest) if self._selection else rest)
+        if part.trailers:
+            await self.mask.refresh()
         await guest.end(End(await _masked(part.trailers, self.mask)))
 
     async def _receive(self, source: Leg, stream: MaskedStream, guest: GuestLeg) -> bytes | End:
@@ -140,7 +144,8 @@ async def copy_masked_messages(unread: list[bytes], source: Wire, guest: Wire, m
 
     async def relay_piece() -> bool:
         data = unread.pop() if unread else await source.read(may_be_large=False)
-        with mask.memory.claim(3 * len(data), is_data=True):
+        await mask.refresh(len(data))
+        with mask.memory.claim(2 * len(data), is_data=True):
             reader.receive_data(data)
             for number, event in enumerate(reader.events(), 1):
                 guest.write(writer.send(await cover(event)))
