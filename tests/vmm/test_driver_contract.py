@@ -302,13 +302,13 @@ async def test_a_write_that_the_disk_lost_fails_the_flush(base, restore, machine
 
 @pytest.mark.slow
 async def test_a_large_vm_is_saved_whole_and_its_disk_grows_without_being_written(
-    machines, worker_settings, template, restore
+    machines, worker_settings, template, base, restore
 ):
     # Memory beyond 3 GiB lies above the hole that x86 keeps for devices, and is used first.
     size = SIZE.model_copy(update={"memory_mib": 4096, "disk_mib": 65_536})
-    base = await BaseSnapshots(machines, worker_settings, AUTHORITY).get(template.release, size)
-    growth = (base / ROOT_DISK_FILE).stat().st_blocks - template.disk.stat().st_blocks
-    guest = await restore(base, size)
+    large = await BaseSnapshots(machines, worker_settings, AUTHORITY).get(template.release, size)
+    growth = (large / ROOT_DISK_FILE).stat().st_blocks - (base / ROOT_DISK_FILE).stat().st_blocks
+    guest = await restore(large, size)
     written = await guest.sh("head -c 8M /dev/urandom | tee /dev/shm/data | md5sum")
 
     clone = await restore(await guest.snapshot(), size)

@@ -66,7 +66,8 @@ def grow_root_filesystem(*, size_bytes: int) -> None:
     try:
         blocks = size_bytes // os.fstatvfs(root).f_bsize
         # Under `noinit_itable` a resize zeroes every new inode table, which is 1/64 of the disk.
-        _remount_root("init_itable")
+        # The number keeps the background zeroing from getting anywhere in the meantime.
+        _remount_root("init_itable=100000")
         fcntl.ioctl(root, _EXT4_IOC_RESIZE_FS, struct.pack("Q", blocks))
     finally:
         os.close(root)
