@@ -1,6 +1,5 @@
 """From a call's name to its handler, and from what that returns or raises to a reply."""
 
-import os
 import threading
 import traceback
 from collections import OrderedDict
@@ -12,6 +11,7 @@ from . import attributes, files, machine, trust, volumes
 from .commands import Commands
 from .errors import RefusalError, printable
 from .framing import PROTOCOL_VERSION, Message
+from .freezer import FREEZER
 from .ports import Ports
 from .streams import Streams
 from .transfers import Transfers
@@ -41,7 +41,8 @@ class Dispatcher:
             "ping": lambda: None,
             "machine.refresh": machine.refresh,
             "machine.become": become,
-            "machine.flush": os.sync,
+            "machine.flush": machine.flush,
+            "machine.freeze": FREEZER.freeze,
             "machine.grow": machine.grow_root_filesystem,
             "machine.use_gateway": trust.use_gateway,
             "machine.usage": usage.read,
@@ -50,6 +51,7 @@ class Dispatcher:
             "stream.renew": streams.renew,
             "stream.release": streams.release,
             "command.start": commands.start,
+            "command.warm_up": commands.warm_up,
             "command.read": commands.read,
             "command.describe": commands.describe,
             "command.list": commands.list_all,
