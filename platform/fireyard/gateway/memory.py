@@ -12,11 +12,14 @@ from typing import NoReturn, Self
 
 from fireyard.model import limits
 
+BULK_BYTES = limits.MIB
+"""A connection that has carried this much gains from larger buffers."""
+
 # The connection cap for which `limits.GATEWAY_MEMORY_BYTES` is enough.
 _USUAL_CONNECTIONS = 256
 # The share of the limit that is claimed. The rest covers settings, decisions and fragmentation.
 _CLAIMED_SHARE = 7 / 8
-_SPARE_DATA_BYTES = 5 * limits.MIB
+_SPARE_DATA_BYTES = 4 * limits.MIB
 _SPARE_MARGIN_BYTES = 6 * limits.MIB
 _HANDSHAKE_MARGIN_BYTES = limits.MIB
 _HANDSHAKE_RETRY_SECONDS = 0.02

@@ -7,7 +7,7 @@ one record at a time, so a stalled connection holds no data, and a peer's record
 import ssl
 from contextlib import suppress
 
-from fireyard.gateway.memory import Claim, Memory
+from fireyard.gateway.memory import BULK_BYTES, Claim, Memory
 from fireyard.model import limits
 
 RECORD_BYTES = 16 * limits.KIB
@@ -15,7 +15,7 @@ HANDSHAKE_BYTES = 192 * limits.KIB
 """The most that OpenSSL allocates for a handshake message, whose size the peer declares."""
 
 _HEADER_BYTES = 5
-_SESSION_BYTES = 20 * limits.KIB
+_SESSION_BYTES = 18 * limits.KIB
 _RECORD_BUFFER_BYTES = 17 * limits.KIB
 # A session keeps its peer's certificates and last ticket, which are larger once they are parsed.
 _PARSED_GROWTH = 4
@@ -23,7 +23,6 @@ _MOST_PARSED_BYTES = limits.MIB
 # A BIO keeps the largest buffer that it ever needed, so records pass through it in small steps.
 # Only a session that has carried much traffic takes whole records, and only if memory is spare.
 _SMALL_STEP_BYTES = 4 * limits.KIB
-_BULK_BYTES = limits.MIB
 
 
 class _Pipe:
@@ -38,7 +37,7 @@ class _Pipe:
 
     def step_for(self, size: int) -> int:
         self._carried += size
-        if not self.large_buffer.size and self._carried > _BULK_BYTES and self._memory.has_spare:
+        if not self.large_buffer.size and self._carried > BULK_BYTES and self._memory.has_spare:
             self.large_buffer.resize(RECORD_BYTES * 3 // 2)
         self.peak = max(self.peak, min(size, _SMALL_STEP_BYTES))
         return _RECORD_BUFFER_BYTES if self.large_buffer.size else _SMALL_STEP_BYTES

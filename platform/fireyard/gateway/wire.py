@@ -15,7 +15,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from fireyard.gateway.allowance import FRAME_BYTES
-from fireyard.gateway.memory import Claim
+from fireyard.gateway.memory import BULK_BYTES, Claim
 from fireyard.gateway.share import Share
 from fireyard.gateway.tls import HANDSHAKE_BYTES, RECORD_BYTES, TlsSession
 from fireyard.model import limits
@@ -51,6 +51,7 @@ class Wire:
         self._on_lost = on_lost
         self._tls: TlsSession | None = None
         self._unsent = bytearray()
+        self._read_bytes = 0
         self._has_ended = self._has_finished_writing = self._is_closing = self._is_cut = False
         self._claims: list[Claim] = []
         self.claim().resize(_WIRE_BYTES)
@@ -132,9 +133,10 @@ class Wire:
             await self.allowance.settle()
             if self._has_ended:
                 return b""
-            is_large = may_be_large and self.memory.has_spare
+            is_large = may_be_large and self._read_bytes > BULK_BYTES and self.memory.has_spare
             most = LARGE_PIECE_BYTES if is_large else SMALL_PIECE_BYTES
             if data := self._receive_records(self._tls, most) if self._tls else self._receive(most):
+                self._read_bytes += len(data)
                 self._count(data, socket.SO_RCVBUF)
                 return data
 
