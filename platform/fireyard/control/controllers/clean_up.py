@@ -10,6 +10,7 @@ from fireyard.store import (
     meters,
     quarantines,
     sandboxes,
+    sent_values,
     transitions,
 )
 from fireyard.store.e2b import builds as announced_builds
@@ -58,6 +59,7 @@ async def expire_e2b_records(services: Services) -> None:
 async def keep_records(services: Services) -> None:
     database, settings = services.database, services.settings
     await credentials.purge_audit(database, settings.audit_retention_seconds)
+    await sent_values.purge_retired(database)
     await audit.purge(database, settings.audit_retention_seconds)
     await events.purge(database, settings.event_retention_seconds)
     await meters.purge(database, settings.usage_retention_seconds)
