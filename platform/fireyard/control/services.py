@@ -79,7 +79,9 @@ class Services:
         require_free(sandbox)
         if sandbox.idle.wake or sandbox.is_awake:
             sandbox = await note_activity(self.database, sandbox)
-        return self.guest_of(await self.egress.enforce(await self.sleep.wake(sandbox)), kind)
+        return self.guest_of(
+            await self.egress.require_in_force(await self.sleep.wake(sandbox)), kind
+        )
 
     async def list_hosts(self) -> list[HostRow]:
         return await hosts.list_all(self.database, self.settings.host_silence_seconds)
