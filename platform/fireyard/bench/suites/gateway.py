@@ -5,12 +5,11 @@ client runs beside the VM, in the sandbox's namespace.
 """
 
 import json
-import mmap
 import time
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 
+from fireyard.bench.processes import footprint_of
 from fireyard.bench.results import Row, Rows, figure
 from fireyard.bench.scratch import start_server
 from fireyard.bench.sealed import origin
@@ -79,11 +78,8 @@ def _memory(effort: Effort, platform: SealedPlatform) -> Rows:
 
 
 def _resident_mib(platform: SealedPlatform) -> float:
-    """Return the resident memory of the gateway's processes that carry traffic."""
     parent = int((platform.data.pid_files / f"{gateway_name(1)}.pid").read_text())
-    children = Path(f"/proc/{parent}/task/{parent}/children").read_text().split()
-    pages = sum(int(Path(f"/proc/{pid}/statm").read_text().split()[1]) for pid in children)
-    return pages * mmap.PAGESIZE / limits.MIB
+    return footprint_of([parent]).pss_mib
 
 
 def _throughput(effort: Effort, *proxies: Load | None) -> Rows:
