@@ -32,25 +32,47 @@ _OBJECT_BYTES = 256
 _SMALL_MESSAGE_BYTES = 64 * limits.KIB
 
 
-class HttpConnection(HttpToolsProtocol):
-    """Limits what a client can make the server hold before and after a request is handled."""
+class _Accounted(asyncio.Protocol):
+    """Keeps a connection's account. It goes before one of uvicorn's protocols, as a base."""
 
     def __init__(self, budgets: Budgets, **arguments: Any) -> None:
         super().__init__(**arguments)
         self._budgets = budgets
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self._account = Account(self._budgets, transport)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._account.close()
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._account.pause_writing()
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._account.resume_writing()
+
+
+class HttpConnection(_Accounted, HttpToolsProtocol):
+    """Limits what a client can make the server hold before and after a request is handled."""
+
+    def __init__(self, budgets: Budgets, **arguments: Any) -> None:
+        super().__init__(budgets, **arguments)
         self._timer: asyncio.TimerHandle | None = None
         self._is_idle = self._is_in_message = self._has_stopped_parsing = False
         self._head_bytes = self._bytes_since_progress = 0
         self._refusal: FireyardError | None = None
 
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+    def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
-        self._account = Account(self._budgets, transport)
         self._wait_for_request()
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
-        self._let_go()
+        self._set_timer(None)
 
     def data_received(self, data: bytes) -> None:
         if self._has_stopped_parsing:
@@ -109,18 +131,14 @@ class HttpConnection(HttpToolsProtocol):
             self.cycle.body = bytearray()
             self._after_response()
 
-    def pause_writing(self) -> None:
-        super().pause_writing()
-        self._account.pause_writing()
-
     def resume_writing(self) -> None:
         super().resume_writing()
-        self._account.resume_writing()
         if self.cycle and not self._is_handling:
             self._after_response()
 
     def handle_websocket_upgrade(self) -> None:
-        self._let_go()
+        self._set_timer(None)
+        self._account.close()
         super().handle_websocket_upgrade()
 
     def send_400_response(self, msg: str) -> None:
@@ -196,26 +214,11 @@ class HttpConnection(HttpToolsProtocol):
             self._timer.cancel()
         self._timer = self.loop.call_later(seconds, action) if action else None
 
-    def _let_go(self) -> None:
-        self._set_timer(None)
-        self._account.close()
 
-
-class WebSocketConnection(WSProtocol):
+class WebSocketConnection(_Accounted, WSProtocol):
     """Charges a budget for the messages that a client has sent, or has yet to finish."""
 
-    def __init__(self, budgets: Budgets, **arguments: Any) -> None:
-        super().__init__(**arguments)
-        self._budgets = budgets
-        self._unread_bytes = 0
-
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        self._account = Account(self._budgets, transport)
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        super().connection_lost(exc)
-        self._account.close()
+    _unread_bytes = 0
 
     def handle_connect(self, event: events.Request) -> None:
         super().handle_connect(event)
@@ -234,14 +237,6 @@ class WebSocketConnection(WSProtocol):
         )
         if is_large and account.is_over_budget:
             account.abort()
-
-    def pause_writing(self) -> None:
-        super().pause_writing()
-        self._account.pause_writing()
-
-    def resume_writing(self) -> None:
-        super().resume_writing()
-        self._account.resume_writing()
 
 
 def _head_too_large() -> HeadersTooLargeError:

@@ -9,18 +9,13 @@ from fireyard.control.builds.site import Site
 from fireyard.control.builds.stages import Copy, MakeFolder, Run
 from fireyard.control.credential_choice import placeholders
 from fireyard.control.streams import Stream
-from fireyard.guest.framing import WINDOW_BYTES
 from fireyard.model.commands import Exit, RunCommand
-from fireyard.model.errors import Code, ConflictError, GuestError, RateLimitError, UnavailableError
+from fireyard.model.errors import Code, GuestError, UnavailableError
 from fireyard.store import decisions
 from fireyard.store.sandbox_rows import SandboxRow
 from fireyard.system.programs import last_lines
 
-_DRIVE = "/.fireyard"
-_COPYING = (
-    *(f"{_DRIVE}/lib/ld-linux-x86-64.so.2", "--library-path", f"{_DRIVE}/lib"),
-    *(f"{_DRIVE}/bin/python", "-I", "-S", "-X", "utf8", "-m", "fireyard_agent.copying"),
-)
+_COPYING = (*commands.DRIVE_PYTHON, "-m", "fireyard_agent.copying")
 _TAIL_BYTES = 3000
 _ENDINGS = {"out_of_memory": " It ran out of memory; raise `memory_mib`."}
 
@@ -72,14 +67,12 @@ class Machine:
     async def _copying(
         self, action: str, stdin: AsyncIterator[bytes] | None = None, **options: object
     ) -> AsyncIterator[bytes]:
-        # The image's own variables must not reach a program that is no part of it.
-        bare = [f"{_DRIVE}/busybox", "env", "-i"]
-        request = _command([*bare, *_COPYING, action, json.dumps(options)], "root", "/", {})
+        request = _command([*_COPYING, action, json.dumps(options)], "root", "/", {})
         async with self._stream() as stream:
             request = request.model_copy(update={"stdin": stdin is not None})
             command = await commands.start(stream.guest, request, {}, None, stream)
             if stdin:
-                await _feed(stream, command.id, stdin)
+                await commands.feed(stream, command.id, stdin)
             async for data in _output(stream, command.id, stdout_is_data=True):
                 yield data
 
@@ -106,22 +99,6 @@ def _command(argv: list[str], user: str, workdir: str, env: dict[str, str]) -> R
     """A Dockerfile may say more than the API takes, such as a user with a group."""
     fields = {"argv": argv, "user": user, "cwd": workdir, "env": env}
     return RunCommand(argv=["-"]).model_copy(update=fields)
-
-
-async def _feed(stream: Stream, command_id: str, parts: AsyncIterator[bytes]) -> None:
-    async def write(data: bytes, close: bool) -> None:
-        while True:
-            with suppress(RateLimitError):  # It is still busy with the last.
-                return await commands.write_stdin(stream.guest, command_id, data, close, None)
-
-    try:
-        async for part in parts:
-            for start in range(0, len(part), WINDOW_BYTES):
-                await write(part[start : start + WINDOW_BYTES], close=False)
-        await write(b"", close=True)
-    except ConflictError as error:
-        if error.code != Code.STDIN_CLOSED:  # Then it has ended, and will say why.
-            raise
 
 
 async def _output(stream: Stream, command_id: str, stdout_is_data: bool) -> AsyncIterator[bytes]:
