@@ -9,10 +9,10 @@ import sys
 import pytest
 
 from fireyard import Sandbox, State
-from harness.platform import REPOSITORY
+from harness.release import extract_release
 from harness.sealed_platform import sealed_platform
+from harness.trees import make_odd_tree, survey_of
 
-RELEASE = "fc98081"
 CURL = "curl -sS https://allowed.test/"
 
 BUILD_IMAGES = """
@@ -54,11 +54,7 @@ print(json.dumps(
 @pytest.fixture
 def release_path(tmp_path):
     """The PYTHONPATH of the release, whose images are built."""
-    git = ["git", "-C", REPOSITORY]
-    if subprocess.run([*git, "cat-file", "-e", RELEASE], capture_output=True).returncode:
-        pytest.skip(f"This checkout does not have commit {RELEASE}. Run `git fetch --unshallow`.")
-    archive = subprocess.check_output([*git, "archive", "--prefix=release/", RELEASE, "platform"])
-    subprocess.run(["tar", "-x", "-C", tmp_path], input=archive, check=True)
+    extract_release(tmp_path / "release", "platform")
     path = str(tmp_path / "release/platform")
     python(BUILD_IMAGES, env=os.environ | {"PYTHONPATH": path})
     return path
@@ -70,18 +66,13 @@ def python(script, *arguments, env):
 
 
 def copy_a_tree_in_and_out(box, folder):
-    (folder / "in/deep").mkdir(parents=True)
-    content = secrets.token_bytes(300_000)
-    (folder / "in/deep/tool").write_bytes(content)
-    (folder / "in/deep/tool").chmod(0o755)
-    (folder / "in/link").symlink_to("deep/tool")
+    make_odd_tree(folder / "in", depth=3)
 
     box.files.upload(folder / "in", "/tmp/tree")
     box.files.download("/tmp/tree", folder / "out")
 
-    assert box.run("stat -Lc '%a %s' /tmp/tree/link").stdout == "755 300000\n"
-    assert (folder / "out/deep/tool").read_bytes() == content
-    assert os.readlink(folder / "out/link") == "deep/tool"
+    assert box.run("/tmp/tree/run.sh").stdout == "ran\n"
+    assert survey_of(folder / "out/data") == survey_of(folder / "in/data")
 
 
 @pytest.mark.slow
