@@ -7,3 +7,6 @@ runtime:
     virtualenv: .venv
 main: infra
 stackConfigDir: stacks
+options:
+  # Pulumi records an update that AWS refused as if it had been made. See infra/retries.py.
+  refresh: always

@@ -14,6 +14,9 @@ from infra.iam import NODE_POLICIES, Role
 from infra.network import Network
 from infra.pins import PINS
 from infra.preflight import Account
+from infra.retries import creation_failed, replacement_trigger
+from infra.sessions import Sessions
+from infra.sign_in import cluster_name, token_arguments
 
 # One hop keeps pods away from the node's role.
 NODE_METADATA: aws.ec2.LaunchTemplateMetadataOptionsArgsDict = {
@@ -23,6 +26,7 @@ NODE_METADATA: aws.ec2.LaunchTemplateMetadataOptionsArgsDict = {
 }
 
 _LOG_RETENTION_DAYS = 30
+_NODE_GROUP = "control"
 # A node is not ready without the first kind of add-on, and the second has nowhere to run before.
 _ADDONS_BEFORE_NODES: dict[str, Mapping[str, str]] = {
     "vpc-cni": {"enableNetworkPolicy": "true"},
@@ -47,10 +51,15 @@ def encrypted_disk(device: str, size_gib: int) -> aws.ec2.LaunchTemplateBlockDev
 
 class Cluster(Component):
     def __init__(
-        self, config: StackConfig, account: Account, network: Network, key_arn: pulumi.Output[str]
+        self,
+        config: StackConfig,
+        account: Account,
+        network: Network,
+        key_arn: pulumi.Output[str],
+        sessions: Sessions,
     ) -> None:
         super().__init__("cluster", after=[network])
-        name = f"fireyard-{pulumi.get_stack()}"
+        name = cluster_name()
         role = Role("cluster", account, "eks.amazonaws.com", ["AmazonEKSClusterPolicy"])
         logs = aws.cloudwatch.LogGroup(
             "cluster",
@@ -83,16 +92,13 @@ class Cluster(Component):
             lambda vpc: str(vpc.cluster_security_group_id)
         )
         self.certificate_authority = self.eks.certificate_authority.apply(lambda ca: str(ca.data))
-        for arn in account.admin_arns:
-            self._add_admin(arn, account)
+        admins = [self._add_admin(arn, account) for arn in account.admin_arns]
 
         first = [self._add_addon(*addon, after=[]) for addon in _ADDONS_BEFORE_NODES.items()]
         self.control_firewall = Firewall(self, "control", network.vpc_id)
-        nodes = self._add_control_nodes(config, account, network, after=first)
+        nodes = self._add_control_nodes(config, account, network, sessions, after=first)
         self.control_node_group = nodes.node_group_name
-        self.control_scaling_group = nodes.resources.apply(
-            lambda resources: str((resources[0].autoscaling_groups or [])[0].name)
-        )
+        self.control_scaling_group = _scaling_group_of(nodes)
         for addon in _ADDONS_AFTER_NODES:
             self._add_addon(addon, {}, after=[nodes])
 
@@ -101,11 +107,13 @@ class Cluster(Component):
             kubeconfig=self._kubeconfig(account),
             # Without this, any edit of the kubeconfig could replace everything in the cluster.
             cluster_identifier=self.eks.arn,
-            opts=self.child(),
+            # The provider tries the cluster once, as it starts, and an access entry takes seconds
+            # to work. Creating the nodes takes minutes.
+            opts=self.child([*admins, nodes]),
         )
         self.register_outputs({})
 
-    def _add_admin(self, arn: str, account: Account) -> None:
+    def _add_admin(self, arn: str, account: Account) -> pulumi.Resource:
         entry = aws.eks.AccessEntry(
             f"admin-{arn}".replace("::", ":"),
             cluster_name=self.eks.name,
@@ -115,7 +123,7 @@ class Cluster(Component):
         policy = (
             f"arn:{account.partition}:eks::aws:cluster-access-policy/AmazonEKSClusterAdminPolicy"
         )
-        aws.eks.AccessPolicyAssociation(
+        return aws.eks.AccessPolicyAssociation(
             f"admin-{arn}".replace("::", ":"),
             cluster_name=self.eks.name,
             principal_arn=entry.principal_arn,
@@ -139,10 +147,17 @@ class Cluster(Component):
         )
 
     def _add_control_nodes(
-        self, config: StackConfig, account: Account, network: Network, after: list[pulumi.Resource]
+        self,
+        config: StackConfig,
+        account: Account,
+        network: Network,
+        sessions: Sessions,
+        after: list[pulumi.Resource],
     ) -> aws.eks.NodeGroup:
         machine = account.machines[config.control.instance_type]
-        role = Role("control-node", account, "ec2.amazonaws.com", NODE_POLICIES)
+        role = Role(
+            "control-node", account, "ec2.amazonaws.com", NODE_POLICIES, sessions.node_statements
+        )
         template = aws.ec2.LaunchTemplate(
             "fireyard-control",
             metadata_options=NODE_METADATA,
@@ -153,7 +168,7 @@ class Cluster(Component):
         )
         count = config.control.nodes
         return aws.eks.NodeGroup(
-            "control",
+            _NODE_GROUP,
             cluster_name=self.eks.name,
             node_role_arn=role.arn,
             subnet_ids=network.private_subnets_in(machine.zones),
@@ -163,20 +178,17 @@ class Cluster(Component):
             instance_types=[machine.name],
             launch_template={"id": template.id, "version": template.latest_version.apply(str)},
             scaling_config={"min_size": count, "desired_size": count, "max_size": count},
-            opts=self.child([role, *after]),
+            opts=self.child(
+                [role, *after], replacement_trigger=replacement_trigger(_has_control_nodes())
+            ),
         )
 
     def _kubeconfig(self, account: Account) -> pulumi.Output[str]:
         """It holds no token, which would expire in the state, only the way to get one."""
-        profile = pulumi.Config("aws").get("profile")
         sign_in = {
             "apiVersion": "client.authentication.k8s.io/v1beta1",
             "command": "aws",
-            "args": [
-                *("eks", "get-token", "--cluster-name", self.eks.name),
-                *("--region", account.region, "--output", "json"),
-                *(("--profile", profile) if profile else ()),
-            ],
+            "args": token_arguments(account.region),
         }
         server = {
             "server": self.eks.endpoint,
@@ -192,3 +204,22 @@ class Cluster(Component):
                 "users": [{"name": "aws", "user": {"exec": sign_in}}],
             }
         )
+
+
+def _has_control_nodes() -> bool:
+    """Return whether the cluster has a node group for control whose creation has not failed."""
+    cluster = cluster_name()
+    return cluster in aws.eks.get_clusters().names and any(
+        aws.eks.get_node_group(cluster_name=cluster, node_group_name=name).status != "CREATE_FAILED"
+        for name in aws.eks.get_node_groups(cluster_name=cluster).names
+        if name.startswith(_NODE_GROUP)
+    )
+
+
+def _scaling_group_of(nodes: aws.eks.NodeGroup) -> pulumi.Output[str]:
+    def find(urn: str, status: str) -> pulumi.Output[str]:
+        if status == "CREATE_FAILED":
+            raise creation_failed(urn, "control's node group")
+        return nodes.resources.apply(lambda found: str((found[0].autoscaling_groups or [])[0].name))
+
+    return pulumi.Output.all(nodes.urn, nodes.status).apply(lambda values: find(*values))

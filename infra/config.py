@@ -10,6 +10,7 @@ from cryptography import x509
 from pydantic import (
     AfterValidator,
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     DirectoryPath,
     Field,
@@ -31,6 +32,7 @@ from fireyard.model.pools import DEFAULT_POOLS, PoolSchedule, PoolSpec, PoolSpec
 from fireyard.model.sandboxes import DiskMib, MemoryMib, Vcpus
 from fireyard.planning.policy import ScalingPolicy
 from fireyard.serving.settings import Settings
+from infra.recipes import ROOT
 
 # Fixed, rather than left to EKS, because hosts must be told which it is.
 SERVICE_CIDR = IPv4Network("172.20.0.0/16")
@@ -90,6 +92,8 @@ def _check_log_days(days: int) -> int:
     return days
 
 
+# Pulumi runs the program in infra/, so a relative path cannot be left to the working directory.
+_FROM_ROOT = BeforeValidator(lambda path: ROOT / path if isinstance(path, str) else path)
 Destination = Annotated[str, Field(max_length=2000), AfterValidator(_check_destination)]
 Collector = Annotated[str, Field(max_length=2000), AfterValidator(_check_collector)]
 
@@ -180,8 +184,8 @@ class TemplateConfig(Section):
     image: ImageReference | None = None
     parent: TemplateReference | None = None
     recipe: Name | None = None
-    dockerfile: FilePath | None = None
-    context: DirectoryPath | None = None
+    dockerfile: Annotated[FilePath, _FROM_ROOT] | None = None
+    context: Annotated[DirectoryPath, _FROM_ROOT] | None = None
     args: Environment = {}
     target: Label | None = None
     run: Annotated[list[ShellText], Field(max_length=limits.BUILD_INSTRUCTIONS)] = []

@@ -1,7 +1,7 @@
 """Grafana, with the dashboard and its data source. It keeps nothing, and has no address.
 
 Amazon's managed Grafana would need single sign-on to be set up by hand. This one is reached with
-`kubectl port-forward`, so whoever may use the cluster may see it.
+`kubectl port-forward`, and has one user, `admin`.
 """
 
 from pathlib import Path
@@ -26,11 +26,6 @@ _PATHS = {
 }
 _SETTINGS = {
     "GF_SERVER_HTTP_ADDR": "127.0.0.1",
-    "GF_AUTH_ANONYMOUS_ENABLED": "true",
-    "GF_AUTH_ANONYMOUS_ORG_ROLE": "Editor",  # A viewer may not write queries.
-    "GF_AUTH_BASIC_ENABLED": "false",
-    "GF_AUTH_DISABLE_LOGIN_FORM": "true",
-    "GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION": "true",
     "GF_AUTH_SIGV4_AUTH_ENABLED": "true",
     "GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH": _PATHS["dashboard.json"],
     "GF_PATHS_DATA": pods.SCRATCH_DIR,
@@ -45,7 +40,12 @@ _SETTINGS = {
 
 class Dashboard(Component):
     def __init__(
-        self, account: Account, cluster: Cluster, access: Access, metrics: Metrics
+        self,
+        account: Account,
+        cluster: Cluster,
+        access: Access,
+        metrics: Metrics,
+        password: pulumi.Output[str],
     ) -> None:
         super().__init__("dashboard", after=[cluster, access], kubernetes=cluster.kubernetes)
         source = {
@@ -77,6 +77,12 @@ class Dashboard(Component):
             },
             opts=self.child(),
         ).metadata.apply(lambda metadata: str(metadata.name))
+        login = kubernetes.core.v1.Secret(
+            "grafana",
+            metadata={"namespace": NAMESPACE},
+            string_data={"password": password},
+            opts=self.child(),
+        ).metadata.apply(lambda metadata: str(metadata.name))
         env = _SETTINGS | {"AWS_REGION": account.region}
         kubernetes.apps.v1.Deployment(
             "grafana",
@@ -89,7 +95,7 @@ class Dashboard(Component):
             spec={
                 "replicas": 1,
                 "selector": {"match_labels": pods.labels_of("grafana")},
-                "template": pods.grafana_pod(env, files, _PATHS),
+                "template": pods.grafana_pod(env, files, _PATHS, login),
             },
             opts=self.child(),
         )

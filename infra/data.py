@@ -59,8 +59,8 @@ class Data(Component):
             opts=self.child(protect=is_production),
         )
 
-        self.operator_key = self._add_api_key("operator")
-        self.smoke_key = self._add_api_key("smoke")
+        self.operator_key = self.add_secret("operator-key", new_api_key(), is_production)
+        self.smoke_key = self.add_secret("smoke-key", new_api_key(), is_production)
         self.register_outputs({})
 
     def _add_database(
@@ -99,18 +99,19 @@ class Data(Component):
             opts=self.child(protect=is_production),
         )
 
-    def _add_api_key(self, name: str) -> pulumi.Output[str]:
+    def add_secret(self, name: str, value: str, protect: bool = False) -> pulumi.Output[str]:
+        """Store a random value in Secrets Manager, and return the value that is stored there."""
         secret = aws.secretsmanager.Secret(
-            f"fireyard-{name}-key",
+            f"fireyard-{name}",
             kms_key_id=self.key_arn,
             recovery_window_in_days=30 if self._is_production else 0,
-            opts=self.child(protect=self._is_production),
+            opts=self.child(protect=protect),
         )
-        # Every run draws a key, and only the first is kept.
+        # Every run draws a value, and only the first is kept.
         version = aws.secretsmanager.SecretVersion(
-            f"{name}-key",
+            name,
             secret_id=secret.id,
-            secret_string=pulumi.Output.secret(new_api_key()),
-            opts=self.child(ignore_changes=["secretString"], protect=self._is_production),
+            secret_string=pulumi.Output.secret(value),
+            opts=self.child(ignore_changes=["secretString"], protect=protect),
         )
         return version.secret_string.apply(str)

@@ -11,12 +11,14 @@ from dataclasses import dataclass
 import pulumi
 import pulumi_aws as aws
 
+from fireyard.model import limits
 from infra.cluster import NODE_METADATA, Cluster, encrypted_disk
 from infra.component import Component
 from infra.config import SERVICE_CIDR, HostGroupConfig, StackConfig
 from infra.iam import NODE_POLICIES, Role
 from infra.network import Network
-from infra.preflight import Account, Machine
+from infra.preflight import Account, Machine, host_name_tag
+from infra.sessions import Sessions
 
 GROUP_LABEL = "fireyard/host-group"
 HOST_TAINT = "fireyard/host"
@@ -25,6 +27,9 @@ _KUBERNETES_MIB = 1024
 _PODS_AND_SYSTEM_MIB = 4096
 _VCPUS_PER_GATEWAY_PROCESS = 16
 _GATEWAY_PROCESS_MIB = 1024
+# The gateway's own limit for one sandbox, and the kernel's buffers if all of its connections stall.
+_GATEWAY_SANDBOX_MIB = limits.GATEWAY_MEMORY_BYTES // limits.MIB + 80
+_USUAL_SANDBOX_MIB = 512
 _MAX_PODS = 16
 _TERMINATION_WAIT_SECONDS = 600
 _METAL_SHUTDOWN_TIME = "1h"
@@ -35,6 +40,8 @@ class MemoryPlan:
     reserved_mib: int
     """Withheld from Kubernetes, which cannot see VMs and would give their memory to pods."""
     guests_mib: int
+    gateway_buffers_mib: int
+    """The most that the gateway holds for the sandboxes of a full host."""
 
 
 def gateway_processes(machine: Machine) -> int:
@@ -43,10 +50,13 @@ def gateway_processes(machine: Machine) -> int:
 
 def plan_memory(machine: Machine) -> MemoryPlan:
     # The kernel sees a few percent less than the nominal size.
-    reserved = machine.memory_mib * 93 // 100 - _KUBERNETES_MIB - _PODS_AND_SYSTEM_MIB
-    reserved -= gateway_processes(machine) * _GATEWAY_PROCESS_MIB
-    # The remaining fifth is for each VMM's own memory and its page cache.
-    return MemoryPlan(reserved, guests_mib=reserved * 4 // 5)
+    usable = machine.memory_mib * 93 // 100 - _KUBERNETES_MIB - _PODS_AND_SYSTEM_MIB
+    usable -= gateway_processes(machine) * _GATEWAY_PROCESS_MIB
+    # The remaining fifth is for each VMM's own memory, the page cache and the gateway's buffers.
+    guests = usable * 4 // 5
+    buffers = guests // _USUAL_SANDBOX_MIB * _GATEWAY_SANDBOX_MIB
+    # Kubelet caps all pods together at what is not reserved, so the buffers cannot be reserved.
+    return MemoryPlan(usable - buffers, guests_mib=guests, gateway_buffers_mib=buffers)
 
 
 class Hosts(Component):
@@ -57,11 +67,12 @@ class Hosts(Component):
         network: Network,
         cluster: Cluster,
         ami: pulumi.Input[str],
+        sessions: Sessions,
     ) -> None:
         super().__init__("hosts", after=[cluster])
         self._cluster = cluster
         # Not control's role: a principal has one access entry, and EKS makes that one itself.
-        role = Role("host", account, "ec2.amazonaws.com", NODE_POLICIES)
+        role = Role("host", account, "ec2.amazonaws.com", NODE_POLICIES, sessions.node_statements)
         profile = aws.iam.InstanceProfile("fireyard-host", role=role.name, opts=self.child())
         may_join = aws.eks.AccessEntry(
             "hosts",
@@ -127,6 +138,9 @@ class Hosts(Component):
             instance_type=machine.name,
             cpu_options=None if machine.is_metal else {"nested_virtualization": "enabled"},
             instance_market_options={"market_type": "spot"} if group.spot else None,
+            # Terminating through EC2 would skip the drain. Auto Scaling is exempt from this
+            # protection, and a Spot instance cannot have it.
+            disable_api_termination=None if group.spot else True,
             iam_instance_profile={"arn": profile.arn},
             metadata_options=NODE_METADATA,
             block_device_mappings=disks,
@@ -159,7 +173,7 @@ def _reservation(
 def _instance_tags(group: str) -> dict[str, str]:
     stack = pulumi.get_stack()
     return {
-        "Name": f"fireyard-{stack}-{group}",
+        "Name": host_name_tag(group),
         "fireyard-stack": stack,
         f"kubernetes.io/cluster/fireyard-{stack}": "owned",
     }

@@ -4,7 +4,8 @@ Deleting an Image Builder image leaves its AMI or its ECR image behind, and that
 releases are kept for a rollback.
 """
 
-from functools import cached_property
+from collections.abc import Sequence
+from functools import cached_property, partial
 
 import pulumi
 import pulumi_aws as aws
@@ -18,6 +19,7 @@ from infra.network import Network
 from infra.pins import PINS
 from infra.preflight import BUILDER_INSTANCE_TYPE, Account
 from infra.recipes import ROOT, Recipe, container_recipe, host_recipe
+from infra.retries import creation_failed, replacement_trigger
 
 _BAKE_TIME = "2h"
 _BUILDER_POLICIES = (
@@ -46,8 +48,8 @@ class Images(Component):
             # Pods name images by digest. An immutable tag would only stop old code being rebaked.
             image_tag_mutability="MUTABLE",
             image_scanning_configuration={"scan_on_push": True},
-            force_delete=not is_production,
-            opts=self.child(protect=is_production),
+            # Another stack may pin an image here, so `destroy` leaves it, as it leaves the AMIs.
+            opts=self.child(protect=is_production, retain_on_delete=True),
         )
         self.repository_name = self._repository.name
         if config.share_with_accounts:
@@ -75,8 +77,12 @@ class Images(Component):
             opts=self.child(),
         )
         tags = {"Name": name, "fireyard-stack": pulumi.get_stack()}
-        image = self._bake(
+        amis = aws.ec2.get_ami_ids(
+            owners=["self"], filters=[{"name": "name", "values": [f"{name}-*"]}]
+        )
+        built = self._bake(
             name,
+            pulumi.Output.from_input(bool(amis.ids)),
             {
                 "region": self._account.region,
                 "ami_distribution_configuration": {
@@ -86,7 +92,7 @@ class Images(Component):
             },
             image_recipe_arn=image_recipe.arn,
         )
-        ami = image.output_resources.apply(lambda found: str((found[0].amis or [])[0].image))
+        ami = built.apply(lambda found: str((found.amis or [])[0].image))
         for account_id in self._config.share_with_accounts:
             # Retained, because that account may still run this AMI when we have moved on.
             aws.ec2.AmiLaunchPermission(
@@ -112,8 +118,11 @@ class Images(Component):
             target_repository={"repository_name": repository.name, "service": "ECR"},
             opts=self.child(),
         )
-        image = self._bake(
+        # The id is the name, but is unknown in a preview until the repository exists.
+        images = aws.ecr.get_images_output(repository_name=repository.id).image_ids
+        built = self._bake(
             name,
+            images.apply(lambda found: recipe.hash in [image.image_tag for image in found]),
             {
                 "region": self._account.region,
                 "container_distribution_configuration": {
@@ -126,7 +135,7 @@ class Images(Component):
         # The tag is taken from the image's outputs, so that the look-up waits for the bake.
         pushed = aws.ecr.get_image_output(
             repository_name=repository.name,
-            image_tag=image.output_resources.apply(lambda _: recipe.hash),
+            image_tag=built.apply(lambda _: recipe.hash),
         )
         return pulumi.Output.concat(repository.repository_url, "@", pushed.image_digest)
 
@@ -158,14 +167,16 @@ class Images(Component):
     def _bake(
         self,
         name: str,
+        is_baked: pulumi.Output[bool],
         distribution: aws.imagebuilder.DistributionConfigurationDistributionArgsDict,
         image_recipe_arn: pulumi.Output[str] | None = None,
         container_recipe_arn: pulumi.Output[str] | None = None,
-    ) -> aws.imagebuilder.Image:
+    ) -> pulumi.Output[aws.imagebuilder.outputs.ImageOutputResource]:
+        """Bake an image, and return what was built. `is_baked` is whether that exists already."""
         destination = aws.imagebuilder.DistributionConfiguration(
             name, name=name, distributions=[distribution], opts=self.child()
         )
-        return aws.imagebuilder.Image(
+        image = aws.imagebuilder.Image(
             name,
             image_recipe_arn=image_recipe_arn,
             container_recipe_arn=container_recipe_arn,
@@ -177,8 +188,19 @@ class Images(Component):
             opts=self.child(
                 custom_timeouts=pulumi.CustomTimeouts(create=_BAKE_TIME),
                 # A failed bake stays in the state, and its unchanged hash would never bake again.
-                replace_on_changes=["#initerror"],
+                replacement_trigger=is_baked.apply(replacement_trigger),
             ),
+        )
+
+        def require_built(
+            urn: str, found: Sequence[aws.imagebuilder.outputs.ImageOutputResource] | None
+        ) -> aws.imagebuilder.outputs.ImageOutputResource:
+            if not (found and (found[0].amis or found[0].containers)):
+                raise creation_failed(urn, f"the image {name}")
+            return found[0]
+
+        return image.urn.apply(
+            lambda urn: image.output_resources.apply(partial(require_built, urn))
         )
 
     @cached_property

@@ -61,11 +61,11 @@ def _configuration(log_group: str, region: str) -> str:
         "multiline.parser": "cri",  # The runtime cuts a line at 16 KiB, and this joins it again.
         "read_from_head": "on",
         "refresh_interval": 5,
-        "db": f"{pods.SCRATCH_DIR}/offsets.db",
-        "buffer_max_size": "256k",
-        "skip_long_lines": "on",
+        "db": f"{pods.LOG_SHIPPER_STATE_DIR}/offsets.db",
+        "buffer_max_size": "256k",  # This bounds one of the runtime's 16 KiB pieces, not a line.
+        "storage.type": "filesystem",  # A new pod sends the lines that the old one had only read.
         # While CloudWatch is away it stops reading, and the rest waits in kubelet's files.
-        "mem_buf_limit": "32M",
+        "storage.pause_on_chunks_overlimit": "on",
     }
     sink = {
         "name": "cloudwatch_logs",
@@ -74,7 +74,13 @@ def _configuration(log_group: str, region: str) -> str:
         "log_group_name": log_group,
         "log_stream_prefix": "${NODE_NAME}/",
         "log_key": "log",
-        "retry_limit": 20,
+        "retry_limit": "no_limits",
     }
-    service = {"flush": 5, "log_level": "warn", "scheduler.cap": 300}
+    service = {
+        "flush": 5,
+        "log_level": "warn",
+        "scheduler.cap": 300,
+        "storage.path": f"{pods.LOG_SHIPPER_STATE_DIR}/chunks",
+        "storage.max_chunks_up": 32,
+    }
     return yaml.safe_dump({"service": service, "pipeline": {"inputs": [source], "outputs": [sink]}})

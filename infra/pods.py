@@ -18,6 +18,7 @@ METRICS_PORT_NAME = "metrics"
 POD_LOGS_DIR = "/var/log/pods"
 SCRATCH_DIR = "/tmp"
 LOG_SHIPPER_FILE = "fluent-bit.yaml"
+LOG_SHIPPER_STATE_DIR = "/var/lib/fluent-bit"  # It is on the node, and so outlives the pod.
 # Where hostimage/ puts them.
 IMAGES_DIR = "/opt/fireyard/images"
 VOLUME_DIR = "/var/lib/fireyard"
@@ -194,6 +195,7 @@ def gateway_pod(
     image: pulumi.Input[str],
     env: Environment,
     processes: int,
+    buffers_mib: int,
     ca_certificates: str | None,
 ) -> v1.PodTemplateSpecArgsDict:
     trust = {"FIREYARD_EGRESS_CA_FILE": f"{_TRUST_DIR}/ca.pem"} if ca_certificates else {}
@@ -204,7 +206,7 @@ def gateway_pod(
         "ports": [_METRICS],
         "resources": {
             "requests": {"cpu": f"{250 * processes}m", "memory": "512Mi"},
-            "limits": {"memory": f"{processes}Gi"},
+            "limits": {"memory": f"{1024 * processes + buffers_mib}Mi"},
         },
         "volume_mounts": [
             {"name": "link", "mount_path": _LINK_DIR, "read_only": True},
@@ -241,7 +243,8 @@ def log_shipper_pod(files: pulumi.Input[str]) -> v1.PodTemplateSpecArgsDict:
         "volume_mounts": [
             {"name": "logs", "mount_path": POD_LOGS_DIR, "read_only": True},
             {"name": "files", "mount_path": "/etc/fireyard", "read_only": True},
-            {"name": "scratch", "mount_path": SCRATCH_DIR},
+            # Kubelet creates a sub-path with its parent's mode, so any user can write here.
+            {"name": "state", "sub_path": "fireyard-logs", "mount_path": LOG_SHIPPER_STATE_DIR},
         ],
     }
     spec = _spec("log-shipper", container)
@@ -251,17 +254,18 @@ def log_shipper_pod(files: pulumi.Input[str]) -> v1.PodTemplateSpecArgsDict:
         "volumes": [
             {"name": "logs", "host_path": {"path": POD_LOGS_DIR, "type": "Directory"}},
             {"name": "files", "config_map": {"name": files}},
-            {"name": "scratch", "empty_dir": {"size_limit": "64Mi"}},
+            {"name": "state", "host_path": {"path": "/var/tmp", "type": "Directory"}},
         ],
     }
     return {"metadata": {"labels": labels_of("log-shipper")}, "spec": spec}
 
 
 def grafana_pod(
-    env: Environment, files: pulumi.Input[str], paths: Mapping[str, str]
+    env: Environment, files: pulumi.Input[str], paths: Mapping[str, str], login: pulumi.Input[str]
 ) -> v1.PodTemplateSpecArgsDict:
-    """`paths` says where each key of the ConfigMap `files` goes."""
-    container = _container("grafana", PINS.monitoring.grafana, ["/run.sh"], env)
+    """Return Grafana's pod. `paths` says where each key of the ConfigMap `files` goes."""
+    password = _from_secret("GF_SECURITY_ADMIN_PASSWORD", login, "password")
+    container = _container("grafana", PINS.monitoring.grafana, ["/run.sh"], env, [password])
     mounts: list[v1.VolumeMountArgsDict] = [
         {"name": "files", "sub_path": key, "mount_path": path, "read_only": True}
         for key, path in paths.items()

@@ -1,14 +1,15 @@
 """What the account can offer, looked up and checked before anything is made."""
 
-import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from ipaddress import IPv4Network
 
+import pulumi
 import pulumi_aws as aws
 
 from infra.config import SERVICE_CIDR, ExistingVpc, StackConfig
 from infra.read_config import ConfigError
+from infra.sign_in import check_sign_in
 
 BUILDER_INSTANCE_TYPE = "m7i.large"
 
@@ -64,9 +65,15 @@ def examine_account(config: StackConfig) -> Account:
     )
     mistakes = [*_check_access(account, deployer), *_check_machines(config, account)]
     mistakes += [*_check_egress(config, account), *_check_avoided_zones(config, account)]
+    mistakes += _check_removed_groups(config)
     if mistakes := mistakes or list(_check_quotas(config, account)):
         raise ConfigError(mistakes)
     return account
+
+
+def host_name_tag(group: str) -> str:
+    """Return the Name tag of a host group's instances."""
+    return f"fireyard-{pulumi.get_stack()}-{group}"
 
 
 def _instance_types(config: StackConfig) -> dict[str, str]:
@@ -129,8 +136,28 @@ def _describe(name: str, zones: tuple[str, ...]) -> Machine | None:
 def _check_access(account: Account, deployer: str) -> Iterator[str]:
     if deployer not in account.admin_arns:
         yield f"fireyard:cluster.adminArns: add {deployer}, which is deploying this stack."
-    if not shutil.which("aws"):
-        yield "The AWS CLI is not on PATH. Install it: Pulumi signs in to the cluster through it."
+    yield from check_sign_in(account.region, account.admin_arns)
+
+
+def _check_removed_groups(config: StackConfig) -> Iterator[str]:
+    """Deleting an Auto Scaling group terminates its hosts with no drain."""
+
+    def hosts_of(groups: Iterable[str]) -> set[str]:
+        return set(
+            aws.ec2.get_instances(
+                instance_tags={"fireyard-stack": pulumi.get_stack()},
+                filters=[{"name": "tag:Name", "values": list(map(host_name_tag, groups))}],
+            ).ids
+        )
+
+    # Looking twice at the remaining groups keeps out a host that starts or ends meanwhile.
+    kept = hosts_of(config.host_groups)
+    if orphans := sorted(hosts_of(["*"]) - kept - hosts_of(config.host_groups)):
+        yield (
+            f"fireyard:hostGroups: a removed group still has the hosts {', '.join(orphans)}, whose "
+            "sandboxes would be lost. Put the group back with minSize and maxSize 0, run "
+            "`pulumi up`, and remove the group when `fireyard fleet status` shows it empty."
+        )
 
 
 def _check_egress(config: StackConfig, account: Account) -> Iterator[str]:

@@ -1,5 +1,7 @@
 """One environment, whole."""
 
+import secrets
+
 import pulumi
 from pulumi.runtime import config as runtime_config
 
@@ -17,6 +19,7 @@ from infra.network import Network
 from infra.permissions import secrets_prefix
 from infra.preflight import examine_account
 from infra.read_config import ConfigError, read_config
+from infra.sessions import Sessions
 from infra.templates import plan_builds
 from infra.workloads import Workloads
 
@@ -33,15 +36,18 @@ def deploy() -> None:
     network = Network(config.network, account, config.production)
     data = Data(config, network)
     images = Images(config.release, account, network, config.production)
-    cluster = Cluster(config, account, network, data.key_arn)
-    hosts = Hosts(config, account, network, cluster, images.host_ami)
+    sessions = Sessions(config)
+    cluster = Cluster(config, account, network, data.key_arn, sessions)
+    hosts = Hosts(config, account, network, cluster, images.host_ami, sessions)
     endpoint = Endpoint(config.api, config.ports, account, network, cluster)
     metrics = Metrics(config.monitoring, account, network, cluster)
     access = Access(config, account, cluster, data, hosts, metrics)
     if config.monitoring.ship_logs:
         LogShipper(account, cluster, access, data.logs.name)
     if config.monitoring.grafana:
-        Dashboard(account, cluster, access, metrics)
+        password = data.add_secret("grafana-password", secrets.token_urlsafe())
+        Dashboard(account, cluster, access, metrics, password)
+        pulumi.export("grafanaPassword", pulumi.Output.secret(password))
     workloads = Workloads(
         config,
         account,
@@ -79,6 +85,8 @@ def deploy() -> None:
     pulumi.export("databaseSubnetGroup", data.database_subnet_group)
     pulumi.export("databaseSecurityGroup", data.firewall.id)
     pulumi.export("logGroup", data.logs.name)
+    pulumi.export("sessionDocument", sessions.document_name)
+    pulumi.export("sessionLogGroup", sessions.log_group)
     pulumi.export("metricsWorkspace", metrics.workspace.id)
     pulumi.export("metricsUrl", metrics.url)
     pulumi.export("scraper", metrics.scraper.id)

@@ -118,6 +118,7 @@ class Workloads(Component):
                 image,
                 gateway_env | {"FIREYARD_GATEWAY_PROCESSES": str(processes)},
                 processes,
+                plan_memory(machine).gateway_buffers_mib,
                 config.egress.ca_certificates,
             )
             on_hosts += [

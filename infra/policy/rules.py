@@ -19,6 +19,7 @@ _LISTINGS = (
     "ec2:DescribeInstanceStatus",
     "ec2:DescribeInstances",
     "ec2:DescribeSpotInstanceRequests",
+    "logs:DescribeLogGroups",
 )
 
 

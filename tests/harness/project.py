@@ -10,6 +10,7 @@ import yaml
 
 from harness.platform import REPOSITORY
 from stand_in import engine
+from stand_in.resources import Resources
 
 
 class Project:
@@ -23,6 +24,11 @@ class Project:
             shutil.copy(REPOSITORY / name, folder)
         self.env = os.environ | engine.prepare(folder, **stand_ins)
         self.env["PYTHONPATH"] = f"{folder}:{folder / 'platform'}:{REPOSITORY / 'tests'}"
+        self.account = Resources(folder / "resources")
+
+    def fail(self, kind):
+        """From now on, creates and updates of this kind of resource fail. None ends that."""
+        self.env["STAND_IN"] = json.dumps(json.loads(self.env["STAND_IN"]) | {"failing": kind})
 
     def run(self, operation, *flags, check=True):
         command = [sys.executable, "-m", "stand_in.operate", self.stack, operation, *flags]

@@ -120,12 +120,13 @@ def declare(stack, overrides=(), **account):
         "config": as_pulumi_passes(config) | as_pulumi_passes(dict(overrides)),
     }
     with tempfile.TemporaryDirectory() as programs:
-        write_aws_cli(Path(programs))
-        env = {"PATH": programs, "PYTHONPATH": "tests", "STAND_IN": json.dumps(account)}
+        write_aws_cli(Path(programs), account.get("cli_principal", DEPLOYER))
+        env = {"PATH": programs, "STAND_IN": json.dumps(account)}
+        env["PYTHONPATH"] = f"{REPOSITORY}:{REPOSITORY / 'tests'}"
         output = subprocess.check_output(
-            [sys.executable, "-m", "stand_in.record"],
+            [sys.executable, "-P", "-m", "stand_in.record"],
             input=json.dumps(request).encode(),
-            cwd=REPOSITORY,
+            cwd=REPOSITORY / "infra",  # As under `pulumi up`, because of `main: infra`.
             env=os.environ | env,
         )
     recorded = json.loads(output)

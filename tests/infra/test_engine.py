@@ -45,6 +45,8 @@ def test_a_stack_comes_up_settles_and_goes_away(tmp_path, stack):
     else:
         assert protected == set()
     project.run("destroy")
+    assert project.account.all("Repository"), "another stack may pin one of its images"
+    assert not project.account.all("Instance")
     assert not json.loads(project.pulumi("stack", "export").stdout)["deployment"].get("resources")
 
 
@@ -73,6 +75,7 @@ def test_things_are_made_in_an_order_that_can_work(tmp_path):
             named("Job"),
         ),
         (named("Job", "migrate"), named("Deployment", "control")),
+        (named("Deployment", "control"), named("DaemonSet", "worker") + named("DaemonSet", "gate")),
         (named("Group") + named("DaemonSet") + named("ListenerRule"), named("Job", "smoke")),
         (named("TopicPolicy"), named("AlertManagerDefinition")),
         (named("PodIdentityAssociation"), named("DaemonSet") + named("Deployment")),
@@ -127,16 +130,6 @@ def test_a_change_touches_only_what_it_should(tmp_path):
     assert not {"Repository", "Instance", "Cluster"} & {step["kind"] for step in rollback["steps"]}
 
 
-def test_a_bake_that_failed_is_baked_again_by_the_next_run(tmp_path):
-    project = Project(tmp_path, "dev", failing="aws:imagebuilder/image:Image")
-    assert "it failed" in project.run("up", check=False)
-    project.env["STAND_IN"] = "{}"
-
-    steps = project.run("up")["steps"]
-
-    assert "create-replacement" in {step["op"] for step in steps if step["kind"] == "Image"}
-
-
 def test_the_real_kubernetes_provider_deploys_every_object(tmp_path, tmp_path_factory):
     with servers.kubernetes(tmp_path_factory.mktemp("kubernetes")) as cluster:
         project = Project(
@@ -175,6 +168,8 @@ def test_typing_pulumi_up_with_the_policy_pack(tmp_path):
     del project.env["PYTHONPATH"]
     (tmp_path / ".venv").symlink_to(sys.prefix)
     assert project.pulumi("stack", "init").returncode == 0
+    templates = {"fireyard:templates": {"app": {"dockerfile": "hostimage/container/Dockerfile"}}}
+    project.edit_settings(lambda config: config.update(templates))
     up = ("up", "--yes", "--policy-pack", "infra/policy")
 
     done = project.pulumi(*up)
@@ -182,6 +177,13 @@ def test_typing_pulumi_up_with_the_policy_pack(tmp_path):
     print(done.stdout)
     assert done.returncode == 0, done.stderr
     assert "apiUrl" in done.stdout
+    larger = {"fireyard:database": {"instanceClass": "db.m7g.xlarge"}}
+    project.edit_settings(lambda config: config.update(larger))
+    project.fail("aws:rds/instance:Instance")
+    assert project.pulumi(*up).returncode != 0
+    project.fail(None)
+    assert project.pulumi(*up).returncode == 0
+    assert project.account.all("Instance")[0].inputs["instanceClass"] == "db.m7g.xlarge"
     source = tmp_path / "infra/cluster.py"
     source.write_text(source.read_text().replace('hop_limit": 1', 'hop_limit": 2'))
     refused = project.pulumi(*up)

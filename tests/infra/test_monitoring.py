@@ -103,7 +103,20 @@ def test_the_rules_and_the_dashboard_are_deployed_as_they_are():
     assert set(paths) == set(files)
     assert paths["dashboard.json"].startswith(provider["options"]["path"] + "/")
     assert source["url"] + "/" == stack.one("Workspace").outputs["prometheusEndpoint"]
-    assert not ports_of(stack, "grafana", "ingress"), "it has no login"
+    assert not ports_of(stack, "grafana", "ingress")
+
+
+def test_grafana_needs_the_password_that_the_stack_generated():
+    stack = shape("prod")
+    env = {it["name"]: it for it in pod_of(stack, "grafana")["containers"][0]["env"]}
+    source = env["GF_SECURITY_ADMIN_PASSWORD"]["valueFrom"]["secretKeyRef"]
+    secret = stack.one("Secret", "grafana").outputs
+    generated = stack.one("SecretVersion", "grafana-password").inputs["secretString"]
+
+    assert source["name"] == secret["metadata"]["name"]
+    assert secret["stringData"][source["key"]] == generated
+    assert generated != shape("dev").one("SecretVersion", "grafana-password").inputs["secretString"]
+    assert "GF_AUTH_ANONYMOUS_ENABLED" not in env
 
 
 def test_silence_on_the_heartbeats_topic_alarms_to_one_that_admits_the_alarm():
@@ -164,6 +177,32 @@ def test_the_shipper_runs_on_hosts_too_and_reads_the_logs_of_every_program_but_i
     shipper = pod_of(stack, "log-shipper")
     assert shipper["tolerations"] == pod_of(stack, "worker-main")["tolerations"]
     assert "nodeSelector" not in shipper
+
+
+def test_the_shipper_keeps_its_place_and_its_unsent_lines_on_the_node():
+    stack = shape("prod")
+    (text,) = stack.one("ConfigMap", "log-shipper").inputs["data"].values()
+    settings, pod = yaml.safe_load(text), pod_of(stack, "log-shipper")
+    (source,), (sink,) = settings["pipeline"]["inputs"], settings["pipeline"]["outputs"]
+    (mount,) = [it for it in pod["containers"][0]["volumeMounts"] if not it.get("readOnly")]
+    (volume,) = [it for it in pod["volumes"] if it["name"] == mount["name"]]
+
+    assert "hostPath" in volume
+    for path in (source["db"], settings["service"]["storage.path"]):
+        assert path.startswith(mount["mountPath"] + "/")
+    assert (source["storage.type"], sink["retry_limit"]) == ("filesystem", "no_limits")
+
+
+def test_every_node_may_write_to_the_log_group_that_records_shell_sessions():
+    stack = shape("prod")
+    group = stack.one("LogGroup", "sessions").outputs
+    preferences = json.loads(stack.one("Document").inputs["content"])["inputs"]
+
+    assert preferences["cloudWatchLogGroupName"] == group["name"]
+    for role in ("host", "control-node"):
+        statements = json.loads(stack.one("RolePolicy", role).inputs["policy"])["Statement"]
+        (write,) = [it for it in statements if "logs:PutLogEvents" in it["Action"]]
+        assert f"{group['arn']}:log-stream:*" in write["Resource"]
 
 
 def test_without_logs_and_grafana_every_pod_runs_fireyards_own_image():

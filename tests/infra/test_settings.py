@@ -1,5 +1,6 @@
 """A mistake stops the stack before anything is made, and is named with its mend."""
 
+import json
 import re
 
 import pytest
@@ -8,7 +9,12 @@ from harness.platform import REPOSITORY
 from harness.stacks import as_pulumi_passes, declare
 from infra.config import Section
 from infra.read_config import ConfigError, read_config
+from infra.sign_in import check_sign_in
+from stand_in.account import ACCOUNT, DEPLOYER
+from stand_in.engine import write_aws_cli
 
+CI = f"arn:aws:iam::{ACCOUNT}:role/ci"
+CI_WITH_PATH = f"arn:aws:iam::{ACCOUNT}:role/automation/ci"
 SCHEDULE = {"start": "08:00", "end": "18:00", "minSize": 1}
 TOO_MANY_SCHEDULES = {f"p{n}": {"schedules": [SCHEDULE] * 32} for n in range(100)}
 
@@ -107,7 +113,9 @@ def test_machines_that_cannot_be_hosts_are_all_named_and_nothing_is_made():
     settings = {"hostGroups": groups, "cluster": admins, "egress": {"openCidrs": ["10.64.1.0/24"]}}
     settings["network"] = {"avoidZones": ["us-east-1b", "us-east-1c", "use1-az1"]}
 
-    declared = declare("dev", settings)
+    hosts = {"i-1": "fireyard-dev-a", "i-2": "fireyard-dev-a-old"}
+
+    declared = declare("dev", settings, hosts=hosts, cli_principal=CI)
 
     assert declared.resources == []
     for expected in (
@@ -119,8 +127,44 @@ def test_machines_that_cannot_be_hosts_are_all_named_and_nothing_is_made():
         "fireyard:network.avoidZones: use1-az1 is not one of the stack's us-east-1a, us-east-1b",
         "fireyard:network.avoidZones: no other zone offers m7g.metal",
         "fireyard:cluster.adminArns: add arn:aws:iam::123456789012:role/deployer",
+        f"The AWS CLI would sign in to the cluster as {CI}",
+        "fireyard:hostGroups: a removed group still has the hosts i-2, whose",
     ):
         assert expected in declared.error
+
+
+def test_template_paths_start_beside_pulumi_yaml(monkeypatch):
+    monkeypatch.chdir(REPOSITORY / "infra")
+    app = {"dockerfile": "hostimage/container/Dockerfile", "context": "."}
+
+    found = read_config(as_pulumi_passes({"templates": {"app": app}})).templates["app"]
+
+    assert (found.dockerfile, found.context) == (REPOSITORY / app["dockerfile"], REPOSITORY)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"aws:assumeRoles": [{"roleArn": DEPLOYER}]}, None),
+        ({"aws:assumeRoles": [{"roleArn": CI}]}, "cannot sign in.*AccessDenied"),
+        ({"aws:assumeRoles": [{"roleArn": DEPLOYER, "externalId": "x"}]}, "role/ci.*aws:profile"),
+        ({"aws:assumeRoles": [{"roleArn": CI}, {"roleArn": DEPLOYER}]}, "role/ci.*aws:profile"),
+        ({"aws:assumeRoleWithWebIdentity": {"roleArn": DEPLOYER}}, "role/ci.*aws:profile"),
+        ({"aws:accessKey": "key", "aws:secretKey": "secret"}, "role/ci.*aws:profile"),
+        ({"aws:accessKey": "key", "cluster": {"adminArns": [DEPLOYER, CI_WITH_PATH]}}, None),
+    ],
+)
+def test_the_aws_cli_must_be_able_to_sign_in_as_an_administrator(
+    settings, message, tmp_path, monkeypatch
+):
+    write_aws_cli(tmp_path, principal=CI)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("PULUMI_CONFIG", json.dumps(as_pulumi_passes(settings)))
+    admins = settings.get("cluster", {}).get("adminArns", [DEPLOYER])
+
+    mistakes = "".join(check_sign_in("us-east-1", admins))
+
+    assert re.search(message or "^$", mistakes)
 
 
 def test_too_small_a_quota_gives_the_command_that_raises_it():

@@ -16,6 +16,7 @@ from starlette.datastructures import State
 
 from fireyard.control.cloud.aws_calls import TERMINATION_HOOK
 from fireyard.control.e2b.app import create_e2b_app
+from fireyard.model import limits
 from fireyard.model.address_space import AddressSpace
 from fireyard.model.destinations import parse_host
 from fireyard.model.gateway import DECISIONS_PATH
@@ -52,6 +53,23 @@ def test_hosts_join_labelled_and_tainted_as_their_workers_expect():
         assert set(spec["cluster"]) == {"name", "apiServerEndpoint", "certificateAuthority", "cidr"}
         reserved = int(spec["kubelet"]["config"]["systemReserved"]["memory"].removesuffix("Mi"))
         assert 350_000 < int(env_of(pod)["FIREYARD_HOST_MEMORY_MIB"]) < reserved < 524_288
+
+
+@pytest.mark.parametrize(("name", "host_mib"), [("dev", 32_768), ("prod", 524_288)])
+def test_the_gateway_may_hold_its_limit_for_every_sandbox_of_a_full_host(name, host_mib):
+    stack = shape(name)
+    worker, gateway = (
+        stack.one("DaemonSet", f"{program}-main").inputs["spec"]["template"]
+        for program in ("worker", "gateway")
+    )
+    kubelet = node_config(stack.one("LaunchTemplate", "fireyard-main-host"))["kubelet"]["config"]
+    reserved = sum(int(kubelet[kind]["memory"][:-2]) for kind in ("systemReserved", "kubeReserved"))
+    limit = int(gateway["spec"]["containers"][0]["resources"]["limits"]["memory"][:-2])
+    sandboxes = int(env_of(worker)["FIREYARD_HOST_MEMORY_MIB"]) // limits.MIN_MEMORY_MIB
+
+    assert (
+        sandboxes * limits.GATEWAY_MEMORY_BYTES // limits.MIB < limit < host_mib * 0.93 - reserved
+    )
 
 
 def test_the_gateway_has_no_role_shares_its_workers_socket_and_shuts_out_the_platform():
@@ -208,6 +226,16 @@ def test_the_load_balancer_passes_the_api_the_console_and_e2bs_routes_and_nothin
     routes += ["/v1/sandboxes", "/console", "/console/", "/console/hosts"]
     assert [*filter(is_published, [*routes, "/metrics", DECISIONS_PATH])] == routes
     assert len({rule["priority"] for rule in rules}) == len(rules)
+
+
+def test_ec2_refuses_to_terminate_a_host_unless_it_is_spot():
+    on_demand, spot = (
+        shape("public").one("LaunchTemplate", f"fireyard-{group}-host").inputs
+        for group in ("main", "ebs")
+    )
+
+    assert on_demand["disableApiTermination"]
+    assert "disableApiTermination" not in spot
 
 
 def test_a_client_that_trusts_the_exported_ca_accepts_the_load_balancer(tmp_path):

@@ -6,6 +6,7 @@ It knows nothing of what is valid: other tests ask Terraform's provider and Kube
 import hashlib
 import json
 import os
+from fnmatch import fnmatchcase
 
 ACCOUNT = "123456789012"
 DEPLOYER = f"arn:aws:iam::{ACCOUNT}:role/deployer"
@@ -31,7 +32,9 @@ _DEFAULTS = {
     "vcpu_quota": 4096,
     "endpoint": "https://127.0.0.1:9",
     "ca": "",
-    "failing": None,
+    "failing": None,  # The kind of resource whose creates and updates fail.
+    "cli_principal": DEPLOYER,  # The AWS CLI's own identity. The provider's is always DEPLOYER.
+    "hosts": {},  # The Name tag of each running host, by instance id.
     "image_digest": None,
     "outputs": {},  # By kind, what real servers have in place of the invented.
     "pod_environment": {},  # By service account, what takes the place of Pod Identity.
@@ -46,7 +49,8 @@ def _hex(text, length=17):
     return hashlib.sha256(text.encode()).hexdigest()[:length]
 
 
-def look_up(token, arguments):
+def look_up(token, arguments, existing=lambda kind: []):
+    """Answer a data source. `existing` lists the account's resources of one kind."""
     region = setting("region")
     zones = [region + letter for letter in "abcd"]
     match token.rpartition(":")[2]:
@@ -71,11 +75,33 @@ def look_up(token, arguments):
         case "getImage":
             invented = f"sha256:{_hex(arguments['imageTag'], 64)}"
             return {"imageDigest": setting("image_digest") or invented}
+        case "getImages":
+            hashes = [name.rpartition("-")[2] for name in _baked(existing)]
+            return {"imageIds": [{"imageTag": tag} for tag in hashes]}
+        case "getAmiIds":
+            (pattern,) = arguments["filters"][0]["values"]
+            names = [f"{name}-2031-01-01" for name in _baked(existing)]
+            return {"ids": [f"ami-{_hex(name)}" for name in names if fnmatchcase(name, pattern)]}
+        case "getClusters":
+            return {"names": [found.outputs["name"] for found in existing("Cluster")]}
+        case "getNodeGroups":
+            return {"names": [found.id for found in existing("NodeGroup")]}
+        case "getNodeGroup":
+            (found,) = [it for it in existing("NodeGroup") if it.id == arguments["nodeGroupName"]]
+            return {"status": found.outputs["status"]}
+        case "getInstances":
+            (patterns,) = [it["values"] for it in arguments["filters"] if it["name"] == "tag:Name"]
+            hosts = setting("hosts").items()
+            return {"ids": [i for i, name in hosts if any(fnmatchcase(name, p) for p in patterns)]}
         case "getVpc":
             return {"cidrBlockAssociations": [{"cidrBlock": "10.9.0.0/16"}]}
         case "getSubnet":
             return {"vpcId": "vpc-1", "availabilityZone": region + arguments["id"][-1]}
     raise NotImplementedError(f"the stand-in cannot answer {token}")
+
+
+def _baked(existing):
+    return [image.name for image in existing("Image") if image.outputs["outputResources"]]
 
 
 def describe_instance_type(name):
@@ -123,7 +149,7 @@ def create(kind, name, inputs, earlier=None):
             return resource_id, outputs | inputs | {"vpcConfig": vpc}
         case "eks", "NodeGroup":
             outputs["resources"] = [{"autoscalingGroups": [{"name": f"eks-{physical}"}]}]
-            outputs["nodeGroupName"] = physical
+            outputs |= {"nodeGroupName": physical, "status": "ACTIVE"}
         case "rds", "Instance":
             secret = {"secretArn": arn("secretsmanager", f"secret:rds!db-{unique}")}
             outputs |= {"endpoint": f"{physical}.example:5432", "masterUserSecrets": [secret]}
@@ -151,6 +177,8 @@ def create(kind, name, inputs, earlier=None):
                 "InfrastructureConfiguration": f"infrastructure-configuration/{physical}",
                 "DistributionConfiguration": f"distribution-configuration/{physical}",
             }.get(short, f"{short.lower()}/{physical}/1.0.0/1")
-            built = [{"amis": [{"image": f"ami-{unique}"}]}]
+            is_container = "containerRecipeArn" in inputs
+            ami, container = {"image": f"ami-{unique}"}, {"region": region}
+            built = [{"containers": [container]} if is_container else {"amis": [ami]}]
             outputs |= {"arn": arn(service, path), "outputResources": built}
     return resource_id, outputs | inputs | setting("outputs").get(kind, {})

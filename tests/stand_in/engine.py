@@ -5,15 +5,17 @@ import os
 import shlex
 import shutil
 import sys
+from contextlib import chdir
 from pathlib import Path
 
 import yaml
 from pulumi import automation
 
+from stand_in.account import DEPLOYER
 from stand_in.pulumi_tools import pulumi_folder
+from stand_in.resources import FOLDER_VARIABLE
 
 REPOSITORY = Path(__file__).parents[2]
-# Of the AWS CLI, the kubeconfig needs only `aws eks get-token`.
 TOKEN = "stand-in-admin"
 _CREDENTIAL = {
     "apiVersion": "client.authentication.k8s.io/v1beta1",
@@ -28,8 +30,16 @@ def write_program(path, script):
     path.chmod(0o755)
 
 
-def write_aws_cli(folder):
-    write_program(folder / "aws", f"echo {shlex.quote(json.dumps(_CREDENTIAL))}")
+def write_aws_cli(folder, principal=DEPLOYER):
+    """The CLI is signed in as the role `principal`, and may assume the deployer's role."""
+    session = principal.replace(":iam:", ":sts:").replace(":role/", ":assumed-role/") + "/me"
+    script = f"""case "$*" in
+    "sts get-caller-identity "*) echo {shlex.quote(json.dumps({"Arn": session}))}; exit ;;
+    *"--role-arn {DEPLOYER}"*) ;;
+    *--role-arn*) echo 'An error occurred (AccessDenied) when calling AssumeRole' >&2; exit 254 ;;
+esac
+echo {shlex.quote(json.dumps(_CREDENTIAL))}"""
+    write_program(folder / "aws", script)
 
 
 def prepare(folder, kubernetes_provider=None, **account):
@@ -37,6 +47,7 @@ def prepare(folder, kubernetes_provider=None, **account):
     shutil.copy(REPOSITORY / "Pulumi.yaml", folder)
     shutil.copytree(REPOSITORY / "stacks", folder / "stacks", dirs_exist_ok=True)
     (folder / "state").mkdir()
+    (folder / "resources").mkdir()
     (folder / "infra").mkdir(exist_ok=True)  # The engine insists, even for an inline program.
     python = (
         f"PYTHONPATH={shlex.quote(str(REPOSITORY / 'tests'))} exec {shlex.quote(sys.executable)}"
@@ -45,7 +56,7 @@ def prepare(folder, kubernetes_provider=None, **account):
     real = kubernetes_provider and f'exec {shlex.quote(str(kubernetes_provider))} "$@"'
     write_program(folder / "bin/pulumi-resource-aws", stand_in)
     write_program(folder / "bin/pulumi-resource-kubernetes", real or stand_in)
-    write_aws_cli(folder / "bin")
+    write_aws_cli(folder / "bin", account.get("cli_principal", DEPLOYER))
     return {
         "PATH": os.pathsep.join([str(folder / "bin"), str(pulumi_folder()), os.environ["PATH"]]),
         "PULUMI_BACKEND_URL": (folder / "state").as_uri(),
@@ -55,6 +66,7 @@ def prepare(folder, kubernetes_provider=None, **account):
         "PULUMI_DISABLE_AUTOMATIC_PLUGIN_ACQUISITION": "true",
         "PULUMI_SKIP_CHECKPOINTS": "true",
         "AWS_EC2_METADATA_DISABLED": "true",
+        FOLDER_VARIABLE: str(folder / "resources"),
         "STAND_IN": json.dumps(account),
     }
 
@@ -67,4 +79,9 @@ def open_stack(folder, name, program):
     if not any((folder / "state").iterdir()):
         settings.write_text(yaml.safe_dump({"config": loaded["config"]}))
     options = automation.LocalWorkspaceOptions(work_dir=str(folder))
-    return automation.create_or_select_stack(name, "fireyard", program, opts=options)
+
+    def in_its_folder():
+        with chdir(folder / "infra"):  # As the language host does, because of `main: infra`.
+            program()
+
+    return automation.create_or_select_stack(name, "fireyard", in_its_folder, opts=options)

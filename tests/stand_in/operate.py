@@ -52,7 +52,11 @@ def main(name, operation, *flags):
 
     def on_event(event):
         step = event.resource_pre_event and event.resource_pre_event.metadata
-        if step and step.op.value != "same" and step.type.startswith(("aws:", "kubernetes:")):
+        if (
+            step
+            and step.op.value not in ("same", "refresh")
+            and step.type.startswith(("aws:", "kubernetes:"))
+        ):
             kind, resource = step.type.rpartition(":")[2], step.urn.split("::", 3)[3]
             steps.append({"op": step.op.value, "kind": kind, "name": resource, "urn": step.urn})
 

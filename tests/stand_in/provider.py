@@ -1,5 +1,16 @@
-"""The imaginary account as a Pulumi provider plugin, for the real engine to talk to."""
+"""The imaginary account as a Pulumi provider plugin, for the real engine to talk to.
 
+It stands in for the AWS provider and for the Kubernetes one, and fails as they do:
+
+- A create or an update that fails is recorded in Pulumi's state with the requested values.
+- An update sends only what differs from that state.
+- An access entry works only some time after it is created.
+- The Kubernetes provider tries the cluster once, when it is configured.
+"""
+
+import json
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -8,6 +19,11 @@ from google.rpc import status_pb2
 from pulumi.runtime import proto
 
 from stand_in import account
+from stand_in.resources import Resource, Resources
+
+# On AWS an access entry takes seconds to work, and a node group takes minutes to create.
+_ACCESS_SECONDS = 5
+_NODE_GROUP_SECONDS = 6
 
 
 def _plain(struct):
@@ -23,28 +39,47 @@ def _kind_and_name(urn):
     return ancestry.rpartition("$")[2], name
 
 
-def _fail_half_way(context, made, inputs):
-    """As the real provider does when AWS has made a resource that then never becomes ready."""
+def _fail_half_way(context, resource_id, inputs, outputs):
+    """Fail as the real provider does once AWS has accepted a request that then does not succeed."""
     status = status_pb2.Status(code=grpc.StatusCode.UNKNOWN.value[0], message="it failed")
     partial = proto.ErrorResourceInitFailed(
-        id=made, properties=inputs, inputs=inputs, reasons=["it failed"]
+        id=resource_id, properties=_struct(outputs), inputs=inputs, reasons=["it failed"]
     )
     status.details.add().Pack(partial)
     context.set_trailing_metadata([("grpc-status-details-bin", status.SerializeToString())])
     context.abort(grpc.StatusCode.UNKNOWN, status.message)
 
 
+def _has_access(kubeconfig, resources):
+    arguments = json.loads(kubeconfig)["users"][0]["user"]["exec"]["args"]
+    principal = account.setting("cli_principal")
+    if "--role-arn" in arguments:
+        principal = arguments[arguments.index("--role-arn") + 1]
+    return any(
+        found.inputs["principalArn"] == principal
+        and found.created_at + _ACCESS_SECONDS < time.time()
+        for found in resources.all("AccessPolicyAssociation")
+    )
+
+
 class StandIn(proto.ResourceProviderServicer):
     """With no Diff of its own, the engine compares inputs, and calls any change an update."""
+
+    def __init__(self, resources):
+        self._resources = resources
+        self._choosing_an_id = threading.Lock()
+        self._is_cluster_unreachable = False
 
     def GetPluginInfo(self, request, context):
         return proto.PluginInfo()
 
     def Configure(self, request, context):
+        if kubeconfig := _plain(request.args).get("kubeconfig"):
+            self._is_cluster_unreachable = not _has_access(kubeconfig, self._resources)
         return proto.ConfigureResponse(supportsPreview=False)
 
     def Invoke(self, request, context):
-        found = account.look_up(request.tok, _plain(request.args))
+        found = account.look_up(request.tok, _plain(request.args), self._resources.all)
         return proto.InvokeResponse(**{"return": _struct(found)})
 
     def Check(self, request, context):
@@ -54,18 +89,47 @@ class StandIn(proto.ResourceProviderServicer):
         return proto.DiffResponse()
 
     def Create(self, request, context):
+        if self._is_cluster_unreachable:
+            context.abort(grpc.StatusCode.UNKNOWN, "configured Kubernetes cluster is unreachable")
         kind, name = _kind_and_name(request.urn)
-        made, outputs = account.create(kind, name, _plain(request.properties))
-        if kind == account.setting("failing"):
-            _fail_half_way(context, made, request.properties)
+        inputs = _plain(request.properties)
+        made, outputs = account.create(kind, name, inputs)
+        if kind.endswith(":NodeGroup"):
+            time.sleep(_NODE_GROUP_SECONDS)
+        is_failing = kind == account.setting("failing")
+        if is_failing:
+            outputs |= {"status": "CREATE_FAILED", "outputResources": []}
+        with self._choosing_an_id:
+            while self._resources.find(kind, made):
+                made += "-2"
+            self._resources.put(Resource(kind, name, made, inputs, outputs, time.time()))
+        if is_failing:
+            _fail_half_way(context, made, request.properties, outputs)
         return proto.CreateResponse(id=made, properties=_struct(outputs))
+
+    def Read(self, request, context):
+        found = self._resources.find(_kind_and_name(request.urn)[0], request.id)
+        if found is None:
+            return proto.ReadResponse()
+        return proto.ReadResponse(
+            id=found.id, inputs=_struct(found.inputs), properties=_struct(found.outputs)
+        )
 
     def Update(self, request, context):
         kind, name = _kind_and_name(request.urn)
-        _, outputs = account.create(kind, name, _plain(request.news), _plain(request.olds))
+        inputs, recorded = _plain(request.news), _plain(request.olds)
+        if inputs == _plain(request.old_inputs):
+            return proto.UpdateResponse(properties=request.olds)
+        _, outputs = account.create(kind, name, inputs, recorded)
+        if kind == account.setting("failing"):
+            _fail_half_way(context, request.id, request.news, outputs)
+        found = self._resources.find(kind, request.id)
+        found.inputs, found.outputs = inputs, outputs
+        self._resources.put(found)
         return proto.UpdateResponse(properties=_struct(outputs))
 
     def Delete(self, request, context):
+        self._resources.remove(_kind_and_name(request.urn)[0], request.id)
         return empty_pb2.Empty()
 
     def Cancel(self, request, context):
@@ -74,7 +138,7 @@ class StandIn(proto.ResourceProviderServicer):
 
 if __name__ == "__main__":
     server = grpc.server(ThreadPoolExecutor(8))
-    proto.add_ResourceProviderServicer_to_server(StandIn(), server)
+    proto.add_ResourceProviderServicer_to_server(StandIn(Resources.of_this_run()), server)
     port = server.add_insecure_port("127.0.0.1:0")
     server.start()
     print(port, flush=True)

@@ -1,0 +1,88 @@
+"""After `pulumi up` fails, the next run does the work, or fails too."""
+
+import shutil
+
+import pytest
+
+from harness.platform import REPOSITORY
+from harness.project import Project
+from harness.release import extract_release
+from stand_in.account import ACCOUNT, DEPLOYER
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(2400)]
+
+BAKE = "aws:imagebuilder/image:Image"
+NODE_GROUP = "aws:eks/nodeGroup:NodeGroup"
+
+
+def use_the_released_program(project):
+    extract_release(project.folder, "infra", "Pulumi.yaml")
+
+
+def use_the_current_program(project):
+    shutil.copytree(REPOSITORY / "infra", project.folder / "infra", dirs_exist_ok=True)
+    shutil.copy(REPOSITORY / "Pulumi.yaml", project.folder)
+
+
+def test_the_first_run_succeeds_through_an_assumed_role(tmp_path):
+    project = Project(tmp_path, "dev", cli_principal=f"arn:aws:iam::{ACCOUNT}:role/ci")
+    assumed = {"aws:assumeRoles": [{"roleArn": DEPLOYER}]}
+    project.edit_settings(lambda config: config.update(assumed))
+
+    assert ("Job", "smoke") in project.changes()
+
+
+def test_an_update_that_aws_refused_is_sent_again(tmp_path):
+    project = Project(tmp_path, "dev")
+    project.run("up")
+    larger = {"fireyard:database": {"instanceClass": "db.m7g.xlarge"}}
+    project.edit_settings(lambda config: config.update(larger))
+    project.fail("aws:rds/instance:Instance")
+
+    for _ in range(2):
+        assert "it failed" in project.run("up", check=False)
+    assert "no changes were expected" in project.run("preview", "expect-no-changes", check=False)
+    project.fail(None)
+
+    assert project.changes() == {("Instance", "fireyard")}
+    assert project.account.all("Instance")[0].inputs["instanceClass"] == "db.m7g.xlarge"
+
+
+@pytest.mark.parametrize("kind", [BAKE, NODE_GROUP])
+def test_a_resource_whose_creation_failed_is_replaced(tmp_path, kind):
+    project = Project(tmp_path, "dev", failing=kind)
+    for _ in range(2):
+        assert "it failed" in project.run("up", check=False)
+    project.fail(None)
+
+    assert ("Job", "smoke") in project.changes()
+
+    made = project.account.all(kind.rpartition(":")[2])
+    assert made
+    assert "CREATE_FAILED" not in [resource.outputs.get("status") for resource in made]
+    assert project.changes() == set()
+
+
+@pytest.mark.parametrize("kind", [BAKE, NODE_GROUP])
+def test_a_failed_resource_that_cannot_be_replaced_automatically_is_an_error(tmp_path, kind):
+    project = Project(tmp_path, "dev", failing=kind)
+    use_the_released_program(project)
+    assert "it failed" in project.run("up", check=False)
+    use_the_current_program(project)
+    project.fail(None)
+
+    assert "pulumi up --replace 'urn:pulumi:dev::" in project.run("up", check=False)
+
+
+def test_a_stack_of_the_released_program_keeps_its_resources(tmp_path):
+    project = Project(tmp_path, "prod")
+    use_the_released_program(project)
+    # Its first run tries the cluster before the deployer's access entry works.
+    assert "cluster is unreachable" in project.run("up", check=False)
+    before = project.run("up")["outputs"]
+    use_the_current_program(project)
+
+    previewed, after = project.run("preview"), project.run("up")
+
+    assert {step["op"] for step in previewed["steps"] + after["steps"]} <= {"create", "update"}
+    assert before.items() <= after["outputs"].items()
