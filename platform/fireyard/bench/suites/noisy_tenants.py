@@ -52,7 +52,7 @@ class _Stage:
     quiet: Tenant
 
     def compare(
-        self, measure: str, harmless: Load, abuse: Load, probe: Probe | None = None, rate: int = 10
+        self, measure: str, harmless: Load, abuse: Load, probe: Probe | None = None, rate: int = 5
     ) -> Row:
         """Compare the loads. By default the quiet tenant creates sandboxes, `rate` a second."""
         probe = probe or partial(self.quiet.time_create, memory_mib=MEMORY_MIB)
@@ -93,11 +93,15 @@ def measure(target: Target) -> Rows:
 
 def _dockerfile(stage: _Stage) -> Rows:
     """Both Dockerfiles have 254 kB and end in a syntax error, so neither starts a build."""
-    noisy, lines = stage.operator.add_tenant("noisy"), 63_500
+    noisy, lines = stage.operator.add_tenant("noisy", QUIET_TIMEOUT_SECONDS), 63_500
+
+    def post(dockerfile: str) -> None:
+        body = {"name": "noise", "dockerfile": dockerfile}
+        with suppress(TimeoutError):  # If control is frozen, the quiet tenant's figure shows it.
+            noisy.provoke("POST", "/v1/builds", body, (400, 429))
 
     def posting(middle: str) -> Load:
-        body = {"name": "noise", "dockerfile": f"FROM base\n{middle}\nENV a\n"}
-        return repeating([partial(noisy.provoke, "POST", "/v1/builds", body, (400, 429))], 1)
+        return repeating([partial(post, f"FROM base\n{middle}\nENV a\n")], 1)
 
     harmless, abuse = posting("# a\n" * lines), posting("ENV b " + "a \\\n" * lines + "a")
     yield stage.compare("Create, beside a pathological Dockerfile", harmless, abuse)
@@ -211,10 +215,11 @@ def _slow_uploads(stage: _Stage) -> Rows:
             for connection, tenant in zip(connections, noisy, strict=True):
                 _send(connection, _head(f"PUT /v1/uploads/{'0' * 64}", tenant.api_key, limits.MIB))
             with repeating([partial(_send, connection, b"a") for connection in connections], 1):
+                time.sleep(2)  # Otherwise the quiet tenant's first upload could displace one.
                 yield
 
     harmless = repeating([partial(upload_one_byte, tenant) for tenant in noisy], 1)
-    yield stage.compare("Upload, beside six slow uploads", harmless, trickling(), probe, rate=5)
+    yield stage.compare("Upload, beside six slow uploads", harmless, trickling(), probe)
 
 
 def _ending_lifetimes(stage: _Stage) -> Rows:
