@@ -64,6 +64,7 @@ def test_things_are_made_in_an_order_that_can_work(tmp_path):
         assert found, (kind, prefix)
         return found
 
+    on_hosts = named("DaemonSet", "worker") + named("DaemonSet", "gateway")
     for first, then in (
         (named("Route"), named("Image")),
         (named("Addon", "vpc-cni"), named("NodeGroup")),
@@ -75,8 +76,8 @@ def test_things_are_made_in_an_order_that_can_work(tmp_path):
             named("Job"),
         ),
         (named("Job", "migrate"), named("Deployment", "control")),
-        (named("Deployment", "control"), named("DaemonSet", "worker") + named("DaemonSet", "gate")),
-        (named("Group") + named("DaemonSet") + named("ListenerRule"), named("Job", "smoke")),
+        (named("Deployment", "control"), on_hosts),
+        (named("Group") + on_hosts + named("ListenerRule"), named("Job", "smoke")),
         (named("TopicPolicy"), named("AlertManagerDefinition")),
         (named("PodIdentityAssociation"), named("DaemonSet") + named("Deployment")),
         # Otherwise a first deployment would page.
