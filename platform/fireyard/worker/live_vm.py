@@ -38,6 +38,9 @@ class LiveVm:
     def is_held(self) -> bool:
         return self._hold is not None
 
+    def find_fault(self) -> str | None:
+        return (self.channel and self.channel.fault) or self._machines.find_fault(self._vm)
+
     async def pause(self) -> None:
         if channel := self.channel:
             self._end_hold()

@@ -33,8 +33,6 @@ from fireyard.worker.vmm.qemu import Qemu
 from fireyard.worker.vmm.releases import keep_releases
 from fireyard.worker.vmm.vm import VOLUME_FILES, Vm, VmmError
 
-__all__ = ["Machines", "load_driver", "refresh"]
-
 
 def load_driver(settings: WorkerSettings) -> Driver:
     if settings.vmm == "qemu":

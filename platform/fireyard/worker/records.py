@@ -1,5 +1,6 @@
 """What a worker writes beside each VM, so that the next worker can adopt it."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal, Self
 
@@ -47,3 +48,35 @@ class VmRecord(Reply):
         # Only a parked VM outlives its host's memory, so only its record must reach the disk.
         durable = self.status == "parked"
         write_atomically(folder / _RECORD_FILE, self.model_dump_json(), durable)
+
+
+class RecordKeeper:
+    """Keeps one VM's record in memory and in its folder."""
+
+    def __init__(self, record: VmRecord, folder: Path) -> None:
+        self.record = record
+        self._folder = folder
+        self._is_behind = False
+
+    def change(self, **changes: object) -> None:
+        """Change the record in memory only. The next write includes the change."""
+        self.record = self.record.model_copy(update=changes)
+
+    def write(self, **changes: object) -> None:
+        """Change the record on disk, and only then in memory."""
+        record = self.record.model_copy(update=changes)
+        if self._folder.exists():
+            record.write(self._folder)
+        self.record = record
+
+    def write_eventually(self, **changes: object) -> None:
+        """Record something that has already happened, even if the disk is too full to say so."""
+        self.change(**changes)
+        self._is_behind = True
+        self.catch_up()
+
+    def catch_up(self) -> None:
+        if self._is_behind:
+            with suppress(OSError):
+                self.write()
+                self._is_behind = False

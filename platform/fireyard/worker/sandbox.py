@@ -5,7 +5,7 @@ import logging
 import subprocess
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -23,7 +23,7 @@ from fireyard.worker.live_vm import PAUSED, LiveVm
 from fireyard.worker.machines import Machines
 from fireyard.worker.origins import Origins
 from fireyard.worker.quiesce import QuiesceError, refresh
-from fireyard.worker.records import VmRecord
+from fireyard.worker.records import RecordKeeper, VmRecord
 from fireyard.worker.storage.manifests import BaseManifest, SnapshotManifest
 from fireyard.worker.vmm import drives, jail
 from fireyard.worker.vmm.vm import VmmError
@@ -39,7 +39,6 @@ class HostedSandbox:
     def __init__(
         self, sandbox_id: str, record: VmRecord, machines: Machines, gateway: GatewayLink
     ) -> None:
-        self.record = record
         self._machines = machines
         self._gateway = gateway
         self.vm = machines.locate(
@@ -47,12 +46,16 @@ class HostedSandbox:
         )
         self._parked_snapshot = self.vm.folder / "parked"
         self._has_vm = False
-        self._is_record_behind = False
+        self._records = RecordKeeper(record, self.vm.folder)
         self._live = LiveVm(self.vm, machines)
         self._fault: str | None = None
         self._why_still_parked: str | None = None
         self._changing = asyncio.Lock()
         self._are_volumes_final = False
+
+    @property
+    def record(self) -> VmRecord:
+        return self._records.record
 
     @property
     def holds_memory(self) -> bool:
@@ -80,10 +83,7 @@ class HostedSandbox:
         )
 
     def catch_up_record(self) -> None:
-        if self._is_record_behind:
-            with suppress(OSError):
-                self._note()
-                self._is_record_behind = False
+        self._records.catch_up()
 
     async def start(self, placement: Placement, origins: Origins) -> None:
         """Restore the VM, unless that is already done."""
@@ -124,7 +124,7 @@ class HostedSandbox:
         """Returns the version that is then in force, which may be a later one."""
         if settings.version >= self.record.egress.version:
             is_spare = self.record.is_spare and stays_spare
-            self.record = self.record.model_copy(update={"egress": settings, "is_spare": is_spare})
+            self._records.change(egress=settings, is_spare=is_spare)
             if self._has_vm:
                 await self._gateway.attach(self.vm, settings)
             if self._has_vm or self.record.status == "parked":
@@ -140,9 +140,9 @@ class HostedSandbox:
     async def unpause(self, sequence: int) -> None:
         async with self._obeying(sequence, "resumed"):
             if self._live.channel is None:
-                self._note_eventually(is_flushed=False)
+                self._records.write_eventually(is_flushed=False)
                 await self._live.unpause()
-                self._note_eventually(is_paused=False)
+                self._records.write_eventually(is_paused=False)
 
     async def capture(self, sequence: int, order: Capture, destination: Path) -> Captured:
         def describe(is_unflushed: bool, folder: Path) -> None:
@@ -174,7 +174,7 @@ class HostedSandbox:
                     await self._machines.snapshot(
                         self.vm, self._live.channel, destination, describing
                     )
-                self._note(last_snapshot=order.snapshot_id)
+                self._records.write(last_snapshot=order.snapshot_id)
             return SnapshotManifest.read(destination).captured
 
     async def hold(self) -> None:
@@ -201,7 +201,7 @@ class HostedSandbox:
                 try:
                     await self._machines.driver.pause(self.vm)
                     await self._machines.snapshot(self.vm, None, self._parked_snapshot)
-                    self._note(status="parked", is_flushed=True)
+                    self._records.write(status="parked", is_flushed=True)
                 except BaseException:
                     await self._machines.settle(self.vm, self.record.is_paused)
                     raise
@@ -215,7 +215,7 @@ class HostedSandbox:
             await self._halt("The VM was stopped.")
             if not VmRecord.is_in(self.vm.folder):  # Its volumes were never all there.
                 drives.forget_all(self.vm)
-            self._note(status="stopped")
+            self._records.write(status="stopped")
 
     async def detach_volumes(self) -> Path | None:
         """Flush and end the VM. Return the folder with its volumes, if it ever ran.
@@ -230,7 +230,7 @@ class HostedSandbox:
             if not self._are_volumes_final:
                 is_flushed = self.record.is_flushed or await self._flush_to_detach()
                 await self._halt("The VM was stopped.")
-                self._note_eventually(status="stopped", is_flushed=is_flushed)
+                self._records.write_eventually(status="stopped", is_flushed=is_flushed)
                 await in_thread(lambda: drives.note_changes(self.vm))
                 self._are_volumes_final = True
             return self.vm.folder
@@ -249,15 +249,15 @@ class HostedSandbox:
                 raise ConflictError(Code.STALE_GENERATION, "A later order has been carried out.")
             self._require_vm()
             if self.record.is_spare:
-                self._note_eventually(is_spare=False)
-            self.record = self.record.model_copy(update={"sequence": sequence})
+                self._records.write_eventually(is_spare=False)
+            self._records.change(sequence=sequence)
             try:
                 yield
             except _FAULTS as error:
                 self._require_vm()
                 detail = f"The VM could not be {done}: {error}."
                 if isinstance(error, QuiesceError):
-                    detail += " Nothing was lost. Check what is slowing the guest, and try again."
+                    detail += " The sandbox is as it was. Check its disk activity, and try again."
                 raise UnavailableError(Code.STORAGE_FAILED, detail) from error
 
     async def _restore(self, placement: Placement, origins: Origins) -> None:
@@ -280,9 +280,9 @@ class HostedSandbox:
 
     async def _pause_quiesced(self, is_flushed: bool) -> None:
         if self._live.channel:
-            self._note(is_paused=True, is_flushed=False)
+            self._records.write(is_paused=True, is_flushed=False)
         await self._live.pause()
-        self._note_eventually(is_flushed=is_flushed)
+        self._records.write_eventually(is_flushed=is_flushed)
 
     async def _quiesce(self, flushes: bool, is_required: bool) -> bool:
         """Prepare the guest for a snapshot, and return whether its disks are flushed."""
@@ -291,7 +291,7 @@ class HostedSandbox:
             return self.record.is_flushed
         is_flushed = await self._live.quiesce(flushes, is_required) and flushes
         if is_paused:
-            self._note_eventually(is_flushed=is_flushed)
+            self._records.write_eventually(is_flushed=is_flushed)
         return is_flushed
 
     async def _flush_to_detach(self) -> bool:
@@ -299,7 +299,7 @@ class HostedSandbox:
         if not self._has_vm or self._find_fault():
             return False
         began_at = self.record.detach_began_at or time.time()
-        self._note_eventually(detach_began_at=began_at)
+        self._records.write_eventually(detach_began_at=began_at)
         seconds_left = began_at + self._machines.tuning.delete_flush_seconds - time.time()
         try:
             await self._live.flush(is_brief=seconds_left <= 0)
@@ -324,7 +324,7 @@ class HostedSandbox:
             if self.record.is_paused:
                 await self._pause()
             is_flushed = self.record.is_paused and self.record.is_flushed
-            self._note(status="running", host_boot=boot_id(), is_flushed=is_flushed)
+            self._records.write(status="running", host_boot=boot_id(), is_flushed=is_flushed)
         except _FAULTS as error:
             if self._live.channel:
                 self._live.channel.close("The VM did not resume.")
@@ -345,23 +345,8 @@ class HostedSandbox:
         await self._gateway.detach(self.vm.id)
         await self._machines.stop(self.vm.id)
 
-    def _note(self, **changes: object) -> None:
-        record = self.record.model_copy(update=changes)
-        if self.vm.folder.exists():
-            record.write(self.vm.folder)
-        self.record = record
-
-    def _note_eventually(self, **changes: object) -> None:
-        """For what is already so, even if the disk is too full to say it."""
-        self.record, self._is_record_behind = self.record.model_copy(update=changes), True
-        self.catch_up_record()
-
     def _find_fault(self) -> str | None:
-        if self._fault or not self._has_vm:
-            return self._fault
-        return (self._live.channel and self._live.channel.fault) or self._machines.find_fault(
-            self.vm
-        )
+        return self._fault if self._fault or not self._has_vm else self._live.find_fault()
 
     def _require_vm(self) -> None:
         if self._why_still_parked and not self._fault:
