@@ -16,6 +16,7 @@ from fireyard import ConflictError, GuestError
 from fireyard.model.volumes import Drive
 from fireyard.system.ext4 import make_ext4
 from fireyard.system.files import sha256_of
+from fireyard.system.programs import run
 from fireyard.worker.base_snapshots import BaseSnapshots
 from fireyard.worker.machines import Machines, load_driver
 from fireyard.worker.network import listeners_in, namespace_of
@@ -302,12 +303,11 @@ async def test_a_write_that_the_disk_lost_fails_the_flush(base, restore, machine
 
 @pytest.mark.slow
 async def test_a_large_vm_is_saved_whole_and_its_disk_grows_without_being_written(
-    machines, worker_settings, template, base, restore
+    machines, worker_settings, template, restore
 ):
     # Memory beyond 3 GiB lies above the hole that x86 keeps for devices, and is used first.
     size = SIZE.model_copy(update={"memory_mib": 4096, "disk_mib": 65_536})
     large = await BaseSnapshots(machines, worker_settings, AUTHORITY).get(template.release, size)
-    growth = (large / ROOT_DISK_FILE).stat().st_blocks - (base / ROOT_DISK_FILE).stat().st_blocks
     guest = await restore(large, size)
     written = await guest.sh("head -c 8M /dev/urandom | tee /dev/shm/data | md5sum")
 
@@ -316,8 +316,9 @@ async def test_a_large_vm_is_saved_whole_and_its_disk_grows_without_being_writte
     assert await clone.sh("md5sum </dev/shm/data") == written
     assert int(await clone.sh("df -m --output=size / | tail -1")) > 64_000
     assert "noinit_itable" in await clone.sh("cat /proc/fs/ext4/vda/options")
-    print(f"the disk grew by {growth * 512 >> 20} MiB")
-    assert growth * 512 < 128 << 20  # Its inode tables are 1 GiB.
+    # The file's size would not show this under QEMU, which turns zeroing into holes.
+    groups = run("dumpe2fs", large / ROOT_DISK_FILE).decode()
+    assert groups.count("ITABLE_ZEROED") < 32 < groups.count("INODE_UNINIT")
 
 
 async def test_a_snapshot_writes_no_more_than_was_estimated(base, restore, machines):
