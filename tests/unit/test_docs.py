@@ -51,6 +51,6 @@ def test_every_setting_is_stated_with_its_default():
 
 
 def test_every_link_leads_somewhere():
-    for page in [REPOSITORY / "README.md", *DOCS.glob("*.md")]:
+    for page in [*REPOSITORY.glob("*.md"), *DOCS.glob("*.md")]:
         for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
