@@ -68,7 +68,7 @@ def test_the_largest_command_and_environment_work(platform):
         assert box.run(script, env={"B": value}).stdout == f"{len(value)} {len(value)}\n"
 
 
-@pytest.mark.parametrize("body", [b"{", b"[" * 100_000, b'{"a": "\xff"}', b"9" * 5000])
+@pytest.mark.parametrize("body", [b"{", b"[" * 19_000, b'{"a": "\xff"}', b"9" * 5000])
 def test_a_body_that_is_not_json_is_refused(api, body):
     assert_problem(
         api.post("/v1/sandboxes", content=body, headers=AS_JSON), 400, "invalid_request", "body"

@@ -126,3 +126,18 @@ async def test_only_a_rescue_saves_an_unflushed_guest_and_a_resume_makes_it_whol
     await box.resume()
     await control.client.volumes.save("data")
     assert (await box.refresh()).volume_loss is None
+
+
+async def test_neither_a_save_nor_a_delete_succeeds_after_a_write_error(start_control):
+    class Faulty(ScriptedWorker):
+        async def answer(self, call, request):
+            reply = await super().answer(call, request)
+            is_save = call in ("capture", "detach_volumes")
+            return reply.model_copy(update={"has_lost_writes": True}) if is_save else reply
+
+    control = await start_control()
+    await control.add_worker(kind=Faulty)
+    box = await new_writer(control)
+
+    await assert_lost(control.client.volumes.save("data"), "write to one of its disks failed")
+    await assert_lost(box.delete(), "write to one of its disks failed")

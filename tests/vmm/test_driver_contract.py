@@ -297,7 +297,7 @@ async def test_a_write_that_the_disk_lost_fails_the_flush(base, restore, machine
     await machines.driver.announce_size(guest.vm, "volume0")
     await guest.sh("head -c 8M /dev/zero >'/my data/second'")
 
-    with pytest.raises(GuestError, match="writes to /my data were lost"):
+    with pytest.raises(GuestError, match="writes were lost on /my data"):
         await guest.channel.call("machine.flush")
 
 

@@ -1,6 +1,7 @@
 """What a worker does when a guest is slow to flush its disks, or never does."""
 
 import asyncio
+import os
 
 import pytest
 
@@ -118,6 +119,21 @@ async def test_no_save_succeeds_until_the_flush_does(box, path):
     image = snapshot / ROOT_DISK_FILE if path == "/file" else drives.list_images(snapshot)[0]
     assert on_disk(image) == CONTENT
     assert not captured.is_unflushed
+
+
+@pytest.mark.slow
+async def test_a_write_error_that_one_flush_found_is_reported_by_every_later_save(box):
+    await box.sh("head -c 1M /dev/zero >/data/first; sync")
+    os.truncate(box.hosted.vm.jail / "volume0", 12 << 20)
+    await box.machines.driver.announce_size(box.hosted.vm, "volume0")
+    await box.sh("head -c 24M /dev/zero >/data/second")
+    await box.restart_worker()
+
+    await box.hosted.pause(0)  # A pause ignores a flush that fails.
+
+    await box.restart_worker()
+    captured, _ = await box.capture(is_forced=True)
+    assert captured.has_lost_writes
 
 
 async def test_a_delete_keeps_the_vm_until_its_volumes_are_flushed(box):

@@ -14,6 +14,10 @@ from fireyard.store.sandbox_rows import SandboxRow
 
 _UNFLUSHED = "Its VM ended without flushing its disks. Only what the guest had synced was saved."
 _REBOOTED = "Its host restarted. Its volumes have only what was last saved."
+_WRITE_ERROR = (
+    "A write to one of its disks failed. Check its files. Saves report this until the sandbox is "
+    "suspended and resumed."
+)
 _FORCED = (
     "It had to be saved although its guest did not flush its disks. Only the snapshot's memory "
     "holds the unwritten data, which reaches the disks after a normal resume."
@@ -36,8 +40,11 @@ async def detach(database: Database, workers: Workers, sandbox: SandboxRow) -> N
     """End the VM of a failed or deleted sandbox, and save the volumes that it could write."""
     detached = await workers.detach_volumes(sandbox)
     versions = detached.ids
+    loss = _WRITE_ERROR if detached.has_lost_writes else None
     if detached.is_unflushed:
-        await volume_losses.record(database, sandbox.id, _UNFLUSHED if versions else _REBOOTED)
+        loss = _UNFLUSHED if versions else _REBOOTED
+    if loss:
+        await volume_losses.record(database, sandbox.id, loss)
     if len(versions) == len(sandbox.volumes):  # Otherwise it never had them all, and never ran.
         drives = zip(versions, sandbox.volumes, strict=True)
         written = [version for version, volume in drives if volume.is_written_back]
@@ -46,19 +53,20 @@ async def detach(database: Database, workers: Workers, sandbox: SandboxRow) -> N
         sizes = await workers.store_detached(sandbox, written)
         await stored_objects.note_stored(database, sandbox.organisation_id, sizes)
         await volumes.publish(database, sandbox, versions)
-        if sandbox.holds_host and not detached.is_unflushed:
+        if sandbox.holds_host and not loss:
             await volume_losses.clear(database, sandbox)
 
 
 async def publish_captured(database: Database, saved: SandboxRow, captured: Captured) -> None:
     """Make a stored snapshot's drives the volumes' content, and record whether it is complete."""
     await volumes.publish(database, saved, captured.volumes)
-    if not captured.is_unflushed:
+    loss = _WRITE_ERROR if captured.has_lost_writes else _FORCED if captured.is_unflushed else None
+    if loss is None:
         await volume_losses.clear(database, saved)
     elif saved.writes_volumes:
-        await volume_losses.record(database, saved.id, _FORCED)
+        await volume_losses.record(database, saved.id, loss)
     else:
-        await events.add(database, saved.id, "unflushed", _FORCED)
+        await events.add(database, saved.id, "unflushed", loss)
 
 
 def require_no_loss(sandbox: SandboxRow) -> None:

@@ -21,6 +21,8 @@ VSOCK_PORT = 1024
 SERIAL_PORT_NAME = "fireyard.agent"
 IS_A_SOURCE = "FIREYARD.source"
 """In the tar of a COPY, this header marks a file that was named, and not found in a folder."""
+WRITES_LOST = "Some writes were lost"
+"""The start of the error with which a flush reports a disk's write error."""
 UNBOUND = "+"
 """Before a user's name, in a call about files: it owns what is made, and no permission binds it."""
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from . import linux
 from .accounts import find_account
 from .errors import RefusalError
+from .framing import WRITES_LOST
 from .freezer import FREEZER
 from .spawn import shell_argv
 
@@ -43,7 +44,7 @@ def flush() -> None:
         try:
             linux.sync_filesystem(folder)
         except OSError as error:
-            detail = f"Some writes to {path} were lost: {error.strerror}."
+            detail = f"{WRITES_LOST} on {path}: {error.strerror}."
             raise RefusalError("guest_error", detail) from error
         finally:
             os.close(folder)

@@ -49,6 +49,8 @@ class Captured(Reply):
     traits: SnapshotTraits
     volumes: list[str] = []
     """The version on each volume drive."""
+    has_lost_writes: bool = False
+    """True if a write to one of the VM's disks has failed."""
     is_unflushed: bool = False
     """True if a forced snapshot's disks lack writes that only its memory holds."""
 

@@ -102,6 +102,8 @@ class Versions(Reply):
     """What is on each of a VM's volume drives, in order."""
 
     ids: list[str]
+    has_lost_writes: bool = False
+    """True if a write to one of the VM's disks has failed."""
     is_unflushed: bool = False
     """True if the VM ended without a flush, so the drives hold only what had reached them."""
 

@@ -22,7 +22,6 @@ from fireyard.serving.requests import ObserveRequests
 from fireyard.worker.decisions import DecisionCourier
 from fireyard.worker.host import Host
 from fireyard.worker.origins import Origins
-from fireyard.worker.vmm import drives
 
 Id = Annotated[str, Path(pattern=r"^[a-z0-9]{1,64}$")]
 # The id of the organisation whose turn a transfer uses.
@@ -74,10 +73,7 @@ def create_app(host: Host, origins: Origins, courier: DecisionCourier) -> FastAP
     @app.post("/v1/sandboxes/{sandbox_id}/volumes/detach")
     async def detach_volumes(sandbox_id: Id, generation: int) -> Versions:
         folder = await host.detach_volumes(sandbox_id, generation)
-        return Versions(
-            ids=drives.versions_in(folder) if folder else [],
-            is_unflushed=host.is_unflushed(sandbox_id, generation),
-        )
+        return host.describe_detached(sandbox_id, generation, folder)
 
     @app.put("/v1/sandboxes/{sandbox_id}/volumes")
     async def store_detached(

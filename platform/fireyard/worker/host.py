@@ -16,6 +16,7 @@ from fireyard.model.errors import Code, ConflictError, UnavailableError
 from fireyard.model.gateway import EgressSettings
 from fireyard.model.hosts import POOLED_GENERATION, Orders, Placement, VmReport
 from fireyard.model.snapshots import Capture, Captured, CaptureLeftDisk
+from fireyard.model.volumes import Versions
 from fireyard.system.btrfs import Volume
 from fireyard.system.hardware import boot_id, default_memory_mib
 from fireyard.system.programs import HostError
@@ -32,6 +33,7 @@ from fireyard.worker.storage import left_disk
 from fireyard.worker.storage.manifests import SnapshotManifest
 from fireyard.worker.storage.snapshots import Snapshots
 from fireyard.worker.template_cache import TemplateCache
+from fireyard.worker.vmm import drives
 from fireyard.worker.vmm.vm import VmmError
 from fireyard.worker.watch import UsageWatch
 
@@ -190,10 +192,16 @@ class Host:
                 detail = f"Its volumes could not be saved: {error}."
                 raise UnavailableError(Code.STORAGE_FAILED, detail) from error
 
-    def is_unflushed(self, sandbox_id: str, generation: int) -> bool:
-        """Return whether a sandbox's detached volumes may lack some of its guest's writes."""
+    def describe_detached(self, sandbox_id: str, generation: int, folder: Path | None) -> Versions:
+        """Return the versions in the folder that `detach_volumes` gave, and what they may lack."""
         sandbox = self._find(sandbox_id, generation)
-        return bool(sandbox and sandbox.record.generation == generation and sandbox.is_unflushed)
+        if sandbox is None or sandbox.record.generation != generation:
+            return Versions(ids=[])
+        return Versions(
+            ids=drives.versions_in(folder) if folder else [],
+            is_unflushed=sandbox.is_unflushed,
+            has_lost_writes=sandbox.record.has_lost_writes,
+        )
 
     async def set_egress(self, sandbox_id: str, generation: int, settings: EgressSettings) -> int:
         sandbox = self._find(sandbox_id, generation)

@@ -2,14 +2,14 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager
 
 from fireyard.model.errors import Code
 from fireyard.worker import quiesce
 from fireyard.worker.channel import GuestChannel
 from fireyard.worker.machines import Machines
-from fireyard.worker.quiesce import QuiesceError
+from fireyard.worker.quiesce import LostWritesError, QuiesceError
 from fireyard.worker.vmm.vm import Vm
 
 log = logging.getLogger(__name__)
@@ -26,10 +26,11 @@ class LiveVm:
     its processors are stopped to protect the host, and calls to its guest wait.
     """
 
-    def __init__(self, vm: Vm, machines: Machines) -> None:
+    def __init__(self, vm: Vm, machines: Machines, on_lost_writes: Callable[[], None]) -> None:
         self.channel: GuestChannel | None = None
         self._vm = vm
         self._machines = machines
+        self._on_lost_writes = on_lost_writes
         self._tuning = machines.tuning
         self._hold: ExitStack | None = None
         self._flush_timeout: asyncio.Timeout | None = None
@@ -140,6 +141,9 @@ class LiveVm:
         except TimeoutError:
             detail = f"its guest was still flushing its disks after {clock() - started:.0f} seconds"
             raise QuiesceError(detail) from None
+        except LostWritesError:
+            self._on_lost_writes()
+            raise
         finally:
             self._flush_timeout = None
 

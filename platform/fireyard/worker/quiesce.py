@@ -6,6 +6,7 @@ import time
 from contextlib import suppress
 from functools import partial
 
+from fireyard.guest.framing import WRITES_LOST
 from fireyard.model.errors import FireyardError, GuestError
 from fireyard.worker.channel import GuestChannel
 from fireyard.worker.progress import stall_timeout
@@ -16,6 +17,10 @@ _ENTROPY_BYTES = 64
 
 class QuiesceError(VmmError):
     """A guest did not flush its disks, or did not freeze its processes."""
+
+
+class LostWritesError(QuiesceError):
+    """A write to one of a guest's disks has failed. Linux reports that to only one flush."""
 
 
 async def flush(vm: Vm, channel: GuestChannel, stall_seconds: float) -> None:
@@ -32,7 +37,8 @@ async def flush(vm: Vm, channel: GuestChannel, stall_seconds: float) -> None:
             "seconds"
         ) from None
     except FireyardError as error:
-        raise QuiesceError(f"its guest did not flush its disks: {_cause(error)}") from error
+        kind = LostWritesError if WRITES_LOST in error.detail else QuiesceError
+        raise kind(f"its guest did not flush its disks: {_cause(error)}") from error
 
 
 async def freeze(channel: GuestChannel, seconds: float, lease_seconds: float) -> None:

@@ -47,7 +47,9 @@ class HostedSandbox:
         self._parked_snapshot = self.vm.folder / "parked"
         self._has_vm = False
         self._records = RecordKeeper(record, self.vm.folder)
-        self._live = LiveVm(self.vm, machines)
+        self._live = LiveVm(
+            self.vm, machines, partial(self._records.write_eventually, has_lost_writes=True)
+        )
         self._fault: str | None = None
         self._why_still_parked: str | None = None
         self._changing = asyncio.Lock()
@@ -155,6 +157,7 @@ class HostedSandbox:
                 traits=traits,
                 volumes=drives.versions_in(folder),
                 is_unflushed=is_unflushed,
+                has_lost_writes=self.record.has_lost_writes,
             )
             SnapshotManifest(captured=captured).write(folder)
 
@@ -256,7 +259,7 @@ class HostedSandbox:
             except _FAULTS as error:
                 self._require_vm()
                 detail = f"The VM could not be {done}: {error}."
-                if isinstance(error, QuiesceError):
+                if isinstance(error, QuiesceError) and not self.record.has_lost_writes:
                     detail += " The sandbox is as it was. Check its disk activity, and try again."
                 raise UnavailableError(Code.STORAGE_FAILED, detail) from error
 
