@@ -154,4 +154,4 @@ async def test_control_knows_a_worker_by_its_service_account_and_its_node(cluste
         # It is the stack's RBAC that lets control ask, and it lets no other program.
         (tmp_path / "token").write_text(token("fireyard", "smoke"))
         with pytest.raises(UnavailableError, match="403"):
-            await identity.require(genuine, "node-b")
+            await identity.require("not yet reviewed", "node-a")

@@ -131,7 +131,7 @@ async def test_a_repeated_migration_changes_nothing_and_revives_no_key(aws, data
     async with open_database(*database[:2]) as pool:
         operator = await keys.authenticate(pool, settings.operator_key.get_secret_value())
         assert operator.is_operator
-        await keys.revoke(pool, operator.id, None)
+        await keys.revoke(pool, operator.id)
 
         await run_migration(settings)
 
