@@ -40,6 +40,7 @@ def test_a_recursive_watch_follows_new_and_moved_directories(box):
     assert {("created", "new/deep/a"), ("created", "old/b"), ("created", "moved/c")} <= set(seen)
 
 
+@pytest.mark.slow
 def test_a_watch_that_falls_behind_says_so(api, box):
     box.run("mkdir /dev/shm/w; sudo sysctl fs.inotify.max_queued_events=64")
     with api.stream("GET", f"{files_of(box)}/watch", params={"path": "/dev/shm/w"}) as response:

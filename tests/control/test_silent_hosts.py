@@ -11,13 +11,11 @@ from harness.waiting import until
 
 
 async def as_time_passes(control, work):
-    """Advance the clock a second at a time until the work ends. Returns its result and the time."""
-    task, seconds = asyncio.ensure_future(work), 0
+    """Advance the clock a second at a time until the work ends, and return its result."""
+    task = asyncio.ensure_future(work)
     while not task.done():
         await control.clock.advance(1)
-        seconds += 1
-        assert seconds < 300
-    return task.result(), seconds
+    return task.result()
 
 
 def failed_requests():
@@ -36,10 +34,15 @@ async def test_a_call_to_a_frozen_host_fails_and_counts_against_the_objective(
     with host.frozen():
         asking = asyncio.create_task(control.http.request(method, f"/v1/sandboxes/{box.id}/{path}"))
         await until(lambda: host.count(call))
-        reply, seconds = await as_time_passes(control, asking)
+        await control.advance(15)
+        await until(lambda: host.count("probe"))
+        await control.advance(14)
+        assert not asking.done()
 
+        await control.advance(1)
+
+        reply = await asking
         assert (reply.status_code, reply.json()["code"]) == (503, "host_unreachable")
-        assert 30 <= seconds < 60
         assert host.count(call) == 1
     await until(lambda: failed_requests() == failed_before + 1)
 
@@ -71,7 +74,7 @@ async def test_a_create_passes_over_a_frozen_host(control):
     with control.workers["host-1"].frozen():
         creating = asyncio.create_task(control.create())
         await until(lambda: control.workers["host-1"].count("start"))
-        box, _ = await as_time_passes(control, creating)
+        box = await as_time_passes(control, creating)
 
     assert (await box.refresh()).host == "host-2"
 

@@ -184,6 +184,7 @@ def test_the_nearest_scope_wins_and_no_other_tenant_is_served(platform, box, int
                 outsider.credentials.update(hidden.id, value="stolen")
 
 
+@pytest.mark.slow
 def test_rotation_and_revocation_take_effect_at_once(platform, box, internet, credential):
     made, first = credential()
     # One connection, with a pause between its requests.

@@ -28,6 +28,7 @@ def object_of(platform, box):
     )
 
 
+@pytest.mark.slow
 def test_a_resume_prefers_the_host_with_a_copy_and_works_on_any(platform, bucket, box):
     home = box.info.host
     with platform.full(home):

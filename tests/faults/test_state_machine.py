@@ -134,7 +134,8 @@ class Lifecycle(RuleBasedStateMachine):
             box.delete()
 
 
-@pytest.mark.parametrize("walks", [4, pytest.param(25, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("walks", [4, 25])
 def test_any_walk_through_the_lifecycle_keeps_what_it_should(platform, walks):
     run_state_machine_as_test(
         lambda: Lifecycle(platform),

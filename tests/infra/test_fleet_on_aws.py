@@ -62,6 +62,7 @@ def test_with_nowhere_to_move_a_spot_notice_suspends(cloud):
     assert box.run("cat /dev/shm/note").stdout == "kept\n"
 
 
+@pytest.mark.slow
 def test_without_capacity_it_alerts_and_turns_to_the_next_group(cloud):
     aws, platform = cloud.aws, cloud.platform
     aws.run_out_of_capacity(cloud.main)

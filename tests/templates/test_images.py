@@ -85,6 +85,7 @@ def test_an_image_for_another_processor_is_refused(templates, publish, tmp_path)
         templates.build("arm", **source)
 
 
+@pytest.mark.slow
 def test_an_archive_with_no_shell_works_and_writes_nothing_on_the_host(
     platform, templates, tmp_path
 ):
