@@ -15,7 +15,7 @@ from fireyard import (
     RateLimitError,
     Sandbox,
 )
-from fireyard.control.authority import new_control_context
+from fireyard.control.secrets.worker_ca import new_control_context
 from fireyard.serving.certificates import certificate_request, new_private_key
 from fireyard.serving.tls import configure_mutual_tls
 from harness.http import assert_problem

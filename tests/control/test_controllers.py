@@ -6,7 +6,7 @@ import logging
 from fireyard.control.controllers import storage
 from fireyard.control.controllers.leader import Controller, run_controllers_when_leader
 from fireyard.model.volumes import volume_object
-from fireyard.store import stored_objects
+from fireyard.store.storage import stored_objects
 from harness.waiting import until
 
 DAY = 24 * 3600

@@ -6,8 +6,8 @@ from contextlib import asynccontextmanager
 import asyncpg
 import pytest
 
-from fireyard.control import rotation
-from fireyard.control.authority import LinkAuthority
+from fireyard.control.secrets import rotation
+from fireyard.control.secrets.worker_ca import WorkerCa
 from fireyard.model.errors import UnavailableError
 from fireyard.serving.certificates import Issuer, new_private_key, private_key_pem
 from fireyard.store.database import open_database
@@ -42,7 +42,7 @@ async def holds_plaintext(database):
 
 
 async def key_after_a_restart(control):
-    loaded = await LinkAuthority.load(control.database, control.services.vault)
+    loaded = await WorkerCa.load(control.database, control.services.vault)
     return private_key_pem(loaded.issuer.key)
 
 

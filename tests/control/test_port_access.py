@@ -3,8 +3,8 @@
 import pytest
 
 from fireyard import InvalidRequestError
-from fireyard.control.ports.addressing import PortRequest
-from fireyard.control.ports.http import response_headers
+from fireyard.control.http.ports.addressing import PortRequest
+from fireyard.control.http.ports.http import response_headers
 from fireyard.model.e2b import INTERPRETER_PORT
 
 

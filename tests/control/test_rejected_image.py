@@ -7,7 +7,7 @@ from fireyard.control.controllers.fleet import tend_fleet
 from fireyard.model.errors import Code, FireyardError
 from fireyard.model.fleet import Stranded
 from fireyard.model.local_hosts import LocalHost
-from fireyard.store import rolls
+from fireyard.store.fleet import rolls
 from harness.control import ScriptedWorker
 
 

@@ -8,7 +8,7 @@ from fireyard import ConflictError, RateLimitError, UnavailableError
 from fireyard.control.controllers import clean_up, evacuation, storage
 from fireyard.model.errors import Code
 from fireyard.model.volumes import Versions
-from fireyard.store import host_service
+from fireyard.store.fleet import host_status
 from harness.control import ScriptedWorker
 from harness.waiting import until
 
@@ -196,7 +196,7 @@ async def test_a_host_does_not_end_until_its_failed_sandboxes_disks_are_stored(c
     async def try_to_end():
         await control.reconcile(evacuation.evacuate_hosts)
         (row,) = [row for row in await control.services.list_hosts() if row.name == "host-1"]
-        return row.problem, await host_service.begin_ending(control.database, row, 60)
+        return row.problem, await host_status.begin_ending(control.database, row, 60)
 
     host.fail_next("store", STORE_IS_DOWN)
     await try_to_end()

@@ -13,14 +13,14 @@ from cryptography.exceptions import InvalidSignature
 from cryptography.fernet import Fernet
 
 from fireyard import AuthenticationError, Client, Sandbox
-from fireyard.control.authority import new_control_context
-from fireyard.control.vault.envelope import KeyFile, unseal
+from fireyard.control.secrets.envelope import KeyFile, unseal
+from fireyard.control.secrets.worker_ca import new_control_context
 from fireyard.local import programs
 from fireyard.local.layout import DataDir
 from fireyard.model.errors import UnavailableError
 from fireyard.model.gateway import CREDENTIALS_PATH, CredentialRequest
 from fireyard.model.hosts import HEARTBEAT_PATH
-from fireyard.store import sealed_values
+from fireyard.store.secrets import encrypted_values
 from harness.http import assert_problem
 from harness.link_authority import steal_link_authority
 from harness.platform import free_port
@@ -255,7 +255,7 @@ async def test_after_a_rotation_the_old_master_key_opens_nothing_in_the_database
     tables = platform.sql(
         "SELECT table_name FROM information_schema.columns WHERE column_name LIKE 'sealed%'"
     )
-    assert set(tables.split()) == {*sealed_values.COLUMNS, "platform_secrets"}
+    assert set(tables.split()) == {*encrypted_values.COLUMNS, "platform_secrets"}
     rows = platform.sql(
         "SELECT id, sealed FROM credentials UNION SELECT id, sealed FROM e2b_secrets "
         "UNION SELECT id, sealed FROM sealed_link_authority "

@@ -17,23 +17,23 @@ from uvicorn.lifespan.off import LifespanOff
 
 from fireyard import AsyncClient, AsyncSandbox
 from fireyard.bench.simulated_worker import SimulatedWorker, serve_workers
-from fireyard.control.api.app import create_app
-from fireyard.control.clock import Clock
 from fireyard.control.controllers.leader import list_controllers
-from fireyard.control.services import open_services
+from fireyard.control.http.app import create_app
+from fireyard.control.runtime.clock import Clock
 from fireyard.control.settings import ControlSettings
+from fireyard.control.wiring import open_services
 from fireyard.model.sandboxes import MachineSize
-from fireyard.model.templates import Release
+from fireyard.model.templates import TemplateVersion
 from fireyard.model.tenancy import OPERATOR_ORGANISATION, CreateKey
 from fireyard.serving.budgets import Budgets
 from fireyard.serving.process import configure_server, listen
-from fireyard.store import keys
 from fireyard.store.database import open_database
 from fireyard.store.installation import install_defaults
+from fireyard.store.tenancy import keys
 from harness.postgres import advance_database_clock
 from harness.waiting import PATIENCE_SECONDS
 
-BASE = Release(
+BASE = TemplateVersion(
     disk_sha256="0" * 64, user="user", size=MachineSize(vcpus=1, memory_mib=512, disk_mib=4096)
 )
 

@@ -21,7 +21,7 @@ from fireyard.gateway.gateway import Gateway
 from fireyard.gateway.metrics import DecisionCounts
 from fireyard.gateway.outside import Outside
 from fireyard.gateway.settings import GatewaySettings
-from fireyard.model.gateway import Attachment, EgressSettings, GatewayOrder, HostAuthority
+from fireyard.model.gateway import Attachment, EgressSettings, GatewayRequest, HostCa
 from fireyard.model.network import NetworkPolicy
 from fireyard.serving.certificates import Issuer, new_private_key, private_key_pem
 from fireyard.serving.tls import load_identity
@@ -125,11 +125,11 @@ class LoopbackGateway:
             guest = self._guests[sandbox_id] = Guest(sandbox_id, str(next(_guest_addresses)), port)
             listeners = [socket.create_server((guest.address, port), backlog=512)]
         attachment = Attachment(sandbox_id=sandbox_id, namespace=0, settings=settings)
-        await self.gateway.carry_out(GatewayOrder(attach=attachment), listeners)
+        await self.gateway.carry_out(GatewayRequest(attach=attachment), listeners)
         return self._guests[sandbox_id]
 
     async def detach(self, *sandbox_ids):
-        await self.gateway.carry_out(GatewayOrder(detach=list(sandbox_ids)), [])
+        await self.gateway.carry_out(GatewayRequest(detach=list(sandbox_ids)), [])
         for sandbox_id in sandbox_ids:
             del self._guests[sandbox_id]
 
@@ -154,8 +154,8 @@ async def running_gateway(control_url="", issuer=None, **settings):
     async with aiohttp.ClientSession() as session:
         outside = _LoopbackOutside(settings, issuer.certificate)
         gateway = Gateway(settings, outside, session, DecisionCounts(1), shard=0)
-        own = HostAuthority(certificate=issuer.certificate, private_key=private_key_pem(issuer.key))
-        await gateway.carry_out(GatewayOrder(authority=own), [])
+        own = HostCa(certificate=issuer.certificate, private_key=private_key_pem(issuer.key))
+        await gateway.carry_out(GatewayRequest(authority=own), [])
         served = LoopbackGateway(gateway)
         try:
             yield served

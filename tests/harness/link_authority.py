@@ -1,7 +1,7 @@
 import asyncio
 import json
 
-from fireyard.control.vault.envelope import KeyFile, unseal
+from fireyard.control.secrets.envelope import KeyFile, unseal
 from fireyard.serving.certificates import Issuer
 
 

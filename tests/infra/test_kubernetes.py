@@ -6,7 +6,7 @@ import pytest
 
 from fireyard import AuthenticationError, Client, UnavailableError
 from fireyard.control.settings import ControlSettings, MigrationSettings
-from fireyard.control.worker_identity import open_worker_identity
+from fireyard.control.workers.identity import open_worker_identity
 from fireyard.gateway.settings import GatewaySettings
 from fireyard.model.hosts import WORKER_TOKEN_AUDIENCE
 from fireyard.serving.settings import ProcessSettings

@@ -16,8 +16,8 @@ from botocore.client import BaseClient
 from fireyard import InvalidRequestError, UnavailableError
 from fireyard.control.cloud.aws import AutoScaling
 from fireyard.control.migration import run_migration
+from fireyard.control.secrets.vault import Vault
 from fireyard.control.settings import ControlSettings, MigrationSettings
-from fireyard.control.vault.vault import Vault
 from fireyard.images.cache import BuildCache, default_cache_dir
 from fireyard.images.template import base_template
 from fireyard.model.builds import upload_object
@@ -27,8 +27,8 @@ from fireyard.model.snapshots import base_object, snapshot_object
 from fireyard.model.templates import disk_object
 from fireyard.model.volumes import volume_object
 from fireyard.objects import open_object_store, put_if_absent
-from fireyard.store import keys
 from fireyard.store.database import open_database
+from fireyard.store.tenancy import keys
 from fireyard.system.programs import HostError
 from fireyard.worker.templates import fetch_disk
 from harness import servers

@@ -15,7 +15,7 @@ from pydantic import TypeAdapter
 from starlette.datastructures import State
 
 from fireyard.control.cloud.aws_calls import TERMINATION_HOOK
-from fireyard.control.e2b.app import create_e2b_app
+from fireyard.control.http.e2b.app import create_e2b_app
 from fireyard.model import limits
 from fireyard.model.address_space import AddressSpace
 from fireyard.model.destinations import parse_host

@@ -4,8 +4,10 @@ import subprocess
 
 import pytest
 
-from fireyard.store import hosts, sandboxes, templates, transitions
 from fireyard.store.database import open_database
+from fireyard.store.fleet import hosts
+from fireyard.store.images import templates
+from fireyard.store.lifecycle import sandboxes, transitions
 from fireyard.store.schema import is_migrated, migrate
 from harness.platform import REPOSITORY
 

@@ -3,7 +3,7 @@ from datetime import timedelta
 import pytest
 
 from fireyard.model.tenancy import CreateOrganisation
-from fireyard.store import meters, organisations
+from fireyard.store.tenancy import meters, organisations
 from harness.postgres import advance_database_clock
 
 MINUTE = timedelta(minutes=1)

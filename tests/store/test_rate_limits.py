@@ -2,7 +2,7 @@ from contextlib import suppress
 
 import pytest
 
-from fireyard.control.rate_limits import RateLimiter
+from fireyard.control.tenancy.rate_limits import RateLimiter
 from fireyard.model.errors import RateLimitError
 from harness.control import ManualClock
 

@@ -1,6 +1,7 @@
 from fireyard.model.tenancy import CreateKey, CreateOrganisation
-from fireyard.store import audit, keys, organisations, schema
+from fireyard.store import schema
 from fireyard.store.database import open_database
+from fireyard.store.tenancy import audit, keys, organisations
 
 
 async def test_keys_leave_old_audit_entries_and_an_old_replica_adds_none(postgres, monkeypatch):

@@ -1,8 +1,8 @@
 """How long the fingerprints of sent values are kept."""
 
 from fireyard.model import limits
-from fireyard.store import sent_values
-from fireyard.store.sent_values import NewSentValue
+from fireyard.store.egress import sent_values
+from fireyard.store.egress.sent_values import NewSentValue
 
 
 async def add(database, name, credential_id, days_ago, owner="project"):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from fireyard import UnavailableError
 from fireyard.cli.credentials import _source
-from fireyard.control.vault.envelope import KeyFile, seal, unseal
+from fireyard.control.secrets.envelope import KeyFile, seal, unseal
 from fireyard.gateway.allowance import Allowance
 from fireyard.model.credentials import Binding, UpdateCredential
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fireyard import HostInfo, UnavailableError
-from fireyard.control.placement import rank_hosts, spread_children
+from fireyard.control.scheduling.rank import rank_hosts, spread_children
 from fireyard.local.vmm_choice import choose_vmm
 from fireyard.model.hosts import HostUsage
 from fireyard.model.sandboxes import MachineSize

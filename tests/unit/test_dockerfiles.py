@@ -16,7 +16,7 @@ from fireyard.model.builds import BuildTemplate
 from fireyard.model.errors import InvalidRequestError
 from fireyard.model.images import check_reference, pinned, registry_of
 from fireyard.model.sandboxes import MachineSize
-from fireyard.model.templates import Release
+from fireyard.model.templates import TemplateVersion
 from harness.layers import entry, folder, hard_link, symlink, tar_of
 
 SIZE = MachineSize(vcpus=1, memory_mib=512, disk_mib=4096)
@@ -39,7 +39,9 @@ class Inputs:
 
     async def base(self, name, instruction):
         self.asked_for.append(name)
-        return Stage(Release(disk_sha256=name, user="root", size=SIZE), entrypoint=("/init",))
+        return Stage(
+            TemplateVersion(disk_sha256=name, user="root", size=SIZE), entrypoint=("/init",)
+        )
 
     async def fingerprint(self, upload, sources):
         return self.context.fingerprint(sources)

@@ -3,7 +3,7 @@
 import json
 import re
 
-from fireyard.control.api.app import create_app
+from fireyard.control.http.app import create_app
 from fireyard.local.settings import LocalSettings
 from fireyard.model import limits
 from fireyard.model.errors import Code

@@ -7,10 +7,10 @@ from types import SimpleNamespace
 import pytest
 
 from fireyard import ConflictError, GuestError, RateLimitError
-from fireyard.control import commands, files
-from fireyard.control.guest import Guest
+from fireyard.control.guest import commands, files
+from fireyard.control.guest.client import Guest
+from fireyard.control.guest.streams import Stream
 from fireyard.control.settings import ControlTuning
-from fireyard.control.streams import Stream
 from fireyard.guest.framing import ESCAPE, FrameDecoder, Message, encode_frame
 from fireyard.worker.channel import GuestChannel
 

@@ -4,7 +4,7 @@ import ssl
 
 import pytest
 
-from fireyard.control.vault.envelope import KeyFile, seal, unseal
+from fireyard.control.secrets.envelope import KeyFile, seal, unseal
 from fireyard.guest import trust
 from fireyard.model.errors import UnavailableError
 from fireyard.serving.certificates import Issuer, new_private_key

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fireyard.control.e2b.rules import secret_parts
+from fireyard.control.http.e2b.rules import secret_parts
 from fireyard.gateway.allowance import Allowance
 from fireyard.gateway.masking import FingerprintIndex, Mask, MaskedStream
 from fireyard.gateway.memory import Memory

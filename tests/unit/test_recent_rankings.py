@@ -1,19 +1,19 @@
 from types import SimpleNamespace
 
-from fireyard.control.recent_rankings import RecentRankings
+from fireyard.control.scheduling.ranking_cache import RankingCache
 
 FIRST, SECOND = SimpleNamespace(name="first"), SimpleNamespace(name="second")
 
 
 def test_a_small_fleet_is_ranked_for_every_create():
-    rankings = RecentRankings(lambda: 0)
+    rankings = RankingCache(lambda: 0)
     rankings.remember("shape", [FIRST], fleet_size=32)
 
     assert rankings.best("shape") is None
 
 
 def test_a_ranking_serves_its_own_shape_until_every_host_has_refused():
-    rankings = RecentRankings(lambda: 0)
+    rankings = RankingCache(lambda: 0)
     rankings.remember("shape", [FIRST, SECOND], fleet_size=33)
 
     assert rankings.best("another") is None
@@ -25,7 +25,7 @@ def test_a_ranking_serves_its_own_shape_until_every_host_has_refused():
 
 def test_one_caller_renews_a_worn_ranking_and_none_gets_a_worn_out_one():
     now = 0
-    rankings = RecentRankings(lambda: now)
+    rankings = RankingCache(lambda: now)
     rankings.remember("shape", [FIRST], fleet_size=500)
 
     now = 1.5

@@ -2,10 +2,12 @@ from datetime import UTC, datetime
 
 import pytest
 
-from fireyard.model.hosts import Heartbeat, Orders, VmReport
+from fireyard.model.hosts import Heartbeat, HeartbeatResponse, VmReport
 from fireyard.worker.roll_call import RollCall
 
-CONTENT = Orders(time=datetime.now(UTC), remove={}, unwanted_snapshots=[], may_omit_vms=True)
+CONTENT = HeartbeatResponse(
+    time=datetime.now(UTC), remove={}, unwanted_snapshots=[], may_omit_vms=True
+)
 
 
 def heartbeat(count=100, status="running", snapshots=()):

@@ -11,7 +11,7 @@ from fireyard import UnavailableError
 from fireyard.model.bundle import AGENT_DRIVE_FILE
 from fireyard.model.sandboxes import MachineSize
 from fireyard.model.snapshots import Captured, SnapshotTraits
-from fireyard.model.templates import Release
+from fireyard.model.templates import TemplateVersion
 from fireyard.system.files import remove_tree, sha256_of
 from fireyard.worker.settings import WorkerSettings
 from fireyard.worker.storage.manifests import BaseManifest, SnapshotManifest
@@ -38,7 +38,7 @@ class Worker:
         with disk.open("rb") as raw, packed.open("wb") as out:
             zstandard.ZstdCompressor(compression_level, threads=-1).copy_stream(raw, out)
         size = MachineSize(vcpus=1, memory_mib=1, disk_mib=1)
-        self.release = Release(disk_sha256=sha256_of(packed), user="user", size=size)
+        self.release = TemplateVersion(disk_sha256=sha256_of(packed), user="user", size=size)
         (self.objects / self.release.disk_object).parent.mkdir(parents=True)
         packed.rename(self.objects / self.release.disk_object)
 

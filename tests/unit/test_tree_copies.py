@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from fireyard import ForbiddenError, GuestError
 from fireyard.client.trees import unpack
-from fireyard.control.archives import program_arguments
+from fireyard.control.guest.archives import program_arguments
 from fireyard.guest.archives import ERROR_MARK, pack
 from harness.trees import make_odd_tree, survey_of
 

@@ -7,7 +7,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from fireyard.control.worker_identity import ServiceAccountToken
+from fireyard.control.workers.identity import ServiceAccountToken
 from fireyard.model.errors import AuthenticationError
 
 ACCOUNTS = {"worker's": "hosts:worker", "gateway's": "hosts:gateway"}

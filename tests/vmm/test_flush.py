@@ -7,10 +7,10 @@ import pytest
 
 from fireyard import ConflictError, UnavailableError
 from fireyard.model.gateway import EgressSettings
-from fireyard.model.hosts import Placement
+from fireyard.model.hosts import StartVmRequest
 from fireyard.model.ids import new_id
 from fireyard.model.network import NetworkPolicy
-from fireyard.model.snapshots import Capture
+from fireyard.model.snapshots import CaptureRequest
 from fireyard.model.volumes import Drive
 from fireyard.system.programs import run
 from fireyard.worker.base_snapshots import BaseSnapshots
@@ -68,7 +68,9 @@ class Box:
         await self.restart_worker()
 
     async def capture(self, **options):
-        order = Capture(snapshot_id=new_id(), is_durable=True, **{"stays_paused": True} | options)
+        order = CaptureRequest(
+            snapshot_id=new_id(), is_durable=True, **{"stays_paused": True} | options
+        )
         folder = self.host.snapshots.folder_of(order.snapshot_id)
         return await self.hosted.capture(0, order, folder), folder
 
@@ -87,7 +89,7 @@ def on_disk(image, path="/file"):
 @pytest.fixture
 async def box(worker_settings, template):
     box = Box(worker_settings)
-    placement = Placement(
+    placement = StartVmRequest(
         generation=1,
         release=template.release,
         size=SIZE,

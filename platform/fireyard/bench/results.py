@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator, Sequence
 
 from pydantic import computed_field
 
-from fireyard.model.fields import Reply
+from fireyard.model.fields import Model
 
 
-class Figure(Reply):
+class Figure(Model):
     name: str
     value: float
 
@@ -18,7 +18,7 @@ def figure(
     return Figure(name=name, value=summary(samples)) if samples else None
 
 
-class Row(Reply):
+class Row(Model):
     measure: str
     value: float
     unit: str
@@ -50,7 +50,7 @@ class Row(Reply):
         return None
 
 
-class Report(Reply):
+class Report(Model):
     machine: str
     is_quick: bool
     rows: list[Row]

@@ -17,12 +17,12 @@ from fireyard.model.gateway import EgressInForce
 from fireyard.model.hosts import (
     HEARTBEAT_PATH,
     REGISTER_PATH,
-    Admission,
     Heartbeat,
+    HeartbeatResponse,
     HostUsage,
-    Loadable,
-    Orders,
     Registration,
+    RegistrationResponse,
+    SnapshotCompatibility,
     VmReport,
     authorities_id,
 )
@@ -70,7 +70,7 @@ class SimulatedWorker:
         self.vms: dict[str, VmReport] = {}
         self.snapshots: dict[str, Captured] = {}
         self.usage = HostUsage(free_disk_mib=2**20)
-        self.loads = Loadable(format_versions=[SNAPSHOT_FORMAT], vmm_versions=["1"])
+        self.loads = SnapshotCompatibility(format_versions=[SNAPSHOT_FORMAT], vmm_versions=["1"])
         self.guest_results: dict[str, dict[str, Any]] = {"command.list": {"items": []}}
         """What the guest agents answer, by method. Any other method gets an empty result."""
         self._control = control
@@ -95,11 +95,11 @@ class SimulatedWorker:
             memory_mib=self._memory_mib,
             max_sandboxes=self._max_sandboxes,
         )
-        admission = await self._post(REGISTER_PATH, registration, Admission)
+        admission = await self._post(REGISTER_PATH, registration, RegistrationResponse)
         configure_mutual_tls(self.tls, key, admission.certificate, admission.authority)
         self._authorities = authorities_id(admission.authority, admission.guest_authority)
 
-    async def send_heartbeat(self, roll_call: RollCall | None = None) -> Orders:
+    async def send_heartbeat(self, roll_call: RollCall | None = None) -> HeartbeatResponse:
         """Report to control once, and remove what the reply says to remove."""
         roll_call = roll_call or RollCall()
         heartbeat = Heartbeat(
@@ -111,7 +111,7 @@ class SimulatedWorker:
             authorities=self._authorities,
             collected_after=self._last_reply_time,
         )
-        orders = await self._post(HEARTBEAT_PATH, roll_call.shorten(heartbeat), Orders)
+        orders = await self._post(HEARTBEAT_PATH, roll_call.shorten(heartbeat), HeartbeatResponse)
         roll_call.note_answer(orders)
         self._last_reply_time = orders.time
         for vm_id, generation in orders.remove.items():

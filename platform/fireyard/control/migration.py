@@ -7,10 +7,10 @@ from fireyard.control.settings import MigrationSettings
 from fireyard.model.templates import BuiltTemplate
 from fireyard.model.tenancy import OPERATOR_ORGANISATION, CreateKey
 from fireyard.objects import open_object_store, put_if_absent
-from fireyard.store import keys
 from fireyard.store.database import open_database
 from fireyard.store.installation import install_defaults
 from fireyard.store.schema import migrate
+from fireyard.store.tenancy import keys
 
 log = logging.getLogger(__name__)
 

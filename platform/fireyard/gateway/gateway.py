@@ -18,7 +18,7 @@ from fireyard.gateway.outside import Outside
 from fireyard.gateway.settings import GatewaySettings
 from fireyard.gateway.tenant import Shared, Tenant
 from fireyard.model import limits
-from fireyard.model.gateway import GatewayHello, GatewayOrder, GatewayReport
+from fireyard.model.gateway import GatewayHello, GatewayReport, GatewayRequest
 from fireyard.serving.local_link import LocalLink, socket_address
 
 log = logging.getLogger(__name__)
@@ -71,14 +71,14 @@ class Gateway:
         )
         await link.send(hello)
         while True:
-            order, descriptors = await link.receive(GatewayOrder)
+            order, descriptors = await link.receive(GatewayRequest)
             if order.has_journal_file:
                 self._shared.journal.use_file(descriptors.pop())
             await self.carry_out(order, [socket.socket(fileno=passed) for passed in descriptors])
             with self._shared.journal.reporting() as decisions:
                 await link.send(GatewayReport(decisions=decisions))
 
-    async def carry_out(self, order: GatewayOrder, sockets: list[socket.socket]) -> None:
+    async def carry_out(self, order: GatewayRequest, sockets: list[socket.socket]) -> None:
         if order.authority:
             self._shared.identities = Identities(order.authority)
         for sandbox_id in order.detach:

@@ -8,7 +8,7 @@ from ipaddress import IPv4Address
 
 from fireyard.gateway.memory import Memory
 from fireyard.model import limits
-from fireyard.model.gateway import HostAuthority
+from fireyard.model.gateway import HostCa
 from fireyard.serving.certificates import Issuer, new_private_key
 from fireyard.serving.tls import load_identity
 
@@ -18,7 +18,7 @@ _CONTEXT_BYTES = 18 * limits.KIB
 
 
 class Identities:
-    def __init__(self, authority: HostAuthority) -> None:
+    def __init__(self, authority: HostCa) -> None:
         self._issuer = Issuer.load(authority.certificate, authority.private_key)
         self._key = new_private_key()
 

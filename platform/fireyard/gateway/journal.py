@@ -12,7 +12,7 @@ from datetime import UTC, datetime
 from typing import Literal
 
 from fireyard.model import limits
-from fireyard.model.fields import Reply
+from fireyard.model.fields import Model
 from fireyard.model.network import EgressDecision
 
 _TEXT_CHARACTERS = 256
@@ -35,7 +35,7 @@ class Attempt:
 _Key = tuple[Attempt, bool, str, tuple[str, ...]]
 
 
-class _Line(Reply):
+class _Line(Model):
     format_version: Literal[1] = 1
     sandbox_id: str
     key: _Key

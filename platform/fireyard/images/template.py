@@ -10,7 +10,7 @@ from fireyard.images import debian
 from fireyard.images.cache import BuildCache
 from fireyard.images.pins import DATA, pins
 from fireyard.model import limits
-from fireyard.model.templates import PACKED_DISK_FILE, RELEASE_FILE, BuiltTemplate, Release
+from fireyard.model.templates import PACKED_DISK_FILE, RELEASE_FILE, BuiltTemplate, TemplateVersion
 from fireyard.system import ext4
 from fireyard.system.files import remove_tree, sha256_of
 
@@ -41,7 +41,7 @@ def _build(folder: Path) -> None:
     with image.open("rb") as raw, (folder / PACKED_DISK_FILE).open("wb") as packed:
         zstandard.ZstdCompressor(threads=-1).copy_stream(raw, packed)
     image.unlink()
-    release = Release(
+    release = TemplateVersion(
         disk_sha256=sha256_of(folder / PACKED_DISK_FILE), user=recipe["user"], size=recipe["size"]
     )
     (folder / RELEASE_FILE).write_text(release.model_dump_json(exclude_none=True))

@@ -8,7 +8,7 @@ from typing import Literal
 
 from fireyard.images.debian import KEYRING
 from fireyard.local.postgres import installed_versions
-from fireyard.model.fields import Reply
+from fireyard.model.fields import Model
 from fireyard.system.cgroups import find_hierarchies
 from fireyard.system.hardware import has_virtualisation_flag
 from fireyard.system.programs import HostError, find_program, run
@@ -28,7 +28,7 @@ _FOR_IMAGES = {"bwrap": "bubblewrap", "gzip": "gzip", "skopeo": "skopeo", "umoci
 _SERVER_MODULES = ("aiohttp", "asyncpg", "dns", "fastapi", "h2", "pyroute2", "uvicorn", "zstandard")
 
 
-class Finding(Reply):
+class Finding(Model):
     name: str
     status: Literal["ok", "warning", "missing"]
     remedy: str | None = None

@@ -9,7 +9,7 @@ from typing import Literal
 from pydantic import ValidationError
 
 from fireyard.model.connection import CONNECTION_FILE, Connection
-from fireyard.model.fields import Reply
+from fireyard.model.fields import Model
 from fireyard.model.local_hosts import MAX_WORKERS, worker_name
 from fireyard.model.sandboxes import VmmName
 from fireyard.system.files import write_atomically
@@ -20,7 +20,7 @@ UIDS_PER_WORKER = 1024
 _FIRST_UID = 1_000_000_000
 
 
-class LocalConfig(Reply):
+class LocalConfig(Model):
     format_version: Literal[1] = 1
     port: int
     workers: int

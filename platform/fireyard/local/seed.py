@@ -5,13 +5,14 @@ import time
 from collections.abc import Callable
 
 from fireyard.model.errors import UnavailableError
-from fireyard.model.templates import Release
+from fireyard.model.templates import TemplateVersion
 from fireyard.model.tenancy import OPERATOR_ORGANISATION, CreateKey
-from fireyard.store import hosts, keys
 from fireyard.store.database import open_database
+from fireyard.store.fleet import hosts
 from fireyard.store.installation import install_defaults
 from fireyard.store.leadership import has_leader
 from fireyard.store.schema import migrate
+from fireyard.store.tenancy import keys
 from fireyard.system.programs import HostError
 
 
@@ -30,7 +31,7 @@ async def wait_for_database(url: str, seconds: float, check_server: Callable[[],
             await asyncio.sleep(0.05)
 
 
-async def seed(url: str, base: Release, earlier_key: str | None) -> str:
+async def seed(url: str, base: TemplateVersion, earlier_key: str | None) -> str:
     """Return an operator's key: the earlier one, unless it is unknown here or was revoked."""
     async with open_database(url) as database:
         await migrate(database)

@@ -38,7 +38,7 @@ from fireyard.model.connection import Connection
 from fireyard.model.errors import UnavailableError
 from fireyard.model.local_hosts import MAX_WORKERS, read_hosts
 from fireyard.model.sandboxes import VmmName
-from fireyard.model.templates import Release
+from fireyard.model.templates import TemplateVersion
 from fireyard.objects import open_object_store, put_if_absent
 from fireyard.system.files import locked, write_atomically
 from fireyard.system.programs import HostError
@@ -170,7 +170,9 @@ class _Start:
             self._start_servers(config, connection)
         return Started(config, why_not_firecracker=choice.why_not_firecracker)
 
-    def _choose_vmm(self, config: LocalConfig, cache: BuildCache, base: Release) -> VmmChoice:
+    def _choose_vmm(
+        self, config: LocalConfig, cache: BuildCache, base: TemplateVersion
+    ) -> VmmChoice:
         def get_firecracker() -> Path:
             if self.settings.firecracker_dir:
                 return self.settings.firecracker_dir.resolve()
@@ -194,7 +196,7 @@ class _Start:
             raise HostError(f"There are sandboxes that only {self.earlier.vmm} can run. {advice}")
         return self.earlier.vmm
 
-    def _seed(self, config: LocalConfig, base: Release) -> str:
+    def _seed(self, config: LocalConfig, base: TemplateVersion) -> str:
         url = programs.database_url(self.data, config)
         if config.database_url:
             asyncio.run(wait_for_database(url, seconds=0, check_server=lambda: None))

@@ -11,8 +11,8 @@ from fireyard.model.fields import (
     Environment,
     GuestPath,
     Label,
+    Model,
     Name,
-    Reply,
     Request,
     Sha256,
     ShellText,
@@ -102,7 +102,7 @@ class BuildTemplate(Request):
         return self
 
 
-class BuildInfo(Reply):
+class BuildInfo(Model):
     id: str
     name: str
     project: str
@@ -118,14 +118,14 @@ class BuildInfo(Reply):
     finished_at: datetime | None
 
 
-class LogEntry(Reply):
+class LogEntry(Model):
     number: int
     at: datetime
     kind: str = Field(description="`step` and `note` are one line each; `output` is as it came.")
     text: str
 
 
-class UploadInfo(Reply):
+class UploadInfo(Model):
     sha256: str
     bytes: int
 

@@ -1,7 +1,7 @@
 from pathlib import Path
 from typing import Literal, Self
 
-from fireyard.model.fields import Reply
+from fireyard.model.fields import Model
 
 KERNEL_FILE = "vmlinux"
 INITRAMFS_FILE = "initramfs"
@@ -10,7 +10,7 @@ BUNDLE_FILES = (KERNEL_FILE, INITRAMFS_FILE, AGENT_DRIVE_FILE)
 BUNDLE_MANIFEST_FILE = "bundle.json"
 
 
-class GuestBundle(Reply):
+class GuestBundle(Model):
     """The kernel and agent drive that every VM boots with, whatever its template."""
 
     format_version: Literal[1] = 1

@@ -9,7 +9,7 @@ from fireyard.model.errors import Code, TooLargeError
 from fireyard.model.fields import (
     Environment,
     GuestPath,
-    Reply,
+    Model,
     Request,
     ShellText,
     UserName,
@@ -68,7 +68,7 @@ class RunCommand(Request):
         False, description="The whole input as text, or `true` to keep it open for later writes."
     )
     pty: TerminalSize | None = None
-    background: bool = Field(False, description="Reply as soon as the command has started.")
+    background: bool = Field(False, description="Model as soon as the command has started.")
     keep_awake: bool = Field(False, description="The sandbox is not idle while this runs.")
 
     @model_validator(mode="after")
@@ -82,12 +82,12 @@ class SendSignal(Request):
     signal: SignalName = "SIGKILL"
 
 
-class Exit(Reply):
+class Exit(Model):
     exit_code: int = Field(description="128 plus the signal's number if one ended the command.")
     reason: str = Field(description="`exited`, `signalled`, `timed_out` or `out_of_memory`.")
 
 
-class CommandInfo(Reply):
+class CommandInfo(Model):
     id: str
     pid: int
     command: str = Field(description="The first 256 characters of it.")
@@ -109,7 +109,7 @@ def _as_bytes(text: str, exact: str | None) -> bytes:
     return text.encode() if exact is None else base64.b64decode(exact)
 
 
-class Output(Reply):
+class Output(Model):
     """A piece of stdout or stderr."""
 
     source: Literal["stdout", "stderr"]
@@ -126,7 +126,7 @@ class Output(Reply):
         return _as_bytes(self.text, self.base64)
 
 
-class Gap(Reply):
+class Gap(Model):
     """Output that was dropped while nobody was reading."""
 
     dropped_bytes: int

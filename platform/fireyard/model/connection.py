@@ -7,13 +7,13 @@ from urllib.parse import urlsplit
 
 from pydantic import ValidationError
 
-from fireyard.model.fields import Reply
+from fireyard.model.fields import Model
 
 DEFAULT_PORT = 7720
 CONNECTION_FILE = "connection.json"
 
 
-class Connection(Reply):
+class Connection(Model):
     format_version: Literal[1] = 1
     url: str
     api_key: str

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from fireyard.model import limits
 from fireyard.model.destinations import Destination, parse_destination, trim
-from fireyard.model.fields import Name, Reply, Request, byte_length, within_bytes
+from fireyard.model.fields import Model, Name, Request, byte_length, within_bytes
 
 VALUE_MARK = "{value}"
 Scope = Literal["organisation", "project", "sandbox"]
@@ -146,7 +146,7 @@ class UpdateCredential(_Source):
     uses_per_minute: UsesPerMinute | None = None
 
 
-class Binding(Reply):
+class Binding(Model):
     """The requests that a credential is for. It holds nothing secret."""
 
     id: str
@@ -187,7 +187,7 @@ class CredentialInfo(Binding):
     revoked_at: datetime | None
 
 
-class CredentialUse(Reply):
+class CredentialUse(Model):
     at: datetime
     sandbox: str
     version: int

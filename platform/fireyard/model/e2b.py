@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from fireyard.model.fields import Reply
+from fireyard.model.fields import Model
 
 SANDBOX_HEADER = "E2b-Sandbox-Id"
 PORT_HEADER = "E2b-Sandbox-Port"
@@ -20,7 +20,7 @@ PATHS = (
 )
 
 
-class Terms(Reply):
+class E2bSettings(Model):
     """The database's trigger `restart_clock` reads and writes these too."""
 
     format_version: Literal[1] = 1

@@ -52,6 +52,8 @@ class Code(StrEnum):
     POOL_IS_DECLARED = "pool_is_declared"
     ROLL_IN_PROGRESS = "roll_in_progress"
     NO_CAPACITY = "no_capacity"
+    HOST_BUSY = "host_busy"
+    UPGRADE_IN_PROGRESS = "upgrade_in_progress"
 
     USER_NOT_FOUND = "user_not_found"
     PROGRAM_NOT_FOUND = "program_not_found"

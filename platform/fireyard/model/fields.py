@@ -16,7 +16,7 @@ class Request(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
 
 
-class Reply(BaseModel):
+class Model(BaseModel):
     """What another program sends. It may be a release ahead, so unknown fields are ignored."""
 
     model_config = ConfigDict(frozen=True)
@@ -25,7 +25,7 @@ class Reply(BaseModel):
 Item = TypeVar("Item")
 
 
-class Page(Reply, Generic[Item]):
+class Page(Model, Generic[Item]):
     items: list[Item]
     next_cursor: str | None = None
 

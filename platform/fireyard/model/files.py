@@ -3,12 +3,12 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from fireyard.model.fields import GuestPath, Reply, Request, UserName
+from fireyard.model.fields import GuestPath, Model, Request, UserName
 
 OctalMode = Annotated[str, Field(pattern=r"^[0-7]{3,4}$", description="Octal, as for chmod.")]
 
 
-class FileEntry(Reply):
+class FileEntry(Model):
     path: str
     type: Literal["file", "directory", "symlink", "other"]
     size: Annotated[int, Field(ge=0)]
@@ -23,14 +23,14 @@ class FileEntry(Reply):
         return self.path.rpartition("/")[2]
 
 
-class FileEvent(Reply):
+class FileEvent(Model):
     type: Literal["created", "modified", "removed", "overflow"] = Field(
         description="`overflow` means that events were missed: list the directory again."
     )
     path: str = Field(description="Relative to the watched directory.")
 
 
-class Unpacked(Reply):
+class Unpacked(Model):
     files: Annotated[int, Field(ge=0)]
     bytes: Annotated[int, Field(ge=0)]
     skipped: Annotated[int, Field(ge=0, description="Devices and pipes, which are not created.")]

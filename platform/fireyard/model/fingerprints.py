@@ -9,7 +9,7 @@ from urllib.parse import quote, quote_plus
 
 from pydantic import ConfigDict, Field
 
-from fireyard.model.fields import Reply
+from fireyard.model.fields import Model
 
 ANCHOR_LENGTHS = (2, 3, 4)
 
@@ -19,7 +19,7 @@ _MIN_BASE64_CHARACTERS = 12
 _HTML_SAFE_JSON = {ord(character): f"\\u{ord(character):04x}" for character in "<>&"}
 
 
-class Fingerprint(Reply):
+class Fingerprint(Model):
     """One spelling of a value. A weak value can be guessed from this, so it is kept encrypted."""
 
     model_config = ConfigDict(ser_json_bytes="hex", val_json_bytes="hex")

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, AwareDatetime, Field
 
 from fireyard.model import limits
-from fireyard.model.fields import Reply, Request
+from fireyard.model.fields import Model, Request
 from fireyard.model.hosts import HostInfo
 from fireyard.model.pools import PoolInfo
 
@@ -36,7 +36,7 @@ class ScaleFleet(Request):
     retiring: Switch | None = Field(None, description="Whether hosts are ended unasked.")
 
 
-class Floor(Reply):
+class Floor(Model):
     """The fewest hosts to keep, in all groups together."""
 
     hosts: int
@@ -55,14 +55,14 @@ class ChangeRoll(Request):
     may_strand: bool | None = Field(None, description="Go on, though old snapshots cannot load.")
 
 
-class Stranded(Reply):
+class Stranded(Model):
     """What no host could load, if the old ones were gone."""
 
     sandboxes: int = 0
     checkpoints: int = 0
 
 
-class RollInfo(Reply):
+class RollInfo(Model):
     state: str = Field(description="`running`, `paused`, `failed`, `done` or `cancelled`.")
     reason: str = Field(description="What it is doing, or why it stopped.")
     replaces_all: bool = Field(description="Otherwise, only the hosts with an older image.")
@@ -72,7 +72,7 @@ class RollInfo(Reply):
     started_at: datetime
 
 
-class GroupInfo(Reply):
+class GroupInfo(Model):
     name: str
     min_size: int
     max_size: int
@@ -82,20 +82,20 @@ class GroupInfo(Reply):
     launch_error: str | None
 
 
-class Decision(Reply):
+class Decision(Model):
     at: datetime
     reason: str
     forecast_mib: int = Field(description="The capacity that it wants, one boot time from now.")
 
 
-class FleetEvent(Reply):
+class FleetEvent(Model):
     at: datetime
     kind: str
     detail: str
     is_dry_run: bool
 
 
-class Headroom(Reply):
+class Headroom(Model):
     """Of the hosts that take sandboxes. Pools give way, so their memory counts as free."""
 
     capacity_mib: int
@@ -104,7 +104,7 @@ class Headroom(Reply):
     refused_mib: int = Field(description="What was asked for in vain in the last minute.")
 
 
-class FleetStatus(Reply):
+class FleetStatus(Model):
     hosts: list[HostInfo]
     groups: list[GroupInfo]
     pools: list[PoolInfo]

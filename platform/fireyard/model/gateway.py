@@ -6,7 +6,7 @@ from pydantic import Field
 
 from fireyard.model.credentials import Binding
 from fireyard.model.errors import Problem
-from fireyard.model.fields import Reply
+from fireyard.model.fields import Model
 from fireyard.model.fingerprints import Fingerprint
 from fireyard.model.network import EgressDecision, NetworkPolicy
 
@@ -22,7 +22,7 @@ MASK_LEASE_SECONDS = 0.5
 """How long a gateway may use its list of sent values, and so how long a new value must wait."""
 
 
-class EgressSettings(Reply):
+class EgressSettings(Model):
     """All that a gateway needs to serve one sandbox. A higher version supersedes a lower."""
 
     version: int
@@ -39,11 +39,11 @@ class EgressSettings(Reply):
     organisation_id: str | None = None
 
 
-class EgressInForce(Reply):
+class EgressInForce(Model):
     version: int
 
 
-class HostAuthority(Reply):
+class HostCa(Model):
     """What a host's gateway signs certificates with."""
 
     format_version: Literal[1] = 1
@@ -51,7 +51,7 @@ class HostAuthority(Reply):
     private_key: str = Field(repr=False)
 
 
-class GatewayHello(Reply):
+class GatewayHello(Model):
     """A gateway process serves the sandboxes whose ids hash to its shard."""
 
     shard: int
@@ -61,23 +61,23 @@ class GatewayHello(Reply):
     wants_journal_file: bool = False
 
 
-class Attachment(Reply):
+class Attachment(Model):
     sandbox_id: str
     namespace: int
     settings: EgressSettings
 
 
-class GatewayOrder(Reply):
+class GatewayRequest(Model):
     """An attachment for a namespace that the gateway does not serve comes with its listeners."""
 
     has_journal_file: bool = False
     """The order comes with the file in which unreported decisions outlive a gateway's crash."""
-    authority: HostAuthority | None = None
+    authority: HostCa | None = None
     attach: Attachment | None = None
     detach: list[str] = []
 
 
-class GatewayReport(Reply):
+class GatewayReport(Model):
     """The reply to each order, once it is carried out."""
 
     decisions: dict[str, list[EgressDecision]]
@@ -87,7 +87,7 @@ class DecisionBatch(GatewayReport):
     host: str
 
 
-class Nonced(Reply):
+class Nonced(Model):
     """A request to control, or the answer, which repeats the request's nonce."""
 
     nonce: str
@@ -100,7 +100,7 @@ class CredentialRequest(Nonced):
     path: str
 
 
-class CredentialHeader(Reply):
+class CredentialHeader(Model):
     id: str
     name: str
     header: str
@@ -117,7 +117,7 @@ class CredentialGrant(Nonced):
     """Every gateway of the project masks these values. A gateway sends no value without this."""
 
 
-class SentValue(Reply):
+class SentValue(Model):
     """A value that has been sent to one of `hosts`, any of which may repeat it."""
 
     format_version: Literal[1] = 1

@@ -5,12 +5,12 @@ from typing import Literal
 
 from pydantic import Field
 
-from fireyard.model.fields import Reply, Request
+from fireyard.model.fields import Model, Request
 from fireyard.model.gateway import EgressSettings
 from fireyard.model.ids import derived_id
 from fireyard.model.sandboxes import MachineSize, VmmName
 from fireyard.model.snapshots import Restore, SnapshotTraits
-from fireyard.model.templates import Release
+from fireyard.model.templates import TemplateVersion
 from fireyard.model.volumes import Drive
 
 WORKER_TOKEN_AUDIENCE = "fireyard-control"
@@ -28,7 +28,7 @@ Cause = Literal[
 ]  # fmt: skip
 
 
-class Loadable(Reply):
+class SnapshotCompatibility(Model):
     """The snapshots that a host can load."""
 
     format_versions: list[int] = []
@@ -37,39 +37,39 @@ class Loadable(Reply):
     host_kernel: str = ""
 
 
-class Registration(Reply):
+class Registration(Model):
     host: str
     url: str
     certificate_request: str
     gateway_certificate_request: str
     vmm: VmmName
     vmm_version: str
-    loads: Loadable
+    loads: SnapshotCompatibility
     worker_release: str
     memory_mib: int
     max_sandboxes: int
     volume_id: str | None = None
 
 
-class Admission(Reply):
+class RegistrationResponse(Model):
     certificate: str
     authority: str
     gateway_certificate: str
     guest_authority: str
     """The root of every gateway's certificate, and the next if there is one. Guests trust both."""
     guest_authority_has_changed: bool = False
-    default_release: Release | None
+    default_release: TemplateVersion | None
 
 
 def authorities_id(link_authority: str, guest_authority: str) -> str:
     return derived_id(link_authority, guest_authority)
 
 
-class Placement(Reply):
+class StartVmRequest(Model):
     """Control's order to run a sandbox. A later generation supersedes an earlier one."""
 
     generation: int
-    release: Release
+    release: TemplateVersion
     size: MachineSize
     egress: EgressSettings
     restore: Restore | None = None
@@ -81,14 +81,14 @@ class Placement(Reply):
     """The tenant whose share of the host's queues this uses. None for a pooled VM."""
 
 
-class VmReport(Reply):
+class VmReport(Model):
     generation: int
     status: Literal["starting", "running", "broken", "stopped"]
     reason: str | None = None
     is_spare: bool = False
 
 
-class HostUsage(Reply):
+class HostUsage(Model):
     """What a host's guests really use, which may be far less than they were promised."""
 
     pressure: Pressure = "none"
@@ -100,11 +100,11 @@ class HostUsage(Reply):
     bases: list[str] = Field([], description="The templates and sizes that it has booted.")
 
 
-def base_shape(release: Release, size: MachineSize) -> str:
+def base_shape(release: TemplateVersion, size: MachineSize) -> str:
     return derived_id(release.boot_id, size.model_dump_json())
 
 
-class Heartbeat(Reply):
+class Heartbeat(Model):
     host: str
     vms: dict[str, VmReport] | None = Field(description="Null between lists, if no VM has died.")
     snapshots: list[str]
@@ -118,7 +118,7 @@ class Heartbeat(Reply):
     )
 
 
-class Orders(Reply):
+class HeartbeatResponse(Model):
     time: datetime
     remove: dict[str, int] = Field(description="Sandbox ids, each with the generation to remove.")
     unwanted_snapshots: list[str]
@@ -128,7 +128,7 @@ class Orders(Reply):
     wait_seconds: float = Field(0, description="The least time until the next heartbeat.")
 
 
-class HostInfo(Reply):
+class HostInfo(Model):
     name: str
     is_ready: bool
     has_gateway: bool = Field(description="Without one, its sandboxes have no network.")
@@ -142,7 +142,7 @@ class HostInfo(Reply):
     unknown_vms: list[str] = Field(description="VMs with no record. They are never removed.")
     last_heartbeat_at: datetime | None
     lost_at: datetime | None = Field(description="Set while it has been silent for a long time.")
-    loads: Loadable
+    loads: SnapshotCompatibility
     proven_kernels: list[str] = Field([], description="Other kernels whose snapshots it loads.")
     status: str = Field("in_service", description="Only a host `in_service` takes sandboxes.")
     cause: str | None = Field(None, description="Why it is not in service.")
@@ -184,7 +184,7 @@ class DrainHost(Request):
     retire: bool = Field(False, description="Terminate it once it is empty.")
 
 
-class LostVolume(Reply):
+class LostVolume(Model):
     """A volume that has lost whatever was written to it after `saved_at`."""
 
     organisation: str
@@ -194,7 +194,7 @@ class LostVolume(Reply):
     saved_at: datetime | None
 
 
-class Fenced(Reply):
+class Fenced(Model):
     """The ids of the sandboxes that are now `failed`, and the volumes that lost data."""
 
     recoverable: list[str]
@@ -202,7 +202,7 @@ class Fenced(Reply):
     lost_volumes: list[LostVolume] = []
 
 
-class SnapshotGroup(Reply):
+class SnapshotGroup(Model):
     """Stored snapshots that need the same kind of host."""
 
     vmm: str

@@ -6,9 +6,9 @@ from typing import Annotated, Generic, TypeVar
 from pydantic import AfterValidator, Field
 
 from fireyard.model import limits
-from fireyard.model.fields import Reply, Request, text_within
+from fireyard.model.fields import Model, Request, text_within
 from fireyard.model.snapshots import SnapshotSource
-from fireyard.model.templates import Release
+from fireyard.model.templates import TemplateVersion
 
 Result = TypeVar("Result")
 
@@ -50,7 +50,7 @@ class Login(Request):
     password: _Secret = Field(repr=False)
 
 
-class PullImage(Reply):
+class PullImage(Model):
     """From a registry, or from an upload. With neither, it is the empty image."""
 
     image: str | None = None
@@ -59,16 +59,16 @@ class PullImage(Reply):
     most_bytes: int = limits.IMAGE_BYTES
 
 
-class Digest(Reply):
+class Digest(Model):
     digest: str
 
 
-class PackedDisk(Reply):
+class PackedDisk(Model):
     sha256: str
     bytes: int
 
 
-class ImportedImage(Reply):
+class ImportedImage(Model):
     disk: PackedDisk
     filesystem_mib: int
     env: dict[str, str]
@@ -77,12 +77,12 @@ class ImportedImage(Reply):
     entrypoint: list[str]
 
 
-class PackSnapshot(Reply):
+class PackSnapshot(Model):
     source: SnapshotSource
-    release: Release
+    release: TemplateVersion
 
 
-class JobStatus(Reply, Generic[Result]):
+class JobStatus(Model, Generic[Result]):
     """Of work that may outlast a call. Without a result, the same order is to be sent again."""
 
     result: Result | None

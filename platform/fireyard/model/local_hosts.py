@@ -8,13 +8,13 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal
 
-from fireyard.model.fields import Reply
+from fireyard.model.fields import Model
 from fireyard.model.ids import new_id
 
 MAX_WORKERS = 16
 
 
-class LocalHost(Reply):
+class LocalHost(Model):
     format_version: Literal[1] = 1
     number: int
     id: str

@@ -7,7 +7,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from fireyard.model import limits
 from fireyard.model.destinations import PRESETS, parse_destination, trim
-from fireyard.model.fields import Reply, Request
+from fireyard.model.fields import Model, Request
 
 Mode = Literal["none", "allowlist", "internet"]
 
@@ -29,7 +29,7 @@ Entries = Annotated[
 ]
 
 
-class NetworkPolicy(Reply):
+class NetworkPolicy(Model):
     mode: Mode = "none"
     allow: list[str] = []
     deny: list[str] = []
@@ -60,7 +60,7 @@ class SetOrganisationNetwork(Request):
     ceiling: SetNetwork | None = Field(None, description="The most that any sandbox may reach.")
 
 
-class EgressDecision(Reply):
+class EgressDecision(Model):
     at: datetime
     is_allowed: bool
     protocol: str = Field(description="`dns`, `tcp`, `tls`, `http` or `https`.")

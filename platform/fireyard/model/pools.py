@@ -6,7 +6,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 from pydantic import AfterValidator, Field, model_validator
 
 from fireyard.model import limits
-from fireyard.model.fields import Name, Reply, Request, TemplateReference
+from fireyard.model.fields import Model, Name, Request, TemplateReference
 from fireyard.model.sandboxes import DEFAULT_TEMPLATE, DiskMib, MemoryMib, Vcpus
 
 Day = Literal["mon", "tue", "wed", "thu", "fri", "sat", "sun"]
@@ -65,7 +65,7 @@ PoolSpecs = Annotated[dict[Name, PoolSpec], Field(max_length=limits.POOLS)]
 DEFAULT_POOLS = {"default": PoolSpec()}
 
 
-class ScheduleInfo(Reply):
+class ScheduleInfo(Model):
     days: list[str]
     start: str
     end: str
@@ -73,7 +73,7 @@ class ScheduleInfo(Reply):
     min_size: int
 
 
-class PoolInfo(Reply):
+class PoolInfo(Model):
     name: str
     template: str
     checkpoint: str | None

@@ -2,7 +2,7 @@ from datetime import datetime
 
 from pydantic import Field
 
-from fireyard.model.fields import Reply, Request
+from fireyard.model.fields import Model, Request
 
 SANDBOX_HEADER = "Fireyard-Sandbox"
 PORT_HEADER = "Fireyard-Port"
@@ -14,7 +14,7 @@ class ExposePort(Request):
     public: bool = Field(False, description="Let anyone who has the address in, with no token.")
 
 
-class PortInfo(Reply):
+class PortInfo(Model):
     port: int
     public: bool
     url: str | None = Field(description="Its own host name, if the platform has a domain for them.")

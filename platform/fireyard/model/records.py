@@ -4,16 +4,16 @@ from datetime import datetime
 
 from pydantic import Field
 
-from fireyard.model.fields import Reply
+from fireyard.model.fields import Model
 
 
-class SandboxEvent(Reply):
+class SandboxEvent(Model):
     at: datetime
     kind: str = Field(description="Such as `created`, `suspended`, `moved` or `failed`.")
     detail: str
 
 
-class AuditEntry(Reply):
+class AuditEntry(Model):
     at: datetime
     key_id: str
     key_name: str
@@ -25,7 +25,7 @@ class AuditEntry(Reply):
     outcome: str = Field(description="`done`, an error's code, or `unknown` until it has ended.")
 
 
-class Usage(Reply):
+class Usage(Model):
     """A sandbox counts while it is creating, running or paused, as it does for quotas."""
 
     organisation: str

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from fireyard.model.fields import Reply, Request
+from fireyard.model.fields import Model, Request
 
 PlatformKey = Literal["link-authority", "guest-authority", "token-seed", "master-key"]
 RotationStep = Literal["begin", "finish", "now"]
@@ -19,14 +19,14 @@ class RotateKey(Request):
     )
 
 
-class KeyInfo(Reply):
+class KeyInfo(Model):
     name: str
     fingerprint: str | None = Field(description="Null for a key in KMS. It gives nothing away.")
     next_fingerprint: str | None = Field(None, description="Set from `begin` until `finish`.")
     rotated_at: datetime | None = Field(description="Null if it is still the first.")
 
 
-class KeyStatus(Reply):
+class KeyStatus(Model):
     keys: list[KeyInfo]
     hosts_behind: list[str] = Field(description="They have yet to take up the latest authorities.")
     sandboxes_behind: int = Field(description="Their gateways have yet to get their latest keys.")

@@ -8,8 +8,8 @@ from fireyard.model import limits
 from fireyard.model.fields import (
     Environment,
     Metadata,
+    Model,
     Name,
-    Reply,
     Request,
     TemplateReference,
     text_within,
@@ -38,13 +38,13 @@ class State(StrEnum):
     FAILED = "failed"
 
 
-class MachineSize(Reply):
+class MachineSize(Model):
     vcpus: int
     memory_mib: int
     disk_mib: int
 
 
-class IdlePolicy(Reply):
+class IdlePolicy(Model):
     pause_after: int | None = None
     suspend_after: int | None = DEFAULT_SUSPEND_SECONDS
     delete_after: int | None = None
@@ -113,14 +113,14 @@ class QuarantineSandbox(Request):
     reason: Reason = Field(description="Its owner can read this.")
 
 
-class Quarantine(Reply):
+class Quarantine(Model):
     at: datetime
     reason: str
     by_operator: bool = Field(description="If so, only an operator can release it.")
     checkpoint: str | None = Field(None, description="The evidence, once that is stored.")
 
 
-class SandboxInfo(Reply):
+class SandboxInfo(Model):
     id: str
     state: State
     reason: str | None = Field(description="Why it is `failed`, or that its host is lost.")
@@ -159,5 +159,5 @@ class HostedSandbox(SandboxInfo):
     refused_egress: int = Field(description="Refusals among its latest 1,000 egress decisions.")
 
 
-class Forked(Reply):
+class Forked(Model):
     items: list[SandboxInfo]

@@ -4,15 +4,15 @@ from datetime import datetime
 
 from pydantic import Field
 
-from fireyard.model.fields import Name, Reply, Request
+from fireyard.model.fields import Model, Name, Request
 from fireyard.model.sandboxes import MachineSize
-from fireyard.model.templates import Release
+from fireyard.model.templates import TemplateVersion
 
 SNAPSHOT_FORMAT = 1
 PERIODIC_CHECKPOINT = "periodic"
 
 
-class SnapshotTraits(Reply):
+class SnapshotTraits(Model):
     """What a snapshot was made on. Its guest bundle is inside it, so any host can have that."""
 
     format_version: int
@@ -26,7 +26,7 @@ class SnapshotTraits(Reply):
         return f"{self.vmm} {self.vmm_version}, CPU {self.cpu_model}, Linux {self.host_kernel}"
 
 
-class Capture(Reply):
+class CaptureRequest(Model):
     """Control's order to save a sandbox on its host's own disk."""
 
     snapshot_id: str
@@ -36,14 +36,14 @@ class Capture(Reply):
     """Take the snapshot even if the guest does not flush its disks promptly."""
 
 
-class CaptureLeftDisk(Reply):
+class CaptureLeftDisk(Model):
     """Control's request to make a snapshot of the disks that a failed sandbox left."""
 
     snapshot_id: str
     size: MachineSize
 
 
-class Captured(Reply):
+class Captured(Model):
     id: str
     base_id: str
     traits: SnapshotTraits
@@ -55,17 +55,17 @@ class Captured(Reply):
     """True if a forced snapshot's disks lack writes that only its memory holds."""
 
 
-class StoreSnapshot(Reply):
+class StoreSnapshot(Model):
     base_object: str
-    release: Release
+    release: TemplateVersion
 
 
-class Stored(Reply):
+class Stored(Model):
     sha256: str
     bytes: int
 
 
-class SnapshotSource(Reply):
+class SnapshotSource(Model):
     """Without `sha256` it was never stored, and only the host that made it has it."""
 
     id: str
@@ -77,12 +77,12 @@ class SnapshotSource(Reply):
     volumes: list[str] = []
 
 
-class FetchSnapshot(Reply):
+class FetchSnapshot(Model):
     source: SnapshotSource
-    release: Release
+    release: TemplateVersion
 
 
-class Restore(Reply):
+class Restore(Model):
     source: SnapshotSource
     is_continuation: bool
     """The sandbox carries on from where it stopped, and its clients with it."""
@@ -97,7 +97,7 @@ class RollBack(Request):
     checkpoint: Name = Field(description="An id or a name.")
 
 
-class CheckpointInfo(Reply):
+class CheckpointInfo(Model):
     id: str
     name: str
     sandbox: str

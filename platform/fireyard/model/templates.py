@@ -8,7 +8,7 @@ from typing import Literal, Self
 from pydantic import Field
 
 from fireyard.model import limits
-from fireyard.model.fields import Reply, Request, TemplateReference
+from fireyard.model.fields import Model, Request, TemplateReference
 from fireyard.model.ids import derived_id
 from fireyard.model.sandboxes import MachineSize
 
@@ -18,7 +18,7 @@ DEFAULT_TAG = "latest"
 DEFAULT_READY_SECONDS = 60
 
 
-class Start(Reply):
+class Start(Model):
     """What is running, and has been seen to work, before any sandbox is made."""
 
     command: str | list[str] | None = None
@@ -27,7 +27,7 @@ class Start(Reply):
     ready_seconds: int = DEFAULT_READY_SECONDS
 
 
-class Release(Reply):
+class TemplateVersion(Model):
     """An immutable template: a disk in the object store, and how to run it."""
 
     format_version: Literal[1] = 1
@@ -67,12 +67,12 @@ class Release(Reply):
 class BuiltTemplate:
     """A release in a folder, not yet published."""
 
-    release: Release
+    release: TemplateVersion
     disk: Path
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        release = Release.model_validate_json((folder / RELEASE_FILE).read_bytes())
+        release = TemplateVersion.model_validate_json((folder / RELEASE_FILE).read_bytes())
         return cls(release, folder / PACKED_DISK_FILE)
 
 
@@ -81,7 +81,7 @@ class TagTemplate(Request):
     shared: bool = Field(False, description="For every organisation. It takes an operator's key.")
 
 
-class TemplateInfo(Reply):
+class TemplateInfo(Model):
     name: str
     tag: str | None = Field(description="Null if it was asked for by its release.")
     release_id: str

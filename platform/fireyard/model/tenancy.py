@@ -3,7 +3,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from fireyard.model.fields import Label, Name, Reply, Request, text_within
+from fireyard.model.fields import Label, Model, Name, Request, text_within
 from fireyard.model.network import NetworkPolicy
 
 OPERATOR_ORGANISATION = "default"
@@ -29,7 +29,7 @@ class CreateOrganisation(Quota):
     name: Name
 
 
-class Organisation(Reply):
+class Organisation(Model):
     name: str
     is_operator: bool = Field(description="Whether its admins run the platform.")
     max_sandboxes: int | None
@@ -51,7 +51,7 @@ class CreateProject(Request):
     organisation: Name | None = Field(None, description="For operators; otherwise the caller's.")
 
 
-class Project(Reply):
+class Project(Model):
     name: str
     organisation: str
     created_at: datetime
@@ -70,7 +70,7 @@ class RevokeKey(Request):
     )
 
 
-class ApiKey(Reply):
+class ApiKey(Model):
     id: str
     name: str
     role: str

@@ -8,7 +8,7 @@ from typing import Annotated, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from fireyard.model import limits
-from fireyard.model.fields import GuestPath, Name, Reply, Request
+from fireyard.model.fields import GuestPath, Model, Name, Request
 
 VOLUME_FORMAT = 1
 
@@ -47,7 +47,7 @@ Mounts = Annotated[
 ]
 
 
-class MountedVolume(Reply):
+class MountedVolume(Model):
     id: str
     name: str
     path: str
@@ -76,7 +76,7 @@ class CreateVolume(Request):
         return self
 
 
-class VolumeInfo(Reply):
+class VolumeInfo(Model):
     id: str
     name: str
     project: str
@@ -88,7 +88,7 @@ class VolumeInfo(Reply):
     saved_at: datetime | None
 
 
-class Drive(Reply):
+class Drive(Model):
     """A volume, as a worker is told of it."""
 
     path: str
@@ -98,7 +98,7 @@ class Drive(Reply):
     """None if nothing has ever been saved to it."""
 
 
-class Versions(Reply):
+class Versions(Model):
     """What is on each of a VM's volume drives, in order."""
 
     ids: list[str]
@@ -108,7 +108,7 @@ class Versions(Reply):
     """True if the VM ended without a flush, so the drives hold only what had reached them."""
 
 
-class StoredVersions(Reply):
+class StoredVersions(Model):
     bytes: dict[str, int]
 
 

@@ -9,7 +9,7 @@ import uvloop
 
 from fireyard.model import limits
 from fireyard.model.sandboxes import MachineSize
-from fireyard.model.templates import Release
+from fireyard.model.templates import TemplateVersion
 from fireyard.objects import open_object_store
 from fireyard.serving.metrics import serve_metrics
 from fireyard.serving.process import listen, prepare_process, serve
@@ -65,7 +65,7 @@ async def run_worker(machines: Machines, settings: WorkerSettings) -> None:
             chore.cancel()
 
 
-async def _prepare(bases: BaseSnapshots, release: Release) -> None:
+async def _prepare(bases: BaseSnapshots, release: TemplateVersion) -> None:
     try:
         await bases.prepare_default(release)
     except (VmmError, HostError, OSError):
@@ -74,7 +74,7 @@ async def _prepare(bases: BaseSnapshots, release: Release) -> None:
 
 async def probe(machines: Machines, settings: WorkerSettings) -> None:
     """Succeed only if the release given on stdin really boots here, and quickly."""
-    release = Release.model_validate_json(sys.stdin.read())
+    release = TemplateVersion.model_validate_json(sys.stdin.read())
     bundle = install_bundle(settings.guest_bundle_dir, settings.worker_dir)
     objects = open_object_store(settings.object_store)
     disk = fetch_disk(release.disk_sha256, objects, settings.worker_dir)

@@ -6,16 +6,16 @@ from fastapi import FastAPI, Path, Query, Request, Response
 
 from fireyard.model.errors import Code, ConflictError
 from fireyard.model.gateway import EgressInForce, EgressSettings
-from fireyard.model.hosts import Placement
+from fireyard.model.hosts import StartVmRequest
 from fireyard.model.snapshots import (
-    Capture,
     Captured,
     CaptureLeftDisk,
+    CaptureRequest,
     FetchSnapshot,
     Stored,
     StoreSnapshot,
 )
-from fireyard.model.templates import Release
+from fireyard.model.templates import TemplateVersion
 from fireyard.model.volumes import StoredVersions, Versions
 from fireyard.serving.problems import answer_errors_with_problems
 from fireyard.serving.requests import ObserveRequests
@@ -39,7 +39,7 @@ def create_app(host: Host, origins: Origins, courier: DecisionCourier) -> FastAP
     # A worker that would ignore a placement's volumes or start command lacks the second.
     @app.put("/v1/sandboxes/{sandbox_id}", status_code=204)
     @app.put("/v2/sandboxes/{sandbox_id}", status_code=204)
-    async def start(sandbox_id: Id, placement: Placement) -> None:
+    async def start(sandbox_id: Id, placement: StartVmRequest) -> None:
         await host.start(sandbox_id, placement, origins)
 
     @app.put("/v1/sandboxes/{sandbox_id}/egress")
@@ -57,7 +57,9 @@ def create_app(host: Host, origins: Origins, courier: DecisionCourier) -> FastAP
         await host.require(sandbox_id, generation).unpause(sequence)
 
     @app.post("/v1/sandboxes/{sandbox_id}/capture")
-    async def capture(sandbox_id: Id, generation: int, sequence: int, order: Capture) -> Captured:
+    async def capture(
+        sandbox_id: Id, generation: int, sequence: int, order: CaptureRequest
+    ) -> Captured:
         return await host.capture(sandbox_id, generation, sequence, order)
 
     @app.post("/v1/sandboxes/{sandbox_id}/capture-left-disk")
@@ -111,7 +113,7 @@ def create_app(host: Host, origins: Origins, courier: DecisionCourier) -> FastAP
             pass
 
     @app.post("/v1/templates/fetch", status_code=204)
-    async def fetch_template(release: Release, tenant: Tenant = None) -> None:
+    async def fetch_template(release: TemplateVersion, tenant: Tenant = None) -> None:
         await host.snapshots.template_disk(release, tenant)
 
     @app.post("/v1/decisions", status_code=204)

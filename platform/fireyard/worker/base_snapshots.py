@@ -15,7 +15,7 @@ from fireyard.model.gateway import GATEWAY_ADDRESS
 from fireyard.model.hosts import base_shape
 from fireyard.model.ids import derived_id, new_id
 from fireyard.model.sandboxes import MachineSize
-from fireyard.model.templates import Release
+from fireyard.model.templates import TemplateVersion
 from fireyard.objects import open_object_store
 from fireyard.system.files import discard_folder, is_partial, make_sparse_file, remove_tree
 from fireyard.system.threads import in_thread
@@ -58,14 +58,14 @@ class BaseSnapshots:
         for unfinished in filter(is_partial, self._folder.glob("*")):
             remove_tree(unfinished)
 
-    async def prepare_default(self, release: Release) -> None:
+    async def prepare_default(self, release: TemplateVersion) -> None:
         """Make the snapshot that most creates need. Unusual sizes never push it out."""
         self._default = self._folder_for(release, release.size)
         await self.get(release, release.size)
 
     async def get(
         self,
-        release: Release,
+        release: TemplateVersion,
         size: MachineSize,
         tenant: str | None = None,
         fetch_template: Callable[[], Awaitable[Path]] | None = None,
@@ -92,7 +92,12 @@ class BaseSnapshots:
 
     @asynccontextmanager
     async def booted_from(
-        self, disk: Path, template: Path, release: Release, size: MachineSize, tenant: str | None
+        self,
+        disk: Path,
+        template: Path,
+        release: TemplateVersion,
+        size: MachineSize,
+        tenant: str | None,
     ) -> AsyncIterator[Path]:
         """Yield a snapshot of one sandbox's own disk, freshly booted, that lasts for the block.
 
@@ -120,12 +125,12 @@ class BaseSnapshots:
         finally:
             await in_thread(partial(remove_tree, folder))
 
-    def _folder_for(self, release: Release, size: MachineSize) -> Path:
+    def _folder_for(self, release: TemplateVersion, size: MachineSize) -> Path:
         key = derived_id(release.boot_id, size.model_dump_json(), *self._host_traits)
         return self._folder / key
 
     async def _make(
-        self, disk: Path, release: Release, size: MachineSize, folder: Path, uid: int
+        self, disk: Path, release: TemplateVersion, size: MachineSize, folder: Path, uid: int
     ) -> None:
         def describe(snapshot: Path) -> None:
             manifest = self._manifest(new_id(), release)
@@ -150,7 +155,7 @@ class BaseSnapshots:
 
     @asynccontextmanager
     async def _booted(
-        self, disk: Path, release: Release, size: MachineSize, uid: int
+        self, disk: Path, release: TemplateVersion, size: MachineSize, uid: int
     ) -> AsyncIterator[tuple[Vm, GuestChannel]]:
         seconds = self._settings.boot_seconds + (
             release.start.ready_seconds if release.start else 0
@@ -167,12 +172,12 @@ class BaseSnapshots:
         await self._machines.driver.pause(vm)
         await self._machines.snapshot(vm, None, folder, describe)
 
-    async def _template_disk(self, release: Release) -> Path:
+    async def _template_disk(self, release: TemplateVersion) -> Path:
         return await asyncio.to_thread(
             fetch_disk, release.disk_sha256, self._objects, self._settings.worker_dir
         )
 
-    def _manifest(self, base_id: str, release: Release) -> BaseManifest:
+    def _manifest(self, base_id: str, release: TemplateVersion) -> BaseManifest:
         bundle, disk = self._bundle.name, release.disk_sha256
         return BaseManifest(id=base_id, guest_bundle=bundle, template_disk=disk)
 

@@ -21,9 +21,9 @@ from fireyard.model.gateway import (
     Attachment,
     EgressSettings,
     GatewayHello,
-    GatewayOrder,
     GatewayReport,
-    HostAuthority,
+    GatewayRequest,
+    HostCa,
 )
 from fireyard.serving.local_link import LocalLink, socket_address
 from fireyard.system.files import write_atomically
@@ -43,7 +43,7 @@ class _Shard:
     namespaces: dict[str, int]
     unsent_journal_file: int | None
     attached: dict[str, Attachment] = field(default_factory=dict)
-    authority: HostAuthority | None = None
+    authority: HostCa | None = None
     turn: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
@@ -57,9 +57,9 @@ class GatewayLink:
         self._journal_files: dict[int, int] = defaultdict(lambda: os.memfd_create("decisions"))
         # It is kept on disk so that egress comes back even if control does not.
         self._authority_file = settings.worker_dir / "gateway-authority.json"
-        self._authority: HostAuthority | None = None
+        self._authority: HostCa | None = None
         with suppress(FileNotFoundError):
-            self._authority = HostAuthority.model_validate_json(self._authority_file.read_bytes())
+            self._authority = HostCa.model_validate_json(self._authority_file.read_bytes())
 
     @property
     def is_connected(self) -> bool:
@@ -73,7 +73,7 @@ class GatewayLink:
                     connection, _ = await asyncio.get_running_loop().sock_accept(listener)
                     tasks.create_task(self._admit(LocalLink(connection)))
 
-    async def set_authority(self, authority: HostAuthority) -> None:
+    async def set_authority(self, authority: HostCa) -> None:
         write_atomically(self._authority_file, authority.model_dump_json())
         self._authority = authority
         await self.synchronise()
@@ -174,15 +174,15 @@ class GatewayLink:
     async def _in_turn(self, shard: _Shard, sandbox_id: str | None) -> None:
         async with shard.turn:
             if sandbox_id is None:
-                await self._order(shard, GatewayOrder())
+                await self._order(shard, GatewayRequest())
             elif sandbox_id in self._wanted:
                 await self._attach(shard, *self._wanted[sandbox_id])
-            elif await self._order(shard, GatewayOrder(detach=[sandbox_id])):
+            elif await self._order(shard, GatewayRequest(detach=[sandbox_id])):
                 shard.namespaces.pop(sandbox_id, None)
                 shard.attached.pop(sandbox_id, None)
 
     async def _attach(self, shard: _Shard, path: Path, attachment: Attachment) -> None:
-        order, sandbox_id = GatewayOrder(attach=attachment), attachment.sandbox_id
+        order, sandbox_id = GatewayRequest(attach=attachment), attachment.sandbox_id
         if shard.namespaces.get(sandbox_id) == attachment.namespace:
             is_done = await self._order(shard, order)
         else:
@@ -196,7 +196,7 @@ class GatewayLink:
             shard.attached[sandbox_id] = attachment
 
     async def _order(
-        self, shard: _Shard, order: GatewayOrder, sockets: Sequence[socket.socket] = ()
+        self, shard: _Shard, order: GatewayRequest, sockets: Sequence[socket.socket] = ()
     ) -> bool:
         if (authority := self._authority) is not shard.authority:
             order = order.model_copy(update={"authority": authority})

@@ -14,7 +14,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from fireyard.guest.framing import FramingError, Message
 from fireyard.model.errors import FireyardError
 from fireyard.model.gateway import GATEWAY_ADDRESS
-from fireyard.model.hosts import Admission
+from fireyard.model.hosts import RegistrationResponse
 from fireyard.worker.host import Host
 from fireyard.worker.settings import WorkerSettings
 
@@ -24,7 +24,9 @@ _CALL_TO_GUEST = re.compile(r"/v1/sandboxes/([a-z0-9]+)/guest")
 
 
 class GuestTrust:
-    def __init__(self, host: Host, admission: Admission, settings: WorkerSettings) -> None:
+    def __init__(
+        self, host: Host, admission: RegistrationResponse, settings: WorkerSettings
+    ) -> None:
         self.is_needed = admission.guest_authority_has_changed
         self.is_telling = self.is_needed
         """Until each guest that was running when this worker started has been told."""

@@ -14,8 +14,8 @@ from pydantic import ValidationError
 from fireyard.model import limits
 from fireyard.model.errors import Code, ConflictError, UnavailableError
 from fireyard.model.gateway import EgressSettings
-from fireyard.model.hosts import POOLED_GENERATION, Orders, Placement, VmReport
-from fireyard.model.snapshots import Capture, Captured, CaptureLeftDisk
+from fireyard.model.hosts import POOLED_GENERATION, HeartbeatResponse, StartVmRequest, VmReport
+from fireyard.model.snapshots import Captured, CaptureLeftDisk, CaptureRequest
 from fireyard.model.volumes import Versions
 from fireyard.system.btrfs import Volume
 from fireyard.system.hardware import boot_id, default_memory_mib
@@ -100,7 +100,7 @@ class Host:
     def reports(self) -> dict[str, VmReport]:
         return {sandbox_id: sandbox.report() for sandbox_id, sandbox in self._sandboxes.items()}
 
-    async def tidy(self, orders: Orders) -> None:
+    async def tidy(self, orders: HeartbeatResponse) -> None:
         for sandbox_id, generation in orders.remove.items():
             with suppress(ConflictError):  # It has been placed here again since.
                 await self.remove(sandbox_id, generation)
@@ -114,7 +114,7 @@ class Host:
         for sandbox in self._sandboxes.values():
             sandbox.catch_up_record()
 
-    async def start(self, sandbox_id: str, placement: Placement, origins: Origins) -> None:
+    async def start(self, sandbox_id: str, placement: StartVmRequest, origins: Origins) -> None:
         inherited_uid = None
         async with self._turn_of(sandbox_id):
             earlier = self._find(sandbox_id, placement.generation)
@@ -155,7 +155,7 @@ class Host:
         raise ConflictError(Code.SANDBOX_FAILED, "Its host no longer has the VM.")
 
     async def capture(
-        self, sandbox_id: str, generation: int, sequence: int, order: Capture
+        self, sandbox_id: str, generation: int, sequence: int, order: CaptureRequest
     ) -> Captured:
         folder = self.snapshots.folder_of(order.snapshot_id)
         with SNAPSHOT_SECONDS.labels("capture").time():
@@ -249,7 +249,7 @@ class Host:
             raise ConflictError(Code.STALE_GENERATION, detail)
         return sandbox
 
-    def _admit(self, placement: Placement) -> int:
+    def _admit(self, placement: StartVmRequest) -> int:
         """Check that the sandbox fits, whatever control believes, and choose its uid."""
         settings = self._settings
         resident = [sandbox.record for sandbox in self._sandboxes.values() if sandbox.holds_memory]

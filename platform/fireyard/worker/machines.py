@@ -10,10 +10,10 @@ from pathlib import Path
 
 from fireyard.model import limits
 from fireyard.model.errors import FireyardError
-from fireyard.model.hosts import Loadable
+from fireyard.model.hosts import SnapshotCompatibility
 from fireyard.model.sandboxes import MachineSize
 from fireyard.model.snapshots import SNAPSHOT_FORMAT, SnapshotTraits
-from fireyard.model.templates import Release
+from fireyard.model.templates import TemplateVersion
 from fireyard.model.volumes import Drive
 from fireyard.system.cgroups import Cgroup
 from fireyard.system.files import begin_folder, commit_folder, remove_tree
@@ -52,7 +52,7 @@ class Machines:
         self._folder = settings.worker_dir / "vms" / driver.name
         self._cgroup = Cgroup(settings.cgroup_parent)
         self._promised_mib = 0
-        self.loads = Loadable(
+        self.loads = SnapshotCompatibility(
             format_versions=[SNAPSHOT_FORMAT],
             vmm_versions=driver.versions,
             cpu_model=cpu_model(),
@@ -94,7 +94,7 @@ class Machines:
             await self.destroy(vm.id)
 
     async def restore(
-        self, vm: Vm, snapshot: Path, as_new_sandbox: bool, to_warm: Release | None = None
+        self, vm: Vm, snapshot: Path, as_new_sandbox: bool, to_warm: TemplateVersion | None = None
     ) -> GuestChannel:
         async with self._starting(vm, self.tuning.boot_seconds):
             await self.driver.restore(vm, snapshot)

@@ -10,14 +10,14 @@ from pathlib import Path
 import aiohttp
 
 from fireyard.model.errors import FireyardError
-from fireyard.model.gateway import HostAuthority
+from fireyard.model.gateway import HostCa
 from fireyard.model.hosts import (
     HEARTBEAT_PATH,
     REGISTER_PATH,
-    Admission,
     Heartbeat,
-    Orders,
+    HeartbeatResponse,
     Registration,
+    RegistrationResponse,
     authorities_id,
 )
 from fireyard.model.ids import new_id
@@ -68,7 +68,7 @@ class Membership:
             volume_id=_volume_id(settings.worker_dir),
         )
 
-    async def register(self) -> Admission:
+    async def register(self) -> RegistrationResponse:
         """Keep asking until control admits this host. Its VMs run on meanwhile."""
         delay = _FIRST_RETRY_SECONDS
         while True:
@@ -79,10 +79,10 @@ class Membership:
                 await asyncio.sleep(delay)
                 delay = min(1.5 * delay, self._settings.heartbeat_seconds)
                 continue
-            admission = Admission.model_validate_json(reply)
+            admission = RegistrationResponse.model_validate_json(reply)
             configure_mutual_tls(self.tls, self._key, admission.certificate, admission.authority)
             await self._host.gateway.set_authority(
-                HostAuthority(
+                HostCa(
                     certificate=admission.gateway_certificate,
                     private_key=private_key_pem(self._gateway_key),
                 )
@@ -91,7 +91,7 @@ class Membership:
             return admission
 
     async def send_heartbeats(
-        self, admission: Admission, bases: BaseSnapshots, trust: GuestTrust
+        self, admission: RegistrationResponse, bases: BaseSnapshots, trust: GuestTrust
     ) -> None:
         authorities = authorities_id(admission.authority, admission.guest_authority)
         last_reply_time, roll_call = None, RollCall()
@@ -108,7 +108,7 @@ class Membership:
                 collected_after=last_reply_time,
             )
             try:
-                orders = Orders.model_validate_json(
+                orders = HeartbeatResponse.model_validate_json(
                     await self._control.post(HEARTBEAT_PATH, roll_call.shorten(heartbeat))
                 )
                 if orders.authorities_are_outdated:
@@ -125,7 +125,7 @@ class Membership:
                     await self.register()
             await asyncio.sleep(pause)
 
-    async def _tidy(self, orders: Orders, after: asyncio.Task[None] | None) -> None:
+    async def _tidy(self, orders: HeartbeatResponse, after: asyncio.Task[None] | None) -> None:
         if after:
             await asyncio.wait([after])
         try:

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from fireyard.model.errors import Code, ConflictError
-from fireyard.model.hosts import Placement
+from fireyard.model.hosts import StartVmRequest
 from fireyard.model.ids import new_id
 from fireyard.model.volumes import Drive
 from fireyard.system.threads import in_thread
@@ -38,13 +38,13 @@ class Origins:
                 wait.reschedule(0)
 
     @asynccontextmanager
-    async def open(self, placement: Placement) -> AsyncIterator[Path]:
+    async def open(self, placement: StartVmRequest) -> AsyncIterator[Path]:
         async with AsyncExitStack() as held:
             async with self._until_abandoned():
                 origin = await self._prepare(placement, held)
             yield origin
 
-    async def load_volumes(self, vm: Vm, placement: Placement) -> list[Drive]:
+    async def load_volumes(self, vm: Vm, placement: StartVmRequest) -> list[Drive]:
         """Returns those that are then to be mounted. A snapshot's memory has them mounted."""
         if placement.restore and not placement.restore.from_disk:
             return []
@@ -58,7 +58,7 @@ class Origins:
                 await in_thread(partial(drives.load, vm, slot, version, image))
         return placement.drives
 
-    async def _prepare(self, placement: Placement, held: AsyncExitStack) -> Path:
+    async def _prepare(self, placement: StartVmRequest, held: AsyncExitStack) -> Path:
         release, size, restore = placement.release, placement.size, placement.restore
         tenant = placement.organisation_id
         template = partial(self._snapshots.template_disk, release, tenant)

@@ -4,7 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal, Self
 
-from fireyard.model.fields import Reply
+from fireyard.model.fields import Model
 from fireyard.model.gateway import EgressSettings
 from fireyard.model.sandboxes import MachineSize
 from fireyard.system.files import write_atomically
@@ -12,7 +12,7 @@ from fireyard.system.files import write_atomically
 _RECORD_FILE = "record.json"
 
 
-class VmRecord(Reply):
+class VmRecord(Model):
     """A VM's folder has no record until the VM is ready, so one without is a cut-off start."""
 
     format_version: Literal[1] = 1

@@ -7,7 +7,7 @@ died, it is sent only so often that a host costs the same however much it holds.
 import time
 from collections.abc import Callable
 
-from fireyard.model.hosts import Heartbeat, Orders
+from fireyard.model.hosts import Heartbeat, HeartbeatResponse
 
 _SECONDS_PER_ENTRY = 0.1
 _LONGEST_SECONDS = 30
@@ -31,7 +31,7 @@ class RollCall:
         self._due_at = self._clock() + min(entries * _SECONDS_PER_ENTRY, _LONGEST_SECONDS)
         return heartbeat
 
-    def note_answer(self, orders: Orders) -> None:
+    def note_answer(self, orders: HeartbeatResponse) -> None:
         self._is_agreed = orders.may_omit_vms and not (orders.remove or orders.unwanted_snapshots)
 
 

@@ -12,8 +12,8 @@ from typing import Literal
 
 from fireyard.model.errors import Code, ConflictError, UnavailableError
 from fireyard.model.gateway import EgressSettings
-from fireyard.model.hosts import Placement, VmReport
-from fireyard.model.snapshots import Capture, Captured
+from fireyard.model.hosts import StartVmRequest, VmReport
+from fireyard.model.snapshots import Captured, CaptureRequest
 from fireyard.system.files import remove_tree
 from fireyard.system.hardware import boot_id
 from fireyard.system.programs import HostError
@@ -87,7 +87,7 @@ class HostedSandbox:
     def catch_up_record(self) -> None:
         self._records.catch_up()
 
-    async def start(self, placement: Placement, origins: Origins) -> None:
+    async def start(self, placement: StartVmRequest, origins: Origins) -> None:
         """Restore the VM, unless that is already done."""
         async with self._changing:
             if not (self._has_vm or self._fault) and self.record.status == "running":
@@ -146,7 +146,7 @@ class HostedSandbox:
                 await self._live.unpause()
                 self._records.write_eventually(is_paused=False)
 
-    async def capture(self, sequence: int, order: Capture, destination: Path) -> Captured:
+    async def capture(self, sequence: int, order: CaptureRequest, destination: Path) -> Captured:
         def describe(is_unflushed: bool, folder: Path) -> None:
             jail.link_base(self.vm.folder, folder)
             base = BaseManifest.read(folder)
@@ -263,7 +263,7 @@ class HostedSandbox:
                     detail += " The sandbox is as it was. Check its disk activity, and try again."
                 raise UnavailableError(Code.STORAGE_FAILED, detail) from error
 
-    async def _restore(self, placement: Placement, origins: Origins) -> None:
+    async def _restore(self, placement: StartVmRequest, origins: Origins) -> None:
         is_new = not (placement.restore and placement.restore.is_continuation)
         if self._live.channel:  # An earlier attempt could not fetch a volume.
             self._live.channel.close("The VM did not start.")

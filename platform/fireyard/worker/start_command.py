@@ -10,7 +10,7 @@ from fireyard.guest.framing import Message
 from fireyard.model.commands import AGENT_LIMITS, Exit
 from fireyard.model.errors import Code, GuestError
 from fireyard.model.ids import new_id
-from fireyard.model.templates import Release, Start
+from fireyard.model.templates import Start, TemplateVersion
 from fireyard.system.programs import last_lines
 from fireyard.worker.channel import GuestChannel
 
@@ -20,13 +20,13 @@ _SHOWN_BYTES = 1500
 _WARM_UP_SECONDS = 10
 
 
-async def begin(channel: GuestChannel, release: Release) -> str | None:
+async def begin(channel: GuestChannel, release: TemplateVersion) -> str | None:
     """Returns the command's id."""
     command = release.start and release.start.command
     return await _spawn(channel, release, command, None) if command else None
 
 
-async def run_until_ready(channel: GuestChannel, release: Release, start: Start) -> None:
+async def run_until_ready(channel: GuestChannel, release: TemplateVersion, start: Start) -> None:
     """A start command may exit with 0, having left a daemon. With no check, it only must last."""
     deadline = time.monotonic() + start.ready_seconds
     server = await begin(channel, release)
@@ -49,7 +49,7 @@ async def run_until_ready(channel: GuestChannel, release: Release, start: Start)
         raise GuestError(Code.GUEST_ERROR, cause)
 
 
-async def warm_up(channel: GuestChannel, release: Release) -> None:
+async def warm_up(channel: GuestChannel, release: TemplateVersion) -> None:
     """Run a throwaway command, because a restored VM's first command is by far its slowest."""
     with suppress(GuestError, TimeoutError):  # Its image may have no shell.
         async with asyncio.timeout(_WARM_UP_SECONDS):
@@ -64,7 +64,7 @@ async def warm_up(channel: GuestChannel, release: Release) -> None:
 
 
 async def _find_complaint(
-    channel: GuestChannel, release: Release, start: Start, deadline: float
+    channel: GuestChannel, release: TemplateVersion, start: Start, deadline: float
 ) -> str | None:
     if start.ready_port:
         try:
@@ -90,7 +90,7 @@ async def _find_complaint(
 
 
 async def _spawn(
-    channel: GuestChannel, release: Release, program: str | list[str], timeout: float | None
+    channel: GuestChannel, release: TemplateVersion, program: str | list[str], timeout: float | None
 ) -> str:
     command_id = new_id()
     await channel.call(

@@ -1,10 +1,10 @@
 """Who may use the sandbox in which a build runs its steps."""
 
 from fireyard.model.errors import Code, ForbiddenError
-from fireyard.store import builds
 from fireyard.store.database import Database
-from fireyard.store.keys import Caller
-from fireyard.store.sandbox_rows import SandboxRow
+from fireyard.store.images import builds
+from fireyard.store.lifecycle.sandbox_rows import SandboxRow
+from fireyard.store.tenancy.keys import Caller
 
 BUILD_LABEL = "fireyard-build"
 

@@ -3,20 +3,21 @@
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
+from fireyard.control.builds.attempt import Site
 from fireyard.control.builds.context import pack_written
 from fireyard.control.builds.inputs import BuildInputs
 from fireyard.control.builds.instructions import BuildError
 from fireyard.control.builds.machine import Machine
-from fireyard.control.builds.site import Site
 from fireyard.control.builds.stages import Copy, MakeFolder, Run, Stage, Step
-from fireyard.control.files import all_at_once
+from fireyard.control.guest.files import all_at_once
 from fireyard.model.builds import BuildTemplate
 from fireyard.model.errors import Code, ConflictError, FireyardError
 from fireyard.model.ids import derived_id
 from fireyard.model.images import PackedDisk, PackSnapshot
-from fireyard.model.templates import Release, Start
-from fireyard.store import build_cache, builds, snapshots
-from fireyard.store.build_cache import Cached
+from fireyard.model.templates import Start, TemplateVersion
+from fireyard.store.images import build_cache, builds
+from fireyard.store.images.build_cache import Cached
+from fireyard.store.storage import snapshots
 
 _UNLOADABLE = (Code.NO_COMPATIBLE_HOST, Code.SNAPSHOT_DAMAGED)
 
@@ -28,10 +29,10 @@ class Builder:
         self._inputs = BuildInputs(site)
         self._reported: set[str] = set()
 
-    async def build(self) -> Release:
+    async def build(self) -> TemplateVersion:
         stage = await self._inputs.plan()
         disk = await self._disk_of(stage) if stage.steps else stage.base
-        release = Release(
+        release = TemplateVersion(
             disk_sha256=disk.disk_sha256,
             filesystem_mib=disk.filesystem_mib,
             user=stage.user or stage.base.user,
@@ -49,7 +50,7 @@ class Builder:
         except ConflictError as error:
             raise BuildError(None, f"The template does not start. {error}") from error
 
-    async def _disk_of(self, stage: Stage) -> Release:
+    async def _disk_of(self, stage: Stage) -> TemplateVersion:
         site, key = self._site, derived_id("disk", stage.key)
         if cached := await site.find_cached([key]):
             await site.find_cached([step.key for step in stage.steps])  # They stay as long.

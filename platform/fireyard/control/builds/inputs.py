@@ -6,11 +6,11 @@ from contextlib import asynccontextmanager
 from functools import partial
 
 from fireyard.control.builds import reading
+from fireyard.control.builds.attempt import Site
 from fireyard.control.builds.instructions import BuildError, Instruction
-from fireyard.control.builds.site import Site
 from fireyard.control.builds.stages import Copy, Stage
-from fireyard.control.origins import find_template, size_for
-from fireyard.control.template_names import scope_of
+from fireyard.control.builds.template_names import scope_of
+from fireyard.control.sandboxes.sources import find_template, size_for
 from fireyard.model import limits
 from fireyard.model.errors import InvalidRequestError, NotFoundError
 from fireyard.model.ids import derived_id
@@ -23,9 +23,10 @@ from fireyard.model.images import (
     registry_of,
 )
 from fireyard.model.sandboxes import MachineSize
-from fireyard.model.templates import Release, without_default_tag
-from fireyard.store import build_cache, snapshots, templates
-from fireyard.store.build_cache import Cached
+from fireyard.model.templates import TemplateVersion, without_default_tag
+from fireyard.store.images import build_cache, templates
+from fireyard.store.images.build_cache import Cached
+from fireyard.store.storage import snapshots
 
 # A plan parses the Dockerfile again, and then expands its variables.
 _PLAN_CPU_SECONDS = 2 * limits.DOCKERFILE_CPU_SECONDS
@@ -91,7 +92,10 @@ class BuildInputs:
         return services.settings.object_store, self._object_keys[upload]
 
     def _as_stage(
-        self, release: Release, entrypoint: tuple[str, ...] = (), parent: Release | None = None
+        self,
+        release: TemplateVersion,
+        entrypoint: tuple[str, ...] = (),
+        parent: TemplateVersion | None = None,
     ) -> Stage:
         size = size_for(release, self._site.request)
         return Stage(
@@ -103,7 +107,7 @@ class BuildInputs:
             parent=parent,
         )
 
-    async def _find_template(self, name: str) -> Release | None:
+    async def _find_template(self, name: str) -> TemplateVersion | None:
         """A Dockerfile's FROM never means the very template that it is to replace.
 
         What everyone is to share rests only on what is shared, which only operators can change.
@@ -146,7 +150,7 @@ class BuildInputs:
         await site.log.note(f"Making a disk of {order.image or source}")
         image = await site.run_job("import-image", order, ImportedImage)
         disk_mib = max(_IMAGE_SIZE.disk_mib, image.filesystem_mib + limits.MIN_DISK_MIB)
-        release = Release(
+        release = TemplateVersion(
             disk_sha256=image.disk.sha256,
             user=image.user or "root",
             size=_IMAGE_SIZE.model_copy(update={"disk_mib": disk_mib}),

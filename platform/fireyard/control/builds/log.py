@@ -1,9 +1,9 @@
 """What a build tells whoever is watching."""
 
 from fireyard.model import limits
-from fireyard.store import builds
-from fireyard.store.builds import BuildRow
 from fireyard.store.database import Database
+from fireyard.store.images import builds
+from fireyard.store.images.builds import BuildRow
 
 # So that a flood of tiny writes is bounded in rows too.
 _LEAST_ENTRY_BYTES = 128

@@ -4,15 +4,15 @@ import json
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
-from fireyard.control import commands, files
-from fireyard.control.builds.site import Site
+from fireyard.control.builds.attempt import Site
 from fireyard.control.builds.stages import Copy, MakeFolder, Run
-from fireyard.control.credential_choice import placeholders
-from fireyard.control.streams import Stream
+from fireyard.control.egress.credential_choice import placeholders
+from fireyard.control.guest import commands, files
+from fireyard.control.guest.streams import Stream
 from fireyard.model.commands import Exit, RunCommand
 from fireyard.model.errors import Code, GuestError, UnavailableError
-from fireyard.store import decisions
-from fireyard.store.sandbox_rows import SandboxRow
+from fireyard.store.egress import decisions
+from fireyard.store.lifecycle.sandbox_rows import SandboxRow
 from fireyard.system.programs import last_lines
 
 _COPYING = (*commands.DRIVE_PYTHON, "-m", "fireyard_agent.copying")

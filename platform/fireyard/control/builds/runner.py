@@ -6,17 +6,17 @@ import logging
 from contextlib import suppress
 from functools import partial
 
-from fireyard.control.background import until_first_ends
+from fireyard.control.builds.attempt import Site, delete_sandboxes
 from fireyard.control.builds.builder import Builder
 from fireyard.control.builds.instructions import BuildError
 from fireyard.control.builds.log import BuildLog
 from fireyard.control.builds.reading import check_dockerfile
 from fireyard.control.builds.recipes import with_recipe
-from fireyard.control.builds.site import Site, delete_sandboxes
-from fireyard.control.egress import require_within
-from fireyard.control.origins import find_template
-from fireyard.control.services import Services
-from fireyard.control.template_names import require_may_name, scope_of
+from fireyard.control.builds.template_names import require_may_name, scope_of
+from fireyard.control.egress.enforcement import require_within
+from fireyard.control.runtime.background import until_first_ends
+from fireyard.control.sandboxes.sources import find_template
+from fireyard.control.wiring import Services
 from fireyard.model import limits
 from fireyard.model.builds import BuildTemplate
 from fireyard.model.errors import (
@@ -29,11 +29,12 @@ from fireyard.model.errors import (
 from fireyard.model.fields import fingerprint
 from fireyard.model.ids import derived_id, new_id
 from fireyard.model.images import Login
-from fireyard.model.templates import Release, bare_name
-from fireyard.store import builds, keys, templates
-from fireyard.store.builds import BuildRow, Outcome
-from fireyard.store.keys import Caller
+from fireyard.model.templates import TemplateVersion, bare_name
+from fireyard.store.images import builds, templates
+from fireyard.store.images.builds import BuildRow, Outcome
 from fireyard.store.leadership import require_no_replica_older_than
+from fireyard.store.tenancy import keys
+from fireyard.store.tenancy.keys import Caller
 
 log = logging.getLogger(__name__)
 
@@ -151,7 +152,7 @@ async def _open_site(services: Services, build: BuildRow) -> Site:
     return Site(services, build, request, caller, build_log)
 
 
-async def _publish(services: Services, build: BuildRow, release: Release) -> None:
+async def _publish(services: Services, build: BuildRow, release: TemplateVersion) -> None:
     async with services.database.transaction() as together:
         if await builds.finish(together, build, Outcome(status="ready", release_id=release.id)):
             scope = scope_of(build.project_id, build.shared)

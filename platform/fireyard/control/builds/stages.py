@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 
 from fireyard.control.builds.instructions import Instruction
 from fireyard.model.ids import derived_id
-from fireyard.model.templates import Release
+from fireyard.model.templates import TemplateVersion
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Stage:
-    base: Release
+    base: TemplateVersion
     """It has the size at which the steps run, and starts nothing."""
     steps: tuple[Step, ...] = ()
     env: dict[str, str] = field(default_factory=dict)
@@ -59,7 +59,7 @@ class Stage:
     """None until the Dockerfile itself has a CMD or an ENTRYPOINT."""
     has_own_command: bool = False
     health_check: tuple[str, ...] | None = None
-    parent: Release | None = None
+    parent: TemplateVersion | None = None
 
     @property
     def key(self) -> str:

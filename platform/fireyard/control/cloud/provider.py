@@ -6,14 +6,14 @@ from typing import Literal, Protocol
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from fireyard.model.fields import Reply
+from fireyard.model.fields import Model
 
 
 class CloudError(Exception):
     """The cloud refused, or did not answer. It says which call, and why."""
 
 
-class GroupSettings(Reply):
+class GroupSettings(Model):
     name: str
     scaling_group: str
     """Its name in the cloud."""

@@ -1,20 +1,13 @@
-from fireyard.control import quarantine
 from fireyard.control.builds.runner import run_build
-from fireyard.control.services import Services
-from fireyard.store import (
-    audit,
-    builds,
-    credentials,
-    events,
-    hosts,
-    meters,
-    quarantines,
-    sandboxes,
-    sent_values,
-    transitions,
-)
+from fireyard.control.sandboxes import quarantine
+from fireyard.control.wiring import Services
 from fireyard.store.e2b import builds as announced_builds
 from fireyard.store.e2b import tokens
+from fireyard.store.egress import credentials, sent_values
+from fireyard.store.fleet import hosts
+from fireyard.store.images import builds
+from fireyard.store.lifecycle import events, quarantines, sandboxes, transitions
+from fireyard.store.tenancy import audit, meters
 
 
 async def finish_abandoned_operations(services: Services) -> None:

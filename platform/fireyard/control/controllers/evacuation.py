@@ -1,13 +1,14 @@
 """Taking sandboxes off hosts: all of them in a drain, and the heaviest under pressure."""
 
-from fireyard.control import left_disks
-from fireyard.control.placement import rank_destinations, shortlist
-from fireyard.control.services import Services
+from fireyard.control.sandboxes import failed_disks
+from fireyard.control.scheduling.rank import rank_destinations, shortlist
+from fireyard.control.wiring import Services
 from fireyard.model.errors import Code, UnavailableError
 from fireyard.model.hosts import Cause
-from fireyard.store import host_service, sandboxes
-from fireyard.store.hosts import HostRow
-from fireyard.store.sandbox_rows import SandboxRow
+from fireyard.store.fleet import host_status
+from fireyard.store.fleet.hosts import HostRow
+from fireyard.store.lifecycle import sandboxes
+from fireyard.store.lifecycle.sandbox_rows import SandboxRow
 
 # The host is going whether or not there is room elsewhere, so what cannot move is suspended.
 _URGENT: tuple[Cause, ...] = ("spot", "termination", "unhealthy")
@@ -21,7 +22,7 @@ async def evacuate_hosts(services: Services) -> None:
         if host.is_ready and (is_short or host.status == "draining"):
             services.background.start_once(f"evacuate {host.name}", _evacuate(services, host))
         elif host.is_ready and host.status != "on_trial":
-            await host_service.note_problem(services.database, host, None)
+            await host_status.note_problem(services.database, host, None)
 
 
 async def _evacuate(services: Services, host: HostRow) -> None:
@@ -50,14 +51,14 @@ async def _evacuate(services: Services, host: HostRow) -> None:
         else:
             stuck.append(sandbox)
     disks = await _store_left_disks(services, host) if host.status == "draining" else []
-    await host_service.note_problem(services.database, host, _describe(host, stuck, disks))
+    await host_status.note_problem(services.database, host, _describe(host, stuck, disks))
     if not disks and (host.status, host.cause, host.used_sandboxes) == ("draining", "operator", 0):
-        await host_service.change_status(services.database, host, "cordoned", "operator")
+        await host_status.change_status(services.database, host, "cordoned", "operator")
 
 
 async def _store_left_disks(services: Services, host: HostRow) -> list[SandboxRow]:
     """Return the failed sandboxes whose only disk is still on the host."""
-    disks = await left_disks.begin_for_drain(services.database, host.name)
+    disks = await failed_disks.begin_for_drain(services.database, host.name)
     for sandbox in disks:
         if sandbox.operation:
             services.operations.finish(sandbox)

@@ -3,31 +3,34 @@
 import logging
 
 from fireyard.control.cloud.provider import Cloud, CloudError, Instance
-from fireyard.control.fleet.endings import end_hosts
+from fireyard.control.fleet.reconcile_pass import ReconcilePass
 from fireyard.control.fleet.roll import roll_fleet
-from fireyard.control.fleet.round import Round
 from fireyard.control.fleet.scaling import scale_fleet
-from fireyard.control.fleet.stranding import WITNESS
-from fireyard.control.fleet.survey import Survey
-from fireyard.control.services import Services
-from fireyard.store import continuity, fleet, host_service, refusals, rolls, snapshots
-from fireyard.store.hosts import HostRow
+from fireyard.control.fleet.state import FleetState
+from fireyard.control.fleet.termination import end_hosts
+from fireyard.control.fleet.unrestorable import WITNESS
+from fireyard.control.wiring import Services
+from fireyard.store.fleet import autoscaler, host_status, outages, rolls, unmet_demand
+from fireyard.store.fleet.hosts import HostRow
+from fireyard.store.storage import snapshots
 
 log = logging.getLogger(__name__)
 
 
 async def tend_fleet(services: Services) -> None:
-    await refusals.purge(services.database)
+    await unmet_demand.purge(services.database)
     if services.cloud:
         await _run_round(services, services.cloud)
 
 
 async def _run_round(services: Services, cloud: Cloud) -> None:
     try:
-        this = Round(services, cloud, await _survey(services, cloud))
+        this = ReconcilePass(services, cloud, await _survey(services, cloud))
     except CloudError as error:
         log.warning("cannot survey the fleet: %s", error)
-        await fleet.note_findings(services.database, {"cloud_failing": str(error)}, groups=None)
+        await autoscaler.note_findings(
+            services.database, {"cloud_failing": str(error)}, groups=None
+        )
     else:
         for step in (end_hosts, roll_fleet, scale_fleet):
             with this.surviving_the_cloud():
@@ -35,26 +38,26 @@ async def _run_round(services: Services, cloud: Cloud) -> None:
         alerts = this.alerts | _alerts_of(this.survey)
         for name in alerts.keys() - this.survey.fleet.alerts.keys():
             log.warning("alert %s: %r", name, alerts[name])
-        await fleet.note_findings(services.database, alerts, this.survey.describe_groups())
+        await autoscaler.note_findings(services.database, alerts, this.survey.describe_groups())
 
 
-async def _survey(services: Services, cloud: Cloud) -> Survey:
+async def _survey(services: Services, cloud: Cloud) -> FleetState:
     """The database is read last, since what is done next is guarded by what it says."""
     database, groups = services.database, await cloud.survey()
     instances = {i.host: i for group in groups for i in group.instances if i.host}
     hosts = await services.list_hosts()
     unlinked = [host for host in hosts if _may_link(host, instances.get(host.name))]
     for host in unlinked:
-        await host_service.link(database, host, instances[host.name].id)
+        await host_status.link(database, host, instances[host.name].id)
     if unlinked:
         hosts = await services.list_hosts()
-    return Survey(
+    return FleetState(
         groups,
         hosts,
-        await fleet.read(database),
+        await autoscaler.read(database),
         await rolls.latest(database),
         await snapshots.count_dependants(database, WITNESS),
-        await continuity.seconds_since_gap(database),
+        await outages.seconds_since_gap(database),
     )
 
 
@@ -64,7 +67,7 @@ def _may_link(host: HostRow, instance: Instance | None) -> bool:
     return bool(instance and not host.instance_id and heard_at and heard_at > instance.launched_at)
 
 
-def _alerts_of(survey: Survey) -> dict[str, str]:
+def _alerts_of(survey: FleetState) -> dict[str, str]:
     alerts = {}
     present = [host for host in survey.hosts if not host.lost_at and host.status != "ending"]
     for group in survey.dependants if survey.serving else []:

@@ -9,13 +9,14 @@ from prometheus_client import REGISTRY, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from fireyard.control.placement import free_mib
-from fireyard.control.services import Services
+from fireyard.control.scheduling.rank import free_mib
+from fireyard.control.wiring import Services
 from fireyard.model import limits
 from fireyard.model.hosts import HostStatus
 from fireyard.model.sandboxes import State
-from fireyard.store import fleet, pools, refusals, sandboxes
-from fireyard.store.hosts import HostRow
+from fireyard.store.fleet import autoscaler, pools, unmet_demand
+from fireyard.store.fleet.hosts import HostRow
+from fireyard.store.lifecycle import sandboxes
 
 _ROUNDS_UNTIL_STALE = 30
 
@@ -44,8 +45,8 @@ async def measure_fleet(services: Services) -> None:
     hosts = await services.list_hosts()
     counts = await sandboxes.count_by_state(database)
     states = {state.value: counts.get(state, 0) for state in State if state != State.DELETED}
-    refused = await refusals.unmet_mib(database) * limits.MIB
-    alerts = dict.fromkeys((await fleet.read(database)).alerts, 1)
+    refused = await unmet_demand.unmet_mib(database) * limits.MIB
+    alerts = dict.fromkeys((await autoscaler.read(database)).alerts, 1)
     found = [pool.info for pool in await pools.list_all(database)]
     creates = CounterMetricFamily(
         "fireyard_pool_creates", "Creates of a pool's kind.", labels=["pool", "outcome"]

@@ -5,17 +5,18 @@ import logging
 from collections.abc import Iterator
 from contextlib import suppress
 
-from fireyard.control import commands
-from fireyard.control.guest import Guest
-from fireyard.control.guest_load import is_busy
-from fireyard.control.services import Services
+from fireyard.control.guest import commands
+from fireyard.control.guest.client import Guest
+from fireyard.control.guest.load import is_busy
+from fireyard.control.wiring import Services
 from fireyard.model.errors import Code, FireyardError
 from fireyard.model.ids import new_id
 from fireyard.model.sandboxes import DEFAULT_SUSPEND_SECONDS, State
 from fireyard.model.snapshots import PERIODIC_CHECKPOINT
-from fireyard.store import activity, continuity, transitions
-from fireyard.store.activity import DueSandbox
-from fireyard.store.sandbox_rows import SandboxRow
+from fireyard.store.fleet import outages
+from fireyard.store.lifecycle import activity, transitions
+from fireyard.store.lifecycle.activity import DueSandbox
+from fireyard.store.lifecycle.sandbox_rows import SandboxRow
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +39,7 @@ async def apply_idle_policies(services: Services) -> None:
             skipped.add(sandbox.id)  # It may still be due, and must not fill every batch.
 
     while True:
-        await continuity.tick(database, settings.host_lost_seconds)
+        await outages.tick(database, settings.host_lost_seconds)
         batch = await activity.list_due(database, settings.outage_grace_seconds, skipped, _BATCH)
         waiting = iter(batch)
         await asyncio.gather(*(take_from(waiting) for _ in range(_AT_ONCE)))

@@ -7,11 +7,11 @@ import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from fireyard.control.background import until_first_ends
 from fireyard.control.controllers import clean_up, evacuation, fleet, gauges, idle, pools, storage
-from fireyard.control.metrics import CONTROLLER_FAILING
-from fireyard.control.services import Services
+from fireyard.control.runtime.background import until_first_ends
+from fireyard.control.runtime.metrics import CONTROLLER_FAILING
 from fireyard.control.settings import ControlSettings
+from fireyard.control.wiring import Services
 from fireyard.model.errors import UnavailableError
 from fireyard.store.leadership import leadership
 

@@ -2,17 +2,18 @@
 
 import logging
 
-from fireyard.control.placement import keeps_spares, spread_pooled, why_none_has_room
-from fireyard.control.services import Services
+from fireyard.control.scheduling.rank import can_hold_standby_vms, spread_pooled, why_none_has_room
+from fireyard.control.wiring import Services
 from fireyard.model.errors import Code, FireyardError, InvalidRequestError, NotFoundError
-from fireyard.model.hosts import Placement
+from fireyard.model.hosts import StartVmRequest
 from fireyard.model.snapshots import Restore, SnapshotSource
 from fireyard.planning.pools import PoolDemand, observe, pool_target
-from fireyard.store import pooled_vms, pools, snapshots
-from fireyard.store.births import Origin
-from fireyard.store.hosts import HostRow
-from fireyard.store.pooled_vms import PooledVm
-from fireyard.store.pools import PoolRow
+from fireyard.store.fleet import pooled_vms, pools
+from fireyard.store.fleet.hosts import HostRow
+from fireyard.store.fleet.pooled_vms import PooledVm
+from fireyard.store.fleet.pools import PoolRow
+from fireyard.store.lifecycle.inserts import SandboxSource
+from fireyard.store.storage import snapshots
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +36,7 @@ async def tend_pools(services: Services) -> None:
     unwanted = {vm.id for vm in vms if vm.pool not in names or not _is_good_home(fleet[vm.host])}
     usable = [vm for vm in vms if vm.id not in unwanted and vm.state != "leaving"]
     usable.sort(key=lambda vm: (vm.state != "ready", -fleet[vm.host].used_memory_mib))
-    origins: dict[str, Origin] = {}
+    origins: dict[str, SandboxSource] = {}
     for pool in rows:
         own = [vm for vm in usable if vm.pool == pool.name]
         origin, kept = await _tend(services, pool, own)
@@ -58,7 +59,7 @@ def _is_good_home(host: HostRow) -> bool:
 
 async def _tend(
     services: Services, pool: PoolRow, own: list[PooledVm]
-) -> tuple[Origin | None, list[PooledVm]]:
+) -> tuple[SandboxSource | None, list[PooledVm]]:
     """Set its target, and order what it lacks. Returns its origin, and the VMs that it keeps."""
     arrivals = pool.hits + pool.misses - pool.arrivals_seen
     before = PoolDemand.model_validate(pool.demand)
@@ -77,25 +78,27 @@ async def _tend(
     return origin, kept
 
 
-async def _order_more(services: Services, pool: PoolRow, origin: Origin, count: int) -> str | None:
+async def _order_more(
+    services: Services, pool: PoolRow, origin: SandboxSource, count: int
+) -> str | None:
     """Returns what stands in the way, if anything does."""
     source = await _source_of(services, origin)
     fleet = await services.list_hosts()
     able = [host for host in fleet if source is None or host.can_load(source.traits)]
     if places := spread_pooled(able, origin.size, count):
         await pooled_vms.add(services.database, pool.name, origin, places)
-    if places or any(host.starting_vms for host in filter(keeps_spares, able)):
+    if places or any(host.starting_vms for host in filter(can_hold_standby_vms, able)):
         return None
     if source and fleet and not able:
         return f"No host can load its checkpoint, which needs {source.traits}."
     return why_none_has_room(able, origin.size)
 
 
-async def _warm(services: Services, vm: PooledVm, origin: Origin) -> None:
+async def _warm(services: Services, vm: PooledVm, origin: SandboxSource) -> None:
     """One from a checkpoint waits paused, so that its owner finds it as it was saved."""
     began, database = services.clock.monotonic(), services.database
     source = await _source_of(services, origin)
-    order = Placement(
+    order = StartVmRequest(
         generation=vm.generation,
         release=origin.release,
         size=origin.size,
@@ -118,7 +121,7 @@ async def _warm(services: Services, vm: PooledVm, origin: Origin) -> None:
     await pools.note_refilled(database, vm.pool, seconds)
 
 
-async def _source_of(services: Services, origin: Origin) -> SnapshotSource | None:
+async def _source_of(services: Services, origin: SandboxSource) -> SnapshotSource | None:
     if origin.snapshot_id is None:
         return None
     source = await snapshots.find(services.database, origin.snapshot_id)

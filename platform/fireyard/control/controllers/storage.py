@@ -7,10 +7,11 @@ import asyncio
 import logging
 from contextlib import suppress
 
-from fireyard.control.services import Services
+from fireyard.control.wiring import Services
 from fireyard.model.snapshots import base_object, snapshot_object
 from fireyard.objects import ObjectStore
-from fireyard.store import build_cache, builds, snapshots, stored_objects, uploads
+from fireyard.store.images import build_cache, builds
+from fireyard.store.storage import snapshots, stored_objects, uploads
 
 log = logging.getLogger(__name__)
 

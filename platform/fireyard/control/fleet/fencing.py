@@ -4,8 +4,10 @@ from itertools import groupby
 
 from fireyard.model.hosts import Fenced, LostVolume
 from fireyard.model.sandboxes import State
-from fireyard.store import continuity, hosts, transitions, volume_losses
 from fireyard.store.database import Database
+from fireyard.store.fleet import hosts, outages
+from fireyard.store.lifecycle import transitions
+from fireyard.store.storage import volume_losses
 
 
 async def fence(database: Database, host: str) -> Fenced:
@@ -16,7 +18,7 @@ async def fence(database: Database, host: str) -> Fenced:
         for writer, volumes in groupby(lost, lambda volume: volume.writer):
             await volume_losses.record(together, writer, " ".join([cause, *map(_loss, volumes)]))
         fenced = await transitions.fence(together, host, cause)
-        await continuity.stop_awaiting(together, host)
+        await outages.stop_awaiting(together, host)
         await hosts.forget_unknown_vms(together, host)
     failed = [sandbox for sandbox in fenced if sandbox.state == State.FAILED]
     return Fenced(

@@ -4,21 +4,21 @@ import logging
 from collections import Counter
 
 from fireyard.control.cloud.provider import Group
-from fireyard.control.fleet.round import Round
-from fireyard.control.fleet.stranding import count_stranded
-from fireyard.control.fleet.survey import Member, Survey
-from fireyard.control.fleet.trial import Trial, TrialFailedError
-from fireyard.control.services import Services
+from fireyard.control.fleet.canary import Trial, TrialFailedError
+from fireyard.control.fleet.reconcile_pass import ReconcilePass
+from fireyard.control.fleet.state import FleetState, Member
+from fireyard.control.fleet.unrestorable import count_stranded
+from fireyard.control.wiring import Services
 from fireyard.model.errors import FireyardError
 from fireyard.model.fleet import ChangeRoll, Stranded
-from fireyard.store import host_service, rolls
-from fireyard.store.hosts import HostRow
-from fireyard.store.rolls import Progress, RollRow
+from fireyard.store.fleet import host_status, rolls
+from fireyard.store.fleet.hosts import HostRow
+from fireyard.store.fleet.rolls import Progress, RollRow
 
 log = logging.getLogger(__name__)
 
 
-async def roll_fleet(this: Round) -> None:
+async def roll_fleet(this: ReconcilePass) -> None:
     roll = await _follow_image(this)
     if roll is None:
         return
@@ -35,7 +35,7 @@ async def roll_fleet(this: Round) -> None:
         await rolls.report(this.services.database, roll, reason)
 
 
-async def _follow_image(this: Round) -> RollRow | None:
+async def _follow_image(this: ReconcilePass) -> RollRow | None:
     """A new image starts a roll, or gives a failed one another try. Returns the latest roll."""
     database, survey, roll = this.services.database, this.survey, this.survey.roll
     version = _version_of(survey)
@@ -57,7 +57,7 @@ async def _follow_image(this: Round) -> RollRow | None:
     return roll
 
 
-def _version_of(survey: Survey) -> str:
+def _version_of(survey: FleetState) -> str:
     return " ".join(group.version for group in survey.groups)
 
 
@@ -66,7 +66,7 @@ def _is_old(roll: RollRow, member: Member) -> bool:
     return instance.is_outdated or (roll.replaces_all and instance.launched_at < roll.started_at)
 
 
-def _old_hosts(survey: Survey, roll: RollRow, like: Member | None = None) -> list[HostRow]:
+def _old_hosts(survey: FleetState, roll: RollRow, like: Member | None = None) -> list[HostRow]:
     return [
         member.host
         for member in survey.members
@@ -75,9 +75,9 @@ def _old_hosts(survey: Survey, roll: RollRow, like: Member | None = None) -> lis
     ]
 
 
-async def _put_on_trial(this: Round, roll: RollRow, member: Member, host: HostRow) -> None:
+async def _put_on_trial(this: ReconcilePass, roll: RollRow, member: Member, host: HostRow) -> None:
     if _is_old(roll, member):  # It was already on its way, or its image has been withdrawn.
-        await host_service.change_status(this.services.database, host, "draining", "roll")
+        await host_status.change_status(this.services.database, host, "draining", "roll")
     elif host.is_ready and host.has_gateway:
         trying = _try(this.services, this.survey, roll, member, host)
         this.services.background.start_once(f"trial {host.name}", trying)
@@ -87,7 +87,7 @@ async def _put_on_trial(this: Round, roll: RollRow, member: Member, host: HostRo
 
 
 async def _try(
-    services: Services, survey: Survey, roll: RollRow, member: Member, host: HostRow
+    services: Services, survey: FleetState, roll: RollRow, member: Member, host: HostRow
 ) -> None:
     trial = Trial(services, host)
     try:
@@ -101,27 +101,27 @@ async def _try(
         await _fail_trial(services, survey, roll, host, str(error))
     except FireyardError as error:
         log.warning("the trial of host %s must wait: %r", host.name, error.detail)
-        await host_service.note_problem(services.database, host, error.detail)
+        await host_status.note_problem(services.database, host, error.detail)
         if survey.seconds_since(host.joined_at) > services.settings.host_join_seconds:
             cause = f"Host {host.name} could not be tried. {error}"
             await _fail_trial(services, survey, roll, host, cause)
     else:
-        await host_service.change_status(services.database, host, "in_service")
+        await host_status.change_status(services.database, host, "in_service")
 
 
 async def _fail_trial(
-    services: Services, survey: Survey, roll: RollRow, host: HostRow, cause: str
+    services: Services, survey: FleetState, roll: RollRow, host: HostRow, cause: str
 ) -> None:
     """Stop the roll. If the roll was already cancelled, keep only this host out of service."""
     if roll.state != "cancelled":
         await _fail(services, survey, roll, cause)
-    elif await host_service.change_status(services.database, host, "cordoned", "roll"):
+    elif await host_status.change_status(services.database, host, "cordoned", "roll"):
         log.error("host %s is cordoned: %r", host.name, cause)
         cordoned = host.model_copy(update={"status": "cordoned", "problem": None})
-        await host_service.note_problem(services.database, cordoned, cause)
+        await host_status.note_problem(services.database, cordoned, cause)
 
 
-async def _fail(services: Services, survey: Survey, roll: RollRow, cause: str) -> None:
+async def _fail(services: Services, survey: FleetState, roll: RollRow, cause: str) -> None:
     """Stop, and count what would be lost if all the old hosts were replaced all the same."""
     new = [m.host for m in survey.members if m.host and m.is_serving and not _is_old(roll, m)]
     stranded = count_stranded(survey.dependants, _old_hosts(survey, roll), new)
@@ -133,7 +133,7 @@ async def _fail(services: Services, survey: Survey, roll: RollRow, cause: str) -
     await rolls.fail(services.database, reason, stranded)
 
 
-async def _advance(this: Round, roll: RollRow) -> str | None:
+async def _advance(this: ReconcilePass, roll: RollRow) -> str | None:
     """Take the next step. Returns what the roll is now doing, unless it has just stopped."""
     database, survey = this.services.database, this.survey
     old = [m for m in survey.members if _is_old(roll, m) and not m.instance.is_terminating]
@@ -156,7 +156,7 @@ async def _advance(this: Round, roll: RollRow) -> str | None:
     return await _await_new(this, roll) or await _drain(this, roll, batch, len(old))
 
 
-async def _begin_batch(this: Round, roll: RollRow, old: list[Member]) -> str:
+async def _begin_batch(this: ReconcilePass, roll: RollRow, old: list[Member]) -> str:
     survey = this.survey
     if this.changed_groups:
         return f"{len(old)} host(s) to go."
@@ -189,11 +189,11 @@ async def _begin_batch(this: Round, roll: RollRow, old: list[Member]) -> str:
     return f"Replacing {', '.join(member.name for member in leaving)}; {len(old)} to go."
 
 
-def _count_serving(survey: Survey, group: Group) -> int:
+def _count_serving(survey: FleetState, group: Group) -> int:
     return sum(member.is_serving for member in survey.members_of(group))
 
 
-def _count_new(survey: Survey, roll: RollRow, group: str) -> int:
+def _count_new(survey: FleetState, roll: RollRow, group: str) -> int:
     return sum(
         member.is_serving and not _is_old(roll, member)
         for member in survey.members
@@ -201,7 +201,7 @@ def _count_new(survey: Survey, roll: RollRow, group: str) -> int:
     )
 
 
-async def _await_new(this: Round, roll: RollRow) -> str | None:
+async def _await_new(this: ReconcilePass, roll: RollRow) -> str | None:
     survey, waiting = this.survey, []
     for group in survey.groups:
         name = group.settings.name
@@ -212,7 +212,7 @@ async def _await_new(this: Round, roll: RollRow) -> str | None:
     return f"Waiting for {', '.join(waiting)}." if waiting else None
 
 
-async def _drain(this: Round, roll: RollRow, batch: list[Member], to_go: int) -> str | None:
+async def _drain(this: ReconcilePass, roll: RollRow, batch: list[Member], to_go: int) -> str | None:
     database, survey = this.services.database, this.survey
     leaving = [member.host for member in batch if member.host]
     staying = [host for host in survey.serving if host not in leaving]
@@ -221,6 +221,6 @@ async def _drain(this: Round, roll: RollRow, batch: list[Member], to_go: int) ->
         return None
     for host in leaving:
         is_due = host.status in ("in_service", "cordoned") or host.cause == "operator"
-        if is_due and await host_service.change_status(database, host, "draining", "roll"):
+        if is_due and await host_status.change_status(database, host, "draining", "roll"):
             await this.record("drain", f"Drain {host.name}, for the roll.")
     return f"Draining {', '.join(member.name for member in batch)}; {to_go} to go."

@@ -3,19 +3,19 @@
 from statistics import median_low
 
 from fireyard.control.cloud.provider import Group
-from fireyard.control.fleet.round import Round
-from fireyard.control.fleet.stranding import count_stranded
-from fireyard.control.fleet.survey import Member, Survey
+from fireyard.control.fleet.reconcile_pass import ReconcilePass
+from fireyard.control.fleet.state import FleetState, Member
+from fireyard.control.fleet.unrestorable import count_stranded
 from fireyard.model.fleet import Decision, Stranded
 from fireyard.planning.fleet import FleetView, GroupView, HostView, Plan
 from fireyard.planning.hosts import Memory, plan_hosts
-from fireyard.store import fleet, host_service, pools, refusals
-from fireyard.store.hosts import HostRow
+from fireyard.store.fleet import autoscaler, host_status, pools, unmet_demand
+from fireyard.store.fleet.hosts import HostRow
 
 _REPLACED_AHEAD = ("retire", "maintenance", "unhealthy", "spot")
 
 
-async def scale_fleet(this: Round) -> None:
+async def scale_fleet(this: ReconcilePass) -> None:
     database, survey = this.services.database, this.survey
     why_not_in = _why_not_scale_in(this)
     replaced = [survey.next_for_maintenance(group) for group in survey.groups]
@@ -31,7 +31,7 @@ async def scale_fleet(this: Round) -> None:
             and (member.is_serving or _is_retiring(member))
             and member not in replaced
         ],
-        demand_mib=resident_mib + await refusals.unmet_mib(database),
+        demand_mib=resident_mib + await unmet_demand.unmet_mib(database),
         pool_mib=sum(
             p.target * p.size.memory_mib for p in await pools.list_all(database) if p.size
         ),
@@ -42,14 +42,14 @@ async def scale_fleet(this: Round) -> None:
     plan, memory = plan_hosts(view, before, this.services.settings)
     reason = f"{plan.reason} No host retires: {why_not_in}." if why_not_in else plan.reason
     decision = Decision(at=survey.fleet.now, reason=reason, forecast_mib=plan.forecast_mib)
-    await fleet.note_decision(database, decision, memory.model_dump(mode="json"))
+    await autoscaler.note_decision(database, decision, memory.model_dump(mode="json"))
     this.alerts |= plan.alerts
     await _change_hosts(this, plan)
     for group in survey.groups:
         await _resize(this, plan, group)
 
 
-def _why_not_scale_in(this: Round) -> str | None:
+def _why_not_scale_in(this: ReconcilePass) -> str | None:
     survey = this.survey
     if survey.fleet.retiring == "off":
         return "retiring is switched off"
@@ -66,7 +66,7 @@ def _is_retiring(member: Member) -> bool:
     return bool(host and (host.status, host.cause, host.lost_at) == ("draining", "scale_in", None))
 
 
-def _view_of_group(survey: Survey, group: Group) -> GroupView:
+def _view_of_group(survey: FleetState, group: Group) -> GroupView:
     """A host that is lost, or that an operator has set aside, still takes up one of its places."""
     members, settings = survey.members_of(group), group.settings
     hosts = [member.host for member in members if member.host]
@@ -86,7 +86,7 @@ def _view_of_group(survey: Survey, group: Group) -> GroupView:
     )
 
 
-def _view_of_host(survey: Survey, member: Member, host: HostRow) -> HostView:
+def _view_of_host(survey: FleetState, member: Member, host: HostRow) -> HostView:
     is_full = host.pressure != "none" or host.used_sandboxes >= host.max_sandboxes
     return HostView(
         name=host.name,
@@ -99,7 +99,7 @@ def _view_of_host(survey: Survey, member: Member, host: HostRow) -> HostView:
     )
 
 
-def _must_stay(survey: Survey, host: HostRow, leaving: list[str]) -> bool:
+def _must_stay(survey: FleetState, host: HostRow, leaving: list[str]) -> bool:
     """The very last host may go: its like is launched again when a sandbox is to resume."""
     others = [other for other in survey.serving if other.name not in (host.name, *leaving)]
     if host.unknown_vms or any(other.can_stand_in_for(host) for other in others):
@@ -108,12 +108,12 @@ def _must_stay(survey: Survey, host: HostRow, leaving: list[str]) -> bool:
     return bool(host.used_sandboxes or (would_strand and others))
 
 
-async def _change_hosts(this: Round, plan: Plan) -> None:
+async def _change_hosts(this: ReconcilePass, plan: Plan) -> None:
     database, survey = this.services.database, this.survey
     by_name = {host.name: host for host in survey.hosts}
     for name in [member.name for member in survey.members if _is_retiring(member)]:
         is_needed = name in plan.recall or _must_stay(survey, by_name[name], leaving=[])
-        if (is_needed or survey.fleet.retiring != "on") and await host_service.change_status(
+        if (is_needed or survey.fleet.retiring != "on") and await host_status.change_status(
             database, by_name[name], "in_service"
         ):
             await this.record("recall", f"Keep {name} after all.")
@@ -124,10 +124,10 @@ async def _change_hosts(this: Round, plan: Plan) -> None:
             f"Drain {name}, which is not needed."
         ):
             leaving.append(name)
-            await host_service.change_status(database, by_name[name], "draining", "scale_in")
+            await host_status.change_status(database, by_name[name], "draining", "scale_in")
 
 
-async def _resize(this: Round, plan: Plan, group: Group) -> None:
+async def _resize(this: ReconcilePass, plan: Plan, group: Group) -> None:
     name, survey = group.settings.name, this.survey
     leaving = sum(
         bool(member.host and member.host.cause in _REPLACED_AHEAD)

@@ -3,12 +3,12 @@
 from datetime import datetime
 from typing import Literal
 
-from fireyard.model.fields import Reply
+from fireyard.model.fields import Model
 from fireyard.model.sandboxes import MachineSize
 from fireyard.store.database import Database
 
 
-class Announcement(Reply):
+class Announcement(Model):
     format_version: Literal[1] = 1
     idempotency_key: str
     """The build's id follows from it."""
@@ -20,7 +20,7 @@ class Announcement(Reply):
     """How many of ours come before the client's."""
 
 
-class PastBuild(Reply):
+class PastBuild(Model):
     id: str
     status: str
     release_id: str | None
@@ -29,7 +29,7 @@ class PastBuild(Reply):
     finished_at: datetime | None
 
 
-class Use(Reply):
+class Use(Model):
     count: int
     latest: datetime | None
 

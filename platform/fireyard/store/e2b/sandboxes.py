@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from datetime import datetime
 
-from fireyard.model.e2b import Terms
+from fireyard.model.e2b import E2bSettings
 from fireyard.store.database import Database
-from fireyard.store.keys import Caller
-from fireyard.store.sandbox_rows import ROWS, SandboxRow, change
+from fireyard.store.lifecycle.sandbox_rows import ROWS, SandboxRow, change
+from fireyard.store.tenancy.keys import Caller
 
 _IS_OURS = "id = $1 AND state <> 'deleted'"
 
@@ -22,7 +22,7 @@ class Filter:
 
 
 async def set_terms(
-    database: Database, sandbox_id: str, terms: Terms, deadline: float | datetime
+    database: Database, sandbox_id: str, terms: E2bSettings, deadline: float | datetime
 ) -> SandboxRow | None:
     """`deadline` is a time, or seconds from now. What follows it is as the terms say."""
     return await _set_deadline(database, sandbox_id, terms.model_dump(), deadline, terms.pauses)
@@ -41,7 +41,11 @@ async def amend_terms(database: Database, sandbox_id: str, **changes: object) ->
 
 
 async def set_deadline(
-    database: Database, sandbox_id: str, terms: Terms, deadline: float | datetime, resumes: bool
+    database: Database,
+    sandbox_id: str,
+    terms: E2bSettings,
+    deadline: float | datetime,
+    resumes: bool,
 ) -> SandboxRow | None:
     """Unless it `resumes`, one that has lapsed is left as it is."""
     changes: dict[str, object] = {"boots": terms.boots_after_timeout}

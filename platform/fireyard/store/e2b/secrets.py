@@ -3,15 +3,15 @@
 from datetime import datetime
 
 from fireyard.model import limits
-from fireyard.model.fields import Reply
-from fireyard.store.credentials import Sealed
+from fireyard.model.fields import Model
 from fireyard.store.database import Database
+from fireyard.store.egress.credentials import Encrypted
 
 
-class SecretRow(Reply):
+class SecretRow(Model):
     id: str
     name: str
-    sealed: Sealed
+    sealed: Encrypted
     version: int
     metadata: dict[str, str]
     created_at: datetime
@@ -23,7 +23,7 @@ async def add(
     secret_id: str,
     project_id: str,
     name: str,
-    sealed: Sealed,
+    sealed: Encrypted,
     metadata: dict[str, str],
 ) -> None:
     """Unless the name or the id is taken, or the project has all that it may."""
@@ -49,7 +49,7 @@ async def list_after(
 
 
 async def rotate(
-    database: Database, secret_id: str, sealed: Sealed, metadata: dict[str, str] | None
+    database: Database, secret_id: str, sealed: Encrypted, metadata: dict[str, str] | None
 ) -> SecretRow | None:
     return await database.one(
         SecretRow,

@@ -12,7 +12,7 @@ from pydantic import Field, ValidationError
 
 from fireyard.model import limits
 from fireyard.model.errors import InvalidRequestError
-from fireyard.model.fields import Reply, ShellText
+from fireyard.model.fields import Model, ShellText
 from fireyard.model.images import Digest, ImportedImage, PullImage, pinned, registry_of
 from fireyard.objects import ObjectStore, download
 from fireyard.system import ext4
@@ -31,7 +31,7 @@ _LOOPBACK = ("localhost", "127.0.0.1")
 _SPARE_SHARE, _SPARE_MIB = 1.1, 256
 
 
-class _Settings(Reply):
+class _Settings(Model):
     env: Annotated[list[ShellText], Field(max_length=limits.ENV_ENTRIES)] | None = Field(
         None, alias="Env"
     )
@@ -40,7 +40,7 @@ class _Settings(Reply):
     entrypoint: list[ShellText] | None = Field(None, alias="Entrypoint")
 
 
-class _Configuration(Reply):
+class _Configuration(Model):
     os: str = ""
     architecture: str = ""
     config: _Settings | None = None

@@ -21,7 +21,7 @@ import zstandard
 from pydantic import ValidationError
 
 from fireyard.model import limits
-from fireyard.model.fields import Reply
+from fireyard.model.fields import Model
 from fireyard.model.snapshots import SNAPSHOT_FORMAT
 from fireyard.system.extents import extents_of, unshared_ranges
 from fireyard.system.files import reflink
@@ -40,7 +40,7 @@ class DamagedError(Exception):
     """The object is not what was written."""
 
 
-class _Header(Reply):
+class _Header(Model):
     format_version: int
     id: str
     sizes: dict[str, int]

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Literal, Self
 
-from fireyard.model.fields import Reply
+from fireyard.model.fields import Model
 from fireyard.model.snapshots import Captured, Stored
 from fireyard.system.files import write_atomically
 from fireyard.worker.vmm.vm import BASE_DISK_FILE, BASE_FILE, BASE_MEMORY_FILE
@@ -12,7 +12,7 @@ from fireyard.worker.vmm.vm import BASE_DISK_FILE, BASE_FILE, BASE_MEMORY_FILE
 _SNAPSHOT_FILE = "snapshot.json"
 
 
-class BaseManifest(Reply):
+class BaseManifest(Model):
     """Two boots never give the same memory, so each base has an id of its own."""
 
     format_version: Literal[1] = 1
@@ -34,7 +34,7 @@ class BaseManifest(Reply):
         self.write(folder)
 
 
-class SnapshotManifest(Reply):
+class SnapshotManifest(Model):
     format_version: Literal[1] = 1
     captured: Captured
     stored: Stored | None = None

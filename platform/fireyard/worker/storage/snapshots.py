@@ -16,7 +16,7 @@ from weakref import WeakValueDictionary
 from fireyard.model import limits
 from fireyard.model.errors import Code, UnavailableError
 from fireyard.model.snapshots import SNAPSHOT_FORMAT, Captured, SnapshotSource, Stored
-from fireyard.model.templates import Release
+from fireyard.model.templates import TemplateVersion
 from fireyard.objects import open_object_store
 from fireyard.serving.fair_queue import FairQueue
 from fireyard.system.files import discard_folder, is_partial, remove_tree
@@ -75,7 +75,7 @@ class Snapshots:
         return [folder.name for folder in _whole(self._folder)]
 
     async def store(
-        self, snapshot_id: str, base_object: str, release: Release, tenant: str | None
+        self, snapshot_id: str, base_object: str, release: TemplateVersion, tenant: str | None
     ) -> Stored:
         """Store the snapshot, after verifying or repairing every object that it depends on."""
         folder = self.folder_of(snapshot_id)
@@ -101,7 +101,7 @@ class Snapshots:
 
     @asynccontextmanager
     async def fetched(
-        self, source: SnapshotSource, release: Release, tenant: str | None = None
+        self, source: SnapshotSource, release: TemplateVersion, tenant: str | None = None
     ) -> AsyncIterator[Path]:
         """Yield the snapshot's folder, which is checked and whole, and stays for the block."""
         folder = self.folder_of(source.id)
@@ -141,7 +141,7 @@ class Snapshots:
                 sizes[version] = await self._run(tenant, store, version)
         return sizes
 
-    async def template_disk(self, release: Release, tenant: str | None) -> Path:
+    async def template_disk(self, release: TemplateVersion, tenant: str | None) -> Path:
         sha256, worker_dir = release.disk_sha256, self._settings.worker_dir
         with _explaining_template():
             return cached_disk(sha256, worker_dir) or await self._run(
@@ -169,7 +169,7 @@ class Snapshots:
         folder: Path,
         captured: Captured,
         base_object: str,
-        release: Release,
+        release: TemplateVersion,
         tenant: str | None,
     ) -> None:
         disk = await self.template_disk(release, tenant)
@@ -180,7 +180,7 @@ class Snapshots:
         await self.store_volumes(folder, captured.volumes, tenant)
 
     async def _fetch(
-        self, source: SnapshotSource, release: Release, folder: Path, tenant: str | None
+        self, source: SnapshotSource, release: TemplateVersion, folder: Path, tenant: str | None
     ) -> None:
         if source.sha256 is None:
             raise _gone(source.id)

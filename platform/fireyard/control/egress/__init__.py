@@ -1,0 +1,1 @@
+"""Network policies and credentials, and their delivery to gateways."""

@@ -1,0 +1,112 @@
+"""Making, rotating and revoking credentials."""
+
+from fireyard.control.egress.enforcement import Egress
+from fireyard.control.sandboxes.create import Lifecycle
+from fireyard.control.secrets.platform_secrets import PlatformSecrets
+from fireyard.control.secrets.vault import Vault
+from fireyard.model import limits
+from fireyard.model.credentials import CreateCredential, Scope, UpdateCredential
+from fireyard.model.errors import (
+    Code,
+    ConflictError,
+    ForbiddenError,
+    InvalidRequestError,
+    NotFoundError,
+)
+from fireyard.model.ids import derived_id, is_id, new_id
+from fireyard.store.database import Database
+from fireyard.store.egress import credentials
+from fireyard.store.egress.credentials import CredentialRow, Encrypted, Owner
+from fireyard.store.tenancy import organisations
+from fireyard.store.tenancy.keys import Caller
+
+
+class Credentials:
+    def __init__(
+        self,
+        database: Database,
+        vault: Vault,
+        secrets: PlatformSecrets,
+        lifecycle: Lifecycle,
+        egress: Egress,
+    ) -> None:
+        self._database = database
+        self._vault = vault
+        self._secrets = secrets
+        self._lifecycle = lifecycle
+        self._egress = egress
+
+    async def create(
+        self, caller: Caller, request: CreateCredential, idempotency_key: str | None
+    ) -> CredentialRow:
+        _require_may_change(caller, request.effective_scope)
+        owner = await self._find_owner(caller, request)
+        # Only the very same request, repeated, has the same id.
+        repeat = (owner.id, idempotency_key or new_id(), request.model_dump_json())
+        credential_id = derived_id(self._secrets.digest(*repeat))
+        sealed = await self._take_source(caller, credential_id, request)
+        created = await credentials.create(self._database, credential_id, owner, request, sealed)
+        if not (created := created or await credentials.find(self._database, credential_id)):
+            await self._find_owner(caller, request)
+            owned = await credentials.list_owned_by(self._database, owner.id)
+            if any(other.name == request.name for other in owned):
+                detail = f"The {request.effective_scope} already has a credential {request.name!r}."
+                raise ConflictError(Code.ALREADY_EXISTS, detail, "name")
+            most = limits.CREDENTIALS_PER_SCOPE
+            detail = f"The {request.effective_scope} has {most} credentials, the limit. Revoke one."
+            raise InvalidRequestError(Code.INVALID_REQUEST, detail)
+        await self._egress.spread(owner.id)
+        return created
+
+    async def find(self, caller: Caller, credential_id: str) -> CredentialRow:
+        found = is_id(credential_id) and await credentials.find(self._database, credential_id)
+        if not (found and found.is_visible_to(caller)):
+            detail = f"There is no credential with the id {credential_id[:64]!r}."
+            raise NotFoundError(Code.CREDENTIAL_NOT_FOUND, detail)
+        return found
+
+    async def update(
+        self, caller: Caller, credential_id: str, changes: UpdateCredential
+    ) -> CredentialRow:
+        credential = await self.find(caller, credential_id)
+        _require_may_change(caller, credential.scope)
+        sealed = await self._take_source(caller, credential.id, changes)
+        if updated := await credentials.update(self._database, credential.id, changes, sealed):
+            return updated
+        raise NotFoundError(Code.CREDENTIAL_NOT_FOUND, f"Credential {credential.id} was revoked.")
+
+    async def revoke(self, caller: Caller, credential_id: str) -> None:
+        credential = await self.find(caller, credential_id)
+        _require_may_change(caller, credential.scope)
+        await credentials.revoke(self._database, credential.id)
+        await self._egress.spread(credential.owner_id)
+
+    async def _take_source(
+        self, caller: Caller, credential_id: str, request: CreateCredential | UpdateCredential
+    ) -> Encrypted | None:
+        if request.secret:
+            # Whoever may name both a secret and a host can have the one sent to the other.
+            if not caller.is_admin:
+                detail = "Only an admin may refer to a secret in Secrets Manager."
+                raise ForbiddenError(Code.FORBIDDEN, detail, "secret")
+            await self._vault.follow(caller.organisation, request.secret)
+        return await self._vault.seal(credential_id, request.value) if request.value else None
+
+    async def _find_owner(self, caller: Caller, request: CreateCredential) -> Owner:
+        organisation_id = caller.organisation_id
+        if request.sandbox:
+            sandbox = await self._lifecycle.find(caller, request.sandbox)
+            return Owner(sandbox.id, organisation_id, sandbox.project_id)
+        if request.scope == "organisation":
+            return Owner(organisation_id, organisation_id, None)
+        name = request.project or caller.project
+        project_id = await organisations.find_project_id(self._database, organisation_id, name)
+        if project_id is None or not (caller.is_admin or project_id == caller.project_id):
+            raise NotFoundError(Code.NOT_FOUND, f"There is no project named {name!r}.", "project")
+        return Owner(project_id, organisation_id, project_id)
+
+
+def _require_may_change(caller: Caller, scope: Scope) -> None:
+    if scope == "organisation" and not caller.is_admin:
+        detail = "Only an admin may change the credentials of the whole organisation."
+        raise ForbiddenError(Code.FORBIDDEN, detail)

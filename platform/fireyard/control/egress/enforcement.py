@@ -1,0 +1,187 @@
+"""Getting each sandbox's network policy and credentials to the gateway that enforces them."""
+
+import asyncio
+import time
+from weakref import WeakValueDictionary
+
+from fireyard.control.egress.credential_choice import in_effect
+from fireyard.control.runtime.background import Background
+from fireyard.control.secrets.platform_secrets import PlatformSecrets
+from fireyard.control.settings import ControlSettings
+from fireyard.control.workers.client import Workers
+from fireyard.control.workers.liveness import HostSilentError
+from fireyard.model import limits
+from fireyard.model.credentials import Binding, CredentialInfo
+from fireyard.model.egress_rules import EgressRules
+from fireyard.model.errors import Code, ForbiddenError, NotFoundError, UnavailableError
+from fireyard.model.gateway import EgressSettings
+from fireyard.model.network import NetworkPolicy
+from fireyard.serving.fair_queue import FairQueue
+from fireyard.store.database import Database
+from fireyard.store.egress import credentials, sent_values
+from fireyard.store.fleet.pooled_vms import PooledVm
+from fireyard.store.lifecycle import sandboxes
+from fireyard.store.lifecycle.sandbox_rows import SandboxRow
+
+_RETRY_SECONDS = 0.2
+_PUSHES_PER_HOST = 4
+_WAITING_PUSHES_PER_ORGANISATION = 1024
+
+
+class UnconfirmedChangeError(UnavailableError):
+    """A change to network settings is stored, but is not yet in force everywhere."""
+
+    def __init__(self, code: str, cause: str) -> None:
+        super().__init__(
+            code,
+            f"The change is stored, but is not yet in force: {cause}. Open connections, and "
+            "traffic that was allowed before, may still pass. The change is sent again until it "
+            "is confirmed.",
+        )
+
+
+def require_within(ceiling: NetworkPolicy | None, policy: NetworkPolicy, field: str) -> None:
+    if ceiling and (excess := EgressRules(ceiling).find_excess(policy)):
+        detail = f"{field}: {excess} is above the organisation's ceiling. An admin can raise that."
+        raise ForbiddenError(Code.ABOVE_NETWORK_CEILING, detail, field)
+
+
+class Egress:
+    def __init__(
+        self,
+        database: Database,
+        workers: Workers,
+        secrets: PlatformSecrets,
+        background: Background,
+        settings: ControlSettings,
+    ) -> None:
+        self._database = database
+        self._workers = workers
+        self._secrets = secrets
+        self._background = background
+        self._patience = settings.worker_outage_seconds
+        self._pushing: dict[tuple[str, int], asyncio.Task[SandboxRow]] = {}
+        self._turns: WeakValueDictionary[str, FairQueue] = WeakValueDictionary()
+
+    async def credentials_of(self, sandbox: SandboxRow) -> list[CredentialInfo]:
+        if sandbox.quarantine:
+            return []
+        owners = (sandbox.id, sandbox.project_id, sandbox.organisation_id)
+        in_scope = await credentials.list_owned_by(self._database, *owners)
+        return in_effect(in_scope, sandbox.credentials)
+
+    async def require_known(self, names: list[str] | None, *owner_ids: str) -> None:
+        known = await credentials.list_owned_by(self._database, *owner_ids) if names else []
+        if missing := sorted(set(names or ()) - {credential.name for credential in known}):
+            detail = f"credentials: the project and organisation have none named {missing[0]!r}."
+            raise NotFoundError(Code.CREDENTIAL_NOT_FOUND, detail, "credentials")
+
+    async def settings_of(self, sandbox: SandboxRow) -> EgressSettings:
+        """The seed and credentials are read after the version, so are never older than it says."""
+        await self._secrets.refresh()
+        owners = [sandbox.project_id, sandbox.organisation_id]
+        masked = await sent_values.list_hosts(self._database, owners, limits.MASKED_HOSTS + 1)
+        masks_every_host = len(masked) > limits.MASKED_HOSTS
+        return EgressSettings(
+            version=sandbox.egress_version,
+            policy=NetworkPolicy() if sandbox.quarantine else sandbox.network,
+            ceiling=sandbox.network_ceiling,
+            credentials=[Binding(**vars(found)) for found in await self.credentials_of(sandbox)],
+            key=self._secrets.gateway_key(sandbox.id, sandbox.generation),
+            masked_hosts=[] if masks_every_host else masked,
+            masks_every_host=masks_every_host,
+            project_id=sandbox.project_id,
+            organisation_id=sandbox.organisation_id,
+        )
+
+    def settings_of_pooled(self, vm: PooledVm) -> EgressSettings:
+        """No network, at a version that any owner's settings supersede."""
+        key = self._secrets.gateway_key(vm.id, vm.generation)
+        return EgressSettings(
+            version=-1, policy=NetworkPolicy(), ceiling=None, credentials=[], key=key
+        )
+
+    async def enforce(self, sandbox: SandboxRow) -> SandboxRow:
+        """Put in force a change that the caller has just stored."""
+        try:
+            return await self._confirm(sandbox)
+        except UnavailableError as error:
+            raise UnconfirmedChangeError(error.code, _cause_of(error, sandbox)) from error
+
+    async def require_in_force(self, sandbox: SandboxRow) -> SandboxRow:
+        """Wait for the sandbox's network settings, on behalf of a request that changes none."""
+        try:
+            return await self._confirm(sandbox)
+        except UnavailableError as error:
+            detail = (
+                f"The request did not reach sandbox {sandbox.id}, because "
+                f"{_cause_of(error, sandbox)}. Retry, or check the sandbox with "
+                f"`fireyard sandbox show {sandbox.id}`."
+            )
+            raise UnavailableError(error.code, detail) from error
+
+    async def spread(self, owner_id: str, *, skips_lost_hosts: bool = False) -> None:
+        """Enforce a change to an organisation, a project or a sandbox on all that it affects."""
+        enforcing = [
+            self._background.start(self._confirm(sandbox))
+            for sandbox in await sandboxes.list_egress_behind(self._database, owner_id)
+            if not (skips_lost_hosts and sandbox.host_is_lost)
+        ]
+        if enforcing:
+            await asyncio.wait(enforcing)
+        if failed := sum(task.exception() is not None for task in enforcing):
+            cause = f"the hosts of {failed} sandbox(es) have not confirmed it"
+            raise UnconfirmedChangeError(Code.HOST_UNREACHABLE, cause)
+
+    def push(self, sandbox: SandboxRow) -> asyncio.Task[SandboxRow]:
+        key = (sandbox.id, sandbox.egress_version)
+        if key not in self._pushing:
+            self._pushing[key] = self._background.start(self._push(sandbox))
+            self._pushing[key].add_done_callback(lambda _: self._pushing.pop(key))
+        return self._pushing[key]
+
+    async def _confirm(self, sandbox: SandboxRow) -> SandboxRow:
+        """Return once the settings in this row, or later ones, are in force."""
+        deadline = time.monotonic() + self._patience
+        while sandbox.is_egress_behind:
+            try:
+                async with asyncio.timeout(deadline - time.monotonic()):
+                    return await asyncio.shield(self.push(sandbox))
+            except TimeoutError:
+                raise HostSilentError(sandbox.host) from None
+            except UnavailableError as error:
+                if isinstance(error, HostSilentError) or error.code == Code.GATEWAY_UNREACHABLE:
+                    raise
+            await asyncio.sleep(_RETRY_SECONDS)
+            sandbox = await sandboxes.find(self._database, sandbox.id) or sandbox
+        return sandbox
+
+    async def _push(self, sandbox: SandboxRow) -> SandboxRow:
+        turns = self._turns.setdefault(sandbox.host, _new_turns())
+        async with turns.slot(sandbox.organisation_id):
+            while sandbox.is_egress_behind:
+                held = await self._workers.set_egress(sandbox, await self.settings_of(sandbox))
+                latest = await sandboxes.note_egress_in_force(self._database, sandbox, held)
+                # If it has moved meanwhile, its new host must confirm them too.
+                latest = latest or await sandboxes.find(self._database, sandbox.id)
+                if latest is None:
+                    break
+                sandbox = latest
+        return sandbox
+
+
+def _new_turns() -> FairQueue:
+    detail = "Too many of the organisation's network changes are waiting for one host."
+    return FairQueue(
+        _PUSHES_PER_HOST,
+        waiting_per_tenant=_WAITING_PUSHES_PER_ORGANISATION,
+        when_full=lambda: UnavailableError(Code.HOST_UNREACHABLE, detail),
+    )
+
+
+def _cause_of(error: UnavailableError, sandbox: SandboxRow) -> str:
+    if error.code == Code.GATEWAY_UNREACHABLE:
+        return f"the gateway on host {sandbox.host} is not answering"
+    if error.code == Code.DATABASE_UNAVAILABLE:
+        return "the database is not answering"
+    return f"host {sandbox.host} is not answering"

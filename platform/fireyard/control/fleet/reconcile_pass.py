@@ -1,0 +1,70 @@
+"""What the steps of one round share: the survey, the switches, the rate ceiling and the alerts."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from fireyard.control.cloud.provider import Cloud, CloudError, Group
+from fireyard.control.fleet.state import FleetState
+from fireyard.control.wiring import Services
+from fireyard.model.fleet import Switch
+from fireyard.store.fleet import autoscaler
+from fireyard.store.fleet.autoscaler import EventKind
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class ReconcilePass:
+    services: Services
+    cloud: Cloud
+    survey: FleetState
+    alerts: dict[str, str] = field(default_factory=dict)
+    changed_groups: set[str] = field(default_factory=set)
+    """Their sizes are no longer as the survey says, so they wait for the next."""
+    _retired: int = 0
+
+    @property
+    def why_stale(self) -> str | None:
+        return self.survey.why_stale(self.services.settings.host_lost_seconds)
+
+    @property
+    def retirements_left(self) -> int:
+        used = self.survey.fleet.retired_in_last_hour + self._retired
+        return max(0, self.services.settings.retirements_per_hour - used)
+
+    @contextmanager
+    def surviving_the_cloud(self) -> Iterator[None]:
+        try:
+            yield
+        except CloudError as error:
+            log.warning("a call to the cloud failed: %s", error)
+            self.alerts["cloud_failing"] = str(error)
+
+    async def may_retire(self, detail: str) -> bool:
+        """If so, it is recorded and counted, and the caller must go on to do it."""
+        if self.why_stale or not self.retirements_left:
+            return False
+        is_allowed = await self.may("retire", detail, self.survey.fleet.retiring)
+        self._retired += is_allowed
+        return is_allowed
+
+    async def may(self, kind: EventKind, detail: str, switch: Switch) -> bool:
+        if switch != "off":
+            await self.record(kind, detail, is_dry_run=switch == "dry-run")
+        return switch == "on"
+
+    async def record(self, kind: EventKind, detail: str, is_dry_run: bool = False) -> None:
+        if await autoscaler.add_event(self.services.database, kind, detail, is_dry_run):
+            log.info("%s%s", "dry run: " if is_dry_run else "", detail)
+
+    async def grow(self, group: Group, count: int, purpose: str) -> None:
+        name = group.settings.name
+        count = min(count, group.ceiling - group.desired)
+        if count <= 0 or name in self.changed_groups:
+            return
+        detail = f"Launch {count} host(s) in {name}, {purpose}."
+        if await self.may("launch", detail, self.survey.fleet.growing):
+            self.changed_groups.add(name)
+            await self.cloud.resize(group, group.desired + count)

@@ -1,0 +1,164 @@
+"""The end of each host: notices, termination, and the books afterwards.
+
+A host is terminated only once it has said that it holds nothing; or once it is lost, and either
+holds nothing or EC2 agrees that it has failed.
+"""
+
+from fireyard.control.fleet.fencing import fence
+from fireyard.control.fleet.reconcile_pass import ReconcilePass
+from fireyard.control.fleet.state import FleetState, Member
+from fireyard.control.scheduling.rank import free_mib
+from fireyard.model.hosts import Cause
+from fireyard.store.fleet import host_status
+from fireyard.store.fleet.hosts import HostRow
+
+# A later cause replaces an earlier one. The cloud's own come last, the most pressing at the end.
+_CAUSES: tuple[Cause | None, ...] = (
+    *(None, "scale_in", "operator", "roll", "retire"),
+    *("maintenance", "unhealthy", "termination", "spot"),
+)
+# An alert comes at this share of an instance's time to join, while it can still be examined.
+_LATE = 0.75
+
+
+async def end_hosts(this: ReconcilePass) -> None:
+    """A call that fails for one host must not keep another's hook from its heartbeat."""
+    for member in this.survey.members:
+        with this.surviving_the_cloud():
+            await _tend(this, member)
+    await _close_books(this)
+
+
+async def _tend(this: ReconcilePass, member: Member) -> None:
+    host = member.host
+    if host is None:
+        await _end_unjoined(this, member)
+    elif host.status == "ending":
+        is_back = host.cause == "lost" and await host_status.reprieve(this.services.database, host)
+        is_called_off = host.cause == "lost" and this.survey.fleet.retiring != "on"
+        if not (is_back or is_called_off):
+            await _terminate(this, member)
+    elif host.lost_at:
+        await _end_lost(this, member, host)
+    else:
+        await _heed_notice(this, member, host)
+        await _end_drained(this, member, host)
+
+
+async def _close_books(this: ReconcilePass) -> None:
+    """EC2's word that an instance has ended fences its host.
+
+    A lost host that never had a known instance is forgotten once it holds nothing.
+    """
+    database, settings = this.services.database, this.services.settings
+    silent = [host for host in this.survey.hosts if not host.is_ready]
+    ids = [host.instance_id for host in silent if host.instance_id]
+    ended = await this.cloud.find_ended(ids) if ids else set()
+    for host in silent:
+        is_forgettable = not (host.instance_id or _holdings(host)) and _is_long_lost(this, host)
+        if not (host.instance_id in ended or is_forgettable):
+            continue
+        async with database.transaction() as together:
+            if not await host_status.finish_ending(together, host, settings.host_silence_seconds):
+                continue
+            fenced = await fence(together, host.name)
+        if fenced.recoverable or fenced.never_saved:
+            await this.record(
+                "fence",
+                f"{host.name} has ended with sandboxes on it: {len(fenced.recoverable)} can be "
+                f"recovered, and {len(fenced.never_saved)} were never saved.",
+            )
+
+
+async def _end_unjoined(this: ReconcilePass, member: Member) -> None:
+    instance = member.instance
+    if instance.is_held:
+        # If a host is not matched with its instance, this may be that instance.
+        is_unmatched = any(host.is_ready and not host.instance_id for host in this.survey.hosts)
+        await (this.cloud.hold if is_unmatched else this.cloud.release)(member.group, instance)
+    elif not instance.is_terminating:
+        waited = this.survey.seconds_since(instance.launched_at)
+        has_failed = instance.notice is not None and instance.notice.cause == "unhealthy"
+        settings = this.services.settings
+        limit = settings.host_replace_seconds if has_failed else settings.host_join_seconds
+        why = f"Terminate {instance.id}, which never joined or has died."
+        if waited > limit and await this.may_retire(why):
+            await _terminate(this, member)
+        elif waited > _LATE * limit:
+            this.alerts["host_never_joined"] = f"Instance {instance.id} has not joined."
+
+
+async def _end_lost(this: ReconcilePass, member: Member, host: HostRow) -> None:
+    """Its VMs may well be running, with only its worker at fault. Then a person must decide."""
+    instance, holds = member.instance, _holdings(host)
+    this.alerts["host_lost"] = f"Host {host.name} is silent, and holds {holds} sandbox(es)."
+    is_doomed = instance.notice is not None and instance.notice.cause != "maintenance"
+    if (
+        _is_long_lost(this, host)
+        and (is_doomed or not holds)
+        and await this.may_retire(f"Terminate {host.name}, which is lost.")
+        and await host_status.give_up(this.services.database, host)
+    ):
+        await _terminate(this, member)
+    elif instance.is_held:
+        await this.cloud.hold(member.group, instance)
+
+
+async def _heed_notice(this: ReconcilePass, member: Member, host: HostRow) -> None:
+    notice = member.instance.notice
+    if notice is None or _CAUSES.index(notice.cause) <= _CAUSES.index(host.cause):
+        return
+    detail = f"Drain {host.name}: {notice.detail}."
+    if notice.cause == "maintenance" and not _is_ready_for_maintenance(this.survey, member, host):
+        return
+    if notice.cause in ("termination", "spot"):
+        await this.record("drain", detail)
+    elif not await this.may_retire(detail):
+        this.alerts["notice_unheeded"] = f"Host {host.name} is not being drained: {notice.detail}."
+        return
+    await host_status.change_status(this.services.database, host, "draining", notice.cause)
+
+
+def _is_ready_for_maintenance(survey: FleetState, member: Member, host: HostRow) -> bool:
+    """It serves on until the others, its replacement among them, can take over."""
+    others = [other for other in survey.serving if other is not host and other.takes_sandboxes]
+    is_next = member == survey.next_for_maintenance(member.group)
+    return is_next and bool(others) and free_mib(others) >= host.used_memory_mib
+
+
+async def _end_drained(this: ReconcilePass, member: Member, host: HostRow) -> None:
+    is_empty = host.status == "draining" and not _holdings(host)
+    silence = this.services.settings.host_silence_seconds
+    if (
+        is_empty
+        and host.is_ready
+        and _may_end(this, host)
+        and await host_status.begin_ending(this.services.database, host, silence)
+    ):
+        await this.record("terminate", f"Terminate {host.name}, which is empty ({host.cause}).")
+        await _terminate(this, member)
+    elif member.instance.is_held:
+        await this.cloud.hold(member.group, member.instance)
+
+
+def _may_end(this: ReconcilePass, host: HostRow) -> bool:
+    if host.cause in ("retire", "termination", "spot"):
+        return True
+    return host.cause != "operator" and this.survey.fleet.retiring == "on" and not this.why_stale
+
+
+async def _terminate(this: ReconcilePass, member: Member) -> None:
+    if member.instance.is_held:
+        await this.cloud.release(member.group, member.instance)
+    elif not member.instance.is_terminating:
+        this.changed_groups.add(member.group.settings.name)
+        await this.cloud.terminate(member.group, member.instance)
+
+
+def _holdings(host: HostRow) -> int:
+    return host.used_sandboxes + len(host.unknown_vms)
+
+
+def _is_long_lost(this: ReconcilePass, host: HostRow) -> bool:
+    patience = this.services.settings.host_replace_seconds
+    return host.lost_at is not None and this.survey.seconds_since(host.lost_at) > patience

@@ -1,0 +1,26 @@
+"""Which stored snapshots would have no host that can load them, if some hosts were gone."""
+
+from collections.abc import Iterable, Sequence
+
+from fireyard.model.fleet import Stranded
+from fireyard.model.hosts import HostInfo
+from fireyard.store.storage.snapshots import Dependants
+
+WITNESS = "roll-witness"
+"""The name of the checkpoints with which a roll proves that old snapshots load."""
+
+
+def count_stranded(
+    dependants: Iterable[Dependants], leaving: Sequence[HostInfo], staying: Sequence[HostInfo]
+) -> Stranded:
+    """Those that are stranded already are left out: keeping a host would not help them."""
+    stranded = [
+        group
+        for group in dependants
+        if any(host.can_load(group.traits) for host in leaving)
+        and not any(host.can_load(group.traits) for host in staying)
+    ]
+    return Stranded(
+        sandboxes=sum(group.sandboxes for group in stranded),
+        checkpoints=sum(group.checkpoints for group in stranded),
+    )

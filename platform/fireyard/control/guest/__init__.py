@@ -1,0 +1,1 @@
+"""Calls to the agent inside a sandbox: commands, files and streams."""

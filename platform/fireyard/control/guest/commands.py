@@ -1,0 +1,215 @@
+"""Running commands in a sandbox, and following their output."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeInt
+
+from fireyard.control.guest.client import Guest, read_reply, senseless_reply
+from fireyard.control.guest.streams import Stream
+from fireyard.guest.framing import WINDOW_BYTES
+from fireyard.model.commands import (
+    AGENT_LIMITS,
+    CommandInfo,
+    CommandResult,
+    Exit,
+    Gap,
+    OutputBuffer,
+    RunCommand,
+    SignalName,
+    TerminalSize,
+)
+from fireyard.model.errors import (
+    Code,
+    ConflictError,
+    GuestError,
+    InvalidRequestError,
+    NotFoundError,
+    RateLimitError,
+    TooLargeError,
+)
+from fireyard.model.fields import Model, Page, fingerprint
+from fireyard.model.ids import derived_id, new_id
+
+_DRIVE = "/.fireyard"
+DRIVE_PYTHON = (
+    *(f"{_DRIVE}/busybox", "env", "-i"),
+    *(f"{_DRIVE}/lib/ld-linux-x86-64.so.2", "--library-path", f"{_DRIVE}/lib"),
+    *(f"{_DRIVE}/bin/python", "-I", "-S", "-X", "utf8"),
+)
+"""Starts the Python on the agent's drive, without the image's environment variables."""
+
+_STDIN_WAIT_SECONDS = 5
+
+
+class _Excerpt(Model):
+    offset: NonNegativeInt
+    chunks: Annotated[
+        list[tuple[Literal["stdout", "stderr"], NonNegativeInt]], Field(max_length=4096)
+    ]
+    exit: Exit | None
+
+
+@dataclass(frozen=True)
+class Chunk:
+    source: Literal["stdout", "stderr"]
+    data: bytes
+
+
+async def start(
+    guest: Guest,
+    request: RunCommand,
+    placeholders: dict[str, str],
+    idempotency_key: str | None,
+    reader: Stream | None = None,
+    **extras: object,
+) -> CommandInfo:
+    """Start a command. A `reader` is attached before it writes, and so misses nothing."""
+    stdin = request.stdin
+    if reader:
+        reader.is_held_by_agent = True
+    reply = await guest.call(
+        "command.start",
+        stdin.encode() if isinstance(stdin, str) else b"",
+        command_id=derived_id(guest.sandbox.id, idempotency_key) if idempotency_key else new_id(),
+        fingerprint=fingerprint(request),
+        program=request.argv or request.command,
+        user=guest.user_or_default(request.user),
+        cwd=guest.locate(request.cwd) if request.cwd else guest.sandbox.release.workdir,
+        env=(guest.sandbox.release.env or {}) | placeholders | guest.sandbox.env | request.env,
+        timeout=request.timeout,
+        stdin="given" if isinstance(stdin, str) else "open" if stdin else "none",
+        pty=request.pty.model_dump() if request.pty else None,
+        limits=AGENT_LIMITS,
+        keep_awake=request.keep_awake,
+        stream=reader.id if reader else None,
+        lease_seconds=reader.lease_seconds if reader else 0,
+        **extras,
+    )
+    return read_reply(CommandInfo, reply)
+
+
+async def follow(
+    stream: Stream, command_id: str, offset: int
+) -> AsyncIterator[tuple[int, Chunk | Gap | Exit | None]]:
+    """Yield what the command does from `offset` on, each with the offset that follows it.
+
+    None marks a spell of silence. The last item is always the exit; otherwise this raises.
+    """
+    stream.is_held_by_agent = stream.is_resumable = True
+    while True:
+        stream.require_authorised()
+        try:
+            reply = await stream.guest.call_if_awake(
+                "command.read",
+                command_id=command_id,
+                stream=stream.id,
+                lease_seconds=stream.lease_seconds,
+                offset=offset,
+                wait=stream.wait_seconds,
+            )
+        except NotFoundError as error:
+            if error.code != Code.COMMAND_NOT_FOUND:
+                raise
+            detail = "The sandbox's agent restarted while this command ran."
+            raise GuestError(Code.COMMAND_LOST, detail) from error
+        if reply is None:
+            yield offset, None
+            continue
+        excerpt = read_reply(_Excerpt, reply)
+        if excerpt.offset < offset or sum(size for _, size in excerpt.chunks) != len(reply.data):
+            raise senseless_reply()
+        if excerpt.offset > offset:
+            yield excerpt.offset, Gap(dropped_bytes=excerpt.offset - offset)
+        offset = excerpt.offset
+        for source, size in excerpt.chunks:
+            start_at, offset = offset - excerpt.offset, offset + size
+            yield offset, Chunk(source, reply.data[start_at : start_at + size])
+        if excerpt.exit:
+            stream.is_held_by_agent = False
+            yield offset, excerpt.exit
+            return
+        if not excerpt.chunks:
+            yield offset, None
+
+
+async def collect(
+    stream: Stream, command_id: str, has_client_left: Callable[[], Awaitable[bool]]
+) -> CommandResult:
+    """Wait for the command and gather its output. If the client leaves, the command goes on."""
+    buffer = OutputBuffer(command_id)
+    try:
+        async for _, event in follow(stream, command_id, offset=0):
+            match event:
+                case Exit():
+                    return buffer.result(event)
+                case Gap():
+                    buffer.dropped_bytes += event.dropped_bytes
+                case Chunk(source, data):
+                    buffer.add(source, data)
+            if await has_client_left():
+                break
+    except TooLargeError:
+        await send_signal(stream.guest, command_id, "SIGKILL", idempotency_key=None)
+        raise
+    raise InvalidRequestError(Code.INVALID_REQUEST, "The client left.")
+
+
+async def describe(guest: Guest, command_id: str) -> CommandInfo:
+    return read_reply(CommandInfo, await guest.call("command.describe", command_id=command_id))
+
+
+async def list_all(guest: Guest) -> Page[CommandInfo]:
+    """List the user's commands. The platform's own, such as tree copies, are left out."""
+    page = read_reply(Page[CommandInfo], await guest.call("command.list"))
+    items = [item for item in page.items if not item.command.startswith(" ".join(DRIVE_PYTHON))]
+    return Page(items=items, next_cursor=None)
+
+
+async def is_keeping_awake(guest: Guest) -> bool:
+    reply = await guest.call_if_awake("command.is_keeping_awake")
+    return reply is not None and reply.header.get("is_keeping_awake") is True
+
+
+async def write_stdin(
+    guest: Guest, command_id: str, data: bytes, close: bool, idempotency_key: str | None
+) -> None:
+    await guest.call_once(
+        "command.input",
+        idempotency_key,
+        data,
+        command_id=command_id,
+        close=close,
+        wait=_STDIN_WAIT_SECONDS,
+    )
+
+
+async def feed(stream: Stream, command_id: str, parts: AsyncIterator[bytes]) -> None:
+    """Write `parts` to a command's input and close it. Stops early if the command has ended."""
+
+    async def write(data: bytes, close: bool) -> None:
+        while True:
+            stream.require_authorised()
+            with suppress(RateLimitError):  # The command has not yet read the previous window.
+                return await write_stdin(stream.guest, command_id, data, close, None)
+
+    try:
+        async for part in parts:
+            for start in range(0, len(part), WINDOW_BYTES):
+                await write(part[start : start + WINDOW_BYTES], close=False)
+        await write(b"", close=True)
+    except ConflictError as error:
+        if error.code != Code.STDIN_CLOSED:  # The command's output says why it ended.
+            raise
+
+
+async def send_signal(
+    guest: Guest, command_id: str, name: SignalName, idempotency_key: str | None
+) -> None:
+    await guest.call_once("command.signal", idempotency_key, command_id=command_id, name=name)
+
+
+async def resize(guest: Guest, command_id: str, size: TerminalSize) -> None:
+    await guest.call("command.resize", command_id=command_id, cols=size.cols, rows=size.rows)

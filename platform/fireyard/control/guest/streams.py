@@ -1,0 +1,119 @@
+"""Long-lived requests to a guest: counted against a cap, and leased from its agent."""
+
+import asyncio
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+
+from fireyard.control.guest.client import Guest
+from fireyard.control.runtime.background import Background
+from fireyard.control.sandboxes.activity import noting_interval
+from fireyard.control.settings import ControlSettings
+from fireyard.model import limits
+from fireyard.model.errors import (
+    AuthenticationError,
+    Code,
+    FireyardError,
+    RateLimitError,
+    UnavailableError,
+)
+from fireyard.model.ids import new_id
+from fireyard.store.database import Database
+from fireyard.store.lifecycle import activity
+from fireyard.store.tenancy import keys
+
+Authorise = Callable[[], Awaitable[None]]
+
+
+class Stream:
+    def __init__(self, guest: Guest, settings: ControlSettings) -> None:
+        self.id = new_id()
+        self.guest = guest
+        self.wait_seconds = settings.stream_heartbeat_seconds
+        self.stall_seconds = settings.upload_stall_seconds
+        self.lease_seconds = settings.worker_outage_seconds + 2 * self.wait_seconds
+        self.is_held_by_agent = False
+        self.is_resumable = False
+        self._revocation: FireyardError | None = None
+        self._is_revoked = asyncio.Event()
+
+    def revoke(self, reason: FireyardError) -> None:
+        self._revocation = reason
+        self._is_revoked.set()
+
+    def require_authorised(self) -> None:
+        if self._revocation:
+            raise self._revocation
+
+    async def raise_when_revoked(self) -> None:
+        await self._is_revoked.wait()
+        self.require_authorised()
+
+
+class Streams:
+    def __init__(
+        self, database: Database, background: Background, settings: ControlSettings
+    ) -> None:
+        self._database = database
+        self._background = background
+        self._settings = settings
+        self._open: Counter[str] = Counter()
+
+    @asynccontextmanager
+    async def open(
+        self, guest: Guest, caller: keys.Caller, also: Authorise | None = None
+    ) -> AsyncIterator[Stream]:
+        async def require_valid_key() -> None:
+            if await keys.is_revoked(self._database, caller.id):
+                raise AuthenticationError(Code.UNAUTHENTICATED, "The API key was revoked.")
+            if also:
+                await also()
+
+        with self._counting(guest.sandbox.id, "sandbox", limits.STREAMS_PER_SANDBOX):
+            async with self.lease(guest, require_valid_key) as stream:
+                yield stream
+
+    @asynccontextmanager
+    async def lease(self, guest: Guest, authorise: Authorise) -> AsyncIterator[Stream]:
+        """`authorise` is asked at each heartbeat, and raises if the stream must end."""
+        organisation_id = guest.sandbox.organisation_id
+        with self._counting(organisation_id, "organisation", limits.STREAMS_PER_ORGANISATION):
+            stream = Stream(guest, self._settings)
+            keeper = self._background.start(self._keep(stream, authorise))
+            try:
+                yield stream
+            finally:
+                keeper.cancel()
+                if stream.is_held_by_agent:
+                    linger = self._settings.reattach_seconds if stream.is_resumable else 0
+                    release = guest.call_if_awake(
+                        "stream.release", stream=stream.id, linger_seconds=linger
+                    )
+                    self._background.start(release)
+
+    @contextmanager
+    def _counting(self, owner: str, kind: str, cap: int) -> Iterator[None]:
+        if self._open[owner] >= cap:
+            detail = f"The {kind} has {cap} open streams, the limit. Close one first."
+            raise RateLimitError(Code.TOO_MANY_STREAMS, detail)
+        self._open[owner] += 1
+        try:
+            yield
+        finally:
+            self._open -= Counter([owner])
+
+    async def _keep(self, stream: Stream, authorise: Authorise) -> None:
+        """Renew the lease even while a slow client keeps the request itself from making calls."""
+        latest = stream.guest.sandbox
+        while True:
+            await asyncio.sleep(min(stream.wait_seconds, noting_interval(latest)))
+            with suppress(FireyardError):  # The request meets the same error, and reports it.
+                if stream.guest.sandbox.is_awake:
+                    latest = await activity.note(self._database, latest.id) or latest
+                await stream.guest.call_if_awake("stream.renew", stream=stream.id)
+            try:
+                await authorise()
+            except UnavailableError:
+                continue
+            except FireyardError as error:
+                return stream.revoke(error)

@@ -1,0 +1,1 @@
+"""The HTTP layer: the native API, the E2B API, exposed ports and the console."""

@@ -1,0 +1,128 @@
+import asyncio
+from typing import Annotated
+
+from fastapi import APIRouter, Depends, Query, Request
+from pydantic import Field
+
+from fireyard.control.builds import runner
+from fireyard.control.http.shared.dependencies import (
+    AUDITED_WITHOUT_BODY,
+    IdempotencyKey,
+    TheCaller,
+    TheServices,
+)
+from fireyard.control.http.shared.queries import (
+    LAST_NUMBER,
+    RAW_BODY,
+    NewestFirstQuery,
+    NumberedQuery,
+    cursor_after,
+    page,
+)
+from fireyard.model.builds import BuildInfo, BuildTemplate, LogEntry, UploadInfo
+from fireyard.model.errors import Code, ConflictError, NotFoundError
+from fireyard.model.fields import Name, Page, Sha256
+from fireyard.store.images import build_cache, builds
+from fireyard.store.images.builds import BuildRow
+from fireyard.store.storage import stored_objects, uploads
+
+router = APIRouter(prefix="/v1", tags=["builds"], dependencies=[AUDITED_WITHOUT_BODY])
+
+_POLL_SECONDS = 0.2
+
+
+class BuildQuery(NewestFirstQuery):
+    template: Name | None = None
+
+
+class LogQuery(NumberedQuery):
+    cursor: Annotated[int, Field(ge=0, le=LAST_NUMBER)] | None = None
+    wait: bool = Field(False, description="Wait a few seconds for an entry, if there is none yet.")
+
+
+async def find_build(services: TheServices, caller: TheCaller, build_id: Name) -> BuildRow:
+    build = await builds.find(services.database, build_id)
+    if build is None or not caller.may_see(build.organisation_id, build.project_id):
+        raise NotFoundError(Code.NOT_FOUND, f"There is no build {build_id!r}.")
+    return build
+
+
+TheBuild = Annotated[BuildRow, Depends(find_build)]
+
+
+@router.put("/uploads/{sha256}", openapi_extra=RAW_BODY)
+async def put_upload(
+    http: Request, services: TheServices, caller: TheCaller, sha256: Sha256
+) -> UploadInfo:
+    """A build's context or an image's archive, under the SHA-256 of its bytes."""
+    size = int(http.headers.get("content-length", 0))
+    return await services.uploads.put(caller, sha256, size, http.stream())
+
+
+@router.get("/uploads/{sha256}")
+async def show_upload(services: TheServices, caller: TheCaller, sha256: Sha256) -> UploadInfo:
+    """If it is there, it need not be sent again."""
+    return await services.uploads.find(caller.project_id, sha256)
+
+
+@router.post("/builds", status_code=202)
+async def start_build(
+    services: TheServices,
+    caller: TheCaller,
+    request: BuildTemplate,
+    idempotency_key: IdempotencyKey = None,
+) -> BuildInfo:
+    """The name moves to the new release only once a sandbox has been seen to start from it."""
+    return await runner.begin_build(services, caller, request, idempotency_key)
+
+
+@router.get("/builds")
+async def list_builds(
+    services: TheServices, caller: TheCaller, query: Annotated[BuildQuery, Query()]
+) -> Page[BuildInfo]:
+    """The project's, newest first."""
+    found = await builds.list_visible(
+        services.database, caller, query.template, query.before, query.limit + 1
+    )
+    return page(found, query.limit, lambda last: cursor_after(last.created_at, last.id))
+
+
+@router.get("/builds/{build_id}")
+async def show_build(build: TheBuild) -> BuildInfo:
+    return build
+
+
+@router.get("/builds/{build_id}/log")
+async def read_build_log(
+    services: TheServices, build: TheBuild, query: Annotated[LogQuery, Query()]
+) -> Page[LogEntry]:
+    """With `wait`, there is a `next_cursor` until the build has ended and all has been read."""
+    database, after = services.database, query.cursor or 0
+    deadline = asyncio.get_running_loop().time() + services.settings.stream_heartbeat_seconds
+    while True:
+        found = await builds.read_log(database, build.id, after, query.limit + 1)
+        if not query.wait or build.finished_at:
+            return page(found, query.limit, lambda last: str(last.number))
+        if found or asyncio.get_running_loop().time() > deadline:
+            entries = found[: query.limit]
+            return Page(items=entries, next_cursor=str(entries[-1].number if entries else after))
+        await asyncio.sleep(_POLL_SECONDS)
+        build = await builds.find(database, build.id) or build
+
+
+@router.post("/builds/{build_id}/cancel")
+async def cancel_build(services: TheServices, caller: TheCaller, build: TheBuild) -> BuildInfo:
+    """One that has ended stays as it is."""
+    await runner.cancel_build(services, build)
+    return await find_build(services, caller, build.id)
+
+
+@router.delete("/build-cache", status_code=204)
+async def prune_build_cache(services: TheServices, caller: TheCaller) -> None:
+    """Forget the project's cached steps, images and uploads. Templates are not affected."""
+    database = services.database
+    if running := await builds.find_running(database, caller.project_id):
+        raise ConflictError(Code.BUILD_IN_PROGRESS, f"Build {running} is still using the cache.")
+    await build_cache.purge(database, 0, caller.project_id)
+    await uploads.purge(database, 0, caller.project_id)
+    await stored_objects.note_disuse(database, caller.organisation_id)

@@ -1,0 +1,121 @@
+from collections.abc import AsyncIterator
+from typing import Annotated
+
+from fastapi import APIRouter, Header, Path, Query, Request, Response
+
+from fireyard.control.egress.credential_choice import placeholders
+from fireyard.control.guest import commands
+from fireyard.control.guest.streams import Stream
+from fireyard.control.http.api.events import DOCUMENTED_EVENTS, EVENT_STREAM, event, event_response
+from fireyard.control.http.shared.dependencies import AStream, IdempotencyKey, TheGuest, TheServices
+from fireyard.control.http.shared.queries import RAW_BODY, QueryString
+from fireyard.model.commands import (
+    CommandInfo,
+    CommandResult,
+    Exit,
+    Gap,
+    Output,
+    RunCommand,
+    SendSignal,
+    TerminalSize,
+)
+from fireyard.model.fields import Page
+from fireyard.store.lifecycle import activity
+
+router = APIRouter(prefix="/v1/sandboxes/{sandbox_id}/commands", tags=["commands"])
+
+CommandId = Annotated[str, Path(max_length=64)]
+
+
+class StdinQuery(QueryString):
+    close: bool = False
+
+
+@router.post(
+    "",
+    response_model=CommandResult,
+    responses={
+        200: DOCUMENTED_EVENTS,
+        202: {"model": CommandInfo, "description": "Started in the background"},
+    },
+)
+async def run_command(
+    http: Request,
+    services: TheServices,
+    stream: AStream,
+    request: RunCommand,
+    idempotency_key: IdempotencyKey = None,
+) -> CommandResult | Response:
+    """Waits for the result; or, with `Accept: text/event-stream`, sends events as they happen."""
+    reader = None if request.background else stream
+    if request.keep_awake:
+        await activity.note(services.database, stream.guest.sandbox.id, keeps_awake=True)
+    credentials = await services.egress.credentials_of(stream.guest.sandbox)
+    command = await commands.start(
+        stream.guest, request, placeholders(credentials), idempotency_key, reader
+    )
+    if request.background:
+        return Response(command.model_dump_json(), 202, media_type="application/json")
+    if EVENT_STREAM in http.headers.get("accept", ""):
+        return event_response(stream, _events(stream, command, offset=0))
+    return await commands.collect(stream, command.id, http.is_disconnected)
+
+
+@router.get("")
+async def list_commands(guest: TheGuest) -> Page[CommandInfo]:
+    """Running commands and recently finished ones, oldest first."""
+    return await commands.list_all(guest)
+
+
+@router.get("/{command_id}")
+async def show_command(guest: TheGuest, command_id: CommandId) -> CommandInfo:
+    return await commands.describe(guest, command_id)
+
+
+@router.get("/{command_id}/events", response_class=Response, responses={200: DOCUMENTED_EVENTS})
+async def attach_to_command(
+    stream: AStream,
+    command_id: CommandId,
+    offset: Annotated[int, Header(alias="Last-Event-ID", ge=0, lt=2**63)] = 0,
+) -> Response:
+    command = await commands.describe(stream.guest, command_id)
+    return event_response(stream, _events(stream, command, offset))
+
+
+@router.post("/{command_id}/stdin", status_code=204, openapi_extra=RAW_BODY)
+async def write_stdin(
+    http: Request,
+    guest: TheGuest,
+    command_id: CommandId,
+    query: Annotated[StdinQuery, Query()],
+    idempotency_key: IdempotencyKey = None,
+) -> None:
+    await commands.write_stdin(guest, command_id, await http.body(), query.close, idempotency_key)
+
+
+@router.post("/{command_id}/signal", status_code=204)
+async def signal_command(
+    guest: TheGuest,
+    command_id: CommandId,
+    request: SendSignal,
+    idempotency_key: IdempotencyKey = None,
+) -> None:
+    """Signals every process of the command, even those that outlived it."""
+    await commands.send_signal(guest, command_id, request.signal, idempotency_key)
+
+
+@router.post("/{command_id}/resize", status_code=204)
+async def resize_terminal(guest: TheGuest, command_id: CommandId, size: TerminalSize) -> None:
+    await commands.resize(guest, command_id, size)
+
+
+async def _events(stream: Stream, command: CommandInfo, offset: int) -> AsyncIterator[bytes]:
+    yield event("start", command, offset)
+    async for following, item in commands.follow(stream, command.id, offset):
+        match item:
+            case commands.Chunk(source, data):
+                yield event(source, Output.of(source, data), following)
+            case Gap():
+                yield event("gap", item, following)
+            case Exit():
+                yield event("exit", item, following)

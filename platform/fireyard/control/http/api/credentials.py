@@ -1,0 +1,99 @@
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request, Response
+from pydantic import Field
+
+from fireyard.control.egress.grants import answer_gateway, list_sent_values
+from fireyard.control.http.shared.dependencies import (
+    AUDITED_WITHOUT_BODY,
+    IdempotencyKey,
+    TheCaller,
+    TheServices,
+)
+from fireyard.control.http.shared.queries import LAST_NUMBER, NumberedQuery, PageQuery, page
+from fireyard.model.credentials import (
+    CreateCredential,
+    CredentialInfo,
+    CredentialUse,
+    UpdateCredential,
+)
+from fireyard.model.fields import Page
+from fireyard.model.gateway import CREDENTIALS_PATH, SENT_VALUES_PATH
+from fireyard.store.egress import credentials
+
+router = APIRouter(
+    prefix="/v1/credentials", tags=["credentials"], dependencies=[AUDITED_WITHOUT_BODY]
+)
+for_gateways = APIRouter(include_in_schema=False)
+
+
+class CredentialQuery(PageQuery):
+    revoked: bool = Field(False, description="Include those that were revoked.")
+
+
+@router.post("", status_code=201)
+async def create_credential(
+    services: TheServices,
+    caller: TheCaller,
+    request: CreateCredential,
+    idempotency_key: IdempotencyKey = None,
+) -> CredentialInfo:
+    """Its value can never be read again. It applies to running sandboxes too."""
+    return await services.credentials.create(caller, request, idempotency_key)
+
+
+@router.get("")
+async def list_credentials(
+    services: TheServices, caller: TheCaller, query: Annotated[CredentialQuery, Query()]
+) -> Page[CredentialInfo]:
+    found = await credentials.list_visible(
+        services.database, caller, query.revoked, query.cursor or "", query.limit + 1
+    )
+    return page(found, query.limit, lambda credential: credential.id)
+
+
+@router.get("/{credential_id}")
+async def show_credential(
+    services: TheServices, caller: TheCaller, credential_id: str
+) -> CredentialInfo:
+    return await services.credentials.find(caller, credential_id)
+
+
+@router.patch("/{credential_id}")
+async def update_credential(
+    services: TheServices, caller: TheCaller, credential_id: str, changes: UpdateCredential
+) -> CredentialInfo:
+    """Rotate it, or change its rate limit. The next request from any sandbox gets the change."""
+    return await services.credentials.update(caller, credential_id, changes)
+
+
+@router.delete("/{credential_id}", status_code=204)
+async def revoke_credential(services: TheServices, caller: TheCaller, credential_id: str) -> None:
+    """Erase its value, and cut the connections that have used it. Its audit record stays."""
+    await services.credentials.revoke(caller, credential_id)
+
+
+@router.get("/{credential_id}/uses")
+async def list_credential_uses(
+    services: TheServices,
+    caller: TheCaller,
+    credential_id: str,
+    query: Annotated[NumberedQuery, Query()],
+) -> Page[CredentialUse]:
+    """Newest first. A user's key sees those of its own project."""
+    credential = await services.credentials.find(caller, credential_id)
+    found = await credentials.list_uses(
+        services.database, credential.id, caller, query.cursor or LAST_NUMBER, query.limit + 1
+    )
+    listed = page(found, query.limit, lambda use: str(use.number))
+    return Page(items=list(listed.items), next_cursor=listed.next_cursor)
+
+
+@for_gateways.post(CREDENTIALS_PATH)
+async def grant_credentials(services: TheServices, sandbox_id: str, http: Request) -> Response:
+    return Response(await answer_gateway(services, sandbox_id, await http.body()))
+
+
+@for_gateways.post(SENT_VALUES_PATH)
+async def list_values_to_mask(services: TheServices, sandbox_id: str, http: Request) -> Response:
+    return Response(await list_sent_values(services, sandbox_id, await http.body()))

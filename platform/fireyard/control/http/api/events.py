@@ -1,0 +1,46 @@
+"""Server-sent events."""
+
+from collections.abc import AsyncIterator
+from typing import Any
+
+from pydantic import BaseModel
+from sse_starlette import EventSourceResponse, ServerSentEvent
+
+from fireyard.control.guest.streams import Stream
+from fireyard.control.runtime.metrics import count_broken_stream
+from fireyard.model.errors import FireyardError
+
+EVENT_STREAM = "text/event-stream"
+_ONE_EVENT = {
+    "type": "object",
+    "properties": {
+        "event": {"type": "string"},
+        "id": {"type": "string"},
+        "data": {"type": "string", "contentMediaType": "application/json"},
+    },
+}
+DOCUMENTED_EVENTS: dict[str, Any] = {"content": {EVENT_STREAM: {"schema": _ONE_EVENT}}}
+
+
+def event(name: str, body: BaseModel, offset: int | None = None) -> bytes:
+    """Its JSON is one line. `ServerSentEvent` would search it for more, which is slow."""
+    head = f"event: {name}" if offset is None else f"id: {offset}\nevent: {name}"
+    return b"%b\ndata: %b\n\n" % (head.encode(), body.model_dump_json().encode())
+
+
+def event_response(stream: Stream, events: AsyncIterator[bytes]) -> EventSourceResponse:
+    """Send `events` with heartbeats between them. A failure ends them with an `error` event."""
+
+    async def ending_in_errors() -> AsyncIterator[bytes]:
+        try:
+            async for item in events:
+                yield item
+        except FireyardError as error:
+            count_broken_stream(error.status)
+            yield event("error", error.to_problem())
+
+    return EventSourceResponse(
+        ending_in_errors(),
+        ping=stream.wait_seconds,
+        ping_message_factory=lambda: ServerSentEvent(comment="heartbeat", sep="\n"),
+    )

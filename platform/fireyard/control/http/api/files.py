@@ -1,0 +1,194 @@
+import re
+from collections.abc import AsyncIterator
+from contextlib import aclosing
+from typing import Annotated
+from urllib.parse import parse_qs
+
+from fastapi import APIRouter, Header, Query, Request, Response
+from fastapi.responses import StreamingResponse
+from pydantic import Field
+from starlette.types import Send
+
+from fireyard.control.guest import archives, files
+from fireyard.control.http.api.events import DOCUMENTED_EVENTS, event, event_response
+from fireyard.control.http.shared.dependencies import AStream, IdempotencyKey, TheGuest, TheServices
+from fireyard.control.http.shared.queries import RAW_BODY, Limit, QueryString
+from fireyard.model import limits
+from fireyard.model.errors import Code, FireyardError, RangeError
+from fireyard.model.fields import GuestPath, Model, Page, UserName
+from fireyard.model.files import (
+    FileEntry,
+    MakeDirectory,
+    MakeSymlink,
+    MoveFile,
+    OctalMode,
+    Unpacked,
+)
+from fireyard.serving import logs
+from fireyard.serving.problems import problem_response
+
+router = APIRouter(prefix="/v1/sandboxes/{sandbox_id}/files", tags=["files"])
+
+_ONE_RANGE = re.compile(r"bytes=([0-9]{0,19})-([0-9]{0,19})")
+_BYTES = {"content": RAW_BODY["requestBody"]["content"]}
+# A guest's file must never be run as a page of this origin.
+_NEVER_A_PAGE = {"X-Content-Type-Options": "nosniff"}
+
+
+class _GuestBytes(StreamingResponse):
+    """A body from a guest. An error leaves the response unfinished, so the client sees a cut."""
+
+    media_type = "application/octet-stream"
+
+    async def stream_response(self, send: Send) -> None:
+        try:
+            await super().stream_response(send)
+        except FireyardError as error:
+            logs.bind(code=error.code)
+
+
+class PathQuery(QueryString):
+    path: GuestPath = Field(description="Absolute, or relative to where commands start.")
+    user: UserName | None = None
+
+
+class WriteQuery(PathQuery):
+    mode: OctalMode | None = None
+
+
+class TreeQuery(PathQuery):
+    recursive: bool = False
+
+
+class ListQuery(PathQuery):
+    cursor: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    limit: Limit = limits.PAGE_ITEMS
+
+
+@router.put("", openapi_extra=RAW_BODY)
+async def write_file(
+    http: Request, stream: AStream, query: Annotated[WriteQuery, Query()]
+) -> FileEntry:
+    """Acts as the user's `cat > path` once the whole body has arrived. Makes missing parents."""
+    size = int(http.headers.get("content-length", 0))
+    return await files.upload(stream, query.path, query.user, query.mode, size, http.stream())
+
+
+@router.get("", response_class=Response, responses={200: _BYTES, 206: _BYTES})
+async def read_file(
+    stream: AStream,
+    query: Annotated[PathQuery, Query()],
+    wanted: Annotated[str, Header(alias="Range")] = "",
+) -> Response:
+    return download_response(await files.open_download(stream, query.path, query.user), wanted)
+
+
+@router.delete("", status_code=204)
+async def remove_file(
+    guest: TheGuest, query: Annotated[TreeQuery, Query()], idempotency_key: IdempotencyKey = None
+) -> None:
+    await files.remove(guest, query.path, query.user, query.recursive, idempotency_key)
+
+
+@router.put("/archive", openapi_extra=RAW_BODY)
+async def write_archive(
+    http: Request, services: TheServices, stream: AStream, query: Annotated[PathQuery, Query()]
+) -> Unpacked:
+    """Unpacks an uncompressed tar archive into the directory `path`, which is made if missing."""
+    folder = _exact_path(http)
+    return await archives.upload(stream, services.background, folder, query.user, http.stream())
+
+
+@router.get("/archive", response_class=Response, responses={200: _BYTES})
+async def read_archive(
+    http: Request, services: TheServices, stream: AStream, query: Annotated[PathQuery, Query()]
+) -> Response:
+    """Streams a file or a tree as a tar archive. A failure cuts the stream before its end."""
+    parts = archives.download(stream, services.background, _exact_path(http), query.user)
+    first = await anext(parts, b"")  # An error at the start gets its own status.
+
+    async def whole() -> AsyncIterator[bytes]:
+        async with aclosing(parts):
+            yield first
+            async for part in parts:
+                yield part
+
+    return _GuestBytes(whole(), 200, _NEVER_A_PAGE)
+
+
+@router.get("/stat")
+async def stat_file(guest: TheGuest, query: Annotated[PathQuery, Query()]) -> FileEntry:
+    """Describes a symbolic link itself, not its target."""
+    return await files.describe(guest, query.path, query.user)
+
+
+@router.get("/list")
+async def list_directory(guest: TheGuest, query: Annotated[ListQuery, Query()]) -> Page[FileEntry]:
+    """Each page is sorted by name. Pages follow the directory's own order."""
+    return await files.list_directory(guest, query.path, query.user, query.cursor, query.limit)
+
+
+@router.post("/move")
+async def move_file(
+    guest: TheGuest, request: MoveFile, idempotency_key: IdempotencyKey = None
+) -> FileEntry:
+    return await files.move(guest, request, idempotency_key)
+
+
+@router.post("/mkdir")
+async def make_directory(guest: TheGuest, request: MakeDirectory) -> FileEntry:
+    """Like `mkdir -p`."""
+    return await files.make_directory(guest, request)
+
+
+@router.post("/symlink")
+async def make_symlink(guest: TheGuest, request: MakeSymlink) -> FileEntry:
+    return await files.make_symlink(guest, request)
+
+
+@router.get("/watch", response_class=Response, responses={200: DOCUMENTED_EVENTS})
+async def watch_directory(stream: AStream, query: Annotated[TreeQuery, Query()]) -> Response:
+    """Sends `start` once the watch is in place, and then a `change` for each change."""
+    changes = await files.watch(stream, query.path, query.user, query.recursive)
+
+    async def events() -> AsyncIterator[bytes]:
+        yield event("start", Model())
+        async for change in changes:
+            yield event("change", change)
+
+    return event_response(stream, events())
+
+
+def _exact_path(http: Request) -> bytes:
+    """Return the query's `path` as it was sent. Starlette replaces bytes that are not UTF-8."""
+    query = parse_qs(http.scope["query_string"].decode("latin-1"), encoding="latin-1")
+    path: str = query["path"][-1]
+    return path.encode("latin-1")
+
+
+def download_response(download: files.Download, wanted: str) -> Response:
+    """`wanted` is the request's Range header."""
+    size = download.entry.size
+    headers = {"Accept-Ranges": "bytes", **_NEVER_A_PAGE}
+    part = parse_range(wanted, size)
+    start, end = part or (0, size)
+    if part and start >= end:
+        detail = f"Range: the file has {size} bytes."
+        refusal = problem_response(RangeError(Code.RANGE_NOT_SATISFIABLE, detail, "Range"))
+        refusal.headers["Content-Range"] = f"bytes */{size}"
+        return refusal
+    if part:
+        headers["Content-Range"] = f"bytes {start}-{end - 1}/{size}"
+    headers["Content-Length"] = str(end - start)
+    return _GuestBytes(download.read(start, end), 206 if part else 200, headers)
+
+
+def parse_range(header: str, size: int) -> tuple[int, int] | None:
+    """The half-open range asked for. HTTP lets a server ignore all but one well-formed range."""
+    match = _ONE_RANGE.fullmatch(header.strip().lower())
+    first, last = match.groups() if match else ("", "")
+    if not first:
+        return (max(0, size - int(last)), size) if last else None
+    if not last:
+        return int(first), size
+    return (int(first), min(size, int(last) + 1)) if int(last) >= int(first) else None

@@ -1,0 +1,60 @@
+from typing import Annotated
+
+from fastapi import APIRouter, Path
+
+from fireyard.control.http.ports.addressing import may_be_public, port_url
+from fireyard.control.http.shared.dependencies import TheSandbox, TheServices
+from fireyard.control.wiring import Services
+from fireyard.model import limits
+from fireyard.model.errors import Code, InvalidRequestError
+from fireyard.model.fields import Page
+from fireyard.model.ports import PORT_HEADER, SANDBOX_HEADER, TOKEN_HEADER, ExposePort, PortInfo
+from fireyard.store.lifecycle import ports
+
+router = APIRouter(prefix="/v1/sandboxes/{sandbox_id}/ports", tags=["ports"])
+
+Port = Annotated[int, Path(ge=1, le=65_535)]
+
+
+@router.put("/{port}")
+async def expose_port(
+    services: TheServices, sandbox: TheSandbox, port: Port, request: ExposePort | None = None
+) -> PortInfo:
+    """A port that is already exposed keeps its token."""
+    is_public = (request or ExposePort()).public
+    if is_public and not may_be_public(port):
+        detail = (
+            f"Port {port} cannot be public, because the code interpreter on it runs any code that "
+            "it is sent. Expose the port without `public`, and send its token."
+        )
+        raise InvalidRequestError(Code.INVALID_REQUEST, detail, "public")
+    if exposed := await ports.expose(services.database, sandbox.id, port, is_public):
+        return _describe(services, exposed)
+    detail = f"The sandbox exposes {limits.EXPOSED_PORTS} ports, the limit. Close one first."
+    raise InvalidRequestError(Code.INVALID_REQUEST, detail, "port")
+
+
+@router.get("")
+async def list_ports(services: TheServices, sandbox: TheSandbox) -> Page[PortInfo]:
+    found = await ports.list_all(services.database, sandbox.id)
+    return Page(items=[_describe(services, exposed) for exposed in found])
+
+
+@router.delete("/{port}", status_code=204)
+async def close_port(services: TheServices, sandbox: TheSandbox, port: Port) -> None:
+    """Its token is void at once. Open connections end within two heartbeats."""
+    await ports.close(services.database, sandbox.id, port)
+
+
+def _describe(services: Services, exposed: ports.PortRow) -> PortInfo:
+    is_public = exposed.is_public and may_be_public(exposed.port)
+    token = None if is_public else services.secrets.port_token(exposed.nonce)
+    headers = {SANDBOX_HEADER: exposed.sandbox_id, PORT_HEADER: str(exposed.port)}
+    return PortInfo(
+        port=exposed.port,
+        public=is_public,
+        url=port_url(services.settings.ports_url, exposed.sandbox_id, exposed.port),
+        token=token,
+        headers=headers | ({TOKEN_HEADER: token} if token else {}),
+        created_at=exposed.created_at,
+    )

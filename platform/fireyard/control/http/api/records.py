@@ -1,0 +1,74 @@
+"""A sandbox's timeline, the audit log, and usage."""
+
+from typing import Annotated, Self
+
+from fastapi import APIRouter, Query
+from pydantic import AwareDatetime, Field, model_validator
+
+from fireyard.control.http.api.tenancy import find_organisation
+from fireyard.control.http.shared.dependencies import AnAdmin, TheCaller, TheServices
+from fireyard.control.http.shared.queries import LAST_NUMBER, NumberedQuery, QueryString, page
+from fireyard.model.fields import Name, Page
+from fireyard.model.records import AuditEntry, SandboxEvent, Usage
+from fireyard.store.lifecycle import events
+from fireyard.store.tenancy import audit, meters
+
+router = APIRouter(prefix="/v1", tags=["operations"])
+
+
+class AuditQuery(NumberedQuery):
+    key: Name | None = Field(None, description="Only what was done with the key of this id.")
+
+
+class UsageQuery(QueryString):
+    organisation: Name | None = Field(None, description="For operators; otherwise the caller's.")
+    since: AwareDatetime | None = Field(None, description="By default, from the beginning.")
+    until: AwareDatetime | None = Field(None, description="By default, now.")
+
+    @model_validator(mode="after")
+    def _runs_forwards(self) -> Self:
+        if any(time and not 2000 <= time.year < 3000 for time in (self.since, self.until)):
+            raise ValueError("a time must be in the years 2000 to 2999")
+        if self.since and self.until and self.until < self.since:
+            raise ValueError("`until` is before `since`")
+        return self
+
+
+@router.get("/sandboxes/{sandbox_id}/events")
+async def list_sandbox_events(
+    services: TheServices,
+    caller: TheCaller,
+    sandbox_id: str,
+    query: Annotated[NumberedQuery, Query()],
+) -> Page[SandboxEvent]:
+    """Newest first. They can be read for as long as a deleted sandbox is remembered."""
+    sandbox = await services.lifecycle.find(caller, sandbox_id, or_deleted=True, to_oversee=True)
+    found = await events.list_before(
+        services.database, sandbox.id, query.cursor or LAST_NUMBER, query.limit + 1
+    )
+    listed = page(found, query.limit, lambda event: str(event.number))
+    return Page(items=list(listed.items), next_cursor=listed.next_cursor)
+
+
+@router.get("/audit")
+async def list_audit_entries(
+    services: TheServices, caller: AnAdmin, query: Annotated[AuditQuery, Query()]
+) -> Page[AuditEntry]:
+    """Newest first. An admin sees what its organisation's keys did, and an operator all."""
+    within = None if caller.is_operator else caller.organisation_id
+    found = await audit.list_before(
+        services.database, within, query.key, query.cursor or LAST_NUMBER, query.limit + 1
+    )
+    listed = page(found, query.limit, lambda entry: str(entry.number))
+    return Page(items=list(listed.items), next_cursor=listed.next_cursor)
+
+
+@router.get("/usage")
+async def show_usage(
+    services: TheServices, caller: AnAdmin, query: Annotated[UsageQuery, Query()]
+) -> Usage:
+    """Show the usage in a period. Each end moves forward to a whole minute, or to now."""
+    organisation = await find_organisation(services, caller, query.organisation)
+    usage = await meters.between(services.database, organisation.name, query.since, query.until)
+    assert usage is not None, "organisations are never removed"
+    return usage

@@ -1,0 +1,158 @@
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request
+
+from fireyard.control.http.shared.auditing import audited_as
+from fireyard.control.http.shared.dependencies import (
+    AnAdmin,
+    AnOperator,
+    AnUnauditedAdmin,
+    TheCaller,
+    TheServices,
+)
+from fireyard.control.http.shared.queries import PageQuery, page
+from fireyard.control.wiring import Services
+from fireyard.model.errors import Code, ConflictError, NotFoundError
+from fireyard.model.fields import Name, Page
+from fireyard.model.tenancy import (
+    ApiKey,
+    CreateKey,
+    CreateOrganisation,
+    CreateProject,
+    Identity,
+    NewApiKey,
+    Organisation,
+    Project,
+    Quota,
+    RevokeKey,
+)
+from fireyard.store.tenancy import keys, organisations
+from fireyard.store.tenancy.keys import Caller
+
+router = APIRouter(prefix="/v1", tags=["tenancy"])
+
+
+class OrganisationQuery(PageQuery):
+    organisation: Name | None = None
+
+
+@router.get("/identity")
+async def show_identity(caller: TheCaller) -> Identity:
+    """The key that made this request."""
+    return Identity(**caller.model_dump(), is_operator=caller.is_operator)
+
+
+@router.post("/organisations", status_code=201)
+async def create_organisation(
+    services: TheServices, _: AnOperator, request: CreateOrganisation
+) -> Organisation:
+    """It comes with a project named `default`."""
+    if created := await organisations.create(services.database, request):
+        return created
+    detail = f"There is already an organisation named {request.name!r}."
+    raise ConflictError(Code.ALREADY_EXISTS, detail, "name")
+
+
+@router.get("/organisations")
+async def list_organisations(
+    services: TheServices, _: AnOperator, query: Annotated[PageQuery, Query()]
+) -> Page[Organisation]:
+    found = await organisations.list_after(services.database, query.cursor or "", query.limit + 1)
+    return page(found, query.limit, lambda organisation: organisation.name)
+
+
+@router.get("/organisations/{name}")
+async def show_organisation(services: TheServices, caller: TheCaller, name: Name) -> Organisation:
+    return await find_organisation(services, caller, name)
+
+
+@router.patch("/organisations/{name}")
+async def change_quota(
+    services: TheServices, _: AnOperator, name: Name, changes: Quota
+) -> Organisation:
+    if changed := await organisations.change_quota(services.database, name, changes):
+        return changed
+    raise _no_organisation(name)
+
+
+@router.post("/projects", status_code=201)
+async def create_project(services: TheServices, caller: AnAdmin, request: CreateProject) -> Project:
+    owner = await find_organisation(services, caller, request.organisation)
+    if created := await organisations.create_project(services.database, owner.name, request.name):
+        return created
+    detail = f"Organisation {owner.name} already has a project named {request.name!r}."
+    raise ConflictError(Code.ALREADY_EXISTS, detail, "name")
+
+
+@router.get("/projects")
+async def list_projects(
+    services: TheServices, caller: AnAdmin, query: Annotated[OrganisationQuery, Query()]
+) -> Page[Project]:
+    owner = await find_organisation(services, caller, query.organisation)
+    found = await organisations.list_projects_after(
+        services.database, owner.name, query.cursor or "", query.limit + 1
+    )
+    return page(found, query.limit, lambda project: project.name)
+
+
+@router.post("/keys", status_code=201)
+async def create_key(services: TheServices, caller: AnAdmin, request: CreateKey) -> NewApiKey:
+    owner = await find_organisation(services, caller, request.organisation)
+    if created := await keys.create(services.database, owner.name, request):
+        return created
+    detail = f"Organisation {owner.name} has no project named {request.project!r}."
+    raise NotFoundError(Code.NOT_FOUND, detail, "project")
+
+
+@router.get("/keys")
+async def list_keys(
+    services: TheServices, caller: AnAdmin, query: Annotated[OrganisationQuery, Query()]
+) -> Page[ApiKey]:
+    owner = await find_organisation(services, caller, query.organisation)
+    found = await keys.list_after(
+        services.database, owner.name, query.cursor or "", query.limit + 1
+    )
+    return page(found, query.limit, lambda key: key.id)
+
+
+@router.post("/keys/revoke")
+async def revoke_key_by_id_or_value(
+    services: TheServices, caller: AnUnauditedAdmin, http: Request, request: RevokeKey
+) -> ApiKey:
+    """Revoke a key, and say whose it was. Use this route for a value, which no URL should hold."""
+    return await _revoke(services, caller, http, request.key)
+
+
+@router.delete("/keys/{key_id}", status_code=204)
+async def revoke_key(
+    services: TheServices, caller: AnUnauditedAdmin, http: Request, key_id: str
+) -> None:
+    """Revoke a key. New requests are refused at once, and streams end within two heartbeats."""
+    await _revoke(services, caller, http, key_id)
+
+
+async def _revoke(services: Services, caller: Caller, http: Request, id_or_key: str) -> ApiKey:
+    """The audit entry names the key by its id, and never holds what the caller sent."""
+    database, within = services.database, None if caller.is_operator else caller.organisation_id
+    key = await keys.find(database, id_or_key, within)
+    path = f"{router.prefix}/keys/{key.id if key else 'unknown'}"
+    async with audited_as(database, caller, revoke_key.__name__, path):
+        if key is None:
+            detail = "There is no key with that id or value. `fireyard key list` shows the ids."
+            raise NotFoundError(Code.NOT_FOUND, detail)
+        return key.model_copy(update={"revoked_at": await keys.revoke(database, key.id)})
+
+
+async def find_organisation(services: Services, caller: Caller, name: str | None) -> Organisation:
+    """The caller's own, unless an operator names another."""
+    name = name or caller.organisation
+    is_visible = caller.is_operator or name == caller.organisation
+    if is_visible and (found := await organisations.find(services.database, name)):
+        return found
+    raise _no_organisation(name)
+
+
+def _no_organisation(name: str) -> NotFoundError:
+    return NotFoundError(
+        Code.NOT_FOUND, f"There is no organisation named {name!r}.", "organisation"
+    )

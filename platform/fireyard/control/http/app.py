@@ -1,0 +1,93 @@
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import FastAPI
+
+from fireyard.control.http.api import (
+    builds,
+    commands,
+    credentials,
+    files,
+    fleet,
+    hosts,
+    membership,
+    network,
+    pools,
+    ports,
+    quarantine,
+    records,
+    sandboxes,
+    state,
+    templates,
+    tenancy,
+    volumes,
+)
+from fireyard.control.http.console import pages
+from fireyard.control.http.console.origin import GuardOrigin
+from fireyard.control.http.e2b.app import RouteE2b, create_e2b_app
+from fireyard.control.http.ports.routing import RoutePorts
+from fireyard.control.http.shared import health
+from fireyard.control.http.shared.body_limit import LimitBodies
+from fireyard.control.http.shared.dependencies import recognise_caller
+from fireyard.control.runtime.admission import TrackRequests
+from fireyard.model.errors import PROBLEM_MEDIA_TYPE, Problem
+from fireyard.serving.problems import answer_errors_with_problems, as_problem_document
+
+_FILE_UPLOADS = r"PUT /v1/(sandboxes/[^/]+/files(/archive)?|uploads/[^/]+)"
+_PROBLEM: dict[str, Any] = {
+    "description": "A problem document",
+    "content": {PROBLEM_MEDIA_TYPE: {"schema": {"$ref": "#/components/schemas/Problem"}}},
+}
+
+
+class _Api(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        document = super().openapi()
+        document["components"]["schemas"]["Problem"] = Problem.model_json_schema()
+        return document
+
+
+def create_app() -> FastAPI:
+    """The caller puts the `Services` in `app.state.services`."""
+    app = _Api(
+        title="Fireyard",
+        version=version("fireyard"),
+        responses={"4XX": _PROBLEM, "5XX": _PROBLEM},
+        generate_unique_id_function=lambda route: route.name,
+        docs_url=None,
+        redoc_url=None,
+        redirect_slashes=False,
+    )
+    answer_errors_with_problems(app)
+    # Routes are tried in order, and heartbeats are most of a large fleet's requests.
+    app.include_router(membership.for_workers)
+    for module in (
+        sandboxes,
+        state,
+        commands,
+        files,
+        ports,
+        network,
+        credentials,
+        templates,
+        builds,
+        volumes,
+        tenancy,
+        quarantine,
+        records,
+        hosts,
+        fleet,
+        pools,
+        health,
+        pages,
+    ):
+        app.include_router(module.router)
+    for internal in (network.for_workers, credentials.for_gateways):
+        app.include_router(internal)
+    app.add_middleware(LimitBodies, _FILE_UPLOADS, recognise_caller, as_problem_document)
+    app.add_middleware(health.MeasureResponses)
+    app.add_middleware(RoutePorts)
+    app.add_middleware(RouteE2b, e2b=create_e2b_app(app.state))
+    app.add_middleware(GuardOrigin)
+    app.add_middleware(TrackRequests)
+    return app

@@ -1,0 +1,86 @@
+"""E2B's routes are an application of their own, so that none leads to a native route."""
+
+import fnmatch
+import re
+
+from fastapi import FastAPI
+from starlette.datastructures import State
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from fireyard.control.http.e2b import (
+    builds,
+    creation,
+    filesystem,
+    processes,
+    sandboxes,
+    secrets,
+    snapshots,
+    templates,
+    transfers,
+    volume_content,
+    volumes,
+    watches,
+)
+from fireyard.control.http.e2b.dependencies import recognise_caller
+from fireyard.control.http.e2b.errors import render_error
+from fireyard.control.http.e2b.wire import NEXT_PAGE_HEADER
+from fireyard.control.http.ports.addressing import PortRequest
+from fireyard.control.http.shared.body_limit import LimitBodies
+from fireyard.control.http.shared.health import MeasureResponses
+from fireyard.control.wiring import Services
+from fireyard.model.e2b import DAEMON_PORT, PATHS
+from fireyard.model.errors import FireyardError
+from fireyard.serving.problems import answer_errors_with_problems
+from fireyard.store.lifecycle import ports
+
+_PATHS = re.compile("|".join(map(fnmatch.translate, PATHS)))
+_STREAMED = (
+    r"POST /(files|process\.Process/StreamInput)|PUT /(templates/files|volumecontent/[^/]+/file)"
+)
+
+
+def create_e2b_app(state: State) -> FastAPI:
+    app = FastAPI(openapi_url=None, redirect_slashes=False)
+    app.state = state
+    answer_errors_with_problems(app, render_error, "Fireyard has those that E2B's SDKs call.")
+    for module in (
+        *(creation, sandboxes, snapshots, secrets, builds, templates, volumes, volume_content),
+        *(processes, filesystem, watches, transfers),
+    ):
+        app.include_router(module.router)
+    app.add_middleware(LimitBodies, _STREAMED, recognise_caller, render_error)
+    app.add_middleware(MeasureResponses)
+    # For pages that use a signed URL. No route here takes a cookie.
+    app.add_middleware(
+        CORSMiddleware,
+        allow_origins=["*"],
+        allow_methods=["*"],
+        allow_headers=["*"],
+        expose_headers=[NEXT_PAGE_HEADER],
+    )
+    return app
+
+
+class RouteE2b:
+    def __init__(self, app: ASGIApp, e2b: ASGIApp) -> None:
+        self._app = app
+        self._e2b = e2b
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        is_ours = scope["type"] == "http" and await _is_for_e2b(scope["app"].state.services, scope)
+        await (self._e2b if is_ours else self._app)(scope, receive, send)
+
+
+async def _is_for_e2b(services: Services, scope: Scope) -> bool:
+    try:
+        request = PortRequest.recognise(scope, services.settings.ports_url)
+        if request is None:
+            return bool(_PATHS.match(scope["path"]))
+        # The native API may expose that port like any other.
+        return request.port == DAEMON_PORT and (
+            request.is_by_e2b_headers
+            or not await ports.find(services.database, request.sandbox_id, request.port)
+        )
+    except FireyardError:  # The ports' own router meets the same, and answers.
+        return False

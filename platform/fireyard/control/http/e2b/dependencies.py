@@ -1,0 +1,132 @@
+"""What E2B's routes ask for: the caller, and the sandbox that a key or a token leads to."""
+
+import base64
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from functools import partial
+from typing import Annotated
+
+from fastapi import Depends, Header, Request
+from pydantic import TypeAdapter
+
+from fireyard.control.builds.access import require_may_use
+from fireyard.control.guest.client import Guest
+from fireyard.control.guest.streams import Stream
+from fireyard.control.http.e2b import clock, connect, tokens
+from fireyard.control.http.e2b.wire import invalid, translating
+from fireyard.control.http.ports.addressing import PortRequest
+from fireyard.control.http.shared.dependencies import Bearer, TheServices, read_bearer
+from fireyard.control.wiring import Services
+from fireyard.guest.framing import UNBOUND
+from fireyard.model.errors import AuthenticationError, Code
+from fireyard.model.fields import UserName
+from fireyard.store.lifecycle.sandbox_rows import SandboxRow
+from fireyard.store.tenancy.keys import Caller
+
+AccessToken = Annotated[str, Header(alias="X-Access-Token")]
+
+_USER_NAME: TypeAdapter[str] = TypeAdapter(UserName)
+
+
+@dataclass(frozen=True)
+class Visit:
+    """A request to what E2B calls a sandbox's daemon."""
+
+    services: Services
+    caller: Caller
+    guest: Guest
+    user: str
+
+    @property
+    def file_user(self) -> str:
+        """E2B reads and writes anywhere, and only gives the user what it makes."""
+        return UNBOUND + self.user
+
+    def stream(self) -> AbstractAsyncContextManager[Stream]:
+        in_time = partial(clock.require_time_left, self.services, self.guest.sandbox)
+        return self.services.streams.open(self.guest, self.caller, in_time)
+
+
+async def recognise_caller(http: Request) -> None:
+    """Charge the request to its sender before its body is read, or refuse it."""
+    services: Services = http.app.state.services
+    bearer, path = await read_bearer(http), http.scope["path"]
+    if path.startswith(connect.SERVICES):
+        token = http.headers.get("x-access-token", "")
+        await services.callers.recognise_key_id(tokens.check(services, "sandbox", token)[1])
+    elif path.startswith("/volumecontent/"):
+        token = bearer.credentials if bearer else ""
+        await services.callers.recognise_key_id(tokens.check(services, "volume", token)[1])
+    else:
+        await services.callers.recognise_key(_key_in(http.headers.get("x-api-key", ""), bearer))
+
+
+async def _caller(
+    services: TheServices, bearer: Bearer, key: Annotated[str, Header(alias="X-API-Key")] = ""
+) -> Caller:
+    return await services.callers.admit_key(_key_in(key, bearer))
+
+
+def _key_in(header: str, bearer: Bearer) -> str:
+    if key := header or (bearer.credentials if bearer else ""):
+        return key
+    raise AuthenticationError(Code.UNAUTHENTICATED, "Send an API key as `X-API-Key`.")
+
+
+TheCaller = Annotated[Caller, Depends(_caller)]
+
+
+async def _sandbox(services: TheServices, caller: TheCaller, sandbox_id: str) -> SandboxRow:
+    sandbox = await clock.find(services, caller, sandbox_id)
+    await require_may_use(services.database, caller, sandbox)
+    return sandbox
+
+
+TheSandbox = Annotated[SandboxRow, Depends(_sandbox)]
+
+
+def named_sandbox(services: Services, http: Request) -> str | None:
+    """Some clients name it by host or header, and some send only its token."""
+    request = PortRequest.recognise(http.scope, services.settings.ports_url)
+    return request.sandbox_id if request else None
+
+
+async def find_by_token(services: Services, http: Request, token: str) -> tuple[Caller, SandboxRow]:
+    caller, sandbox_id = await tokens.redeem(services, "sandbox", token)
+    if named_sandbox(services, http) not in (None, sandbox_id):
+        raise AuthenticationError(Code.UNAUTHENTICATED, "The token is for another sandbox.")
+    return caller, await _sandbox(services, caller, sandbox_id)
+
+
+async def begin_visit(services: Services, http: Request, token: str, user: str | None) -> Visit:
+    caller, sandbox = await find_by_token(services, http, token)
+    guest = await clock.reach(services, sandbox)
+    return Visit(services, caller, guest, guest.user_or_default(user))
+
+
+async def _visit(services: TheServices, http: Request, token: AccessToken = "") -> Visit:
+    return await begin_visit(services, http, token, _basic_user(http))
+
+
+TheVisit = Annotated[Visit, Depends(_visit)]
+
+
+async def _stream(visit: TheVisit) -> AsyncIterator[Stream]:
+    async with visit.stream() as stream:
+        yield stream
+
+
+AStream = Annotated[Stream, Depends(_stream)]
+
+
+def _basic_user(http: Request) -> str | None:
+    scheme, _, encoded = http.headers.get("authorization", "").partition(" ")
+    if scheme.lower() != "basic":
+        return None
+    try:
+        name = base64.b64decode(encoded, validate=True).decode().partition(":")[0]
+    except ValueError:
+        raise invalid("Authorization", "it is not a user's name in base64") from None
+    with translating("user"):
+        return _USER_NAME.validate_python(name)

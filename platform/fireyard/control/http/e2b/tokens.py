@@ -1,0 +1,44 @@
+"""Tokens that stand for an API key, for one purpose and one thing. They die with the key."""
+
+import hmac
+import re
+from typing import Literal
+
+from fireyard.control.wiring import Services
+from fireyard.model.errors import AuthenticationError, Code
+from fireyard.store.tenancy import keys
+from fireyard.store.tenancy.keys import Caller
+
+Purpose = Literal["sandbox", "traffic", "volume", "upload"]
+
+_TOKEN = re.compile(r"fy1\.([a-z0-9]{1,128})\.([a-z0-9]{1,64})\.[0-9a-f]{64}")
+
+
+def issue(services: Services, purpose: Purpose, subject: str, key_id: str) -> str:
+    return f"fy1.{subject}.{key_id}.{services.secrets.digest('e2b', purpose, subject, key_id)}"
+
+
+async def find_bearer(
+    services: Services, purpose: Purpose, token: str
+) -> tuple[Caller, str] | None:
+    """Whose key it stands for, and what it is for."""
+    try:
+        subject, key_id = check(services, purpose, token)
+    except AuthenticationError:
+        return None
+    caller = await keys.find_caller(services.database, key_id)
+    return (caller, subject) if caller else None
+
+
+async def redeem(services: Services, purpose: Purpose, token: str) -> tuple[Caller, str]:
+    """Admit the request as the token's key, and return that key and the token's subject."""
+    subject, key_id = check(services, purpose, token)
+    return await services.callers.admit_key_id(key_id), subject
+
+
+def check(services: Services, purpose: Purpose, token: str) -> tuple[str, str]:
+    """Return the subject and the key's id of a genuine token. The key may have been revoked."""
+    parts = _TOKEN.fullmatch(token)
+    if parts and hmac.compare_digest(token, issue(services, purpose, parts[1], parts[2])):
+        return parts[1], parts[2]
+    raise AuthenticationError(Code.UNAUTHENTICATED, f"The {purpose}'s token is missing or wrong.")

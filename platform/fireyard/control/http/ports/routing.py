@@ -1,0 +1,116 @@
+"""Taking exposed ports' traffic out from among the API's, before any route sees it."""
+
+import asyncio
+import hmac
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from weakref import WeakValueDictionary
+
+from starlette.responses import RedirectResponse, Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from fireyard.control.http.e2b import clock, traffic
+from fireyard.control.http.ports.addressing import PortRequest, may_be_public
+from fireyard.control.http.ports.env_file import refresh_env_file
+from fireyard.control.http.ports.http import forward_http
+from fireyard.control.http.ports.tunnel import Tunnel
+from fireyard.control.http.ports.websocket import WebSockets
+from fireyard.control.runtime.background import until_first_ends
+from fireyard.control.wiring import Services
+from fireyard.model import limits
+from fireyard.model.errors import Code, FireyardError, ForbiddenError, NotFoundError, RateLimitError
+from fireyard.model.ports import TOKEN_HEADER, TOKEN_PARAMETER
+from fireyard.serving.problems import problem_response
+from fireyard.store.lifecycle import ports
+
+
+class RoutePorts:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+        self._websockets = WebSockets()
+        self._rooms: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            return await self._app(scope, receive, send)
+        services: Services = scope["app"].state.services
+        has_answered = False
+
+        async def noting(message: Message) -> None:
+            nonlocal has_answered
+            has_answered = True
+            await send(message)
+
+        try:
+            if request := PortRequest.recognise(scope, services.settings.ports_url):
+                return await self._serve(services, request, receive, noting)
+        except FireyardError as error:
+            # A response that is left unfinished is cut, so it cannot be taken for a whole one.
+            return None if has_answered else await problem_response(error)(scope, receive, send)
+        return await self._app(scope, receive, send)
+
+    async def _serve(
+        self, services: Services, request: PortRequest, receive: Receive, send: Send
+    ) -> None:
+        await _require_admitted(services, request)
+        await services.callers.recognise_visitor(request.sandbox_id)
+        if request.is_by_name and request.token_in_query and request.scope.get("method") == "GET":
+            return await _move_token_to_cookie(services, request)(request.scope, receive, send)
+        forward = forward_http if request.scope["type"] == "http" else self._websockets.forward
+        async with self._room_in(request.sandbox_id, services.settings.worker_outage_seconds):
+            guest = await traffic.reach(services, request.sandbox_id)
+            if terms := guest.sandbox.e2b:
+                request = replace(request, host_mask=terms.host_mask)
+
+            async def authorise() -> None:
+                await _require_admitted(services, request)
+                await clock.require_time_left(services, guest.sandbox)
+
+            async with services.streams.lease(guest, authorise) as stream:
+                await refresh_env_file(stream, services.egress)
+                tunnel = await Tunnel.open(stream, request.port)
+                forwarding = forward(request, tunnel, receive, send)
+                return await until_first_ends(forwarding, stream.raise_when_revoked())
+
+    @asynccontextmanager
+    async def _room_in(self, sandbox_id: str, patience: float) -> AsyncIterator[None]:
+        """A page may ask for hundreds of files at once, so the excess waits rather than fails."""
+        room = self._rooms.setdefault(sandbox_id, asyncio.Semaphore(limits.PORT_CONNECTIONS))
+        try:
+            await asyncio.wait_for(room.acquire(), patience)
+        except TimeoutError:
+            detail = f"The sandbox's ports have {limits.PORT_CONNECTIONS} connections, the limit."
+            raise RateLimitError(Code.TOO_MANY_STREAMS, detail) from None
+        try:
+            yield
+        finally:
+            room.release()
+
+
+async def _require_admitted(services: Services, request: PortRequest) -> None:
+    exposed = await ports.find(services.database, request.sandbox_id, request.port)
+    if await traffic.has_token(services, request) or (
+        exposed is None and await traffic.is_public(services, request)
+    ):
+        return
+    if exposed is None:
+        detail = f"Port {request.port} of sandbox {request.sandbox_id} is not exposed."
+        raise NotFoundError(Code.PORT_NOT_EXPOSED, detail)
+    expected = services.secrets.port_token(exposed.nonce).encode()
+    is_public = exposed.is_public and may_be_public(exposed.port)
+    if not (is_public or any(hmac.compare_digest(token, expected) for token in request.tokens)):
+        detail = f"This port is private. Send its token in the header {TOKEN_HEADER}."
+        raise ForbiddenError(Code.FORBIDDEN, detail)
+
+
+def _move_token_to_cookie(services: Services, request: PortRequest) -> Response:
+    """A browser then has it for the page's other requests, and the page itself cannot read it."""
+    response = RedirectResponse("/" + request.target.decode("latin-1").lstrip("/\\"), 303)
+    response.set_cookie(
+        TOKEN_PARAMETER,
+        (request.token_in_query or b"").decode("latin-1"),
+        httponly=True,
+        secure=str(services.settings.ports_url).startswith("https:"),
+    )
+    return response

@@ -1,0 +1,1 @@
+"""Middleware and dependencies that every HTTP front end uses."""

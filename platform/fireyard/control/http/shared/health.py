@@ -1,0 +1,42 @@
+from fastapi import APIRouter, Response
+from fastapi.responses import PlainTextResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.types import ASGIApp
+
+from fireyard.control.http.shared.dependencies import Bearer, TheServices
+from fireyard.control.runtime.metrics import count_request
+from fireyard.model.errors import AuthenticationError, Code, ForbiddenError
+from fireyard.serving.requests import ObserveRequests
+
+router = APIRouter(tags=["health"], default_response_class=PlainTextResponse)
+
+_NEEDS_OPERATOR = "On this port, /metrics needs an operator's key. Scrape the metrics port instead."
+_ROUTINE = r"^/(internal/|healthz$|readyz$|metrics$|console)"
+
+
+@router.get("/healthz")
+async def is_alive() -> str:
+    return "ok"
+
+
+@router.get("/readyz")
+async def is_ready(services: TheServices) -> str:
+    """Ready means that the database answers."""
+    await services.database.value("SELECT 1")
+    return "ok"
+
+
+@router.get("/metrics")
+async def show_metrics(services: TheServices, bearer: Bearer) -> Response:
+    """Control's metrics. Unless control listens only on loopback, this needs an operator's key."""
+    if services.settings.listen_address != "127.0.0.1":
+        if bearer is None:
+            raise AuthenticationError(Code.UNAUTHENTICATED, _NEEDS_OPERATOR)
+        if not (await services.callers.admit_key(bearer.credentials)).is_operator:
+            raise ForbiddenError(Code.FORBIDDEN, _NEEDS_OPERATOR)
+    return Response(generate_latest(), media_type=CONTENT_TYPE_LATEST)
+
+
+class MeasureResponses(ObserveRequests):
+    def __init__(self, app: ASGIApp) -> None:
+        super().__init__(app, _ROUTINE, count_request)

@@ -1,0 +1,1 @@
+"""Process-wide plumbing: background tasks, retries, the clock, metrics and fair sharing."""

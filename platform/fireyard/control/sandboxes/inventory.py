@@ -1,0 +1,113 @@
+"""Squaring what a worker reports with what the database says."""
+
+from contextlib import suppress
+from typing import Literal
+
+from fireyard.control.sandboxes.executor import Executor
+from fireyard.model.errors import Code, FireyardError, NotFoundError
+from fireyard.model.hosts import POOLED_GENERATION, Heartbeat, HeartbeatResponse, VmReport
+from fireyard.model.sandboxes import State
+from fireyard.store.database import Database
+from fireyard.store.fleet import hosts, outages, pooled_vms
+from fireyard.store.lifecycle import sandboxes, transitions
+from fireyard.store.lifecycle.sandbox_rows import RESIDENT, SandboxRow
+from fireyard.store.storage import snapshots
+
+_VM_MISSING = "Its host no longer has the VM."
+
+
+def judge_vm(
+    sandbox: SandboxRow, host: str, report: VmReport | None
+) -> Literal["agreed", "failed", "obsolete", "newer", "unknown"]:
+    """With no report, the sandbox is one that the host should have."""
+    if report is None:
+        return "failed"
+    if report.is_spare and sandbox.generation < report.generation <= sandbox.copy_generation:
+        is_awaited = sandbox.operation == "move" and report.generation == sandbox.copy_generation
+        return "agreed" if is_awaited else "obsolete"
+    if report.generation > sandbox.generation:  # The database is from a backup.
+        if sandbox.state == State.DELETED:
+            return "obsolete"
+        return "newer" if report.status == "running" and not report.is_spare else "unknown"
+    if report.generation < sandbox.generation:
+        return "obsolete"
+    if sandbox.host != host:
+        return "unknown"
+    if sandbox.operation:
+        return "agreed"
+    if sandbox.state in (State.DELETED, State.SUSPENDED):
+        return "obsolete"
+    is_dead = sandbox.state in RESIDENT and report.status in ("broken", "stopped")
+    return "failed" if is_dead else "agreed"
+
+
+async def answer_heartbeat(
+    database: Database, operations: Executor, heartbeat: Heartbeat
+) -> HeartbeatResponse:
+    remove: dict[str, int] = {}
+    unknown = None
+    if heartbeat.vms is not None:
+        remove, unknown = await _square(database, operations, heartbeat, heartbeat.vms)
+        await outages.note_report(database, heartbeat.host, heartbeat.collected_after)
+    unwanted = await snapshots.list_discarded_among(database, heartbeat.snapshots)
+    recorded = await hosts.record_heartbeat(database, heartbeat, unknown)
+    if recorded is None:
+        raise NotFoundError(Code.NOT_FOUND, f"Host {heartbeat.host!r} has not registered.")
+    return HeartbeatResponse(
+        **vars(recorded), remove=remove, unwanted_snapshots=unwanted, may_omit_vms=True
+    )
+
+
+async def _square(
+    database: Database, operations: Executor, heartbeat: Heartbeat, vms: dict[str, VmReport]
+) -> tuple[dict[str, int], list[str]]:
+    """Returns the VMs to remove, each with its generation; and those that nobody knows."""
+    running = {vm_id: vm.generation for vm_id, vm in vms.items() if vm.status == "running"}
+    # Pools come first. A VM that is claimed between the two looks is then found in both.
+    pooled = await _square_pools(database, heartbeat, vms)
+    agreed, known = await sandboxes.compare_with_host(
+        database, heartbeat.host, list(vms), running, heartbeat.collected_after
+    )
+    unknown = set(vms) - pooled - agreed
+    # A VM with no row may be newer than a restored backup, so it is reported and never removed;
+    # unless it was made for a pool, and has never been anyone's.
+    remove = {
+        vm_id: POOLED_GENERATION
+        for vm_id in unknown - {sandbox.id for sandbox in known}
+        if vms[vm_id].is_spare and vms[vm_id].generation == POOLED_GENERATION
+    }
+    unknown -= set(remove)
+    for sandbox in known:
+        report = vms.get(sandbox.id)
+        match judge_vm(sandbox, heartbeat.host, report), report:
+            case "unknown", _:
+                continue
+            case "failed", _:
+                await operations.fail(sandbox, (report and report.reason) or _VM_MISSING)
+            case "obsolete", VmReport(generation=generation):
+                remove[sandbox.id] = generation
+            case "newer", VmReport(generation=generation):
+                with suppress(FireyardError):  # With no quota for it, it stays unknown.
+                    await transitions.adopt_running_vm(
+                        database, sandbox, heartbeat.host, generation
+                    )
+                continue
+        unknown.discard(sandbox.id)
+    return remove, sorted(unknown)
+
+
+async def _square_pools(
+    database: Database, heartbeat: Heartbeat, vms: dict[str, VmReport]
+) -> set[str]:
+    """Returns the VMs that rightly wait in a pool."""
+    rows = await pooled_vms.forget_missing(
+        database, heartbeat.host, list(vms), heartbeat.collected_after
+    )
+    # One that is no spare has had an owner, since the backup that this database came from.
+    fit = {
+        vm_id
+        for vm_id in rows
+        if vms[vm_id].is_spare and vms[vm_id].status in ("starting", "running")
+    }
+    await pooled_vms.forget(database, sorted(set(rows) - fit))
+    return fit

@@ -1,0 +1,80 @@
+"""Getting what is on a sandbox's volume drives into the object store.
+
+A volume is saved with each durable snapshot of its writer, and when that fails or is deleted.
+Whatever takes the writer back to a snapshot takes the volume back with it.
+"""
+
+from fireyard.control.workers.client import Workers
+from fireyard.model.errors import Code, ConflictError
+from fireyard.model.sandboxes import State
+from fireyard.model.snapshots import Captured
+from fireyard.store.database import Database
+from fireyard.store.lifecycle import events
+from fireyard.store.lifecycle.sandbox_rows import SandboxRow
+from fireyard.store.storage import stored_objects, volume_losses, volumes
+
+_UNFLUSHED = "Its VM ended without flushing its disks. Only what the guest had synced was saved."
+_REBOOTED = "Its host restarted. Its volumes have only what was last saved."
+_WRITE_ERROR = (
+    "A write to one of its disks failed. Check its files. Saves report this until the sandbox is "
+    "suspended and resumed."
+)
+_FORCED = (
+    "It had to be saved although its guest did not flush its disks. Only the snapshot's memory "
+    "holds the unwritten data, which reaches the disks after a normal resume."
+)
+
+
+async def store_captured(
+    database: Database, workers: Workers, sandbox: SandboxRow, captured: Captured
+) -> None:
+    owner = sandbox.organisation_id
+    # The worker verifies the other versions when it stores the snapshot.
+    if captured.volumes and (
+        new := await stored_objects.add(database, "volume", owner, captured.volumes)
+    ):
+        sizes = await workers.store_volumes(sandbox, captured.id, new)
+        await stored_objects.note_stored(database, owner, sizes)
+
+
+async def detach(database: Database, workers: Workers, sandbox: SandboxRow) -> None:
+    """End the VM of a failed or deleted sandbox, and save the volumes that it could write."""
+    detached = await workers.detach_volumes(sandbox)
+    versions = detached.ids
+    loss = _WRITE_ERROR if detached.has_lost_writes else None
+    if detached.is_unflushed:
+        loss = _UNFLUSHED if versions else _REBOOTED
+    if loss:
+        await volume_losses.record(database, sandbox.id, loss)
+    if len(versions) == len(sandbox.volumes):  # Otherwise it never had them all, and never ran.
+        drives = zip(versions, sandbox.volumes, strict=True)
+        written = [version for version, volume in drives if volume.is_written_back]
+        # Unchanged versions are included, so that the worker verifies them while it has a copy.
+        await stored_objects.add(database, "volume", sandbox.organisation_id, written)
+        sizes = await workers.store_detached(sandbox, written)
+        await stored_objects.note_stored(database, sandbox.organisation_id, sizes)
+        await volumes.publish(database, sandbox, versions)
+        if sandbox.holds_host and not loss:
+            await volume_losses.clear(database, sandbox)
+
+
+async def publish_captured(database: Database, saved: SandboxRow, captured: Captured) -> None:
+    """Make a stored snapshot's drives the volumes' content, and record whether it is complete."""
+    await volumes.publish(database, saved, captured.volumes)
+    loss = _WRITE_ERROR if captured.has_lost_writes else _FORCED if captured.is_unflushed else None
+    if loss is None:
+        await volume_losses.clear(database, saved)
+    elif saved.writes_volumes:
+        await volume_losses.record(database, saved.id, loss)
+    else:
+        await events.add(database, saved.id, "unflushed", loss)
+
+
+def require_no_loss(sandbox: SandboxRow) -> None:
+    """Raise if the volumes that the sandbox writes may lack its latest writes."""
+    if sandbox.volume_loss:
+        if sandbox.state == State.DELETED:
+            detail = f"Sandbox {sandbox.id} is deleted, but its volumes may lack its last writes."
+        else:
+            detail = f"The volumes of sandbox {sandbox.id} may lack its last writes."
+        raise ConflictError(Code.VOLUME_DATA_LOST, f"{detail} {sandbox.volume_loss}")

@@ -1,0 +1,156 @@
+"""Which hosts may have a sandbox, and which should. Pure functions."""
+
+from collections.abc import Iterable
+from typing import TypeVar
+
+from fireyard.model.errors import Code, ConflictError, InvalidRequestError, UnavailableError
+from fireyard.model.hosts import HostInfo
+from fireyard.model.sandboxes import MachineSize
+from fireyard.model.snapshots import SnapshotTraits
+from fireyard.store.fleet.hosts import HostRow
+from fireyard.store.fleet.unmet_demand import ReservedRoom
+
+Host = TypeVar("Host", bound=HostInfo)
+
+_CAPACITY_RETRY_SECONDS = 2
+_BEST_TRIED, _ROOMIEST_TRIED = 3, 2
+_STARTING_PER_HOST = 16
+
+
+def rank_hosts(
+    hosts: Iterable[Host],
+    size: MachineSize,
+    with_copy: str | None = None,
+    with_base: str | None = None,
+) -> list[Host]:
+    """The hosts that have room, with the fullest first, so that the others can empty.
+
+    Before fullness come: having a gateway, having a copy of the snapshot, having the base booted,
+    and needing no pooled VM to give way.
+    """
+
+    def rank(host: Host) -> tuple[object, ...]:
+        return (
+            not host.has_gateway,
+            host.name != with_copy,
+            bool(with_base) and not (host.usage and with_base in host.usage.bases),
+            not _room_beside_pools(host, size),
+            _free_mib(host),
+            host.name,
+        )
+
+    return sorted(
+        (host for host in hosts if host.takes_sandboxes and room_for(host, size)), key=rank
+    )
+
+
+def without_reserved(hosts: list[Host], reserved: Iterable[ReservedRoom]) -> list[Host]:
+    """Return the hosts as a new sandbox finds them: room reserved for resumes counts as used."""
+    by_name = {host.name: host for host in hosts}
+    for room in reserved:
+        if host := by_name.get(room.host):
+            used = {
+                "used_memory_mib": host.used_memory_mib + room.memory_mib,
+                "used_sandboxes": host.used_sandboxes + room.sandboxes,
+            }
+            by_name[room.host] = host.model_copy(update=used)
+    return list(by_name.values())
+
+
+def shortlist(ranked: list[Host]) -> list[Host]:
+    """Requests that come together all find the same best hosts, and may fill them all."""
+    roomiest = sorted(ranked[_BEST_TRIED:], key=_free_mib, reverse=True)
+    return ranked[:_BEST_TRIED] + roomiest[:_ROOMIEST_TRIED]
+
+
+def spread_children(
+    hosts: Iterable[HostInfo], size: MachineSize, count: int, with_copy: str
+) -> list[str]:
+    """A host for each. Those on one host share memory, so each host is filled in turn."""
+    ranked = rank_hosts(hosts, size, with_copy)
+    places = [host.name for host in ranked for _ in range(min(count, room_for(host, size)))]
+    if len(places) < count:
+        raise no_capacity_error(
+            f"The hosts that can run it have room for {len(places)} more like it."
+        )
+    return places[:count]
+
+
+def spread_pooled(hosts: Iterable[HostRow], size: MachineSize, count: int) -> list[str]:
+    """A host for as many as fit. They go where sandboxes would, since that is what they become."""
+    ranked = rank_hosts(filter(can_hold_standby_vms, hosts), size)
+    ranked.sort(key=lambda host: bool(host.unknown_vms))  # They take room that is not counted.
+    return [
+        host.name
+        for host in ranked
+        for _ in range(min(_room_beside_pools(host, size), _STARTING_PER_HOST - host.starting_vms))
+    ][: max(count, 0)]
+
+
+def rank_destinations(
+    hosts: list[Host], source: HostInfo, size: MachineSize, last_failed: str | None
+) -> list[Host]:
+    """Where a sandbox can move to. One that fills its host's disk must not fill another's."""
+
+    def may_overfill(host: HostInfo) -> bool:
+        return not host.usage or host.usage.free_disk_mib < 2 * (size.disk_mib + size.memory_mib)
+
+    is_filling = bool(source.usage and source.usage.short_of in ("disk", "metadata"))
+    able = [
+        host
+        for host in hosts
+        if host.name != source.name and can_hold_standby_vms(host) and host.can_stand_in_for(source)
+    ]
+    ranked = [host for host in rank_hosts(able, size) if not (is_filling and may_overfill(host))]
+    return sorted(ranked, key=lambda host: (host.name == last_failed, may_overfill(host)))
+
+
+def can_hold_standby_vms(host: HostInfo) -> bool:
+    """A worker that is too old to report its usage would take a spare VM for a sandbox."""
+    return host.usage is not None and host.has_gateway
+
+
+def able_to_run(
+    hosts: list[Host], size: MachineSize, traits: SnapshotTraits | None, advice: str = ""
+) -> list[Host]:
+    """Raises if waiting would not help. A host that is only restarting may yet be ready."""
+    present = [host for host in hosts if host.lost_at is None]
+    able = [host for host in present if traits is None or host.can_load(traits)]
+    if any(host.is_ready for host in present):
+        if not able:
+            detail = f"No host can load this snapshot, which needs {traits}. {advice}".strip()
+            raise ConflictError(Code.NO_COMPATIBLE_HOST, detail)
+        if (largest := max(host.memory_mib for host in able)) < size.memory_mib:
+            detail = f"memory_mib: the largest host has {largest} MiB, so waiting will not help."
+            raise InvalidRequestError(Code.INVALID_REQUEST, detail, "memory_mib")
+    return able
+
+
+def why_none_has_room(hosts: Iterable[HostInfo], size: MachineSize) -> str:
+    serving = [host for host in hosts if host.is_ready and host.status == "in_service"]
+    for host in serving:
+        if host.usage and host.usage.short_of and room_for(host, size):
+            return f"Host {host.name} lacks free {host.usage.short_of}."
+    return f"No host has {size.memory_mib} MiB free." if serving else "No host is ready."
+
+
+def no_capacity_error(cause: str) -> UnavailableError:
+    detail = f"There is no room for the sandbox. {cause}"
+    return UnavailableError(Code.NO_CAPACITY, detail, retry_after=_CAPACITY_RETRY_SECONDS)
+
+
+def free_mib(hosts: Iterable[HostInfo]) -> int:
+    return sum(max(0, _free_mib(host)) for host in hosts if host.takes_sandboxes)
+
+
+def room_for(host: HostInfo, size: MachineSize) -> int:
+    return max(0, min(_free_mib(host) // size.memory_mib, host.max_sandboxes - host.used_sandboxes))
+
+
+def _room_beside_pools(host: HostInfo, size: MachineSize) -> int:
+    places = host.max_sandboxes - host.used_sandboxes - host.pooled_vms
+    return max(0, min((_free_mib(host) - host.pooled_memory_mib) // size.memory_mib, places))
+
+
+def _free_mib(host: HostInfo) -> int:
+    return host.memory_mib - host.used_memory_mib

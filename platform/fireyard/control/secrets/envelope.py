@@ -1,0 +1,109 @@
+"""Envelope encryption. Each value has a key of its own, which only the master key can unwrap.
+
+A value is bound to its context, so one that is copied to another row does not open there.
+"""
+
+import base64
+import hashlib
+import json
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal, Protocol
+
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+from fireyard.model.errors import Code, UnavailableError
+from fireyard.model.fields import Model
+from fireyard.store.egress.credentials import Encrypted
+
+Context = dict[str, str]
+
+_KEY_BYTES = 32
+_KEY_LINE = re.compile(f"[0-9a-fA-F]{{{2 * _KEY_BYTES}}}")
+_KEYS_IN_FILE = 16
+_NONCE_BYTES = 12
+
+
+class MasterKey(Protocol):
+    async def new_data_key(self, context: Context) -> tuple[bytes, bytes]:
+        """The key, and the same wrapped."""
+
+    async def unwrap(self, wrapped: bytes, context: Context) -> bytes: ...
+
+
+class KeyFile:
+    """A key a line. The first seals, and any opens. It is read at each use, so it may change."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        _read_keys(path)
+
+    def fingerprints(self) -> list[str]:
+        return [hashlib.sha256(key.hex().encode()).hexdigest() for key in self._keys()]
+
+    async def new_data_key(self, context: Context) -> tuple[bytes, bytes]:
+        key = os.urandom(_KEY_BYTES)
+        return key, _encrypt(self._keys()[0], key, context)
+
+    async def unwrap(self, wrapped: bytes, context: Context) -> bytes:
+        *newer, oldest = self._keys()
+        for key in newer:
+            with suppress(UnavailableError):
+                return _decrypt(key, wrapped, context)
+        return _decrypt(oldest, wrapped, context)
+
+    def _keys(self) -> list[bytes]:
+        try:
+            return _read_keys(self.path)
+        except (OSError, ValueError) as error:
+            detail = f"The master key's file cannot be used: {error}."
+            raise UnavailableError(Code.KEYS_UNAVAILABLE, detail) from None
+
+
+def _read_keys(path: Path) -> list[bytes]:
+    lines = path.read_text("utf-8-sig").split()
+    if not (0 < len(lines) <= _KEYS_IN_FILE and all(map(_KEY_LINE.fullmatch, lines))):
+        raise ValueError(
+            f"it must hold 1 to {_KEYS_IN_FILE} lines of {2 * _KEY_BYTES} hexadecimal digits"
+        )
+    return list(map(bytes.fromhex, lines))
+
+
+class _Envelope(Model):
+    format_version: Literal[1] = 1
+    wrapped_key: str
+    ciphertext: str
+
+
+async def seal(master: MasterKey, value: str, context: Context) -> Encrypted:
+    key, wrapped = await master.new_data_key(context)
+    return _Envelope(
+        wrapped_key=base64.b64encode(wrapped).decode(),
+        ciphertext=base64.b64encode(_encrypt(key, value.encode(), context)).decode(),
+    ).model_dump()
+
+
+async def unseal(master: MasterKey, sealed: Encrypted, context: Context) -> str:
+    envelope = _Envelope.model_validate(sealed)
+    key = await master.unwrap(base64.b64decode(envelope.wrapped_key), context)
+    return _decrypt(key, base64.b64decode(envelope.ciphertext), context).decode()
+
+
+def _encrypt(key: bytes, plain: bytes, context: Context) -> bytes:
+    nonce = os.urandom(_NONCE_BYTES)
+    return nonce + AESGCM(key).encrypt(nonce, plain, _bound(context))
+
+
+def _decrypt(key: bytes, data: bytes, context: Context) -> bytes:
+    try:
+        return AESGCM(key).decrypt(data[:_NONCE_BYTES], data[_NONCE_BYTES:], _bound(context))
+    except InvalidTag:
+        detail = "A stored secret does not open: it was altered, or sealed under another key."
+        raise UnavailableError(Code.KEYS_UNAVAILABLE, detail) from None
+
+
+def _bound(context: Context) -> bytes:
+    return json.dumps(context, sort_keys=True).encode()

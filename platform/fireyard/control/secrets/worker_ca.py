@@ -1,0 +1,90 @@
+"""The certificate authority of the link between control and its workers.
+
+Control's certificates are good only for calling, and a worker's only for answering under its own
+name. So one worker can neither command another nor pass for it.
+"""
+
+import asyncio
+import ssl
+from typing import Self
+
+from fireyard.control.secrets.vault import Vault
+from fireyard.serving.certificates import FOR_CLIENT, Issuer, new_private_key, private_key_pem
+from fireyard.serving.tls import configure_mutual_tls
+from fireyard.store.database import Database
+from fireyard.store.leadership import has_replica_older_than
+from fireyard.store.secrets import worker_ca
+from fireyard.store.secrets.worker_ca import ROW_ID, EncryptedCa
+
+SEALED_SINCE_SCHEMA = 12
+
+
+class WorkerCa:
+    """This replica's copy. Any replica may replace the one in the database."""
+
+    def __init__(self, database: Database, vault: Vault, issuer: Issuer) -> None:
+        self._database = database
+        self._vault = vault
+        self._refreshing = asyncio.Lock()
+        self._hold(issuer)
+
+    @classmethod
+    async def load(cls, database: Database, vault: Vault) -> Self:
+        while (stored := await _find(database, vault)) is None:
+            await worker_ca.offer(database, await _new_authority(vault))
+        return cls(database, vault, await _unseal(vault, stored))
+
+    async def refresh(self) -> None:
+        async with self._refreshing:
+            stored = await _find(self._database, self._vault)
+            if stored and stored.certificate != self.issuer.certificate:
+                self._hold(await _unseal(self._vault, stored))
+
+    async def rotate(self) -> None:
+        await worker_ca.replace(self._database, await _new_authority(self._vault))
+
+    def _hold(self, issuer: Issuer) -> None:
+        self.issuer = issuer
+        self.tls = new_control_context(issuer)
+
+
+def new_control_context(authority: Issuer) -> ssl.SSLContext:
+    key = new_private_key()
+    certificate = authority.certify("control", key.public_key(), FOR_CLIENT)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    configure_mutual_tls(context, key, certificate, authority.certificate)
+    return context
+
+
+async def _find(database: Database, vault: Vault) -> EncryptedCa | None:
+    """Return the current CA, after encrypting any that an older release has stored.
+
+    The unencrypted row stays while an older replica runs, because that replica would make a new CA
+    if it restarted without the row.
+    """
+    stored = await worker_ca.find(database)
+    if (plain := await worker_ca.find_plain(database)) is None and stored:
+        return stored
+    if plain:
+        is_in_use = await has_replica_older_than(database, SEALED_SINCE_SCHEMA)
+        if stored and stored.certificate == plain.certificate and is_in_use:
+            return stored
+        # Even if there is a copy: the older replica may have rotated the master key without it.
+        sealed = await _seal(vault, plain.certificate, plain.private_key)
+        await worker_ca.store_plain_as(database, sealed)
+        if not is_in_use:
+            await worker_ca.erase_plain(database)
+    return await worker_ca.find(database)
+
+
+async def _new_authority(vault: Vault) -> EncryptedCa:
+    new = Issuer.new_root("Fireyard link authority", new_private_key())
+    return await _seal(vault, new.certificate, private_key_pem(new.key))
+
+
+async def _seal(vault: Vault, certificate: str, private_key: str) -> EncryptedCa:
+    return EncryptedCa(certificate=certificate, sealed=await vault.seal(ROW_ID, private_key))
+
+
+async def _unseal(vault: Vault, stored: EncryptedCa) -> Issuer:
+    return Issuer.load(stored.certificate, await vault.unseal(ROW_ID, stored.sealed))

@@ -1,0 +1,1 @@
+"""API key authentication and per-organisation rate limits."""

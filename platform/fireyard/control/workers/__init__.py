@@ -1,0 +1,1 @@
+"""Calls to workers, and authentication of calls from workers."""

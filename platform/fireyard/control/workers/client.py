@@ -1,0 +1,245 @@
+"""Calls to workers. Each is safe to repeat, and names the generation that it is meant for.
+
+Any call fails when its host stops answering. A call that flushes, saves or transfers data has no
+other time limit here: the worker ends the call when the work stops making progress.
+"""
+
+import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import Any, TypeVar
+
+import aiohttp
+from pydantic import BaseModel
+
+from fireyard.control.runtime.clock import Clock
+from fireyard.control.secrets.worker_ca import WorkerCa
+from fireyard.control.workers.liveness import HostLiveness
+from fireyard.model.errors import (
+    PROBLEM_MEDIA_TYPE,
+    Code,
+    Problem,
+    UnavailableError,
+    error_from_problem,
+)
+from fireyard.model.gateway import EgressInForce, EgressSettings
+from fireyard.model.hosts import StartVmRequest
+from fireyard.model.ids import new_id
+from fireyard.model.images import JobStatus
+from fireyard.model.snapshots import (
+    Captured,
+    CaptureLeftDisk,
+    CaptureRequest,
+    FetchSnapshot,
+    SnapshotSource,
+    Stored,
+    StoreSnapshot,
+)
+from fireyard.model.templates import TemplateVersion
+from fireyard.model.volumes import StoredVersions, Versions
+from fireyard.serving.tracing import outgoing_headers
+from fireyard.store.fleet.hosts import HostRow
+from fireyard.store.fleet.pooled_vms import PooledVm
+from fireyard.store.lifecycle.sandbox_rows import SandboxRow
+
+Placed = SandboxRow | PooledVm
+Result = TypeVar("Result", bound=BaseModel)
+
+_CONNECT_SECONDS = 10
+_PROBE_SECONDS = 60
+_TRANSFER_TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS)
+_ANY_GENERATION = 2**31 - 1
+
+
+class Workers:
+    def __init__(
+        self, session: aiohttp.ClientSession, link: WorkerCa, liveness: HostLiveness
+    ) -> None:
+        self._session = session
+        self._link = link
+        self._liveness = liveness
+
+    async def start(self, vm: Placed, order: StartVmRequest) -> None:
+        version = 2 if order.drives or order.release.start else 1
+        await self._call(vm, "PUT", body=_as_json(order), version=version, is_transfer=True)
+
+    async def set_egress(self, sandbox: SandboxRow, egress: EgressSettings) -> int:
+        reply = await self._call(sandbox, "PUT", "/egress", _as_json(egress))
+        return EgressInForce.model_validate_json(reply).version
+
+    async def pause(self, sandbox: SandboxRow) -> None:
+        await self._call(sandbox, "POST", "/pause")
+
+    async def unpause(self, sandbox: SandboxRow) -> None:
+        await self._call(sandbox, "POST", "/unpause")
+
+    async def capture(self, sandbox: SandboxRow, order: CaptureRequest) -> Captured:
+        reply = await self._call(sandbox, "POST", "/capture", _as_json(order), is_transfer=True)
+        return Captured.model_validate_json(reply)
+
+    async def capture_left_disk(self, sandbox: SandboxRow, order: CaptureLeftDisk) -> Captured:
+        body = _as_json(order)
+        reply = await self._call(sandbox, "POST", "/capture-left-disk", body, is_transfer=True)
+        return Captured.model_validate_json(reply)
+
+    async def stop(self, sandbox: SandboxRow) -> None:
+        await self._call(sandbox, "POST", "/stop")
+
+    async def remove(self, vm: Placed) -> None:
+        await self._call(vm, "DELETE")
+
+    async def remove_unknown(self, host: HostRow, vm_id: str) -> None:
+        await self._send(host, "DELETE", f"/v1/sandboxes/{vm_id}?generation={_ANY_GENERATION}")
+
+    async def relay(self, sandbox: SandboxRow, message: bytes) -> bytes:
+        return await self._call(sandbox, "POST", "/guest", aiohttp.BytesPayload(message))
+
+    async def store(self, sandbox: SandboxRow, snapshot_id: str, base_object: str) -> Stored:
+        order = StoreSnapshot(base_object=base_object, release=sandbox.release)
+        path = f"/v1/snapshots/{snapshot_id}?tenant={sandbox.organisation_id}"
+        reply = await self._transfer(sandbox, "PUT", path, order)
+        return Stored.model_validate_json(reply)
+
+    async def store_volumes(
+        self, sandbox: SandboxRow, snapshot_id: str, versions: list[str]
+    ) -> dict[str, int]:
+        path = f"/v1/snapshots/{snapshot_id}/volumes?tenant={sandbox.organisation_id}"
+        reply = await self._transfer(sandbox, "PUT", path, Versions(ids=versions))
+        return StoredVersions.model_validate_json(reply).bytes
+
+    async def detach_volumes(self, sandbox: SandboxRow) -> Versions:
+        reply = await self._call(sandbox, "POST", "/volumes/detach", is_transfer=True)
+        return Versions.model_validate_json(reply)
+
+    async def store_detached(self, sandbox: SandboxRow, versions: list[str]) -> dict[str, int]:
+        body = _as_json(Versions(ids=versions))
+        reply = await self._call(sandbox, "PUT", "/volumes", body, is_transfer=True)
+        return StoredVersions.model_validate_json(reply).bytes
+
+    async def run_job(
+        self,
+        host: HostRow,
+        name: str,
+        order: BaseModel,
+        kind: type[Result],
+        organisation_id: str = "",
+    ) -> Result:
+        path = f"/v1/jobs/{new_id()}/{name}?tenant={organisation_id}"
+        while True:
+            reply = await self._send(host, "PUT", path, _as_json(order))
+            if (result := JobStatus[Any].model_validate_json(reply).result) is not None:
+                return kind.model_validate(result)
+
+    async def fetch(
+        self, host: HostRow, source: SnapshotSource, release: TemplateVersion, tenant: str
+    ) -> None:
+        order = FetchSnapshot(source=source, release=release)
+        await self._transfer(host, "POST", f"/v1/snapshots/fetch?tenant={tenant}", order)
+
+    async def fetch_template(self, host: HostRow, release: TemplateVersion, tenant: str) -> None:
+        await self._transfer(host, "POST", f"/v1/templates/fetch?tenant={tenant}", release)
+
+    async def deliver_decisions(self, sandbox: SandboxRow) -> None:
+        await self._send(sandbox, "POST", "/v1/decisions")
+
+    async def _call(
+        self,
+        vm: Placed,
+        method: str,
+        path: str = "",
+        body: aiohttp.Payload | None = None,
+        version: int = 1,
+        is_transfer: bool = False,
+    ) -> bytes:
+        query = f"generation={vm.generation}&sequence={vm.sequence}"
+        if isinstance(vm, SandboxRow):
+            query += f"&tenant={vm.organisation_id}"
+        path = f"/v{version}/sandboxes/{vm.id}{path}?{query}"
+        return await self._send(vm, method, path, body, is_transfer)
+
+    async def _transfer(
+        self, to: HostRow | Placed, method: str, path: str, body: BaseModel
+    ) -> bytes:
+        return await self._send(to, method, path, _as_json(body), is_transfer=True)
+
+    async def _send(
+        self,
+        to: HostRow | Placed,
+        method: str,
+        path: str,
+        body: aiohttp.Payload | None = None,
+        is_transfer: bool = False,
+    ) -> bytes:
+        if isinstance(to, HostRow):
+            host, url, is_lost = to.name, to.url, to.lost_at is not None
+        else:
+            host, url, is_lost = to.host, to.host_url, to.host_is_lost
+        try:
+            async with (
+                self._liveness.watching(host, partial(self._probe, host, url), is_lost),
+                self._session.request(
+                    method,
+                    url + path,
+                    data=body,
+                    headers=outgoing_headers(),
+                    ssl=self._link.tls,
+                    server_hostname=host,
+                    timeout=_TRANSFER_TIMEOUT if is_transfer else self._session.timeout,
+                ) as response,
+            ):
+                reply = await response.read()
+        except (aiohttp.ClientError, OSError) as error:
+            raise _unreachable(host) from error
+        if response.ok:
+            return reply
+        if response.content_type != PROBLEM_MEDIA_TYPE:  # It was shutting down under this call.
+            raise _unreachable(host)
+        problem = Problem.model_validate_json(reply)
+        if problem.code == Code.NOT_FOUND:  # It has no such route.
+            detail = f"Host {host} has yet to be upgraded to a worker that can do this."
+            raise UnavailableError(Code.NO_CAPACITY, detail)
+        raise error_from_problem(problem)
+
+    async def _probe(self, host: str, url: str) -> bool:
+        """Return whether the worker answers. Any reply will do, so it needs no route for this."""
+        try:
+            async with self._session.get(
+                f"{url}/",
+                ssl=self._link.tls,
+                server_hostname=host,
+                timeout=aiohttp.ClientTimeout(total=_PROBE_SECONDS),
+            ):
+                return True
+        except (aiohttp.ClientError, OSError):
+            return False
+
+
+def _as_json(message: BaseModel) -> aiohttp.Payload:
+    return aiohttp.JsonPayload(message.model_dump(mode="json"))
+
+
+def _unreachable(host: str) -> UnavailableError:
+    detail = f"The worker on host {host} is not answering. Its sandboxes may still run."
+    return UnavailableError(Code.HOST_UNREACHABLE, detail)
+
+
+def _watchful_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    """Open a socket that notices when its connection is lost, though the host answers probes."""
+    made = socket.socket(*address[:3])
+    made.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL):
+        made.setsockopt(socket.IPPROTO_TCP, option, _CONNECT_SECONDS // 2)
+    made.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 2 * _CONNECT_SECONDS * 1000)
+    return made
+
+
+@asynccontextmanager
+async def open_workers(
+    link: WorkerCa, call_seconds: float, outage_seconds: float, clock: Clock
+) -> AsyncIterator[Workers]:
+    # No cap on connections: a waiting read holds one, and must not hold up a delete.
+    connector = aiohttp.TCPConnector(limit=0, socket_factory=_watchful_socket)
+    timeout = aiohttp.ClientTimeout(total=call_seconds, sock_connect=_CONNECT_SECONDS)
+    async with aiohttp.ClientSession(connector=connector, timeout=timeout) as session:
+        yield Workers(session, link, HostLiveness(outage_seconds, clock))

@@ -1,0 +1,29 @@
+"""How long a worker should wait between heartbeats, so that a large fleet leaves time for users."""
+
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+
+_HEARTBEATS_PER_SECOND = 50
+_HEARTBEATS_PER_SILENCE = 3
+"""A host that loses one must still be heard from in time."""
+
+
+class HeartbeatInterval:
+    """Each replica goes by the hosts that it hears from."""
+
+    def __init__(self, silence_seconds: float, clock: Callable[[], float] = time.monotonic) -> None:
+        self._silence_seconds = silence_seconds
+        self._clock = clock
+        self._heard_at: OrderedDict[str, float] = OrderedDict()
+
+    def hear(self, host: str) -> float:
+        """Returns the seconds for it to wait."""
+        now = self._heard_at[host] = self._clock()
+        self._heard_at.move_to_end(host)
+        while now - next(iter(self._heard_at.values())) > self._silence_seconds:
+            self._heard_at.popitem(last=False)
+        return min(
+            len(self._heard_at) / _HEARTBEATS_PER_SECOND,
+            self._silence_seconds / _HEARTBEATS_PER_SILENCE,
+        )

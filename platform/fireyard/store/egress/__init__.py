@@ -1,0 +1,1 @@
+"""SQL for credentials and the gateways' egress decisions."""

@@ -1,0 +1,1 @@
+"""SQL for hosts, warm pools, rolls and the autoscaler."""

@@ -1,0 +1,1 @@
+"""SQL for templates and their builds."""

@@ -1,0 +1,1 @@
+"""SQL for sandboxes: their rows, state transitions, activity and timelines."""

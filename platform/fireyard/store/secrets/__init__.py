@@ -1,0 +1,1 @@
+"""SQL for the platform's own keys and their rotation."""

@@ -1,0 +1,1 @@
+"""SQL for snapshots, checkpoints, volumes and other stored objects."""

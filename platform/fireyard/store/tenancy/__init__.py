@@ -1,0 +1,1 @@
+"""SQL for organisations, projects, API keys, usage and the audit log."""
