@@ -1,4 +1,4 @@
-"""A stack's settings, as types. docs/deploy.md describes each."""
+"""A stack's settings, as types. docs/reference/stack-settings.md describes each."""
 
 import json
 import re

@@ -64,7 +64,9 @@ def _explain(finding: dict[str, Any]) -> str:
 
 def _unknown(path: str, name: str, known: Iterable[str]) -> str:
     close = difflib.get_close_matches(name, sorted(set(known) - {name}), n=1)
-    advice = f"Did you mean {close[0]}?" if close else "docs/deploy.md lists them all."
+    advice = (
+        f"Did you mean {close[0]}?" if close else "docs/reference/stack-settings.md lists them all."
+    )
     return f"{_NAMESPACE}:{path}: no such setting here. {advice}"
 
 

@@ -1,4 +1,5 @@
-# A small host with nested virtualisation, so that trying it costs little. Every setting is described in docs/deploy.md.
+# A small host with nested virtualisation, so that trying it costs little.
+# Every setting is described in docs/reference/stack-settings.md.
 config:
   aws:region: us-east-1
   aws:defaultTags:

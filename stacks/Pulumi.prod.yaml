@@ -1,4 +1,5 @@
-# Redundant, backed up and protected. Every setting is described in docs/deploy.md.
+# Redundant, backed up and protected.
+# Every setting is described in docs/reference/stack-settings.md.
 config:
   aws:region: us-east-1
   aws:defaultTags:

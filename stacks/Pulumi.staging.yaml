@@ -1,4 +1,5 @@
-# The hosts of prod, without its redundancy. Every setting is described in docs/deploy.md.
+# The hosts of prod, without its redundancy.
+# Every setting is described in docs/reference/stack-settings.md.
 config:
   aws:region: us-east-1
   aws:defaultTags:

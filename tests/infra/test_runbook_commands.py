@@ -23,8 +23,9 @@ from infra.config import StackConfig
 from stand_in.pulumi_tools import pulumi_folder
 from stand_in.shell_commands import simple_commands
 
-MANUAL = REPOSITORY / "docs/deploy.md"
-PAGES = [*sorted(REPOSITORY.glob("runbooks/*.md")), MANUAL]
+MANUAL = REPOSITORY / "docs/reference/stack-settings.md"
+AWS_PAGES = [REPOSITORY / "docs/guides/deploy.md", REPOSITORY / "docs/reference/aws.md"]
+PAGES = [*sorted(REPOSITORY.glob("runbooks/*.md")), *AWS_PAGES, MANUAL]
 OUTPUTS = set(re.findall(r'pulumi\.export\("(\w+)"', (REPOSITORY / "infra/stack.py").read_text()))
 FENCE = re.compile(r"^ *```sh(?: aws)?\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 

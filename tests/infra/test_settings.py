@@ -188,7 +188,7 @@ def test_spot_hosts_and_their_surge_count_against_the_spot_quota():
 
 
 def test_every_setting_is_in_the_manual():
-    manual = (REPOSITORY / "docs/deploy.md").read_text()
+    manual = (REPOSITORY / "docs/reference/stack-settings.md").read_text()
 
     for section in Section.__subclasses__():
         for field in section.model_fields.values():

@@ -226,7 +226,7 @@ def test_a_client_that_is_set_up_wrongly_is_told_so(platform, settings, message)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", ["README.md", "docs/sdk.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/guides/python.md"])
 def test_the_python_examples_in_the_docs_run(platform, page, tmp_path):
     examples = re.findall(r"```python\n(.*?)```", (REPOSITORY / page).read_text(), re.DOTALL)
     assert examples

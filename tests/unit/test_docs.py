@@ -27,7 +27,7 @@ def test_the_checked_in_contract_is_current():
 
 def test_every_limit_is_stated_with_its_value():
     stated = {}
-    for name, value in table("limits.md", "[A-Z_]+").items():
+    for name, value in table("reference/limits.md", "[A-Z_]+").items():
         number, _, unit = value.replace(",", "").partition(" ")
         stated[name] = int(number) * UNITS[unit]
 
@@ -36,13 +36,13 @@ def test_every_limit_is_stated_with_its_value():
 
 
 def test_every_error_code_is_explained():
-    assert set(table("errors.md", "[a-z_]+")) == set(Code)
+    assert set(table("reference/errors.md", "[a-z_]+")) == set(Code)
 
 
 def test_every_setting_is_stated_with_its_default():
-    stated = table("settings.md", "FIREYARD_[A-Z_]+")
+    stated = table("reference/settings.md", "FIREYARD_[A-Z_]+")
 
-    policy = table("simulation.md", "[a-z_]+")
+    policy = table("guides/simulation.md", "[a-z_]+")
     stated |= {f"FIREYARD_{name.upper()}": default for name, default in policy.items()}
 
     for name, field in LocalSettings.model_fields.items():
@@ -51,6 +51,6 @@ def test_every_setting_is_stated_with_its_default():
 
 
 def test_every_link_leads_somewhere():
-    for page in [*REPOSITORY.glob("*.md"), *DOCS.glob("*.md")]:
+    for page in [*REPOSITORY.glob("*.md"), *DOCS.rglob("*.md")]:
         for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"

@@ -167,7 +167,7 @@ def test_up_reports_unknown_variables_with_the_nearest_name():
         "FIREYARD_APIKEY is not a setting of `fireyard up`. Did you mean FIREYARD_API_KEY?",
         "FIREYARD_MEMORY_OVERCOMIT is not a setting of `fireyard up`. "
         "Did you mean FIREYARD_MEMORY_OVERCOMMIT?",
-        "FIREYARD_XYZZY is not a setting of `fireyard up`. See docs/settings.md.",
+        "FIREYARD_XYZZY is not a setting of `fireyard up`. See docs/reference/settings.md.",
     ]
 
 

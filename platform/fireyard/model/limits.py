@@ -1,4 +1,4 @@
-"""Every fixed limit, once. A test holds docs/limits.md to these values."""
+"""Every fixed limit, once. A test holds docs/reference/limits.md to these values."""
 
 KIB = 1024
 MIB = 1024 * KIB

@@ -102,7 +102,7 @@ def describe_unknown_variable(name: str, known: Iterable[str], reader: str) -> s
     candidates = sorted(other.removeprefix(PREFIX) for other in {*known, *_OTHER_VARIABLES})
     wanted = name.removeprefix(PREFIX)
     nearest = difflib.get_close_matches(wanted, [c for c in candidates if c != wanted], n=1)
-    advice = f"Did you mean {PREFIX}{nearest[0]}?" if nearest else "See docs/settings.md."
+    advice = f"Did you mean {PREFIX}{nearest[0]}?" if nearest else "See docs/reference/settings.md."
     return f"{name} is not a setting of {reader}. {advice}"
 
 
