@@ -1,5 +1,7 @@
+"""The connection pool: statements, transactions, and what counts as a database outage."""
+
 import json
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any, TypeAlias, TypeVar
 
@@ -10,6 +12,7 @@ from pydantic_core import from_json
 
 from fireyard.model import limits
 from fireyard.model.errors import Code, UnavailableError
+from fireyard.store.parameters import bind
 
 Row = TypeVar("Row", bound=BaseModel)
 _Connection: TypeAlias = "PoolConnectionProxy[asyncpg.Record]"
@@ -30,7 +33,7 @@ _OUTAGES = (
     asyncpg.ReadOnlySQLTransactionError,
     asyncpg.DeadlockDetectedError,  # The statement did nothing, and a retry will work.
     asyncpg.InterfaceError,
-    asyncpg.InternalClientError,  # The server has said that it is ending, and not yet closed.
+    asyncpg.InternalClientError,  # The server is shutting down, and has not yet closed.
 )
 
 
@@ -39,7 +42,10 @@ class ShortPage(list[Row]):
 
 
 class Database:
-    """A pool whose connections are borrowed for one statement, so that no stream holds one."""
+    """Runs statements, borrowing a pooled connection for each so that no stream holds one.
+
+    Parameters are named: `database.one(Row, "SELECT * FROM hosts WHERE name = :name", name=name)`.
+    """
 
     def __init__(self, pool: "asyncpg.Pool[asyncpg.Record]") -> None:
         self._pool = pool
@@ -70,35 +76,52 @@ class Database:
             with _reporting_outages():
                 await transaction.commit()
 
-    async def all(self, kind: type[Row], query: str, *arguments: object) -> list[Row]:
+    async def all(
+        self, kind: type[Row], query: str, /, *old: object, **parameters: object
+    ) -> list[Row]:
+        """Return every row of the result, as instances of `kind`."""
         async with self.connection() as connection:
-            rows = await connection.fetch(query, *arguments)
+            rows = await connection.fetch(*((query, *old) if old else bind(query, parameters)))
         return [kind.model_validate(dict(row)) for row in rows]
 
-    async def page(self, kind: type[Row], query: str, *arguments: object) -> list[Row]:
-        """Like `all`, for rows whose size a tenant controls. Only `kind`'s own fields are read.
+    async def page(
+        self, kind: type[Row], query: str, /, *old: object, **parameters: object
+    ) -> list[Row]:
+        """Return rows whose size a tenant controls. Only `kind`'s own fields are read.
 
-        Past `PAGE_BYTES`, it stops and returns a `ShortPage`.
+        Past `PAGE_BYTES`, reading stops and the result is a `ShortPage`.
         """
         sized = f"""SELECT *, octet_length(item::text) AS item_bytes
             FROM (SELECT {", ".join(kind.model_fields)} FROM ({query}) AS listed) AS item"""
         items: list[Row] = []
         total_bytes = 0
         async with self.connection() as connection, connection.transaction():
-            async for row in connection.cursor(sized, *arguments, prefetch=_ROWS_PER_FETCH):
+            async for row in connection.cursor(
+                *((sized, *old) if old else bind(sized, parameters)), prefetch=_ROWS_PER_FETCH
+            ):
                 items.append(kind.model_validate(dict(row)))
                 if total_bytes > limits.PAGE_BYTES:
                     return ShortPage(items)
                 total_bytes += row["item_bytes"]
         return items
 
-    async def one(self, kind: type[Row], query: str, *arguments: object) -> Row | None:
-        rows = await self.all(kind, query, *arguments)
+    async def one(
+        self, kind: type[Row], query: str, /, *old: object, **parameters: object
+    ) -> Row | None:
+        """Return the first row of the result, or None if there is no row."""
+        rows = await self.all(kind, query, *old, **parameters)
         return rows[0] if rows else None
 
-    async def value(self, query: str, *arguments: object) -> Any:
+    async def value(self, query: str, /, *old: object, **parameters: object) -> Any:
+        """Run a statement, and return the first column of its first row, or None."""
         async with self.connection() as connection:
-            return await connection.fetchval(query, *arguments)
+            return await connection.fetchval(*((query, *old) if old else bind(query, parameters)))
+
+    async def run_for_each(self, statement: str, batch: Iterable[Mapping[str, object]]) -> None:
+        """Run a statement once for each set of parameters, atomically and in one round trip."""
+        if calls := [bind(statement, parameters) for parameters in batch]:
+            async with self.connection() as connection:
+                await connection.executemany(calls[0][0], [call[1:] for call in calls])
 
     @asynccontextmanager
     async def _borrow(self) -> AsyncIterator[_Connection]:
@@ -133,7 +156,7 @@ def _reporting_outages() -> Iterator[None]:
 
 @asynccontextmanager
 async def open_database(url: str, secret_arn: str | None = None) -> AsyncIterator[Database]:
-    """Connections are made on first use, so a server can start while the database is down."""
+    """Open a pool. It connects on first use, so a server can start while the database is down."""
     password = None
     if secret_arn:
         from fireyard.store.rotating_password import password_from_secret  # boto3 is slow to load.
@@ -146,8 +169,8 @@ async def open_database(url: str, secret_arn: str | None = None) -> AsyncIterato
         max_size=POOL_SIZE,
         timeout=CALL_SECONDS,
         command_timeout=CALL_SECONDS,
-        init=_speak_json,
-        reset=_keep_session,
+        init=_set_json_codec,
+        reset=_skip_reset,
         server_settings={"application_name": "fireyard"},
     )
     try:
@@ -156,11 +179,11 @@ async def open_database(url: str, secret_arn: str | None = None) -> AsyncIterato
         pool.terminate()
 
 
-async def _speak_json(connection: "asyncpg.Connection[asyncpg.Record]") -> None:
+async def _set_json_codec(connection: "asyncpg.Connection[asyncpg.Record]") -> None:
     await connection.set_type_codec(
         "jsonb", schema="pg_catalog", encoder=json.dumps, decoder=from_json
     )
 
 
-async def _keep_session(connection: "asyncpg.Connection[asyncpg.Record]") -> None:
-    """Nothing here changes a session, and resetting one would double every round trip."""
+async def _skip_reset(connection: "asyncpg.Connection[asyncpg.Record]") -> None:
+    """Do nothing. No statement changes its session, and a reset would double the round trips."""
