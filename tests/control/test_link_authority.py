@@ -65,7 +65,7 @@ async def test_the_plaintext_stays_only_while_an_old_replica_runs(start_control,
             await control.services.rotation.rotate("link-authority", None)
 
     async def is_erased():
-        await control.services.link_authority.refresh()
+        await control.services.worker_ca.refresh()
         return not await holds_plaintext(control.database)
 
     await until(is_erased)
@@ -76,9 +76,9 @@ async def test_the_ca_that_a_rolled_back_replica_makes_is_taken_up(start_control
     control = await start_control()
 
     made = await store_as_release_one_does(database_url)
-    await control.services.link_authority.refresh()
+    await control.services.worker_ca.refresh()
 
-    assert control.services.link_authority.issuer.certificate == made.certificate
+    assert control.services.worker_ca.issuer.certificate == made.certificate
     assert await key_after_a_restart(control) == private_key_pem(made.key)
 
 

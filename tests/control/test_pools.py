@@ -3,7 +3,7 @@
 import pytest
 
 from fireyard import ForbiddenError, NotFoundError, RateLimitError
-from fireyard.control.controllers.pools import tend_pools
+from fireyard.control.controllers.pools import reconcile_pools
 from harness.http import assert_problem
 
 
@@ -14,7 +14,7 @@ def all_vms(control):
 async def filled(control, count, **spec):
     """Returns the ids of the pool's VMs."""
     await control.client.pools.set("warm", min_size=count, max_size=count, **spec)
-    await control.reconcile(tend_pools)
+    await control.reconcile(reconcile_pools)
     assert (await control.client.pools.get("warm")).ready == count
     return all_vms(control)
 
@@ -45,7 +45,7 @@ async def test_a_pool_follows_its_templates_name_to_a_new_release(control):
         ) UPDATE template_tags SET release_id = 'next'"""
     )
 
-    await control.reconcile(tend_pools)
+    await control.reconcile(reconcile_pools)
 
     box = await control.create()
     assert (box.info.source, box.info.release_id) == ("pool", "next")

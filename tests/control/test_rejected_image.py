@@ -3,7 +3,7 @@
 import pytest
 
 from fireyard.control.cloud.provider import GroupSettings
-from fireyard.control.controllers.fleet import tend_fleet
+from fireyard.control.controllers.fleet import reconcile_fleet
 from fireyard.model.errors import Code, FireyardError
 from fireyard.model.fleet import Stranded
 from fireyard.model.local_hosts import LocalHost
@@ -30,7 +30,7 @@ async def fleet(start_control, tmp_path):
     await launch()
     await control.client.fleet.roll()
     await control.client.fleet.pause_roll()
-    await control.reconcile(tend_fleet)
+    await control.reconcile(reconcile_fleet)
     return control, launch
 
 
@@ -42,7 +42,7 @@ async def test_a_host_with_the_rejected_image_is_tried_and_kept_out_of_service(f
     worker = await launch()
     assert (await control.client.fleet.host(worker.name)).status == "on_trial"
     worker.fail_next("start", FireyardError(Code.GUEST_ERROR, "The kernel panicked."))
-    await control.reconcile(tend_fleet, tend_fleet)
+    await control.reconcile(reconcile_fleet, reconcile_fleet)
 
     host = await control.client.fleet.host(worker.name)
     assert (host.status, worker.count("start")) == ("cordoned", 1)

@@ -195,7 +195,9 @@ async def test_a_host_does_not_end_until_its_failed_sandboxes_disks_are_stored(c
 
     async def try_to_end():
         await control.reconcile(evacuation.evacuate_hosts)
-        (row,) = [row for row in await control.services.list_hosts() if row.name == "host-1"]
+        (row,) = [
+            row for row in await control.services.scheduler.list_hosts() if row.name == "host-1"
+        ]
         return row.problem, await host_status.begin_ending(control.database, row, 60)
 
     host.fail_next("store", STORE_IS_DOWN)

@@ -17,9 +17,9 @@ from uvicorn.lifespan.off import LifespanOff
 
 from fireyard import AsyncClient, AsyncSandbox
 from fireyard.bench.simulated_worker import SimulatedWorker, serve_workers
-from fireyard.control.controllers.leader import list_controllers
 from fireyard.control.http.app import create_app
 from fireyard.control.runtime.clock import Clock
+from fireyard.control.schedule import list_controllers
 from fireyard.control.settings import ControlSettings
 from fireyard.control.wiring import open_services
 from fireyard.model.sandboxes import MachineSize

@@ -19,7 +19,7 @@ def test_a_ranking_serves_its_own_shape_until_every_host_has_refused():
     assert rankings.best("another") is None
     for host in (FIRST, SECOND):
         assert rankings.best("shape") is host
-        rankings.strike("shape", host)
+        rankings.drop("shape", host)
     assert rankings.best("shape") is None
 
 

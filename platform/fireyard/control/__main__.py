@@ -5,11 +5,12 @@ import sys
 
 import uvloop
 
-from fireyard.control.controllers.leader import list_controllers, run_controllers_when_leader
+from fireyard.control.controllers.leader import run_controllers_when_leader
 from fireyard.control.http.app import create_app
 from fireyard.control.migration import run_migration
 from fireyard.control.runtime.clock import Clock
 from fireyard.control.runtime.database_watch import watch_database
+from fireyard.control.schedule import list_controllers
 from fireyard.control.settings import ControlSettings, MigrationSettings
 from fireyard.control.wiring import open_services
 from fireyard.model.errors import Code, UnavailableError

@@ -1,4 +1,7 @@
-"""Everything that a control process is made of, and how it is put together."""
+"""Builds the objects of a control process, and hands each one its collaborators.
+
+Only HTTP routes and controllers receive `Services`. Every other class takes what it uses.
+"""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -8,24 +11,33 @@ from fireyard.control.builds.readers import Readers
 from fireyard.control.builds.uploads import UPLOAD_PART_BYTES, Uploads
 from fireyard.control.cloud import open_cloud
 from fireyard.control.cloud.provider import Cloud
-from fireyard.control.egress.credentials import Credentials
+from fireyard.control.credentials.grants import Grants
+from fireyard.control.credentials.manager import Credentials
+from fireyard.control.credentials.sent_values import SentValues
 from fireyard.control.egress.enforcement import Egress
-from fireyard.control.guest.client import Guest
+from fireyard.control.fleet.canary import Canary
+from fireyard.control.guest.access import GuestAccess
 from fireyard.control.guest.streams import Streams
 from fireyard.control.runtime.background import Background
 from fireyard.control.runtime.clock import Clock
 from fireyard.control.runtime.fair_database import FairDatabase
-from fireyard.control.sandboxes.activity import note_activity
 from fireyard.control.sandboxes.checkpoint import Checkpoints
-from fireyard.control.sandboxes.create import Lifecycle
-from fireyard.control.sandboxes.executor import Executor, require_not_quarantined
+from fireyard.control.sandboxes.create import Creator
+from fireyard.control.sandboxes.delete import Deleter
+from fireyard.control.sandboxes.executor import Executor
 from fireyard.control.sandboxes.fork import Forks
-from fireyard.control.sandboxes.move import Moves
+from fireyard.control.sandboxes.move import Mover
+from fireyard.control.sandboxes.pause import Pauser
 from fireyard.control.sandboxes.pool_claims import PoolClaims
-from fireyard.control.sandboxes.resume import Sleep
-from fireyard.control.sandboxes.sources import Sources
-from fireyard.control.sandboxes.steps.launch import Launcher
+from fireyard.control.sandboxes.quarantine import Quarantines
+from fireyard.control.sandboxes.resume import Resumer
+from fireyard.control.sandboxes.rollback import Rollbacks
+from fireyard.control.sandboxes.steps.context import StepContext
+from fireyard.control.sandboxes.steps.launcher import Launcher
+from fireyard.control.sandboxes.suspend import Suspender
+from fireyard.control.sandboxes.update import Updater
 from fireyard.control.sandboxes.volumes import Volumes
+from fireyard.control.scheduling.scheduler import Scheduler
 from fireyard.control.secrets.platform_secrets import PlatformSecrets
 from fireyard.control.secrets.rotation import Rotation
 from fireyard.control.secrets.vault import Vault
@@ -38,116 +50,128 @@ from fireyard.control.workers.heartbeat_interval import HeartbeatInterval
 from fireyard.control.workers.identity import WorkerIdentity, open_worker_identity
 from fireyard.objects import ObjectStore, open_object_store
 from fireyard.store.database import Database
-from fireyard.store.fleet import hosts
-from fireyard.store.fleet.hosts import HostRow
-from fireyard.store.lifecycle.sandbox_rows import SandboxRow
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Services:
+    """Everything that routes and controllers can use, from the lowest layer to the highest."""
+
     settings: ControlSettings
     clock: Clock
+    background: Background
     database: Database
-    link_authority: WorkerCa
+    objects: ObjectStore
+    cloud: Cloud | None
+    callers: Callers
+
     vault: Vault
     secrets: PlatformSecrets
+    worker_ca: WorkerCa
     rotation: Rotation
+
     workers: Workers
     worker_identity: WorkerIdentity
+    heartbeat_interval: HeartbeatInterval
     egress: Egress
-    objects: ObjectStore
-    background: Background
-    cloud: Cloud | None
-    starts: Launcher
-    moves: Moves
-    origins: Sources
-    operations: Executor
-    lifecycle: Lifecycle
-    sleep: Sleep
-    checkpoints: Checkpoints
+    scheduler: Scheduler
+
+    launcher: Launcher
+    executor: Executor
+    creator: Creator
+    updater: Updater
+    deleter: Deleter
+    pauser: Pauser
+    suspender: Suspender
+    resumer: Resumer
+    mover: Mover
+    rollbacks: Rollbacks
     forks: Forks
+    checkpoints: Checkpoints
+    quarantines: Quarantines
     volumes: Volumes
-    uploads: Uploads
-    credentials: Credentials
+
+    guests: GuestAccess
     streams: Streams
-    callers: Callers
+
+    credentials: Credentials
+    grants: Grants
+    canary: Canary
+    uploads: Uploads
     readers: Readers
-    heartbeat_pace: HeartbeatInterval
-
-    async def reach_guest(self, sandbox: SandboxRow, kind: type[Guest] = Guest) -> Guest:
-        """It counts as activity, and wakes the sandbox."""
-        require_not_quarantined(sandbox)
-        if sandbox.idle.wake or sandbox.is_awake:
-            sandbox = await note_activity(self.database, sandbox)
-        return self.guest_of(
-            await self.egress.require_in_force(await self.sleep.wake(sandbox)), kind
-        )
-
-    async def list_hosts(self) -> list[HostRow]:
-        return await hosts.list_all(self.database, self.settings.host_silence_seconds)
-
-    def guest_of(self, sandbox: SandboxRow, kind: type[Guest] = Guest) -> Guest:
-        outage_seconds = self.settings.worker_outage_seconds
-        return kind(sandbox, self.operations, self.sleep, self.workers, outage_seconds)
 
 
 @asynccontextmanager
 async def open_services(
     database: Database, settings: ControlSettings, clock: Clock
 ) -> AsyncIterator[Services]:
+    """Build the services. Leaving the block cancels their background tasks."""
     database = FairDatabase(database)
     vault = Vault(settings)
-    link_authority = await WorkerCa.load(database, vault)
+    worker_ca = await WorkerCa.load(database, vault)
     secrets = await PlatformSecrets.load(database, vault.master)
-    rotation = Rotation(database, link_authority, secrets, vault, settings)
+    rotation = Rotation(database, worker_ca, secrets, vault, settings)
+    objects = open_object_store(settings.object_store, part_bytes=UPLOAD_PART_BYTES)
     background, readers = Background(), Readers()
     async with (
         open_workers(
-            link_authority, settings.worker_call_seconds, settings.worker_outage_seconds, clock
+            worker_ca, settings.worker_call_seconds, settings.worker_outage_seconds, clock
         ) as workers,
         open_worker_identity(settings) as worker_identity,
     ):
         egress = Egress(database, workers, secrets, background, settings)
-        starts = Launcher(database, workers, egress)
-        moves = Moves(database, workers, starts, background, settings)
-        operations = Executor(database, workers, egress, starts, moves, background, settings)
-        checkpoints = Checkpoints(database, operations)
-        origins = Sources(database, checkpoints)
-        pools = PoolClaims(database, background, settings)
-        volumes = Volumes(database, operations)
-        lifecycle = Lifecycle(database, operations, origins, egress, pools, volumes, settings)
-        objects = open_object_store(settings.object_store, part_bytes=UPLOAD_PART_BYTES)
+        scheduler = Scheduler(database, settings)
+        launcher = Launcher(database, workers, egress)
+        executor = Executor(StepContext(database, workers, egress, launcher, background, settings))
+        pool_claims = PoolClaims(database, workers, background, settings)
+        creator = Creator(database, executor, scheduler, egress, pool_claims)
+        deleter = Deleter(database, executor, settings)
+        pauser = Pauser(database, executor)
+        suspender = Suspender(database, executor)
+        resumer = Resumer(database, executor, scheduler, pauser, settings)
+        checkpoints = Checkpoints(database, executor)
+        guests = GuestAccess(database, executor, resumer, workers, egress, settings)
+        streams = Streams(database, background, settings)
+        sent_values = SentValues(database, vault, secrets, egress)
         background.start(rotation.follow())
         try:
             yield Services(
-                settings,
-                clock,
-                database,
-                link_authority,
-                vault,
-                secrets,
-                rotation,
-                workers,
-                worker_identity,
-                egress,
-                objects,
-                background,
-                open_cloud(settings.host_groups, settings.local_group),
-                starts,
-                moves,
-                origins,
-                operations,
-                lifecycle,
-                Sleep(database, operations, workers, settings),
-                checkpoints,
-                Forks(database, operations, settings),
-                volumes,
-                Uploads(database, objects, settings),
-                Credentials(database, vault, secrets, lifecycle, egress),
-                Streams(database, background, settings),
-                Callers(database, RateLimiter(database, clock)),
-                readers,
-                HeartbeatInterval(settings.host_silence_seconds),
+                settings=settings,
+                clock=clock,
+                background=background,
+                database=database,
+                objects=objects,
+                cloud=open_cloud(settings.host_groups, settings.local_group),
+                callers=Callers(database, RateLimiter(database, clock)),
+                vault=vault,
+                secrets=secrets,
+                worker_ca=worker_ca,
+                rotation=rotation,
+                workers=workers,
+                worker_identity=worker_identity,
+                heartbeat_interval=HeartbeatInterval(settings.host_silence_seconds),
+                egress=egress,
+                scheduler=scheduler,
+                launcher=launcher,
+                executor=executor,
+                creator=creator,
+                updater=Updater(database, executor, egress),
+                deleter=deleter,
+                pauser=pauser,
+                suspender=suspender,
+                resumer=resumer,
+                mover=Mover(database, workers, scheduler),
+                rollbacks=Rollbacks(database, executor, scheduler, workers, suspender, resumer),
+                forks=Forks(database, executor, scheduler),
+                checkpoints=checkpoints,
+                quarantines=Quarantines(database, executor, egress, pauser, checkpoints),
+                volumes=Volumes(database, executor),
+                guests=guests,
+                streams=streams,
+                credentials=Credentials(database, vault, secrets, egress),
+                grants=Grants(database, vault, secrets, egress, sent_values),
+                canary=Canary(database, scheduler, creator, deleter, checkpoints, guests, streams),
+                uploads=Uploads(database, objects, settings),
+                readers=readers,
             )
         finally:
             await background.cancel_all()

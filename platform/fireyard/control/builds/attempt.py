@@ -58,20 +58,21 @@ class Site:
         )
         await templates.add_release(self.services.database, release)
         origin = SandboxSource(self.build.name, release.id, release, release.size, {}, snapshot_id)
-        lifecycle = self.services.lifecycle
         sandbox = await self._patiently(
-            lambda: lifecycle.create(self.caller, request, new_id(), origin)
+            lambda: self.services.creator.create(self.caller, request, new_id(), origin)
         )
         try:
             yield sandbox
         finally:
-            await lifecycle.delete(sandbox)
+            await self.services.deleter.delete(sandbox)
 
     async def run_job(
         self, name: str, order: BaseModel, kind: type[Message], near: str | None = None
     ) -> Message:
         async def attempt() -> Message:
-            hosts = [host for host in await self.services.list_hosts() if host.takes_sandboxes]
+            hosts = [
+                host for host in await self.services.scheduler.list_hosts() if host.takes_sandboxes
+            ]
             if not hosts:
                 raise no_capacity_error("No host is ready.")
             host = min(hosts, key=lambda host: (host.name != near, random.random()))
@@ -113,7 +114,7 @@ async def delete_sandboxes(services: Services, build: BuildRow) -> None:
         for sandbox in await sandboxes.list_labelled(
             services.database, build.project_id, _label(build)
         ):
-            await services.lifecycle.delete(sandbox)
+            await services.deleter.delete(sandbox)
 
 
 def _label(build: BuildRow) -> dict[str, str]:

@@ -9,6 +9,7 @@ from fireyard.control.builds.stages import Copy, MakeFolder, Run
 from fireyard.control.egress.credential_choice import placeholders
 from fireyard.control.guest import commands, files
 from fireyard.control.guest.streams import Stream
+from fireyard.control.sandboxes.save import save_now
 from fireyard.model.commands import Exit, RunCommand
 from fireyard.model.errors import Code, GuestError, UnavailableError
 from fireyard.store.egress import decisions
@@ -60,9 +61,13 @@ class Machine:
 
     async def save(self) -> str:
         """Returns the snapshot's id. Its disk is whole without its memory."""
-        guest = await self._services.reach_guest(await self._latest())
+        guest = await self._services.guests.reach(await self._latest())
         await guest.call("machine.flush")
-        return str((await self._services.operations.save(guest.sandbox)).snapshot_id)
+        return str(
+            (
+                await save_now(self._services.database, self._services.executor, guest.sandbox)
+            ).snapshot_id
+        )
 
     async def _copying(
         self, action: str, stdin: AsyncIterator[bytes] | None = None, **options: object
@@ -78,12 +83,12 @@ class Machine:
 
     @asynccontextmanager
     async def _stream(self) -> AsyncIterator[Stream]:
-        guest = await self._services.reach_guest(await self._latest())
+        guest = await self._services.guests.reach(await self._latest())
         async with self._services.streams.open(guest, self._site.caller) as stream:
             yield stream
 
     async def _latest(self) -> SandboxRow:
-        return await self._services.operations.get(self._sandbox.id)
+        return await self._services.executor.get(self._sandbox.id)
 
     async def _refusals(self) -> str:
         with suppress(UnavailableError):

@@ -1,8 +1,5 @@
 from fireyard.control.builds.runner import run_build
-from fireyard.control.sandboxes import quarantine
 from fireyard.control.wiring import Services
-from fireyard.store.e2b import builds as announced_builds
-from fireyard.store.e2b import tokens
 from fireyard.store.egress import credentials, sent_values
 from fireyard.store.fleet import hosts
 from fireyard.store.images import builds
@@ -14,11 +11,11 @@ async def finish_abandoned_operations(services: Services) -> None:
     """Carry on for a replica that died, or a worker that was away. Doing it twice is harmless."""
     age = services.settings.controller_seconds
     for sandbox in await sandboxes.list_unfinished(services.database, age):
-        services.operations.finish(sandbox)
+        services.executor.spawn(sandbox)
     for sandbox in await sandboxes.list_egress_behind(services.database, owner_id=None):
         services.egress.push(sandbox)
     for sandbox in await quarantines.list_unfinished(services.database):
-        finishing = quarantine.finish(services, sandbox)
+        finishing = services.quarantines.finish(sandbox)
         services.background.start_once(f"quarantine {sandbox.id}", finishing)
 
 
@@ -44,12 +41,7 @@ async def expire_old_sandboxes(services: Services) -> None:
     await sandboxes.purge_deleted(database, settings.deleted_retention_seconds)
 
 
-async def expire_e2b_records(services: Services) -> None:
-    await tokens.purge(services.database)
-    await announced_builds.purge(services.database, services.settings.build_retention_seconds)
-
-
-async def keep_records(services: Services) -> None:
+async def purge_old_records(services: Services) -> None:
     database, settings = services.database, services.settings
     await credentials.purge_audit(database, settings.audit_retention_seconds)
     await sent_values.purge_retired(database)

@@ -1,13 +1,14 @@
 """Taking sandboxes off hosts: all of them in a drain, and the heaviest under pressure."""
 
-from fireyard.control.sandboxes import failed_disks
-from fireyard.control.scheduling.rank import rank_destinations, shortlist
+from contextlib import suppress
+
+from fireyard.control.sandboxes.save import begin_disk_save
+from fireyard.control.scheduling.scheduler import NoHostError
 from fireyard.control.wiring import Services
-from fireyard.model.errors import Code, UnavailableError
 from fireyard.model.hosts import Cause
 from fireyard.store.fleet import host_status
 from fireyard.store.fleet.hosts import HostRow
-from fireyard.store.lifecycle import sandboxes
+from fireyard.store.lifecycle import failed_disks, sandboxes
 from fireyard.store.lifecycle.sandbox_rows import SandboxRow
 
 # The host is going whether or not there is room elsewhere, so what cannot move is suspended.
@@ -17,7 +18,7 @@ _AT_ONCE_IN_A_HURRY = 16
 
 
 async def evacuate_hosts(services: Services) -> None:
-    for host in await services.list_hosts():
+    for host in await services.scheduler.list_hosts():
         is_short = host.pressure in ("short", "critical")
         if host.is_ready and (is_short or host.status == "draining"):
             services.background.start_once(f"evacuate {host.name}", _evacuate(services, host))
@@ -39,46 +40,45 @@ async def _evacuate(services: Services, host: HostRow) -> None:
         at_once = int(is_up_to_date)
         resident = [by_id[vm_id] for vm_id in heaviest if vm_id in by_id]
 
-    turns = at_once - sum(sandbox.operation in ("move", "suspend") for sandbox in resident)
+    slots = at_once - sum(sandbox.operation in ("move", "suspend") for sandbox in resident)
     waiting = [sandbox for sandbox in resident if sandbox.operation is None]
     stuck: list[SandboxRow] = []
     for sandbox in waiting:
-        if turns <= 0:
+        if slots <= 0:
             break
         if begun := await _begin(services, host, sandbox, is_urgent):
-            services.operations.finish(begun)
-            turns -= 1
+            services.executor.spawn(begun)
+            slots -= 1
         else:
             stuck.append(sandbox)
-    disks = await _store_left_disks(services, host) if host.status == "draining" else []
+    disks = await _store_failed_disks(services, host) if host.status == "draining" else []
     await host_status.note_problem(services.database, host, _describe(host, stuck, disks))
     if not disks and (host.status, host.cause, host.used_sandboxes) == ("draining", "operator", 0):
         await host_status.change_status(services.database, host, "cordoned", "operator")
 
 
-async def _store_left_disks(services: Services, host: HostRow) -> list[SandboxRow]:
-    """Return the failed sandboxes whose only disk is still on the host."""
-    disks = await failed_disks.begin_for_drain(services.database, host.name)
-    for sandbox in disks:
-        if sandbox.operation:
-            services.operations.finish(sandbox)
-    return disks
+async def _store_failed_disks(services: Services, host: HostRow) -> list[SandboxRow]:
+    """Begin to store a few of the disks that failed sandboxes left. Return all that remain."""
+    unstored = await failed_disks.list_unstored(services.database, host.name)
+    slots = _AT_ONCE - sum(sandbox.operation == "save" for sandbox in unstored)
+    for index, sandbox in enumerate(unstored):
+        if slots > 0 and sandbox.operation is None and sandbox.may_save:
+            unstored[index] = await begin_disk_save(services.database, sandbox) or sandbox
+            slots -= 1
+        if unstored[index].operation:
+            services.executor.spawn(unstored[index])
+    return unstored
 
 
 async def _begin(
     services: Services, host: HostRow, sandbox: SandboxRow, is_urgent: bool
 ) -> SandboxRow | None:
-    """After a failure it waits a while; but an urgent drain turns from moving to suspending."""
+    """After a failure it waits a while; but an urgent drain slots from moving to suspending."""
     if sandbox.may_save:
-        fleet = await services.list_hosts()
-        for other in shortlist(rank_destinations(fleet, host, sandbox.size, sandbox.next_host)):
-            try:
-                return await services.moves.begin(sandbox, other)
-            except UnavailableError as error:
-                if error.code == Code.DATABASE_UNAVAILABLE:
-                    raise
+        with suppress(NoHostError):
+            return await services.mover.begin(sandbox, host)
     if is_urgent and (sandbox.may_save or sandbox.next_host or host.cause == "spot"):
-        return await services.sleep.begin_suspend(sandbox, is_rescue=True)
+        return await services.suspender.begin(sandbox, is_forced=True)
     return None
 
 

@@ -1,14 +1,15 @@
 """The round in which the fleet is surveyed, and then ended, rolled and scaled."""
 
 import logging
+from functools import partial
 
 from fireyard.control.cloud.provider import Cloud, CloudError, Instance
-from fireyard.control.fleet.reconcile_pass import ReconcilePass
+from fireyard.control.fleet.cycle import ReconcileCycle
 from fireyard.control.fleet.roll import roll_fleet
 from fireyard.control.fleet.scaling import scale_fleet
 from fireyard.control.fleet.state import FleetState
-from fireyard.control.fleet.termination import end_hosts
-from fireyard.control.fleet.unrestorable import WITNESS
+from fireyard.control.fleet.termination import terminate_hosts
+from fireyard.control.fleet.unrestorable import CANARY_CHECKPOINT
 from fireyard.control.wiring import Services
 from fireyard.store.fleet import autoscaler, host_status, outages, rolls, unmet_demand
 from fireyard.store.fleet.hosts import HostRow
@@ -17,46 +18,52 @@ from fireyard.store.storage import snapshots
 log = logging.getLogger(__name__)
 
 
-async def tend_fleet(services: Services) -> None:
+async def reconcile_fleet(services: Services) -> None:
     await unmet_demand.purge(services.database)
     if services.cloud:
-        await _run_round(services, services.cloud)
+        await _run_cycle(services, services.cloud)
 
 
-async def _run_round(services: Services, cloud: Cloud) -> None:
+async def _run_cycle(services: Services, cloud: Cloud) -> None:
     try:
-        this = ReconcilePass(services, cloud, await _survey(services, cloud))
+        cycle = ReconcileCycle(
+            services.database,
+            services.settings,
+            services.background,
+            cloud,
+            await _read_state(services, cloud),
+        )
     except CloudError as error:
         log.warning("cannot survey the fleet: %s", error)
         await autoscaler.note_findings(
             services.database, {"cloud_failing": str(error)}, groups=None
         )
     else:
-        for step in (end_hosts, roll_fleet, scale_fleet):
-            with this.surviving_the_cloud():
-                await step(this)
-        alerts = this.alerts | _alerts_of(this.survey)
-        for name in alerts.keys() - this.survey.fleet.alerts.keys():
+        for step in (terminate_hosts, partial(roll_fleet, canary=services.canary), scale_fleet):
+            with cycle.catching_cloud_errors():
+                await step(cycle)
+        alerts = cycle.alerts | _alerts_of(cycle.state)
+        for name in alerts.keys() - cycle.state.fleet.alerts.keys():
             log.warning("alert %s: %r", name, alerts[name])
-        await autoscaler.note_findings(services.database, alerts, this.survey.describe_groups())
+        await autoscaler.note_findings(services.database, alerts, cycle.state.describe_groups())
 
 
-async def _survey(services: Services, cloud: Cloud) -> FleetState:
+async def _read_state(services: Services, cloud: Cloud) -> FleetState:
     """The database is read last, since what is done next is guarded by what it says."""
     database, groups = services.database, await cloud.survey()
     instances = {i.host: i for group in groups for i in group.instances if i.host}
-    hosts = await services.list_hosts()
+    hosts = await services.scheduler.list_hosts()
     unlinked = [host for host in hosts if _may_link(host, instances.get(host.name))]
     for host in unlinked:
         await host_status.link(database, host, instances[host.name].id)
     if unlinked:
-        hosts = await services.list_hosts()
+        hosts = await services.scheduler.list_hosts()
     return FleetState(
         groups,
         hosts,
         await autoscaler.read(database),
         await rolls.latest(database),
-        await snapshots.count_dependants(database, WITNESS),
+        await snapshots.count_dependants(database, CANARY_CHECKPOINT),
         await outages.seconds_since_gap(database),
     )
 
@@ -67,16 +74,16 @@ def _may_link(host: HostRow, instance: Instance | None) -> bool:
     return bool(instance and not host.instance_id and heard_at and heard_at > instance.launched_at)
 
 
-def _alerts_of(survey: FleetState) -> dict[str, str]:
+def _alerts_of(state: FleetState) -> dict[str, str]:
     alerts = {}
-    present = [host for host in survey.hosts if not host.lost_at and host.status != "ending"]
-    for group in survey.dependants if survey.serving else []:
+    present = [host for host in state.hosts if not host.lost_at and host.status != "ending"]
+    for group in state.dependants if state.serving else []:
         if not any(host.can_load(group.traits) for host in present):
             alerts["snapshots_stranded"] = (
                 f"No host can load {group.sandboxes} suspended sandbox(es) and "
                 f"{group.checkpoints} checkpoint(s), which need {group.traits}."
             )
-    for host in survey.hosts:
+    for host in state.hosts:
         if host.problem and host.status in ("draining", "on_trial"):
             name = "drain_stuck" if host.status == "draining" else "trial_stuck"
             alerts[name] = f"Host {host.name}: {host.problem}"

@@ -42,7 +42,7 @@ def forget_fleet() -> None:
 
 async def measure_fleet(services: Services) -> None:
     database, interval = services.database, services.settings.controller_seconds
-    hosts = await services.list_hosts()
+    hosts = await services.scheduler.list_hosts()
     counts = await sandboxes.count_by_state(database)
     states = {state.value: counts.get(state, 0) for state in State if state != State.DELETED}
     refused = await unmet_demand.unmet_mib(database) * limits.MIB

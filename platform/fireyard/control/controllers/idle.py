@@ -67,7 +67,7 @@ def _must_flush(sandbox: DueSandbox) -> bool:
 
 async def _ask_first(services: Services, sandbox: DueSandbox) -> None:
     """Ask the guest whether it is still at work, and begin the action if it is not."""
-    guest, seconds = services.guest_of(sandbox), services.settings.worker_outage_seconds
+    guest, seconds = services.guests.client_for(sandbox), services.settings.worker_outage_seconds
     if (_may_keep_awake(sandbox) and await _is_kept_awake(guest, seconds)) or (
         _spares_busy(sandbox) and await is_busy(guest, services.clock)
     ):
@@ -77,7 +77,7 @@ async def _ask_first(services: Services, sandbox: DueSandbox) -> None:
         with suppress(FireyardError, TimeoutError):
             async with asyncio.timeout(seconds):
                 await guest.call_if_awake("machine.flush")
-    if (await services.operations.get(sandbox.id)).idle == sandbox.idle:
+    if (await services.executor.get(sandbox.id)).idle == sandbox.idle:
         await _apply(services, sandbox)
 
 
@@ -93,7 +93,7 @@ async def _apply(services: Services, sandbox: DueSandbox) -> bool:
         await activity.put_off_saving(services.database, sandbox.id, seconds)
         return False
     if begun:
-        services.operations.finish(begun)
+        services.executor.spawn(begun)
     return begun is not None
 
 
@@ -104,7 +104,7 @@ async def _begin(services: Services, sandbox: DueSandbox) -> SandboxRow | None:
         case "delete":
             return await transitions.delete_idle(services.database, sandbox)
         case "time_out" | "suspend":
-            return await services.sleep.begin_suspend(sandbox, only_if_idle=True)
+            return await services.suspender.begin(sandbox, only_if_idle=True)
         case "pause":
             return await transitions.begin(services.database, sandbox, "pause", only_if_idle=True)
         case "checkpoint":

@@ -7,17 +7,14 @@ import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from fireyard.control.controllers import clean_up, evacuation, fleet, gauges, idle, pools, storage
+from fireyard.control.controllers import gauges
 from fireyard.control.runtime.background import until_first_ends
 from fireyard.control.runtime.metrics import CONTROLLER_FAILING
-from fireyard.control.settings import ControlSettings
 from fireyard.control.wiring import Services
 from fireyard.model.errors import UnavailableError
 from fireyard.store.leadership import leadership
 
 log = logging.getLogger(__name__)
-
-_SWEEP_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -26,26 +23,6 @@ class Controller:
     """Makes one pass."""
     seconds: float
     """The time between the end of one pass and the start of the next."""
-
-
-def list_controllers(settings: ControlSettings) -> list[Controller]:
-    usual = settings.controller_seconds
-    sweep = usual + min(_SWEEP_SECONDS, settings.object_retention_seconds)
-    return [
-        Controller(clean_up.finish_abandoned_operations, usual),
-        Controller(clean_up.finish_abandoned_builds, usual),
-        Controller(clean_up.notice_lost_hosts, usual),
-        Controller(idle.apply_idle_policies, usual),
-        Controller(pools.tend_pools, usual),
-        Controller(evacuation.evacuate_hosts, usual),
-        Controller(fleet.tend_fleet, settings.fleet_seconds),
-        Controller(clean_up.expire_old_sandboxes, usual),
-        Controller(clean_up.keep_records, usual),
-        Controller(clean_up.expire_e2b_records, usual),
-        Controller(storage.remove_unused_snapshots, usual),
-        Controller(storage.remove_unused_objects, sweep),
-        Controller(gauges.measure_fleet, 5 * usual),
-    ]
 
 
 async def run_controllers_when_leader(services: Services, controllers: list[Controller]) -> None:

@@ -2,7 +2,9 @@
 
 import logging
 
+from fireyard.control.sandboxes.sources import source_for_pool
 from fireyard.control.scheduling.rank import can_hold_standby_vms, spread_pooled, why_none_has_room
+from fireyard.control.scheduling.scheduler import HOST_DECLINED
 from fireyard.control.wiring import Services
 from fireyard.model.errors import Code, FireyardError, InvalidRequestError, NotFoundError
 from fireyard.model.hosts import StartVmRequest
@@ -20,13 +22,13 @@ log = logging.getLogger(__name__)
 _RETRY_SECONDS = 15
 
 
-async def tend_pools(services: Services) -> None:
+async def reconcile_pools(services: Services) -> None:
     database = services.database
     rows = await pools.list_all(database)
     if {pool.name: pool.declared for pool in rows if pool.declared} != services.settings.pools:
         await pools.declare(database, services.settings.pools)
         rows = await pools.list_all(database)
-    fleet = {host.name: host for host in await services.list_hosts()}
+    fleet = {host.name: host for host in await services.scheduler.list_hosts()}
     vms = await pooled_vms.list_all(database)
     gone = {vm.id for vm in vms if vm.host not in fleet or fleet[vm.host].lost_at}
     await pooled_vms.forget(database, sorted(gone))
@@ -48,7 +50,7 @@ async def tend_pools(services: Services) -> None:
         if vm.host not in fleet or not fleet[vm.host].is_ready:
             continue
         if vm.state == "leaving":
-            services.background.start_once(f"dismiss {vm.id}", services.starts.remove_pooled(vm))
+            services.background.start_once(f"dismiss {vm.id}", services.launcher.remove_pooled(vm))
         elif vm.state == "starting" and vm.shape in origins:
             services.background.start_once(f"warm {vm.id}", _warm(services, vm, origins[vm.shape]))
 
@@ -67,7 +69,7 @@ async def _tend(
     target = pool_target(demand, pool.spec, services.clock.now())
     origin, kept, problem = None, [], None
     try:
-        origin = await services.origins.of_pool(pool.spec)
+        origin = await source_for_pool(services.database, pool.spec)
     except (InvalidRequestError, NotFoundError) as error:
         problem = error.detail
     else:
@@ -83,7 +85,7 @@ async def _order_more(
 ) -> str | None:
     """Returns what stands in the way, if anything does."""
     source = await _source_of(services, origin)
-    fleet = await services.list_hosts()
+    fleet = await services.scheduler.list_hosts()
     able = [host for host in fleet if source is None or host.can_load(source.traits)]
     if places := spread_pooled(able, origin.size, count):
         await pooled_vms.add(services.database, pool.name, origin, places)
@@ -112,7 +114,7 @@ async def _warm(services: Services, vm: PooledVm, origin: SandboxSource) -> None
     except FireyardError as error:
         await pooled_vms.dismiss(database, [vm.id])
         # These say nothing of the pool: a sandbox took the room, or its worker is restarting.
-        if error.code not in (Code.NO_CAPACITY, Code.STALE_GENERATION, Code.HOST_UNREACHABLE):
+        if error.code not in (*HOST_DECLINED, Code.STALE_GENERATION, Code.HOST_UNREACHABLE):
             log.warning("a VM of pool %s did not start: %r", vm.pool, error.detail)
             await pools.note_start_failed(database, vm.pool, error.detail, _RETRY_SECONDS)
         return

@@ -1,1 +1,1 @@
-"""Network policies and credentials, and their delivery to gateways."""
+"""Each sandbox's egress settings, and their delivery to gateways."""

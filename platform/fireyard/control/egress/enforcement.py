@@ -1,7 +1,6 @@
 """Getting each sandbox's network policy and credentials to the gateway that enforces them."""
 
 import asyncio
-import time
 from weakref import WeakValueDictionary
 
 from fireyard.control.egress.credential_choice import in_effect
@@ -17,13 +16,13 @@ from fireyard.model.errors import Code, ForbiddenError, NotFoundError, Unavailab
 from fireyard.model.gateway import EgressSettings
 from fireyard.model.network import NetworkPolicy
 from fireyard.serving.fair_queue import FairQueue
+from fireyard.serving.retry import retry
 from fireyard.store.database import Database
 from fireyard.store.egress import credentials, sent_values
 from fireyard.store.fleet.pooled_vms import PooledVm
 from fireyard.store.lifecycle import sandboxes
 from fireyard.store.lifecycle.sandbox_rows import SandboxRow
 
-_RETRY_SECONDS = 0.2
 _PUSHES_PER_HOST = 4
 _WAITING_PUSHES_PER_ORGANISATION = 1024
 
@@ -59,9 +58,8 @@ class Egress:
         self._workers = workers
         self._secrets = secrets
         self._background = background
-        self._patience = settings.worker_outage_seconds
-        self._pushing: dict[tuple[str, int], asyncio.Task[SandboxRow]] = {}
-        self._turns: WeakValueDictionary[str, FairQueue] = WeakValueDictionary()
+        self._timeout = settings.worker_outage_seconds
+        self._queues: WeakValueDictionary[str, FairQueue] = WeakValueDictionary()
 
     async def credentials_of(self, sandbox: SandboxRow) -> list[CredentialInfo]:
         if sandbox.quarantine:
@@ -76,8 +74,11 @@ class Egress:
             detail = f"credentials: the project and organisation have none named {missing[0]!r}."
             raise NotFoundError(Code.CREDENTIAL_NOT_FOUND, detail, "credentials")
 
-    async def settings_of(self, sandbox: SandboxRow) -> EgressSettings:
-        """The seed and credentials are read after the version, so are never older than it says."""
+    async def settings_of(self, sandbox: SandboxRow, generation: int) -> EgressSettings:
+        """Return what a gateway needs for this generation of the sandbox's VM.
+
+        The seed and credentials are read after the row, so they are never older than its version.
+        """
         await self._secrets.refresh()
         owners = [sandbox.project_id, sandbox.organisation_id]
         masked = await sent_values.list_hosts(self._database, owners, limits.MASKED_HOSTS + 1)
@@ -87,7 +88,7 @@ class Egress:
             policy=NetworkPolicy() if sandbox.quarantine else sandbox.network,
             ceiling=sandbox.network_ceiling,
             credentials=[Binding(**vars(found)) for found in await self.credentials_of(sandbox)],
-            key=self._secrets.gateway_key(sandbox.id, sandbox.generation),
+            key=self._secrets.gateway_key(sandbox.id, generation),
             masked_hosts=[] if masks_every_host else masked,
             masks_every_host=masks_every_host,
             project_id=sandbox.project_id,
@@ -134,35 +135,38 @@ class Egress:
             raise UnconfirmedChangeError(Code.HOST_UNREACHABLE, cause)
 
     def push(self, sandbox: SandboxRow) -> asyncio.Task[SandboxRow]:
-        key = (sandbox.id, sandbox.egress_version)
-        if key not in self._pushing:
-            self._pushing[key] = self._background.start(self._push(sandbox))
-            self._pushing[key].add_done_callback(lambda _: self._pushing.pop(key))
-        return self._pushing[key]
+        """Send the sandbox's settings in the background, unless they are already being sent."""
+        key = ("egress", sandbox.id, sandbox.egress_version)
+        return self._background.start_once(key, self._push(sandbox))
 
     async def _confirm(self, sandbox: SandboxRow) -> SandboxRow:
-        """Return once the settings in this row, or later ones, are in force."""
-        deadline = time.monotonic() + self._patience
-        while sandbox.is_egress_behind:
-            try:
-                async with asyncio.timeout(deadline - time.monotonic()):
-                    return await asyncio.shield(self.push(sandbox))
-            except TimeoutError:
-                raise HostSilentError(sandbox.host) from None
-            except UnavailableError as error:
-                if isinstance(error, HostSilentError) or error.code == Code.GATEWAY_UNREACHABLE:
-                    raise
-            await asyncio.sleep(_RETRY_SECONDS)
-            sandbox = await sandboxes.find(self._database, sandbox.id) or sandbox
-        return sandbox
+        """Return once the settings in this row, or later settings, are in force."""
+        if not sandbox.is_egress_behind:
+            return sandbox
+        is_retry = False
+
+        async def attempt() -> SandboxRow:
+            nonlocal sandbox, is_retry
+            if is_retry:  # The sandbox may have moved, or its worker may have a new address.
+                sandbox = await sandboxes.find(self._database, sandbox.id) or sandbox
+            is_retry = True
+            return await asyncio.shield(self.push(sandbox)) if sandbox.is_egress_behind else sandbox
+
+        try:
+            async with asyncio.timeout(self._timeout):
+                # Retries end a little early, so that a lasting outage is reported with its cause.
+                return await retry(attempt, when=_is_short_outage, timeout=self._timeout * 0.8)
+        except TimeoutError:
+            raise HostSilentError(sandbox.host) from None
 
     async def _push(self, sandbox: SandboxRow) -> SandboxRow:
-        turns = self._turns.setdefault(sandbox.host, _new_turns())
-        async with turns.slot(sandbox.organisation_id):
+        queue = self._queues.setdefault(sandbox.host, _new_queue())
+        async with queue.slot(sandbox.organisation_id):
             while sandbox.is_egress_behind:
-                held = await self._workers.set_egress(sandbox, await self.settings_of(sandbox))
-                latest = await sandboxes.note_egress_in_force(self._database, sandbox, held)
-                # If it has moved meanwhile, its new host must confirm them too.
+                settings = await self.settings_of(sandbox, sandbox.generation)
+                version = await self._workers.set_egress(sandbox, settings)
+                latest = await sandboxes.note_egress_in_force(self._database, sandbox, version)
+                # If the sandbox has moved meanwhile, its new host must confirm too.
                 latest = latest or await sandboxes.find(self._database, sandbox.id)
                 if latest is None:
                     break
@@ -170,13 +174,19 @@ class Egress:
         return sandbox
 
 
-def _new_turns() -> FairQueue:
+def _new_queue() -> FairQueue:
     detail = "Too many of the organisation's network changes are waiting for one host."
     return FairQueue(
         _PUSHES_PER_HOST,
         waiting_per_tenant=_WAITING_PUSHES_PER_ORGANISATION,
         when_full=lambda: UnavailableError(Code.HOST_UNREACHABLE, detail),
     )
+
+
+def _is_short_outage(error: Exception) -> bool:
+    if isinstance(error, HostSilentError) or not isinstance(error, UnavailableError):
+        return False
+    return error.code != Code.GATEWAY_UNREACHABLE
 
 
 def _cause_of(error: UnavailableError, sandbox: SandboxRow) -> str:

@@ -1,22 +1,31 @@
-"""What a host that joins during a roll must show before it takes sandboxes.
+"""The checks that a host must pass when it joins during a roll (status `on_trial`).
 
-It must run a new sandbox. The first of its kind must also restore a snapshot from each older
-kind, with a process alive in it, because Firecracker promises nothing across host kernels.
+The host must run a new sandbox. The first host with a given CPU and kernel must also restore a
+snapshot, with a live process in it, from each older CPU and kernel. Firecracker does not guarantee
+that snapshots load across host kernels.
 """
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
 
-from fireyard.control.fleet.unrestorable import WITNESS
+from fireyard.control.fleet.unrestorable import CANARY_CHECKPOINT
 from fireyard.control.guest import commands
+from fireyard.control.guest.access import GuestAccess
+from fireyard.control.guest.streams import Streams
+from fireyard.control.sandboxes.checkpoint import Checkpoints
+from fireyard.control.sandboxes.create import Creator
+from fireyard.control.sandboxes.delete import Deleter
+from fireyard.control.sandboxes.sources import source_from_template
 from fireyard.control.scheduling.rank import no_capacity_error, room_for
-from fireyard.control.wiring import Services
+from fireyard.control.scheduling.scheduler import HOST_DECLINED, Scheduler
 from fireyard.model.commands import RunCommand
 from fireyard.model.errors import Code, FireyardError
 from fireyard.model.hosts import SnapshotCompatibility
 from fireyard.model.network import NetworkPolicy
 from fireyard.model.sandboxes import CreateSandbox
 from fireyard.model.snapshots import SnapshotTraits
+from fireyard.store.database import Database
 from fireyard.store.fleet import host_status
 from fireyard.store.fleet.hosts import HostRow
 from fireyard.store.lifecycle.inserts import NewSandbox, SandboxSource
@@ -28,7 +37,7 @@ from fireyard.store.tenancy import organisations
 _REQUEST = CreateSandbox(metadata={"fireyard": "roll-trial"}, lifetime=1800)
 _COMMAND_SECONDS = 60
 _SMOKE = "echo written >~/trial && sync && grep -q written ~/trial"
-_BEGIN_WITNESS = """
+_START_TICKING = """
     head -c 8M /dev/urandom | tee /dev/shm/in-memory >~/on-disk
     sha256sum /dev/shm/in-memory ~/on-disk >~/sums
     while :; do echo >>/dev/shm/ticks; sleep 0.1; done
@@ -38,107 +47,99 @@ _AWAIT_TICK = """
     before=$(ticks); until [ "$(ticks)" -gt "$before" ]; do sleep 0.1; done
     sha256sum --check --quiet ~/sums
 """
-# These say nothing of the host that is on trial.
-_PASSING = (
-    *(Code.NO_CAPACITY, Code.QUOTA_EXCEEDED, Code.TOO_MANY_STREAMS, Code.STORAGE_FAILED),
+# These errors are not the new host's fault, so the checks are retried later.
+_TRANSIENT = (
+    *(*HOST_DECLINED, Code.QUOTA_EXCEEDED, Code.TOO_MANY_STREAMS, Code.STORAGE_FAILED),
     *(Code.HOST_UNREACHABLE, Code.DATABASE_UNAVAILABLE, Code.GATEWAY_UNREACHABLE),
     *(Code.SANDBOX_NOT_FOUND, Code.SANDBOX_DELETED, Code.CHECKPOINT_NOT_FOUND),
 )
 
 
-class TrialFailedError(Exception):
-    pass
+class CanaryFailedError(Exception):
+    """The host failed a check, and must not take sandboxes."""
 
 
-class Trial:
-    """Its steps raise `FireyardError` if the trial should only be tried again later."""
+@dataclass(frozen=True)
+class Canary:
+    """Checks new hosts. A `FireyardError` from a check means that it should be retried later."""
 
-    def __init__(self, services: Services, host: HostRow) -> None:
-        self._services = services
-        self._host = host
+    database: Database
+    scheduler: Scheduler
+    creator: Creator
+    deleter: Deleter
+    checkpoints: Checkpoints
+    guests: GuestAccess
+    streams: Streams
 
-    async def smoke(self) -> None:
-        origin = await self._services.origins.of_template(_REQUEST)
-        async with self._judged("run a new sandbox"), self._sandbox(self._host, origin) as sandbox:
+    async def check_new_sandbox(self, host: HostRow) -> None:
+        """Check that the host can run a new sandbox."""
+        source = await source_from_template(self.database, _REQUEST)
+        async with _blaming(host, "run a new sandbox"), self._sandbox(host, source) as sandbox:
             await self._run(sandbox, _SMOKE)
 
-    async def prove(self, old_hosts: list[HostRow]) -> None:
-        """Against each kind of old host, and each older kind whose snapshots those can load."""
-        database = self._services.database
-        dependants = await snapshots.count_dependants(database, WITNESS)
+    async def check_old_snapshots(self, host: HostRow, old_hosts: list[HostRow]) -> None:
+        """Check that the host can restore every kind of snapshot that the old hosts can."""
+        dependants = await snapshots.count_dependants(self.database, CANARY_CHECKPOINT)
         kinds_in_use = {_kind_of(group.traits) for group in dependants}
-        kinds_in_use |= {_kind_of(host.loads) for host in await self._services.list_hosts()}
-        for witness in await checkpoints.list_for_platform(database, WITNESS):
-            if _kind_of(witness.traits) not in kinds_in_use:
-                await checkpoints.delete(database, witness.id)
-            elif any(host.can_load(witness.traits) for host in old_hosts):
-                await self._restore(witness)
-            else:  # Its kind has no host to lose, and may gain one.
-                with suppress(TrialFailedError):
-                    await self._restore(witness)
+        kinds_in_use |= {_kind_of(other.loads) for other in await self.scheduler.list_hosts()}
+        for checkpoint in await checkpoints.list_for_platform(self.database, CANARY_CHECKPOINT):
+            if _kind_of(checkpoint.traits) not in kinds_in_use:
+                await checkpoints.delete(self.database, checkpoint.id)
+            elif any(old.can_load(checkpoint.traits) for old in old_hosts):
+                await self._restore(host, checkpoint)
+            else:  # No old host loads this kind, so a failure loses nothing.
+                with suppress(CanaryFailedError):
+                    await self._restore(host, checkpoint)
         for old in old_hosts:
-            if not await self._is_proven(old.loads.host_kernel, old.loads.cpu_model):
-                witness = await self._make_witness([h for h in old_hosts if h.loads == old.loads])
-                await self._restore(witness)
-                # Another kind's is kept, as no host of that kind will be left for the next roll.
-                if old.loads.host_kernel == self._host.loads.host_kernel:
-                    await checkpoints.delete(database, witness.id)
+            if not await self._is_proven(host, old.loads.host_kernel, old.loads.cpu_model):
+                alike = [other for other in old_hosts if other.loads == old.loads]
+                checkpoint = await self._make_checkpoint(alike)
+                await self._restore(host, checkpoint)
+                # A checkpoint from an older kernel is kept: the next roll could not make another.
+                if old.loads.host_kernel == host.loads.host_kernel:
+                    await checkpoints.delete(self.database, checkpoint.id)
 
-    async def _is_proven(self, kernel: str, cpu_model: str) -> bool:
-        loads = self._host.loads
-        return cpu_model == loads.cpu_model and await host_status.is_proven_in_this_roll(
-            self._services.database, kernel, loads
+    async def _is_proven(self, host: HostRow, kernel: str, cpu_model: str) -> bool:
+        return cpu_model == host.loads.cpu_model and await host_status.is_proven_in_this_roll(
+            self.database, kernel, host.loads
         )
 
-    async def _restore(self, witness: CheckpointRow) -> None:
-        traits = witness.traits
-        if await self._is_proven(traits.host_kernel, traits.cpu_model):
+    async def _restore(self, host: HostRow, checkpoint: CheckpointRow) -> None:
+        traits = checkpoint.traits
+        if await self._is_proven(host, traits.host_kernel, traits.cpu_model):
             return
         task = f"restore a snapshot from {traits}"
-        if not self._host.model_copy(update={"proven_kernels": [traits.host_kernel]}).can_load(
-            traits
-        ):
-            raise TrialFailedError(
-                f"Host {self._host.name} cannot {task}: it has another CPU, or lacks that VMM."
+        if not host.model_copy(update={"proven_kernels": [traits.host_kernel]}).can_load(traits):
+            raise CanaryFailedError(
+                f"Host {host.name} cannot {task}: it has another CPU, or lacks that VMM."
             )
-        async with self._judged(task), self._sandbox(self._host, witness.origin) as sandbox:
+        async with _blaming(host, task), self._sandbox(host, checkpoint.origin) as sandbox:
             await self._run(sandbox, _AWAIT_TICK)
-        await host_status.record_proof(
-            self._services.database, traits.host_kernel, self._host.loads
-        )
+        await host_status.record_proof(self.database, traits.host_kernel, host.loads)
 
-    async def _make_witness(self, alike: list[HostRow]) -> CheckpointRow:
-        origin = await self._services.origins.of_template(_REQUEST)
+    async def _make_checkpoint(self, alike: list[HostRow]) -> CheckpointRow:
+        source = await source_from_template(self.database, _REQUEST)
         usable = [old for old in alike if old.is_ready and old.pressure == "none"]
-        roomiest = max(usable, key=lambda old: room_for(old, origin.size), default=None)
-        if roomiest is None:
+        emptiest = max(usable, key=lambda old: room_for(old, source.size), default=None)
+        if emptiest is None:
             raise no_capacity_error("No old host is ready to make a snapshot.")
-        async with self._sandbox(roomiest, origin) as sandbox:
-            guest = await self._services.reach_guest(sandbox)
-            await commands.start(guest, RunCommand(command=_BEGIN_WITNESS), {}, None)
+        async with self._sandbox(emptiest, source) as sandbox:
+            guest = await self.guests.reach(sandbox)
+            await commands.start(guest, RunCommand(command=_START_TICKING), {}, None)
             await self._run(sandbox, _AWAIT_TICK)
-            return await self._services.checkpoints.create(guest.sandbox, WITNESS, None)
+            return await self.checkpoints.create(guest.sandbox, CANARY_CHECKPOINT, None)
 
     @asynccontextmanager
-    async def _judged(self, task: str) -> AsyncIterator[None]:
-        try:
-            yield
-        except FireyardError as error:
-            if error.code in _PASSING:
-                raise
-            raise TrialFailedError(f"Host {self._host.name} failed to {task}. {error}") from error
-
-    @asynccontextmanager
-    async def _sandbox(self, host: HostRow, origin: SandboxSource) -> AsyncIterator[SandboxRow]:
-        """It is the operator's. Its lifetime ends it, should this replica die first."""
-        owners = await organisations.find_operator_ids(self._services.database)
-        new = NewSandbox(*owners, _REQUEST, origin, NetworkPolicy(), None, fingerprint="")
-        sandbox = await self._services.lifecycle.create_on(new, host)
-        assert sandbox is not None, "it has no idempotency key"
+    async def _sandbox(self, host: HostRow, source: SandboxSource) -> AsyncIterator[SandboxRow]:
+        """Lend a sandbox of the operator's organisation. It expires if this replica dies first."""
+        owners = await organisations.find_operator_ids(self.database)
+        new = NewSandbox(*owners, _REQUEST, source, NetworkPolicy(), None, fingerprint="")
+        sandbox = await self.creator.create_on(new, host)
+        assert sandbox is not None, "the create has no idempotency key to conflict with"
         try:
             yield sandbox
         finally:
-            await self._services.lifecycle.delete(sandbox)
+            await self.deleter.delete(sandbox)
 
     async def _run(self, sandbox: SandboxRow, script: str) -> None:
         async def never() -> bool:
@@ -147,14 +148,27 @@ class Trial:
         async def always_allowed() -> None:
             pass
 
-        guest = await self._services.reach_guest(sandbox)
-        async with self._services.streams.lease(guest, always_allowed) as stream:
+        guest = await self.guests.reach(sandbox)
+        async with self.streams.lease(guest, always_allowed) as stream:
             request = RunCommand(command=script, timeout=_COMMAND_SECONDS)
             command = await commands.start(guest, request, {}, None, stream)
             result = await commands.collect(stream, command.id, has_client_left=never)
         if result.exit_code != 0:
-            said = result.stderr.strip()[:200]
-            raise FireyardError(Code.GUEST_ERROR, f"A check exited with {result.exit_code}. {said}")
+            stderr = result.stderr.strip()[:200]
+            raise FireyardError(
+                Code.GUEST_ERROR, f"A check exited with {result.exit_code}. {stderr}"
+            )
+
+
+@asynccontextmanager
+async def _blaming(host: HostRow, task: str) -> AsyncIterator[None]:
+    """Turn an error that is not transient into a failure of the host."""
+    try:
+        yield
+    except FireyardError as error:
+        if error.code in _TRANSIENT:
+            raise
+        raise CanaryFailedError(f"Host {host.name} failed to {task}. {error}") from error
 
 
 def _kind_of(traits: SnapshotTraits | SnapshotCompatibility) -> tuple[str, str]:

@@ -13,13 +13,13 @@ from fireyard.store.storage import volume_losses
 async def fence(database: Database, host: str) -> Fenced:
     """Fail the host's sandboxes, and record which volumes lost data with the host."""
     cause = f"Its host, {host}, was lost."
-    async with database.transaction() as together:
-        lost = await volume_losses.list_unsaved_on(together, host)
+    async with database.transaction() as transaction:
+        lost = await volume_losses.list_unsaved_on(transaction, host)
         for writer, volumes in groupby(lost, lambda volume: volume.writer):
-            await volume_losses.record(together, writer, " ".join([cause, *map(_loss, volumes)]))
-        fenced = await transitions.fence(together, host, cause)
-        await outages.stop_awaiting(together, host)
-        await hosts.forget_unknown_vms(together, host)
+            await volume_losses.record(transaction, writer, " ".join([cause, *map(_loss, volumes)]))
+        fenced = await transitions.fence(transaction, host, cause)
+        await outages.stop_awaiting(transaction, host)
+        await hosts.forget_unknown_vms(transaction, host)
     failed = [sandbox for sandbox in fenced if sandbox.state == State.FAILED]
     return Fenced(
         recoverable=[sandbox.id for sandbox in failed if sandbox.saved_at],

@@ -4,11 +4,10 @@ import logging
 from collections import Counter
 
 from fireyard.control.cloud.provider import Group
-from fireyard.control.fleet.canary import Trial, TrialFailedError
-from fireyard.control.fleet.reconcile_pass import ReconcilePass
+from fireyard.control.fleet.canary import Canary, CanaryFailedError
+from fireyard.control.fleet.cycle import ReconcileCycle
 from fireyard.control.fleet.state import FleetState, Member
-from fireyard.control.fleet.unrestorable import count_stranded
-from fireyard.control.wiring import Services
+from fireyard.control.fleet.unrestorable import count_unrestorable
 from fireyard.model.errors import FireyardError
 from fireyard.model.fleet import ChangeRoll, Stranded
 from fireyard.store.fleet import host_status, rolls
@@ -18,37 +17,37 @@ from fireyard.store.fleet.rolls import Progress, RollRow
 log = logging.getLogger(__name__)
 
 
-async def roll_fleet(this: ReconcilePass) -> None:
-    roll = await _follow_image(this)
+async def roll_fleet(cycle: ReconcileCycle, canary: Canary) -> None:
+    roll = await _follow_image(cycle)
     if roll is None:
         return
-    is_rejected = roll.stranded and roll.progress.version == _version_of(this.survey)
+    is_rejected = roll.stranded and roll.progress.version == _version_of(cycle.state)
     if roll.state == "failed":
-        this.alerts["roll_failed"] = roll.reason
+        cycle.alerts["roll_failed"] = roll.reason
         return
     if roll.state == "cancelled" and is_rejected:
-        this.alerts["image_rejected"] = "New hosts still get the image with which a roll failed."
-    for member in this.survey.members:
+        cycle.alerts["image_rejected"] = "New hosts still get the image with which a roll failed."
+    for member in cycle.state.members:
         if member.host and member.host.status == "on_trial":
-            await _put_on_trial(this, roll, member, member.host)
-    if roll.state == "running" and (reason := await _advance(this, roll)):
-        await rolls.report(this.services.database, roll, reason)
+            await _start_canary(cycle, canary, roll, member, member.host)
+    if roll.state == "running" and (reason := await _advance(cycle, roll)):
+        await rolls.report(cycle.database, roll, reason)
 
 
-async def _follow_image(this: ReconcilePass) -> RollRow | None:
+async def _follow_image(cycle: ReconcileCycle) -> RollRow | None:
     """A new image starts a roll, or gives a failed one another try. Returns the latest roll."""
-    database, survey, roll = this.services.database, this.survey, this.survey.roll
-    version = _version_of(survey)
+    database, state, roll = cycle.database, cycle.state, cycle.state.roll
+    version = _version_of(state)
     is_news = roll is not None and roll.progress.version not in (None, version)
     if roll and roll.is_unfinished and is_news:
         again = ChangeRoll(state="running" if roll.state == "failed" else None, may_strand=False)
         roll = await rolls.change(database, again) or roll
     elif roll is None or roll.state == "done" or is_news:
         has_outdated = any(
-            m.instance.is_outdated and not m.instance.is_terminating for m in survey.members
+            m.instance.is_outdated and not m.instance.is_terminating for m in state.members
         )
         if has_outdated and (started := await rolls.start(database, 1, replaces_all=False)):
-            await this.record("roll", "Start a roll: some hosts have an older image.")
+            await cycle.record("roll", "Start a roll: some hosts have an older image.")
             roll = started
     if roll and roll.is_unfinished and roll.progress.version != version:
         progress = Progress(version=version)
@@ -57,8 +56,8 @@ async def _follow_image(this: ReconcilePass) -> RollRow | None:
     return roll
 
 
-def _version_of(survey: FleetState) -> str:
-    return " ".join(group.version for group in survey.groups)
+def _version_of(state: FleetState) -> str:
+    return " ".join(group.version for group in state.groups)
 
 
 def _is_old(roll: RollRow, member: Member) -> bool:
@@ -66,105 +65,105 @@ def _is_old(roll: RollRow, member: Member) -> bool:
     return instance.is_outdated or (roll.replaces_all and instance.launched_at < roll.started_at)
 
 
-def _old_hosts(survey: FleetState, roll: RollRow, like: Member | None = None) -> list[HostRow]:
+def _old_hosts(state: FleetState, roll: RollRow, like: Member | None = None) -> list[HostRow]:
     return [
         member.host
-        for member in survey.members
+        for member in state.members
         if member.host and _is_old(roll, member) and (like is None or member.group is like.group)
         if member.host.status not in ("on_trial", "ending") and not member.host.lost_at
     ]
 
 
-async def _put_on_trial(this: ReconcilePass, roll: RollRow, member: Member, host: HostRow) -> None:
-    if _is_old(roll, member):  # It was already on its way, or its image has been withdrawn.
-        await host_status.change_status(this.services.database, host, "draining", "roll")
-    elif host.is_ready and host.has_gateway:
-        trying = _try(this.services, this.survey, roll, member, host)
-        this.services.background.start_once(f"trial {host.name}", trying)
-    elif this.survey.seconds_since(host.joined_at) > this.services.settings.host_replace_seconds:
-        cause = f"Host {host.name} never became ready."
-        await _fail_trial(this.services, this.survey, roll, host, cause)
-
-
-async def _try(
-    services: Services, survey: FleetState, roll: RollRow, member: Member, host: HostRow
+async def _start_canary(
+    cycle: ReconcileCycle, canary: Canary, roll: RollRow, member: Member, host: HostRow
 ) -> None:
-    trial = Trial(services, host)
+    if _is_old(roll, member):  # It was already on its way, or its image has been withdrawn.
+        await host_status.change_status(cycle.database, host, "draining", "roll")
+    elif host.is_ready and host.has_gateway:
+        check = _run_canary(cycle, canary, roll, member, host)
+        cycle.background.start_once(("canary", host.name), check)
+    elif cycle.state.seconds_since(host.joined_at) > cycle.settings.host_replace_seconds:
+        cause = f"Host {host.name} never became ready."
+        await _fail_canary(cycle, roll, host, cause)
+
+
+async def _run_canary(
+    cycle: ReconcileCycle, canary: Canary, roll: RollRow, member: Member, host: HostRow
+) -> None:
     try:
-        await trial.smoke()
+        await canary.check_new_sandbox(host)
         try:
-            await trial.prove(_old_hosts(survey, roll, like=member))
-        except TrialFailedError:
+            await canary.check_old_snapshots(host, _old_hosts(cycle.state, roll, like=member))
+        except CanaryFailedError:
             if not roll.may_strand:
                 raise
-    except TrialFailedError as error:
-        await _fail_trial(services, survey, roll, host, str(error))
+    except CanaryFailedError as error:
+        await _fail_canary(cycle, roll, host, str(error))
     except FireyardError as error:
         log.warning("the trial of host %s must wait: %r", host.name, error.detail)
-        await host_status.note_problem(services.database, host, error.detail)
-        if survey.seconds_since(host.joined_at) > services.settings.host_join_seconds:
+        await host_status.note_problem(cycle.database, host, error.detail)
+        if cycle.state.seconds_since(host.joined_at) > cycle.settings.host_join_seconds:
             cause = f"Host {host.name} could not be tried. {error}"
-            await _fail_trial(services, survey, roll, host, cause)
+            await _fail_canary(cycle, roll, host, cause)
     else:
-        await host_status.change_status(services.database, host, "in_service")
+        await host_status.change_status(cycle.database, host, "in_service")
 
 
-async def _fail_trial(
-    services: Services, survey: FleetState, roll: RollRow, host: HostRow, cause: str
-) -> None:
+async def _fail_canary(cycle: ReconcileCycle, roll: RollRow, host: HostRow, cause: str) -> None:
     """Stop the roll. If the roll was already cancelled, keep only this host out of service."""
     if roll.state != "cancelled":
-        await _fail(services, survey, roll, cause)
-    elif await host_status.change_status(services.database, host, "cordoned", "roll"):
+        await _fail(cycle, roll, cause)
+    elif await host_status.change_status(cycle.database, host, "cordoned", "roll"):
         log.error("host %s is cordoned: %r", host.name, cause)
         cordoned = host.model_copy(update={"status": "cordoned", "problem": None})
-        await host_status.note_problem(services.database, cordoned, cause)
+        await host_status.note_problem(cycle.database, cordoned, cause)
 
 
-async def _fail(services: Services, survey: FleetState, roll: RollRow, cause: str) -> None:
+async def _fail(cycle: ReconcileCycle, roll: RollRow, cause: str) -> None:
     """Stop, and count what would be lost if all the old hosts were replaced all the same."""
-    new = [m.host for m in survey.members if m.host and m.is_serving and not _is_old(roll, m)]
-    stranded = count_stranded(survey.dependants, _old_hosts(survey, roll), new)
+    state = cycle.state
+    new = [m.host for m in state.members if m.host and m.is_serving and not _is_old(roll, m)]
+    stranded = count_unrestorable(state.dependants, _old_hosts(state, roll), new)
     reason = (
         f"{cause} Going on would strand {stranded.sandboxes} suspended sandbox(es) and "
         f"{stranded.checkpoints} checkpoint(s)."
     )
     log.error("the roll has stopped: %r", reason)
-    await rolls.fail(services.database, reason, stranded)
+    await rolls.fail(cycle.database, reason, stranded)
 
 
-async def _advance(this: ReconcilePass, roll: RollRow) -> str | None:
+async def _advance(cycle: ReconcileCycle, roll: RollRow) -> str | None:
     """Take the next step. Returns what the roll is now doing, unless it has just stopped."""
-    database, survey = this.services.database, this.survey
-    old = [m for m in survey.members if _is_old(roll, m) and not m.instance.is_terminating]
+    database, state = cycle.database, cycle.state
+    old = [m for m in state.members if _is_old(roll, m) and not m.instance.is_terminating]
     if not old:
-        if untried := [host.name for host in survey.hosts if host.status == "on_trial"]:
+        if untried := [host.name for host in state.hosts if host.status == "on_trial"]:
             return f"Trying {', '.join(untried)}."
-        if not survey.serving and any(map(survey.booting, survey.groups)):
+        if not state.serving and any(map(state.booting, state.groups)):
             return "Waiting for the first new host."
         if await rolls.report(database, roll, "Every host is new.", is_done=True):
-            await this.record("roll", "The roll is done.")
+            await cycle.record("roll", "The roll is done.")
         return None
-    if why_stale := this.why_stale:
+    if why_stale := cycle.why_stale:
         return f"Waiting: {why_stale}."
     for name in ("growing", "retiring"):
-        if (switch := getattr(survey.fleet, name)) != "on":
+        if (switch := getattr(state.fleet, name)) != "on":
             return f"Waiting: {name} is `{switch}`. It would replace {len(old)} host(s)."
     batch = [member for member in old if member.instance.id in roll.progress.leaving]
     if not batch:
-        return await _begin_batch(this, roll, old)
-    return await _await_new(this, roll) or await _drain(this, roll, batch, len(old))
+        return await _begin_batch(cycle, roll, old)
+    return await _await_new(cycle, roll) or await _drain(cycle, roll, batch, len(old))
 
 
-async def _begin_batch(this: ReconcilePass, roll: RollRow, old: list[Member]) -> str:
-    survey = this.survey
-    if this.changed_groups:
+async def _begin_batch(cycle: ReconcileCycle, roll: RollRow, old: list[Member]) -> str:
+    state = cycle.state
+    if cycle.changed_groups:
         return f"{len(old)} host(s) to go."
-    room = {group.settings.name: group.ceiling - group.desired for group in survey.groups}
+    room = {group.settings.name: group.ceiling - group.desired for group in state.groups}
     # What a group has above its maximum, from a batch that was cut short, needs no replacement.
     surplus = {
-        group.settings.name: max(0, _count_serving(survey, group) - group.settings.max_size)
-        for group in survey.groups
+        group.settings.name: max(0, _count_serving(state, group) - group.settings.max_size)
+        for group in state.groups
     }
     chosen: Counter[str] = Counter()
     leaving: list[Member] = []
@@ -180,47 +179,49 @@ async def _begin_batch(this: ReconcilePass, roll: RollRow, old: list[Member]) ->
     # One that is already on its way out needs no replacement from the roll.
     needed = Counter(m.instance.group for m in leaving if m.host and m.host.status != "draining")
     awaited = {
-        name: _count_new(survey, roll, name) + count
+        name: _count_new(state, roll, name) + count
         for name, count in (needed - Counter(surplus)).items()
     }
     ids = [member.instance.id for member in leaving]
     progress = Progress(version=roll.progress.version, leaving=ids, awaited=awaited)
-    await rolls.note_progress(this.services.database, roll, progress)
+    await rolls.note_progress(cycle.database, roll, progress)
     return f"Replacing {', '.join(member.name for member in leaving)}; {len(old)} to go."
 
 
-def _count_serving(survey: FleetState, group: Group) -> int:
-    return sum(member.is_serving for member in survey.members_of(group))
+def _count_serving(state: FleetState, group: Group) -> int:
+    return sum(member.is_serving for member in state.members_of(group))
 
 
-def _count_new(survey: FleetState, roll: RollRow, group: str) -> int:
+def _count_new(state: FleetState, roll: RollRow, group: str) -> int:
     return sum(
         member.is_serving and not _is_old(roll, member)
-        for member in survey.members
+        for member in state.members
         if member.instance.group == group
     )
 
 
-async def _await_new(this: ReconcilePass, roll: RollRow) -> str | None:
-    survey, waiting = this.survey, []
-    for group in survey.groups:
+async def _await_new(cycle: ReconcileCycle, roll: RollRow) -> str | None:
+    state, waiting = cycle.state, []
+    for group in state.groups:
         name = group.settings.name
-        lacking = roll.progress.awaited.get(name, 0) - _count_new(survey, roll, name)
+        lacking = roll.progress.awaited.get(name, 0) - _count_new(state, roll, name)
         if lacking > 0:
-            await this.grow(group, lacking - survey.booting(group), "for the roll")
+            await cycle.grow(group, lacking - state.booting(group), "for the roll")
             waiting.append(f"{lacking} new host(s) in {name}")
     return f"Waiting for {', '.join(waiting)}." if waiting else None
 
 
-async def _drain(this: ReconcilePass, roll: RollRow, batch: list[Member], to_go: int) -> str | None:
-    database, survey = this.services.database, this.survey
+async def _drain(
+    cycle: ReconcileCycle, roll: RollRow, batch: list[Member], to_go: int
+) -> str | None:
+    database, state = cycle.database, cycle.state
     leaving = [member.host for member in batch if member.host]
-    staying = [host for host in survey.serving if host not in leaving]
-    if not roll.may_strand and count_stranded(survey.dependants, leaving, staying) != Stranded():
-        await _fail(this.services, survey, roll, "No new host is known to load every snapshot.")
+    staying = [host for host in state.serving if host not in leaving]
+    if not roll.may_strand and count_unrestorable(state.dependants, leaving, staying) != Stranded():
+        await _fail(cycle, roll, "No new host is known to load every snapshot.")
         return None
     for host in leaving:
         is_due = host.status in ("in_service", "cordoned") or host.cause == "operator"
         if is_due and await host_status.change_status(database, host, "draining", "roll"):
-            await this.record("drain", f"Drain {host.name}, for the roll.")
+            await cycle.record("drain", f"Drain {host.name}, for the roll.")
     return f"Draining {', '.join(member.name for member in batch)}; {to_go} to go."

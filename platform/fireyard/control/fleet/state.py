@@ -61,7 +61,7 @@ class FleetState:
         ]
 
     @property
-    def strays(self) -> list[HostRow]:
+    def ungrouped_hosts(self) -> list[HostRow]:
         """The hosts that are in no group: ended, or made by someone else."""
         ids = {member.instance.id for member in self.members}
         return [host for host in self.hosts if host.instance_id not in ids]
@@ -95,10 +95,10 @@ class FleetState:
         return min((self.fleet.now - moment).total_seconds(), self.seconds_since_gap)
 
     def why_stale(self, settling_seconds: float) -> str | None:
-        """Why nothing may be ended unasked on the strength of this survey."""
+        """Why nothing may be ended unasked on the strength of this state."""
         if self.seconds_since_gap < settling_seconds:
             return "control or its database has only just come back"
-        for host in self.strays:
+        for host in self.ungrouped_hosts:
             if host.is_ready and host.status != "ending":
                 return f"host {host.name} is in none of the groups"
         expected = [m.host for m in self.members if m.host and m.host.status != "ending"]

@@ -4,8 +4,8 @@ A host is terminated only once it has said that it holds nothing; or once it is 
 holds nothing or EC2 agrees that it has failed.
 """
 
+from fireyard.control.fleet.cycle import ReconcileCycle
 from fireyard.control.fleet.fencing import fence
-from fireyard.control.fleet.reconcile_pass import ReconcilePass
 from fireyard.control.fleet.state import FleetState, Member
 from fireyard.control.scheduling.rank import free_mib
 from fireyard.model.hosts import Cause
@@ -21,144 +21,146 @@ _CAUSES: tuple[Cause | None, ...] = (
 _LATE = 0.75
 
 
-async def end_hosts(this: ReconcilePass) -> None:
+async def terminate_hosts(cycle: ReconcileCycle) -> None:
     """A call that fails for one host must not keep another's hook from its heartbeat."""
-    for member in this.survey.members:
-        with this.surviving_the_cloud():
-            await _tend(this, member)
-    await _close_books(this)
+    for member in cycle.state.members:
+        with cycle.catching_cloud_errors():
+            await _tend(cycle, member)
+    await _close_books(cycle)
 
 
-async def _tend(this: ReconcilePass, member: Member) -> None:
+async def _tend(cycle: ReconcileCycle, member: Member) -> None:
     host = member.host
     if host is None:
-        await _end_unjoined(this, member)
+        await _end_unjoined(cycle, member)
     elif host.status == "ending":
-        is_back = host.cause == "lost" and await host_status.reprieve(this.services.database, host)
-        is_called_off = host.cause == "lost" and this.survey.fleet.retiring != "on"
+        is_back = host.cause == "lost" and await host_status.reprieve(cycle.database, host)
+        is_called_off = host.cause == "lost" and cycle.state.fleet.retiring != "on"
         if not (is_back or is_called_off):
-            await _terminate(this, member)
+            await _terminate(cycle, member)
     elif host.lost_at:
-        await _end_lost(this, member, host)
+        await _end_lost(cycle, member, host)
     else:
-        await _heed_notice(this, member, host)
-        await _end_drained(this, member, host)
+        await _heed_notice(cycle, member, host)
+        await _end_drained(cycle, member, host)
 
 
-async def _close_books(this: ReconcilePass) -> None:
+async def _close_books(cycle: ReconcileCycle) -> None:
     """EC2's word that an instance has ended fences its host.
 
     A lost host that never had a known instance is forgotten once it holds nothing.
     """
-    database, settings = this.services.database, this.services.settings
-    silent = [host for host in this.survey.hosts if not host.is_ready]
+    database, settings = cycle.database, cycle.settings
+    silent = [host for host in cycle.state.hosts if not host.is_ready]
     ids = [host.instance_id for host in silent if host.instance_id]
-    ended = await this.cloud.find_ended(ids) if ids else set()
+    ended = await cycle.cloud.find_ended(ids) if ids else set()
     for host in silent:
-        is_forgettable = not (host.instance_id or _holdings(host)) and _is_long_lost(this, host)
+        is_forgettable = not (host.instance_id or _holdings(host)) and _is_long_lost(cycle, host)
         if not (host.instance_id in ended or is_forgettable):
             continue
-        async with database.transaction() as together:
-            if not await host_status.finish_ending(together, host, settings.host_silence_seconds):
+        async with database.transaction() as transaction:
+            if not await host_status.finish_ending(
+                transaction, host, settings.host_silence_seconds
+            ):
                 continue
-            fenced = await fence(together, host.name)
+            fenced = await fence(transaction, host.name)
         if fenced.recoverable or fenced.never_saved:
-            await this.record(
+            await cycle.record(
                 "fence",
                 f"{host.name} has ended with sandboxes on it: {len(fenced.recoverable)} can be "
                 f"recovered, and {len(fenced.never_saved)} were never saved.",
             )
 
 
-async def _end_unjoined(this: ReconcilePass, member: Member) -> None:
+async def _end_unjoined(cycle: ReconcileCycle, member: Member) -> None:
     instance = member.instance
     if instance.is_held:
         # If a host is not matched with its instance, this may be that instance.
-        is_unmatched = any(host.is_ready and not host.instance_id for host in this.survey.hosts)
-        await (this.cloud.hold if is_unmatched else this.cloud.release)(member.group, instance)
+        is_unmatched = any(host.is_ready and not host.instance_id for host in cycle.state.hosts)
+        await (cycle.cloud.hold if is_unmatched else cycle.cloud.release)(member.group, instance)
     elif not instance.is_terminating:
-        waited = this.survey.seconds_since(instance.launched_at)
+        waited = cycle.state.seconds_since(instance.launched_at)
         has_failed = instance.notice is not None and instance.notice.cause == "unhealthy"
-        settings = this.services.settings
+        settings = cycle.settings
         limit = settings.host_replace_seconds if has_failed else settings.host_join_seconds
         why = f"Terminate {instance.id}, which never joined or has died."
-        if waited > limit and await this.may_retire(why):
-            await _terminate(this, member)
+        if waited > limit and await cycle.may_retire(why):
+            await _terminate(cycle, member)
         elif waited > _LATE * limit:
-            this.alerts["host_never_joined"] = f"Instance {instance.id} has not joined."
+            cycle.alerts["host_never_joined"] = f"Instance {instance.id} has not joined."
 
 
-async def _end_lost(this: ReconcilePass, member: Member, host: HostRow) -> None:
+async def _end_lost(cycle: ReconcileCycle, member: Member, host: HostRow) -> None:
     """Its VMs may well be running, with only its worker at fault. Then a person must decide."""
     instance, holds = member.instance, _holdings(host)
-    this.alerts["host_lost"] = f"Host {host.name} is silent, and holds {holds} sandbox(es)."
+    cycle.alerts["host_lost"] = f"Host {host.name} is silent, and holds {holds} sandbox(es)."
     is_doomed = instance.notice is not None and instance.notice.cause != "maintenance"
     if (
-        _is_long_lost(this, host)
+        _is_long_lost(cycle, host)
         and (is_doomed or not holds)
-        and await this.may_retire(f"Terminate {host.name}, which is lost.")
-        and await host_status.give_up(this.services.database, host)
+        and await cycle.may_retire(f"Terminate {host.name}, which is lost.")
+        and await host_status.give_up(cycle.database, host)
     ):
-        await _terminate(this, member)
+        await _terminate(cycle, member)
     elif instance.is_held:
-        await this.cloud.hold(member.group, instance)
+        await cycle.cloud.hold(member.group, instance)
 
 
-async def _heed_notice(this: ReconcilePass, member: Member, host: HostRow) -> None:
+async def _heed_notice(cycle: ReconcileCycle, member: Member, host: HostRow) -> None:
     notice = member.instance.notice
     if notice is None or _CAUSES.index(notice.cause) <= _CAUSES.index(host.cause):
         return
     detail = f"Drain {host.name}: {notice.detail}."
-    if notice.cause == "maintenance" and not _is_ready_for_maintenance(this.survey, member, host):
+    if notice.cause == "maintenance" and not _is_ready_for_maintenance(cycle.state, member, host):
         return
     if notice.cause in ("termination", "spot"):
-        await this.record("drain", detail)
-    elif not await this.may_retire(detail):
-        this.alerts["notice_unheeded"] = f"Host {host.name} is not being drained: {notice.detail}."
+        await cycle.record("drain", detail)
+    elif not await cycle.may_retire(detail):
+        cycle.alerts["notice_unheeded"] = f"Host {host.name} is not being drained: {notice.detail}."
         return
-    await host_status.change_status(this.services.database, host, "draining", notice.cause)
+    await host_status.change_status(cycle.database, host, "draining", notice.cause)
 
 
-def _is_ready_for_maintenance(survey: FleetState, member: Member, host: HostRow) -> bool:
+def _is_ready_for_maintenance(state: FleetState, member: Member, host: HostRow) -> bool:
     """It serves on until the others, its replacement among them, can take over."""
-    others = [other for other in survey.serving if other is not host and other.takes_sandboxes]
-    is_next = member == survey.next_for_maintenance(member.group)
+    others = [other for other in state.serving if other is not host and other.takes_sandboxes]
+    is_next = member == state.next_for_maintenance(member.group)
     return is_next and bool(others) and free_mib(others) >= host.used_memory_mib
 
 
-async def _end_drained(this: ReconcilePass, member: Member, host: HostRow) -> None:
+async def _end_drained(cycle: ReconcileCycle, member: Member, host: HostRow) -> None:
     is_empty = host.status == "draining" and not _holdings(host)
-    silence = this.services.settings.host_silence_seconds
+    silence = cycle.settings.host_silence_seconds
     if (
         is_empty
         and host.is_ready
-        and _may_end(this, host)
-        and await host_status.begin_ending(this.services.database, host, silence)
+        and _may_end(cycle, host)
+        and await host_status.begin_ending(cycle.database, host, silence)
     ):
-        await this.record("terminate", f"Terminate {host.name}, which is empty ({host.cause}).")
-        await _terminate(this, member)
+        await cycle.record("terminate", f"Terminate {host.name}, which is empty ({host.cause}).")
+        await _terminate(cycle, member)
     elif member.instance.is_held:
-        await this.cloud.hold(member.group, member.instance)
+        await cycle.cloud.hold(member.group, member.instance)
 
 
-def _may_end(this: ReconcilePass, host: HostRow) -> bool:
+def _may_end(cycle: ReconcileCycle, host: HostRow) -> bool:
     if host.cause in ("retire", "termination", "spot"):
         return True
-    return host.cause != "operator" and this.survey.fleet.retiring == "on" and not this.why_stale
+    return host.cause != "operator" and cycle.state.fleet.retiring == "on" and not cycle.why_stale
 
 
-async def _terminate(this: ReconcilePass, member: Member) -> None:
+async def _terminate(cycle: ReconcileCycle, member: Member) -> None:
     if member.instance.is_held:
-        await this.cloud.release(member.group, member.instance)
+        await cycle.cloud.release(member.group, member.instance)
     elif not member.instance.is_terminating:
-        this.changed_groups.add(member.group.settings.name)
-        await this.cloud.terminate(member.group, member.instance)
+        cycle.changed_groups.add(member.group.settings.name)
+        await cycle.cloud.terminate(member.group, member.instance)
 
 
 def _holdings(host: HostRow) -> int:
     return host.used_sandboxes + len(host.unknown_vms)
 
 
-def _is_long_lost(this: ReconcilePass, host: HostRow) -> bool:
-    patience = this.services.settings.host_replace_seconds
-    return host.lost_at is not None and this.survey.seconds_since(host.lost_at) > patience
+def _is_long_lost(cycle: ReconcileCycle, host: HostRow) -> bool:
+    patience = cycle.settings.host_replace_seconds
+    return host.lost_at is not None and cycle.state.seconds_since(host.lost_at) > patience

@@ -6,11 +6,11 @@ from fireyard.model.fleet import Stranded
 from fireyard.model.hosts import HostInfo
 from fireyard.store.storage.snapshots import Dependants
 
-WITNESS = "roll-witness"
+CANARY_CHECKPOINT = "roll-witness"
 """The name of the checkpoints with which a roll proves that old snapshots load."""
 
 
-def count_stranded(
+def count_unrestorable(
     dependants: Iterable[Dependants], leaving: Sequence[HostInfo], staying: Sequence[HostInfo]
 ) -> Stranded:
     """Those that are stranded already are left out: keeping a host would not help them."""

@@ -12,8 +12,9 @@ from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from fireyard.control.sandboxes.executor import Executor, require_alive
-from fireyard.control.sandboxes.resume import Sleep
+from fireyard.control.sandboxes.checks import require_alive
+from fireyard.control.sandboxes.executor import Executor
+from fireyard.control.sandboxes.resume import Resumer
 from fireyard.control.workers.client import Workers
 from fireyard.control.workers.liveness import HostSilentError
 from fireyard.guest.framing import FramingError, Message
@@ -76,14 +77,14 @@ class Guest:
     def __init__(
         self,
         sandbox: SandboxRow,
-        operations: Executor,
-        sleep: Sleep,
+        executor: Executor,
+        resumer: Resumer,
         workers: Workers,
         outage_seconds: float,
     ) -> None:
         self.sandbox = sandbox
-        self._operations = operations
-        self._sleep = sleep
+        self._executor = executor
+        self._resumer = resumer
         self._workers = workers
         self._outage_seconds = outage_seconds
 
@@ -150,23 +151,25 @@ class Guest:
                 await self._look_again()
 
     async def _wake(self) -> None:
-        self._follow(await self._sleep.wake(self.sandbox))
+        self._follow(await self._resumer.wake(self.sandbox))
 
     async def _explain(self, sent_to: SandboxRow, refusal: ConflictError) -> None:
         """Return if the sandbox has only moved on, and the call is worth making again."""
         if refusal.code == Code.SANDBOX_FAILED:
-            await self._operations.fail(sent_to, refusal.detail)
-        self._follow(latest := await self._operations.get(sent_to.id))
+            await self._executor.fail(sent_to, refusal.detail)
+        self._follow(latest := await self._executor.get(sent_to.id))
         if latest.sequence != sent_to.sequence:
             return
         if refusal.code != Code.SANDBOX_ASLEEP:
             raise refusal
         # It was paused later than the backup that this database came from.
-        self._follow(await self._sleep.unpause(await self._operations.settled(latest)))
+        self._follow(
+            await self._resumer.pauser.unpause(await self._executor.wait_until_idle(latest))
+        )
 
     async def _look_again(self) -> None:
         with suppress(UnavailableError):  # With the database away, the old address may still do.
-            self._follow(await self._operations.get(self.sandbox.id))
+            self._follow(await self._executor.get(self.sandbox.id))
 
     def _follow(self, latest: SandboxRow) -> None:
         require_alive(latest)

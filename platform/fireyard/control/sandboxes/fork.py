@@ -1,86 +1,122 @@
-"""Forking: one snapshot of the parent, and a new sandbox restored from it for each child."""
+"""Forking a sandbox: take one snapshot of the parent, and restore each child from it."""
 
 import asyncio
+from dataclasses import dataclass
 
 import asyncpg
 
-from fireyard.control.sandboxes.create import find_earlier
-from fireyard.control.sandboxes.executor import Executor, require_alive
+from fireyard.control.sandboxes.checks import (
+    require_alive,
+)
+from fireyard.control.sandboxes.executor import Executor
+from fireyard.control.sandboxes.lookup import find_by_idempotency_key
+from fireyard.control.sandboxes.save import begin_save
 from fireyard.control.scheduling.rank import able_to_run, spread_children
-from fireyard.control.settings import ControlSettings
-from fireyard.model.errors import Code, ConflictError, UnavailableError
+from fireyard.control.scheduling.scheduler import (
+    Scheduler,
+)
+from fireyard.model.errors import (
+    Code,
+    ConflictError,
+    UnavailableError,
+)
 from fireyard.model.ids import derived_id
 from fireyard.model.sandboxes import State
 from fireyard.store.database import Database
-from fireyard.store.fleet import hosts, unmet_demand
-from fireyard.store.lifecycle import inserts, sandboxes
-from fireyard.store.lifecycle.sandbox_rows import OperationDetail, SandboxRow
-from fireyard.store.storage import snapshots
+from fireyard.store.fleet import unmet_demand
+from fireyard.store.fleet.hosts import HostRow
+from fireyard.store.lifecycle import (
+    inserts,
+    sandboxes,
+)
+from fireyard.store.lifecycle.sandbox_rows import (
+    OperationDetail,
+    SandboxRow,
+)
+from fireyard.store.storage import (
+    snapshots,
+)
 
 
+@dataclass(frozen=True)
 class Forks:
-    def __init__(self, database: Database, operations: Executor, settings: ControlSettings):
-        self._database = database
-        self._operations = operations
-        self._settings = settings
+    """Forks sandboxes."""
+
+    database: Database
+    executor: Executor
+    scheduler: Scheduler
 
     async def fork(
         self, parent: SandboxRow, count: int, idempotency_key: str | None
     ) -> list[SandboxRow]:
-        database, fingerprint = self._database, derived_id("fork", parent.id, str(count))
-        while not (
-            first := await find_earlier(database, parent.project_id, idempotency_key, fingerprint)
-        ):
+        """Return `count` running children. If any child cannot start, none is kept."""
+        request_fingerprint = derived_id("fork", parent.id, str(count))
+
+        async def find_earlier() -> SandboxRow | None:
+            return await find_by_idempotency_key(
+                self.database, parent.project_id, idempotency_key, request_fingerprint
+            )
+
+        while not (first := await find_earlier()):
             if parent.operation:
-                parent = await self._operations.settled(parent)
+                parent = await self.executor.wait_until_idle(parent)
                 continue
             require_alive(parent)
-            if first := await self._begin(parent, count, idempotency_key, fingerprint):
+            if first := await self._begin(parent, count, idempotency_key, request_fingerprint):
                 break
-            parent = await self._operations.get(parent.id)
-        children = await sandboxes.list_children(database, first.id)
-        if unborn := next((child for child in children if child.state == State.CREATING), None):
-            await asyncio.shield(self._operations.finish(unborn))
-            children = await sandboxes.list_children(database, first.id)
+            parent = await self.executor.get(parent.id)
+        children = await sandboxes.list_children(self.database, first.id)
+        if unstarted := next((child for child in children if child.state == State.CREATING), None):
+            await asyncio.shield(self.executor.spawn(unstarted))
+            children = await sandboxes.list_children(self.database, first.id)
         if all(child.state == State.DELETED for child in children):
-            if await find_earlier(database, parent.project_id, idempotency_key, fingerprint):
+            if await find_earlier():
                 raise ConflictError(Code.SANDBOX_DELETED, "The fork's children were deleted.")
-            raise UnavailableError(Code.STORAGE_FAILED, "The fork was undone. Try again.")
+            detail = f"The fork of sandbox {parent.id} failed and was undone. Retry the fork."
+            raise UnavailableError(Code.STORAGE_FAILED, detail)
         return children
 
     async def _begin(
-        self, parent: SandboxRow, count: int, idempotency_key: str | None, fingerprint: str
+        self, parent: SandboxRow, count: int, idempotency_key: str | None, request_fingerprint: str
     ) -> SandboxRow | None:
-        """Returns the first child; or None if the parent has changed, or a repeat came first."""
-        able = await self._able_hosts(parent)
+        """Record the parent's save and the children's creates, and return the first child.
+
+        Returns None if the parent has changed, or if a retry of this request got there first.
+        """
+        able = await self._compatible_hosts(parent)
         try:
             places = spread_children(able, parent.size, count, parent.host)
         except UnavailableError:
             await unmet_demand.record(
-                self._database, parent.project_id, idempotency_key, parent.size, count
+                self.database, parent.project_id, idempotency_key, parent.size, count
             )
             raise
         try:
-            async with self._database.transaction() as together:
+            async with self.database.transaction() as transaction:
                 snapshot_id = parent.snapshot_id
                 if parent.state != State.SUSPENDED:
-                    # It goes through the object store only if it must reach another host.
+                    # The snapshot goes to the object store only if another host needs it.
                     detail = OperationDetail(is_durable=set(places) != {parent.host})
-                    if not (begun := await self._operations.begin_save(together, parent, detail)):
+                    if not (recorded := await begin_save(transaction, parent, detail)):
                         return None
-                    snapshot_id = begun.pending_snapshot_id
+                    snapshot_id = recorded.pending_snapshot_id
                 children = await inserts.place_children(
-                    together, parent, str(snapshot_id), places, idempotency_key, fingerprint
+                    transaction,
+                    parent,
+                    str(snapshot_id),
+                    places,
+                    idempotency_key,
+                    request_fingerprint,
                 )
         except asyncpg.UniqueViolationError:
             return None
         return min(children, key=lambda child: child.id, default=None)
 
-    async def _able_hosts(self, parent: SandboxRow) -> list[hosts.HostRow]:
-        fleet = await hosts.list_all(self._database, self._settings.host_silence_seconds)
+    async def _compatible_hosts(self, parent: SandboxRow) -> list[HostRow]:
+        fleet = await self.scheduler.list_hosts()
         if parent.state == State.SUSPENDED:
-            source = await snapshots.find(self._database, parent.snapshot_id)
-            return able_to_run(fleet, parent.size, source.traits if source else None)
-        # Which of its host's versions the parent runs under is not known here, so all must load.
+            snapshot = await snapshots.find(self.database, parent.snapshot_id)
+            return able_to_run(fleet, parent.size, snapshot.traits if snapshot else None)
+        # The parent may run under any VMM version that its host has, so a host must load them all.
         (own,) = [host for host in fleet if host.name == parent.host]
         return [host for host in fleet if host.can_stand_in_for(own)]

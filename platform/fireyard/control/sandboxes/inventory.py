@@ -1,4 +1,4 @@
-"""Squaring what a worker reports with what the database says."""
+"""Reconciling the VMs that a worker reports in its heartbeat with the database."""
 
 from contextlib import suppress
 from typing import Literal
@@ -19,7 +19,14 @@ _VM_MISSING = "Its host no longer has the VM."
 def judge_vm(
     sandbox: SandboxRow, host: str, report: VmReport | None
 ) -> Literal["agreed", "failed", "obsolete", "newer", "unknown"]:
-    """With no report, the sandbox is one that the host should have."""
+    """Compare a sandbox's row with the host's report of its VM. None means that the VM is missing.
+
+    - `agreed`: nothing to do.
+    - `failed`: the VM has died, so the sandbox fails.
+    - `obsolete`: the VM is a leftover, which the worker must remove.
+    - `newer`: the database was restored from a backup, and must adopt the running VM.
+    - `unknown`: the VM may hold user data, so it is kept and reported to operators.
+    """
     if report is None:
         return "failed"
     if report.is_spare and sandbox.generation < report.generation <= sandbox.copy_generation:
@@ -42,12 +49,13 @@ def judge_vm(
 
 
 async def answer_heartbeat(
-    database: Database, operations: Executor, heartbeat: Heartbeat
+    database: Database, executor: Executor, heartbeat: Heartbeat
 ) -> HeartbeatResponse:
+    """Record a heartbeat, and return the VMs and snapshots that the worker must remove."""
     remove: dict[str, int] = {}
     unknown = None
     if heartbeat.vms is not None:
-        remove, unknown = await _square(database, operations, heartbeat, heartbeat.vms)
+        remove, unknown = await _reconcile(database, executor, heartbeat, heartbeat.vms)
         await outages.note_report(database, heartbeat.host, heartbeat.collected_after)
     unwanted = await snapshots.list_discarded_among(database, heartbeat.snapshots)
     recorded = await hosts.record_heartbeat(database, heartbeat, unknown)
@@ -58,19 +66,19 @@ async def answer_heartbeat(
     )
 
 
-async def _square(
-    database: Database, operations: Executor, heartbeat: Heartbeat, vms: dict[str, VmReport]
+async def _reconcile(
+    database: Database, executor: Executor, heartbeat: Heartbeat, vms: dict[str, VmReport]
 ) -> tuple[dict[str, int], list[str]]:
-    """Returns the VMs to remove, each with its generation; and those that nobody knows."""
+    """Return the VMs to remove, each with its generation, and the unknown VMs."""
     running = {vm_id: vm.generation for vm_id, vm in vms.items() if vm.status == "running"}
-    # Pools come first. A VM that is claimed between the two looks is then found in both.
-    pooled = await _square_pools(database, heartbeat, vms)
+    # Read pools first, so that a VM that is claimed between the two queries appears in both.
+    pooled = await _reconcile_pools(database, heartbeat, vms)
     agreed, known = await sandboxes.compare_with_host(
         database, heartbeat.host, list(vms), running, heartbeat.collected_after
     )
     unknown = set(vms) - pooled - agreed
-    # A VM with no row may be newer than a restored backup, so it is reported and never removed;
-    # unless it was made for a pool, and has never been anyone's.
+    # A VM with no row may be newer than a restored backup, so it is reported and never removed.
+    # The exception is a pooled VM that was never claimed, which holds no user data.
     remove = {
         vm_id: POOLED_GENERATION
         for vm_id in unknown - {sandbox.id for sandbox in known}
@@ -83,11 +91,11 @@ async def _square(
             case "unknown", _:
                 continue
             case "failed", _:
-                await operations.fail(sandbox, (report and report.reason) or _VM_MISSING)
+                await executor.fail(sandbox, (report and report.reason) or _VM_MISSING)
             case "obsolete", VmReport(generation=generation):
                 remove[sandbox.id] = generation
             case "newer", VmReport(generation=generation):
-                with suppress(FireyardError):  # With no quota for it, it stays unknown.
+                with suppress(FireyardError):  # Without quota, the VM stays unknown.
                     await transitions.adopt_running_vm(
                         database, sandbox, heartbeat.host, generation
                     )
@@ -96,18 +104,18 @@ async def _square(
     return remove, sorted(unknown)
 
 
-async def _square_pools(
+async def _reconcile_pools(
     database: Database, heartbeat: Heartbeat, vms: dict[str, VmReport]
 ) -> set[str]:
-    """Returns the VMs that rightly wait in a pool."""
+    """Return the healthy pooled VMs, and forget the pools' other VMs on this host."""
     rows = await pooled_vms.forget_missing(
         database, heartbeat.host, list(vms), heartbeat.collected_after
     )
-    # One that is no spare has had an owner, since the backup that this database came from.
-    fit = {
+    # A VM that is not on standby was claimed after the backup that this database came from.
+    healthy = {
         vm_id
         for vm_id in rows
         if vms[vm_id].is_spare and vms[vm_id].status in ("starting", "running")
     }
-    await pooled_vms.forget(database, sorted(set(rows) - fit))
-    return fit
+    await pooled_vms.forget(database, sorted(set(rows) - healthy))
+    return healthy

@@ -1,52 +1,79 @@
-"""Quarantine: cut a sandbox's network, pause it, and keep it as evidence.
+"""Quarantine: cut a sandbox's network, pause it, and keep a checkpoint as evidence.
 
-The mark comes first, in one statement. The rest can be finished from it by any replica.
+The sandbox is marked first, in one SQL statement. Any replica can finish the rest from that mark.
 """
 
 import logging
 from contextlib import suppress
+from dataclasses import dataclass
 
-from fireyard.control.wiring import Services
-from fireyard.model.errors import Code, ForbiddenError, UnavailableError
+from fireyard.control.egress.enforcement import Egress
+from fireyard.control.sandboxes.checkpoint import Checkpoints
+from fireyard.control.sandboxes.executor import Executor
+from fireyard.control.sandboxes.pause import Pauser
+from fireyard.model.errors import (
+    Code,
+    ForbiddenError,
+    UnavailableError,
+)
 from fireyard.model.ids import derived_id
 from fireyard.model.sandboxes import State
+from fireyard.store.database import Database
 from fireyard.store.lifecycle import quarantines
-from fireyard.store.lifecycle.sandbox_rows import SandboxRow
+from fireyard.store.lifecycle.sandbox_rows import (
+    SandboxRow,
+)
 from fireyard.store.tenancy.keys import Caller
 
 log = logging.getLogger(__name__)
 
 
-async def impose(
-    services: Services, caller: Caller, sandbox: SandboxRow, reason: str
-) -> SandboxRow:
-    database, operations = services.database, services.operations
-    while not (
-        marked := await quarantines.impose(database, sandbox.id, reason, caller.is_operator)
-    ):
-        await operations.settled(await operations.get(sandbox.id))
-    log.warning("sandbox %s is quarantined: %r", sandbox.id, reason)
-    try:
-        await finish(services, marked)
-    except UnavailableError as error:
-        detail = f"It is marked, and the rest is tried again until it is done. {error.detail}"
-        raise UnavailableError(error.code, detail) from error
-    return await operations.get(sandbox.id)
+@dataclass(frozen=True)
+class Quarantines:
+    """Imposes and lifts quarantines."""
 
+    database: Database
+    executor: Executor
+    egress: Egress
+    pauser: Pauser
+    checkpoints: Checkpoints
 
-async def finish(services: Services, sandbox: SandboxRow) -> None:
-    if sandbox.quarantine is None or sandbox.state == State.FAILED:
-        return  # A failed one's disk stays on its host.
-    name = "evidence-" + derived_id(sandbox.id, sandbox.quarantine.at.isoformat())
-    services.egress.push(sandbox)  # A pause may have to wait its turn, and this need not.
-    sandbox = await services.sleep.pause(sandbox)
-    with suppress(UnavailableError):  # It is sent again, and nothing is running to use the network.
-        sandbox = await services.egress.enforce(sandbox)
-    evidence = await services.checkpoints.create(sandbox, name, name, is_rescue=True)
-    await quarantines.note_evidence(services.database, sandbox.id, evidence.id)
+    async def impose(self, caller: Caller, sandbox: SandboxRow, reason: str) -> SandboxRow:
+        """Quarantine the sandbox, and return once the evidence is stored."""
+        while not (
+            marked := await quarantines.impose(
+                self.database, sandbox.id, reason, caller.is_operator
+            )
+        ):
+            await self.executor.wait_until_idle(await self.executor.get(sandbox.id))
+        log.warning("sandbox %s is quarantined: %r", sandbox.id, reason)
+        try:
+            await self.finish(marked)
+        except UnavailableError as error:
+            detail = (
+                f"Sandbox {sandbox.id} is marked as quarantined, but is not yet paused and saved. "
+                f"Fireyard keeps trying. {error.detail}"
+            )
+            raise UnavailableError(error.code, detail) from error
+        return await self.executor.get(sandbox.id)
 
+    async def finish(self, sandbox: SandboxRow) -> None:
+        """Cut the network of a marked sandbox, pause it, and checkpoint it. Safe to repeat."""
+        if sandbox.quarantine is None or sandbox.state == State.FAILED:
+            return  # A failed sandbox's disk stays on its host as the evidence.
+        name = "evidence-" + derived_id(sandbox.id, sandbox.quarantine.at.isoformat())
+        self.egress.push(sandbox)  # The pause may wait for another operation. The push does not.
+        sandbox = await self.pauser.pause(sandbox)
+        with suppress(UnavailableError):  # The push is retried, and a paused VM sends nothing.
+            sandbox = await self.egress.enforce(sandbox)
+        evidence = await self.checkpoints.create(sandbox, name, name, is_forced=True)
+        await quarantines.note_evidence(self.database, sandbox.id, evidence.id)
 
-async def lift(services: Services, caller: Caller, sandbox: SandboxRow) -> SandboxRow:
-    if lifted := await quarantines.lift(services.database, sandbox.id, caller.is_operator):
-        return await services.egress.enforce(lifted)
-    raise ForbiddenError(Code.FORBIDDEN, "An operator quarantined it, and only one can release it.")
+    async def lift(self, caller: Caller, sandbox: SandboxRow) -> SandboxRow:
+        """End the quarantine, and restore the sandbox's network policy."""
+        if lifted := await quarantines.lift(self.database, sandbox.id, caller.is_operator):
+            return await self.egress.enforce(lifted)
+        detail = (
+            f"An operator quarantined sandbox {sandbox.id}, so only an operator can release it."
+        )
+        raise ForbiddenError(Code.FORBIDDEN, detail)

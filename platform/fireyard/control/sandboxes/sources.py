@@ -1,6 +1,6 @@
-"""What a new sandbox, or a pool's VMs, are to start from."""
+"""Resolving the template or checkpoint that a new sandbox or a pool starts from."""
 
-from fireyard.control.sandboxes.checkpoint import Checkpoints
+from fireyard.control.sandboxes.checkpoint import find_checkpoint
 from fireyard.model.errors import Code, InvalidRequestError, NotFoundError
 from fireyard.model.fields import Request
 from fireyard.model.pools import PoolSpec
@@ -14,62 +14,72 @@ from fireyard.store.storage import checkpoints
 from fireyard.store.tenancy.keys import Caller
 
 
-class Sources:
-    def __init__(self, database: Database, saved: Checkpoints) -> None:
-        self._database = database
-        self._checkpoints = saved
+async def source_for_create(
+    database: Database, caller: Caller, request: CreateSandbox
+) -> SandboxSource:
+    """Return the checkpoint that the request names, or else its template."""
+    if request.checkpoint is None:
+        return await source_from_template(database, request, caller.project_id)
+    if request.volumes:
+        detail = (
+            "volumes: a sandbox from a checkpoint gets copies of the checkpoint's volumes, and "
+            "cannot mount others. Leave `volumes` out."
+        )
+        raise InvalidRequestError(Code.INVALID_REQUEST, detail, "volumes")
+    checkpoint = await find_checkpoint(database, caller, request.checkpoint)
+    template = request.model_dump(include={"template"}, exclude_defaults=True)
+    for name, value in (_requested_size(request) | template).items():
+        if value != (actual := getattr(checkpoint, name)):
+            detail = (
+                f"{name}: the checkpoint has {actual}, which cannot change. Leave `{name}` out."
+            )
+            raise InvalidRequestError(Code.INVALID_REQUEST, detail, name)
+    return checkpoint.origin
 
-    async def of_create(self, caller: Caller, request: CreateSandbox) -> SandboxSource:
-        if request.checkpoint is None:
-            return await self.of_template(request, caller.project_id)
-        if request.volumes:
-            detail = "volumes: a checkpoint brings copies of its own, and can be given no others."
-            raise InvalidRequestError(Code.INVALID_REQUEST, detail, "volumes")
-        found = await self._checkpoints.find(caller, request.checkpoint)
-        named = request.model_dump(include={"template"}, exclude_defaults=True)
-        for field, value in (_asked_size(request) | named).items():
-            if value != (actual := getattr(found, field)):
-                detail = f"{field}: a checkpoint keeps its own, which is {actual}. Leave it out."
-                raise InvalidRequestError(Code.INVALID_REQUEST, detail, field)
-        return found.origin
 
-    async def of_pool(self, spec: PoolSpec) -> SandboxSource:
-        if spec.checkpoint is None:
-            owner = await templates.find_owner(self._database, spec.template)
-            return await self.of_template(spec, owner)
-        if found := await checkpoints.list_for_platform(self._database, spec.checkpoint):
-            if found[0].volumes:
-                detail = "checkpoint: one that has volumes cannot be kept in a pool."
-                raise InvalidRequestError(Code.INVALID_REQUEST, detail, "checkpoint")
-            return found[0].origin
-        detail = f"There is no checkpoint {spec.checkpoint!r}."
-        raise NotFoundError(Code.CHECKPOINT_NOT_FOUND, detail, "checkpoint")
+async def source_for_pool(database: Database, spec: PoolSpec) -> SandboxSource:
+    """Return the checkpoint or template of a pool, whichever organisation owns it."""
+    if spec.checkpoint is None:
+        owner = await templates.find_owner(database, spec.template)
+        return await source_from_template(database, spec, owner)
+    if found := await checkpoints.list_for_platform(database, spec.checkpoint):
+        if found[0].volumes:
+            detail = "checkpoint: a pool cannot use a checkpoint that has volumes."
+            raise InvalidRequestError(Code.INVALID_REQUEST, detail, "checkpoint")
+        return found[0].origin
+    detail = f"There is no checkpoint {spec.checkpoint!r}. A pool needs the checkpoint's id."
+    raise NotFoundError(Code.CHECKPOINT_NOT_FOUND, detail, "checkpoint")
 
-    async def of_template(
-        self, request: CreateSandbox | PoolSpec, project_id: str | None = None
-    ) -> SandboxSource:
-        template = await find_template(self._database, request.template, project_id)
-        size = size_for(template.release, request)
-        return SandboxSource(request.template, template.id, template.release, size, env={})
+
+async def source_from_template(
+    database: Database, request: CreateSandbox | PoolSpec, project_id: str | None = None
+) -> SandboxSource:
+    """Return the current version of the request's template, at the requested size."""
+    template = await find_template(database, request.template, project_id)
+    size = size_for(template.release, request)
+    return SandboxSource(request.template, template.id, template.release, size, env={})
 
 
 async def find_template(
     database: Database, reference: str, project_id: str | None, field: str = "template"
 ) -> TemplateVersionRow:
+    """Return the template version that `reference` names for the project."""
     if found := await templates.resolve(database, reference, project_id):
         return found
-    raise NotFoundError(
-        Code.TEMPLATE_NOT_FOUND, f"There is no template named {reference!r}.", field
-    )
+    detail = f"There is no template named {reference!r}. Run `fireyard template list`."
+    raise NotFoundError(Code.TEMPLATE_NOT_FOUND, detail, field)
 
 
-def size_for(release: TemplateVersion, request: Request) -> MachineSize:
-    size = release.size.model_copy(update=_asked_size(request))
-    if size.disk_mib < release.min_disk_mib:
-        detail = f"disk_mib: the template's disk has {release.min_disk_mib} MiB, and cannot shrink."
+def size_for(template: TemplateVersion, request: Request) -> MachineSize:
+    """Return the template's default size, with the fields that the request sets."""
+    size = template.size.model_copy(update=_requested_size(request))
+    if size.disk_mib < template.min_disk_mib:
+        detail = (
+            f"disk_mib: the template's disk has {template.min_disk_mib} MiB, and cannot shrink."
+        )
         raise InvalidRequestError(Code.INVALID_REQUEST, detail, "disk_mib")
     return size
 
 
-def _asked_size(request: Request) -> dict[str, object]:
+def _requested_size(request: Request) -> dict[str, object]:
     return request.model_dump(include=set(MachineSize.model_fields), exclude_none=True)

@@ -1,4 +1,4 @@
-"""Which hosts may have a sandbox, and which should. Pure functions."""
+"""Pure functions that decide which hosts can run a sandbox, and in which order to try them."""
 
 from collections.abc import Iterable
 from typing import TypeVar
@@ -21,19 +21,20 @@ def rank_hosts(
     hosts: Iterable[Host],
     size: MachineSize,
     with_copy: str | None = None,
-    with_base: str | None = None,
+    with_boot_snapshot: str | None = None,
 ) -> list[Host]:
-    """The hosts that have room, with the fullest first, so that the others can empty.
+    """Return the hosts that have capacity, best first.
 
-    Before fullness come: having a gateway, having a copy of the snapshot, having the base booted,
-    and needing no pooled VM to give way.
+    The preferences, in order: a working gateway, a copy of the snapshot, the template's boot
+    snapshot, no need to evict a pooled VM, and the fullest host (so that other hosts can empty).
     """
 
     def rank(host: Host) -> tuple[object, ...]:
         return (
             not host.has_gateway,
             host.name != with_copy,
-            bool(with_base) and not (host.usage and with_base in host.usage.bases),
+            bool(with_boot_snapshot)
+            and not (host.usage and with_boot_snapshot in host.usage.bases),
             not _room_beside_pools(host, size),
             _free_mib(host),
             host.name,
@@ -58,7 +59,10 @@ def without_reserved(hosts: list[Host], reserved: Iterable[ReservedRoom]) -> lis
 
 
 def shortlist(ranked: list[Host]) -> list[Host]:
-    """Requests that come together all find the same best hosts, and may fill them all."""
+    """Return the best few hosts, and the emptiest few as a fallback.
+
+    Concurrent requests all pick the same best hosts, and may fill them.
+    """
     roomiest = sorted(ranked[_BEST_TRIED:], key=_free_mib, reverse=True)
     return ranked[:_BEST_TRIED] + roomiest[:_ROOMIEST_TRIED]
 
@@ -66,20 +70,18 @@ def shortlist(ranked: list[Host]) -> list[Host]:
 def spread_children(
     hosts: Iterable[HostInfo], size: MachineSize, count: int, with_copy: str
 ) -> list[str]:
-    """A host for each. Those on one host share memory, so each host is filled in turn."""
+    """Return a host for each child of a fork. Siblings share memory, so hosts fill in turn."""
     ranked = rank_hosts(hosts, size, with_copy)
     places = [host.name for host in ranked for _ in range(min(count, room_for(host, size)))]
     if len(places) < count:
-        raise no_capacity_error(
-            f"The hosts that can run it have room for {len(places)} more like it."
-        )
+        raise no_capacity_error(f"The compatible hosts have room for {len(places)} of {count}.")
     return places[:count]
 
 
 def spread_pooled(hosts: Iterable[HostRow], size: MachineSize, count: int) -> list[str]:
-    """A host for as many as fit. They go where sandboxes would, since that is what they become."""
+    """Return a host for each of up to `count` pooled VMs, ranked as for sandboxes."""
     ranked = rank_hosts(filter(can_hold_standby_vms, hosts), size)
-    ranked.sort(key=lambda host: bool(host.unknown_vms))  # They take room that is not counted.
+    ranked.sort(key=lambda host: bool(host.unknown_vms))  # Unknown VMs use uncounted memory.
     return [
         host.name
         for host in ranked
@@ -90,7 +92,7 @@ def spread_pooled(hosts: Iterable[HostRow], size: MachineSize, count: int) -> li
 def rank_destinations(
     hosts: list[Host], source: HostInfo, size: MachineSize, last_failed: str | None
 ) -> list[Host]:
-    """Where a sandbox can move to. One that fills its host's disk must not fill another's."""
+    """Return the hosts that a sandbox can move to. It must not fill a second host's disk."""
 
     def may_overfill(host: HostInfo) -> bool:
         return not host.usage or host.usage.free_disk_mib < 2 * (size.disk_mib + size.memory_mib)
@@ -106,14 +108,17 @@ def rank_destinations(
 
 
 def can_hold_standby_vms(host: HostInfo) -> bool:
-    """A worker that is too old to report its usage would take a spare VM for a sandbox."""
+    """Return whether the host has a gateway, and has sent a heartbeat since it registered."""
     return host.usage is not None and host.has_gateway
 
 
 def able_to_run(
     hosts: list[Host], size: MachineSize, traits: SnapshotTraits | None, advice: str = ""
 ) -> list[Host]:
-    """Raises if waiting would not help. A host that is only restarting may yet be ready."""
+    """Return the hosts that can load a snapshot with `traits`, whether or not they have capacity.
+
+    Raises if waiting would not help. Hosts that are only restarting count as able.
+    """
     present = [host for host in hosts if host.lost_at is None]
     able = [host for host in present if traits is None or host.can_load(traits)]
     if any(host.is_ready for host in present):
@@ -127,6 +132,7 @@ def able_to_run(
 
 
 def why_none_has_room(hosts: Iterable[HostInfo], size: MachineSize) -> str:
+    """Return a sentence that tells the user why no host has capacity."""
     serving = [host for host in hosts if host.is_ready and host.status == "in_service"]
     for host in serving:
         if host.usage and host.usage.short_of and room_for(host, size):
@@ -135,15 +141,18 @@ def why_none_has_room(hosts: Iterable[HostInfo], size: MachineSize) -> str:
 
 
 def no_capacity_error(cause: str) -> UnavailableError:
+    """Return the retryable error for a sandbox that no host has capacity for."""
     detail = f"There is no room for the sandbox. {cause}"
     return UnavailableError(Code.NO_CAPACITY, detail, retry_after=_CAPACITY_RETRY_SECONDS)
 
 
 def free_mib(hosts: Iterable[HostInfo]) -> int:
+    """Return the unreserved memory of the hosts that accept sandboxes."""
     return sum(max(0, _free_mib(host)) for host in hosts if host.takes_sandboxes)
 
 
 def room_for(host: HostInfo, size: MachineSize) -> int:
+    """Return how many more sandboxes of this size fit on the host, if pooled VMs are evicted."""
     return max(0, min(_free_mib(host) // size.memory_mib, host.max_sandboxes - host.used_sandboxes))
 
 

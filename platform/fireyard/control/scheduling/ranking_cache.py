@@ -1,6 +1,7 @@
-"""In a large fleet, reading and ranking every host would be most of a create's work.
+"""A short-lived cache of host rankings.
 
-So a ranking is used again for a moment. The database still refuses a host that is full.
+In a large fleet, reading and ranking every host would be most of a create's work. A stale ranking
+is safe, because the database rejects a sandbox for a host that is full.
 """
 
 import time
@@ -9,34 +10,44 @@ from collections.abc import Callable
 from fireyard.store.fleet.hosts import HostRow
 
 _SMALL_FLEET = 32
-_SECONDS = 2
+_LIFETIME_SECONDS = 2
 
 
 class RankingCache:
+    """The latest ranking of hosts for each pool key (a template or checkpoint, and a size)."""
+
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
-        self._by_shape: dict[str, tuple[float, list[HostRow]]] = {}
+        self._rankings: dict[str, tuple[float, list[HostRow]]] = {}
         self._renewing: set[str] = set()
 
-    def best(self, shape: str) -> HostRow | None:
-        """Once it is half worn out, one caller is sent to rank afresh while the others carry on."""
-        renew_at, ranked = self._by_shape.get(shape, (0, []))
-        if not ranked or (now := self._clock()) > renew_at + _SECONDS / 2:
+    def best(self, key: str) -> HostRow | None:
+        """Return the best cached host, or None if the caller must rank the hosts itself.
+
+        Halfway through a ranking's lifetime, one caller gets None and so renews the ranking.
+        """
+        renew_at, ranked = self._rankings.get(key, (0, []))
+        if not ranked or (now := self._clock()) > renew_at + _LIFETIME_SECONDS / 2:
             return None
-        if now > renew_at and shape not in self._renewing:
-            self._renewing.add(shape)
+        if now > renew_at and key not in self._renewing:
+            self._renewing.add(key)
             return None
         return ranked[0]
 
-    def remember(self, shape: str, ranked: list[HostRow], fleet_size: int) -> None:
+    def remember(self, key: str, ranked: list[HostRow], fleet_size: int) -> None:
+        """Cache a ranking, unless the fleet is small enough to rank for every create."""
         now = self._clock()
-        self._by_shape = {s: kept for s, kept in self._by_shape.items() if kept[0] + _SECONDS > now}
-        self._renewing &= self._by_shape.keys() - {shape}
+        self._rankings = {
+            other: entry
+            for other, entry in self._rankings.items()
+            if entry[0] + _LIFETIME_SECONDS > now
+        }
+        self._renewing &= self._rankings.keys() - {key}
         if fleet_size > _SMALL_FLEET:
-            self._by_shape[shape] = now + _SECONDS / 2, ranked
+            self._rankings[key] = now + _LIFETIME_SECONDS / 2, ranked
 
-    def strike(self, shape: str, host: HostRow) -> None:
-        """It has refused."""
-        if shape in self._by_shape:
-            renew_at, ranked = self._by_shape[shape]
-            self._by_shape[shape] = renew_at, [other for other in ranked if other.name != host.name]
+    def drop(self, key: str, host: HostRow) -> None:
+        """Remove a host that has declined a sandbox from the cached ranking."""
+        if key in self._rankings:
+            renew_at, ranked = self._rankings[key]
+            self._rankings[key] = renew_at, [other for other in ranked if other.name != host.name]

@@ -1,4 +1,7 @@
-"""Calls to workers. Each is safe to repeat, and names the generation that it is meant for.
+"""The HTTP client for workers.
+
+Every call is safe to repeat. A call about a VM carries the sandbox's generation and sequence
+number, so that the worker can reject a stale request.
 
 Any call fails when its host stops answering. A call that flushes, saves or transfers data has no
 other time limit here: the worker ends the call when the work stops making progress.
@@ -7,8 +10,9 @@ other time limit here: the worker ends the call when the work stops making progr
 import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import aiohttp
 from pydantic import BaseModel
@@ -43,7 +47,34 @@ from fireyard.store.fleet.hosts import HostRow
 from fireyard.store.fleet.pooled_vms import PooledVm
 from fireyard.store.lifecycle.sandbox_rows import SandboxRow
 
-Placed = SandboxRow | PooledVm
+
+@dataclass(frozen=True)
+class VmAddress:
+    """Where to reach the copy of a moving sandbox, which is not yet where the row says."""
+
+    id: str
+    organisation_id: str
+    generation: int
+    sequence: int
+    host: str
+    host_url: str
+    host_is_lost: bool
+
+    @classmethod
+    def of_copy(cls, sandbox: SandboxRow, host: HostRow) -> Self:
+        """Return the address of the sandbox's copy on `host`."""
+        return cls(
+            id=sandbox.id,
+            organisation_id=sandbox.organisation_id,
+            generation=sandbox.copy_generation,
+            sequence=sandbox.sequence,
+            host=host.name,
+            host_url=host.url,
+            host_is_lost=host.lost_at is not None,
+        )
+
+
+Vm = SandboxRow | PooledVm | VmAddress
 Result = TypeVar("Result", bound=BaseModel)
 
 _CONNECT_SECONDS = 10
@@ -54,15 +85,14 @@ _ANY_GENERATION = 2**31 - 1
 
 class Workers:
     def __init__(
-        self, session: aiohttp.ClientSession, link: WorkerCa, liveness: HostLiveness
+        self, session: aiohttp.ClientSession, ca: WorkerCa, liveness: HostLiveness
     ) -> None:
         self._session = session
-        self._link = link
+        self._ca = ca
         self._liveness = liveness
 
-    async def start(self, vm: Placed, order: StartVmRequest) -> None:
-        version = 2 if order.drives or order.release.start else 1
-        await self._call(vm, "PUT", body=_as_json(order), version=version, is_transfer=True)
+    async def start(self, vm: Vm, request: StartVmRequest) -> None:
+        await self._call(vm, "PUT", body=_as_json(request), version=2, is_transfer=True)
 
     async def set_egress(self, sandbox: SandboxRow, egress: EgressSettings) -> int:
         reply = await self._call(sandbox, "PUT", "/egress", _as_json(egress))
@@ -74,19 +104,19 @@ class Workers:
     async def unpause(self, sandbox: SandboxRow) -> None:
         await self._call(sandbox, "POST", "/unpause")
 
-    async def capture(self, sandbox: SandboxRow, order: CaptureRequest) -> Captured:
-        reply = await self._call(sandbox, "POST", "/capture", _as_json(order), is_transfer=True)
+    async def capture(self, sandbox: SandboxRow, request: CaptureRequest) -> Captured:
+        reply = await self._call(sandbox, "POST", "/capture", _as_json(request), is_transfer=True)
         return Captured.model_validate_json(reply)
 
-    async def capture_left_disk(self, sandbox: SandboxRow, order: CaptureLeftDisk) -> Captured:
-        body = _as_json(order)
+    async def capture_left_disk(self, sandbox: SandboxRow, request: CaptureLeftDisk) -> Captured:
+        body = _as_json(request)
         reply = await self._call(sandbox, "POST", "/capture-left-disk", body, is_transfer=True)
         return Captured.model_validate_json(reply)
 
     async def stop(self, sandbox: SandboxRow) -> None:
         await self._call(sandbox, "POST", "/stop")
 
-    async def remove(self, vm: Placed) -> None:
+    async def remove(self, vm: Vm) -> None:
         await self._call(vm, "DELETE")
 
     async def remove_unknown(self, host: HostRow, vm_id: str) -> None:
@@ -95,10 +125,12 @@ class Workers:
     async def relay(self, sandbox: SandboxRow, message: bytes) -> bytes:
         return await self._call(sandbox, "POST", "/guest", aiohttp.BytesPayload(message))
 
-    async def store(self, sandbox: SandboxRow, snapshot_id: str, base_object: str) -> Stored:
-        order = StoreSnapshot(base_object=base_object, release=sandbox.release)
+    async def store(
+        self, sandbox: SandboxRow, snapshot_id: str, boot_snapshot_object: str
+    ) -> Stored:
+        request = StoreSnapshot(base_object=boot_snapshot_object, release=sandbox.release)
         path = f"/v1/snapshots/{snapshot_id}?tenant={sandbox.organisation_id}"
-        reply = await self._transfer(sandbox, "PUT", path, order)
+        reply = await self._transfer(sandbox, "PUT", path, request)
         return Stored.model_validate_json(reply)
 
     async def store_volumes(
@@ -121,21 +153,21 @@ class Workers:
         self,
         host: HostRow,
         name: str,
-        order: BaseModel,
+        request: BaseModel,
         kind: type[Result],
         organisation_id: str = "",
     ) -> Result:
         path = f"/v1/jobs/{new_id()}/{name}?tenant={organisation_id}"
         while True:
-            reply = await self._send(host, "PUT", path, _as_json(order))
+            reply = await self._send(host, "PUT", path, _as_json(request))
             if (result := JobStatus[Any].model_validate_json(reply).result) is not None:
                 return kind.model_validate(result)
 
     async def fetch(
         self, host: HostRow, source: SnapshotSource, release: TemplateVersion, tenant: str
     ) -> None:
-        order = FetchSnapshot(source=source, release=release)
-        await self._transfer(host, "POST", f"/v1/snapshots/fetch?tenant={tenant}", order)
+        request = FetchSnapshot(source=source, release=release)
+        await self._transfer(host, "POST", f"/v1/snapshots/fetch?tenant={tenant}", request)
 
     async def fetch_template(self, host: HostRow, release: TemplateVersion, tenant: str) -> None:
         await self._transfer(host, "POST", f"/v1/templates/fetch?tenant={tenant}", release)
@@ -145,7 +177,7 @@ class Workers:
 
     async def _call(
         self,
-        vm: Placed,
+        vm: Vm,
         method: str,
         path: str = "",
         body: aiohttp.Payload | None = None,
@@ -153,19 +185,17 @@ class Workers:
         is_transfer: bool = False,
     ) -> bytes:
         query = f"generation={vm.generation}&sequence={vm.sequence}"
-        if isinstance(vm, SandboxRow):
+        if not isinstance(vm, PooledVm):
             query += f"&tenant={vm.organisation_id}"
         path = f"/v{version}/sandboxes/{vm.id}{path}?{query}"
         return await self._send(vm, method, path, body, is_transfer)
 
-    async def _transfer(
-        self, to: HostRow | Placed, method: str, path: str, body: BaseModel
-    ) -> bytes:
+    async def _transfer(self, to: HostRow | Vm, method: str, path: str, body: BaseModel) -> bytes:
         return await self._send(to, method, path, _as_json(body), is_transfer=True)
 
     async def _send(
         self,
-        to: HostRow | Placed,
+        to: HostRow | Vm,
         method: str,
         path: str,
         body: aiohttp.Payload | None = None,
@@ -183,7 +213,7 @@ class Workers:
                     url + path,
                     data=body,
                     headers=outgoing_headers(),
-                    ssl=self._link.tls,
+                    ssl=self._ca.tls,
                     server_hostname=host,
                     timeout=_TRANSFER_TIMEOUT if is_transfer else self._session.timeout,
                 ) as response,
@@ -193,12 +223,12 @@ class Workers:
             raise _unreachable(host) from error
         if response.ok:
             return reply
-        if response.content_type != PROBLEM_MEDIA_TYPE:  # It was shutting down under this call.
+        if response.content_type != PROBLEM_MEDIA_TYPE:  # The worker was shutting down.
             raise _unreachable(host)
         problem = Problem.model_validate_json(reply)
-        if problem.code == Code.NOT_FOUND:  # It has no such route.
-            detail = f"Host {host} has yet to be upgraded to a worker that can do this."
-            raise UnavailableError(Code.NO_CAPACITY, detail)
+        if problem.code == Code.NOT_FOUND:  # An older worker lacks the route.
+            detail = f"The worker on host {host} is too old for this request. Upgrade it."
+            raise UnavailableError(Code.UPGRADE_IN_PROGRESS, detail)
         raise error_from_problem(problem)
 
     async def _probe(self, host: str, url: str) -> bool:
@@ -206,7 +236,7 @@ class Workers:
         try:
             async with self._session.get(
                 f"{url}/",
-                ssl=self._link.tls,
+                ssl=self._ca.tls,
                 server_hostname=host,
                 timeout=aiohttp.ClientTimeout(total=_PROBE_SECONDS),
             ):
@@ -224,7 +254,7 @@ def _unreachable(host: str) -> UnavailableError:
     return UnavailableError(Code.HOST_UNREACHABLE, detail)
 
 
-def _watchful_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+def _keepalive_socket(address: aiohttp.AddrInfoType) -> socket.socket:
     """Open a socket that notices when its connection is lost, though the host answers probes."""
     made = socket.socket(*address[:3])
     made.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -236,10 +266,10 @@ def _watchful_socket(address: aiohttp.AddrInfoType) -> socket.socket:
 
 @asynccontextmanager
 async def open_workers(
-    link: WorkerCa, call_seconds: float, outage_seconds: float, clock: Clock
+    ca: WorkerCa, call_seconds: float, outage_seconds: float, clock: Clock
 ) -> AsyncIterator[Workers]:
     # No cap on connections: a waiting read holds one, and must not hold up a delete.
-    connector = aiohttp.TCPConnector(limit=0, socket_factory=_watchful_socket)
+    connector = aiohttp.TCPConnector(limit=0, socket_factory=_keepalive_socket)
     timeout = aiohttp.ClientTimeout(total=call_seconds, sock_connect=_CONNECT_SECONDS)
     async with aiohttp.ClientSession(connector=connector, timeout=timeout) as session:
-        yield Workers(session, link, HostLiveness(outage_seconds, clock))
+        yield Workers(session, ca, HostLiveness(outage_seconds, clock))

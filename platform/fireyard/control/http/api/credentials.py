@@ -1,9 +1,10 @@
+from functools import partial
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import Field
 
-from fireyard.control.egress.grants import answer_gateway, list_sent_values
+from fireyard.control.http.e2b.rules import fill_in
 from fireyard.control.http.shared.dependencies import (
     AUDITED_WITHOUT_BODY,
     IdempotencyKey,
@@ -91,9 +92,13 @@ async def list_credential_uses(
 
 @for_gateways.post(CREDENTIALS_PATH)
 async def grant_credentials(services: TheServices, sandbox_id: str, http: Request) -> Response:
-    return Response(await answer_gateway(services, sandbox_id, await http.body()))
+    return Response(
+        await services.grants.answer_gateway(
+            sandbox_id, await http.body(), partial(fill_in, services)
+        )
+    )
 
 
 @for_gateways.post(SENT_VALUES_PATH)
 async def list_values_to_mask(services: TheServices, sandbox_id: str, http: Request) -> Response:
-    return Response(await list_sent_values(services, sandbox_id, await http.body()))
+    return Response(await services.grants.list_sent_values(sandbox_id, await http.body()))

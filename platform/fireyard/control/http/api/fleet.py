@@ -13,7 +13,7 @@ router = APIRouter(prefix="/v1/fleet", tags=["fleet"])
 @router.get("")
 async def show_fleet(services: TheServices, _: AnOperator) -> FleetStatus:
     database = services.database
-    row, hosts = await autoscaler.read(database), await services.list_hosts()
+    row, hosts = await autoscaler.read(database), await services.scheduler.list_hosts()
     serving = [host for host in hosts if host.takes_sandboxes]
     return FleetStatus(
         hosts=list(hosts),

@@ -113,7 +113,7 @@ async def discard_unknown_vm(services: TheServices, _: AnOperator, name: Name, v
 @router.get("/v1/snapshot-groups")
 async def list_snapshot_groups(services: TheServices, _: AnOperator) -> Page[SnapshotGroup]:
     """The kinds of host that stored snapshots need, and how many of each there are."""
-    fleet = await services.list_hosts()
+    fleet = await services.scheduler.list_hosts()
     groups = [
         SnapshotGroup(
             **group.traits.model_dump(),

@@ -42,7 +42,7 @@ async def register(
     await services.rotation.refresh()
     await hosts.register(services.database, registration)
     default = await templates.resolve(services.database, DEFAULT_TEMPLATE)
-    for_link, for_guests = services.link_authority.issuer, services.secrets.guest_authority
+    for_link, for_guests = services.worker_ca.issuer, services.secrets.guest_authority
     return RegistrationResponse(
         certificate=for_link.certify(registration.host, key),
         authority=for_link.certificate,
@@ -59,8 +59,8 @@ async def heartbeat(
 ) -> HeartbeatResponse:
     await services.worker_identity.require(bearer.credentials if bearer else "", heartbeat.host)
     are_outdated = await services.rotation.finds_outdated(heartbeat)
-    orders = await answer_heartbeat(services.database, services.operations, heartbeat)
-    wait = services.heartbeat_pace.hear(heartbeat.host)
+    orders = await answer_heartbeat(services.database, services.executor, heartbeat)
+    wait = services.heartbeat_interval.hear(heartbeat.host)
     return orders.model_copy(
         update={"authorities_are_outdated": are_outdated, "wait_seconds": wait}
     )

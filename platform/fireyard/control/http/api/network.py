@@ -10,6 +10,7 @@ from fireyard.control.egress.enforcement import require_within
 from fireyard.control.http.api.tenancy import find_organisation
 from fireyard.control.http.shared.dependencies import AnAdmin, Bearer, TheCaller, TheServices
 from fireyard.control.http.shared.queries import NumberedQuery, page
+from fireyard.control.sandboxes.lookup import find_sandbox
 from fireyard.model.errors import UnavailableError
 from fireyard.model.fields import Name, Page
 from fireyard.model.gateway import DECISIONS_PATH, DecisionBatch
@@ -52,7 +53,9 @@ async def list_egress_decisions(
     query: Annotated[DecisionQuery, Query()],
 ) -> Page[EgressDecision]:
     """Oldest first. They can be read for as long as a deleted sandbox is remembered."""
-    sandbox = await services.lifecycle.find(caller, sandbox_id, or_deleted=True, to_oversee=True)
+    sandbox = await find_sandbox(
+        services.database, caller, sandbox_id, or_deleted=True, as_operator=True
+    )
     if query.cursor is None:
         with suppress(UnavailableError):  # Then its last few seconds come later.
             await services.workers.deliver_decisions(sandbox)

@@ -1,6 +1,7 @@
 from fastapi import APIRouter
 
 from fireyard.control.http.shared.dependencies import AnOperator, TheServices
+from fireyard.control.sandboxes.sources import source_for_pool
 from fireyard.control.wiring import Services
 from fireyard.model import limits
 from fireyard.model.errors import Code, ConflictError, InvalidRequestError, NotFoundError
@@ -25,7 +26,7 @@ async def show_pool(services: TheServices, _: AnOperator, name: Name) -> PoolInf
 @router.put("/{name}")
 async def set_pool(services: TheServices, _: AnOperator, name: Name, spec: PoolSpec) -> PoolInfo:
     """Make a pool, or replace all its settings. It fills in the background."""
-    await services.origins.of_pool(spec)
+    await source_for_pool(services.database, spec)
     if not await pools.put(services.database, name, spec):
         detail = f"There are {limits.POOLS} pools, the limit. Delete one first."
         raise InvalidRequestError(Code.INVALID_REQUEST, detail)

@@ -8,6 +8,7 @@ from pydantic import AwareDatetime, Field, model_validator
 from fireyard.control.http.api.tenancy import find_organisation
 from fireyard.control.http.shared.dependencies import AnAdmin, TheCaller, TheServices
 from fireyard.control.http.shared.queries import LAST_NUMBER, NumberedQuery, QueryString, page
+from fireyard.control.sandboxes.lookup import find_sandbox
 from fireyard.model.fields import Name, Page
 from fireyard.model.records import AuditEntry, SandboxEvent, Usage
 from fireyard.store.lifecycle import events
@@ -42,7 +43,9 @@ async def list_sandbox_events(
     query: Annotated[NumberedQuery, Query()],
 ) -> Page[SandboxEvent]:
     """Newest first. They can be read for as long as a deleted sandbox is remembered."""
-    sandbox = await services.lifecycle.find(caller, sandbox_id, or_deleted=True, to_oversee=True)
+    sandbox = await find_sandbox(
+        services.database, caller, sandbox_id, or_deleted=True, as_operator=True
+    )
     found = await events.list_before(
         services.database, sandbox.id, query.cursor or LAST_NUMBER, query.limit + 1
     )

@@ -10,6 +10,7 @@ from fireyard.control.http.shared.dependencies import (
     TheServices,
 )
 from fireyard.control.http.shared.queries import NewestFirstQuery, cursor_after, page
+from fireyard.control.sandboxes.lookup import find_sandbox
 from fireyard.model import limits
 from fireyard.model.fields import Page, byte_length
 from fireyard.model.sandboxes import CreateSandbox, SandboxInfo, State, UpdateSandbox
@@ -40,7 +41,7 @@ async def create_sandbox(
     idempotency_key: IdempotencyKey = None,
 ) -> SandboxInfo:
     """Replies once the sandbox is ready for commands."""
-    return await services.lifecycle.create(caller, request or CreateSandbox(), idempotency_key)
+    return await services.creator.create(caller, request or CreateSandbox(), idempotency_key)
 
 
 @router.get("")
@@ -69,7 +70,7 @@ async def update_sandbox(
     services: TheServices, sandbox: TheSandbox, changes: UpdateSandbox
 ) -> SandboxInfo:
     """Replies once every flow that a new network policy does not allow is cut."""
-    return await services.lifecycle.update(sandbox, changes)
+    return await services.updater.update(sandbox, changes)
 
 
 @router.delete("/{sandbox_id}", status_code=204)
@@ -78,5 +79,5 @@ async def delete_sandbox(services: TheServices, caller: TheCaller, sandbox_id: s
 
     409 `volume_data_lost` means that the sandbox is deleted, but that a volume lost some writes.
     """
-    sandbox = await services.lifecycle.find(caller, sandbox_id, or_deleted=True)
-    await services.lifecycle.delete(sandbox)
+    sandbox = await find_sandbox(services.database, caller, sandbox_id, or_deleted=True)
+    await services.deleter.delete(sandbox)

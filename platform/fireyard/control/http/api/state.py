@@ -11,6 +11,7 @@ from fireyard.control.http.shared.dependencies import (
     TheServices,
 )
 from fireyard.control.http.shared.queries import NewestFirstQuery, cursor_after, page
+from fireyard.control.sandboxes.checkpoint import find_checkpoint
 from fireyard.model.fields import Name, Page
 from fireyard.model.sandboxes import Forked, ForkSandbox, ResumeSandbox, SandboxInfo
 from fireyard.model.snapshots import CheckpointInfo, CreateCheckpoint, RollBack
@@ -26,20 +27,20 @@ class CheckpointQuery(NewestFirstQuery):
 @router.post("/sandboxes/{sandbox_id}/pause")
 async def pause_sandbox(services: TheServices, sandbox: TheSandbox) -> SandboxInfo:
     """It keeps its host and its memory there, and is lost if that host is."""
-    return await services.sleep.pause(sandbox)
+    return await services.pauser.pause(sandbox)
 
 
 @router.post("/sandboxes/{sandbox_id}/suspend")
 async def suspend_sandbox(services: TheServices, sandbox: TheSandbox) -> SandboxInfo:
     """Replies once it is in the object store. If that fails, it is left as it was."""
-    return await services.sleep.suspend(sandbox)
+    return await services.suspender.suspend(sandbox)
 
 
 @router.post("/sandboxes/{sandbox_id}/resume")
 async def resume_sandbox(
     services: TheServices, sandbox: TheSandbox, request: ResumeSandbox | None = None
 ) -> SandboxInfo:
-    return await services.sleep.resume(sandbox, request or ResumeSandbox())
+    return await services.resumer.resume(sandbox, request or ResumeSandbox())
 
 
 @router.post("/sandboxes/{sandbox_id}/fork", status_code=201)
@@ -74,8 +75,10 @@ async def roll_back_sandbox(
     idempotency_key: IdempotencyKey = None,
 ) -> SandboxInfo:
     """It keeps its id and its settings. All that it has done since the checkpoint is lost."""
-    checkpoint = await services.checkpoints.find(caller, request.checkpoint, near=sandbox.id)
-    return await services.sleep.roll_back(sandbox, checkpoint, idempotency_key)
+    checkpoint = await find_checkpoint(
+        services.database, caller, request.checkpoint, prefer_sandbox=sandbox.id
+    )
+    return await services.rollbacks.roll_back(sandbox, checkpoint, idempotency_key)
 
 
 @router.get("/checkpoints")
@@ -93,11 +96,11 @@ async def list_checkpoints(
 async def show_checkpoint(
     services: TheServices, caller: TheCaller, checkpoint: Name
 ) -> CheckpointInfo:
-    return await services.checkpoints.find(caller, checkpoint)
+    return await find_checkpoint(services.database, caller, checkpoint)
 
 
 @router.delete("/checkpoints/{checkpoint}", status_code=204)
 async def delete_checkpoint(services: TheServices, caller: TheCaller, checkpoint: Name) -> None:
     """Sandboxes that came from it are not affected."""
-    found = await services.checkpoints.find(caller, checkpoint)
+    found = await find_checkpoint(services.database, caller, checkpoint)
     await checkpoints.delete(services.database, found.id)

@@ -4,6 +4,7 @@ from fastapi import APIRouter, Depends, Query
 
 from fireyard.control.http.shared.dependencies import IdempotencyKey, TheCaller, TheServices
 from fireyard.control.http.shared.queries import PageQuery, page
+from fireyard.control.sandboxes.volumes import find_volume
 from fireyard.model.fields import Name, Page
 from fireyard.model.volumes import CreateVolume, VolumeInfo
 from fireyard.store.storage import volumes
@@ -13,7 +14,7 @@ router = APIRouter(prefix="/v1/volumes", tags=["volumes"])
 
 
 async def _volume(services: TheServices, caller: TheCaller, name: Name) -> VolumeRow:
-    return await services.volumes.find(caller, name)
+    return await find_volume(services.database, caller, name)
 
 
 TheVolume = Annotated[VolumeRow, Depends(_volume)]

@@ -9,7 +9,8 @@ from datetime import UTC, datetime, timedelta
 
 from fireyard.control.guest.client import Guest
 from fireyard.control.http.e2b.guest import Daemon, paused
-from fireyard.control.sandboxes.executor import deleted_error
+from fireyard.control.sandboxes.checks import deleted_error
+from fireyard.control.sandboxes.lookup import find_sandbox
 from fireyard.control.wiring import Services
 from fireyard.model.errors import Code, FireyardError, NotFoundError
 from fireyard.model.sandboxes import ResumeSandbox, State, UpdateSandbox
@@ -27,7 +28,7 @@ def deadline_of(sandbox: SandboxRow) -> datetime | None:
 
 
 async def find(services: Services, caller: Caller, sandbox_id: str) -> SandboxRow:
-    return _unless_ended(await services.lifecycle.find(caller, sandbox_id))
+    return _unless_ended(await find_sandbox(services.database, caller, sandbox_id))
 
 
 async def reach(services: Services, sandbox: SandboxRow) -> Guest:
@@ -36,12 +37,12 @@ async def reach(services: Services, sandbox: SandboxRow) -> Guest:
         if terms.boots or not terms.wakes:
             raise paused(sandbox)
         sandbox = await resume(services, sandbox, terms.timeout)
-    return await services.reach_guest(sandbox, Daemon)
+    return await services.guests.reach(sandbox, Daemon)
 
 
 async def require_time_left(services: Services, sandbox: SandboxRow) -> None:
     """For streams, which end at a time-out rather than keep the sandbox from it."""
-    if sandbox.e2b and _unless_ended(await services.operations.get(sandbox.id)).has_lapsed:
+    if sandbox.e2b and _unless_ended(await services.executor.get(sandbox.id)).has_lapsed:
         raise paused(sandbox)
 
 
@@ -49,7 +50,7 @@ async def set_timeout(
     services: Services, sandbox: SandboxRow, seconds: int, resumes: bool = False
 ) -> SandboxRow:
     if sandbox.e2b is None:
-        return await services.lifecycle.update(sandbox, UpdateSandbox(lifetime=max(seconds, 1)))
+        return await services.updater.update(sandbox, UpdateSandbox(lifetime=max(seconds, 1)))
     database = services.database
     if changed := await sandboxes.set_deadline(database, sandbox.id, sandbox.e2b, seconds, resumes):
         return changed
@@ -66,18 +67,18 @@ async def resume(
     )
     if boots:
         sandbox = await _suspend(services, sandbox, flushes=True)
-    sandbox = await services.sleep.resume(sandbox, ResumeSandbox(from_disk=boots))
+    sandbox = await services.resumer.resume(sandbox, ResumeSandbox(from_disk=boots))
     if has_lapsed or (deadline and deadline < datetime.now(UTC) + timedelta(seconds=seconds)):
         sandbox = await set_timeout(services, sandbox, seconds, resumes=True)
     # The controller may have begun to suspend it for the old deadline.
-    return await services.sleep.resume(sandbox, ResumeSandbox())
+    return await services.resumer.resume(sandbox, ResumeSandbox())
 
 
 async def pause(services: Services, sandbox: SandboxRow, keeps_memory: bool) -> None:
     """Returns once it is stored. If that fails, it goes on to its old deadline."""
     database, terms, deadline = services.database, sandbox.e2b, deadline_of(sandbox)
     if terms is None:
-        await services.sleep.suspend(sandbox)
+        await services.suspender.suspend(sandbox)
         return
     if sandbox.has_lapsed:
         await _suspend(services, sandbox, flushes=terms.boots)
@@ -102,8 +103,8 @@ def unless_deleted(sandbox: SandboxRow, changed: SandboxRow | None) -> SandboxRo
 
 async def _suspend(services: Services, sandbox: SandboxRow, flushes: bool) -> SandboxRow:
     if flushes and sandbox.is_awake:
-        await services.guest_of(sandbox).call_if_awake("machine.flush")
-    return await services.sleep.suspend(sandbox)
+        await services.guests.client_for(sandbox).call_if_awake("machine.flush")
+    return await services.suspender.suspend(sandbox)
 
 
 def _unless_ended(sandbox: SandboxRow) -> SandboxRow:

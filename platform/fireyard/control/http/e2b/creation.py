@@ -112,12 +112,12 @@ async def create_sandbox(
             idle=SetIdle(suspend_after=None),
             lifetime=_STARTING_SECONDS,
         )
-    sandbox = await services.lifecycle.create(caller, request, key)
+    sandbox = await services.creator.create(caller, request, key)
     if sandbox.e2b is None:  # Otherwise this request is a repeat.
         try:
             sandbox = await _put_on_terms(services, sandbox, terms, asked.timeout, headers)
         except FireyardError:
-            await services.lifecycle.delete(sandbox)
+            await services.deleter.delete(sandbox)
             raise
     return await describe_with_tokens(services, caller, sandbox)
 
@@ -143,7 +143,7 @@ async def fork_sandbox(
             for child, own in zip(children, sealed, strict=True)
         ]
     except FireyardError:
-        await asyncio.gather(*map(services.lifecycle.delete, children))
+        await asyncio.gather(*map(services.deleter.delete, children))
         raise
     return [{"sandbox": await describe_with_tokens(services, caller, child)} for child in children]
 
@@ -159,9 +159,9 @@ async def _put_on_terms(
         async with services.database.transaction() as together:
             await sandboxes.amend_terms(together, sandbox.id)
             await rules.replace(together, sandbox, headers)
-        await services.egress.require_in_force(await services.operations.get(sandbox.id))
+        await services.egress.require_in_force(await services.executor.get(sandbox.id))
     changed = await sandboxes.set_terms(services.database, sandbox.id, terms, timeout)
     sandbox = clock.unless_deleted(sandbox, changed)
     # Its agent takes samples once it has been asked for them.
-    services.background.start(services.guest_of(sandbox).call_if_awake("machine.usage"))
+    services.background.start(services.guests.client_for(sandbox).call_if_awake("machine.usage"))
     return sandbox

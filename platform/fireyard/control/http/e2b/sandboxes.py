@@ -19,6 +19,7 @@ from fireyard.control.http.e2b.volume_access import VOLUME_LABEL
 from fireyard.control.http.e2b.wire import Body, CommaJoined, Json, invalid, items_of, translating
 from fireyard.control.http.shared.dependencies import TheServices
 from fireyard.control.http.shared.queries import NewestFirstQuery, cursor_after, page
+from fireyard.control.sandboxes.lookup import find_sandbox
 from fireyard.model import limits
 from fireyard.model.e2b import DEFAULT_TIMEOUT_SECONDS
 from fireyard.model.errors import Code, ConflictError
@@ -122,7 +123,7 @@ async def show_sandbox(services: TheServices, caller: TheCaller, sandbox: TheSan
 
 @router.delete("/sandboxes/{sandbox_id}", status_code=204)
 async def kill_sandbox(services: TheServices, caller: TheCaller, sandbox_id: str) -> None:
-    await services.lifecycle.delete(await services.lifecycle.find(caller, sandbox_id))
+    await services.deleter.delete(await find_sandbox(services.database, caller, sandbox_id))
 
 
 @router.post("/sandboxes/{sandbox_id}/connect")
@@ -161,7 +162,7 @@ async def pause_sandbox(
     if not asked.memory:
         _require_terms(sandbox, "memory")
     if asked.require_healthy_guest and not was_paused:
-        await services.guest_of(sandbox).call_if_awake("ping")
+        await services.guests.client_for(sandbox).call_if_awake("ping")
     await clock.pause(services, sandbox, keeps_memory=asked.memory)
     if sandbox.has_lapsed or (was_paused and sandbox.e2b is None):
         raise ConflictError(Code.SANDBOX_ASLEEP, f"Sandbox {sandbox.id} is already paused.")
@@ -183,7 +184,7 @@ async def change_network(services: TheServices, sandbox: TheSandbox, asked: Netw
             deny_out=asked.deny_out,
         )
     # One that is resuming is doing so with the old settings.
-    latest = await services.operations.settled(await services.operations.get(sandbox.id))
+    latest = await services.executor.wait_until_idle(await services.executor.get(sandbox.id))
     await services.egress.enforce(latest)
 
 
@@ -192,7 +193,7 @@ async def list_metrics(
     services: TheServices, sandbox: TheSandbox, start: int = 0, end: int | None = None
 ) -> list[Json]:
     """They are the guest's own word, and a paused one has nothing to say."""
-    guest = services.guest_of(sandbox)
+    guest = services.guests.client_for(sandbox)
     reply = None if clock.is_paused(sandbox) else await guest.call_if_awake("machine.usage")
     if reply is None:
         return []

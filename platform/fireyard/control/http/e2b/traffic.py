@@ -30,7 +30,7 @@ async def is_public(services: Services, request: PortRequest) -> bool:
 async def reach(services: Services, sandbox_id: str) -> Guest:
     sandbox = await sandboxes.find(services.database, sandbox_id)
     if sandbox is None or sandbox.e2b is None:
-        return await services.reach_guest(await services.operations.get(sandbox_id))
+        return await services.guests.reach(await services.executor.get(sandbox_id))
     try:
         return await clock.reach(services, sandbox)
     except (NotFoundError, ConflictError) as error:

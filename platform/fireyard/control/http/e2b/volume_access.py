@@ -16,6 +16,8 @@ from fireyard.control.guest.client import Guest, read_reply
 from fireyard.control.http.e2b import clock
 from fireyard.control.http.e2b.guest import Daemon
 from fireyard.control.http.e2b.wire import invalid
+from fireyard.control.sandboxes.sources import source_from_template
+from fireyard.control.sandboxes.volumes import find_volume
 from fireyard.control.wiring import Services
 from fireyard.guest.framing import UNBOUND
 from fireyard.model.errors import Code, ConflictError
@@ -68,13 +70,13 @@ async def mounted(
     """What is written in a sandbox of its own is saved before the block is left."""
     sandbox, is_own = await _wait_for_sandbox(services, caller, volume_id, writes)
     try:
-        guest = await services.reach_guest(sandbox, Daemon)
+        guest = await services.guests.reach(sandbox, Daemon)
         (path,) = [volume.path for volume in sandbox.volumes if volume.id == volume_id]
         yield Mounted(guest, path if is_own else await _resolve(guest, path))
     finally:
         if is_own:
             with CancelScope(shield=True):  # A client that leaves cancels its download.
-                await services.lifecycle.delete(sandbox)
+                await services.deleter.delete(sandbox)
 
 
 async def _wait_for_sandbox(
@@ -83,7 +85,7 @@ async def _wait_for_sandbox(
     """Requests take turns with each other, but wait for no sandbox of a user's."""
     deadline = time.monotonic() + _TURN_SECONDS
     while True:
-        volume = await services.volumes.find(caller, volume_id)
+        volume = await find_volume(services.database, caller, volume_id)
         holder_id = volume.writer or (next(iter(volume.readers), None) if writes else None)
         holder = await sandboxes.find(services.database, holder_id) if holder_id else None
         if holder is None:
@@ -115,8 +117,8 @@ async def _make_sandbox(
         volumes=[MountVolume(name=volume_id, path=_OWN_PATH, read_only=not writes)],
         idle=SetIdle(suspend_after=None, delete_after=_ABANDONED_SECONDS),
     )
-    shared_base = await services.origins.of_template(request)
-    return await services.lifecycle.create(caller, request, None, shared_base)
+    shared_base = await source_from_template(services.database, request)
+    return await services.creator.create(caller, request, None, shared_base)
 
 
 async def _resolve(guest: Guest, path: str) -> str:

@@ -6,6 +6,7 @@ from fireyard.control.http.e2b import tokens
 from fireyard.control.http.e2b.dependencies import TheCaller
 from fireyard.control.http.e2b.wire import AnyCaseName, Body, Json
 from fireyard.control.http.shared.dependencies import IdempotencyKey, TheServices
+from fireyard.control.sandboxes.volumes import find_volume
 from fireyard.control.wiring import Services
 from fireyard.model import limits
 from fireyard.model.volumes import CreateVolume, VolumeInfo
@@ -39,12 +40,12 @@ async def list_volumes(services: TheServices, caller: TheCaller) -> list[Json]:
 
 @router.get("/{name}")
 async def show_volume(services: TheServices, caller: TheCaller, name: AnyCaseName) -> Json:
-    return _with_token(services, caller, await services.volumes.find(caller, name))
+    return _with_token(services, caller, await find_volume(services.database, caller, name))
 
 
 @router.delete("/{name}", status_code=204)
 async def delete_volume(services: TheServices, caller: TheCaller, name: AnyCaseName) -> None:
-    await services.volumes.delete(caller, await services.volumes.find(caller, name))
+    await services.volumes.delete(caller, await find_volume(services.database, caller, name))
 
 
 def _describe(volume: VolumeInfo) -> Json:

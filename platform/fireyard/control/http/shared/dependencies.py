@@ -11,6 +11,7 @@ from fireyard.control.guest.client import Guest
 from fireyard.control.guest.streams import Stream
 from fireyard.control.http.shared.auditing import audited
 from fireyard.control.runtime.admission import WORKERS, current_request
+from fireyard.control.sandboxes.lookup import find_sandbox
 from fireyard.control.wiring import Services
 from fireyard.model import limits
 from fireyard.model.errors import AuthenticationError, Code, ForbiddenError
@@ -106,7 +107,7 @@ AUDITED_WITHOUT_BODY = Depends(_audit, scope="function")
 async def _sandbox(
     services: TheServices, caller: TheCaller, http: Request, sandbox_id: str
 ) -> SandboxRow:
-    sandbox = await services.lifecycle.find(caller, sandbox_id)
+    sandbox = await find_sandbox(services.database, caller, sandbox_id)
     if http.method != "GET":
         await require_may_use(services.database, caller, sandbox)
     return sandbox
@@ -116,9 +117,9 @@ TheSandbox = Annotated[SandboxRow, Depends(_sandbox)]
 
 
 async def _guest(services: TheServices, caller: TheCaller, sandbox_id: str) -> Guest:
-    sandbox = await services.lifecycle.find(caller, sandbox_id)
+    sandbox = await find_sandbox(services.database, caller, sandbox_id)
     await require_may_use(services.database, caller, sandbox)
-    return await services.reach_guest(sandbox)
+    return await services.guests.reach(sandbox)
 
 
 AnAdmin = Annotated[Caller, Depends(_admin, scope="function")]

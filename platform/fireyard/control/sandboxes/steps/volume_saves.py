@@ -1,12 +1,9 @@
-"""Getting what is on a sandbox's volume drives into the object store.
+"""Storing a sandbox's volumes in the object store.
 
-A volume is saved with each durable snapshot of its writer, and when that fails or is deleted.
-Whatever takes the writer back to a snapshot takes the volume back with it.
+A volume is saved with each durable snapshot of its writer, and when the writer fails or is deleted.
 """
 
 from fireyard.control.workers.client import Workers
-from fireyard.model.errors import Code, ConflictError
-from fireyard.model.sandboxes import State
 from fireyard.model.snapshots import Captured
 from fireyard.store.database import Database
 from fireyard.store.lifecycle import events
@@ -28,6 +25,7 @@ _FORCED = (
 async def store_captured(
     database: Database, workers: Workers, sandbox: SandboxRow, captured: Captured
 ) -> None:
+    """Upload the volume versions that are new in a captured snapshot."""
     owner = sandbox.organisation_id
     # The worker verifies the other versions when it stores the snapshot.
     if captured.volumes and (
@@ -39,6 +37,8 @@ async def store_captured(
 
 async def detach(database: Database, workers: Workers, sandbox: SandboxRow) -> None:
     """End the VM of a failed or deleted sandbox, and save the volumes that it could write."""
+    if not sandbox.writes_volumes:
+        return
     detached = await workers.detach_volumes(sandbox)
     versions = detached.ids
     loss = _WRITE_ERROR if detached.has_lost_writes else None
@@ -46,7 +46,7 @@ async def detach(database: Database, workers: Workers, sandbox: SandboxRow) -> N
         loss = _UNFLUSHED if versions else _REBOOTED
     if loss:
         await volume_losses.record(database, sandbox.id, loss)
-    if len(versions) == len(sandbox.volumes):  # Otherwise it never had them all, and never ran.
+    if len(versions) == len(sandbox.volumes):  # Otherwise the VM never started.
         drives = zip(versions, sandbox.volumes, strict=True)
         written = [version for version, volume in drives if volume.is_written_back]
         # Unchanged versions are included, so that the worker verifies them while it has a copy.
@@ -68,13 +68,3 @@ async def publish_captured(database: Database, saved: SandboxRow, captured: Capt
         await volume_losses.record(database, saved.id, loss)
     else:
         await events.add(database, saved.id, "unflushed", loss)
-
-
-def require_no_loss(sandbox: SandboxRow) -> None:
-    """Raise if the volumes that the sandbox writes may lack its latest writes."""
-    if sandbox.volume_loss:
-        if sandbox.state == State.DELETED:
-            detail = f"Sandbox {sandbox.id} is deleted, but its volumes may lack its last writes."
-        else:
-            detail = f"The volumes of sandbox {sandbox.id} may lack its last writes."
-        raise ConflictError(Code.VOLUME_DATA_LOST, f"{detail} {sandbox.volume_loss}")

@@ -1,4 +1,4 @@
-"""What the steps of one round share: the survey, the switches, the rate ceiling and the alerts."""
+"""What the steps of one round share: the state, the switches, the rate ceiling and the alerts."""
 
 import logging
 from collections.abc import Iterator
@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 
 from fireyard.control.cloud.provider import Cloud, CloudError, Group
 from fireyard.control.fleet.state import FleetState
-from fireyard.control.wiring import Services
+from fireyard.control.runtime.background import Background
+from fireyard.control.settings import ControlSettings
 from fireyard.model.fleet import Switch
+from fireyard.store.database import Database
 from fireyard.store.fleet import autoscaler
 from fireyard.store.fleet.autoscaler import EventKind
 
@@ -16,10 +18,14 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class ReconcilePass:
-    services: Services
+class ReconcileCycle:
+    """One pass of the fleet controller: the state that it read, and what it has done so far."""
+
+    database: Database
+    settings: ControlSettings
+    background: Background
     cloud: Cloud
-    survey: FleetState
+    state: FleetState
     alerts: dict[str, str] = field(default_factory=dict)
     changed_groups: set[str] = field(default_factory=set)
     """Their sizes are no longer as the survey says, so they wait for the next."""
@@ -27,15 +33,15 @@ class ReconcilePass:
 
     @property
     def why_stale(self) -> str | None:
-        return self.survey.why_stale(self.services.settings.host_lost_seconds)
+        return self.state.why_stale(self.settings.host_lost_seconds)
 
     @property
     def retirements_left(self) -> int:
-        used = self.survey.fleet.retired_in_last_hour + self._retired
-        return max(0, self.services.settings.retirements_per_hour - used)
+        used = self.state.fleet.retired_in_last_hour + self._retired
+        return max(0, self.settings.retirements_per_hour - used)
 
     @contextmanager
-    def surviving_the_cloud(self) -> Iterator[None]:
+    def catching_cloud_errors(self) -> Iterator[None]:
         try:
             yield
         except CloudError as error:
@@ -46,7 +52,7 @@ class ReconcilePass:
         """If so, it is recorded and counted, and the caller must go on to do it."""
         if self.why_stale or not self.retirements_left:
             return False
-        is_allowed = await self.may("retire", detail, self.survey.fleet.retiring)
+        is_allowed = await self.may("retire", detail, self.state.fleet.retiring)
         self._retired += is_allowed
         return is_allowed
 
@@ -56,7 +62,7 @@ class ReconcilePass:
         return switch == "on"
 
     async def record(self, kind: EventKind, detail: str, is_dry_run: bool = False) -> None:
-        if await autoscaler.add_event(self.services.database, kind, detail, is_dry_run):
+        if await autoscaler.add_event(self.database, kind, detail, is_dry_run):
             log.info("%s%s", "dry run: " if is_dry_run else "", detail)
 
     async def grow(self, group: Group, count: int, purpose: str) -> None:
@@ -65,6 +71,6 @@ class ReconcilePass:
         if count <= 0 or name in self.changed_groups:
             return
         detail = f"Launch {count} host(s) in {name}, {purpose}."
-        if await self.may("launch", detail, self.survey.fleet.growing):
+        if await self.may("launch", detail, self.state.fleet.growing):
             self.changed_groups.add(name)
             await self.cloud.resize(group, group.desired + count)

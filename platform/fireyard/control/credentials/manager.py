@@ -1,7 +1,7 @@
 """Making, rotating and revoking credentials."""
 
 from fireyard.control.egress.enforcement import Egress
-from fireyard.control.sandboxes.create import Lifecycle
+from fireyard.control.sandboxes.lookup import find_sandbox
 from fireyard.control.secrets.platform_secrets import PlatformSecrets
 from fireyard.control.secrets.vault import Vault
 from fireyard.model import limits
@@ -27,13 +27,11 @@ class Credentials:
         database: Database,
         vault: Vault,
         secrets: PlatformSecrets,
-        lifecycle: Lifecycle,
         egress: Egress,
     ) -> None:
         self._database = database
         self._vault = vault
         self._secrets = secrets
-        self._lifecycle = lifecycle
         self._egress = egress
 
     async def create(
@@ -95,7 +93,7 @@ class Credentials:
     async def _find_owner(self, caller: Caller, request: CreateCredential) -> Owner:
         organisation_id = caller.organisation_id
         if request.sandbox:
-            sandbox = await self._lifecycle.find(caller, request.sandbox)
+            sandbox = await find_sandbox(self._database, caller, request.sandbox)
             return Owner(sandbox.id, organisation_id, sandbox.project_id)
         if request.scope == "organisation":
             return Owner(organisation_id, organisation_id, None)

@@ -1,0 +1,34 @@
+"""Changing a sandbox's settings, such as its labels, idle policy or network policy."""
+
+from dataclasses import dataclass
+
+from fireyard.control.egress.enforcement import Egress, require_within
+from fireyard.control.sandboxes.checks import deleted_error
+from fireyard.control.sandboxes.executor import Executor
+from fireyard.model.sandboxes import UpdateSandbox
+from fireyard.store.database import Database
+from fireyard.store.lifecycle import sandboxes
+from fireyard.store.lifecycle.sandbox_rows import SandboxRow
+
+
+@dataclass(frozen=True)
+class Updater:
+    """Updates sandboxes."""
+
+    database: Database
+    executor: Executor
+    egress: Egress
+
+    async def update(self, sandbox: SandboxRow, changes: UpdateSandbox) -> SandboxRow:
+        """Store the changes. Return only when the gateway enforces any new egress settings."""
+        if changes.network:
+            require_within(sandbox.network_ceiling, changes.network.policy, "network")
+        owners = (sandbox.id, sandbox.project_id, sandbox.organisation_id)
+        await self.egress.require_known(changes.credentials, *owners)
+        if not (updated := await sandboxes.update(self.database, sandbox.id, changes)):
+            raise deleted_error(sandbox.id)
+        if not changes.changes_egress:
+            return updated
+        if updated.operation in ("create", "resume"):  # The VM is starting with the old settings.
+            updated = await self.executor.wait_until_idle(updated)
+        return await self.egress.enforce(updated)

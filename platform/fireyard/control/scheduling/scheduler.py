@@ -1,0 +1,175 @@
+"""Trying hosts in turn until one accepts a sandbox.
+
+`rank.py` orders the hosts. The database has the last word on capacity: the statement that puts a
+sandbox on a host fails if the host is full.
+"""
+
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator
+from contextlib import suppress
+from typing import TypeVar
+
+from fireyard.control.scheduling.rank import (
+    able_to_run,
+    no_capacity_error,
+    rank_hosts,
+    shortlist,
+    why_none_has_room,
+    without_reserved,
+)
+from fireyard.control.scheduling.ranking_cache import RankingCache
+from fireyard.control.settings import ControlSettings
+from fireyard.model.errors import Code, FireyardError, UnavailableError
+from fireyard.model.hosts import base_shape
+from fireyard.model.sandboxes import MachineSize
+from fireyard.store.database import Database
+from fireyard.store.fleet import hosts, unmet_demand
+from fireyard.store.fleet.hosts import HostRow
+from fireyard.store.lifecycle.inserts import NewSandbox
+from fireyard.store.lifecycle.sandbox_rows import SandboxRow
+from fireyard.store.storage import snapshots
+from fireyard.store.storage.snapshots import SnapshotRow
+
+Result = TypeVar("Result")
+Attempt = Callable[[HostRow], Awaitable[Result]]
+
+HOST_DECLINED = (Code.NO_CAPACITY, Code.HOST_BUSY, Code.UPGRADE_IN_PROGRESS)
+"""Errors after which the next host is always worth trying."""
+
+_HOST_FAULTS = (Code.RESTORE_FAILED, Code.STORAGE_FAILED, Code.SNAPSHOT_DAMAGED)
+RESTORE_ERRORS = (*_HOST_FAULTS, Code.STALE_GENERATION)
+"""Errors after which another host may still restore a snapshot.
+
+Another host may have a good copy of a damaged object. A host may already have seen the sandbox's
+generation if the database was restored from a backup.
+"""
+
+_CACHED_HOSTS_TRIED = 3
+_ALL_RESERVED = (
+    "The remaining capacity is reserved for sandboxes that are waiting to resume. Retry shortly."
+)
+_INCOMPATIBLE_ADVICE = (
+    "Ask an operator for such a host, or resume with `from_disk` to keep only the files."
+)
+
+
+class NoHostError(Exception):
+    """No host accepted. `errors` has the error of each host that was tried."""
+
+    def __init__(self, errors: list[FireyardError]) -> None:
+        super().__init__(errors)
+        self.errors = errors
+
+
+async def try_hosts(
+    candidates: Iterable[HostRow], attempt: Attempt[Result], also_skip: Collection[str] = ()
+) -> Result:
+    """Return the result of the first attempt that succeeds, or raise `NoHostError`.
+
+    An error in `HOST_DECLINED` or `also_skip` moves on to the next host. Any other error is raised.
+    """
+    errors: list[FireyardError] = []
+    for host in candidates:
+        try:
+            return await attempt(host)
+        except FireyardError as error:
+            if error.code not in (*HOST_DECLINED, *also_skip):
+                raise
+            errors.append(error)
+    raise NoHostError(errors)
+
+
+class Scheduler:
+    """Places sandboxes on hosts, and tells the autoscaler about those that do not fit."""
+
+    def __init__(self, database: Database, settings: ControlSettings) -> None:
+        self._database = database
+        self._settings = settings
+        self._rankings = RankingCache()
+
+    async def list_hosts(self) -> list[HostRow]:
+        """Return every host that has not been terminated."""
+        return await hosts.list_all(self._database, self._settings.host_silence_seconds)
+
+    async def place_new(
+        self, new: NewSandbox, attempt: Attempt[Result], try_last: Collection[str] = ()
+    ) -> Result:
+        """Find a host for a new sandbox, leaving the capacity that waiting resumes reserve."""
+        source, size = new.origin, new.origin.size
+        # A create is undone if its host does not answer, so another host can be tried at once.
+        also_skip = [Code.HOST_UNREACHABLE]
+        reserved = await unmet_demand.list_reserved(self._database)
+        if not (reserved or try_last):
+            with suppress(NoHostError):
+                return await try_hosts(self._cached_hosts(source.shape), attempt, also_skip)
+
+        snapshot = source.snapshot_id and await snapshots.find(self._database, source.snapshot_id)
+        fleet = await self.list_hosts()
+        able = able_to_run(fleet, size, snapshot.traits if snapshot else None)
+        unreserved = without_reserved(able, reserved)
+        if snapshot:
+            ranked = rank_hosts(unreserved, size, with_copy=snapshot.host)
+        else:
+            ranked = rank_hosts(
+                unreserved, size, with_boot_snapshot=base_shape(source.release, size)
+            )
+        self._rankings.remember(source.shape, ranked, len(fleet))
+        candidates = sorted(shortlist(ranked), key=lambda host: host.name in try_last)
+        try:
+            return await try_hosts(candidates, attempt, also_skip)
+        except NoHostError as failure:
+            await unmet_demand.record(self._database, new.project_id, new.idempotency_key, size)
+            if not ranked and rank_hosts(able, size):
+                raise no_capacity_error(_ALL_RESERVED) from None
+            raise _explain(failure, able, size) from None
+
+    async def hosts_for_resume(
+        self, sandbox: SandboxRow, snapshot: SnapshotRow, from_disk: bool
+    ) -> list[HostRow]:
+        """Return the hosts that can load the snapshot. Raise if waiting would not help."""
+        traits = None if from_disk else snapshot.traits
+        return able_to_run(await self.list_hosts(), sandbox.size, traits, _INCOMPATIBLE_ADVICE)
+
+    async def place_restore(
+        self,
+        sandbox: SandboxRow,
+        snapshot: SnapshotRow,
+        able: list[HostRow],
+        attempt: Attempt[Result],
+    ) -> Result:
+        """Find a host, among `able`, that restores an existing sandbox from a snapshot."""
+        try:
+            return await try_hosts(_restore_order(able, sandbox, snapshot), attempt, RESTORE_ERRORS)
+        except NoHostError as failure:
+            if faults := [error for error in failure.errors if error.code in _HOST_FAULTS]:
+                raise faults[0] from None
+            await unmet_demand.record(
+                self._database, sandbox.project_id, sandbox.id, sandbox.size, is_resume=True
+            )
+            raise _explain(failure, able, sandbox.size) from None
+
+    def _cached_hosts(self, pool_key: str) -> Iterator[HostRow]:
+        """Yield the best hosts of a recent ranking. Asking for another host drops the last one."""
+        for _ in range(_CACHED_HOSTS_TRIED):
+            if not (host := self._rankings.best(pool_key)):
+                return
+            yield host
+            self._rankings.drop(pool_key, host)
+
+
+def _restore_order(
+    able: list[HostRow], sandbox: SandboxRow, snapshot: SnapshotRow
+) -> list[HostRow]:
+    """Return the hosts to try, starting with those that are likely to have the snapshot.
+
+    A host where the sandbox already holds capacity comes first. The host that made a snapshot has
+    it. The sandbox's last host may have fetched it, or may only be where a resume last failed.
+    """
+    own = [host for host in able if sandbox.holds_host and host.name == sandbox.host]
+    ranked = rank_hosts([host for host in able if host not in own], sandbox.size, sandbox.host)
+    ranked.sort(key=lambda host: (not host.has_gateway, host.name != snapshot.host))
+    return own + shortlist(ranked)
+
+
+def _explain(failure: NoHostError, able: list[HostRow], size: MachineSize) -> UnavailableError:
+    errors = failure.errors
+    return no_capacity_error(errors[-1].detail if errors else why_none_has_room(able, size))
