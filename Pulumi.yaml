@@ -8,5 +8,5 @@ runtime:
 main: infra
 stackConfigDir: stacks
 options:
-  # Pulumi records an update that AWS refused as if it had been made. See infra/retries.py.
+  # Pulumi records an update that AWS rejected as if it had succeeded. See infra/aws/retries.py.
   refresh: always

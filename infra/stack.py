@@ -5,23 +5,23 @@ import secrets
 import pulumi
 from pulumi.runtime import config as runtime_config
 
-from infra.access import Access
-from infra.alerting import Alerting
-from infra.cluster import Cluster
-from infra.dashboard import Dashboard
-from infra.data import Data
-from infra.endpoint import Endpoint
-from infra.hosts import Hosts
-from infra.images import Images
-from infra.log_shipper import LogShipper
-from infra.metrics import Metrics
-from infra.network import Network
-from infra.permissions import secrets_prefix
-from infra.preflight import examine_account
-from infra.read_config import ConfigError, read_config
-from infra.sessions import Sessions
-from infra.templates import plan_builds
-from infra.workloads import Workloads
+from infra.aws.access import Access
+from infra.aws.cluster import Cluster
+from infra.aws.data import Data
+from infra.aws.endpoint import Endpoint
+from infra.aws.hosts import Hosts
+from infra.aws.network import Network
+from infra.aws.permissions import secrets_prefix
+from infra.aws.preflight import examine_account
+from infra.aws.sessions import Sessions
+from infra.aws.workloads import Workloads
+from infra.config.reader import ConfigError, read_config
+from infra.images.image_builder import Images
+from infra.k8s.template_builds import plan_builds
+from infra.monitoring.alerting import Alerting
+from infra.monitoring.dashboard import Dashboard
+from infra.monitoring.log_shipper import LogShipper
+from infra.monitoring.metrics import Metrics
 
 
 def deploy() -> None:

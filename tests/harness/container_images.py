@@ -11,8 +11,8 @@ from fireyard.system.files import remove_tree
 from fireyard.system.programs import run
 from harness import servers
 from harness.platform import free_port
-from infra.pods import IMAGES_DIR
-from infra.recipes import container_recipe
+from infra.images.recipes import container_recipe
+from infra.k8s.pods import IMAGES_DIR
 from stand_in.pulumi_tools import TOOLS
 
 # It adds nothing to the image, and fails the build if the image could not do its work.

@@ -13,7 +13,7 @@ from harness import servers
 from harness.platform import REPOSITORY
 from harness.project import Project
 from harness.stacks import STACKS
-from infra.network_policies import NAMESPACE_OF
+from infra.k8s.names import NAMESPACE_OF
 from stand_in.pulumi_tools import kubernetes_provider, pulumi_folder
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(2400)]
@@ -185,7 +185,7 @@ def test_typing_pulumi_up_with_the_policy_pack(tmp_path):
     project.fail(None)
     assert project.pulumi(*up).returncode == 0
     assert project.account.all("Instance")[0].inputs["instanceClass"] == "db.m7g.xlarge"
-    source = tmp_path / "infra/cluster.py"
+    source = tmp_path / "infra/aws/cluster.py"
     source.write_text(source.read_text().replace('hop_limit": 1', 'hop_limit": 2'))
     refused = project.pulumi(*up)
     assert (refused.returncode != 0, "metadata-is-out-of-reach-of-pods" in refused.stdout) == (

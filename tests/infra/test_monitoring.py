@@ -10,7 +10,7 @@ import yaml
 
 from harness.platform import REPOSITORY
 from harness.stacks import declare, shape
-from infra.pods import METRICS_PORT, POD_LOGS_DIR
+from infra.k8s.pods import METRICS_PORT, POD_LOGS_DIR
 from stand_in.debian_programs import debian_program
 
 PAGER = "https://pager.example/integration/s3cret"

@@ -19,7 +19,7 @@ from fireyard.control.settings import ControlTuning
 from fireyard.gateway.settings import GatewayTuning
 from fireyard.worker.settings import WorkerTuning
 from harness.platform import REPOSITORY
-from infra.config import StackConfig
+from infra.config.schema import StackConfig
 from stand_in.pulumi_tools import pulumi_folder
 from stand_in.shell_commands import simple_commands
 

@@ -7,9 +7,9 @@ import pytest
 
 from harness.platform import REPOSITORY
 from harness.stacks import as_pulumi_passes, declare
-from infra.config import Section
-from infra.read_config import ConfigError, read_config
-from infra.sign_in import check_sign_in
+from infra.aws.sign_in import check_sign_in
+from infra.config.reader import ConfigError, read_config
+from infra.config.schema import Section
 from stand_in.account import ACCOUNT, DEPLOYER
 from stand_in.engine import write_aws_cli
 

@@ -22,9 +22,9 @@ from fireyard.model.destinations import parse_host
 from fireyard.model.gateway import DECISIONS_PATH
 from fireyard.model.pools import PoolSchedule, PoolSpec, PoolSpecs
 from harness.stacks import EVERY_SHAPE, PINNED_IMAGE, RESERVATIONS, shape
+from infra.images.recipes import container_recipe, host_recipe
 from infra.pins import PINS
 from infra.policy.rules import RULES
-from infra.recipes import container_recipe, host_recipe
 
 
 def node_config(template):

@@ -14,7 +14,7 @@ from fireyard.system import ext4
 from fireyard.system.files import remove_tree
 from fireyard.system.programs import run
 from harness.servers import conda_environment
-from infra.recipes import host_recipe
+from infra.images.recipes import host_recipe
 from rehearsal.machine import DISK_MODEL, Machine
 from stand_in.pulumi_tools import TOOLS
 

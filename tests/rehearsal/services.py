@@ -19,7 +19,7 @@ from harness import servers
 from harness.autoscaling import MockAws, mock_aws
 from harness.bucket import CREDENTIALS, minio
 from harness.container_images import registry
-from infra.data import POSTGRES_PORT
+from infra.k8s.names import POSTGRES_PORT
 from rehearsal.cluster import REGISTRY
 from rehearsal.vpc import SERVICES
 

@@ -8,7 +8,7 @@ import pytest
 from fireyard import Client, Sandbox
 from harness.emulated_host import require_firecracker
 from harness.waiting import eventually
-from infra.endpoint import NODE_PORT
+from infra.k8s.names import NODE_PORT
 from rehearsal.stage import SMOKE_HOST, say, set_stage
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(7200)]

@@ -7,7 +7,7 @@ import pytest
 
 from harness.layers import busybox_layer, write_image
 from harness.stacks import declare
-from infra.templates import FILES_DIR
+from infra.k8s.template_builds import FILES_DIR
 
 
 @pytest.mark.slow

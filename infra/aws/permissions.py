@@ -4,11 +4,11 @@ from collections.abc import Iterable
 
 import pulumi
 
-from infra.config import MonitoringConfig
-from infra.data import Data
-from infra.iam import Statement, allow
-from infra.metrics import Metrics
-from infra.preflight import Account
+from infra.aws.data import Data
+from infra.aws.iam import Statement, allow
+from infra.aws.preflight import Account
+from infra.config.schema import MonitoringConfig
+from infra.monitoring.metrics import Metrics
 
 
 def secrets_prefix() -> str:

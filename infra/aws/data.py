@@ -4,14 +4,12 @@ import pulumi
 import pulumi_aws as aws
 
 from fireyard.model.ids import new_api_key
-from infra.buckets import private_bucket
+from infra.aws.buckets import private_bucket
+from infra.aws.firewall import Firewall
+from infra.aws.network import Network
 from infra.component import Component
-from infra.config import DatabaseConfig, StackConfig
-from infra.firewall import Firewall
-from infra.network import Network
+from infra.config.schema import DatabaseConfig, StackConfig
 from infra.pins import PINS
-
-POSTGRES_PORT = 5432
 
 _DATABASE = _USER = "fireyard"
 

@@ -3,9 +3,9 @@
 import pulumi
 import pulumi_aws as aws
 
+from infra.aws.iam import allow
 from infra.component import Component
-from infra.config import StackConfig
-from infra.iam import allow
+from infra.config.schema import StackConfig
 
 
 class Sessions(Component):

@@ -3,10 +3,10 @@
 import pulumi
 import pulumi_aws as aws
 
+from infra.aws.firewall import Firewall
+from infra.aws.preflight import Account
 from infra.component import Component
-from infra.config import NetworkConfig
-from infra.firewall import Firewall
-from infra.preflight import Account
+from infra.config.schema import NetworkConfig
 
 
 class Network(Component):

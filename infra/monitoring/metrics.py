@@ -4,13 +4,13 @@ import pulumi
 import pulumi_aws as aws
 import yaml
 
-from infra.cluster import Cluster
+from infra.aws.cluster import Cluster
+from infra.aws.network import Network
+from infra.aws.preflight import Account
 from infra.component import Component
-from infra.config import MonitoringConfig
-from infra.network import Network
-from infra.network_policies import NAMESPACE_OF
-from infra.pods import METRICS_PORT_NAME
-from infra.preflight import Account
+from infra.config.schema import MonitoringConfig
+from infra.k8s.names import NAMESPACE_OF
+from infra.k8s.pods import METRICS_PORT_NAME
 
 SCRAPE_INTERVAL = "30s"  # The managed scraper allows nothing shorter.
 

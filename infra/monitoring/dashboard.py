@@ -9,15 +9,15 @@ from pathlib import Path
 import pulumi
 import pulumi_kubernetes as kubernetes
 
-from infra import pods
-from infra.access import Access
-from infra.cluster import Cluster
+from infra.aws.access import Access
+from infra.aws.cluster import Cluster
+from infra.aws.preflight import Account
 from infra.component import Component
-from infra.metrics import SCRAPE_INTERVAL, Metrics
-from infra.network_policies import NAMESPACE
-from infra.preflight import Account
+from infra.k8s import pods
+from infra.k8s.names import NAMESPACE
+from infra.monitoring.metrics import SCRAPE_INTERVAL, Metrics
 
-_DASHBOARD = Path(__file__).with_name("monitoring") / "dashboard.json"
+_DASHBOARD = Path(__file__).with_name("dashboard.json")
 _DASHBOARDS_DIR = "/etc/grafana/fireyard"
 _PATHS = {
     "dashboard.json": f"{_DASHBOARDS_DIR}/dashboard.json",

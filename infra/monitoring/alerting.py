@@ -8,13 +8,13 @@ import pulumi
 import pulumi_aws as aws
 import yaml
 
+from infra.aws.iam import allow, document
+from infra.aws.preflight import Account
 from infra.component import Component
-from infra.config import MonitoringConfig
-from infra.iam import allow, document
-from infra.metrics import Metrics
-from infra.preflight import Account
+from infra.config.schema import MonitoringConfig
+from infra.monitoring.metrics import Metrics
 
-_RULES = Path(__file__).with_name("monitoring") / "alerts.yaml"
+_RULES = Path(__file__).with_name("alerts.yaml")
 _SILENT_MINUTES = 5
 # By severity. A repeat waits for the group's interval, so heartbeats are 1 or 2 minutes apart.
 _TIMING = {

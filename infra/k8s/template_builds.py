@@ -10,8 +10,8 @@ from fireyard.client.contexts import pack_context, read_text
 from fireyard.model.errors import InvalidRequestError
 from fireyard.model.sandboxes import DEFAULT_TEMPLATE
 from fireyard.model.templates import bare_name
-from infra.config import TemplateConfig
-from infra.read_config import ConfigError
+from infra.config.reader import ConfigError
+from infra.config.schema import TemplateConfig
 
 FILES_DIR = "/etc/fireyard/templates"
 

@@ -7,16 +7,16 @@ import pulumi
 import pulumi_aws as aws
 import pulumi_kubernetes as kubernetes
 
+from infra.aws.firewall import Firewall
+from infra.aws.iam import NODE_POLICIES, Role
+from infra.aws.network import Network
+from infra.aws.preflight import Account
+from infra.aws.retries import creation_failed, replacement_trigger
+from infra.aws.sessions import Sessions
+from infra.aws.sign_in import cluster_name, token_arguments
 from infra.component import Component
-from infra.config import SERVICE_CIDR, StackConfig
-from infra.firewall import Firewall
-from infra.iam import NODE_POLICIES, Role
-from infra.network import Network
+from infra.config.schema import SERVICE_CIDR, StackConfig
 from infra.pins import PINS
-from infra.preflight import Account
-from infra.retries import creation_failed, replacement_trigger
-from infra.sessions import Sessions
-from infra.sign_in import cluster_name, token_arguments
 
 # One hop keeps pods away from the node's role.
 NODE_METADATA: aws.ec2.LaunchTemplateMetadataOptionsArgsDict = {

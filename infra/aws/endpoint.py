@@ -9,15 +9,14 @@ import pulumi_aws as aws
 
 from fireyard.model import e2b
 from fireyard.model.ports import SANDBOX_HEADER
-from infra.cluster import Cluster
+from infra.aws.cluster import Cluster
+from infra.aws.firewall import Firewall
+from infra.aws.network import Network
+from infra.aws.preflight import Account
+from infra.aws.private_certificate import issue
 from infra.component import Component
-from infra.config import ApiConfig, PortsConfig
-from infra.firewall import Firewall
-from infra.network import Network
-from infra.preflight import Account
-from infra.private_certificate import issue
-
-NODE_PORT = 30720
+from infra.config.schema import ApiConfig, PortsConfig
+from infra.k8s.names import NODE_PORT
 
 _IDLE_SECONDS = 3600  # A buffered command sends nothing until it ends.
 _VALUES_PER_CONDITION = 3

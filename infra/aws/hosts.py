@@ -12,16 +12,14 @@ import pulumi
 import pulumi_aws as aws
 
 from fireyard.model import limits
-from infra.cluster import NODE_METADATA, Cluster, encrypted_disk
+from infra.aws.cluster import NODE_METADATA, Cluster, encrypted_disk
+from infra.aws.iam import NODE_POLICIES, Role
+from infra.aws.network import Network
+from infra.aws.preflight import Account, Machine, host_name_tag
+from infra.aws.sessions import Sessions
 from infra.component import Component
-from infra.config import SERVICE_CIDR, HostGroupConfig, StackConfig
-from infra.iam import NODE_POLICIES, Role
-from infra.network import Network
-from infra.preflight import Account, Machine, host_name_tag
-from infra.sessions import Sessions
-
-GROUP_LABEL = "fireyard/host-group"
-HOST_TAINT = "fireyard/host"
+from infra.config.schema import SERVICE_CIDR, HostGroupConfig, StackConfig
+from infra.k8s.names import GROUP_LABEL, HOST_TAINT
 
 _KUBERNETES_MIB = 1024
 _PODS_AND_SYSTEM_MIB = 4096

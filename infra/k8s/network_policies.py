@@ -6,22 +6,9 @@ from pulumi_kubernetes.networking import v1
 
 from fireyard.model.address_space import NOT_PUBLIC
 from fireyard.model.connection import DEFAULT_PORT
-from infra.config import SERVICE_CIDR, StackConfig
-from infra.data import POSTGRES_PORT
-from infra.pods import METRICS_PORT, PROGRAM_LABEL, WORKER_PORT
-
-NAMESPACE = "fireyard"
-HOST_NAMESPACE = "fireyard-hosts"
-NAMESPACE_OF = {
-    "control": NAMESPACE,
-    "migrate": NAMESPACE,
-    "smoke": NAMESPACE,
-    "templates": NAMESPACE,
-    "worker": HOST_NAMESPACE,
-    "gateway": HOST_NAMESPACE,
-    "log-shipper": HOST_NAMESPACE,
-    "grafana": NAMESPACE,
-}
+from infra.config.schema import SERVICE_CIDR, StackConfig
+from infra.k8s.names import NAMESPACE_OF, POSTGRES_PORT
+from infra.k8s.pods import METRICS_PORT, PROGRAM_LABEL, WORKER_PORT
 
 DENY_ALL: v1.NetworkPolicySpecArgsDict = {"pod_selector": {}, "policy_types": ["Ingress", "Egress"]}
 

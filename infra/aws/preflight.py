@@ -7,9 +7,9 @@ from ipaddress import IPv4Network
 import pulumi
 import pulumi_aws as aws
 
-from infra.config import SERVICE_CIDR, ExistingVpc, StackConfig
-from infra.read_config import ConfigError
-from infra.sign_in import check_sign_in
+from infra.aws.sign_in import check_sign_in
+from infra.config.reader import ConfigError
+from infra.config.schema import SERVICE_CIDR, ExistingVpc, StackConfig
 
 BUILDER_INSTANCE_TYPE = "m7i.large"
 

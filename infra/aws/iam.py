@@ -3,8 +3,8 @@ from collections.abc import Mapping, Sequence
 import pulumi
 import pulumi_aws as aws
 
+from infra.aws.preflight import Account
 from infra.component import Component
-from infra.preflight import Account
 
 Statement = Mapping[str, object]
 

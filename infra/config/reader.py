@@ -11,7 +11,7 @@ from pydantic.alias_generators import to_camel
 from fireyard.control.settings import ControlTuning
 from fireyard.gateway.settings import GatewayTuning
 from fireyard.worker.settings import WorkerTuning
-from infra.config import AutoscalingConfig, Section, StackConfig
+from infra.config.schema import AutoscalingConfig, Section, StackConfig
 
 _NAMESPACE = "fireyard"
 _OTHER_NAMESPACES = ("aws", "kubernetes", "pulumi")

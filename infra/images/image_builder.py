@@ -10,16 +10,17 @@ from functools import cached_property, partial
 import pulumi
 import pulumi_aws as aws
 
-from infra.buckets import private_bucket
+from infra.aws.buckets import private_bucket
+from infra.aws.firewall import Firewall
+from infra.aws.iam import Role, allow, document
+from infra.aws.network import Network
+from infra.aws.preflight import BUILDER_INSTANCE_TYPE, Account
+from infra.aws.retries import creation_failed, replacement_trigger
 from infra.component import Component
-from infra.config import ReleaseConfig
-from infra.firewall import Firewall
-from infra.iam import Role, allow, document
-from infra.network import Network
+from infra.config.schema import ReleaseConfig
+from infra.images.recipes import Recipe, container_recipe, host_recipe
+from infra.paths import ROOT
 from infra.pins import PINS
-from infra.preflight import BUILDER_INSTANCE_TYPE, Account
-from infra.recipes import ROOT, Recipe, container_recipe, host_recipe
-from infra.retries import creation_failed, replacement_trigger
 
 _BAKE_TIME = "2h"
 _BUILDER_POLICIES = (

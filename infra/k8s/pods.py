@@ -7,9 +7,9 @@ from pulumi_kubernetes.core import v1
 
 from fireyard.model.connection import DEFAULT_PORT
 from fireyard.model.hosts import WORKER_TOKEN_AUDIENCE
-from infra.hosts import GROUP_LABEL, HOST_TAINT
+from infra.k8s.names import GROUP_LABEL, HOST_TAINT
+from infra.k8s.template_builds import FILES_DIR, Build
 from infra.pins import PINS
-from infra.templates import FILES_DIR, Build
 
 PROGRAM_LABEL = "app.kubernetes.io/name"
 WORKER_PORT = 7721

@@ -1,8 +1,8 @@
 import pulumi
 import pulumi_aws as aws
 
+from infra.aws.iam import document
 from infra.component import Component
-from infra.iam import document
 
 
 def private_bucket(

@@ -32,7 +32,7 @@ from fireyard.model.pools import DEFAULT_POOLS, PoolSchedule, PoolSpec, PoolSpec
 from fireyard.model.sandboxes import DiskMib, MemoryMib, Vcpus
 from fireyard.planning.policy import ScalingPolicy
 from fireyard.serving.settings import Settings
-from infra.recipes import ROOT
+from infra.paths import ROOT
 
 # Fixed, rather than left to EKS, because hosts must be told which it is.
 SERVICE_CIDR = IPv4Network("172.20.0.0/16")

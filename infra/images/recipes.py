@@ -7,13 +7,11 @@ import shlex
 import tarfile
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from string import Template
 
 from fireyard.images.pins import pins
+from infra.paths import ROOT
 from infra.pins import PINS
-
-ROOT = Path(__file__).resolve().parents[1]
 
 _SOURCE_SUFFIXES_LEFT_OUT = (".pyc", ".orig", ".rej", ".swp", "~")
 _SNAPSHOTS = "http://snapshot.debian.org/archive"

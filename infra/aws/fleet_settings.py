@@ -6,9 +6,9 @@ from collections.abc import Mapping
 import pulumi
 
 from fireyard.control.cloud.provider import GroupSettings
-from infra.config import StackConfig
-from infra.hosts import plan_memory
-from infra.preflight import Account
+from infra.aws.hosts import plan_memory
+from infra.aws.preflight import Account
+from infra.config.schema import StackConfig
 
 
 def fleet_settings(

@@ -4,12 +4,12 @@ import pulumi
 import pulumi_kubernetes as kubernetes
 import yaml
 
-from infra import pods
-from infra.access import Access
-from infra.cluster import Cluster
+from infra.aws.access import Access
+from infra.aws.cluster import Cluster
+from infra.aws.preflight import Account
 from infra.component import Component
-from infra.network_policies import HOST_NAMESPACE, NAMESPACE_OF
-from infra.preflight import Account
+from infra.k8s import pods
+from infra.k8s.names import HOST_NAMESPACE, NAMESPACE_OF
 
 _NOT_OURS = ("log-shipper", "grafana")
 

@@ -1,0 +1,47 @@
+"""Each program's place in the cluster: its namespace, identity, permissions and network policy."""
+
+import pulumi_aws as aws
+
+from infra.aws.cluster import Cluster
+from infra.aws.data import Data
+from infra.aws.hosts import Hosts
+from infra.aws.iam import POD_IDENTITY, Role
+from infra.aws.permissions import monitoring_statements, statements_by_program
+from infra.aws.preflight import Account
+from infra.component import Component
+from infra.config.schema import StackConfig
+from infra.k8s.names import NAMESPACE_OF, POSTGRES_PORT
+from infra.k8s.namespaces import add_namespaces, allow_token_review
+from infra.monitoring.metrics import Metrics
+
+
+class Access(Component):
+    """Pods get their AWS credentials when they are made, so every pod must wait for this."""
+
+    def __init__(
+        self,
+        config: StackConfig,
+        account: Account,
+        cluster: Cluster,
+        data: Data,
+        hosts: Hosts,
+        metrics: Metrics,
+    ) -> None:
+        super().__init__("access", after=[cluster], kubernetes=cluster.kubernetes)
+        data.firewall.admit(cluster.control_firewall, POSTGRES_PORT, owner=self)
+        add_namespaces(self, config, account.vpc_cidrs)
+
+        permissions = statements_by_program(data, account, hosts.scaling_groups.values())
+        permissions |= monitoring_statements(config.monitoring, data, metrics)
+        for program, statements in permissions.items():
+            role = Role(program, account, POD_IDENTITY, statements=statements)
+            aws.eks.PodIdentityAssociation(
+                program,
+                cluster_name=cluster.eks.name,
+                namespace=NAMESPACE_OF[program],
+                service_account=program,
+                role_arn=role.arn,
+                opts=self.child([role]),
+            )
+        allow_token_review(self)
+        self.register_outputs({})

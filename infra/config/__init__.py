@@ -1,0 +1,1 @@
+"""A stack's settings: their schema, and the reader that validates them."""
