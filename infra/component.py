@@ -1,10 +1,16 @@
+"""The base class of every Pulumi component in the stack."""
+
 from typing import Any
 
 import pulumi
 
 
 class Component(pulumi.ComponentResource):
-    """The class's name is part of each child's URN, so renaming one needs an alias."""
+    """A group of resources that share a provider and dependencies.
+
+    A subclass's name is part of each child's URN. Renaming a subclass without a Pulumi alias
+    replaces all of its resources.
+    """
 
     def __init__(
         self,
@@ -19,6 +25,6 @@ class Component(pulumi.ComponentResource):
     def child(
         self, after: list[pulumi.Resource] | None = None, **options: Any
     ) -> pulumi.ResourceOptions:
-        """Options for a resource of this component, made after all that the component waits for."""
+        """Return options for a child that depends on `after` and on the component's own `after`."""
         waits_for = [*self._after, *(after or [])]
         return pulumi.ResourceOptions(parent=self, depends_on=waits_for, **options)

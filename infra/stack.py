@@ -1,4 +1,4 @@
-"""One environment, whole."""
+"""One whole deployment: its components, how they connect, and its outputs."""
 
 import secrets
 
@@ -12,7 +12,7 @@ from infra.aws.endpoint import Endpoint
 from infra.aws.hosts import Hosts
 from infra.aws.network import Network
 from infra.aws.permissions import secrets_prefix
-from infra.aws.preflight import examine_account
+from infra.aws.preflight import inspect_account
 from infra.aws.sessions import Sessions
 from infra.aws.workloads import Workloads
 from infra.config.reader import ConfigError, read_config
@@ -25,11 +25,12 @@ from infra.monitoring.metrics import Metrics
 
 
 def deploy() -> None:
+    """Validate the settings and the AWS account, then declare every resource of the stack."""
     try:
-        # pulumi.Config answers only for keys that it is asked about, and so would miss a typo.
+        # pulumi.Config cannot list its keys, so it would not reveal a misspelt key.
         config = read_config(runtime_config.get_config_env() | runtime_config.CONFIG.get())
         builds = plan_builds(config.templates)
-        account = examine_account(config)
+        account = inspect_account(config)
     except ConfigError as error:
         raise pulumi.RunError(str(error)) from None
 
@@ -58,16 +59,19 @@ def deploy() -> None:
         endpoint=endpoint,
         scaling_groups=hosts.scaling_groups,
         builds=builds,
-        serving=[hosts, endpoint],
+        smoke_test_after=[hosts, endpoint],
     )
     alerting = Alerting(config.monitoring, account, metrics, watched=[workloads])
     if config.production and not config.monitoring.page_to:
-        pulumi.log.warn("Pages reach nobody until you set fireyard:monitoring.pageTo.")
+        pulumi.log.warn(
+            "Alerts page nobody. Run `pulumi config set --secret --path "
+            "'fireyard:monitoring.pageTo[0]' URL_OR_EMAIL`, then `pulumi up`."
+        )
 
     pulumi.export("apiUrl", endpoint.url)
     pulumi.export("apiKey", pulumi.Output.secret(data.operator_key))
-    if endpoint.authority is not None:
-        pulumi.export("caCertificate", endpoint.authority)
+    if endpoint.ca_certificate is not None:
+        pulumi.export("caCertificate", endpoint.ca_certificate)
     pulumi.export("loadBalancer", endpoint.dns_name)
     pulumi.export("secretsPrefix", secrets_prefix())
     pulumi.export("hostAmi", images.host_ami)

@@ -1,4 +1,4 @@
-"""Each program's place in the cluster: its namespace, identity, permissions and network policy."""
+"""Each app's identity and permissions, in Kubernetes and in AWS."""
 
 import pulumi_aws as aws
 
@@ -6,7 +6,7 @@ from infra.aws.cluster import Cluster
 from infra.aws.data import Data
 from infra.aws.hosts import Hosts
 from infra.aws.iam import POD_IDENTITY, Role
-from infra.aws.permissions import monitoring_statements, statements_by_program
+from infra.aws.permissions import monitoring_statements, statements_by_app
 from infra.aws.preflight import Account
 from infra.component import Component
 from infra.config.schema import StackConfig
@@ -16,7 +16,10 @@ from infra.monitoring.metrics import Metrics
 
 
 class Access(Component):
-    """Pods get their AWS credentials when they are made, so every pod must wait for this."""
+    """Namespaces, service accounts and network policies, and the apps' IAM roles.
+
+    EKS injects AWS credentials when a pod is created, so every pod must depend on this component.
+    """
 
     def __init__(
         self,
@@ -28,18 +31,18 @@ class Access(Component):
         metrics: Metrics,
     ) -> None:
         super().__init__("access", after=[cluster], kubernetes=cluster.kubernetes)
-        data.firewall.admit(cluster.control_firewall, POSTGRES_PORT, owner=self)
+        data.firewall.allow_from(cluster.control_firewall, POSTGRES_PORT, owner=self)
         add_namespaces(self, config, account.vpc_cidrs)
 
-        permissions = statements_by_program(data, account, hosts.scaling_groups.values())
+        permissions = statements_by_app(data, account, hosts.scaling_groups.values())
         permissions |= monitoring_statements(config.monitoring, data, metrics)
-        for program, statements in permissions.items():
-            role = Role(program, account, POD_IDENTITY, statements=statements)
+        for app, statements in permissions.items():
+            role = Role(app, account, POD_IDENTITY, statements=statements)
             aws.eks.PodIdentityAssociation(
-                program,
+                app,
                 cluster_name=cluster.eks.name,
-                namespace=NAMESPACE_OF[program],
-                service_account=program,
+                namespace=NAMESPACE_OF[app],
+                service_account=app,
                 role_arn=role.arn,
                 opts=self.child([role]),
             )

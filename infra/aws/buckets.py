@@ -1,3 +1,5 @@
+"""S3 buckets with secure defaults."""
+
 import pulumi
 import pulumi_aws as aws
 
@@ -8,7 +10,7 @@ from infra.component import Component
 def private_bucket(
     owner: Component, name: str, key_arn: pulumi.Input[str] | None, is_protected: bool
 ) -> aws.s3.Bucket:
-    """Encrypted, never public, and reachable only over TLS."""
+    """Declare a bucket that is encrypted, never public, and reachable only over TLS."""
     bucket = aws.s3.Bucket(
         f"fireyard-{name}", force_destroy=not is_protected, opts=owner.child(protect=is_protected)
     )

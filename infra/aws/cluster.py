@@ -1,4 +1,4 @@
-"""EKS, its add-ons, and the small node group that runs control."""
+"""EKS, its add-ons, and the small node group that runs the control plane."""
 
 import json
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ from infra.component import Component
 from infra.config.schema import SERVICE_CIDR, StackConfig
 from infra.pins import PINS
 
-# One hop keeps pods away from the node's role.
+# A hop limit of 1 stops pods from getting the node's IAM credentials.
 NODE_METADATA: aws.ec2.LaunchTemplateMetadataOptionsArgsDict = {
     "http_endpoint": "enabled",
     "http_tokens": "required",
@@ -27,7 +27,7 @@ NODE_METADATA: aws.ec2.LaunchTemplateMetadataOptionsArgsDict = {
 
 _LOG_RETENTION_DAYS = 30
 _NODE_GROUP = "control"
-# A node is not ready without the first kind of add-on, and the second has nowhere to run before.
+# Nodes need the early_addons set of add-ons to become ready. The second set needs nodes to run on.
 _ADDONS_BEFORE_NODES: dict[str, Mapping[str, str]] = {
     "vpc-cni": {"enableNetworkPolicy": "true"},
     "kube-proxy": {},
@@ -37,7 +37,11 @@ _ADDONS_AFTER_NODES = ("coredns", "metrics-server")
 
 
 def encrypted_disk(device: str, size_gib: int) -> aws.ec2.LaunchTemplateBlockDeviceMappingArgsDict:
-    # Under the account's default EBS key. One of our own would have to admit Auto Scaling's role.
+    """Return a launch template's mapping for an encrypted gp3 disk.
+
+    The disk uses the account's default EBS key. The stack's own key would need a grant for Auto
+    Scaling's role.
+    """
     return {
         "device_name": device,
         "ebs": {
@@ -50,6 +54,8 @@ def encrypted_disk(device: str, size_gib: int) -> aws.ec2.LaunchTemplateBlockDev
 
 
 class Cluster(Component):
+    """The EKS cluster, and the Kubernetes provider through which other components use it."""
+
     def __init__(
         self,
         config: StackConfig,
@@ -94,9 +100,9 @@ class Cluster(Component):
         self.certificate_authority = self.eks.certificate_authority.apply(lambda ca: str(ca.data))
         admins = [self._add_admin(arn, account) for arn in account.admin_arns]
 
-        first = [self._add_addon(*addon, after=[]) for addon in _ADDONS_BEFORE_NODES.items()]
+        early_addons = [self._add_addon(*addon, after=[]) for addon in _ADDONS_BEFORE_NODES.items()]
         self.control_firewall = Firewall(self, "control", network.vpc_id)
-        nodes = self._add_control_nodes(config, account, network, sessions, after=first)
+        nodes = self._add_control_nodes(config, account, network, sessions, after=early_addons)
         self.control_node_group = nodes.node_group_name
         self.control_scaling_group = _scaling_group_of(nodes)
         for addon in _ADDONS_AFTER_NODES:
@@ -107,8 +113,8 @@ class Cluster(Component):
             kubeconfig=self._kubeconfig(account),
             # Without this, any edit of the kubeconfig could replace everything in the cluster.
             cluster_identifier=self.eks.arn,
-            # The provider tries the cluster once, as it starts, and an access entry takes seconds
-            # to work. Creating the nodes takes minutes.
+            # The provider connects only once, at its start, and a new access entry takes seconds to
+            # work. Waiting for the nodes, which take minutes, covers that delay.
             opts=self.child([*admins, nodes]),
         )
         self.register_outputs({})
@@ -154,7 +160,7 @@ class Cluster(Component):
         sessions: Sessions,
         after: list[pulumi.Resource],
     ) -> aws.eks.NodeGroup:
-        machine = account.machines[config.control.instance_type]
+        machine = account.instance_specs[config.control.instance_type]
         role = Role(
             "control-node", account, "ec2.amazonaws.com", NODE_POLICIES, sessions.node_statements
         )
@@ -162,7 +168,7 @@ class Cluster(Component):
             "fireyard-control",
             metadata_options=NODE_METADATA,
             block_device_mappings=[encrypted_disk("/dev/xvda", 40)],
-            # Naming any group here stops EKS from adding its own.
+            # EKS adds the cluster's security group only if this list is empty.
             vpc_security_group_ids=[self.security_group_id, self.control_firewall.id],
             opts=self.child(),
         )
@@ -184,7 +190,7 @@ class Cluster(Component):
         )
 
     def _kubeconfig(self, account: Account) -> pulumi.Output[str]:
-        """It holds no token, which would expire in the state, only the way to get one."""
+        """Return a kubeconfig that runs the AWS CLI for a token. A stored token would expire."""
         sign_in = {
             "apiVersion": "client.authentication.k8s.io/v1beta1",
             "command": "aws",
@@ -219,7 +225,7 @@ def _has_control_nodes() -> bool:
 def _scaling_group_of(nodes: aws.eks.NodeGroup) -> pulumi.Output[str]:
     def find(urn: str, status: str) -> pulumi.Output[str]:
         if status == "CREATE_FAILED":
-            raise creation_failed(urn, "control's node group")
+            raise creation_failed(urn, "the control plane's node group")
         return nodes.resources.apply(lambda found: str((found[0].autoscaling_groups or [])[0].name))
 
     return pulumi.Output.all(nodes.urn, nodes.status).apply(lambda values: find(*values))

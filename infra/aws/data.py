@@ -1,4 +1,4 @@
-"""What a stack must never lose: its encryption key, database, bucket, logs and first API keys."""
+"""The stack's durable state: its encryption key, database, bucket, logs and first API keys."""
 
 import pulumi
 import pulumi_aws as aws
@@ -15,6 +15,8 @@ _DATABASE = _USER = "fireyard"
 
 
 class Data(Component):
+    """The resources that hold data. A production stack protects them from deletion."""
+
     def __init__(self, config: StackConfig, network: Network) -> None:
         super().__init__("data")
         self._is_production = is_production = config.production
@@ -76,7 +78,7 @@ class Data(Component):
             instance_class=config.instance_class,
             db_name=_DATABASE,
             username=_USER,
-            # RDS keeps the password and rotates it. It is never in Pulumi's state or in a pod.
+            # RDS stores and rotates the password, so it is in no Pulumi state and no pod spec.
             manage_master_user_password=True,
             master_user_secret_kms_key_id=self.key_arn,
             storage_type="gp3",
@@ -88,7 +90,7 @@ class Data(Component):
             vpc_security_group_ids=[self.firewall.id],
             publicly_accessible=False,
             multi_az=is_production,
-            apply_immediately=True,  # Otherwise it restarts, unannounced, up to a week later.
+            apply_immediately=True,  # Otherwise RDS restarts without notice, up to a week later.
             backup_retention_period=backup_days,
             copy_tags_to_snapshot=True,
             deletion_protection=is_production,
@@ -105,7 +107,7 @@ class Data(Component):
             recovery_window_in_days=30 if self._is_production else 0,
             opts=self.child(protect=protect),
         )
-        # Every run draws a value, and only the first is kept.
+        # Every run generates a new value. Ignoring changes keeps the value of the first run.
         version = aws.secretsmanager.SecretVersion(
             name,
             secret_id=secret.id,

@@ -1,7 +1,7 @@
-"""The API's address: a load balancer that speaks only TLS, and its certificate and name.
+"""The API's address: a TLS-only load balancer, with its certificates and DNS records.
 
-Pulumi owns the load balancer. One made by a controller in the cluster would be missing from the
-state, and would stop the VPC from being deleted.
+Pulumi owns the load balancer. A load balancer made by a controller in the cluster would be missing
+from the state, and would stop the VPC from being deleted.
 """
 
 import pulumi
@@ -13,7 +13,7 @@ from infra.aws.cluster import Cluster
 from infra.aws.firewall import Firewall
 from infra.aws.network import Network
 from infra.aws.preflight import Account
-from infra.aws.private_certificate import issue
+from infra.aws.private_certificate import issue_private_certificate
 from infra.component import Component
 from infra.config.schema import ApiConfig, PortsConfig
 from infra.k8s.names import NODE_PORT
@@ -27,6 +27,8 @@ _CONSOLE_PATHS = ["/console", "/console/*"]
 
 
 class Endpoint(Component):
+    """The load balancer that forwards public routes to the control plane's nodes."""
+
     def __init__(
         self,
         config: ApiConfig,
@@ -36,17 +38,17 @@ class Endpoint(Component):
         cluster: Cluster,
     ) -> None:
         super().__init__("endpoint", after=[network])
-        self.authority: pulumi.Output[str | None] | None = None
+        self.ca_certificate: pulumi.Output[str | None] | None = None
 
         firewall = Firewall(self, "api", network.vpc_id)
         default_cidrs = ["0.0.0.0/0"] if config.is_public else account.vpc_cidrs
-        firewall.admit_cidrs(config.allowed_cidrs or default_cidrs, 443)
-        cluster.control_firewall.admit(firewall, NODE_PORT, owner=self)
-        # A load balancer cannot change sides, and a target group cannot serve two. Naming them by
-        # side makes a change of side build the new pair beside the old.
-        side = "public" if config.is_public else "internal"
+        firewall.allow_from_cidrs(config.allowed_cidrs or default_cidrs, 443)
+        cluster.control_firewall.allow_from(firewall, NODE_PORT, owner=self)
+        # A load balancer cannot change its scheme, and a target group cannot serve two balancers.
+        # With the scheme in both names, a change creates a new pair beside the old pair.
+        scheme = "public" if config.is_public else "internal"
         balancer = aws.lb.LoadBalancer(
-            f"fireyard-{side}",
+            f"fireyard-{scheme}",
             load_balancer_type="application",
             internal=not config.is_public,
             subnets=(
@@ -60,7 +62,7 @@ class Endpoint(Component):
             opts=self.child(),
         )
         targets = aws.lb.TargetGroup(
-            f"fireyard-{side}",
+            f"fireyard-{scheme}",
             vpc_id=network.vpc_id,
             port=NODE_PORT,
             protocol="HTTP",
@@ -70,13 +72,13 @@ class Endpoint(Component):
             opts=self.child(),
         )
         aws.autoscaling.Attachment(
-            side,
+            scheme,
             autoscaling_group_name=cluster.control_scaling_group,
             lb_target_group_arn=targets.arn,
             opts=self.child(),
         )
         listener = aws.lb.Listener(
-            side,
+            scheme,
             load_balancer_arn=balancer.arn,
             port=443,
             protocol="HTTPS",
@@ -91,33 +93,33 @@ class Endpoint(Component):
             opts=self.child(),
         )
         routes: dict[str, aws.lb.ListenerRuleConditionArgsDict] = {
-            side: {"path_pattern": {"values": _PUBLISHED_PATHS}},
-            # Control takes any request with this header for an exposed port's, whatever its path.
-            f"{side}-ports-by-header": {
+            scheme: {"path_pattern": {"values": _PUBLISHED_PATHS}},
+            # A request with this header is for an exposed port, whatever its path.
+            f"{scheme}-ports-by-header": {
                 "http_header": {"http_header_name": SANDBOX_HEADER, "values": ["*"]}
             },
         }
         self.names: list[pulumi.Input[str]] = [balancer.dns_name]
-        """Every name that leads here."""
+        """Every DNS name that resolves to the load balancer."""
         if config.domain:
             self._add_name("api", config.domain, config.hosted_zone_id, balancer)
         if ports:
             wildcard = f"*.{ports.domain}"
-            routes[f"{side}-ports-by-name"] = {"host_header": {"values": [wildcard]}}
+            routes[f"{scheme}-ports-by-name"] = {"host_header": {"values": [wildcard]}}
             self._add_name("ports", wildcard, ports.hosted_zone_id, balancer)
             aws.lb.ListenerCertificate(
-                f"{side}-ports",
+                f"{scheme}-ports",
                 listener_arn=listener.arn,
                 certificate_arn=ports.certificate_arn
                 or self._add_certificate("ports", wildcard, str(ports.hosted_zone_id)),
                 opts=self.child(),
             )
         console: aws.lb.ListenerRuleConditionArgsDict = {"path_pattern": {"values": _CONSOLE_PATHS}}
-        # No two rules may share a priority, even for a moment, so a setting must move none.
+        # No two rules may share a priority, even for a moment, so no setting may renumber a rule.
         for priority, (name, condition) in (
             *enumerate(routes.items(), start=100),
-            (150, (f"{side}-console", console)),
-            *enumerate(_e2b_routes(side).items(), start=200),
+            (150, (f"{scheme}-console", console)),
+            *enumerate(_e2b_routes(scheme).items(), start=200),
         ):
             aws.lb.ListenerRule(
                 name,
@@ -155,7 +157,7 @@ class Endpoint(Component):
             purpose, domain_name=domain, validation_method="DNS", opts=self.child()
         )
         challenge = certificate.domain_validation_options[0]
-        proof = aws.route53.Record(
+        validation_record = aws.route53.Record(
             f"{purpose}-certificate-validation",
             zone_id=zone_id,
             name=challenge.resource_record_name,
@@ -168,32 +170,34 @@ class Endpoint(Component):
         return aws.acm.CertificateValidation(
             purpose,
             certificate_arn=certificate.arn,
-            validation_record_fqdns=[proof.fqdn],
+            validation_record_fqdns=[validation_record.fqdn],
             opts=self.child(),
         ).certificate_arn
 
     def _add_private_certificate(self, account: Account) -> pulumi.Output[str]:
-        # A wildcard, so that it still fits if the load balancer is replaced. Every run issues one,
-        # and only the first is kept.
-        issued = issue(f"*.{account.region}.elb.amazonaws.com", f"Fireyard {pulumi.get_stack()}")
+        # A wildcard, so that the certificate still matches a replaced load balancer. Every run
+        # issues a certificate. Ignoring changes keeps the certificate of the first run.
+        issued = issue_private_certificate(
+            f"*.{account.region}.elb.amazonaws.com", f"Fireyard {pulumi.get_stack()}"
+        )
         certificate = aws.acm.Certificate(
             "private",
             private_key=pulumi.Output.secret(issued.private_key),
             certificate_body=issued.certificate,
-            certificate_chain=issued.authority,
+            certificate_chain=issued.ca_certificate,
             opts=self.child(ignore_changes=["privateKey", "certificateBody", "certificateChain"]),
         )
-        self.authority = certificate.certificate_chain
+        self.ca_certificate = certificate.certificate_chain
         return certificate.arn
 
 
-def _e2b_routes(side: str) -> dict[str, aws.lb.ListenerRuleConditionArgsDict]:
+def _e2b_routes(scheme: str) -> dict[str, aws.lb.ListenerRuleConditionArgsDict]:
     routes: dict[str, aws.lb.ListenerRuleConditionArgsDict] = {
-        f"{side}-e2b-by-header": {
+        f"{scheme}-e2b-by-header": {
             "http_header": {"http_header_name": e2b.SANDBOX_HEADER, "values": ["*"]}
         }
     }
     for number, start in enumerate(range(0, len(e2b.PATHS), _VALUES_PER_CONDITION)):
         paths = list(e2b.PATHS[start : start + _VALUES_PER_CONDITION])
-        routes[f"{side}-e2b-{number}"] = {"path_pattern": {"values": paths}}
+        routes[f"{scheme}-e2b-{number}"] = {"path_pattern": {"values": paths}}
     return routes

@@ -1,4 +1,4 @@
-"""Security groups and their rules. A group admits and sends nothing until a rule says so."""
+"""Security groups and their rules."""
 
 from collections.abc import Iterable
 
@@ -9,6 +9,8 @@ from infra.component import Component
 
 
 class Firewall:
+    """A security group that allows no traffic, in or out, until a rule is added."""
+
     def __init__(self, owner: Component, name: str, vpc_id: pulumi.Input[str]) -> None:
         self._owner = owner
         self._name = name
@@ -16,7 +18,8 @@ class Firewall:
             f"fireyard-{name}", vpc_id=vpc_id, description=f"Fireyard {name}", opts=owner.child()
         ).id
 
-    def admit_cidrs(self, cidrs: Iterable[object], port: int) -> None:
+    def allow_from_cidrs(self, cidrs: Iterable[object], port: int) -> None:
+        """Allow TCP connections to `port` from each address range."""
         for cidr in map(str, cidrs):
             aws.vpc.SecurityGroupIngressRule(
                 f"{self._name}-from-{cidr}",
@@ -28,8 +31,8 @@ class Firewall:
                 opts=self._owner.child(),
             )
 
-    def admit(self, other: "Firewall", port: int, owner: Component) -> None:
-        """Let `other` connect to us. The rules belong to `owner`, which knows of both."""
+    def allow_from(self, other: "Firewall", port: int, owner: Component) -> None:
+        """Allow TCP connections from `other` to `port`. The two rules are children of `owner`."""
         for rule, name, group, peer in (
             (aws.vpc.SecurityGroupIngressRule, f"{self._name}-from-{other._name}", self, other),
             (aws.vpc.SecurityGroupEgressRule, f"{other._name}-to-{self._name}", other, self),
@@ -45,6 +48,7 @@ class Firewall:
             )
 
     def allow_out_to_anywhere(self, ports: Iterable[int]) -> list[pulumi.Resource]:
+        """Allow outbound TCP connections to these ports, and return the rules."""
         return [
             aws.vpc.SecurityGroupEgressRule(
                 f"{self._name}-to-{port}",

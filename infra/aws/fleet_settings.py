@@ -1,4 +1,4 @@
-"""What control is told about the fleet that it sizes: its groups, pools and scaling policy."""
+"""The control plane's settings for the fleet: host groups, pools and the scaling policy."""
 
 import json
 from collections.abc import Mapping
@@ -14,6 +14,7 @@ from infra.config.schema import StackConfig
 def fleet_settings(
     config: StackConfig, account: Account, scaling_groups: Mapping[str, pulumi.Output[str]]
 ) -> dict[str, pulumi.Input[str]]:
+    """Return the fleet's settings as environment variables for the control plane."""
     policy = config.autoscaling.model_dump(mode="json", exclude_unset=True)
     settings: dict[str, pulumi.Input[str]] = {
         f"FIREYARD_{name.upper()}": value if isinstance(value, str) else json.dumps(value)
@@ -31,7 +32,7 @@ def _host_groups(config: StackConfig, account: Account, scaling_groups: Mapping[
     groups = []
     # Pulumi does not keep the order of a map, so names break ties.
     for name, group in sorted(config.host_groups.items(), key=lambda it: (-it[1].priority, it[0])):
-        planned_mib = plan_memory(account.machines[group.instance_type]).guests_mib
+        planned_mib = plan_memory(account.instance_specs[group.instance_type]).guests_mib
         real_mib = config.tuning.get("hostMemoryMib", planned_mib)
         settings = GroupSettings(
             name=name,

@@ -15,7 +15,7 @@ from fireyard.model import limits
 from infra.aws.cluster import NODE_METADATA, Cluster, encrypted_disk
 from infra.aws.iam import NODE_POLICIES, Role
 from infra.aws.network import Network
-from infra.aws.preflight import Account, Machine, host_name_tag
+from infra.aws.preflight import Account, InstanceSpec, host_name_tag
 from infra.aws.sessions import Sessions
 from infra.component import Component
 from infra.config.schema import SERVICE_CIDR, HostGroupConfig, StackConfig
@@ -27,7 +27,7 @@ _VCPUS_PER_GATEWAY_PROCESS = 16
 _GATEWAY_PROCESS_MIB = 1024
 # The gateway's own limit for one sandbox, and the kernel's buffers if all of its connections stall.
 _GATEWAY_SANDBOX_MIB = limits.GATEWAY_MEMORY_BYTES // limits.MIB + 80
-_USUAL_SANDBOX_MIB = 512
+_TYPICAL_SANDBOX_MIB = 512
 _MAX_PODS = 16
 _TERMINATION_WAIT_SECONDS = 600
 _METAL_SHUTDOWN_TIME = "1h"
@@ -35,29 +35,36 @@ _METAL_SHUTDOWN_TIME = "1h"
 
 @dataclass(frozen=True)
 class MemoryPlan:
+    """How a host's memory is divided between sandboxes, the gateway and Kubernetes."""
+
     reserved_mib: int
-    """Withheld from Kubernetes, which cannot see VMs and would give their memory to pods."""
+    """Memory withheld from Kubernetes, which cannot see VMs and would give their memory to pods."""
     guests_mib: int
+    """The memory that the worker may give to sandboxes."""
     gateway_buffers_mib: int
-    """The most that the gateway holds for the sandboxes of a full host."""
+    """The most memory that the gateway's buffers can use on a full host."""
 
 
-def gateway_processes(machine: Machine) -> int:
+def gateway_processes(machine: InstanceSpec) -> int:
+    """Return the default number of gateway processes for a host of this type."""
     return max(1, machine.vcpus // _VCPUS_PER_GATEWAY_PROCESS)
 
 
-def plan_memory(machine: Machine) -> MemoryPlan:
+def plan_memory(machine: InstanceSpec) -> MemoryPlan:
+    """Divide the memory of a host of this type."""
     # The kernel sees a few percent less than the nominal size.
     usable = machine.memory_mib * 93 // 100 - _KUBERNETES_MIB - _PODS_AND_SYSTEM_MIB
     usable -= gateway_processes(machine) * _GATEWAY_PROCESS_MIB
     # The remaining fifth is for each VMM's own memory, the page cache and the gateway's buffers.
     guests = usable * 4 // 5
-    buffers = guests // _USUAL_SANDBOX_MIB * _GATEWAY_SANDBOX_MIB
+    buffers = guests // _TYPICAL_SANDBOX_MIB * _GATEWAY_SANDBOX_MIB
     # Kubelet caps all pods together at what is not reserved, so the buffers cannot be reserved.
     return MemoryPlan(usable - buffers, guests_mib=guests, gateway_buffers_mib=buffers)
 
 
 class Hosts(Component):
+    """A launch template, an Auto Scaling group and a termination hook for each host group."""
+
     def __init__(
         self,
         config: StackConfig,
@@ -69,10 +76,11 @@ class Hosts(Component):
     ) -> None:
         super().__init__("hosts", after=[cluster])
         self._cluster = cluster
-        # Not control's role: a principal has one access entry, and EKS makes that one itself.
+        # Hosts cannot share the control nodes' role. A role has only one access entry, and EKS
+        # creates the entry for that role itself.
         role = Role("host", account, "ec2.amazonaws.com", NODE_POLICIES, sessions.node_statements)
         profile = aws.iam.InstanceProfile("fireyard-host", role=role.name, opts=self.child())
-        may_join = aws.eks.AccessEntry(
+        access_entry = aws.eks.AccessEntry(
             "hosts",
             cluster_name=cluster.eks.name,
             principal_arn=role.arn,
@@ -81,27 +89,27 @@ class Hosts(Component):
         )
         self.scaling_groups: dict[str, pulumi.Output[str]] = {}
         for name, group in config.host_groups.items():
-            machine = account.machines[group.instance_type]
+            machine = account.instance_specs[group.instance_type]
             template = self._add_template(name, group, machine, ami, profile)
             zones = tuple(it for it in machine.zones if it not in config.network.avoid_zones)
             scaling_group = aws.autoscaling.Group(
                 f"fireyard-{name}",
-                # The size is left out, so that Pulumi never resets the one that control chose.
+                # No desired capacity, so that Pulumi never resets the size that control chose.
                 min_size=group.min_size,
-                max_size=group.ceiling,
+                max_size=group.max_size_with_surge,
                 capacity_reservation_specification=_reservation(group.capacity_reservation),
                 vpc_zone_identifiers=network.private_subnets_in(zones),
                 launch_template={"id": template.id, "version": template.latest_version.apply(str)},
-                # Auto Scaling cannot see sandboxes, so it must never pick a host to end.
+                # Auto Scaling cannot see sandboxes, so it must never pick a host to terminate.
                 protect_from_scale_in=True,
                 suspended_processes=["AZRebalance", "ReplaceUnhealthy"],
-                wait_for_capacity_timeout="0",  # The smoke test waits, and for more than a boot.
+                wait_for_capacity_timeout="0",  # The smoke test waits for working hosts instead.
                 tags=[
                     {"key": key, "value": value, "propagate_at_launch": True}
                     for key, value in _instance_tags(name).items()
                 ],
                 opts=self.child(
-                    [role, may_join],
+                    [role, access_entry],
                     protect=config.production,
                     custom_timeouts=pulumi.CustomTimeouts(delete=_METAL_SHUTDOWN_TIME),
                 ),
@@ -122,7 +130,7 @@ class Hosts(Component):
         self,
         name: str,
         group: HostGroupConfig,
-        machine: Machine,
+        machine: InstanceSpec,
         ami: pulumi.Input[str],
         profile: aws.iam.InstanceProfile,
     ) -> aws.ec2.LaunchTemplate:
@@ -155,9 +163,10 @@ class Hosts(Component):
 def _reservation(
     target: str | None,
 ) -> aws.autoscaling.GroupCapacityReservationSpecificationArgsDict:
-    """On the group, not its template, so that changing it does not roll the hosts."""
+    """Return a group's reservation. In the launch template, changing it would roll the hosts."""
     if target is None:
-        return {"capacity_reservation_preference": "default"}  # Left out, an old one could stay.
+        # Omitting the preference could leave an earlier reservation in place.
+        return {"capacity_reservation_preference": "default"}
     return {
         "capacity_reservation_preference": "capacity-reservations-first",
         "capacity_reservation_target": (
@@ -178,7 +187,7 @@ def _instance_tags(group: str) -> dict[str, str]:
 
 
 def _user_data(cluster: dict[str, str], group: str, memory: MemoryPlan) -> str:
-    """nodeadm's configuration. It names no local storage, which nodeadm would format as XFS."""
+    """Return nodeadm's configuration. Local disks are left out, or nodeadm would format them."""
     kubelet = {
         "config": {
             "maxPods": _MAX_PODS,

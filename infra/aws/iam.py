@@ -1,3 +1,5 @@
+"""IAM roles and policy documents."""
+
 from collections.abc import Mapping, Sequence
 
 import pulumi
@@ -9,7 +11,7 @@ from infra.component import Component
 Statement = Mapping[str, object]
 
 POD_IDENTITY = "pods.eks.amazonaws.com"
-# What any EKS node needs, and SSM, through which operators reach it.
+# The policies that every EKS node needs, and SSM for operators' shell sessions.
 NODE_POLICIES = (
     "AmazonEKSWorkerNodePolicy",
     "AmazonEKS_CNI_Policy",
@@ -23,10 +25,12 @@ def allow(
     resource: pulumi.Input[str] | Sequence[pulumi.Input[str]],
     **more: object,
 ) -> Statement:
+    """Return a statement that allows the actions. `more` adds fields, such as `Condition`."""
     return {"Effect": "Allow", "Action": list(actions), "Resource": resource, **more}
 
 
 def document(*statements: Statement) -> pulumi.Output[str]:
+    """Return the statements as a JSON policy document."""
     return pulumi.Output.json_dumps({"Version": "2012-10-17", "Statement": list(statements)})
 
 

@@ -1,4 +1,4 @@
-"""The VPC: a public and a private subnet in each zone. Or an existing one, left as it is."""
+"""The VPC and its subnets."""
 
 import pulumi
 import pulumi_aws as aws
@@ -10,9 +10,11 @@ from infra.config.schema import NetworkConfig
 
 
 class Network(Component):
+    """A new VPC with a public and a private subnet in each zone, or an existing VPC, unchanged."""
+
     vpc_id: pulumi.Input[str]
     private_subnets: dict[str, pulumi.Input[str]]
-    """By zone."""
+    """The id of the private subnet in each zone."""
     public_subnets: list[pulumi.Input[str]]
 
     def __init__(self, config: NetworkConfig, account: Account, is_production: bool) -> None:
@@ -36,12 +38,13 @@ class Network(Component):
         self.register_outputs({})
 
     def private_subnets_in(self, zones: tuple[str, ...]) -> list[pulumi.Input[str]]:
+        """Return the ids of the private subnets in these zones."""
         return [self.private_subnets[zone] for zone in zones]
 
     def _add_subnets(
         self, config: NetworkConfig, account: Account, is_production: bool
     ) -> list[pulumi.Output[str]]:
-        """Returns the private route tables."""
+        """Declare the subnets and NAT gateways, and return the ids of the private route tables."""
         # Pods take addresses too, so the private subnets get three quarters of the range.
         *private_cidrs, last_quarter = config.cidr.subnets(prefixlen_diff=2)
         public_cidrs = list(last_quarter.subnets(prefixlen_diff=2))
@@ -50,7 +53,7 @@ class Network(Component):
         private_tables, nat = [], None
         for index, zone in enumerate(account.zones):
             public, _ = self._add_subnet(f"public-{zone}", zone, public_cidrs[index], gateway)
-            if nat is None or is_production:  # Production must outlive the loss of any one zone.
+            if nat is None or is_production:  # Production must survive the loss of any one zone.
                 address = aws.ec2.Eip(f"nat-{zone}", domain="vpc", opts=self.child())
                 nat = aws.ec2.NatGateway(
                     zone, subnet_id=public, allocation_id=address.id, opts=self.child([gateway])
@@ -66,7 +69,7 @@ class Network(Component):
         name: str,
         zone: str,
         cidr: object,
-        way_out: aws.ec2.InternetGateway | aws.ec2.NatGateway,
+        default_gateway: aws.ec2.InternetGateway | aws.ec2.NatGateway,
     ) -> tuple[pulumi.Output[str], pulumi.Output[str]]:
         subnet = aws.ec2.Subnet(
             name,
@@ -77,13 +80,13 @@ class Network(Component):
             opts=self.child(),
         )
         table = aws.ec2.RouteTable(name, vpc_id=self.vpc_id, opts=self.child())
-        is_nat = isinstance(way_out, aws.ec2.NatGateway)
+        is_nat = isinstance(default_gateway, aws.ec2.NatGateway)
         aws.ec2.Route(
             name,
             route_table_id=table.id,
             destination_cidr_block="0.0.0.0/0",
-            gateway_id=None if is_nat else way_out.id,
-            nat_gateway_id=way_out.id if is_nat else None,
+            gateway_id=None if is_nat else default_gateway.id,
+            nat_gateway_id=default_gateway.id if is_nat else None,
             opts=self.child(),
         )
         aws.ec2.RouteTableAssociation(
@@ -102,7 +105,7 @@ class Network(Component):
             opts=self.child(),
         )
         firewall = Firewall(self, "endpoints", self.vpc_id)
-        firewall.admit_cidrs(account.vpc_cidrs, 443)
+        firewall.allow_from_cidrs(account.vpc_cidrs, 443)
         for service in ("ecr.api", "ecr.dkr"):
             aws.ec2.VpcEndpoint(
                 service,

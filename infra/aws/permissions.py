@@ -1,4 +1,4 @@
-"""What each program may do in AWS. A test checks every call that the platform makes against it."""
+"""Each app's IAM permissions. A test checks every AWS call of the platform against them."""
 
 from collections.abc import Iterable
 
@@ -12,21 +12,21 @@ from infra.monitoring.metrics import Metrics
 
 
 def secrets_prefix() -> str:
-    """Under this, each organisation has a folder of secrets that its credentials may refer to."""
+    """Return the Secrets Manager prefix under which each organisation has a folder of secrets."""
     return f"fireyard/{pulumi.get_stack()}"
 
 
-def _size_the_fleet(
+def _fleet_statements(
     account: Account, scaling_groups: Iterable[pulumi.Output[str]]
 ) -> list[Statement]:
-    look = [
+    read_actions = [
         "autoscaling:DescribeAutoScalingGroups",
         "autoscaling:DescribeScalingActivities",
         "ec2:DescribeInstanceStatus",
         "ec2:DescribeInstances",
         "ec2:DescribeSpotInstanceRequests",
     ]
-    change = [
+    write_actions = [
         "autoscaling:CompleteLifecycleAction",
         "autoscaling:RecordLifecycleActionHeartbeat",
         "autoscaling:SetDesiredCapacity",
@@ -37,15 +37,18 @@ def _size_the_fleet(
         pulumi.Output.concat(groups, ":*:autoScalingGroupName/", name) for name in scaling_groups
     ]
     return [
-        # IAM cannot hold these to a resource.
-        allow(look, "*", Condition={"StringEquals": {"aws:RequestedRegion": account.region}}),
-        allow(change, arns),
+        # IAM cannot restrict these actions to particular resources.
+        allow(
+            read_actions, "*", Condition={"StringEquals": {"aws:RequestedRegion": account.region}}
+        ),
+        allow(write_actions, arns),
     ]
 
 
 def monitoring_statements(
     config: MonitoringConfig, data: Data, metrics: Metrics
 ) -> dict[str, list[Statement]]:
+    """Return the IAM statements of the log shipper and Grafana, for whichever is enabled."""
     statements = {}
     if config.ship_logs:
         streams = pulumi.Output.concat(data.logs.arn, ":log-stream:*")
@@ -56,21 +59,23 @@ def monitoring_statements(
     return statements
 
 
-def statements_by_program(
+def statements_by_app(
     data: Data, account: Account, scaling_groups: Iterable[pulumi.Output[str]]
 ) -> dict[str, list[Statement]]:
-    def use_key(service: str, *actions: str) -> Statement:
-        through = {"kms:ViaService": f"{service}.{account.region}.amazonaws.com"}
-        return allow(actions, data.key_arn, Condition={"StringEquals": through})
+    """Return the IAM statements of the control plane, the migration job and the worker."""
 
-    templates, snapshots, bases, volumes, uploads = (
+    def use_key(service: str, *actions: str) -> Statement:
+        via_service = {"kms:ViaService": f"{service}.{account.region}.amazonaws.com"}
+        return allow(actions, data.key_arn, Condition={"StringEquals": via_service})
+
+    templates, snapshots, boot_snapshots, volumes, uploads = (
         pulumi.Output.concat(data.bucket.arn, f"/{kind}/*")
         for kind in ("templates", "snapshots", "bases", "volumes", "uploads")
     )
-    made_on_hosts = [templates, snapshots, bases, volumes]
+    made_on_hosts = [templates, snapshots, boot_snapshots, volumes]
     read_and_write = ["s3:AbortMultipartUpload", "s3:GetObject", "s3:PutObject"]
     use_bucket = [
-        # Without this, S3 reports a missing object as a forbidden one.
+        # Without this, S3 reports a missing object as access denied.
         allow(["s3:ListBucket"], data.bucket.arn),
         use_key("s3", "kms:Decrypt", "kms:GenerateDataKey"),
     ]
@@ -78,18 +83,20 @@ def statements_by_program(
         allow(["secretsmanager:GetSecretValue"], data.database_secret_arn),
         use_key("secretsmanager", "kms:Decrypt"),
     ]
-    # The same key guards the database and the bucket, whose data keys have other contexts.
-    is_an_envelope = {"StringLike": {"kms:EncryptionContext:fireyard": "*"}}
+    # The same key encrypts the database and the bucket, which use other encryption contexts.
+    has_fireyard_context = {"StringLike": {"kms:EncryptionContext:fireyard": "*"}}
     secrets = f"arn:{account.partition}:secretsmanager:{account.region}:{account.id}:secret"
     return {
         "control": [
             *reach_database,
-            allow(["kms:Decrypt", "kms:GenerateDataKey"], data.key_arn, Condition=is_an_envelope),
+            allow(
+                ["kms:Decrypt", "kms:GenerateDataKey"], data.key_arn, Condition=has_fireyard_context
+            ),
             allow(["secretsmanager:GetSecretValue"], f"{secrets}:{secrets_prefix()}/*"),
             allow(["s3:DeleteObject"], [*made_on_hosts, uploads]),
             allow(read_and_write, uploads),
             *use_bucket,
-            *_size_the_fleet(account, scaling_groups),
+            *_fleet_statements(account, scaling_groups),
         ],
         "migrate": [*reach_database, allow(read_and_write, templates), *use_bucket],
         "worker": [

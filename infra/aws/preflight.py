@@ -1,4 +1,4 @@
-"""What the account can offer, looked up and checked before anything is made."""
+"""Look-ups and checks of the AWS account, which run before any resource is declared."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from infra.config.schema import SERVICE_CIDR, ExistingVpc, StackConfig
 
 BUILDER_INSTANCE_TYPE = "m7i.large"
 
-# EKS cannot put a control plane in these.
+# EKS does not support these zones.
 _UNSUPPORTED_ZONE_IDS = ("use1-az3", "usw1-az2", "cac1-az3")
 _STANDARD_QUOTA = "L-1216C47A"
 _QUOTA_OF_FAMILY = {"x": "L-7295265B", "g": "L-DB2E81BA", "p": "L-417A185B", "u": "L-43DA4232"}
@@ -25,7 +25,9 @@ _CONTROL_SURGE_PER_ZONE = 2
 
 
 @dataclass(frozen=True)
-class Machine:
+class InstanceSpec:
+    """The size and features of an EC2 instance type."""
+
     name: str
     vcpus: int
     memory_mib: int
@@ -34,21 +36,24 @@ class Machine:
     can_nest: bool
     has_instance_storage: bool
     zones: tuple[str, ...]
-    """Those of the stack's zones that offer it."""
+    """The stack's zones that offer this instance type."""
 
 
 @dataclass(frozen=True)
 class Account:
+    """The facts about the AWS account and region that the components need."""
+
     id: str
     partition: str
     region: str
     admin_arns: tuple[str, ...]
     zones: tuple[str, ...]
     vpc_cidrs: tuple[str, ...]
-    machines: dict[str, Machine]
+    instance_specs: dict[str, InstanceSpec]
 
 
-def examine_account(config: StackConfig) -> Account:
+def inspect_account(config: StackConfig) -> Account:
+    """Look up the account, or raise ConfigError if the account cannot run this stack."""
     identity = aws.get_caller_identity()
     deployer = aws.iam.get_session_context(arn=identity.arn).issuer_arn
     existing = config.network.existing
@@ -61,13 +66,15 @@ def examine_account(config: StackConfig) -> Account:
         admin_arns=tuple(config.cluster.admin_arns or [deployer]),
         zones=zones,
         vpc_cidrs=_cidrs_of(existing) if existing else (str(config.network.cidr),),
-        machines={name: found for name in sorted(types) if (found := _describe(name, zones))},
+        instance_specs={
+            name: found for name in sorted(types) if (found := _describe_instance_type(name, zones))
+        },
     )
-    mistakes = [*_check_access(account, deployer), *_check_machines(config, account)]
-    mistakes += [*_check_egress(config, account), *_check_avoided_zones(config, account)]
-    mistakes += _check_removed_groups(config)
-    if mistakes := mistakes or list(_check_quotas(config, account)):
-        raise ConfigError(mistakes)
+    problems = [*_check_access(account, deployer), *_check_instance_types(config, account)]
+    problems += [*_check_egress(config, account), *_check_avoided_zones(config, account)]
+    problems += _check_removed_groups(config)
+    if problems := problems or list(_check_quotas(config, account)):
+        raise ConfigError(problems)
     return account
 
 
@@ -83,13 +90,13 @@ def _instance_types(config: StackConfig) -> dict[str, str]:
     }
 
 
-def _choose_zones(asked: list[str] | None) -> tuple[str, ...]:
-    """The choice ignores instance types, so that changing one never moves a subnet."""
+def _choose_zones(requested: list[str] | None) -> tuple[str, ...]:
+    """Return three zones. Instance types are ignored, so changing a type never moves a subnet."""
     usable = aws.get_availability_zones(
         exclude_zone_ids=_UNSUPPORTED_ZONE_IDS,
         filters=[{"name": "zone-type", "values": ["availability-zone"]}],
     ).names
-    zones = asked or sorted(usable)[:3]
+    zones = requested or sorted(usable)[:3]
     if len(zones) < 3 or not set(zones) <= set(usable):
         choices = ", ".join(sorted(usable))
         raise ConfigError([f"fireyard:network.zones: EKS needs three of this region's {choices}."])
@@ -101,7 +108,7 @@ def _zones_of(existing: ExistingVpc) -> tuple[str, ...]:
     zones = tuple(subnet.availability_zone for subnet in subnets)
     if len(set(zones)) < len(zones) or {subnet.vpc_id for subnet in subnets} != {existing.vpc_id}:
         key = "fireyard:network.existing.privateSubnetIds"
-        raise ConfigError([f"{key}: each must be in {existing.vpc_id}, in a zone of its own."])
+        raise ConfigError([f"{key}: each must be in {existing.vpc_id}, in a different zone."])
     return zones
 
 
@@ -110,18 +117,20 @@ def _cidrs_of(existing: ExistingVpc) -> tuple[str, ...]:
     cidrs = tuple(association.cidr_block for association in vpc.cidr_block_associations)
     if any(IPv4Network(cidr).overlaps(SERVICE_CIDR) for cidr in cidrs):
         key = "fireyard:network.existing.vpcId"
-        raise ConfigError([f"{key}: it overlaps the cluster's {SERVICE_CIDR}. Use another VPC."])
+        raise ConfigError(
+            [f"{key}: the VPC overlaps the service range {SERVICE_CIDR}. Use another VPC."]
+        )
     return cidrs
 
 
-def _describe(name: str, zones: tuple[str, ...]) -> Machine | None:
+def _describe_instance_type(name: str, zones: tuple[str, ...]) -> InstanceSpec | None:
     offered = aws.ec2.get_instance_type_offerings(
         location_type="availability-zone", filters=[{"name": "instance-type", "values": [name]}]
     ).locations
     if not set(offered) & set(zones):
         return None
     found = aws.ec2.get_instance_type(instance_type=name)
-    return Machine(
+    return InstanceSpec(
         name=name,
         vcpus=found.default_vcpus,
         memory_mib=found.memory_size,
@@ -140,7 +149,7 @@ def _check_access(account: Account, deployer: str) -> Iterator[str]:
 
 
 def _check_removed_groups(config: StackConfig) -> Iterator[str]:
-    """Deleting an Auto Scaling group terminates its hosts with no drain."""
+    """Report hosts of removed groups. Deleting a group would terminate them with no drain."""
 
     def hosts_of(groups: Iterable[str]) -> set[str]:
         return set(
@@ -150,7 +159,7 @@ def _check_removed_groups(config: StackConfig) -> Iterator[str]:
             ).ids
         )
 
-    # Looking twice at the remaining groups keeps out a host that starts or ends meanwhile.
+    # The remaining groups are listed twice, to exclude a host that starts or stops meanwhile.
     kept = hosts_of(config.host_groups)
     if orphans := sorted(hosts_of(["*"]) - kept - hosts_of(config.host_groups)):
         yield (
@@ -162,10 +171,10 @@ def _check_removed_groups(config: StackConfig) -> Iterator[str]:
 
 def _check_egress(config: StackConfig, account: Account) -> Iterator[str]:
     for opened in config.egress.open_cidrs:
-        for ours in (*map(IPv4Network, account.vpc_cidrs), SERVICE_CIDR):
-            if opened.subnet_of(ours):
+        for internal in (*map(IPv4Network, account.vpc_cidrs), SERVICE_CIDR):
+            if opened.subnet_of(internal):
                 yield (
-                    f"fireyard:egress.openCidrs: {opened} is within the platform's own {ours}, "
+                    f"fireyard:egress.openCidrs: {opened} is within the platform's own {internal}, "
                     "which no sandbox may reach. Put that service in a peered VPC."
                 )
 
@@ -175,17 +184,20 @@ def _check_avoided_zones(config: StackConfig, account: Account) -> Iterator[str]
     for zone in sorted(avoided - set(account.zones)):
         yield f"{key}: {zone} is not one of the stack's {', '.join(account.zones)}."
     for name, group in config.host_groups.items():
-        machine = account.machines.get(group.instance_type)
+        machine = account.instance_specs.get(group.instance_type)
         if machine and avoided >= set(machine.zones):
             yield f"{key}: no other zone offers {machine.name}. Change the type of group {name}."
 
 
-def _check_machines(config: StackConfig, account: Account) -> Iterator[str]:
+def _check_instance_types(config: StackConfig, account: Account) -> Iterator[str]:
     zones = ", ".join(account.zones)
-    if BUILDER_INSTANCE_TYPE not in account.machines:
-        yield f"aws:region: images are baked on {BUILDER_INSTANCE_TYPE}, which {zones} lack."
+    if BUILDER_INSTANCE_TYPE not in account.instance_specs:
+        yield (
+            f"aws:region: images are built on {BUILDER_INSTANCE_TYPE}, which is not offered in "
+            f"{zones}. Choose other zones or another region."
+        )
     for key, name in _instance_types(config).items():
-        machine = account.machines.get(name)
+        machine = account.instance_specs.get(name)
         if machine is None:
             yield f"{key}: {name} is misspelt, or is not offered in any of {zones}."
         elif not machine.is_x86:
@@ -202,13 +214,15 @@ def _check_machines(config: StackConfig, account: Account) -> Iterator[str]:
 
 
 def _check_quotas(config: StackConfig, account: Account) -> Iterator[str]:
-    """Count the fleet at its largest, with room to roll hosts and to bake both images."""
+    """Report each vCPU quota too low for the largest fleet, a roll and two image builds."""
     control_nodes = config.control.nodes + _CONTROL_SURGE_PER_ZONE * len(account.zones)
     counts = [
         (BUILDER_INSTANCE_TYPE, 2, False),
         (config.control.instance_type, control_nodes, False),
     ]
-    counts += [(it.instance_type, it.ceiling, it.spot) for it in config.host_groups.values()]
+    counts += [
+        (it.instance_type, it.max_size_with_surge, it.spot) for it in config.host_groups.values()
+    ]
     needed: dict[str, int] = {}
     for name, count, is_spot in counts:
         code = (
@@ -216,13 +230,14 @@ def _check_quotas(config: StackConfig, account: Account) -> Iterator[str]:
             if is_spot
             else _QUOTA_OF_FAMILY.get(name[0], _STANDARD_QUOTA)
         )
-        needed[code] = needed.get(code, 0) + count * account.machines[name].vcpus
+        needed[code] = needed.get(code, 0) + count * account.instance_specs[name].vcpus
     for code, vcpus in needed.items():
         quota = aws.servicequotas.get_service_quota(service_code="ec2", quota_code=code).value
         if quota < vcpus:
             yield (
                 f"fireyard:hostGroups: at each maxSize and surge the stack needs {vcpus} vCPUs, "
-                f"and the account's quota is {quota:g}. Lower them, or run: aws service-quotas "
-                f"request-service-quota-increase --region {account.region} --service-code ec2 "
+                f"and the account's quota is {quota:g}. Lower those sizes, or run: "
+                "aws service-quotas request-service-quota-increase "
+                f"--region {account.region} --service-code ec2 "
                 f"--quota-code {code} --desired-value {vcpus}"
             )

@@ -1,4 +1,4 @@
-"""A certificate for a stack with no domain, from an authority that can never sign another."""
+"""The load balancer's certificate for a stack that has no domain."""
 
 from dataclasses import dataclass
 
@@ -9,14 +9,16 @@ from fireyard.serving.certificates import Issuer, private_key_pem
 
 @dataclass(frozen=True)
 class PrivateCertificate:
-    authority: str
+    """A server certificate, its private key and its CA's certificate, all in PEM."""
+
+    ca_certificate: str
     certificate: str
     private_key: str
 
 
-def issue(dns_name: str, authority_name: str) -> PrivateCertificate:
-    """The authority's key is dropped on return."""
-    signer, key = (rsa.generate_private_key(65537, 2048) for _ in range(2))
-    issuer = Issuer.new_root(authority_name, signer)
+def issue_private_certificate(dns_name: str, ca_name: str) -> PrivateCertificate:
+    """Issue a certificate from a new CA. The CA's key is discarded, so it can sign no other."""
+    ca_key, key = (rsa.generate_private_key(65537, 2048) for _ in range(2))
+    issuer = Issuer.new_root(ca_name, ca_key)
     certificate = issuer.certify(dns_name, key.public_key())
     return PrivateCertificate(issuer.certificate, certificate, private_key_pem(key))

@@ -44,5 +44,5 @@ class Sessions(Component):
             allow(["logs:DescribeLogGroups"], "*"),
             allow(write, [logs.arn, pulumi.Output.concat(logs.arn, ":log-stream:*")]),
         ]
-        """The permissions with which a node's agent writes the record."""
+        """The permissions that a node's SSM agent needs to write the session log."""
         self.register_outputs({})

@@ -1,5 +1,4 @@
-"""What runs in the cluster, in order: migration, control, workers and gateways, smoke test, and
-the builds of templates."""
+"""The platform's workloads, configured for the stack's AWS resources."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -22,7 +21,7 @@ from infra.component import Component
 from infra.config.schema import SERVICE_CIDR, StackConfig
 from infra.k8s import pods
 from infra.k8s.names import HOST_NAMESPACE, NAMESPACE
-from infra.k8s.template_builds import Build
+from infra.k8s.template_builds import BuildCommand
 from infra.k8s.workload_resources import (
     CONTROL_URL,
     add_control,
@@ -37,6 +36,12 @@ _FIRST_HOST_SECONDS = 35 * 60
 
 
 class Workloads(Component):
+    """Everything that runs the platform in the cluster.
+
+    The order is: the migration, the control plane, workers and gateways, the smoke test, and the
+    template builds.
+    """
+
     def __init__(
         self,
         config: StackConfig,
@@ -48,10 +53,10 @@ class Workloads(Component):
         image: pulumi.Input[str],
         endpoint: Endpoint,
         scaling_groups: Mapping[str, pulumi.Output[str]],
-        builds: Sequence[Build],
-        serving: list[pulumi.Resource],
+        builds: Sequence[BuildCommand],
+        smoke_test_after: list[pulumi.Resource],
     ) -> None:
-        """`serving` is whatever else must be in place before the smoke test."""
+        """Declare the workloads. The smoke test also waits for `smoke_test_after`."""
         super().__init__("workloads", after=[cluster, access, data], kubernetes=cluster.kubernetes)
         # Pods cannot reach instance metadata, so they are told their region.
         region = {"AWS_DEFAULT_REGION": account.region}
@@ -67,16 +72,16 @@ class Workloads(Component):
             opts=self.child(),
         ).metadata.apply(lambda metadata: str(metadata.name))
 
-        base = {"FIREYARD_BASE_TEMPLATE_DIR": f"{pods.IMAGES_DIR}/base"}
+        base_template_dir = {"FIREYARD_BASE_TEMPLATE_DIR": f"{pods.IMAGES_DIR}/base"}
         migration = pods.job_pod(
             "migrate",
             image,
             ["python", "-m", "fireyard.control", "migrate"],
-            {**region, **database, **object_store, **base},
+            {**region, **database, **object_store, **base_template_dir},
             keys,
             {"FIREYARD_OPERATOR_KEY": "operator", "FIREYARD_SMOKE_KEY": "smoke"},
         )
-        migrated = add_job(self, "migrate", migration, _MIGRATION_SECONDS, retries=5, after=[])
+        migration_job = add_job(self, "migrate", migration, _MIGRATION_SECONDS, retries=5, after=[])
 
         collector = config.monitoring.otlp_endpoint
         traces = {"OTEL_EXPORTER_OTLP_ENDPOINT": collector} if collector else {}
@@ -85,7 +90,7 @@ class Workloads(Component):
             **region,
             **database,
             **object_store,
-            "FIREYARD_OBJECT_RETENTION_SECONDS": str(config.least_object_retention_seconds),
+            "FIREYARD_OBJECT_RETENTION_SECONDS": str(config.min_object_retention_seconds),
             **config.tuning_for(ControlTuning),
             **fleet_settings(config, account, scaling_groups),
             "FIREYARD_LISTEN_ADDRESS": "0.0.0.0",
@@ -94,15 +99,15 @@ class Workloads(Component):
             "FIREYARD_SECRETS_PREFIX": secrets_prefix(),
             **({"FIREYARD_PORTS_URL": f"https://{config.ports.domain}"} if config.ports else {}),
         }
-        control = add_control(self, config, pods.control_pod(image, control_env), migrated)
+        control = add_control(self, config, pods.control_pod(image, control_env), migration_job)
 
         gateway_env = {
             "FIREYARD_CONTROL_URL": CONTROL_URL,
             **_egress_settings(config, account, cluster, endpoint),
         }
-        on_hosts, registries = [], ",".join(config.private_registries)
+        daemon_sets, registries = [], ",".join(config.private_registries)
         for name, group in config.host_groups.items():
-            machine = account.machines[group.instance_type]
+            machine = account.instance_specs[group.instance_type]
             worker_env: pods.Environment = {
                 **traces,
                 **region,
@@ -123,7 +128,7 @@ class Workloads(Component):
                 plan_memory(machine).gateway_buffers_mib,
                 config.egress.ca_certificates,
             )
-            on_hosts += [
+            daemon_sets += [
                 add_daemon_set(
                     self, "worker", name, pods.worker_pod(name, image, worker_env), control
                 ),
@@ -144,11 +149,16 @@ class Workloads(Component):
             keys,
             {"FIREYARD_API_KEY": "smoke"},
         )
-        checked = add_job(
-            self, "smoke", smoke, _FIRST_HOST_SECONDS + 300, retries=1, after=[*serving, *on_hosts]
+        smoke_test = add_job(
+            self,
+            "smoke",
+            smoke,
+            _FIRST_HOST_SECONDS + 300,
+            retries=1,
+            after=[*smoke_test_after, *daemon_sets],
         )
         if builds:
-            add_template_builds(self, builds, image, keys, checked)
+            add_template_builds(self, builds, image, keys, smoke_test)
         self.register_outputs({})
 
 

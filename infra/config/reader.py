@@ -1,4 +1,4 @@
-"""From Pulumi's untyped settings to a `StackConfig`, or to every mistake in them at once."""
+"""Validation of Pulumi's untyped settings, which reports all the problems at once."""
 
 import difflib
 import json
@@ -16,29 +16,33 @@ from infra.config.schema import AutoscalingConfig, Section, StackConfig
 _NAMESPACE = "fireyard"
 _OTHER_NAMESPACES = ("aws", "kubernetes", "pulumi")
 _SECRETS = {"pageTo", "ticketTo", "otlpEndpoint", "password"}
-# Linux starts no program with a variable of over 128 KiB.
-_POOLS_BYTES = 120_000
+# Linux cannot start a process that has an environment variable of over 128 KiB.
+_MAX_POOLS_BYTES = 120_000
 
 
 class ConfigError(Exception):
-    def __init__(self, mistakes: Iterable[str]) -> None:
-        super().__init__("\n  ".join(["The stack's settings need mending:", *mistakes]))
+    """The settings or the AWS account have problems that stop a deployment."""
+
+    def __init__(self, problems: Iterable[str]) -> None:
+        heading = "The stack cannot be deployed. Fix these problems, then run `pulumi up` again:"
+        super().__init__("\n  ".join([heading, *problems]))
 
 
 def read_config(settings: Mapping[str, str]) -> StackConfig:
-    ours, mistakes = {}, []
+    """Return the validated settings, or raise ConfigError with every problem found."""
+    values, problems = {}, []
     for key, text in settings.items():
         namespace, _, name = key.partition(":")
         if namespace == _NAMESPACE:
-            ours[name] = _parse(text)
+            values[name] = _parse(text)
         elif namespace not in _OTHER_NAMESPACES:
-            mistakes.append(f"{key}: no such namespace. Did you mean {_NAMESPACE}:{name}?")
+            problems.append(f"{key}: no such namespace. Did you mean {_NAMESPACE}:{name}?")
     try:
-        config = StackConfig.model_validate(ours)
+        config = StackConfig.model_validate(values)
     except ValidationError as error:
-        raise ConfigError(mistakes + [_explain(dict(found)) for found in error.errors()]) from None
-    if mistakes := [*mistakes, *_check_tuning(config), *_check_together(config)]:
-        raise ConfigError(mistakes)
+        raise ConfigError(problems + [_explain(dict(found)) for found in error.errors()]) from None
+    if problems := [*problems, *_check_tuning(config), *_check_combinations(config)]:
+        raise ConfigError(problems)
     return config
 
 
@@ -54,7 +58,7 @@ def _explain(finding: dict[str, Any]) -> str:
     if finding["type"] == "extra_forbidden":
         sections: list[type[BaseModel]] = list(Section.__subclasses__())
         names = {to_camel(name) for section in sections for name in section.model_fields}
-        return _unknown(".".join(path), path[-1], names)
+        return _describe_unknown(".".join(path), path[-1], names)
     message = finding["msg"].removeprefix("Value error, ")
     if finding["type"] == "string_type":
         message += "; put it in quotes"
@@ -62,28 +66,26 @@ def _explain(finding: dict[str, Any]) -> str:
     return f"{_NAMESPACE}:{'.'.join(path)}: {message}" + is_shown * f" (it is {finding['input']!r})"
 
 
-def _unknown(path: str, name: str, known: Iterable[str]) -> str:
+def _describe_unknown(path: str, name: str, known: Iterable[str]) -> str:
     close = difflib.get_close_matches(name, sorted(set(known) - {name}), n=1)
-    advice = (
-        f"Did you mean {close[0]}?" if close else "docs/reference/stack-settings.md lists them all."
-    )
+    advice = f"Did you mean {close[0]}?" if close else "See docs/reference/stack-settings.md."
     return f"{_NAMESPACE}:{path}: no such setting here. {advice}"
 
 
 def _check_tuning(config: StackConfig) -> Iterator[str]:
     fields = {
         to_camel(name): field
-        for program in (ControlTuning, WorkerTuning, GatewayTuning)
-        for name, field in program.model_fields.items()
+        for component in (ControlTuning, WorkerTuning, GatewayTuning)
+        for name, field in component.model_fields.items()
     }
-    homes = {to_camel(name): "autoscaling." for name in AutoscalingConfig.model_fields}
-    homes["memoryOvercommit"] = ""
+    section_of = {to_camel(name): "autoscaling." for name in AutoscalingConfig.model_fields}
+    section_of["memoryOvercommit"] = ""
     for name, value in config.tuning.items():
-        if name in homes:
-            yield f"{_NAMESPACE}:tuning.{name}: set {_NAMESPACE}:{homes[name]}{name} instead."
+        if name in section_of:
+            yield f"{_NAMESPACE}:tuning.{name}: set {_NAMESPACE}:{section_of[name]}{name} instead."
             continue
         if name not in fields:
-            yield _unknown(f"tuning.{name}", name, fields)
+            yield _describe_unknown(f"tuning.{name}", name, fields)
             continue
         try:
             TypeAdapter(fields[name].rebuild_annotation()).validate_python(value)
@@ -91,28 +93,28 @@ def _check_tuning(config: StackConfig) -> Iterator[str]:
             yield f"{_NAMESPACE}:tuning.{name}: {error.errors()[0]['msg']} (it is {value})"
 
 
-def _check_together(config: StackConfig) -> Iterator[str]:
+def _check_combinations(config: StackConfig) -> Iterator[str]:
     if not any(group.min_size for group in config.host_groups.values()):
         yield f"{_NAMESPACE}:hostGroups: give one group a minSize of 1 or more, to run sandboxes."
     if config.ports and f".{config.api.domain}".endswith(f".{config.ports.domain}"):
         yield (
-            f"{_NAMESPACE}:ports.domain: every name under it is a sandbox's, and the API's own is "
-            "one. Give ports a domain of their own."
+            f"{_NAMESPACE}:ports.domain: every name under this domain is routed to sandboxes, "
+            "including api.domain. Give ports a domain of their own."
         )
-    if (size := len(config.pools_json or "")) > _POOLS_BYTES:
+    if (size := len(config.pools_json or "")) > _MAX_POOLS_BYTES:
         yield (
-            f"{_NAMESPACE}:pools: they take {size} bytes, and the limit is {_POOLS_BYTES}. "
-            "Use fewer schedules, or make some pools with `fireyard pool`."
+            f"{_NAMESPACE}:pools: the pools take {size} bytes, and the limit is "
+            f"{_MAX_POOLS_BYTES}. Use fewer schedules, or create some pools with `fireyard pool`."
         )
-    least = config.least_object_retention_seconds
-    if config.tuning.get("objectRetentionSeconds", least) < least:
+    minimum = config.min_object_retention_seconds
+    if config.tuning.get("objectRetentionSeconds", minimum) < minimum:
         yield (
-            f"{_NAMESPACE}:tuning.objectRetentionSeconds: it must be at least {least}, or a backup "
-            "of the database could refer to snapshots that are gone."
+            f"{_NAMESPACE}:tuning.objectRetentionSeconds: it must be at least {minimum}, or a "
+            "database backup could refer to snapshots that have been deleted."
         )
     existing = config.network.existing
     if existing and config.api.is_public and len(existing.public_subnet_ids) < 2:
         yield (
-            f"{_NAMESPACE}:network.existing.publicSubnetIds: a public API needs two. "
+            f"{_NAMESPACE}:network.existing.publicSubnetIds: a public API needs two subnets. "
             "Add them, or set api.internal."
         )

@@ -1,4 +1,4 @@
-"""A stack's settings, as types. docs/reference/stack-settings.md describes each."""
+"""The schema of a stack's settings. docs/reference/stack-settings.md describes each setting."""
 
 import json
 import re
@@ -34,11 +34,11 @@ from fireyard.planning.policy import ScalingPolicy
 from fireyard.serving.settings import Settings
 from infra.paths import ROOT
 
-# Fixed, rather than left to EKS, because hosts must be told which it is.
+# Fixed, rather than left to EKS, because each host's user data must contain the range.
 SERVICE_CIDR = IPv4Network("172.20.0.0/16")
 
-_MOST_TEMPLATES = 32
-# CloudWatch takes no other retention.
+_MAX_TEMPLATES = 32
+# The only retention periods that CloudWatch accepts.
 _LOG_DAYS = (1, 3, 5, 7, 14, 30, 60, 90, 120, 150, 180, 365, 400, 545, 731, 1096, 1827, 3653)
 
 InstanceType = Annotated[str, Field(pattern=r"^[a-z0-9-]+\.[a-z0-9-]+$")]
@@ -67,7 +67,7 @@ def _check_certificates(text: str) -> str:
 
 def _check_reservation(text: str) -> str:
     if not re.fullmatch(f"{_RESERVATION_ID}|{_RESERVATION_GROUP}", text):
-        raise ValueError("give a reservation's id (cr-...), or the ARN of a resource group of them")
+        raise ValueError("give a reservation's id (cr-...), or a resource group's ARN")
     return text
 
 
@@ -99,18 +99,24 @@ Collector = Annotated[str, Field(max_length=2000), AfterValidator(_check_collect
 
 
 class Section(BaseModel):
+    """The base of every group of settings: keys are in camel case, and unknown keys are errors."""
+
     model_config = ConfigDict(
         alias_generator=to_camel, extra="forbid", frozen=True, str_strip_whitespace=True
     )
 
 
 class ExistingVpc(Section):
+    """`network.existing`: a VPC to use instead of creating one."""
+
     vpc_id: Annotated[str, Field(pattern=r"^vpc-[0-9a-f]+$")]
     private_subnet_ids: Annotated[SubnetIds, Field(min_length=2, max_length=6)]
     public_subnet_ids: Annotated[SubnetIds, Field(max_length=6)] = []
 
 
 class NetworkConfig(Section):
+    """`network`: the VPC's address range and availability zones."""
+
     cidr: IPv4Network = IPv4Network("10.64.0.0/16")
     zones: Annotated[list[str], Field(min_length=3, max_length=3)] | None = None
     existing: ExistingVpc | None = None
@@ -123,16 +129,20 @@ class NetworkConfig(Section):
         if not 16 <= self.cidr.prefixlen <= 20 or self.cidr.overlaps(SERVICE_CIDR):
             raise ValueError(f"cidr must be a /16 to /20 that does not overlap {SERVICE_CIDR}")
         if self.zones and len(set(self.zones)) != len(self.zones):
-            raise ValueError("zones must be three different ones")
+            raise ValueError("zones must name three different zones")
         return self
 
 
 class ClusterConfig(Section):
+    """`cluster`: who may use the Kubernetes API, and from which addresses."""
+
     admin_arns: list[Annotated[str, Field(pattern=r"^arn:[a-z-]+:iam::\d{12}:(role|user)/.+")]] = []
     allowed_cidrs: Cidrs = [IPv4Network("0.0.0.0/0")]
 
 
 class HostGroupConfig(Section):
+    """One entry of `hostGroups`: an Auto Scaling group of identical hosts."""
+
     instance_type: InstanceType = "m6id.metal"
     min_size: Annotated[int, Field(ge=0, le=1000)] = 1
     max_size: Annotated[int, Field(ge=0, le=1000)] = 2
@@ -143,7 +153,8 @@ class HostGroupConfig(Section):
     spot: bool = False
 
     @property
-    def ceiling(self) -> int:
+    def max_size_with_surge(self) -> int:
+        """Return the most hosts that the group can have, including the extra hosts of a roll."""
         return self.max_size + self.surge
 
     @model_validator(mode="after")
@@ -156,11 +167,13 @@ class HostGroupConfig(Section):
 
 
 class AutoscalingConfig(ScalingPolicy, Section):
-    """Control's own model, with keys in camel case. So are the next two."""
+    """`autoscaling`: the control plane's scaling policy, with keys in camel case."""
 
 
-# Unlike the API, these take a number in quotes, which is how `pulumi config set` may write one.
+# Unlike the API, the pool models accept quoted numbers, which `pulumi config set` may write.
 class ScheduleConfig(PoolSchedule, Section):
+    """One entry of a pool's `schedules`: the API's model, with keys in camel case."""
+
     model_config = ConfigDict(strict=False)
 
 
@@ -168,6 +181,8 @@ _Schedules = Annotated[list[ScheduleConfig], Field(max_length=limits.POOL_SCHEDU
 
 
 class PoolConfig(PoolSpec, Section):
+    """One entry of `pools`: the API's model, with keys in camel case."""
+
     model_config = ConfigDict(strict=False)
 
     schedules: _Schedules = []  # type: ignore[assignment]
@@ -177,7 +192,7 @@ Pools = Annotated[dict[str, PoolConfig], AfterValidator(TypeAdapter(PoolSpecs).v
 
 
 class TemplateConfig(Section):
-    """Paths start at the folder of Pulumi.yaml."""
+    """One entry of `templates`. Paths are relative to the folder of Pulumi.yaml."""
 
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
@@ -206,11 +221,13 @@ class TemplateConfig(Section):
         if sum(map(bool, (self.image, self.parent, self.recipe, self.dockerfile))) != 1:
             raise ValueError("give exactly one of image, parent, recipe and dockerfile")
         if bool(self.login) != bool(self.password):
-            raise ValueError("login and password go together")
+            raise ValueError("login and password go together; set both or neither")
         return self
 
 
 class ControlConfig(Section):
+    """`control`: the control plane's nodes and number of replicas."""
+
     instance_type: InstanceType = "m7i.large"
     nodes: Annotated[int, Field(ge=2, le=20)] = 2
     min_replicas: Annotated[int, Field(ge=2, le=50)] = 2
@@ -219,16 +236,20 @@ class ControlConfig(Section):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.min_replicas > self.max_replicas:
-            raise ValueError("minReplicas is above maxReplicas")
+            raise ValueError("minReplicas is above maxReplicas; lower it, or raise maxReplicas")
         return self
 
 
 class DatabaseConfig(Section):
+    """`database`: the size of the RDS instance."""
+
     instance_class: Annotated[str, Field(pattern=r"^db\.[a-z0-9]+\.[a-z0-9]+$")] = "db.m7g.large"
     storage_gib: Annotated[int, Field(ge=20, le=16_384)] = 50
 
 
 class ApiConfig(Section):
+    """`api`: the API's domain and certificate, and who may connect."""
+
     domain: Domain | None = None
     hosted_zone_id: ZoneId | None = None
     certificate_arn: CertificateArn | None = None
@@ -237,6 +258,7 @@ class ApiConfig(Section):
 
     @property
     def is_public(self) -> bool:
+        """Return whether the load balancer faces the internet."""
         return self.domain is not None and not self.internal
 
     @model_validator(mode="after")
@@ -247,6 +269,8 @@ class ApiConfig(Section):
 
 
 class PortsConfig(Section):
+    """`ports`: the domain under which sandboxes' exposed ports are served."""
+
     domain: Annotated[Domain, Field(max_length=62)]
     hosted_zone_id: ZoneId | None = None
     certificate_arn: CertificateArn | None = None
@@ -259,6 +283,8 @@ class PortsConfig(Section):
 
 
 class EgressConfig(Section):
+    """`egress`: what sandboxes may reach, and the resolvers and CAs that the gateway uses."""
+
     open_cidrs: Annotated[list[OpenRange], Field(max_length=40)] = []
     closed: Annotated[list[ClosedEntry], Field(max_length=100)] = []
     public_nameservers: Annotated[list[IPv4Address], Field(max_length=4)] = [
@@ -269,12 +295,16 @@ class EgressConfig(Section):
 
 
 class ReleaseConfig(Section):
+    """`release`: images to use instead of building them, and the accounts to share images with."""
+
     host_ami: Annotated[str, Field(pattern=r"^ami-[0-9a-f]+$")] | None = None
     image: Annotated[str, Field(pattern=r"^[\w./-]+@sha256:[0-9a-f]{64}$")] | None = None
     share_with_accounts: list[Annotated[str, Field(pattern=r"^\d{12}$")]] = []
 
 
 class MonitoringConfig(Section):
+    """`monitoring`: where alerts and traces go, and how long metrics and logs are kept."""
+
     page_to: Annotated[list[Destination], Field(max_length=10)] = []
     ticket_to: Annotated[list[Destination], Field(max_length=10)] = []
     metrics_days: Annotated[int, Field(ge=1, le=1095)] = 150
@@ -285,6 +315,7 @@ class MonitoringConfig(Section):
 
     @property
     def otlp_port(self) -> int | None:
+        """Return the TCP port of the trace collector, or None if there is no collector."""
         if self.otlp_endpoint is None:
             return None
         url = urlsplit(self.otlp_endpoint)
@@ -292,6 +323,8 @@ class MonitoringConfig(Section):
 
 
 class StackConfig(Section):
+    """All the settings in a stack's `fireyard:` namespace."""
+
     production: bool = False
     network: NetworkConfig = NetworkConfig()
     cluster: ClusterConfig = ClusterConfig()
@@ -299,7 +332,7 @@ class StackConfig(Section):
     memory_overcommit: Annotated[float, Field(ge=1, le=4)] = 1.0
     autoscaling: AutoscalingConfig = AutoscalingConfig()
     pools: Pools | None = None
-    templates: Annotated[dict[Name, TemplateConfig], Field(max_length=_MOST_TEMPLATES)] = {}
+    templates: Annotated[dict[Name, TemplateConfig], Field(max_length=_MAX_TEMPLATES)] = {}
     private_registries: Annotated[list[Registry], Field(max_length=40)] = []
     control: ControlConfig = ControlConfig()
     database: DatabaseConfig = DatabaseConfig()
@@ -315,16 +348,17 @@ class StackConfig(Section):
 
     @property
     def backup_days(self) -> int:
+        """Return the number of days for which RDS keeps backups."""
         return 14 if self.production else 1
 
     @property
-    def least_object_retention_seconds(self) -> int:
-        """An object stays while a backup may refer to it, and for a day to restore that."""
+    def min_object_retention_seconds(self) -> int:
+        """Return how long to keep an unreferenced object: a backup's life, and a day to restore."""
         return (self.backup_days + 1) * 24 * 3600
 
     @property
     def pools_json(self) -> str | None:
-        """As control reads them."""
+        """Return the value of FIREYARD_POOLS, or None if the stack does not set `pools`."""
         if self.pools is None:
             return None
         pools = {name: pool.model_dump(exclude_unset=True) for name, pool in self.pools.items()}
@@ -332,17 +366,18 @@ class StackConfig(Section):
 
     @property
     def keeps_default_vm_warm(self) -> bool:
+        """Return whether some pool always has standby VMs of the default template and size."""
         pools = DEFAULT_POOLS if self.pools is None else self.pools
-        origin = {"template", "checkpoint", "vcpus", "memory_mib", "disk_mib"}
+        source_fields = {"template", "checkpoint", "vcpus", "memory_mib", "disk_mib"}
         return any(
-            pool.min_size and not pool.model_dump(include=origin, exclude_defaults=True)
+            pool.min_size and not pool.model_dump(include=source_fields, exclude_defaults=True)
             for pool in pools.values()
         )
 
-    def tuning_for(self, program: type[Settings]) -> dict[str, str]:
-        """That program's share of `tuning`, as environment variables."""
+    def tuning_for(self, component: type[Settings]) -> dict[str, str]:
+        """Return the entries of `tuning` that a component reads, as environment variables."""
         return {
             f"FIREYARD_{name.upper()}": str(self.tuning[to_camel(name)])
-            for name in program.model_fields
+            for name in component.model_fields
             if to_camel(name) in self.tuning
         }

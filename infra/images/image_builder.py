@@ -36,6 +36,8 @@ _PULL_ACTIONS = [
 
 
 class Images(Component):
+    """The host AMI and the container image, with the ECR repository that holds the latter."""
+
     def __init__(
         self, config: ReleaseConfig, account: Account, network: Network, is_production: bool
     ) -> None:
@@ -43,13 +45,13 @@ class Images(Component):
         self._config = config
         self._account = account
         self._network = network
-        # It stays even while the image is pinned, because the pin may point into it.
+        # The repository is kept while the image is pinned, because the pin may point into it.
         self._repository = aws.ecr.Repository(
             "fireyard",
             # Pods name images by digest. An immutable tag would only stop old code being rebaked.
             image_tag_mutability="MUTABLE",
             image_scanning_configuration={"scan_on_push": True},
-            # Another stack may pin an image here, so `destroy` leaves it, as it leaves the AMIs.
+            # Another stack may pin an image here, so `destroy` keeps the repository, like the AMIs.
             opts=self.child(protect=is_production, retain_on_delete=True),
         )
         self.repository_name = self._repository.name
@@ -95,7 +97,7 @@ class Images(Component):
         )
         ami = built.apply(lambda found: str((found.amis or [])[0].image))
         for account_id in self._config.share_with_accounts:
-            # Retained, because that account may still run this AMI when we have moved on.
+            # Retained, because that account may still run this AMI after this stack upgrades.
             aws.ec2.AmiLaunchPermission(
                 f"{name}-{account_id}",
                 image_id=ami,
@@ -173,7 +175,7 @@ class Images(Component):
         image_recipe_arn: pulumi.Output[str] | None = None,
         container_recipe_arn: pulumi.Output[str] | None = None,
     ) -> pulumi.Output[aws.imagebuilder.outputs.ImageOutputResource]:
-        """Bake an image, and return what was built. `is_baked` is whether that exists already."""
+        """Build an image and return its outputs. `is_baked` says whether the image exists."""
         destination = aws.imagebuilder.DistributionConfiguration(
             name, name=name, distributions=[distribution], opts=self.child()
         )
@@ -193,7 +195,7 @@ class Images(Component):
             ),
         )
 
-        def require_built(
+        def require_output(
             urn: str, found: Sequence[aws.imagebuilder.outputs.ImageOutputResource] | None
         ) -> aws.imagebuilder.outputs.ImageOutputResource:
             if not (found and (found[0].amis or found[0].containers)):
@@ -201,7 +203,7 @@ class Images(Component):
             return found[0]
 
         return image.urn.apply(
-            lambda urn: image.output_resources.apply(partial(require_built, urn))
+            lambda urn: image.output_resources.apply(partial(require_output, urn))
         )
 
     @cached_property
@@ -216,8 +218,8 @@ class Images(Component):
         )
         profile = aws.iam.InstanceProfile("fireyard-builder", role=role.name, opts=self.child())
         firewall = Firewall(self, "builder", self._network.vpc_id)
-        ways_out = firewall.allow_out_to_anywhere([80, 443])
-        zone = self._account.machines[BUILDER_INSTANCE_TYPE].zones[0]
+        egress_rules = firewall.allow_out_to_anywhere([80, 443])
+        zone = self._account.instance_specs[BUILDER_INSTANCE_TYPE].zones[0]
         return aws.imagebuilder.InfrastructureConfiguration(
             "fireyard",
             instance_profile_name=profile.name,
@@ -227,5 +229,5 @@ class Images(Component):
             # The second hop is for the container being built, which downloads the sources.
             instance_metadata_options={"http_tokens": "required", "http_put_response_hop_limit": 2},
             terminate_instance_on_failure=True,
-            opts=self.child([role, self._network, *ways_out]),
+            opts=self.child([role, self._network, *egress_rules]),
         )

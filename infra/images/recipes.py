@@ -1,4 +1,4 @@
-"""What Image Builder is given. A recipe's name is a hash of it, so equal inputs bake nothing."""
+"""The inputs of each image build. A recipe is named by its hash, so equal inputs build nothing."""
 
 import hashlib
 import io
@@ -13,7 +13,7 @@ from fireyard.images.pins import pins
 from infra.paths import ROOT
 from infra.pins import PINS
 
-_SOURCE_SUFFIXES_LEFT_OUT = (".pyc", ".orig", ".rej", ".swp", "~")
+_EXCLUDED_SUFFIXES = (".pyc", ".orig", ".rej", ".swp", "~")
 _SNAPSHOTS = "http://snapshot.debian.org/archive"
 _DOWNLOAD = "/var/tmp/fireyard-sources.tar"
 _STEP_SECONDS = 3600
@@ -21,6 +21,8 @@ _STEP_SECONDS = 3600
 
 @dataclass(frozen=True)
 class Recipe:
+    """The parent image, source files and script from which one image is built."""
+
     kind: str
     parent: str
     files: dict[str, bytes]
@@ -30,7 +32,7 @@ class Recipe:
 
     @cached_property
     def archive(self) -> bytes:
-        """The same bytes on any machine: sorted, with no owner, time or mode of the checkout's."""
+        """Return the files as a tar archive that has the same bytes on every machine."""
         packed = io.BytesIO()
         with tarfile.open(fileobj=packed, mode="w", format=tarfile.USTAR_FORMAT) as archive:
             for name, content in sorted(self.files.items()):
@@ -42,16 +44,20 @@ class Recipe:
 
     @cached_property
     def hash(self) -> str:
+        """Return a short digest of every input of the build."""
         inputs = json.dumps([self.parent, self.dockerfile, self.component("", "")])
         return hashlib.sha256(inputs.encode()).hexdigest()[:12]
 
     @property
     def version(self) -> str:
-        """Image Builder tags a container with this, so two recipes must not share one."""
+        """Return a version unique to the recipe, because Image Builder uses it as an image tag."""
         return f"1.0.{int(self.hash[:7], 16)}"
 
     def component(self, archive_url: str, bucket_owner: str) -> str:
-        """An Image Builder document. It is JSON, which is also YAML."""
+        """Return the Image Builder document that downloads, verifies and runs the sources.
+
+        The document is JSON, which Image Builder reads as YAML.
+        """
         download = {
             "source": archive_url,
             "destination": _DOWNLOAD,
@@ -79,7 +85,7 @@ class Recipe:
 
 
 def host_recipe(parent_ami: str) -> Recipe:
-    """No platform code goes in, so changing it replaces no host."""
+    """Return the host AMI's recipe. It has no platform code, so a code change replaces no host."""
     pinned = "".join(
         f"FIRECRACKER_{name.upper()}={shlex.quote(value)}\n" for name, value in pins().firecracker
     )
@@ -92,10 +98,11 @@ def host_recipe(parent_ami: str) -> Recipe:
 
 
 def container_recipe() -> Recipe:
+    """Return the recipe of the container image that every platform component runs from."""
     files = _read(
         "hostimage/container", "platform/fireyard", "pyproject.toml", "uv.lock", "LICENSE"
     )
-    files["README.md"] = b""  # The package needs one, and editing ours should bake nothing.
+    files["README.md"] = b""  # Packaging needs the file, but edits must not cause a rebuild.
     suite, container = pins().debian.suite, PINS.container
     sources = [
         f"deb {_SNAPSHOTS}/debian/{container.debian_snapshot} {suite} main",
@@ -118,5 +125,5 @@ def _read(*paths: str) -> dict[str, bytes]:
         for path in found
         if path.is_file()
         and not path.name.startswith(".")
-        and not path.name.endswith(_SOURCE_SUFFIXES_LEFT_OUT)
+        and not path.name.endswith(_EXCLUDED_SUFFIXES)
     }

@@ -1,31 +1,34 @@
+"""The platform's namespaces, with their service accounts, network policies and RBAC."""
+
 import pulumi
 import pulumi_kubernetes as kubernetes
 
 from infra.component import Component
 from infra.config.schema import StackConfig
 from infra.k8s.names import HOST_NAMESPACE, NAMESPACE, NAMESPACE_OF
-from infra.k8s.network_policies import DENY_ALL, policies_by_program
+from infra.k8s.network_policies import DENY_ALL, policies_by_app
 
 _POD_SECURITY = {NAMESPACE: "restricted", HOST_NAMESPACE: "privileged"}
 
 
 def add_namespaces(owner: Component, config: StackConfig, vpc_cidrs: tuple[str, ...]) -> None:
+    """Declare both namespaces, and a service account and a network policy for each app."""
     namespaces = {name: _add_namespace(owner, name) for name in _POD_SECURITY}
 
-    for program, policy in policies_by_program(config, vpc_cidrs).items():
+    for app, policy in policies_by_app(config, vpc_cidrs).items():
         metadata: kubernetes.meta.v1.ObjectMetaArgsDict = {
-            "name": program,
-            "namespace": NAMESPACE_OF[program],
+            "name": app,
+            "namespace": NAMESPACE_OF[app],
         }
-        after = [namespaces[NAMESPACE_OF[program]]]
-        kubernetes.core.v1.ServiceAccount(program, metadata=metadata, opts=owner.child(after))
+        after = [namespaces[NAMESPACE_OF[app]]]
+        kubernetes.core.v1.ServiceAccount(app, metadata=metadata, opts=owner.child(after))
         kubernetes.networking.v1.NetworkPolicy(
-            program, metadata=metadata, spec=policy, opts=owner.child(after)
+            app, metadata=metadata, spec=policy, opts=owner.child(after)
         )
 
 
 def allow_token_review(owner: Component) -> None:
-    """This is the only thing that any program may ask of Kubernetes."""
+    """Let the control plane verify workers' tokens. No app has another Kubernetes permission."""
     name = "fireyard-review-tokens"
     review: kubernetes.rbac.v1.PolicyRuleArgsDict = {
         "api_groups": ["authentication.k8s.io"],

@@ -1,4 +1,4 @@
-"""Who may connect to whom in the cluster. A pod that no policy names can reach nothing."""
+"""The connections that each app may make and accept. A pod with no policy can reach nothing."""
 
 from ipaddress import IPv4Network, collapse_addresses
 
@@ -8,46 +8,47 @@ from fireyard.model.address_space import NOT_PUBLIC
 from fireyard.model.connection import DEFAULT_PORT
 from infra.config.schema import SERVICE_CIDR, StackConfig
 from infra.k8s.names import NAMESPACE_OF, POSTGRES_PORT
-from infra.k8s.pods import METRICS_PORT, PROGRAM_LABEL, WORKER_PORT
+from infra.k8s.pods import APP_LABEL, METRICS_PORT, WORKER_PORT
 
 DENY_ALL: v1.NetworkPolicySpecArgsDict = {"pod_selector": {}, "policy_types": ["Ingress", "Egress"]}
 
 _POD_IDENTITY_AGENT = "169.254.170.23/32"
 
 
-def policies_by_program(
+def policies_by_app(
     config: StackConfig, vpc_cidrs: tuple[str, ...]
 ) -> dict[str, v1.NetworkPolicySpecArgsDict]:
+    """Return the network policy of each app that the stack runs."""
     vpc: list[v1.NetworkPolicyPeerArgsDict] = [{"ip_block": {"cidr": cidr}} for cidr in vpc_cidrs]
-    names: v1.NetworkPolicyEgressRuleArgsDict = {
+    dns: v1.NetworkPolicyEgressRuleArgsDict = {
         "to": [_pods("kube-system", {"k8s-app": "kube-dns"})],
         "ports": [{"port": 53, "protocol": "UDP"}, {"port": 53, "protocol": "TCP"}],
     }
-    # AWS's APIs and Kubernetes' own have no fixed addresses.
+    # The AWS and Kubernetes APIs have no fixed addresses.
     anywhere: list[v1.NetworkPolicyPeerArgsDict] = [{"ip_block": {"cidr": "0.0.0.0/0"}}]
     aws = [_to(anywhere, 443)]
     aws += [_to([{"ip_block": {"cidr": _POD_IDENTITY_AGENT}}], 80)]
     database = _to(vpc, POSTGRES_PORT)
-    control, workers = _program("control"), _program("worker")
+    control, workers = _app("control"), _app("worker")
     api = _to([control], DEFAULT_PORT)
     ports = {int(name.partition(":")[2]) for name in config.private_registries if ":" in name}
     registries = [_to(anywhere, port) for port in sorted(ports)]
     monitoring = config.monitoring
     traces = [_to(anywhere, monitoring.otlp_port)] if monitoring.otlp_port else []
-    # The scraper has no fixed address. The nodes' security group shuts out the rest of the VPC, and
-    # no pod's policy lets it out to this port there.
+    # The scraper has no fixed address. The nodes' security group blocks the rest of the VPC, and
+    # no pod's egress policy allows this port inside the VPC.
     scraper = _from(vpc, METRICS_PORT)
 
     def policy(
-        program: str,
+        app: str,
         ingress: list[v1.NetworkPolicyIngressRuleArgsDict],
         *egress: v1.NetworkPolicyEgressRuleArgsDict,
     ) -> tuple[str, v1.NetworkPolicySpecArgsDict]:
-        return program, {
-            "pod_selector": {"match_labels": {PROGRAM_LABEL: program}},
+        return app, {
+            "pod_selector": {"match_labels": {APP_LABEL: app}},
             "policy_types": ["Ingress", "Egress"],
             "ingress": ingress or None,
-            "egress": [names, *egress],
+            "egress": [dns, *egress],
         }
 
     return dict(
@@ -61,7 +62,7 @@ def policies_by_program(
             policy(
                 "worker", [_from([control], WORKER_PORT), scraper], *aws, api, *registries, *traces
             ),
-            policy("gateway", [scraper], api, _outside(vpc_cidrs, config.egress.open_cidrs)),
+            policy("gateway", [scraper], api, _gateway_egress(vpc_cidrs, config.egress.open_cidrs)),
             policy("migrate", [], *aws, database),
             policy("smoke", [], api),
             policy("templates", [], api),
@@ -71,12 +72,17 @@ def policies_by_program(
     )
 
 
-def _outside(
+def _gateway_egress(
     vpc_cidrs: tuple[str, ...], open_cidrs: list[IPv4Network]
 ) -> v1.NetworkPolicyEgressRuleArgsDict:
-    """The gateway keeps sandboxes to this itself. Here it binds a gateway that was broken into."""
-    ours = [*map(IPv4Network, vpc_cidrs), SERVICE_CIDR]
-    closed = {IPv4Network("0.0.0.0/0"): [*NOT_PUBLIC, *ours]} | dict.fromkeys(open_cidrs, ours)
+    """Return the rule that limits the gateway to public addresses and `open_cidrs`.
+
+    The gateway enforces the same limit on sandboxes. This rule confines a compromised gateway.
+    """
+    internal = [*map(IPv4Network, vpc_cidrs), SERVICE_CIDR]
+    closed = {IPv4Network("0.0.0.0/0"): [*NOT_PUBLIC, *internal]} | dict.fromkeys(
+        open_cidrs, internal
+    )
     blocks: list[v1.IPBlockArgsDict] = [
         {
             "cidr": str(cidr),
@@ -98,8 +104,8 @@ def _pods(namespace: str, labels: dict[str, str]) -> v1.NetworkPolicyPeerArgsDic
     }
 
 
-def _program(name: str) -> v1.NetworkPolicyPeerArgsDict:
-    return _pods(NAMESPACE_OF[name], {PROGRAM_LABEL: name})
+def _app(name: str) -> v1.NetworkPolicyPeerArgsDict:
+    return _pods(NAMESPACE_OF[name], {APP_LABEL: name})
 
 
 def _to(peers: list[v1.NetworkPolicyPeerArgsDict], port: int) -> v1.NetworkPolicyEgressRuleArgsDict:

@@ -1,4 +1,4 @@
-"""The pod of each program."""
+"""The pod template of each app."""
 
 from collections.abc import Mapping, Sequence
 
@@ -8,39 +8,39 @@ from pulumi_kubernetes.core import v1
 from fireyard.model.connection import DEFAULT_PORT
 from fireyard.model.hosts import WORKER_TOKEN_AUDIENCE
 from infra.k8s.names import GROUP_LABEL, HOST_TAINT
-from infra.k8s.template_builds import FILES_DIR, Build
+from infra.k8s.template_builds import FILES_DIR, BuildCommand
 from infra.pins import PINS
 
-PROGRAM_LABEL = "app.kubernetes.io/name"
+APP_LABEL = "app.kubernetes.io/name"
 WORKER_PORT = 7721
 METRICS_PORT = 7722
 METRICS_PORT_NAME = "metrics"
 POD_LOGS_DIR = "/var/log/pods"
 SCRATCH_DIR = "/tmp"
 LOG_SHIPPER_FILE = "fluent-bit.yaml"
-LOG_SHIPPER_STATE_DIR = "/var/lib/fluent-bit"  # It is on the node, and so outlives the pod.
-# Where hostimage/ puts them.
+LOG_SHIPPER_STATE_DIR = "/var/lib/fluent-bit"  # A host path, so the state outlives the pod.
+# These paths must match those in hostimage/.
 IMAGES_DIR = "/opt/fireyard/images"
-VOLUME_DIR = "/var/lib/fireyard"
+DATA_DISK_DIR = "/var/lib/fireyard"
 FIRECRACKER_DIR = "/opt/firecracker"
 
 _TOKEN_DIR = "/var/run/secrets/fireyard"
 _UID = 10001
-# No pod has its host's network, so all can use one port.
+# No pod uses the host's network, so every pod can use the same port.
 _METRICS_SETTINGS = {
     "FIREYARD_METRICS_ADDRESS": "0.0.0.0",
     "FIREYARD_METRICS_PORT": str(METRICS_PORT),
 }
 _METRICS: v1.ContainerPortArgsDict = {"name": METRICS_PORT_NAME, "container_port": METRICS_PORT}
-# It is in memory, and holds only the socket on which a worker waits for its gateway.
-_LINK_DIR = "/run/fireyard"
-_LINK_SETTINGS = {
-    "FIREYARD_GATEWAY_SOCKET": f"{_LINK_DIR}/gateway.sock",
+# A tmpfs folder that holds only the socket on which a worker listens for its gateway.
+_SOCKET_DIR = "/run/fireyard"
+_SOCKET_SETTINGS = {
+    "FIREYARD_GATEWAY_SOCKET": f"{_SOCKET_DIR}/gateway.sock",
     "FIREYARD_GATEWAY_UID": str(_UID),
 }
-_LINK_VOLUME: v1.VolumeArgsDict = {
+_SOCKET_VOLUME: v1.VolumeArgsDict = {
     "name": "link",
-    "host_path": {"path": _LINK_DIR, "type": "DirectoryOrCreate"},
+    "host_path": {"path": _SOCKET_DIR, "type": "DirectoryOrCreate"},
 }
 _TRUST_DIR = "/etc/fireyard/trust"
 _TRUST_ANNOTATION = "fireyard/ca-certificates"
@@ -56,16 +56,18 @@ _UNPRIVILEGED: v1.SecurityContextArgsDict = {
 Environment = Mapping[str, pulumi.Input[str]]
 
 
-def labels_of(program: str) -> dict[str, str]:
-    return {PROGRAM_LABEL: program, "app.kubernetes.io/part-of": "fireyard"}
+def labels_of(app: str) -> dict[str, str]:
+    """Return the labels that select an app's pods."""
+    return {APP_LABEL: app, "app.kubernetes.io/part-of": "fireyard"}
 
 
 def control_pod(image: pulumi.Input[str], env: Environment) -> v1.PodTemplateSpecArgsDict:
+    """Return the pod of a control plane replica."""
     command = ["python", "-m", "fireyard.control"]
     container = _container("control", image, command, {**_METRICS_SETTINGS, **env})
-    # Readiness ignores the database: its outage would unready every replica at once, and replace
-    # an error that names the cause with none.
-    alive: v1.HTTPGetActionArgsDict = {"path": "/healthz", "port": DEFAULT_PORT}
+    # Readiness ignores the database. Otherwise a database outage would remove every replica at
+    # once, and clients would lose the error that names the cause.
+    health_check: v1.HTTPGetActionArgsDict = {"path": "/healthz", "port": DEFAULT_PORT}
     container |= {
         "ports": [{"container_port": DEFAULT_PORT}, _METRICS],
         "startup_probe": {
@@ -73,14 +75,14 @@ def control_pod(image: pulumi.Input[str], env: Environment) -> v1.PodTemplateSpe
             "period_seconds": 2,
             "failure_threshold": 90,
         },
-        "readiness_probe": {"http_get": alive, "period_seconds": 5, "timeout_seconds": 3},
-        "liveness_probe": {"http_get": alive, "timeout_seconds": 5, "failure_threshold": 6},
+        "readiness_probe": {"http_get": health_check, "period_seconds": 5, "timeout_seconds": 3},
+        "liveness_probe": {"http_get": health_check, "timeout_seconds": 5, "failure_threshold": 6},
         # Keep serving until every node has stopped sending requests here.
         "lifecycle": {"pre_stop": {"sleep": {"seconds": 10}}},
     }
     spec = _spec("control", container)
     spec |= {
-        "automount_service_account_token": True,  # To have workers' tokens reviewed.
+        "automount_service_account_token": True,  # Needed to verify workers' tokens.
         "topology_spread_constraints": [
             {
                 "max_skew": 1,
@@ -95,27 +97,28 @@ def control_pod(image: pulumi.Input[str], env: Environment) -> v1.PodTemplateSpe
 
 
 def job_pod(
-    program: str,
+    app: str,
     image: pulumi.Input[str],
     command: Sequence[pulumi.Input[str]],
     env: Environment,
     secret: pulumi.Input[str],
     from_secret: Mapping[str, str],
 ) -> v1.PodTemplateSpecArgsDict:
+    """Return a pod that runs one command. `from_secret` maps variables to keys of `secret`."""
     secrets = [_from_secret(name, secret, key) for name, key in from_secret.items()]
-    spec = _spec(program, _container(program, image, command, env, secrets))
+    spec = _spec(app, _container(app, image, command, env, secrets))
     spec["restart_policy"] = "Never"
-    return {"metadata": {"labels": labels_of(program)}, "spec": spec}
+    return {"metadata": {"labels": labels_of(app)}, "spec": spec}
 
 
 def templates_pod(
-    builds: Sequence[Build],
+    builds: Sequence[BuildCommand],
     image: pulumi.Input[str],
     env: Environment,
     keys: pulumi.Input[str],
     files: pulumi.Input[str],
 ) -> v1.PodTemplateSpecArgsDict:
-    """Init containers run one after another, so each build has one."""
+    """Return a pod that runs the builds in order, with all but the last as init containers."""
     containers = []
     for number, build in enumerate(builds, start=1):
         secrets = [_from_secret("FIREYARD_API_KEY", keys, "smoke")]
@@ -138,13 +141,14 @@ def templates_pod(
 def worker_pod(
     group: str, image: pulumi.Input[str], env: Environment
 ) -> v1.PodTemplateSpecArgsDict:
+    """Return the privileged pod that runs the VMs on each host of a group."""
     own_settings = {
         "FIREYARD_WORKER_PORT": str(WORKER_PORT),
-        "FIREYARD_WORKER_DIR": f"{VOLUME_DIR}/worker",
+        "FIREYARD_WORKER_DIR": f"{DATA_DISK_DIR}/worker",
         "FIREYARD_WORKER_TOKEN_FILE": f"{_TOKEN_DIR}/token",
         "FIREYARD_GUEST_BUNDLE_DIR": f"{IMAGES_DIR}/bundle",
         "FIREYARD_FIRECRACKER_DIR": FIRECRACKER_DIR,
-        **_LINK_SETTINGS,
+        **_SOCKET_SETTINGS,
         **_METRICS_SETTINGS,
     }
     from_pod: list[v1.EnvVarArgsDict] = [
@@ -158,16 +162,16 @@ def worker_pod(
     container = _container("worker", image, command, {**own_settings, **env}, from_pod)
     container |= {
         "security_context": {"privileged": True, "run_as_user": 0, "run_as_group": 0},
-        # No memory limit: the page cache of templates and snapshots is charged to whoever wrote it.
+        # No memory limit: the page cache of templates and snapshots is charged to this pod.
         "resources": {"requests": {"cpu": "500m", "memory": "1Gi"}},
         "ports": [{"container_port": WORKER_PORT}, _METRICS],
         "readiness_probe": {"tcp_socket": {"port": WORKER_PORT}, "period_seconds": 5},
         "volume_mounts": [
-            {"name": "volume", "mount_path": VOLUME_DIR},
+            {"name": "volume", "mount_path": DATA_DISK_DIR},
             {"name": "firecracker", "mount_path": FIRECRACKER_DIR, "read_only": True},
             {"name": "cgroups", "mount_path": "/sys/fs/cgroup"},
             {"name": "token", "mount_path": _TOKEN_DIR, "read_only": True},
-            {"name": "link", "mount_path": _LINK_DIR},
+            {"name": "link", "mount_path": _SOCKET_DIR},
         ],
     }
     token: v1.ServiceAccountTokenProjectionArgsDict = {
@@ -177,14 +181,14 @@ def worker_pod(
     }
     spec = _host_spec("worker", group, container)
     spec |= {
-        # With the host's process ids and cgroups, a VM is no part of this pod and outlives it.
+        # With the host's process ids and cgroups, a VM is not part of this pod and outlives it.
         "host_pid": True,
         "volumes": [
-            {"name": "volume", "host_path": {"path": VOLUME_DIR, "type": "Directory"}},
+            {"name": "volume", "host_path": {"path": DATA_DISK_DIR, "type": "Directory"}},
             {"name": "firecracker", "host_path": {"path": FIRECRACKER_DIR, "type": "Directory"}},
             {"name": "cgroups", "host_path": {"path": "/sys/fs/cgroup", "type": "Directory"}},
             {"name": "token", "projected": {"sources": [{"service_account_token": token}]}},
-            _LINK_VOLUME,
+            _SOCKET_VOLUME,
         ],
     }
     return {"metadata": {"labels": labels_of("worker") | {GROUP_LABEL: group}}, "spec": spec}
@@ -198,9 +202,10 @@ def gateway_pod(
     buffers_mib: int,
     ca_certificates: str | None,
 ) -> v1.PodTemplateSpecArgsDict:
+    """Return the unprivileged pod that carries sandboxes' traffic on each host of a group."""
     trust = {"FIREYARD_EGRESS_CA_FILE": f"{_TRUST_DIR}/ca.pem"} if ca_certificates else {}
     command = ["python", "-m", "fireyard.gateway"]
-    settings = {**_LINK_SETTINGS, **_METRICS_SETTINGS, **trust, **env}
+    settings = {**_SOCKET_SETTINGS, **_METRICS_SETTINGS, **trust, **env}
     container = _container("gateway", image, command, settings)
     container |= {
         "ports": [_METRICS],
@@ -209,17 +214,17 @@ def gateway_pod(
             "limits": {"memory": f"{1024 * processes + buffers_mib}Mi"},
         },
         "volume_mounts": [
-            {"name": "link", "mount_path": _LINK_DIR, "read_only": True},
+            {"name": "link", "mount_path": _SOCKET_DIR, "read_only": True},
             {"name": "trust", "mount_path": _TRUST_DIR, "read_only": True},
         ],
     }
-    # As an annotation, a change of certificates replaces the pod, which reads them only once.
+    # The gateway reads the certificates only once. As an annotation, a change replaces the pod.
     annotation: v1.DownwardAPIVolumeFileArgsDict = {
         "path": "ca.pem",
         "field_ref": {"field_path": f"metadata.annotations['{_TRUST_ANNOTATION}']"},
     }
     spec = _host_spec("gateway", group, container)
-    spec["volumes"] = [_LINK_VOLUME, {"name": "trust", "downward_api": {"items": [annotation]}}]
+    spec["volumes"] = [_SOCKET_VOLUME, {"name": "trust", "downward_api": {"items": [annotation]}}]
     return {
         "metadata": {
             "labels": labels_of("gateway") | {GROUP_LABEL: group},
@@ -230,6 +235,7 @@ def gateway_pod(
 
 
 def log_shipper_pod(files: pulumi.Input[str]) -> v1.PodTemplateSpecArgsDict:
+    """Return Fluent Bit's pod. `files` names the ConfigMap that holds its configuration."""
     node: v1.EnvVarArgsDict = {
         "name": "NODE_NAME",
         "value_from": {"field_ref": {"field_path": "spec.nodeName"}},
@@ -237,7 +243,7 @@ def log_shipper_pod(files: pulumi.Input[str]) -> v1.PodTemplateSpecArgsDict:
     command = ["/fluent-bit/bin/fluent-bit", f"--config=/etc/fireyard/{LOG_SHIPPER_FILE}"]
     container = _container("log-shipper", PINS.monitoring.fluent_bit, command, {}, [node])
     container |= {
-        # Root's group may read the runtime's log files, so it need not be root.
+        # Root's group may read the runtime's log files, so the user need not be root.
         "security_context": _UNPRIVILEGED | {"run_as_group": 0},
         "resources": {"requests": {"cpu": "50m", "memory": "64Mi"}, "limits": {"memory": "256Mi"}},
         "volume_mounts": [
@@ -305,8 +311,8 @@ def _from_secret(name: str, secret: pulumi.Input[str], key: str) -> v1.EnvVarArg
     return {"name": name, "value_from": {"secret_key_ref": {"name": secret, "key": key}}}
 
 
-def _host_spec(program: str, group: str, container: v1.ContainerArgsDict) -> v1.PodSpecArgsDict:
-    spec = _spec(program, container)
+def _host_spec(app: str, group: str, container: v1.ContainerArgsDict) -> v1.PodSpecArgsDict:
+    spec = _spec(app, container)
     spec |= {
         "priority_class_name": "system-node-critical",
         "node_selector": {GROUP_LABEL: group},
@@ -315,10 +321,10 @@ def _host_spec(program: str, group: str, container: v1.ContainerArgsDict) -> v1.
     return spec
 
 
-def _spec(program: str, container: v1.ContainerArgsDict) -> v1.PodSpecArgsDict:
+def _spec(app: str, container: v1.ContainerArgsDict) -> v1.PodSpecArgsDict:
     return {
         "containers": [container],
-        "service_account_name": program,
+        "service_account_name": app,
         "automount_service_account_token": False,
         "enable_service_links": False,
     }

@@ -1,4 +1,4 @@
-"""From the declared templates to the commands that build them, and the files that those read."""
+"""The commands and input files that build the templates declared in a stack's settings."""
 
 import io
 import re
@@ -15,20 +15,22 @@ from infra.config.schema import TemplateConfig
 
 FILES_DIR = "/etc/fireyard/templates"
 
-_FILES_BYTES = 1_000_000  # They travel in one Kubernetes Secret, which holds a MiB.
+_MAX_FILES_BYTES = 1_000_000  # All files share one Kubernetes Secret, of at most 1 MiB.
 _SOURCE = re.compile(r"(?:^\s*FROM\s+(?:--\S+\s+)*|--from=)(\S+)", re.IGNORECASE | re.MULTILINE)
 
 
 @dataclass(frozen=True)
-class Build:
+class BuildCommand:
+    """One `fireyard template build` command, and the files that the command reads."""
+
     command: list[str]
     files: dict[str, bytes]
     password_file: str | None
-    rests_on: set[str]
+    depends_on: set[str]
 
 
-def plan_builds(templates: Mapping[str, TemplateConfig]) -> list[Build]:
-    """Each comes after those that it is built on."""
+def plan_builds(templates: Mapping[str, TemplateConfig]) -> list[BuildCommand]:
+    """Return the builds, each after the templates that it depends on, or raise ConfigError."""
     builds = {}
     for name, template in sorted(templates.items()):
         try:
@@ -36,22 +38,32 @@ def plan_builds(templates: Mapping[str, TemplateConfig]) -> list[Build]:
         except (InvalidRequestError, OSError, ValueError) as error:
             raise ConfigError([f"fireyard:templates.{name}: {error}"]) from None
     size = sum(len(content) for build in builds.values() for content in build.files.values())
-    if size > _FILES_BYTES:
-        mistake = (
-            f"their Dockerfiles and contexts take {size} bytes, and the limit is {_FILES_BYTES}"
+    if size > _MAX_FILES_BYTES:
+        problem = (
+            f"the Dockerfiles and contexts take {size} bytes, and the limit is {_MAX_FILES_BYTES}"
         )
-        raise ConfigError([f"fireyard:templates: {mistake}. Push a larger one as an image."])
-    graph = {name: sorted(it.rests_on & builds.keys() - {name}) for name, it in builds.items()}
+        raise ConfigError(
+            [
+                f"fireyard:templates: {problem}. "
+                "Push a large template to a registry, and set its `image`."
+            ]
+        )
+    graph = {name: sorted(it.depends_on & builds.keys() - {name}) for name, it in builds.items()}
     try:
         return [builds[name] for name in TopologicalSorter(graph).static_order()]
     except CycleError as error:
-        circle = ", ".join(error.args[1][1:])
-        raise ConfigError([f"fireyard:templates: {circle} are built on each other."]) from None
+        cycle = ", ".join(error.args[1][1:])
+        raise ConfigError(
+            [
+                f"fireyard:templates: {cycle} are built on each other. "
+                "Change a parent or a FROM line to break the cycle."
+            ]
+        ) from None
 
 
-def _plan(name: str, template: TemplateConfig) -> Build:
+def _plan(name: str, template: TemplateConfig) -> BuildCommand:
     if name == DEFAULT_TEMPLATE:
-        raise ValueError("that one comes with each release. Choose another name.")
+        raise ValueError("this name belongs to the built-in template. Choose another name.")
     options = template.model_dump(
         exclude={"dockerfile", "context", "password", "args"}, exclude_none=True
     )
@@ -64,7 +76,7 @@ def _plan(name: str, template: TemplateConfig) -> Build:
     files, sources = {}, [template.parent or ""]
     if dockerfile := template.dockerfile:
         text, packed = read_text(dockerfile), io.BytesIO()
-        # Without times, another checkout of the same files is no change.
+        # Leaving out file times makes every checkout produce the same archive.
         pack_context(template.context or dockerfile.parent, dockerfile, packed, keeps_times=False)
         files = {f"{name}.dockerfile": text.encode(), f"{name}.context": packed.getvalue()}
         command += [f"--dockerfile={FILES_DIR}/{name}.dockerfile", f"{FILES_DIR}/{name}.context"]
@@ -72,4 +84,4 @@ def _plan(name: str, template: TemplateConfig) -> Build:
     password_file = f"{name}.password" if template.password else None
     if template.password:
         files[str(password_file)] = template.password.get_secret_value().encode()
-    return Build(command, files, password_file, set(map(bare_name, sources)))
+    return BuildCommand(command, files, password_file, set(map(bare_name, sources)))

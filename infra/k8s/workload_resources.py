@@ -1,3 +1,5 @@
+"""The Jobs, Deployment and DaemonSets that run the platform's pods."""
+
 import base64
 from collections.abc import Sequence
 
@@ -10,7 +12,7 @@ from infra.component import Component
 from infra.config.schema import StackConfig
 from infra.k8s import pods
 from infra.k8s.names import GROUP_LABEL, HOST_NAMESPACE, NAMESPACE, NODE_PORT
-from infra.k8s.template_builds import Build
+from infra.k8s.template_builds import BuildCommand
 
 CONTROL_URL = f"http://control.{NAMESPACE}.svc.cluster.local:{DEFAULT_PORT}"
 
@@ -19,17 +21,18 @@ _BUILD_SECONDS = 3600
 
 def add_template_builds(
     owner: Component,
-    builds: Sequence[Build],
+    builds: Sequence[BuildCommand],
     image: pulumi.Input[str],
     keys: pulumi.Input[str],
-    checked: pulumi.Resource,
+    smoke_test: pulumi.Resource,
 ) -> None:
+    """Declare the Job that builds the stack's templates after the smoke test."""
     contents = {
         name: base64.b64encode(content).decode()
         for build in builds
         for name, content in build.files.items()
     }
-    # A change replaces it under a new name, and so replaces the Job.
+    # A change creates a Secret with a new name, which replaces the Job.
     files = kubernetes.core.v1.Secret(
         "templates",
         metadata={"namespace": NAMESPACE},
@@ -38,34 +41,46 @@ def add_template_builds(
         opts=owner.child(),
     ).metadata.apply(lambda metadata: str(metadata.name))
     pod = pods.templates_pod(builds, image, {"FIREYARD_URL": CONTROL_URL}, keys, files)
-    add_job(owner, "templates", pod, len(builds) * _BUILD_SECONDS, retries=1, after=[checked])
+    add_job(owner, "templates", pod, len(builds) * _BUILD_SECONDS, retries=1, after=[smoke_test])
 
 
 def add_job(
     owner: Component,
     name: str,
     pod: PodTemplateSpecArgsDict,
-    seconds: int,
+    timeout_seconds: int,
     retries: int,
     after: list[pulumi.Resource],
 ) -> pulumi.Resource:
+    """Declare a Job that `pulumi up` waits for."""
     return kubernetes.batch.v1.Job(
         name,
         metadata={
             "namespace": NAMESPACE,
             "annotations": {
-                "pulumi.com/timeoutSeconds": str(seconds + 60),
-                "pulumi.com/replaceUnready": "true",  # The next `up` runs a failed one again.
+                "pulumi.com/timeoutSeconds": str(timeout_seconds + 60),
+                "pulumi.com/replaceUnready": "true",  # The next `up` reruns a failed Job.
             },
         },
-        spec={"template": pod, "backoff_limit": retries, "active_deadline_seconds": seconds},
+        spec={
+            "template": pod,
+            "backoff_limit": retries,
+            "active_deadline_seconds": timeout_seconds,
+        },
         opts=owner.child(after),
     )
 
 
 def add_control(
-    owner: Component, config: StackConfig, pod: PodTemplateSpecArgsDict, migrated: pulumi.Resource
+    owner: Component,
+    config: StackConfig,
+    pod: PodTemplateSpecArgsDict,
+    migration_job: pulumi.Resource,
 ) -> list[pulumi.Resource]:
+    """Declare the control plane's Deployment, autoscaler, disruption budget and Service.
+
+    Return the resources that the control plane's clients must wait for.
+    """
     metadata: kubernetes.meta.v1.ObjectMetaArgsDict = {
         "name": "control",
         "namespace": NAMESPACE,
@@ -74,13 +89,13 @@ def add_control(
     deployment = kubernetes.apps.v1.Deployment(
         "control",
         metadata=metadata,
-        # The number of replicas is the autoscaler's.
+        # No `replicas`: the HorizontalPodAutoscaler sets the number.
         spec={
             "selector": {"match_labels": labels},
             "strategy": {"rolling_update": {"max_unavailable": 0, "max_surge": 1}},
             "template": pod,
         },
-        opts=owner.child([migrated]),
+        opts=owner.child([migration_job]),
     )
     cpu: kubernetes.autoscaling.v2.ResourceMetricSourceArgsDict = {
         "name": "cpu",
@@ -127,23 +142,24 @@ def add_control(
 
 def add_daemon_set(
     owner: Component,
-    program: str,
+    app: str,
     group: str,
     pod: PodTemplateSpecArgsDict,
     after: list[pulumi.Resource],
 ) -> pulumi.Resource:
+    """Declare the DaemonSet that runs an app on every host of a group."""
     return kubernetes.apps.v1.DaemonSet(
-        f"{program}-{group}",
+        f"{app}-{group}",
         metadata={
-            "name": f"{program}-{group}",
+            "name": f"{app}-{group}",
             "namespace": HOST_NAMESPACE,
             # Waiting for every pod would let one dead host fail the whole update. The smoke
             # test waits for the workers that are alive instead.
             "annotations": {"pulumi.com/skipAwait": "true"},
         },
         spec={
-            "selector": {"match_labels": pods.labels_of(program) | {GROUP_LABEL: group}},
-            # No surge: a host's folder has one worker, and a sandbox's listeners one gateway.
+            "selector": {"match_labels": pods.labels_of(app) | {GROUP_LABEL: group}},
+            # No surge: a host can run only one worker and one gateway at a time.
             "update_strategy": {"rolling_update": {"max_unavailable": "25%", "max_surge": 0}},
             "min_ready_seconds": 10,
             "template": pod,

@@ -1,4 +1,4 @@
-"""From the alert rules to SNS, and an alarm for when that path falls silent."""
+"""The delivery of alerts through SNS, and an alarm that fires when delivery stops."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -34,6 +34,8 @@ Labels:{{ range .Labels.SortedPairs }} {{ .Name }}={{ .Value }}{{ end }}
 
 
 class Alerting(Component):
+    """The alert rules, an SNS topic for each severity, and the missing-heartbeat alarm."""
+
     def __init__(
         self,
         config: MonitoringConfig,
@@ -41,7 +43,7 @@ class Alerting(Component):
         metrics: Metrics,
         watched: list[pulumi.Resource],
     ) -> None:
-        """Nobody is paged until `watched` is up, or once it is being destroyed."""
+        """Declare alerting. Nobody is paged before `watched` exists, or while it is destroyed."""
         super().__init__("alerting")
         self._account = account
         self._workspace = workspace = metrics.workspace
@@ -51,7 +53,7 @@ class Alerting(Component):
             severity: aws.sns.Topic(f"fireyard-{severity}", opts=self.child())
             for severity in _TIMING
         }
-        ready = [self._let_publish(severity) for severity in self.topics]
+        ready = [self._allow_publishing(severity) for severity in self.topics]
         self._subscribe("page", config.page_to, after=watched)
         self._subscribe("ticket", config.ticket_to, after=watched)
         routes = aws.amp.AlertManagerDefinition(
@@ -91,7 +93,7 @@ class Alerting(Component):
         )
         self.register_outputs({})
 
-    def _let_publish(self, severity: str) -> pulumi.Resource:
+    def _allow_publishing(self, severity: str) -> pulumi.Resource:
         account, topic = self._account, self.topics[severity]
         alarms = f"arn:{account.partition}:cloudwatch:{account.region}:{account.id}:alarm"
         publishers: dict[str, tuple[list[str], pulumi.Input[str]]] = {
@@ -121,7 +123,7 @@ class Alerting(Component):
     ) -> None:
         for destination in dict.fromkeys(destinations):
             is_url = destination.startswith("https://")
-            # A pager's URL is its password, so it must show in no name and no state.
+            # A pager's URL is its password, so keep it out of names and of plain-text state.
             digest = hashlib.sha256(destination.encode()).hexdigest()[:12]
             aws.sns.TopicSubscription(
                 f"{severity}-{digest}",
@@ -134,7 +136,7 @@ class Alerting(Component):
 
 
 def _definition(topic_arns: Mapping[str, str], region: str) -> str:
-    # SNS refuses a subject of 100 characters.
+    # SNS rejects a subject of 100 characters or more.
     subject = (
         f"[fireyard-{pulumi.get_stack()[:20]}] "
         '{{ .Status | toUpper }}: {{ printf "%.55s" .CommonLabels.alertname }}'
@@ -148,7 +150,7 @@ def _definition(topic_arns: Mapping[str, str], region: str) -> str:
                     "sigv4": {"region": region},
                     "subject": subject,
                     "message": _MESSAGE,
-                    "send_resolved": severity != "heartbeat",  # Its end must not count as a beat.
+                    "send_resolved": severity != "heartbeat",  # A resolution is not a heartbeat.
                 }
             ],
         }

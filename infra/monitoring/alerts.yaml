@@ -1,6 +1,6 @@
 # Objectives, over 30 days: 99.9% of requests are answered, and 99% of creates take under a second.
 # Burning a budget 14.4 times too fast spends 2% of it in an hour; 6 times, 5% in six hours. The
-# short window ends each alert soon after its cause. Fewer than ten bad events wake nobody.
+# short window ends each alert soon after its cause. Fewer than ten bad events fire no alert.
 groups:
   - name: objectives
     rules:
@@ -45,7 +45,7 @@ groups:
         for: 2m
         labels: {severity: page}
         annotations:
-          summary: Requests are failing fast enough to spend the month's budget in two days.
+          summary: Requests are failing fast enough to spend the monthly error budget in two days.
           runbook: runbooks/api-errors.md
 
       - alert: ApiErrorsPersist
@@ -56,7 +56,7 @@ groups:
         for: 15m
         labels: {severity: ticket}
         annotations:
-          summary: Requests are failing fast enough to spend the month's budget in five days.
+          summary: Requests are failing fast enough to spend the monthly error budget in five days.
           runbook: runbooks/api-errors.md
 
       - alert: SlowCreates
@@ -67,7 +67,7 @@ groups:
         for: 2m
         labels: {severity: page}
         annotations:
-          summary: Over 14% of creates take more than a second.
+          summary: Over 14% of sandbox creates take more than a second.
           runbook: runbooks/slow-creates.md
 
       - alert: SlowCreatesPersist
@@ -78,7 +78,7 @@ groups:
         for: 15m
         labels: {severity: ticket}
         annotations:
-          summary: Over 6% of creates have taken more than a second, for hours.
+          summary: Over 6% of sandbox creates in the last six hours took more than a second.
           runbook: runbooks/slow-creates.md
 
   - name: programs
@@ -87,7 +87,7 @@ groups:
         expr: max(up{job="fireyard-control"}) == 1
         labels: {severity: heartbeat}
         annotations:
-          summary: Control is up, and is being scraped. It is this alert's silence that pages.
+          summary: The control plane is up and is being scraped. A page is sent if this alert stops.
           runbook: runbooks/heartbeat-missing.md
 
       - alert: ProgramDown
@@ -103,7 +103,7 @@ groups:
         for: 3m
         labels: {severity: page}
         annotations:
-          summary: Sandboxes on {{ $labels.host }} have no network.
+          summary: Sandboxes on {{ $labels.host }} have no network, because its gateway is down.
           runbook: runbooks/program-down.md
 
       - alert: NoLeader
@@ -111,7 +111,7 @@ groups:
         for: 5m
         labels: {severity: page}
         annotations:
-          summary: No replica of control runs the controllers.
+          summary: The control plane has no leader, so no controllers are running.
           runbook: runbooks/program-down.md
 
       - alert: ControllerFailing
@@ -127,7 +127,7 @@ groups:
         for: 3m
         labels: {severity: page}
         annotations:
-          summary: Control cannot write to its database.
+          summary: The control plane cannot write to its database.
           runbook: runbooks/database-failover.md
 
       - alert: ObjectStoreFailing
@@ -137,7 +137,7 @@ groups:
         for: 6m
         labels: {severity: page}
         annotations:
-          summary: Over a fifth of "{{ $labels.call }}" calls to the object store fail.
+          summary: Over 20% of "{{ $labels.call }}" calls to the object store fail.
           runbook: runbooks/object-store-failing.md
 
       - alert: CloudFailing
@@ -145,7 +145,7 @@ groups:
         for: 10m
         labels: {severity: page}
         annotations:
-          summary: Control's calls to AWS fail, so the fleet cannot grow or heed notices.
+          summary: The control plane's calls to AWS fail, so it cannot add hosts or act on EC2 notices.
           runbook: runbooks/cloud-failing.md
 
   - name: capacity
@@ -157,7 +157,7 @@ groups:
         for: 15m
         labels: {severity: ticket}
         annotations:
-          summary: Over a fifth of creates find pool {{ $labels.pool }} empty.
+          summary: Over 20% of creates find pool {{ $labels.pool }} empty.
           runbook: runbooks/pool-exhausted.md
 
       - alert: FleetFull
@@ -165,7 +165,7 @@ groups:
         for: 5m
         labels: {severity: page}
         annotations:
-          summary: Creates or resumes are being refused for lack of room.
+          summary: Creates or resumes are being rejected because the fleet has no free capacity.
           runbook: runbooks/fleet-full.md
 
       - alert: FleetAtMaxSize
@@ -173,7 +173,7 @@ groups:
         for: 15m
         labels: {severity: ticket}
         annotations:
-          summary: The forecast or the floor is more than the host groups allow.
+          summary: Forecast demand or the minimum fleet size exceeds the host groups' maximum size.
           runbook: runbooks/fleet-full.md
 
       - alert: NoEc2Capacity
@@ -191,7 +191,7 @@ groups:
         for: 1m
         labels: {severity: ticket}
         annotations:
-          summary: An instance is late to join, and will soon be terminated.
+          summary: An instance has not joined the fleet in time, and will soon be terminated.
           runbook: runbooks/host-not-joining.md
 
       - alert: HostLost
@@ -199,7 +199,7 @@ groups:
         for: 3m
         labels: {severity: page}
         annotations:
-          summary: Host {{ $labels.host }} is silent, and has sandboxes.
+          summary: Host {{ $labels.host }} has sandboxes and has stopped sending heartbeats.
           runbook: runbooks/host-lost.md
 
       - alert: DrainStuck
@@ -207,7 +207,7 @@ groups:
         for: 15m
         labels: {severity: ticket}
         annotations:
-          summary: The drain of {{ $labels.host }} is held up.
+          summary: The drain of {{ $labels.host }} is stuck.
           runbook: runbooks/drain-stuck.md
 
       - alert: NoticeUnheeded
@@ -223,7 +223,7 @@ groups:
         for: 10m
         labels: {severity: page}
         annotations:
-          summary: Host {{ $labels.host }} is short of {{ $labels.resource }}, and takes no sandbox.
+          summary: Host {{ $labels.host }} is low on btrfs {{ $labels.resource }} space, and accepts no new sandboxes.
           runbook: runbooks/btrfs-full.md
 
       - alert: UnknownVms
@@ -231,7 +231,7 @@ groups:
         for: 15m
         labels: {severity: ticket}
         annotations:
-          summary: Host {{ $labels.host }} has VMs that the database does not know.
+          summary: Host {{ $labels.host }} has VMs that are not in the database.
           runbook: runbooks/unknown-vms.md
 
       - alert: RollFailed
@@ -239,7 +239,7 @@ groups:
         for: 10m
         labels: {severity: ticket}
         annotations:
-          summary: A roll of the hosts has stopped ({{ $labels.name }}).
+          summary: A rolling replacement of the hosts has stopped ({{ $labels.name }}).
           runbook: runbooks/roll-failed.md
 
       - alert: ImageRejected
@@ -247,7 +247,7 @@ groups:
         for: 10m
         labels: {severity: ticket}
         annotations:
-          summary: New hosts still get the image with which a roll failed.
+          summary: New hosts are still launched from an image that failed a roll.
           runbook: runbooks/ami-roll.md
 
       - alert: SnapshotsIncompatible
@@ -255,7 +255,7 @@ groups:
         for: 10m
         labels: {severity: page}
         annotations:
-          summary: No host can load some suspended sandboxes or checkpoints.
+          summary: Some suspended sandboxes or checkpoints cannot be restored on any host.
           runbook: runbooks/snapshots-incompatible.md
 
       - alert: AbusiveSandbox
@@ -263,5 +263,5 @@ groups:
         for: 5m
         labels: {severity: ticket}
         annotations:
-          summary: The gateway of {{ $labels.host }} refuses over 20 attempts a second.
+          summary: The gateway of {{ $labels.host }} denies over 20 egress attempts a second.
           runbook: runbooks/abusive-sandbox.md

@@ -1,7 +1,7 @@
-"""Grafana, with the dashboard and its data source. It keeps nothing, and has no address.
+"""Grafana, with the dashboard and its data source. Grafana stores nothing and has no Service.
 
-Amazon's managed Grafana would need single sign-on to be set up by hand. This one is reached with
-`kubectl port-forward`, and has one user, `admin`.
+Amazon's managed Grafana would need single sign-on to be set up by hand. This Grafana is reached
+with `kubectl port-forward`, and has one user, `admin`.
 """
 
 from pathlib import Path
@@ -39,6 +39,8 @@ _SETTINGS = {
 
 
 class Dashboard(Component):
+    """A Grafana Deployment that queries the stack's Prometheus workspace."""
+
     def __init__(
         self,
         account: Account,
@@ -65,7 +67,7 @@ class Dashboard(Component):
         }
         provider = {"name": "fireyard", "type": "file", "options": {"path": _DASHBOARDS_DIR}}
         as_yaml = pulumi.Output.json_dumps
-        # A change replaces it under a new name, and so replaces the pod.
+        # A change creates a ConfigMap with a new name, which replaces the pod.
         files = kubernetes.core.v1.ConfigMap(
             "grafana",
             metadata={"namespace": NAMESPACE},
@@ -89,7 +91,7 @@ class Dashboard(Component):
             metadata={
                 "name": "grafana",
                 "namespace": NAMESPACE,
-                # Another's registry must not be able to fail an update.
+                # An outage of a third-party registry must not fail an update.
                 "annotations": {"pulumi.com/skipAwait": "true"},
             },
             spec={

@@ -1,4 +1,4 @@
-"""Fluent Bit on every node, which copies each line of the programs' logs to CloudWatch as it is."""
+"""Fluent Bit on every node, which copies the platform's log lines to CloudWatch unchanged."""
 
 import pulumi
 import pulumi_kubernetes as kubernetes
@@ -11,16 +11,18 @@ from infra.component import Component
 from infra.k8s import pods
 from infra.k8s.names import HOST_NAMESPACE, NAMESPACE_OF
 
-_NOT_OURS = ("log-shipper", "grafana")
+_THIRD_PARTY_APPS = ("log-shipper", "grafana")
 
 
 class LogShipper(Component):
+    """The Fluent Bit DaemonSet and its configuration."""
+
     def __init__(
         self, account: Account, cluster: Cluster, access: Access, log_group: pulumi.Output[str]
     ) -> None:
         super().__init__("log-shipper", after=[cluster, access], kubernetes=cluster.kubernetes)
         configuration = log_group.apply(lambda name: _configuration(name, account.region))
-        # A change replaces it under a new name, and so replaces the pods.
+        # A change creates a ConfigMap with a new name, which replaces the pods.
         files = kubernetes.core.v1.ConfigMap(
             "log-shipper",
             metadata={"namespace": HOST_NAMESPACE},
@@ -33,7 +35,7 @@ class LogShipper(Component):
             metadata={
                 "name": "log-shipper",
                 "namespace": HOST_NAMESPACE,
-                # Neither a dead host nor another's registry may fail an update.
+                # Neither a dead host nor a third-party registry may fail an update.
                 "annotations": {"pulumi.com/skipAwait": "true"},
             },
             spec={
@@ -49,9 +51,9 @@ class LogShipper(Component):
 def _configuration(log_group: str, region: str) -> str:
     # Kubelet's layout is NAMESPACE_POD_UID/CONTAINER/RESTARTS.log.
     paths = [
-        f"{pods.POD_LOGS_DIR}/{namespace}_{program}-*/*/*.log"
-        for program, namespace in NAMESPACE_OF.items()
-        if program not in _NOT_OURS
+        f"{pods.POD_LOGS_DIR}/{namespace}_{app}-*/*/*.log"
+        for app, namespace in NAMESPACE_OF.items()
+        if app not in _THIRD_PARTY_APPS
     ]
     source = {
         "name": "tail",
@@ -64,7 +66,7 @@ def _configuration(log_group: str, region: str) -> str:
         "db": f"{pods.LOG_SHIPPER_STATE_DIR}/offsets.db",
         "buffer_max_size": "256k",  # This bounds one of the runtime's 16 KiB pieces, not a line.
         "storage.type": "filesystem",  # A new pod sends the lines that the old one had only read.
-        # While CloudWatch is away it stops reading, and the rest waits in kubelet's files.
+        # During a CloudWatch outage Fluent Bit stops reading, and lines wait in kubelet's files.
         "storage.pause_on_chunks_overlimit": "on",
     }
     sink = {

@@ -1,4 +1,4 @@
-"""Amazon Managed Prometheus, and its scraper. Both are outside the cluster, so they outlive it."""
+"""Amazon Managed Prometheus and its scraper. Both run outside the cluster, and survive its loss."""
 
 import pulumi
 import pulumi_aws as aws
@@ -18,6 +18,8 @@ _POD = "__meta_kubernetes_pod"
 
 
 class Metrics(Component):
+    """The Prometheus workspace, and the scraper that collects the platform's metrics into it."""
+
     def __init__(
         self, config: MonitoringConfig, account: Account, network: Network, cluster: Cluster
     ) -> None:
@@ -30,12 +32,12 @@ class Metrics(Component):
             opts=self.child(),
         )
         self.error_log_group = errors.name
-        # Under AWS's own key: a scraper cannot write to a workspace that has one of ours.
+        # No KMS key: a scraper cannot write to a workspace that has a customer-managed key.
         self.workspace = aws.amp.Workspace(
             "fireyard",
             alias=name,
             logging_configuration={"log_group_arn": pulumi.Output.concat(errors.arn, ":*")},
-            tags={"AMPAgentlessScraper": ""},  # The scraper adds it, which would look like drift.
+            tags={"AMPAgentlessScraper": ""},  # The scraper adds this tag. Avoid false drift.
             opts=self.child(),
         )
         self.url = self.workspace.prometheus_endpoint.apply(lambda url: url.removesuffix("/"))
@@ -45,7 +47,7 @@ class Metrics(Component):
             retention_period_in_days=config.metrics_days,
             opts=self.child(),
         )
-        # It makes its own access entry in the cluster, which EKS would not let us make for it.
+        # The scraper creates its own access entry in the cluster. EKS lets nobody else create it.
         self.scraper = aws.amp.Scraper(
             "fireyard",
             alias=name,
@@ -53,7 +55,7 @@ class Metrics(Component):
                 "eks": {
                     "cluster_arn": cluster.eks.arn,
                     "subnet_ids": network.private_subnets_in(account.zones),
-                    # Nodes and the Kubernetes API admit the members of this group, and no other.
+                    # Nodes and the Kubernetes API accept only members of this security group.
                     "security_group_ids": [cluster.security_group_id],
                 }
             },
@@ -69,20 +71,18 @@ def _scrape_configuration() -> str:
     return yaml.safe_dump({"global": {"scrape_interval": SCRAPE_INTERVAL}, "scrape_configs": jobs})
 
 
-def _job(program: str, **labels: str) -> dict[str, object]:
-    def choose(action: str, field: str, regex: str) -> dict[str, object]:
+def _job(app: str, **labels: str) -> dict[str, object]:
+    def relabel_rule(action: str, field: str, regex: str) -> dict[str, object]:
         return {"action": action, "source_labels": [f"{_POD}_{field}"], "regex": regex}
 
     return {
-        "job_name": f"fireyard-{program}",
-        "kubernetes_sd_configs": [
-            {"role": "pod", "namespaces": {"names": [NAMESPACE_OF[program]]}}
-        ],
+        "job_name": f"fireyard-{app}",
+        "kubernetes_sd_configs": [{"role": "pod", "namespaces": {"names": [NAMESPACE_OF[app]]}}],
         "relabel_configs": [
-            choose("keep", "label_app_kubernetes_io_name", program),
-            choose("keep", "container_port_name", METRICS_PORT_NAME),
-            # An evicted pod keeps its address, and would be down for ever.
-            choose("drop", "phase", "Succeeded|Failed"),
+            relabel_rule("keep", "label_app_kubernetes_io_name", app),
+            relabel_rule("keep", "container_port_name", METRICS_PORT_NAME),
+            # An evicted pod keeps its address, and would be reported as down for ever.
+            relabel_rule("drop", "phase", "Succeeded|Failed"),
             *(
                 {"source_labels": [f"{_POD}_{field}"], "target_label": label}
                 for label, field in {"pod": "name", **labels}.items()

@@ -1,4 +1,7 @@
-"""The security rules, each a test of one resource's inputs."""
+"""The security rules. Each rule checks the inputs of one resource.
+
+A rule's function name is its policy name in Pulumi, and its docstring is the violation message.
+"""
 
 import json
 from collections.abc import Callable, Mapping
@@ -12,8 +15,8 @@ _WORKLOADS = (
     "kubernetes:apps/v1:DaemonSet",
     "kubernetes:batch/v1:Job",
 )
-# IAM has no way to allow these for some resources only.
-_LISTINGS = (
+# IAM cannot restrict these actions to particular resources.
+_LIST_ACTIONS = (
     "autoscaling:DescribeAutoScalingGroups",
     "autoscaling:DescribeScalingActivities",
     "ec2:DescribeInstanceStatus",
@@ -25,12 +28,15 @@ _LISTINGS = (
 
 @dataclass(frozen=True)
 class Rule:
+    """A requirement on the inputs of certain resource types."""
+
     name: str
-    demand: str
+    description: str
     types: tuple[str, ...]
     holds: Callable[[Inputs], object]
 
     def is_broken_by(self, resource_type: str, inputs: Inputs) -> bool:
+        """Return whether the rule applies to the resource, and the resource violates it."""
         return resource_type in self.types and not self.holds(inputs)
 
 
@@ -38,6 +44,8 @@ RULES: list[Rule] = []
 
 
 def rule(*types: str) -> Callable[[Callable[[Inputs], object]], None]:
+    """Register the decorated function as a rule for these resource types."""
+
     def register(holds: Callable[[Inputs], object]) -> None:
         RULES.append(Rule(holds.__name__.replace("_", "-"), str(holds.__doc__), types, holds))
 
@@ -53,16 +61,22 @@ def metadata_is_out_of_reach_of_pods(template: Inputs) -> object:
 
 @rule("aws:ec2/launchTemplate:LaunchTemplate")
 def disks_are_encrypted(template: Inputs) -> object:
-    """A node's disks must be listed, and encrypted."""
+    """A node's disks must be as_list, and encrypted."""
     disks = template.get("blockDeviceMappings", [])
     return disks and all(disk["ebs"].get("encrypted") == "true" for disk in disks)
 
 
 @rule("aws:autoscaling/group:Group")
 def auto_scaling_ends_no_host(group: Inputs) -> object:
-    """Hosts must be safe from scale-in, rebalancing and replacement, and their number unset."""
-    is_left_alone = {"AZRebalance", "ReplaceUnhealthy"} <= set(group.get("suspendedProcesses", []))
-    return group.get("protectFromScaleIn") and is_left_alone and "desiredCapacity" not in group
+    """Hosts must be protected from scale-in, rebalancing and replacement, with no desired size."""
+    are_processes_suspended = {"AZRebalance", "ReplaceUnhealthy"} <= set(
+        group.get("suspendedProcesses", [])
+    )
+    return (
+        group.get("protectFromScaleIn")
+        and are_processes_suspended
+        and "desiredCapacity" not in group
+    )
 
 
 @rule("aws:lb/listener:Listener")
@@ -80,7 +94,7 @@ def only_https_is_open_to_the_world(ingress: Inputs) -> object:
 
 @rule("aws:rds/instance:Instance")
 def database_is_private(database: Inputs) -> object:
-    """The database must be private, encrypted and backed up, with a password that RDS keeps."""
+    """The database must be private, encrypted and backed up, with a password managed by RDS."""
     needed = ("storageEncrypted", "backupRetentionPeriod", "manageMasterUserPassword")
     return all(map(database.get, needed)) and not database.get("publiclyAccessible")
 
@@ -94,38 +108,40 @@ def buckets_are_never_public(block: Inputs) -> object:
 
 @rule("aws:cloudwatch/logGroup:LogGroup")
 def logs_expire(group: Inputs) -> object:
-    """A log group must have a retention."""
+    """A log group must have a retention period."""
     return group.get("retentionInDays")
 
 
 @rule("aws:kms/key:Key")
 def keys_rotate(key: Inputs) -> object:
-    """A KMS key must rotate."""
+    """A KMS key must have automatic rotation enabled."""
     return key.get("enableKeyRotation")
 
 
 @rule("aws:eks/cluster:Cluster")
 def cluster_is_locked_down(cluster: Inputs) -> object:
-    """The cluster must encrypt its secrets, and admit only those with an access entry."""
+    """The cluster must encrypt its secrets, and authenticate only through access entries."""
     is_encrypted = "secrets" in cluster.get("encryptionConfig", {}).get("resources", [])
     return is_encrypted and cluster.get("accessConfig", {}).get("authenticationMode") == "API"
 
 
 @rule("aws:iam/rolePolicy:RolePolicy", "aws:iam/policy:Policy")
 def permissions_are_named(policy: Inputs) -> object:
-    """A policy must not allow every action of a service, nor any on every resource but listing."""
+    """A policy must not allow all actions of a service, and only list actions may target `*`."""
 
-    def listed(value: str | list[str]) -> list[str]:
+    def as_list(value: str | list[str]) -> list[str]:
         return [value] if isinstance(value, str) else value
 
     def is_too_wide(action: str, resources: list[str]) -> bool:
-        return action.rpartition(":")[2] == "*" or ("*" in resources and action not in _LISTINGS)
+        return action.rpartition(":")[2] == "*" or (
+            "*" in resources and action not in _LIST_ACTIONS
+        )
 
     return not any(
-        is_too_wide(action, listed(statement.get("Resource", "*")))
+        is_too_wide(action, as_list(statement.get("Resource", "*")))
         for statement in json.loads(policy["policy"])["Statement"]
         if statement["Effect"] == "Allow"
-        for action in listed(statement.get("Action", "*"))
+        for action in as_list(statement.get("Action", "*"))
     )
 
 
@@ -138,7 +154,7 @@ def images_are_pinned(workload: Inputs) -> object:
 
 @rule(*_WORKLOADS)
 def only_workers_are_privileged(workload: Inputs) -> object:
-    """Only a worker may run as root, and none may use the host's network."""
+    """Only a worker may run as root, and no pod may use the host's network."""
     pod = workload["spec"]["template"]["spec"]
     is_unprivileged = all(
         container.get("securityContext", {}).get("runAsNonRoot")

@@ -16,11 +16,17 @@ NODE_GROUP = "aws:eks/nodeGroup:NodeGroup"
 
 
 def use_the_released_program(project):
+    shutil.rmtree(project.folder / "infra")  # Current packages would shadow released modules.
     extract_release(project.folder, "infra", "Pulumi.yaml")
+    # The released program imports the released platform. The images' sources stay the same.
+    extract_release(project.folder / "release", "platform")
+    project.env["PYTHONPATH"] = f"{project.folder / 'release/platform'}:{project.env['PYTHONPATH']}"
 
 
 def use_the_current_program(project):
-    shutil.copytree(REPOSITORY / "infra", project.folder / "infra", dirs_exist_ok=True)
+    for name in ("infra", "release"):
+        shutil.rmtree(project.folder / name)
+    shutil.copytree(REPOSITORY / "infra", project.folder / "infra")
     shutil.copy(REPOSITORY / "Pulumi.yaml", project.folder)
 
 

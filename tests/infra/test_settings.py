@@ -1,4 +1,4 @@
-"""A mistake stops the stack before anything is made, and is named with its mend."""
+"""A mistake stops the stack before anything is made, and the error says how to fix it."""
 
 import json
 import re
@@ -46,7 +46,7 @@ TOO_MANY_SCHEDULES = {f"p{n}": {"schedules": [SCHEDULE] * 32} for n in range(100
             {"pools": {"a": {"schedules": [{"start": "08:00", "timeZone": "Paris"}]}}},
             "(?s)pools.a.schedules.0.end: Field required.*schedules.0.timeZone: no such time zone",
         ),
-        ({"pools": TOO_MANY_SCHEDULES}, "pools: they take .* bytes"),
+        ({"pools": TOO_MANY_SCHEDULES}, "pools: the pools take .* bytes"),
         ({"templates": {"a": {}}}, "templates.a: give exactly one of image"),
         ({"templates": {"a": {"dockerfile": "no/such"}}}, "a.dockerfile: Path does not point"),
         ({"templates": {"a": {"image": "x", "login": "me"}}}, "login and password go together"),
