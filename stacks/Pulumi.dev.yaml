@@ -1,4 +1,4 @@
-# A small host with nested virtualisation, so that trying it costs little.
+# A cheap stack for trying Fireyard: one small host with nested virtualisation.
 # Every setting is described in docs/reference/stack-settings.md.
 config:
   aws:region: us-east-1

@@ -1,4 +1,4 @@
-# Redundant, backed up and protected.
+# A production stack: redundant, backed up and protected from deletion.
 # Every setting is described in docs/reference/stack-settings.md.
 config:
   aws:region: us-east-1

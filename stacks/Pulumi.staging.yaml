@@ -1,4 +1,4 @@
-# The hosts of prod, without its redundancy.
+# A staging stack: the same host type as prod, without the redundancy.
 # Every setting is described in docs/reference/stack-settings.md.
 config:
   aws:region: us-east-1

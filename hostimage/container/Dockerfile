@@ -1,5 +1,5 @@
 # A template for EC2 Image Builder. The Pulumi program first fills in the names in capitals.
-# Image Builder takes its parent by tag. The stage that is kept takes the same one by digest.
+# Image Builder names the parent image by tag. The final stage pins the same image by digest.
 FROM {{{ imagebuilder:parentImage }}} AS by-tag
 FROM ${PARENT_IMAGE}@${PARENT_DIGEST}
 

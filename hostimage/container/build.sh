@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs as root inside the image's build, from the root of a copy of the sources.
+# Installs Fireyard into the container image. Runs as root, from the top of a copy of the sources.
 # apt is already pinned to a dated snapshot; uv.lock has the hash of every Python package.
 set -euo pipefail
 umask 022

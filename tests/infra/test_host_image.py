@@ -44,7 +44,7 @@ def test_only_blank_disks_of_the_best_kind_are_formatted(machine):
     elif expected:
         assert volume.choose_disks_to_format(disks) == expected
     else:
-        with pytest.raises(SystemExit, match="none was touched"):
+        with pytest.raises(SystemExit, match="No disk was changed"):
             volume.choose_disks_to_format(disks)
 
 
@@ -56,7 +56,7 @@ def test_a_cpu_with_no_virtualisation_flag_is_refused():
 
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
-def test_the_units_make_the_volume_spare_foreign_disks_and_hold_back_kubelet(tmp_path):
+def test_the_units_make_the_data_disk_skip_foreign_disks_and_hold_back_kubelet(tmp_path):
     with emulated_host(tmp_path, blank_disks=3) as host:
 
         def sh(script):

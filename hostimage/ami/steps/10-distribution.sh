@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# The only step that knows that this is Amazon Linux 2023.
-# Its repositories are signed, and locked to the release of the parent image.
+# Installs packages and kernel arguments. This is the only step specific to Amazon Linux 2023.
+# The package repositories are signed, and locked to the release of the parent image.
 
 dnf install -y spal-release # btrfs-progs is not in the core repository.
 dnf install -y btrfs-progs microcode_ctl

@@ -1,4 +1,5 @@
 #!/usr/bin/env bash
+# Installs the pinned releases of Firecracker and its jailer, after verifying their checksums.
 
 scratch=$(mktemp -d)
 trap 'rm -r "$scratch"' EXIT
@@ -16,7 +17,7 @@ install_release() {
 
 install_release "$FIRECRACKER_VERSION" "$FIRECRACKER_URL" "$FIRECRACKER_SHA256" /opt/firecracker
 
-# Stored snapshots may still need these.
+# Stored snapshots may still need earlier releases.
 while read -r version url sha256; do
     if [[ $version ]]; then
         install_release "$version" "$url" "$sha256" "/opt/firecracker/earlier/$version"

@@ -1,4 +1,5 @@
 #!/usr/bin/env bash
+# Copies root/ into the image, and enables the checks that run at boot.
 
 (cd root && find . -type f -print0 | xargs -0 -I '{}' install -D --mode 0644 '{}' '/{}')
 

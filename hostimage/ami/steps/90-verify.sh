@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Fail the bake, rather than a host twenty minutes into its boot.
-# The builder has no KVM, so that is checked on each host by fireyard-kvm.service.
+# Verifies the image, so that a fault fails the build and not a host twenty minutes into its boot.
+# The builder has no KVM, so fireyard-kvm.service checks KVM on each host.
 
 modinfo --filename btrfs kvm_intel kvm_amd tun nft_reject_inet nft_tproxy
 for program in firecracker jailer; do

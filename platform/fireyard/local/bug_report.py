@@ -1,4 +1,7 @@
-"""`fireyard doctor --bundle`. It is for when things are broken, so any part may fail or hang."""
+"""`fireyard doctor --bundle`: a redacted archive of logs and state for a bug report.
+
+The command runs when the platform is broken, so collecting any part may fail or hang.
+"""
 
 import io
 import json
@@ -25,7 +28,7 @@ from fireyard.model import limits
 from fireyard.model.connection import Connection
 from fireyard.system.programs import HostError
 
-MOST_LOGS = 64
+MAX_LOGS = 64
 LOG_BYTES = 256 * limits.KIB
 PART_BYTES = 2 * limits.MIB
 
@@ -38,7 +41,7 @@ Parts = dict[str, Callable[[], str]]
 
 @dataclass(frozen=True)
 class Subject:
-    """A platform: its folder, if it is on this machine, and its API, if that is known."""
+    """The platform to report on: its data folder, if local, and its API, if known."""
 
     data: DataDir | None
     url: str | None
@@ -46,6 +49,10 @@ class Subject:
 
     @classmethod
     def find(cls, data: DataDir, is_named: bool) -> "Subject":
+        """Choose between the platform in `data` and the platform at $FIREYARD_URL.
+
+        `is_named` means that the user passed --data-dir, which takes priority over the variable.
+        """
         url, key = (os.environ.get(f"FIREYARD_{name}", "").strip() for name in ("URL", "API_KEY"))
         local = Connection.read(data.root)
         if url and not is_named and not (local and local.url == url.rstrip("/")):
@@ -56,18 +63,20 @@ class Subject:
 
 
 def write_bundle(file: Path, subject: Subject, included: Sequence[Path]) -> dict[str, str]:
-    """Returns the parts that could not be collected, each with the reason."""
-    if len(included) > MOST_LOGS:
-        raise HostError(f"At most {MOST_LOGS} files can be included.")
+    """Write the bundle to a new file, and return each missing part with the reason."""
+    if len(included) > MAX_LOGS:
+        raise HostError(
+            f"A bundle can include at most {MAX_LOGS} files. Pass fewer --include options."
+        )
     if os.path.lexists(file):
-        raise HostError(f"{file} exists already. Name another file.")
-    parts = _parts_of_machine() | _parts_of_api(subject) | _parts_of_folder(subject.data)
+        raise HostError(f"{file} exists already. Run `fireyard doctor --bundle OTHER_FILE`.")
+    parts = _machine_parts() | _api_parts(subject) | _data_dir_parts(subject.data)
     for number, path in enumerate(included, 1):
-        parts[f"included/{number}-{path.name}"] = partial(_read_end, path)
+        parts[f"included/{number}-{path.name}"] = partial(_read_tail, path)
     redactor = Redactor(_known_secrets(subject))
     texts, missing = _collect(parts)
     missing = {name: redactor.clean(reason) for name, reason in missing.items()}
-    texts = {name: _end_of(redactor.clean(_end_of(text))) for name, text in texts.items()}
+    texts = {name: _tail(redactor.clean(_tail(text))) for name, text in texts.items()}
     made_at = datetime.now(UTC).isoformat(timespec="seconds")
     manifest = {"format_version": _FORMAT_VERSION, "made_at": made_at, "missing": missing}
     with (
@@ -82,7 +91,7 @@ def write_bundle(file: Path, subject: Subject, included: Sequence[Path]) -> dict
     return missing
 
 
-def _parts_of_machine() -> Parts:
+def _machine_parts() -> Parts:
     def checks() -> str:
         found = examine_host(not os.environ.get("FIREYARD_DATABASE_URL"), needs_qemu=False)
         return json.dumps([finding.model_dump() for finding in found], indent=2)
@@ -96,7 +105,7 @@ def _parts_of_machine() -> Parts:
     }
 
 
-def _parts_of_api(subject: Subject) -> Parts:
+def _api_parts(subject: Subject) -> Parts:
     def get(path: str) -> str:
         if not subject.url:
             raise HostError("No platform is known. Set FIREYARD_URL, or use sudo.")
@@ -117,7 +126,7 @@ def _parts_of_api(subject: Subject) -> Parts:
     }
 
 
-def _parts_of_folder(data: DataDir | None) -> Parts:
+def _data_dir_parts(data: DataDir | None) -> Parts:
     if data is None:
         return {}
 
@@ -126,31 +135,31 @@ def _parts_of_folder(data: DataDir | None) -> Parts:
             raise HostError(f"No platform has started in {data.root}.")
         return config.model_dump_json(indent=2, exclude={"database_url"})
 
-    def programs() -> str:
+    def services() -> str:
         return "".join(
             f"{name} {'runs' if Service(data, name).is_running() else 'is down'}\n"
             for name in sorted(file.stem for file in data.pid_files.iterdir())
         )
 
     logs: list[Path] = []
-    with suppress(OSError):  # The other parts say why.
+    with suppress(OSError):  # The other parts report the error.
         logs = sorted(data.logs.glob("*.log"), key=lambda log: -log.stat().st_mtime)
     return {
         "machine/btrfs.txt": partial(machine_facts.describe_btrfs, data),
         "machine/dmesg.txt": machine_facts.read_kernel_warnings,
-        "machine/programs.txt": programs,
+        "machine/programs.txt": services,
         "settings/platform.json": last_start,
         "settings/saved.txt": lambda: describe_settings(read_saved_settings(data)),
-        "settings/control.txt": lambda: describe_settings(_environment_of_control(data)),
-        **{f"logs/{log.name}": partial(_read_end, log) for log in logs[:MOST_LOGS]},
+        "settings/control.txt": lambda: describe_settings(_control_environment(data)),
+        **{f"logs/{log.name}": partial(_read_tail, log) for log in logs[:MAX_LOGS]},
     }
 
 
-def _environment_of_control(data: DataDir) -> dict[str, str]:
-    """Every program inherits the tuning that `up` was given."""
+def _control_environment(data: DataDir) -> dict[str, str]:
+    """Return the control plane's environment, which has every setting that `up` was given."""
     control = Service(data, "control")
     if not control.is_running():
-        raise HostError("Control is not running.")
+        raise HostError("The control plane is not running.")
     return control.read_environment()
 
 
@@ -158,7 +167,7 @@ def _known_secrets(subject: Subject) -> set[str]:
     found = secrets_among(os.environ)
     if data := subject.data:
         with suppress(OSError, HostError, ValueError):
-            found |= secrets_among(_environment_of_control(data))
+            found |= secrets_among(_control_environment(data))
         with suppress(OSError, HostError):
             found |= secrets_among(read_saved_settings(data))
         with suppress(OSError, HostError):
@@ -171,7 +180,10 @@ def _known_secrets(subject: Subject) -> set[str]:
 
 
 def _collect(parts: Mapping[str, Callable[[], str]]) -> tuple[dict[str, str], dict[str, str]]:
-    """The threads are daemons, because one that waits on a dead disk never ends."""
+    """Collect the parts in parallel, and return their texts and their errors.
+
+    The threads are daemons, because a thread that waits on a dead disk never ends.
+    """
     results: dict[str, str | Exception] = {}
 
     def collect_one(name: str) -> None:
@@ -186,16 +198,16 @@ def _collect(parts: Mapping[str, Callable[[], str]]) -> tuple[dict[str, str], di
     deadline = time.monotonic() + _COLLECT_SECONDS
     for thread in threads:
         thread.join(max(0, deadline - time.monotonic()))
-    late = TimeoutError(f"There was no answer within {_COLLECT_SECONDS} seconds.")
-    final = {name: results.get(name, late) for name in parts}
+    timeout = TimeoutError(f"There was no answer within {_COLLECT_SECONDS} seconds.")
+    final = {name: results.get(name, timeout) for name in parts}
     return (
         {name: text for name, text in final.items() if isinstance(text, str)},
         {name: str(error) for name, error in final.items() if not isinstance(error, str)},
     )
 
 
-def _read_end(path: Path) -> str:
-    """It may be a pipe."""
+def _read_tail(path: Path) -> str:
+    """Return the last lines of a file or a pipe."""
     end = b""
     with path.open("rb") as file:
         if file.seekable():
@@ -204,16 +216,16 @@ def _read_end(path: Path) -> str:
             end = (end + block)[-2 * LOG_BYTES :]
     if len(end) == 2 * LOG_BYTES:
         end = end.partition(b"\n")[2]
-    # A crash leaves NULs in a log, and in UTF-16 they would hide every secret from the search.
-    return _end_of(end.replace(b"\0", b"").decode(errors="replace"), LOG_BYTES)
+    # Crashes and UTF-16 both put NULs in a log, and NULs would hide secrets from the redactor.
+    return _tail(end.replace(b"\0", b"").decode(errors="replace"), LOG_BYTES)
 
 
-def _end_of(text: str, most_bytes: int = PART_BYTES) -> str:
-    """Whole lines only: the second half of a secret has no shape to be known by."""
+def _tail(text: str, max_bytes: int = PART_BYTES) -> str:
+    """Return the last whole lines. The redactor could not recognise a secret that was cut."""
     raw = text.encode(errors="replace")
-    if len(raw) <= most_bytes:
+    if len(raw) <= max_bytes:
         return text
-    lines = raw[-most_bytes:].decode(errors="ignore").split("\n")[1:]
+    lines = raw[-max_bytes:].decode(errors="ignore").split("\n")[1:]
     while lines and lines[0].startswith("\t"):  # The rest of an entry in PostgreSQL's log.
         del lines[0]
     return "\n".join(lines)

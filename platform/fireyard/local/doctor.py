@@ -1,4 +1,7 @@
-"""What a host needs. This runs without the server's dependencies, to say if they are missing."""
+"""`fireyard doctor`: checks that this machine can run a platform.
+
+This module must not import the server's dependencies, because it reports whether they are missing.
+"""
 
 import os
 import platform
@@ -29,12 +32,15 @@ _SERVER_MODULES = ("aiohttp", "asyncpg", "dns", "fastapi", "h2", "pyroute2", "uv
 
 
 class Finding(Model):
+    """The result of one check, with a remedy unless the check passed."""
+
     name: str
     status: Literal["ok", "warning", "missing"]
     remedy: str | None = None
 
 
-def find_kvm_fault() -> str | None:
+def find_kvm_problem() -> str | None:
+    """Return why KVM cannot work here, or None. This does not try to boot a VM."""
     if not has_virtualisation_flag():
         return "The CPU shows neither vmx nor svm. Use bare metal, or nested virtualisation."
     if not Path("/dev/kvm").exists():
@@ -43,11 +49,18 @@ def find_kvm_fault() -> str | None:
 
 
 def examine_host(needs_postgres: bool, needs_qemu: bool) -> list[Finding]:
+    """Check each requirement. An optional requirement that is not met is only a warning."""
     if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
-        return [_finding("x86-64 Linux", False, "Run the platform there. The SDK runs anywhere.")]
-    kvm_fault = find_kvm_fault()
+        return [
+            _finding(
+                "x86-64 Linux",
+                False,
+                "Use an x86-64 Linux machine. Only the SDK runs on other systems.",
+            )
+        ]
+    kvm_problem = find_kvm_problem()
     findings = [
-        _finding("root", os.geteuid() == 0, "Run it with sudo."),
+        _finding("root", os.geteuid() == 0, "Run the command with sudo."),
         _finding(
             "server dependencies",
             all(map(find_spec, _SERVER_MODULES)),
@@ -61,7 +74,7 @@ def examine_host(needs_postgres: bool, needs_qemu: bool) -> list[Finding]:
             _finding(
                 program,
                 bool(find_program(program)),
-                f"apt-get install {package} (it turns images into templates)",
+                f"apt-get install {package} (needed for templates from images)",
                 False,
             )
             for program, package in _FOR_IMAGES.items()
@@ -76,26 +89,28 @@ def examine_host(needs_postgres: bool, needs_qemu: bool) -> list[Finding]:
         _finding("btrfs in the kernel", _has_btrfs(), "Use a kernel with btrfs: modprobe btrfs"),
         _finding("/dev/net/tun", Path("/dev/net/tun").exists(), "modprobe tun"),
         _finding("cgroups", _has_cgroups(), "Mount cgroups, v1 or v2, with cpu, memory and pids."),
-        _finding("KVM", not kvm_fault, f"{kvm_fault} Until then VMs are emulated.", False),
+        _finding("KVM", not kvm_problem, f"{kvm_problem} Without KVM, VMs are emulated.", False),
         _finding(
             "QEMU",
             bool(find_program("qemu-system-x86_64")),
-            "apt-get install qemu-system-x86 (it runs VMs where KVM does not work)",
-            needs_qemu or bool(kvm_fault),
+            "apt-get install qemu-system-x86 (needed to run VMs without KVM)",
+            needs_qemu or bool(kvm_problem),
         ),
     ]
     if folder := os.environ.get("FIREYARD_FIRECRACKER_DIR"):
         findings += [
-            _finding(name, os.access(Path(folder, name), os.X_OK), f"Put it in {folder}.", False)
+            _finding(
+                name, os.access(Path(folder, name), os.X_OK), f"Put {name} in {folder}.", False
+            )
             for name in ("firecracker", "jailer")
         ]
     return findings
 
 
-def _finding(name: str, is_there: bool, remedy: str, is_needed: bool = True) -> Finding:
-    if is_there:
+def _finding(name: str, is_present: bool, remedy: str, is_required: bool = True) -> Finding:
+    if is_present:
         return Finding(name=name, status="ok")
-    return Finding(name=name, status="missing" if is_needed else "warning", remedy=remedy)
+    return Finding(name=name, status="missing" if is_required else "warning", remedy=remedy)
 
 
 def _has_btrfs() -> bool:

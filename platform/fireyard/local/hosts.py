@@ -1,4 +1,4 @@
-"""Which workers a platform on this machine has. A roll or the autoscaler may have changed them."""
+"""The list of local hosts, each a worker and a gateway. Rolls and the autoscaler also change it."""
 
 from fireyard.local.layout import DataDir, LocalConfig, gateway_name
 from fireyard.local.service import Service, stop_all
@@ -8,29 +8,30 @@ from fireyard.system.files import remove_tree, write_atomically
 from fireyard.system.programs import HostError
 
 
-def settle_hosts(data: DataDir, config: LocalConfig, earlier: LocalConfig | None) -> None:
-    """Have as many as it is to start with, and refuse a change that would strand a sandbox."""
-    if earlier and not data.hosts.exists():
-        _add(data, list(range(1, earlier.workers + 1)))
-    end_terminated_hosts(data)
+def reconcile_hosts(data: DataDir, config: LocalConfig, previous: LocalConfig | None) -> None:
+    """Add or remove hosts to fit `config`. Raise HostError if a surplus host has sandboxes."""
+    remove_terminating_hosts(data)
     hosts = read_hosts(data.hosts)
-    is_shrinking = earlier is not None and config.most_workers < earlier.most_workers
-    surplus = hosts[config.most_workers :] if is_shrinking else []
+    is_shrinking = previous is not None and config.worker_limit < previous.worker_limit
+    surplus = hosts[config.worker_limit :] if is_shrinking else []
     if occupied := [host.number for host in surplus if data.has_vms(host.number)]:
         raise HostError(
-            f"Worker {occupied[-1]} still has sandboxes. Start it as before, and drain it first."
+            f"Worker {occupied[-1]} still has sandboxes, so it cannot be removed. Run "
+            "`fireyard up` with the previous number of workers, then "
+            f"`fireyard fleet drain {worker_name(occupied[-1])}`."
         )
     for host in surplus:
-        _end(data, host)
+        _remove(data, host)
     taken = {host.number for host in hosts}
     free = [number for number in range(1, MAX_WORKERS + 1) if number not in taken]
     _add(data, free[: max(0, config.workers - len(hosts))])
 
 
-def end_terminated_hosts(data: DataDir) -> None:
+def remove_terminating_hosts(data: DataDir) -> None:
+    """Remove each host that the control plane has asked to terminate."""
     for host in read_hosts(data.hosts):
         if host.is_terminating:
-            _end(data, host)
+            _remove(data, host)
 
 
 def _add(data: DataDir, numbers: list[int]) -> None:
@@ -39,8 +40,12 @@ def _add(data: DataDir, numbers: list[int]) -> None:
         write_atomically(host.file_in(data.hosts), host.model_dump_json())
 
 
-def _end(data: DataDir, host: LocalHost) -> None:
-    """Its file goes last: control takes that as proof that nothing runs there."""
+def _remove(data: DataDir, host: LocalHost) -> None:
+    """Stop a host and delete its data.
+
+    The host's file is deleted last, because the control plane takes its absence as proof that
+    nothing runs on the host.
+    """
     stop_all(Service(data, name(host.number)) for name in (worker_name, gateway_name))
     Cgroup(data.cgroup_parent(host.number)).destroy()
     remove_tree(data.worker_dir(host.number))

@@ -1,4 +1,4 @@
-"""What a bug report says about this machine. It needs none of the server's dependencies."""
+"""Facts about this machine for a bug report. This module needs no server dependency."""
 
 import platform
 import subprocess
@@ -21,6 +21,7 @@ _COMMAND_SECONDS = 10
 
 
 def describe_versions() -> str:
+    """Return the versions of Python, the system, and the libraries and tools that Fireyard uses."""
     lines = [f"python {sys.version}", f"system {platform.platform()}"]
     with suppress(OSError):
         lines.append(f"distribution {platform.freedesktop_os_release().get('PRETTY_NAME')}")
@@ -33,6 +34,7 @@ def describe_versions() -> str:
 
 
 def describe_kernel() -> str:
+    """Return the kernel's version, the CPU's features, and the memory and load figures."""
     facts = [
         " ".join(platform.uname()[2:5]),
         f"cpu {cpu_model()} ({cpu_fact('model name')})",
@@ -45,24 +47,27 @@ def describe_kernel() -> str:
 
 
 def read_kernel_warnings() -> str:
+    """Return the warnings and errors in the kernel's log."""
     return _output_of("dmesg", "--level=emerg,alert,crit,err,warn")
 
 
 def describe_cgroups() -> str:
+    """Return the cgroup version and the mount point of each controller."""
     found = find_hierarchies()
     roots = (f"{controller} {root}" for controller, root in found.roots.items())
     return "\n".join([f"version {found.version}", *roots, Path("/proc/cgroups").read_text()])
 
 
 def describe_btrfs(data: DataDir) -> str:
-    volumes = [
+    """Return the data disk's mount options, space usage and device errors."""
+    btrfs_mounts = [
         f"{mount.path} {','.join(sorted(mount.options))}"
         for mount in mounts()
         if mount.filesystem == "btrfs" and data.volume.is_relative_to(mount.path)
     ]
     return "\n".join(
         [
-            *(volumes or [f"{data.volume} is not on btrfs now."]),
+            *(btrfs_mounts or [f"{data.volume} is not on a mounted btrfs filesystem."]),
             _output_of("df", "-h", str(data.root), str(data.volume)),
             _output_of("btrfs", "filesystem", "usage", str(data.volume)),
             _output_of("btrfs", "device", "stats", str(data.volume)),
@@ -71,10 +76,10 @@ def describe_btrfs(data: DataDir) -> str:
 
 
 def _output_of(program: str, *arguments: str) -> str:
-    said = "It is not installed."
+    output = "Not installed."
     if path := find_program(program):
         try:
-            said = subprocess.run(
+            output = subprocess.run(
                 [path, *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
@@ -82,5 +87,5 @@ def _output_of(program: str, *arguments: str) -> str:
                 timeout=_COMMAND_SECONDS,
             ).stdout.decode(errors="replace")
         except (OSError, subprocess.TimeoutExpired) as error:
-            said = str(error)
-    return f"\n$ {' '.join([program, *arguments])}\n{said.rstrip()}"
+            output = str(error)
+    return f"\n$ {' '.join([program, *arguments])}\n{output.rstrip()}"

@@ -1,4 +1,4 @@
-"""The platform's programs, and the settings that wire them together."""
+"""The service of each component, with the settings that connect the components."""
 
 import os
 import subprocess
@@ -15,15 +15,17 @@ from fireyard.worker.settings import WorkerTuning
 
 
 def database_url(data: DataDir, config: LocalConfig) -> str:
+    """Return the URL of the external database if there is one, or else of the platform's own."""
     return config.database_url or Postgres(data).url
 
 
 def control(data: DataDir, config: LocalConfig) -> Service:
+    """Return the control plane's service."""
     group = GroupSettings(
         name="local",
         scaling_group=str(data.hosts),
         min_size=config.workers,
-        max_size=config.most_workers,
+        max_size=config.worker_limit,
         host_mib=_memory_mib(config),
     )
     settings = _settings(
@@ -43,6 +45,7 @@ def control(data: DataDir, config: LocalConfig) -> Service:
 
 
 def worker(data: DataDir, config: LocalConfig, number: int) -> Service:
+    """Return the service of the worker with this number."""
     settings = _settings(
         host_name=worker_name(number),
         metrics_port=_metrics_port(2 * number - 1),
@@ -67,6 +70,7 @@ def worker(data: DataDir, config: LocalConfig, number: int) -> Service:
 
 
 def gateway(data: DataDir, config: LocalConfig, number: int) -> Service:
+    """Return the service of the gateway for the worker with this number."""
     settings = _settings(
         metrics_port=_metrics_port(2 * number),
         host_name=worker_name(number),
@@ -79,23 +83,26 @@ def gateway(data: DataDir, config: LocalConfig, number: int) -> Service:
 
 
 def servers(data: DataDir, config: LocalConfig) -> list[Service]:
+    """Return the control plane, and the worker and gateway of each host that is not terminating."""
     numbers = [host.number for host in read_hosts(data.hosts) if not host.is_terminating]
-    per_host = [program(data, config, n) for n in numbers for program in (worker, gateway)]
+    per_host = [service(data, config, n) for n in numbers for service in (worker, gateway)]
     return [control(data, config), *per_host]
 
 
-def every_possible_server(data: DataDir) -> list[Service]:
-    """Enough to stop them, however many were started."""
+def all_possible_servers(data: DataDir) -> list[Service]:
+    """Return a service for every component that could be running. These can only be stopped."""
     numbers = range(1, MAX_WORKERS + 1)
     names = ["control", *map(worker_name, numbers), *map(gateway_name, numbers)]
     return [Service(data, name) for name in names]
 
 
 def watchdog(data: DataDir) -> Service:
+    """Return the watchdog's service. The platform counts as up while the watchdog runs."""
     return Service(data, "watchdog", [*_module("fireyard.local.watchdog"), str(data.root)])
 
 
 def run_worker_action(service: Service, action: str, stdin: str = "") -> None:
+    """Run a one-off action of the worker, such as `park`. Raise HostError if the action fails."""
     done = subprocess.run(
         [*service.command, action],
         env=os.environ | service.settings,
@@ -107,8 +114,8 @@ def run_worker_action(service: Service, action: str, stdin: str = "") -> None:
 
 
 def _memory_mib(config: LocalConfig) -> int:
-    asked = WorkerTuning.load().host_memory_mib
-    return asked or default_memory_mib() // config.most_workers
+    configured = WorkerTuning.load().host_memory_mib
+    return configured or default_memory_mib() // config.worker_limit
 
 
 def _metrics_port(offset: int) -> int | str:

@@ -1,7 +1,8 @@
-"""Taking secrets out of text that is about to leave the machine.
+"""Redaction of secrets from text that is about to leave the machine.
 
-No program logs a secret on purpose. This is for those that a library quotes in an error, and for
-settings: the values that this machine is known to hold, and whatever has the shape of one.
+No component logs a secret on purpose, but a library may quote a secret in an error, and settings
+contain secrets. Redaction removes the secrets that this machine is known to hold, and any text that
+looks like a secret.
 """
 
 import json
@@ -11,7 +12,7 @@ from urllib.parse import quote, unquote
 
 REMOVED = "[removed]"
 
-_SHORTEST_SECRET = 6
+_MIN_SECRET_LENGTH = 6
 _SECRET_WORDS = r"(?:key|token|password|passphrase|secret|signature|authorization|cookie)"
 _SECRET_NAME = re.compile(rf"{_SECRET_WORDS}(?:_id)?$", re.IGNORECASE)
 _SHOWN_NAME = re.compile(
@@ -20,8 +21,8 @@ _SHOWN_NAME = re.compile(
 )
 _SHOWN_VALUE = re.compile(r"[\d.]{1,12}|true|false|", re.IGNORECASE)
 _URL_PASSWORD = re.compile(r"://[^:/@]*:(.*)@|[?&](?:ssl)?password=([^&]*)", re.DOTALL)
-# What follows the first group, if there is one, is removed. A line of JSON has its own escapes.
-_SHAPES = [
+# Each match is removed, except for its first group. The patterns allow for JSON's escapes.
+_SECRET_PATTERNS = [
     re.compile(pattern, re.MULTILINE)
     for pattern in (
         r"-----BEGIN [A-Z ]*PRIVATE KEY-----[^-]*",
@@ -36,7 +37,7 @@ _SHAPES = [
         rf"(?i)({_SECRET_WORDS}(?:=|\\?[\"']: ?\\?[\"']|: )[\"']?)[^\s\"'&\\]+",
         # The output of a template's start command or readiness check, to the end of a JSON string.
         r'((?:The start command printed:|The check exited with -?\d+\.)\\+n)(?:[^"\\\n]|\\.)*',
-        # Pydantic, asyncpg and PostgreSQL quote the data that they refuse.
+        # Pydantic, asyncpg and PostgreSQL quote the data that they reject.
         r"(input_value=).*?(?=, input_type=|$)",
         r"(invalid input for query argument \$\d+: ).*",
         r"((?:DETAIL|CONTEXT|STATEMENT):  ).*(?:\n\t.*)*",
@@ -46,25 +47,29 @@ _SHAPES = [
 
 
 class Redactor:
+    """Removes known secrets, and text that looks like a secret."""
+
     def __init__(self, secrets: Iterable[str]) -> None:
-        """One that is very short is left alone, since it would match ordinary words."""
+        """Take the known secrets. Very short secrets are ignored, as they would match words."""
         forms = {
             form
             for secret in secrets
             for form in (secret, unquote(secret), quote(secret, safe=""), json.dumps(secret)[1:-1])
-            if len(form) >= _SHORTEST_SECRET
+            if len(form) >= _MIN_SECRET_LENGTH
         }
         self._known = sorted(forms, key=len, reverse=True)
 
     def clean(self, text: str) -> str:
+        """Return the text with each secret replaced by a marker."""
         for secret in self._known:
             text = text.replace(secret, REMOVED)
-        for shape in _SHAPES:
-            text = shape.sub(rf"\g<1>{REMOVED}" if shape.groups else REMOVED, text)
+        for pattern in _SECRET_PATTERNS:
+            text = pattern.sub(rf"\g<1>{REMOVED}" if pattern.groups else REMOVED, text)
         return text
 
 
 def secrets_among(variables: Mapping[str, str]) -> set[str]:
+    """Return the secrets in environment variables, including those inside URLs and headers."""
     found = {value.strip() for name, value in variables.items() if _SECRET_NAME.search(name)}
     for value in variables.values():
         found.update(*_URL_PASSWORD.findall(value))
@@ -75,7 +80,7 @@ def secrets_among(variables: Mapping[str, str]) -> set[str]:
 
 
 def describe_settings(variables: Mapping[str, str]) -> str:
-    """A value is shown only if it is of a kind that is known to be harmless."""
+    """List the FIREYARD_* variables. A value is shown only if its kind is known to be harmless."""
     lines = []
     for name, value in sorted(variables.items()):
         is_harmless = _SHOWN_NAME.search(name) or _SHOWN_VALUE.fullmatch(value)
@@ -86,7 +91,7 @@ def describe_settings(variables: Mapping[str, str]) -> str:
 
 
 def bare_url(text: str) -> str:
-    """With no login and no query."""
+    """Return a URL without its login and query. Other text is returned unchanged."""
     scheme, is_url, rest = text.partition("://")
     if not is_url:
         return text

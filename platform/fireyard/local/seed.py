@@ -1,12 +1,11 @@
-"""What a new platform's database needs: its schema, its operator, a key and a template."""
+"""Preparation of a local platform's database: the schema, the operator, a key and a template."""
 
-import asyncio
-import time
 from collections.abc import Callable
 
 from fireyard.model.errors import UnavailableError
 from fireyard.model.templates import TemplateVersion
 from fireyard.model.tenancy import OPERATOR_ORGANISATION, CreateKey
+from fireyard.serving.retry import retry
 from fireyard.store.database import open_database
 from fireyard.store.fleet import hosts
 from fireyard.store.installation import install_defaults
@@ -15,31 +14,45 @@ from fireyard.store.schema import migrate
 from fireyard.store.tenancy import keys
 from fireyard.system.programs import HostError
 
+_CONNECTION_ERRORS = (UnavailableError, ValueError)  # ValueError is a malformed URL.
+
 
 async def wait_for_database(url: str, seconds: float, check_server: Callable[[], None]) -> None:
-    deadline = time.monotonic() + seconds
+    """Wait until PostgreSQL accepts a query. `check_server` raises if the server has exited."""
+
+    def is_starting(error: Exception) -> bool:
+        if not isinstance(error, _CONNECTION_ERRORS):
+            return False
+        check_server()
+        return True
+
     async with open_database(url) as database:
-        while True:
-            try:
-                await database.value("SELECT 1")
-                return
-            except (UnavailableError, ValueError) as error:
-                check_server()
-                if time.monotonic() > deadline:
-                    cause = error.__cause__ or error
-                    raise HostError(f"Cannot connect to PostgreSQL: {cause}") from error
-            await asyncio.sleep(0.05)
+        try:
+            await retry(
+                lambda: database.value("SELECT 1"), when=is_starting, timeout=seconds, interval=0.05
+            )
+        except _CONNECTION_ERRORS as error:
+            raise HostError(
+                f"Cannot connect to PostgreSQL: {error.__cause__ or error}\n"
+                "Check the server and FIREYARD_DATABASE_URL, then run the command again."
+            ) from error
 
 
 async def seed(url: str, base: TemplateVersion, earlier_key: str | None) -> str:
-    """Return an operator's key: the earlier one, unless it is unknown here or was revoked."""
+    """Migrate the database, install the defaults, and return an operator's API key.
+
+    The key is `earlier_key`, unless that key is unknown to this database or was revoked.
+    """
     async with open_database(url) as database:
         await migrate(database)
-        # This platform's own control is not running yet, and a new one has no sandboxes.
+        # This platform's control plane is not running yet, and a new platform has no sandboxes.
         if await has_leader(database) or (
             not earlier_key and await hosts.hold_any_sandbox(database)
         ):
-            raise HostError("Another platform uses this database. Give each its own.")
+            raise HostError(
+                "Another platform uses this database. Set FIREYARD_DATABASE_URL to a different "
+                "database, then run `fireyard up` again."
+            )
         await hosts.forget_heartbeats(database)
         await install_defaults(database, base)
         if earlier_key and await keys.authenticate(database, earlier_key):

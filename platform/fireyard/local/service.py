@@ -1,7 +1,7 @@
-"""A detached program with a log and a pid file.
+"""A detached process with a log and a pid file.
 
-The program inherits a lock on its pid file. It is running exactly while that lock is held, which
-neither a reboot nor a reused process id can fake.
+The process inherits a lock on its pid file, and counts as running exactly while that lock is held.
+Neither a reboot nor a reused process id can fake the lock.
 """
 
 import fcntl
@@ -25,6 +25,8 @@ _STOP_SECONDS = 30
 
 @dataclass(frozen=True)
 class Service:
+    """A named background process. A service with no `command` can be inspected and stopped."""
+
     data: DataDir
     name: str
     command: list[str] = field(default_factory=list)
@@ -33,9 +35,11 @@ class Service:
 
     @property
     def log(self) -> Path:
+        """Return the file that receives the process's output."""
         return self.data.logs / f"{self.name}.log"
 
     def is_running(self) -> bool:
+        """Return whether a process holds the lock on the pid file."""
         try:
             with self._pid_file.open("rb") as file:
                 holder = fcntl.fcntl(file, fcntl.F_OFD_GETLK, _WHOLE_FILE)
@@ -44,10 +48,12 @@ class Service:
         return bool(struct.unpack_from("h", holder)[0] != fcntl.F_UNLCK)
 
     def require_running(self) -> None:
+        """Raise HostError, with the end of the log, if the process is not running."""
         if not self.is_running():
             raise HostError(f"{self.name} stopped. The end of {self.log}:\n{log_tail(self.log)}")
 
     def start(self) -> None:
+        """Start the process in its own session, with `settings` added to the environment."""
         with self._pid_file.open("a") as pid_file, self.log.open("ab") as log:
             fcntl.fcntl(pid_file, fcntl.F_OFD_SETLK, _WHOLE_FILE)
             pid_file.truncate(0)
@@ -65,14 +71,15 @@ class Service:
         threading.Thread(target=process.wait, daemon=True).start()
 
     def read_environment(self) -> dict[str, str]:
-        """Return the environment that the running program was started with."""
+        """Return the environment that the running process was started with."""
         pid = int(self._pid_file.read_text())
         entries = os.fsdecode(Path(f"/proc/{pid}/environ").read_bytes()).split("\0")
         return {name: value for name, _, value in (entry.partition("=") for entry in entries)}
 
     def send(self, number: signal.Signals) -> None:
+        """Send a signal to the process, if it is running."""
         if self.is_running():
-            with suppress(ProcessLookupError, ValueError):  # It is just ending, or just starting.
+            with suppress(ProcessLookupError, ValueError):  # The process is exiting or starting.
                 os.kill(int(self._pid_file.read_text()), number)
 
     @property
@@ -81,6 +88,7 @@ class Service:
 
 
 def stop_all(services: Iterable[Service]) -> None:
+    """Stop the services together, and kill any that is still running after a timeout."""
     running = [service for service in services if service.is_running()]
     for last_resort in (None, signal.SIGKILL):
         for service in running:
@@ -90,4 +98,7 @@ def stop_all(services: Iterable[Service]) -> None:
             time.sleep(0.02)
             running = [service for service in running if service.is_running()]
     if running:
-        raise HostError(f"{running[0].name} outlived SIGKILL.")
+        raise HostError(
+            f"{running[0].name} is still running after SIGKILL. Check `dmesg` for a stuck disk, "
+            "then run `fireyard down` again."
+        )

@@ -9,16 +9,16 @@ from pydantic import Field, PositiveFloat
 
 from fireyard.control.settings import ControlTuning
 from fireyard.gateway.settings import EgressNetwork, GatewayTuning
+from fireyard.local.data_disk import MIN_DATA_DISK_GIB
 from fireyard.local.layout import UIDS_PER_WORKER
 from fireyard.local.saved_settings import Variables
-from fireyard.local.volume import MIN_VOLUME_GIB
 from fireyard.model.connection import DEFAULT_PORT
 from fireyard.model.local_hosts import MAX_WORKERS
 from fireyard.serving.settings import PREFIX, describe_unknown_variable, find_unknown_variables
 from fireyard.system.programs import HostError
 from fireyard.worker.settings import Registries, WorkerTuning
 
-_BOOT_UIDS = 16  # A worker keeps these for the VMs that boot templates.
+_BOOT_UIDS = 16  # A worker reserves these user ids for the VMs that boot templates.
 _READER = "`fireyard up`"
 _TRACING_PREFIXES = ("OTEL_EXPORTER_OTLP_", "OTEL_TRACES_SAMPLER")
 _PATHS = ("FIREYARD_CACHE_DIR", "FIREYARD_EGRESS_CA_FILE", "FIREYARD_FIRECRACKER_DIR")
@@ -27,7 +27,7 @@ _PATHS = ("FIREYARD_CACHE_DIR", "FIREYARD_EGRESS_CA_FILE", "FIREYARD_FIRECRACKER
 class LocalSettings(ControlTuning, WorkerTuning, Registries, GatewayTuning, EgressNetwork):
     """The settings of one machine.
 
-    They include the programs' own, so that an invalid value is rejected before anything starts.
+    The components' settings are included, so that a bad value is rejected before anything starts.
     """
 
     port: int = DEFAULT_PORT
@@ -40,7 +40,7 @@ class LocalSettings(ControlTuning, WorkerTuning, Registries, GatewayTuning, Egre
     ports_url: str | None = None
     metrics_port: Annotated[int, Field(ge=1, le=65_535 - 2 * MAX_WORKERS)] | None = None
     metrics_address: str | None = None
-    volume_gib: Annotated[int, Field(ge=MIN_VOLUME_GIB)] = 256
+    volume_gib: Annotated[int, Field(ge=MIN_DATA_DISK_GIB)] = 256
     start_seconds: PositiveFloat = 120
     max_workers: Annotated[int, Field(ge=0, le=MAX_WORKERS)] = 0
     max_sandboxes: Annotated[int, Field(ge=1, le=UIDS_PER_WORKER - _BOOT_UIDS)] = 1000
@@ -54,7 +54,7 @@ def settings_among(environment: Mapping[str, str]) -> Variables:
     """Return the variables that are saved settings. An empty variable counts as not set."""
     found = {name.upper(): value for name, value in environment.items() if value}
     return {
-        # The programs, and the next `up`, start in another folder.
+        # The components, and the next `up`, start in another folder.
         name: os.path.abspath(value) if name in _PATHS else value
         for name, value in found.items()
         if _is_saved(name)
@@ -77,7 +77,7 @@ def combine_settings(saved: Variables, given: Variables, unset: Iterable[str]) -
 
 
 def load_local_settings(variables: Variables) -> LocalSettings:
-    """Export the settings, so that the programs inherit them, and return them validated."""
+    """Export the settings, so that the components inherit them, and return them validated."""
     given = settings_among(os.environ)
     os.environ.update(variables)
     try:

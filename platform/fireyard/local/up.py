@@ -1,4 +1,4 @@
-"""`fireyard up`."""
+"""`fireyard up`: starts the database, the control plane, the workers and the gateways."""
 
 import asyncio
 import os
@@ -17,9 +17,10 @@ from fireyard.images.firecracker import firecracker_release
 from fireyard.images.pins import pins
 from fireyard.images.template import base_template
 from fireyard.local import programs
-from fireyard.local.doctor import find_kvm_fault
-from fireyard.local.down import stop_programs, take_down
-from fireyard.local.hosts import settle_hosts
+from fireyard.local.data_disk import mount_data_disk
+from fireyard.local.doctor import find_kvm_problem
+from fireyard.local.down import stop_services, take_down
+from fireyard.local.hosts import reconcile_hosts
 from fireyard.local.layout import DataDir, LocalConfig
 from fireyard.local.postgres import Postgres
 from fireyard.local.saved_settings import read_saved_settings, save_settings
@@ -33,7 +34,6 @@ from fireyard.local.settings import (
     settings_among,
 )
 from fireyard.local.vmm_choice import VmmChoice, choose_vmm
-from fireyard.local.volume import mount_volume
 from fireyard.model.connection import Connection
 from fireyard.model.errors import UnavailableError
 from fireyard.model.local_hosts import MAX_WORKERS, read_hosts
@@ -46,7 +46,7 @@ from fireyard.system.programs import HostError
 
 @dataclass(frozen=True)
 class Wishes:
-    """The options of `up`. What is None stays as at the last start. For `vmm`, None is `auto`."""
+    """The options of `up`. None keeps the value of the last start, but for `vmm` means `auto`."""
 
     port: int | None
     workers: int | None
@@ -58,38 +58,42 @@ class Wishes:
 
 @dataclass(frozen=True)
 class Started:
+    """The outcome of `up`, for the CLI to report."""
+
     config: LocalConfig
     was_already_up: bool = False
     why_not_firecracker: str | None = None
 
 
 def bring_up(
-    data: DataDir, wishes: Wishes, progress: Progress, tell: Callable[[str], None]
+    data: DataDir, options: Wishes, progress: Progress, tell: Callable[[str], None]
 ) -> Started:
     """Start the platform with its saved settings and those in the environment, and save both."""
     for folder in (data.root, data.logs, data.pid_files, data.objects):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     with locked(data.lock):
-        earlier, watchdog = data.read_config(), programs.watchdog(data)
+        previous, watchdog = data.read_config(), programs.watchdog(data)
         is_up = watchdog.is_running()
         in_use = settings_among(watchdog.read_environment()) if is_up else {}
         # A platform that is running without a settings file has its settings only in memory.
         saved = in_use if is_up and not data.settings_file.exists() else read_saved_settings(data)
-        variables = combine_settings(saved, settings_among(os.environ), wishes.unset)
+        variables = combine_settings(saved, settings_among(os.environ), options.unset)
         settings = load_local_settings(variables)
         for message in describe_unknown_settings():
             tell(f"Warning: {message}")
-        if earlier:
-            _require_same_storage(data, earlier, settings)
-        if earlier and is_up and not wishes.restart:
-            _require_no_change(earlier, wishes, changed_settings(in_use, settings_among(variables)))
+        if previous:
+            _require_same_storage(data, previous, settings)
+        if previous and is_up and not options.restart:
+            _require_no_change(
+                previous, options, changed_settings(in_use, settings_among(variables))
+            )
             save_settings(data, variables)
-            return Started(earlier, was_already_up=True)
+            return Started(previous, was_already_up=True)
         if variables:
             tell(f"Settings: {', '.join(sorted(variables))}.")
         try:
-            stop_programs(data)
-            started = _Start(data, wishes, earlier, settings, progress).run()
+            stop_services(data)
+            started = _Startup(data, options, previous, settings, progress).run()
         except BaseException:
             take_down(data, save_sandboxes=True)
             if is_up:
@@ -99,29 +103,33 @@ def bring_up(
         return started
 
 
-def _require_no_change(running: LocalConfig, wishes: Wishes, changed: list[str]) -> None:
-    options = [
+def _require_no_change(running: LocalConfig, options: Wishes, changed: list[str]) -> None:
+    flags = [
         f"--{name} (it is {getattr(running, name)})"
         for name in ("port", "workers", "vmm")
-        if getattr(wishes, name) not in (None, getattr(running, name))
+        if getattr(options, name) not in (None, getattr(running, name))
     ]
-    if options or changed:
+    if flags or changed:
         raise HostError(
-            f"Fireyard is running with a different value of {', '.join(options + changed)}. "
+            f"Fireyard is running with a different value of {', '.join(flags + changed)}. "
             "Nothing was changed. To apply the change, repeat the command with --restart; "
             "sandboxes keep running."
         )
 
 
-def _require_same_storage(data: DataDir, earlier: LocalConfig, settings: LocalSettings) -> None:
+def _require_same_storage(data: DataDir, previous: LocalConfig, settings: LocalSettings) -> None:
     """Reject settings that would separate the platform from its objects or its database."""
-    if settings.object_store != earlier.bucket:
-        advice = f"Set it to {earlier.bucket}." if earlier.bucket else "Unset it."
+    if settings.object_store != previous.bucket:
+        advice = (
+            f"Set it to {previous.bucket}, then run `fireyard up` again."
+            if previous.bucket
+            else "Remove it from the environment, then run `fireyard up` again."
+        )
         raise HostError(
-            f"This platform's objects are in {earlier.bucket or data.objects}, so "
+            f"This platform's objects are in {previous.bucket or data.objects}, so "
             f"FIREYARD_OBJECT_STORE cannot change. {advice}"
         )
-    if earlier.database_url and not settings.database_url and not Postgres(data).exists():
+    if previous.database_url and not settings.database_url and not Postgres(data).exists():
         raise HostError(
             "FIREYARD_DATABASE_URL cannot be unset, because this platform has no database of its "
             "own. Set it to the database that holds the platform's data."
@@ -129,27 +137,29 @@ def _require_same_storage(data: DataDir, earlier: LocalConfig, settings: LocalSe
 
 
 @dataclass(frozen=True)
-class _Start:
+class _Startup:
     data: DataDir
-    wishes: Wishes
-    earlier: LocalConfig | None
+    options: Wishes
+    previous: LocalConfig | None
     settings: LocalSettings
     progress: Progress
 
     def run(self) -> Started:
-        data, earlier = self.data, self.earlier
-        port = self.wishes.port or (earlier.port if earlier else self.settings.port)
+        data, previous = self.data, self.previous
+        port = self.options.port or (previous.port if previous else self.settings.port)
         _require_free(port)
         cache = BuildCache(default_cache_dir().resolve(), self.progress)
-        bundle, base = guest_bundle(cache), base_template(cache)
+        bundle, template = guest_bundle(cache), base_template(cache)
         bucket = self.settings.object_store
         object_store = bucket or str(data.objects)
-        with self.progress("Preparing the btrfs volume"):
-            mount_volume(data, self.settings.volume_gib)
-            put_if_absent(open_object_store(object_store), base.release.disk_object, base.disk)
+        with self.progress("Preparing the data disk"):
+            mount_data_disk(data, self.settings.volume_gib)
+            put_if_absent(
+                open_object_store(object_store), template.release.disk_object, template.disk
+            )
         config = LocalConfig(
             port=port,
-            workers=self.wishes.workers or (earlier.workers if earlier else 1),
+            workers=self.options.workers or (previous.workers if previous else 1),
             max_workers=self.settings.max_workers,
             vmm="firecracker",
             firecracker_dir=None,
@@ -157,21 +167,21 @@ class _Start:
             bucket=bucket,
             database_url=self.settings.database_url,
         )
-        choice = self._choose_vmm(config, cache, base.release)
-        settle_hosts(data, config, earlier)
+        choice = self._choose_vmm(config, cache, template.release)
+        reconcile_hosts(data, config, previous)
         config = config.model_copy(
             update={"vmm": choice.vmm, "firecracker_dir": choice.firecracker_dir}
         )
         with self.progress("Preparing PostgreSQL"):
-            connection = Connection(url=config.url, api_key=self._seed(config, base.release))
+            connection = Connection(url=config.url, api_key=self._seed(config, template.release))
         data.write_config(config)
         data.write_connection(connection)
-        with self.progress(f"Starting control and {config.workers} worker(s)"):
+        with self.progress(f"Starting the control plane and {config.workers} worker(s)"):
             self._start_servers(config, connection)
         return Started(config, why_not_firecracker=choice.why_not_firecracker)
 
     def _choose_vmm(
-        self, config: LocalConfig, cache: BuildCache, base: TemplateVersion
+        self, config: LocalConfig, cache: BuildCache, template: TemplateVersion
     ) -> VmmChoice:
         def get_firecracker() -> Path:
             if self.settings.firecracker_dir:
@@ -179,24 +189,24 @@ class _Start:
             return firecracker_release(cache, pins().firecracker)
 
         def boot_once(folder: Path) -> None:
-            trial = config.model_copy(update={"firecracker_dir": folder})
-            with self.progress("Trying a boot under Firecracker"):
-                worker = programs.worker(self.data, trial, 1)
-                programs.run_worker_action(worker, "probe", base.model_dump_json())
+            probe_config = config.model_copy(update={"firecracker_dir": folder})
+            with self.progress("Testing that Firecracker can boot a VM"):
+                worker = programs.worker(self.data, probe_config, 1)
+                programs.run_worker_action(worker, "probe", template.model_dump_json())
 
         in_use = self._vmm_of_existing_sandboxes()
-        return choose_vmm(in_use or self.wishes.vmm, find_kvm_fault, get_firecracker, boot_once)
+        return choose_vmm(in_use or self.options.vmm, find_kvm_problem, get_firecracker, boot_once)
 
     def _vmm_of_existing_sandboxes(self) -> VmmName | None:
-        """Refuse a change that would strand a sandbox."""
-        if self.earlier is None or not any(map(self.data.has_vms, range(1, MAX_WORKERS + 1))):
+        """Return the VMM that existing sandboxes need. Raise HostError if --vmm names another."""
+        if self.previous is None or not any(map(self.data.has_vms, range(1, MAX_WORKERS + 1))):
             return None
-        if self.wishes.vmm not in (None, self.earlier.vmm):
-            advice = "Start it as before and delete them first."
-            raise HostError(f"There are sandboxes that only {self.earlier.vmm} can run. {advice}")
-        return self.earlier.vmm
+        if self.options.vmm not in (None, self.previous.vmm):
+            advice = "Run `fireyard up` without --vmm, and delete those sandboxes first."
+            raise HostError(f"There are sandboxes that only {self.previous.vmm} can run. {advice}")
+        return self.previous.vmm
 
-    def _seed(self, config: LocalConfig, base: TemplateVersion) -> str:
+    def _seed(self, config: LocalConfig, template: TemplateVersion) -> str:
         url = programs.database_url(self.data, config)
         if config.database_url:
             asyncio.run(wait_for_database(url, seconds=0, check_server=lambda: None))
@@ -206,8 +216,8 @@ class _Start:
             server = postgres.service()
             server.start()
             asyncio.run(wait_for_database(url, self.settings.start_seconds, server.require_running))
-        earlier = Connection.read(self.data.root)
-        return asyncio.run(seed(url, base, earlier.api_key if earlier else None))
+        previous = Connection.read(self.data.root)
+        return asyncio.run(seed(url, template, previous.api_key if previous else None))
 
     def _start_servers(self, config: LocalConfig, connection: Connection) -> None:
         write_atomically(self.data.worker_token, secrets.token_hex(32))
@@ -237,4 +247,4 @@ def _require_free(port: int) -> None:
     try:
         socket.create_server(("127.0.0.1", port)).close()
     except OSError as error:
-        raise HostError(f"Port {port} is in use. Choose another with --port.") from error
+        raise HostError(f"Port {port} is in use. Run `fireyard up --port OTHER_PORT`.") from error

@@ -1,37 +1,42 @@
-"""Choosing the VMM. `auto` believes only a guest that really booted."""
+"""The choice between Firecracker and QEMU."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from fireyard.model.sandboxes import VmmName
-from fireyard.system.programs import HostError
+from fireyard.system.firecracker_dir import HostError
 
 
 @dataclass(frozen=True)
 class VmmChoice:
+    """The chosen VMM, with the reason if `auto` fell back to QEMU."""
+
     vmm: VmmName
     firecracker_dir: Path | None = None
     why_not_firecracker: str | None = None
 
 
 def choose_vmm(
-    asked: VmmName | None,
-    find_kvm_fault: Callable[[], str | None],
+    requested: VmmName | None,
+    find_kvm_problem: Callable[[], str | None],
     get_firecracker: Callable[[], Path],
     boot_once: Callable[[Path], None],
 ) -> VmmChoice:
-    """`asked` is None for `auto`. The last two arguments raise HostError when they fail."""
-    if asked == "qemu":
+    """Return the requested VMM. For None (`auto`), use Firecracker only if a test VM boots.
+
+    `get_firecracker` and `boot_once` raise HostError when they fail.
+    """
+    if requested == "qemu":
         return VmmChoice("qemu")
     try:
-        if fault := find_kvm_fault():
-            raise HostError(fault)
-        programs = get_firecracker()
-        if asked is None:
-            boot_once(programs)
+        if problem := find_kvm_problem():
+            raise HostError(problem)
+        firecracker_dir = get_firecracker()
+        if requested is None:
+            boot_once(firecracker_dir)
     except HostError as error:
-        if asked is None:
+        if requested is None:
             return VmmChoice("qemu", why_not_firecracker=str(error))
         raise HostError(f"Firecracker cannot run here. {error}") from error
-    return VmmChoice("firecracker", programs)
+    return VmmChoice("firecracker", firecracker_dir)

@@ -1,6 +1,6 @@
-"""Restarts any of a platform's programs that ends, as Kubernetes does in a deployment.
+"""The process that restarts any service that exits, as Kubernetes does in a cluster.
 
-It also starts and ends the workers that control asks for, as Auto Scaling does.
+The watchdog also adds and removes the hosts that the control plane asks for, as Auto Scaling does.
 """
 
 import logging
@@ -8,8 +8,8 @@ import sys
 import time
 from pathlib import Path
 
-from fireyard.local import programs, signals
-from fireyard.local.hosts import end_terminated_hosts
+from fireyard.local import monitoring, programs
+from fireyard.local.hosts import remove_terminating_hosts
 from fireyard.local.layout import DataDir
 from fireyard.local.postgres import Postgres
 from fireyard.serving.logs import log_as_json
@@ -21,23 +21,24 @@ _CHECK_SECONDS = 1
 
 
 def main(root: str) -> None:
+    """Supervise the platform in the data folder `root` until this process is stopped."""
     log_as_json()
     data = DataDir(Path(root))
     config = data.read_config()
     if config is None:
-        raise SystemExit(f"There is no platform in {root}.")
+        raise SystemExit(f"There is no platform in {root}. Run `fireyard up` first.")
     database = [] if config.database_url else [Postgres(data).service()]
     while True:
         try:
-            end_terminated_hosts(data)
+            remove_terminating_hosts(data)
         except (HostError, OSError):
-            log.exception("cannot end a worker")
+            log.exception("cannot remove a terminating host")
         servers = programs.servers(data, config)
         try:
-            signals.list_targets(data, servers)
-            signals.rotate_logs(data)
+            monitoring.write_scrape_targets(data, servers)
+            monitoring.rotate_logs(data)
         except OSError as error:
-            log.warning("cannot tend the logs and targets: %s", error)
+            log.warning("cannot rotate the logs or write the scrape targets: %s", error)
         for service in [*database, *servers]:
             if not service.is_running():
                 log.warning("%s is not running; starting it", service.name)

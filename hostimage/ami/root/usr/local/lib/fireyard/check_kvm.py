@@ -1,4 +1,4 @@
-"""Exit with a reason unless KVM really runs guest code. Standard library only, Python 3.9."""
+"""Check at boot that KVM runs guest code. Uses only the standard library of Python 3.9."""
 
 import ctypes
 import fcntl
@@ -26,7 +26,10 @@ GUEST_CODE = b"\x2e\xc6\x06\x00\xf0\x2a\xf4"
 
 
 def find_module(cpuinfo: str) -> str:
-    """/dev/kvm can exist on a CPU without these flags, and then cannot run a stock kernel."""
+    """Return the KVM kernel module for this CPU, or exit if the CPU has no virtualisation flag.
+
+    /dev/kvm can exist on a CPU without these flags, but then cannot run a stock kernel.
+    """
     words = set(cpuinfo.split())
     for flag, module in MODULES.items():
         if flag in words:
@@ -35,9 +38,10 @@ def find_module(cpuinfo: str) -> str:
 
 
 def run_guest() -> None:
+    """Run a two-instruction guest, and exit unless the guest writes to memory and halts."""
     kvm = os.open("/dev/kvm", os.O_RDWR)
     vm = fcntl.ioctl(kvm, KVM_CREATE_VM, 0)
-    # Intel needs three spare pages to run real-mode code. This is any address clear of ours.
+    # Intel needs three unused pages to run real-mode code. Any address off the guest's page works.
     fcntl.ioctl(vm, KVM_SET_TSS_ADDR, 0x1000_0000)
     page = mmap.mmap(-1, mmap.PAGESIZE)
     page[RESET_VECTOR : RESET_VECTOR + len(GUEST_CODE)] = GUEST_CODE
@@ -54,6 +58,7 @@ def run_guest() -> None:
 
 
 def main() -> None:
+    """Load the KVM module and run the test guest."""
     module = find_module(Path("/proc/cpuinfo").read_text())
     try:
         subprocess.run(["modprobe", module], check=True)

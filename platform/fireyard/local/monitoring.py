@@ -1,4 +1,4 @@
-"""What a cluster would do for its pods: list them for Prometheus, and rotate their logs."""
+"""Prometheus service discovery and log rotation, which a cluster would otherwise provide."""
 
 import json
 import os
@@ -10,8 +10,8 @@ from fireyard.model import limits
 from fireyard.system.files import write_atomically
 
 
-def list_targets(data: DataDir, servers: list[Service]) -> None:
-    """In the format of Prometheus's file-based discovery."""
+def write_scrape_targets(data: DataDir, servers: list[Service]) -> None:
+    """Write metrics-targets.json, in the format of Prometheus's file-based discovery."""
     address = os.environ.get("FIREYARD_METRICS_ADDRESS") or "127.0.0.1"
     targets = []
     for server in servers:
@@ -26,7 +26,7 @@ def list_targets(data: DataDir, servers: list[Service]) -> None:
 
 
 def rotate_logs(data: DataDir) -> None:
-    """Programs append to their logs, so each can be emptied under its writer."""
+    """Copy and truncate each large log. Services append, so they need not reopen the file."""
     for log in data.logs.glob("*.log"):
         if log.stat().st_size > limits.LOCAL_LOG_BYTES:
             shutil.copy(log, log.with_suffix(".log.1"))

@@ -1,4 +1,4 @@
-"""The btrfs volume under the workers: the data folder's own, or a sparse file on a loop device."""
+"""The workers' btrfs data disk: the data folder's own filesystem, or a loop-mounted sparse file."""
 
 import shutil
 from pathlib import Path
@@ -9,22 +9,23 @@ from fireyard.system.files import make_sparse_file
 from fireyard.system.mounts import is_mount_point, mount_holding
 from fireyard.system.programs import HostError, run
 
-MIN_VOLUME_GIB = 4
+MIN_DATA_DISK_GIB = 4
 
 
-def mount_volume(data: DataDir, size_gib: int) -> None:
+def mount_data_disk(data: DataDir, size_gib: int) -> None:
+    """Create and mount the data disk, unless the data folder is already on suitable btrfs."""
     data.volume.mkdir(mode=0o700, exist_ok=True)
     image = _image_of(data)
     if is_mount_point(data.volume) if image.exists() else _can_hold_jails(data.volume):
         return
     if not image.exists():
         _make_image(image, size_gib)
-    # With discard, what a sandbox frees is given back to the filesystem that holds the image.
+    # With discard, space that a sandbox frees returns to the filesystem that holds the image.
     run("mount", "-t", "btrfs", "-o", "loop,noatime,discard=async", image, data.volume)
 
 
-def unmount_volume(data: DataDir) -> None:
-    """A volume that the user mounted is theirs, and stays."""
+def unmount_data_disk(data: DataDir) -> None:
+    """Unmount the data disk if Fireyard created it. A filesystem that the user mounted stays."""
     if _image_of(data).exists() and is_mount_point(data.volume):
         run("umount", data.volume)
 
@@ -42,8 +43,11 @@ def _can_hold_jails(path: Path) -> bool:
 def _make_image(image: Path, size_gib: int) -> None:
     # btrfs turns read-only if the file under it cannot grow, so promise no more than is free.
     free_gib = shutil.disk_usage(image.parent).free * 9 // 10 // limits.GIB
-    if free_gib < MIN_VOLUME_GIB:
-        raise HostError(f"{image.parent} has {free_gib} GiB to spare, and needs {MIN_VOLUME_GIB}.")
+    if free_gib < MIN_DATA_DISK_GIB:
+        raise HostError(
+            f"The data disk needs {MIN_DATA_DISK_GIB} GiB, but {image.parent} has {free_gib} GiB "
+            "available. Free some space, or run `fireyard up --data-dir OTHER_FOLDER`."
+        )
     partial = image.with_suffix(".partial")
     partial.unlink(missing_ok=True)
     make_sparse_file(partial, min(size_gib, free_gib) * limits.GIB)
