@@ -11,9 +11,10 @@ from pydantic import ValidationError
 
 from fireyard.model.pools import PoolSchedule, PoolSpec
 from fireyard.planning.fleet import FleetView, GroupView, HostView, Plan
-from fireyard.planning.hosts import Memory, plan_hosts
+from fireyard.planning.hosts import plan_hosts
 from fireyard.planning.policy import ScalingPolicy
 from fireyard.planning.pools import PoolDemand, observe, pool_target
+from fireyard.planning.state import Memory
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 
@@ -138,8 +139,8 @@ def test_it_launches_for_demand_spare_capacity_and_pools():
 
     assert plan.launch == {"metal": 3}
     assert plan.reason == (
-        "Demand of 1,000.0 GiB and pools of 100.0 GiB call for 1,300.0 GiB, against 1,000.0 GiB "
-        "on 10 hosts with 0 booting: launching 3 hosts in metal."
+        "Need 1,300.0 GiB (1,000.0 for sandboxes, 100.0 for pools, 200.0 spare). "
+        "Have 1,000.0 GiB on 10 hosts. Launching 3 hosts in metal."
     )
 
 
@@ -304,6 +305,7 @@ def test_a_fleet_of_fixed_size_is_left_alone(demand):
     plan = settled(fleet([0] * 3, demand, [fixed], retiring=["h0"], floor=9))
 
     assert plan == Plan(plan.reason, plan.forecast_mib)
+    assert plan.reason.endswith("Autoscaling is off: min = max = 2.")
 
 
 def test_a_group_above_its_maximum_is_emptied_once_another_has_room():

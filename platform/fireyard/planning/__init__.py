@@ -1,4 +1,5 @@
-"""How many VMs to keep warm, and how many hosts to run. Pure functions of what they are told.
+"""Pure functions that decide how many VMs to keep warm and how many hosts to run.
 
-Control's loops and `fireyard fleet simulate` both call these, and nothing else decides.
+The control plane's loops and `fireyard fleet simulate` both call these functions, so a simulation
+makes the same decisions as production.
 """

@@ -1,70 +1,76 @@
-"""The fleet as the autoscaler sees it, and what the autoscaler may ask for."""
+"""The autoscaler's input (`FleetView`) and output (`Plan`)."""
 
 from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
 class GroupView:
+    """One host group: its size limits, and its launches in progress."""
+
     name: str
     min_size: int
     max_size: int
     host_mib: int
-    """What one more of its hosts would add."""
+    """The memory that one more host in this group would add."""
     booting: int = 0
-    """Hosts that are on their way, the unfilled ones among them."""
+    """Hosts that were requested and have not joined yet. This includes `unfilled`."""
     unfilled: int = 0
-    """Hosts that were asked for, and that the cloud has not launched."""
+    """Hosts that were requested, and that the cloud has not launched."""
     launch_error: str | None = None
-    """Why not, if the cloud has tried and failed."""
+    """The cloud's error, if a launch has failed."""
     room: int = 1_000_000
-    """How many more the cloud would accept now. Hosts that are leaving take some of that."""
+    """How many more hosts the cloud would accept now. Terminating hosts reduce this number."""
 
 
 @dataclass(frozen=True)
 class HostView:
-    """A host that takes sandboxes, or that would again if it were recalled."""
+    """A host that accepts sandboxes, or that would again if its retirement were cancelled."""
 
     name: str
     group: str
     capacity_mib: int
     used_mib: int
     age_seconds: float
-    """Since it joined."""
+    """The time since the host joined the fleet."""
     is_retiring: bool = False
-    """The autoscaler is draining it."""
+    """The autoscaler is draining the host."""
     must_stay: bool = False
-    """No other host could take over what it runs, or load what it can."""
+    """No other host could run this host's sandboxes, or restore the same snapshots."""
 
 
 @dataclass(frozen=True)
 class FleetView:
+    """Everything that the autoscaler knows about the fleet at one moment."""
+
     now: float
     """Seconds since the epoch."""
     groups: list[GroupView]
     """In order of preference."""
     hosts: list[HostView]
     demand_mib: int
-    """Resident sandboxes, and those that were refused in the last minute."""
+    """The memory of the sandboxes on hosts, plus the last minute's unmet demand."""
     pool_mib: int = 0
-    """The pools' targets."""
+    """The memory that the warm pools would use at their target sizes."""
     floor: int = 0
-    """The fewest hosts that an operator wants, in all groups together."""
+    """The minimum fleet size that an operator has set, in hosts across all groups."""
     may_retire: int = 0
     """How many more hosts may be drained now. It is 0 on stale data, and during a roll."""
 
 
 @dataclass(frozen=True)
 class Plan:
+    """The changes that the autoscaler wants to make to the fleet now."""
+
     reason: str
-    """One sentence for an operator."""
+    """The explanation that `fireyard fleet status` shows."""
     forecast_mib: int
-    """The capacity that it wants to have one boot time from now."""
+    """The capacity that the fleet should have one boot time from now."""
     launch: dict[str, int] = field(default_factory=dict)
-    """More hosts for each group."""
+    """The number of hosts to add to each group."""
     give_up: list[str] = field(default_factory=list)
-    """Groups whose unfilled hosts are no longer asked for."""
+    """Groups whose unfilled hosts are no longer requested."""
     retire: list[str] = field(default_factory=list)
     recall: list[str] = field(default_factory=list)
-    """Retiring hosts that are needed after all."""
+    """Retiring hosts that are needed again, so their drains are cancelled."""
     alerts: dict[str, str] = field(default_factory=dict)
     """`no_ec2_capacity` or `at_max_size`, each with a sentence."""

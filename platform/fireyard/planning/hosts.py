@@ -1,39 +1,43 @@
-"""Which hosts to launch, recall and retire. It grows at once, and shrinks only after a wait."""
+"""Decide which hosts to launch, recall and retire.
+
+The fleet scales out at once, and scales in only after a delay. To recall a host is to cancel its
+retirement.
+"""
 
 import math
 from collections import Counter
 from dataclasses import replace
 
 from fireyard.planning.fleet import FleetView, GroupView, HostView, Plan
-from fireyard.planning.memory import Memory, remember
 from fireyard.planning.policy import ScalingPolicy
+from fireyard.planning.state import Memory, update_state
 
-__all__ = ["Memory", "plan_hosts"]
-
-# A host retires only if this much is left over, so that demand at the edge does not bring it back.
+# A host retires only if this much is left over, so that a small rise does not cause a new launch.
 _MARGIN_OF_FORECAST = 0.1
 _MARGIN_OF_HOST = 0.25
 
 
-def plan_hosts(view: FleetView, memory: Memory, policy: ScalingPolicy) -> tuple[Plan, Memory]:
-    forecast_mib, memory = remember(memory, view, policy)
+def plan_hosts(view: FleetView, state: Memory, policy: ScalingPolicy) -> tuple[Plan, Memory]:
+    """Return the next plan, and the state to pass to the next call."""
+    forecast_mib, state = update_state(state, view, policy)
     draft = _Draft(view, forecast_mib)
     if not draft.excess and all(group.min_size == group.max_size for group in view.groups):
-        return Plan(draft.explain("the fleet's size is fixed"), forecast_mib), memory
+        size = sum(group.max_size for group in view.groups)
+        return Plan(draft.explain(f"Autoscaling is off: min = max = {size}"), forecast_mib), state
 
-    errors = {name: last.error for name, last in memory.backoffs.items() if view.now < last.until}
+    errors = {name: last.error for name, last in state.backoffs.items() if view.now < last.until}
     errors |= {group.name: str(group.launch_error) for group in view.groups if _has_failed(group)}
     draft.recall_hosts()
     draft.launch_hosts([group for group in view.groups if group.name not in errors])
     draft.retire_excess()
-    has_watched = view.now - memory.watched_since >= policy.scale_in_after_seconds
+    has_watched = view.now - state.watched_since >= policy.scale_in_after_seconds
     if has_watched and not (draft.launch or draft.recall):
-        draft.retire_hosts(max(peak.mib for peak in memory.peaks), policy.scale_in_after_seconds)
+        draft.retire_hosts(max(peak.mib for peak in state.peaks), policy.scale_in_after_seconds)
 
-    # The alert stands through a retry, until the cloud has launched what was asked for.
+    # The alert stays active during a retry, until the cloud has launched the requested hosts.
     for group in view.groups:
-        if group.name in memory.backoffs and (group.unfilled or draft.launch[group.name]):
-            errors.setdefault(group.name, memory.backoffs[group.name].error)
+        if group.name in state.backoffs and (group.unfilled or draft.launch[group.name]):
+            errors.setdefault(group.name, state.backoffs[group.name].error)
     plan = Plan(
         reason=draft.explain(draft.describe_actions() or _why_idle(view, forecast_mib, policy)),
         forecast_mib=forecast_mib,
@@ -43,7 +47,7 @@ def plan_hosts(view: FleetView, memory: Memory, policy: ScalingPolicy) -> tuple[
         recall=draft.recall,
         alerts=draft.alerts(errors),
     )
-    return plan, memory
+    return plan, state
 
 
 class _Draft:
@@ -63,7 +67,10 @@ class _Draft:
         self.retire: list[str] = []
 
     def recall_hosts(self) -> None:
-        """Booting hosts do not count here: they serve nobody yet, and a recall costs no wait."""
+        """Cancel the retirement of hosts that are needed again.
+
+        Booting hosts are not counted, because they serve nothing yet and a recall is immediate.
+        """
         retiring = [host for host in self.view.hosts if host.is_retiring]
         for host in sorted(retiring, key=lambda host: (-host.used_mib, host.name)):
             group = self.groups.get(host.group)
@@ -78,23 +85,25 @@ class _Draft:
                 self._count(host, 1)
 
     def launch_hosts(self, groups: list[GroupView]) -> None:
+        """Bring each group up to its minimum, then cover the forecast in order of preference."""
         for group in groups:
             self._launch(group, group.min_size - self._size(group))
         for group in groups:
             if group.host_mib > 0:
                 for_demand = math.ceil(self._missing_mib() / group.host_mib)
             else:
-                # The first host to join will tell their size.
+                # The size of this group's hosts is unknown until the first host joins.
                 for_demand = int(self._missing_mib() > 0) - self._size(group)
             self._launch(group, max(for_demand, self._missing_hosts()))
 
     def retire_excess(self) -> None:
-        """They go as soon as the others have room for what is running."""
+        """Retire hosts above a group's maximum, once the other hosts can hold the demand."""
         if self.joined_mib >= self.view.demand_mib and self.joined.total() >= self.view.floor:
             able = [host.name for host in self.excess if not host.must_stay]
             self.retire += able[: self.view.may_retire]
 
     def retire_hosts(self, peak_mib: int, least_age_seconds: float) -> None:
+        """Retire the emptiest hosts that the recent peak does not need."""
         preference = {name: rank for rank, name in enumerate(self.groups)}
         ours = [host for host in self.serving if host.group in self.groups and not host.must_stay]
         ours.sort(key=lambda host: (host.used_mib, -preference[host.group], -host.age_seconds))
@@ -106,7 +115,7 @@ class _Draft:
             if is_needed or self.joined[host.group] <= self.groups[host.group].min_size:
                 continue
             if host.age_seconds < least_age_seconds:
-                # Better to wait for it than to move a fuller host's sandboxes onto it.
+                # Wait for this host to age, instead of moving a fuller host's sandboxes onto it.
                 return
             self.retire.append(host.name)
             self._count(host, -1)
@@ -133,17 +142,20 @@ class _Draft:
             actions.append(f"retiring {_hosts(len(self.retire))}")
         if self._is_short():
             actions.append(f"{self._shortfall()}, as no group can launch more now")
-        return " and ".join(actions)
+        text = " and ".join(actions)
+        return text[:1].upper() + text[1:]
 
     def explain(self, outcome: str) -> str:
         view = self.view
-        floor = f" and the floor is {_hosts(view.floor)}" if view.floor else ""
+        minimum = f" and at least {_hosts(view.floor)}" if view.floor else ""
+        spare_mib = max(self.forecast_mib - view.demand_mib - view.pool_mib, 0)
         capacity = sum(host.capacity_mib for host in self.serving)
         booting = sum(map(_expected, view.groups))
+        more = f", with {booting:,} more booting" if booting else ""
         return (
-            f"Demand of {_gib(view.demand_mib)} and pools of {_gib(view.pool_mib)} call for "
-            f"{_gib(self.forecast_mib)}{floor}, against {_gib(capacity)} on "
-            f"{_hosts(len(self.serving))} with {booting} booting: {outcome}."
+            f"Need {_gib(self.forecast_mib)} ({view.demand_mib / 1024:,.1f} for sandboxes, "
+            f"{view.pool_mib / 1024:,.1f} for pools, {spare_mib / 1024:,.1f} spare){minimum}. "
+            f"Have {_gib(capacity)} on {_hosts(len(self.serving))}{more}. {outcome}."
         )
 
     def _launch(self, group: GroupView, wanted: int) -> None:
@@ -172,21 +184,22 @@ class _Draft:
     def _shortfall(self) -> str:
         if self._missing_mib() > 0:
             return f"{_gib(self._missing_mib())} short"
-        return f"{_hosts(self._missing_hosts())} short of the floor"
+        return f"{_hosts(self._missing_hosts())} short of the minimum fleet size"
 
 
 def _why_idle(view: FleetView, forecast_mib: int, policy: ScalingPolicy) -> str:
     unhindered = _Draft(replace(view, may_retire=1), forecast_mib)
     unhindered.retire_hosts(forecast_mib, least_age_seconds=0)
     if not unhindered.retire:
-        return "no change"
+        return "No change"
     if view.may_retire <= 0:
-        return "spare hosts stay, as none may be drained now"
-    return f"spare hosts stay until they have been unneeded for {policy.scale_in_after_seconds:g} s"
+        return "Surplus hosts are kept, because no host may be drained now"
+    delay = policy.scale_in_after_seconds
+    return f"Surplus hosts are retired once they have been unneeded for {delay:g} s"
 
 
 def _above_maximum(view: FleetView, group: GroupView) -> list[HostView]:
-    """The emptiest of a group whose maximum has been lowered."""
+    """Return the emptiest hosts of a group that is larger than its maximum."""
     members = [host for host in view.hosts if host.group == group.name and not host.is_retiring]
     members.sort(key=lambda host: (not host.must_stay, -host.used_mib, host.name))
     return members[group.max_size :]

@@ -1,4 +1,4 @@
-"""How many VMs a pool keeps warm: enough for the creates that arrive while it replaces one."""
+"""Size a warm pool to cover the creates that arrive while a claimed VM is being replaced."""
 
 import math
 from datetime import UTC, datetime, time, timedelta
@@ -18,6 +18,8 @@ _DEVIATIONS = 3.0
 
 
 class PoolDemand(BaseModel):
+    """Moving averages of one pool's creates and refill time."""
+
     model_config = ConfigDict(frozen=True)
 
     per_second: float = 0.0
@@ -30,7 +32,7 @@ class PoolDemand(BaseModel):
 
     @property
     def lead_seconds(self) -> float:
-        """From a claim until its replacement is ready. The claim is noticed a tick late."""
+        """The time from a claim until its replacement is ready, with a tick to notice the claim."""
         refill = _UNMEASURED_REFILL_SECONDS if self.refill_seconds is None else self.refill_seconds
         return refill + _TICK_SECONDS
 
@@ -38,9 +40,9 @@ class PoolDemand(BaseModel):
 def observe(
     demand: PoolDemand, arrivals: int, seconds: float, refill_seconds: float | None
 ) -> PoolDemand:
-    """Add the creates of the last `seconds`, and the time that a VM took to start, if one did."""
+    """Add the creates of the last `seconds`, and a VM's start time if a VM started."""
     seconds = max(seconds, 0.0)
-    # Over a window near the lead time, one create would pass for a steady stream.
+    # Over a window near the lead time, one create would look like a steady stream.
     window = max(_RATE_SECONDS, _RATE_LEADS * demand.lead_seconds)
     counted = _fade(demand.per_second * window, arrivals, seconds, window)
     recent = _fade(demand.recent, arrivals, seconds, demand.lead_seconds)
@@ -53,7 +55,7 @@ def observe(
 
 
 def pool_target(demand: PoolDemand, spec: PoolSpec, now: datetime) -> int:
-    """`now` must carry a time zone."""
+    """Return the number of VMs that the pool should keep. `now` must have a time zone."""
     expected = demand.per_second * demand.lead_seconds
     # Independent arrivals vary by the square root of their mean. Batches show in `burst`.
     wanted = max(expected, demand.burst) + _DEVIATIONS * math.sqrt(expected)
@@ -62,7 +64,10 @@ def pool_target(demand: PoolDemand, spec: PoolSpec, now: datetime) -> int:
 
 
 def _fade(count: float, arrivals: int, seconds: float, memory_seconds: float) -> float:
-    """Arrivals are taken as spread over the tick, so that a late tick does not look a burst."""
+    """Decay a count exponentially, and add new arrivals.
+
+    Arrivals are spread over the tick, so that a late tick does not look like a burst.
+    """
     elapsed = seconds / memory_seconds
     kept_of_arrivals = -math.expm1(-elapsed) / elapsed if elapsed else 1.0
     return count * math.exp(-elapsed) + arrivals * kept_of_arrivals
@@ -91,5 +96,8 @@ def _is_open(schedule: PoolSchedule, now: datetime) -> bool:
 
 
 def _readings(local: datetime) -> list[datetime]:
-    """A time that the clocks skip or repeat has two. The wider window is the safe one."""
+    """Return both UTC readings of a local time, which differ when the clocks change.
+
+    The caller picks the reading that makes the schedule's window wider.
+    """
     return [local.replace(fold=fold).astimezone(UTC) for fold in (0, 1)]

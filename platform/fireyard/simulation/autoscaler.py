@@ -1,12 +1,13 @@
-"""Stands in for control's loop and the cloud: shows `plan_hosts` the fleet, and obeys the plan."""
+"""A stand-in for the control plane's autoscaler loop and for the cloud."""
 
 from collections import deque
 
 from fireyard.model.limits import KIB
 from fireyard.planning.fleet import FleetView, GroupView, HostView
-from fireyard.planning.hosts import Memory, plan_hosts
+from fireyard.planning.hosts import plan_hosts
 from fireyard.planning.policy import ScalingPolicy
-from fireyard.simulation.fleet import Host, VirtualFleet
+from fireyard.planning.state import Memory
+from fireyard.simulation.fleet import VirtualFleet, VirtualHost
 from fireyard.simulation.scenario import Scenario
 
 TICK_SECONDS = 10
@@ -15,13 +16,15 @@ _GROUP = "simulated"
 
 
 class VirtualAutoscaler:
+    """Calls `plan_hosts` with a view of the virtual fleet, and applies each plan."""
+
     def __init__(self, fleet: VirtualFleet, scenario: Scenario, policy: ScalingPolicy) -> None:
-        self.booting: deque[Host] = deque()
+        self.booting: deque[VirtualHost] = deque()
         self.launches = 0
         self._fleet = fleet
         self._scenario = scenario
         self._policy = policy
-        self._memory = Memory()
+        self._state = Memory()
         self._retired_at: deque[int] = deque()
 
     def start(self, sandboxes: int, pool_target: int) -> None:
@@ -29,9 +32,10 @@ class VirtualAutoscaler:
         plan, _ = plan_hosts(self._view(0, sandboxes, pool_target), Memory(), self._policy)
         count = max(plan.launch.get(_GROUP, 0), self._scenario.min_hosts)
         slots = self._scenario.host_sandboxes
-        self._fleet.hosts += [Host(f"first-{number}", slots, 0) for number in range(count)]
+        self._fleet.hosts += [VirtualHost(f"first-{number}", slots, 0) for number in range(count)]
 
-    def tick(self, now: int, refused_last_minute: int, pool_target: int) -> None:
+    def tick(self, now: int, unmet_last_minute: int, pool_target: int) -> None:
+        """Join the hosts that have booted, advance the drains, and apply a new plan."""
         fleet = self._fleet
         while self.booting and self.booting[0].joins_at <= now:
             fleet.hosts.append(self.booting.popleft())
@@ -40,8 +44,8 @@ class VirtualAutoscaler:
         rate = self._scenario.moves_per_minute
         fleet.drain(rate * now // 60 - rate * (now - TICK_SECONDS) // 60)
 
-        view = self._view(now, fleet.resident + refused_last_minute, pool_target)
-        plan, self._memory = plan_hosts(view, self._memory, self._policy)
+        view = self._view(now, fleet.resident + unmet_last_minute, pool_target)
+        plan, self._state = plan_hosts(view, self._state, self._policy)
         for host in fleet.hosts:
             if host.name in plan.recall:
                 host.is_retiring = False
@@ -51,7 +55,9 @@ class VirtualAutoscaler:
         for _ in range(plan.launch.get(_GROUP, 0)):
             self.launches += 1
             joins_at = now + self._policy.host_boot_seconds
-            self.booting.append(Host(str(self.launches), self._scenario.host_sandboxes, joins_at))
+            self.booting.append(
+                VirtualHost(str(self.launches), self._scenario.host_sandboxes, joins_at)
+            )
 
     def _view(self, now: int, sandboxes: int, pool_target: int) -> FleetView:
         scenario = self._scenario

@@ -1,7 +1,7 @@
-"""Numbers and times as spreadsheets write them.
+"""Parse numbers and times as spreadsheets write them.
 
-`1,200` and `03/04/2026` each have two readings. The rest of the column settles which, or the user
-does; it is never guessed.
+`1,200` and `03/04/2026` each have two readings. The rest of the column or a command-line option
+selects the reading. If neither does, parsing stops with an error.
 """
 
 import re
@@ -11,12 +11,12 @@ from typing import Literal, NamedTuple
 
 from fireyard.model import limits
 from fireyard.model.errors import InvalidRequestError
-from fireyard.simulation.scenario import refusal
+from fireyard.simulation.scenario import invalid_input
 
 DecimalMark = Literal["point", "comma"]
 DateOrder = Literal["dmy", "mdy"]
 
-# U+FFFD is what is left of a no-break space from a file that is not in Unicode.
+# Thousands separators. A no-break space in a legacy code page is decoded as U+FFFD.
 _GROUPING = " '\u2019\ufffd"
 _NUMBERS = {
     mark: re.compile(
@@ -36,30 +36,39 @@ _PLAIN_DATES = ("%Y %m %d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%d 
 
 
 class Cell(NamedTuple):
+    """The text of one CSV cell, and its line number."""
+
     line: int
     text: str
 
     def problem(self, what: str) -> InvalidRequestError:
-        return refusal(f"line {self.line}: {self.text[:40]!r} {what}.")
+        """Return an error that names the line and quotes the cell."""
+        return invalid_input(f"line {self.line}: {self.text[:40]!r} {what}.")
 
 
 def is_number(text: str) -> bool:
+    """Return whether the text is a number of zero or more, with either decimal mark."""
     return any(_number(text, mark) is not None for mark in _NUMBERS)
 
 
 def is_time(text: str) -> bool:
+    """Return whether the text is a number, a date or a time of day."""
     return is_number(text) or any(_moment(text, order, {}) is not None for order in _NUMERIC_DATES)
 
 
 def read_numbers(
     cells: list[Cell], mark: DecimalMark | None, usual_mark: DecimalMark | None
 ) -> list[float]:
-    """`usual_mark` is what the file's delimiter implies, if anything."""
+    """Parse a column of numbers.
+
+    `mark` is the user's choice of decimal mark. `usual_mark` is the mark that the file's delimiter
+    implies, if any.
+    """
     readings = {name: [_number(cell.text, name) for cell in cells] for name in _NUMBERS}
     whole = _complete(readings, mark, cells, "is not a number of zero or more, like the others")
     if (differing := _first_difference(whole, cells)) is None:
         return next(iter(whole.values()))
-    # Beside 950, 1.200 is a thousand and more; one that is written 1200 would show otherwise.
+    # Next to 950, 1.200 means 1200, unless another cell has four digits with no separator.
     plain = [int(cell.text) for cell in cells if cell.text.isdecimal()]
     if plain and 100 <= max(plain) < 1000:
         return max(whole.values(), key=sum)
@@ -69,7 +78,7 @@ def read_numbers(
 
 
 def read_moments(cells: list[Cell], order: DateOrder | None) -> list[float]:
-    """Dates or times of day, as seconds from the first."""
+    """Parse a column of dates or times of day, as seconds since the first cell."""
     readings = {name: _moments(cells, name) for name in _NUMERIC_DATES}
     whole = _complete(
         readings, order, cells, "is not a time like the first, or like 2026-03-14 09:30"
@@ -83,7 +92,7 @@ def read_moments(cells: list[Cell], order: DateOrder | None) -> list[float]:
 def _complete(
     readings: dict[str, list[float | None]], chosen: str | None, cells: list[Cell], otherwise: str
 ) -> dict[str, list[float]]:
-    """The readings that fit every cell. With none, blame the cell that stops the best one."""
+    """Return the readings that fit every cell, or raise for the cell that stops the best one."""
     if chosen:
         readings = {chosen: readings[chosen]}
     complete = {
@@ -110,7 +119,7 @@ def _number(text: str, mark: str) -> float | None:
 
 
 def _moments(cells: list[Cell], order: str) -> list[float | None]:
-    """It ends with None at the first cell that it cannot read."""
+    """Parse cells as timestamps. The list ends with None at the first unreadable cell."""
     has_date = not _CLOCK.match(cells[0].text)
     days: dict[str, float | None] = {}
     moments: list[float | None] = []
@@ -125,7 +134,7 @@ def _moments(cells: list[Cell], order: str) -> list[float | None]:
 
 
 def _moment(text: str, order: str, days: dict[str, float | None]) -> float | None:
-    """`days` keeps the dates that have been read, since a trace repeats each many times."""
+    """Parse one timestamp. `days` caches parsed dates, which a trace repeats many times."""
     clock = _CLOCK.search(text)
     date = text[: clock.start()].rstrip("T") if clock else text
     if date not in days:

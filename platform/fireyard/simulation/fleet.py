@@ -9,7 +9,9 @@ from fireyard.simulation.scenario import Scenario
 
 
 @dataclass(eq=False, slots=True)
-class Host:
+class VirtualHost:
+    """A simulated host, with one slot for each VM that fits."""
+
     name: str
     slots: int
     joins_at: float
@@ -18,18 +20,21 @@ class Host:
 
 
 class VirtualFleet:
-    def __init__(self, hosts: list[Host], scenario: Scenario) -> None:
+    """Places simulated sandboxes and pooled VMs on hosts."""
+
+    def __init__(self, hosts: list[VirtualHost], scenario: Scenario) -> None:
         self.hosts = hosts
-        """Those that have joined."""
+        """The hosts that have joined. Booting hosts are not included."""
         self.resident = 0
         self._refill_seconds = scenario.refill_seconds
         self._random = Random(f"fleet {scenario.seed}")
-        # A refused sandbox stays here with no host, so that its delete ends no other sandbox.
-        self._sandboxes: list[Host | None] = []
-        self._ready: deque[Host] = deque()
-        self._starting: deque[tuple[int, Host]] = deque()
+        # A failed create is kept with no host, so that its delete removes no other sandbox.
+        self._sandboxes: list[VirtualHost | None] = []
+        self._ready: deque[VirtualHost] = deque()
+        self._starting: deque[tuple[int, VirtualHost]] = deque()
 
     def delete(self, count: int) -> None:
+        """Delete `count` sandboxes, chosen at random."""
         sandboxes, draw = self._sandboxes, self._random.random
         for _ in range(count):
             index = int(draw() * len(sandboxes))
@@ -40,26 +45,28 @@ class VirtualFleet:
                 self.resident -= 1
 
     def create(self, count: int, now: int) -> tuple[int, int]:
-        """Returns how many were warm hits, and how many were refused."""
+        """Create sandboxes. Return the number of pool hits, and the number that found no room."""
         while self._starting and self._starting[0][0] <= now:
             self._ready.append(self._starting.popleft()[1])
         hits = min(count, len(self._ready))
         placed = [self._ready.popleft() for _ in range(hits)]
         placed += self._take_slots_for_sandboxes(count - hits)
-        refused = count - len(placed)
+        unmet = count - len(placed)
         self._sandboxes += placed
-        self._sandboxes += [None] * refused
+        self._sandboxes += [None] * unmet
         self.resident += len(placed)
-        return hits, refused
+        return hits, unmet
 
     def resize_pool(self, target: int, now: int) -> None:
+        """Start or evict pooled VMs to reach `target`, as far as there is room."""
         missing = target - len(self._ready) - len(self._starting)
         ready_at = now + self._refill_seconds
         self._starting += [(ready_at, host) for host in self._take_free_slots(missing)]
         for host in self._evict(-missing):
             host.used -= 1
 
-    def retire(self, host: Host) -> None:
+    def retire(self, host: VirtualHost) -> None:
+        """Stop placing VMs on the host, and delete its pooled VMs."""
         host.is_retiring = True
         warm = len(self._ready) + len(self._starting)
         self._ready = deque(other for other in self._ready if other is not host)
@@ -67,10 +74,10 @@ class VirtualFleet:
         host.used -= warm - len(self._ready) - len(self._starting)
 
     def drain(self, moves: int) -> None:
-        """Move up to so many sandboxes off each retiring host, and terminate the empty ones."""
+        """Move up to `moves` sandboxes off each retiring host, and terminate the empty hosts."""
         if not any(host.is_retiring for host in self.hosts):
             return
-        taken: Counter[Host] = Counter()
+        taken: Counter[VirtualHost] = Counter()
         leaving = []
         for index, host in enumerate(self._sandboxes):
             if host and host.is_retiring and taken[host] < moves:
@@ -82,13 +89,13 @@ class VirtualFleet:
             self._sandboxes[index] = destination
         self.hosts = [host for host in self.hosts if host.used or not host.is_retiring]
 
-    def _take_slots_for_sandboxes(self, count: int) -> list[Host]:
+    def _take_slots_for_sandboxes(self, count: int) -> list[VirtualHost]:
         slots = self._take_free_slots(count)
         return slots + self._evict(count - len(slots))
 
-    def _take_free_slots(self, count: int) -> list[Host]:
-        """The fullest hosts come first, so that others can empty."""
-        slots: list[Host] = []
+    def _take_free_slots(self, count: int) -> list[VirtualHost]:
+        """Take slots on the fullest hosts first, so that other hosts can become empty."""
+        slots: list[VirtualHost] = []
         if count <= 0:
             return slots
         with_room = [host for host in self.hosts if host.used < host.slots and not host.is_retiring]
@@ -101,9 +108,9 @@ class VirtualFleet:
                 break
         return slots
 
-    def _evict(self, count: int) -> list[Host]:
+    def _evict(self, count: int) -> list[VirtualHost]:
         """Take slots from the pool, newest first. They still count as used."""
-        slots: list[Host] = []
+        slots: list[VirtualHost] = []
         while len(slots) < count and (self._starting or self._ready):
             slots.append(self._starting.pop()[1] if self._starting else self._ready.pop())
         return slots

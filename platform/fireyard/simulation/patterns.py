@@ -19,6 +19,8 @@ _BURST_MINUTES = (5, 30)
 
 
 class Point(NamedTuple):
+    """The number of sandboxes that are wanted at one time."""
+
     seconds: int
     sandboxes: float
 
@@ -36,12 +38,15 @@ _SHAPES: dict[str, Callable[[int, int], float]] = {
 
 
 class Pattern(Request):
+    """A built-in shape of demand, with its size and length."""
+
     pattern: Literal["daily", "bursty", "step"] = "daily"
     sandboxes: int = Field(default=10_000, ge=0, le=limits.SIMULATED_SANDBOXES)
     hours: int = Field(default=24, ge=1, le=limits.SIMULATED_HOURS)
     burst_percent: float | None = Field(default=None, ge=0, le=1000)
 
     def curve(self, seed: int) -> Curve:
+        """Return the demand at each minute. The seed determines when the bursts occur."""
         minutes = self.hours * 60
         shape = _SHAPES[self.pattern]
         percent = self.burst_percent

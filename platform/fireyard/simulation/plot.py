@@ -9,6 +9,7 @@ _CREATES_ROWS = 11
 
 
 def plot(report: Report, width: int, has_colour: bool) -> str:
+    """Draw two charts over time: the hosts, and the share of slow or failed creates."""
     timeline = report.timeline
     # Each line has a marker of its own, so that the plot can be read without colour.
     hosts = {

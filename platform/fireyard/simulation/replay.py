@@ -1,4 +1,4 @@
-"""One workload, served by the autoscaler, by a perfect forecast, and by a fleet of peak size."""
+"""Serve one workload with three fleets: autoscaled, perfectly forecast, and fixed at peak."""
 
 import math
 from collections import deque
@@ -7,33 +7,36 @@ from dataclasses import dataclass, field, replace
 from fireyard.model import limits
 from fireyard.planning.policy import ScalingPolicy
 from fireyard.simulation.autoscaler import TICK_SECONDS, VirtualAutoscaler
-from fireyard.simulation.fleet import Host, VirtualFleet
+from fireyard.simulation.fleet import VirtualFleet, VirtualHost
 from fireyard.simulation.patterns import Curve
-from fireyard.simulation.scenario import Scenario, refusal
+from fireyard.simulation.scenario import Scenario, invalid_input
 from fireyard.simulation.workload import Workload, draw_workload, expected_creates, sandbox_seconds
 
 
 @dataclass
-class Run:
+class FleetRun:
     """What one fleet did in each second."""
 
     hits: list[int] = field(default_factory=list)
     refusals: list[int] = field(default_factory=list)
     hosts: list[int] = field(default_factory=list)
-    """Those that are paid for: booting, serving and draining."""
+    """The hosts that are paid for: booting, serving and draining."""
 
 
 @dataclass(frozen=True)
 class Replay:
+    """A workload, and the result of serving it with each of the three fleets."""
+
     workload: Workload
     needed_hosts: list[int]
-    """The fewest that hold each second's sandboxes and pool."""
-    autoscaled: Run
-    perfect: Run
-    fixed: Run
+    """The fewest hosts that hold each second's sandboxes and pool."""
+    autoscaled: FleetRun
+    perfect: FleetRun
+    fixed: FleetRun
 
 
 def replay(curve: Curve, scenario: Scenario, policy: ScalingPolicy) -> Replay:
+    """Simulate the demand curve. Raise `InvalidRequestError` if the run would be too large."""
     _check_size(curve, scenario)
     workload = draw_workload(curve, scenario)
     needed = [
@@ -46,16 +49,18 @@ def replay(curve: Curve, scenario: Scenario, policy: ScalingPolicy) -> Replay:
     autoscaler.start(workload.at_start, workload.pool_targets[0])
     autoscaled = _serve(workload, fleet, autoscaler)
 
-    # Both yardsticks always have room, so they serve alike and differ only in what they cost.
+    # Both reference fleets always have room, so they differ only in cost.
     most = max(workload.at_start, *workload.wanted) + scenario.pool_max
-    roomy = _serve(workload, VirtualFleet([Host("all", most, 0)], scenario), None)
+    roomy = _serve(workload, VirtualFleet([VirtualHost("all", most, 0)], scenario), None)
     perfect = replace(roomy, hosts=_highest_ahead(needed, math.ceil(policy.host_boot_seconds)))
     fixed = replace(roomy, hosts=[max(needed)] * len(needed))
     return Replay(workload, needed, autoscaled, perfect, fixed)
 
 
-def _serve(workload: Workload, fleet: VirtualFleet, autoscaler: VirtualAutoscaler | None) -> Run:
-    run = Run()
+def _serve(
+    workload: Workload, fleet: VirtualFleet, autoscaler: VirtualAutoscaler | None
+) -> FleetRun:
+    run = FleetRun()
     long_ago = -limits.SIMULATED_HOURS * 3600
     fleet.create(workload.at_start, long_ago)
     fleet.resize_pool(workload.pool_targets[0], long_ago)
@@ -75,7 +80,7 @@ def _serve(workload: Workload, fleet: VirtualFleet, autoscaler: VirtualAutoscale
 
 
 def _highest_ahead(needed: list[int], seconds: int) -> list[int]:
-    """A host is paid for from one boot before it is needed."""
+    """Return each second's peak need over the next `seconds`, as a host is paid for as it boots."""
     highest = []
     candidates: deque[int] = deque()
     for now in reversed(range(len(needed))):
@@ -99,7 +104,7 @@ def _check_size(curve: Curve, scenario: Scenario) -> None:
         (host_hours, limits.SIMULATED_HOST_HOURS, "host-hours"),
     ):
         if size > limit:
-            raise refusal(
+            raise invalid_input(
                 f"This simulation needs about {size:,.0f} {unit}, and the limit is {limit:,}. "
                 "Simulate fewer sandboxes or a shorter time."
             )

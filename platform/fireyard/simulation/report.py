@@ -1,20 +1,22 @@
-"""The figures of a replay."""
+"""The summary of a replay. The field names are the command's JSON output."""
 
 import math
 
 from pydantic import BaseModel
 
 from fireyard.planning.policy import ScalingPolicy
-from fireyard.simulation.replay import Replay, Run
+from fireyard.simulation.replay import FleetRun, Replay
 from fireyard.simulation.scenario import Scenario
 
 _MOST_PERIODS = 288
 
 
-class Outcome(BaseModel):
+class FleetOutcome(BaseModel):
+    """One fleet's service level and cost. `refusals` are creates that found no capacity."""
+
     fleet: str
     warm_hit_percent: float | None
-    """Of all creates, the refused ones too. Null if there were none."""
+    """A share of all creates, including failed creates. Null if there were no creates."""
     refusals: int
     refusal_percent: float | None
     host_hours: float
@@ -23,7 +25,7 @@ class Outcome(BaseModel):
 
 
 class Period(BaseModel):
-    """Sandboxes and hosts are the most at any second of it."""
+    """One interval of the timeline. `sandboxes` and the host counts are the interval's peaks."""
 
     hour: float
     sandboxes: int
@@ -35,19 +37,22 @@ class Period(BaseModel):
 
 
 class Report(BaseModel):
+    """The inputs and the results of one simulation."""
+
     scenario: Scenario
     policy: ScalingPolicy
     hours: float
     creates: int
     needed_host_hours: float
     """What a perfect forecast would use if hosts booted at once."""
-    autoscaled: Outcome
-    perfect: Outcome
-    fixed: Outcome
+    autoscaled: FleetOutcome
+    perfect: FleetOutcome
+    fixed: FleetOutcome
     timeline: list[Period]
 
 
 def summarise(replay: Replay, scenario: Scenario, policy: ScalingPolicy) -> Report:
+    """Reduce a replay's figures for each second to totals and a short timeline."""
     return Report(
         scenario=scenario,
         policy=policy,
@@ -61,9 +66,9 @@ def summarise(replay: Replay, scenario: Scenario, policy: ScalingPolicy) -> Repo
     )
 
 
-def _outcome(name: str, run: Run, replay: Replay) -> Outcome:
+def _outcome(name: str, run: FleetRun, replay: Replay) -> FleetOutcome:
     creates = sum(replay.workload.creates)
-    return Outcome(
+    return FleetOutcome(
         fleet=name,
         warm_hit_percent=_ratio(100 * sum(run.hits), creates),
         refusals=sum(run.refusals),

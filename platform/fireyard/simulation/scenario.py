@@ -11,6 +11,8 @@ from fireyard.model.pools import PoolSize, PoolSpec
 
 
 class Scenario(Request):
+    """The simulated hosts, warm pool and sandboxes. Each field is a command-line option."""
+
     seed: int = Field(default=1, ge=0, lt=2**64)
     host_sandboxes: int = Field(default=220, ge=1, le=limits.SIMULATED_SANDBOXES)
     min_hosts: int = Field(default=1, ge=0, le=limits.FLEET_HOSTS)
@@ -31,8 +33,10 @@ class Scenario(Request):
 
     @property
     def pool(self) -> PoolSpec:
+        """The warm pool's size limits, in the form that the planner takes."""
         return PoolSpec(min_size=self.pool_min, max_size=self.pool_max)
 
 
-def refusal(detail: str) -> InvalidRequestError:
+def invalid_input(detail: str) -> InvalidRequestError:
+    """Return the error for a trace or an option that cannot be simulated."""
     return InvalidRequestError(Code.INVALID_REQUEST, detail)

@@ -1,4 +1,4 @@
-"""A demand trace: a CSV file of times, and the sandboxes that existed at each."""
+"""Read a demand trace: a CSV file of times, and the number of sandboxes at each time."""
 
 import csv
 import io
@@ -21,11 +21,13 @@ from fireyard.simulation.cells import (
     read_numbers,
 )
 from fireyard.simulation.patterns import Curve, Point
-from fireyard.simulation.scenario import refusal
+from fireyard.simulation.scenario import invalid_input
 
 _DELIMITERS = "\t;|,"
 _SAMPLED_LINES = 200
 _SHORTEST_SECONDS = 60
+# Spreadsheets store a date as the days since 1900. These days are in the years 1982 to 2119.
+_SERIAL_DAYS = (30_000, 80_000)
 _UNITS = {
     **dict.fromkeys(("ms", "milliseconds"), 0.001),
     **dict.fromkeys(("second", "seconds"), 1),
@@ -50,26 +52,36 @@ class _Columns(NamedTuple):
 def read_trace(
     path: Path, decimal: DecimalMark | None = None, date_order: DateOrder | None = None
 ) -> Curve:
+    """Return the demand curve in a CSV file.
+
+    Raises `InvalidRequestError`, with the file and the line, if the trace is invalid or ambiguous.
+    """
     with path.open("rb") as file:
         content = file.read(limits.TRACE_BYTES + 1)
     try:
         return _parse(content, decimal, date_order)
     except InvalidRequestError as error:
-        raise refusal(f"{path}: {error}") from None
+        raise invalid_input(f"{path}: {error}") from None
 
 
 def _parse(content: bytes, decimal: DecimalMark | None, date_order: DateOrder | None) -> Curve:
     if len(content) > limits.TRACE_BYTES:
-        raise refusal(f"a trace may have {limits.TRACE_BYTES // limits.MIB} MiB at most.")
+        raise invalid_input(f"a trace may have {limits.TRACE_BYTES // limits.MIB} MiB at most.")
+    # Only ASCII carries meaning in a trace, so a title in a legacy code page does no harm.
     text = content.decode(json.detect_encoding(content), errors="replace")
     if "\0" in text:
-        raise refusal("this is not a text file; save it as CSV.")
+        raise invalid_input("this is not a text file; save it as CSV.")
     delimiter = _find_delimiter(text)
     times, counts, unit_seconds = _find_columns(list(_rows(text, delimiter)))
     # Spreadsheets put commas between cells only where the decimal mark is a point.
     usual: DecimalMark | None = "point" if delimiter == "," else None
     if is_number(times[0].text):
         seconds = [number * unit_seconds for number in read_numbers(times, decimal, usual)]
+        if unit_seconds == 1 and _are_serial_dates(seconds):
+            raise times[0].problem(
+                "looks like a spreadsheet's serial date. "
+                "Format the column as dates and save the file again, or name the column `days`"
+            )
     else:
         seconds = read_moments(times, date_order)
     sandboxes = read_numbers(counts, decimal, usual)
@@ -79,8 +91,15 @@ def _parse(content: bytes, decimal: DecimalMark | None, date_order: DateOrder | 
     return _curve(times, seconds, sandboxes)
 
 
+def _are_serial_dates(numbers: list[float]) -> bool:
+    """Return whether the numbers look like dates, and are too close together to be seconds."""
+    first, last = min(numbers), max(numbers)
+    is_in_range = _SERIAL_DAYS[0] <= first < last <= _SERIAL_DAYS[1]
+    return is_in_range and round(last - first) < _SHORTEST_SECONDS
+
+
 def _find_delimiter(text: str) -> str:
-    """A comma comes last, since it also appears within numbers and dates."""
+    """Return the delimiter. A comma is tried last, as it also appears in numbers and dates."""
     lines = islice(filter(str.strip, io.StringIO(text, newline=None)), _SAMPLED_LINES)
     unquoted = [re.sub(r'"[^"]*"', "x", line).strip() for line in lines]
     found = {mark: sum(mark in line for line in unquoted) for mark in _DELIMITERS}
@@ -93,7 +112,7 @@ def _rows(text: str, delimiter: str) -> Iterator[_Row]:
     try:
         for cells in reader:
             if line > limits.TRACE_LINES:
-                raise refusal(f"line {line}: a trace may have {limits.TRACE_LINES:,} lines.")
+                raise invalid_input(f"line {line}: a trace may have {limits.TRACE_LINES:,} lines.")
             if len(delimiter.join(cells)) > limits.TRACE_LINE_CHARACTERS:
                 raise csv.Error
             cells = [" ".join(cell.split()) for cell in cells]
@@ -101,28 +120,30 @@ def _rows(text: str, delimiter: str) -> Iterator[_Row]:
                 yield _Row(line, cells)
             line = reader.line_num + 1
     except csv.Error:
-        raise refusal(
+        raise invalid_input(
             f"line {line}: a line may have {limits.TRACE_LINE_CHARACTERS:,} characters; "
             "is a quote left open?"
         ) from None
 
 
 def _is_comment(cells: list[str]) -> bool:
-    """A spreadsheet's errors, such as #REF!, start the same way."""
+    """Return whether a row is a comment, and not data with a spreadsheet error such as #REF!."""
     return cells[0].startswith("#") and not any(map(is_number, cells))
 
 
 def _find_columns(rows: list[_Row]) -> _Columns:
     header, data = _split_header(rows)
     if len(data) < 2:
-        raise refusal("a trace needs two rows or more, each with a time and a number of sandboxes.")
+        raise invalid_input(
+            "a trace needs two rows or more, each with a time and a number of sandboxes."
+        )
     filled = _filled(header or data[0])
     times, counts = _named_columns(header) if header else ([], [])
     if len(filled) == 2:
         first, second = filled[:1], filled[1:]
         times, counts = (second, first) if counts == first or times == second else (first, second)
     if len(times) != 1 or len(counts) != 1:
-        raise refusal(
+        raise invalid_input(
             f"line {(header or data[0]).line}: with {len(filled)} columns, a header must name "
             "one `time` and one `sandboxes`."
         )
@@ -135,7 +156,7 @@ def _find_columns(rows: list[_Row]) -> _Columns:
 
 
 def _split_header(rows: list[_Row]) -> tuple[_Row | None, list[_Row]]:
-    """Titles may come first, and are dropped."""
+    """Return the header, if any, and the data rows. Titles above the header are dropped."""
     above = None
     for index, row in enumerate(rows[:_SAMPLED_LINES]):
         if all(_named_columns(row)):
@@ -152,7 +173,7 @@ def _split_header(rows: list[_Row]) -> tuple[_Row | None, list[_Row]]:
 
 
 def _named_columns(header: _Row) -> tuple[list[int], list[int]]:
-    """Those that are named as times, and those that are named as sandboxes."""
+    """Return the indexes of the columns that are named as times, and as sandboxes."""
     names = dict(enumerate(map(_words, header.cells)))
     counts = [index for index, words in names.items() if "sandboxes" in words]
     times = [index for index, words in names.items() if words & _TIME_WORDS]

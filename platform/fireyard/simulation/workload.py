@@ -1,6 +1,6 @@
 """Random creates and deletes, second by second, whose running total follows a curve.
 
-They are drawn once, so that every fleet in a comparison meets the same ones.
+The workload is drawn once, so that every fleet in a comparison serves the same requests.
 """
 
 import math
@@ -19,16 +19,19 @@ _EXACT_BELOW = 30
 
 @dataclass(frozen=True)
 class Workload:
+    """The creates, deletes and pool targets of each simulated second."""
+
     at_start: int
     creates: list[int]
     deletes: list[int]
     wanted: list[int]
-    """The sandboxes that would exist after each second, if none were refused."""
+    """The sandboxes that would exist after each second, if every create succeeded."""
     pool_targets: list[int]
-    """At the start, and after each second. Each rests on the creates before it alone."""
+    """The target at the start and after each second. A target depends only on earlier creates."""
 
 
 def draw_workload(curve: Curve, scenario: Scenario) -> Workload:
+    """Draw random creates and deletes that follow the curve, using the scenario's seed."""
     random = Random(f"workload {scenario.seed}")
     at_start = alive = round(curve[0].sandboxes)
     creates, deletes, wanted = [], [], []
@@ -48,12 +51,13 @@ def draw_workload(curve: Curve, scenario: Scenario) -> Workload:
 
 
 def expected_creates(curve: Curve, scenario: Scenario) -> float:
-    """An upper estimate."""
+    """Return an upper estimate of the number of creates in a simulation."""
     rises = sum(max(late.sandboxes - early.sandboxes, 0) for early, late in pairwise(curve))
     return rises + sandbox_seconds(curve) / scenario.lifetime_seconds
 
 
 def sandbox_seconds(curve: Curve) -> float:
+    """Return the area under the demand curve."""
     return sum(
         (early.sandboxes + late.sandboxes) / 2 * (late.seconds - early.seconds)
         for early, late in pairwise(curve)

@@ -1,4 +1,4 @@
-"""What the autoscaler carries from one decision to the next. It is stored as JSON."""
+"""The state that the autoscaler keeps between decisions."""
 
 from typing import NamedTuple
 
@@ -15,12 +15,16 @@ _MOST_DOUBLINGS = 3
 
 
 class Backoff(NamedTuple):
+    """A pause in a group's launches, after a launch has failed."""
+
     until: float
     failures: int
     error: str
 
 
 class Memory(BaseModel):
+    """The autoscaler's history. It is stored as JSON, so the field names must not change."""
+
     model_config = ConfigDict(frozen=True)
 
     demand: History = ()
@@ -28,22 +32,22 @@ class Memory(BaseModel):
     """The highest forecast in each slice of the last `scale_in_after_seconds`."""
     backoffs: dict[str, Backoff] = {}
     watched_since: float = 0.0
-    """The start of the present unbroken run of decisions."""
+    """The start of the current unbroken run of decisions."""
     decided_at: float | None = None
 
 
-def remember(memory: Memory, view: FleetView, policy: ScalingPolicy) -> tuple[int, Memory]:
-    """Take in a new view, and return the forecast for it."""
-    demand = forecast.record(memory.demand, view, policy)
+def update_state(state: Memory, view: FleetView, policy: ScalingPolicy) -> tuple[int, Memory]:
+    """Return the forecast for a new view of the fleet, and the updated state."""
+    demand = forecast.record(state.demand, view, policy)
     forecast_mib = forecast.forecast_mib(demand, view, policy)
     is_unbroken = (
-        memory.decided_at is not None and 0 <= view.now - memory.decided_at <= _LONGEST_GAP_SECONDS
+        state.decided_at is not None and 0 <= view.now - state.decided_at <= _LONGEST_GAP_SECONDS
     )
     return forecast_mib, Memory(
         demand=demand,
-        peaks=_add_peak(memory.peaks, Sample(view.now, forecast_mib), policy),
-        backoffs=_update_backoffs(memory.backoffs, view, policy),
-        watched_since=memory.watched_since if is_unbroken else view.now,
+        peaks=_add_peak(state.peaks, Sample(view.now, forecast_mib), policy),
+        backoffs=_update_backoffs(state.backoffs, view, policy),
+        watched_since=state.watched_since if is_unbroken else view.now,
         decided_at=view.now,
     )
 
@@ -66,9 +70,9 @@ def _update_backoffs(
     updated = {}
     for group in view.groups:
         last = backoffs.get(group.name)
-        # An old error with no host waiting on it must not keep a group shut for ever.
-        is_news = last is None or (group.unfilled > 0 and view.now >= last.until)
-        if group.launch_error and is_news:
+        # An old error must not block a group for ever when no launch is pending.
+        is_new_failure = last is None or (group.unfilled > 0 and view.now >= last.until)
+        if group.launch_error and is_new_failure:
             failures = last.failures if last else 0
             wait = policy.launch_backoff_seconds * 2 ** min(failures, _MOST_DOUBLINGS)
             updated[group.name] = Backoff(view.now + wait, failures + 1, group.launch_error)
