@@ -28,10 +28,10 @@ log = logging.getLogger(__name__)
 _FILL = f"""INSERT INTO sandboxes (
         id, host, organisation_id, project_id, template, release_id, vcpus, memory_mib, disk_mib,
         env, metadata, state, vmm, source, request_fingerprint, idempotency_key, created_at
-    ) SELECT vm, $1, organisation_id, projects.id, 'base', release_id, 1, {MEMORY_MIB}, 4096,
+    ) SELECT vm, :host, organisation_id, projects.id, 'base', release_id, 1, {MEMORY_MIB}, 4096,
         '{{}}', jsonb_build_object('task', vm), 'running', 'firecracker', 'pool', vm, vm,
         now() - random() * interval '1 hour'
-    FROM unnest($2::text[]) AS vm, projects, template_tags WHERE projects.name = 'default'"""
+    FROM unnest(:ids::text[]) AS vm, projects, template_tags WHERE projects.name = 'default'"""
 
 
 async def _send_heartbeats(worker: SimulatedWorker) -> None:
@@ -67,7 +67,7 @@ async def _simulate(
                 for _ in range(int(sandboxes_each)):
                     worker.vms[new_id()] = VmReport(generation=1, status="running")
                 await worker.register(url)
-                await database.value(_FILL, worker.name, list(worker.vms))
+                await database.value(_FILL, host=worker.name, ids=list(worker.vms))
             await database.value("VACUUM FULL hosts, organisations")  # Filling it has bloated them.
             await database.value("VACUUM ANALYZE")
             await database.value("CHECKPOINT")

@@ -85,6 +85,7 @@ class SimulatedWorker:
         key = new_private_key()
         registration = Registration(
             host=self.name,
+            volume_id=self.name,
             url=f"{url}/{self.name}",
             certificate_request=certificate_request(key),
             gateway_certificate_request=certificate_request(key),

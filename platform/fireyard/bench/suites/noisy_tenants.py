@@ -237,8 +237,8 @@ def _ending_lifetimes(stage: _Stage) -> Rows:
 
     async def end_lifetimes() -> None:
         async with open_database(Postgres(stage.platform.data).url) as database:
-            query = "UPDATE sandboxes SET expires_at = now() WHERE id = ANY($1)"
-            await database.value(query, ids[-count:])
+            query = "UPDATE sandboxes SET expires_at = now() WHERE id = ANY(:ids)"
+            await database.value(query, ids=ids[-count:])
 
     @contextmanager
     def expiring() -> Iterator[None]:
