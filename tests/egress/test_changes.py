@@ -96,7 +96,7 @@ def test_an_organisations_default_and_ceiling(platform, internet):
         assert_cut(upload, internet)
         said = box.run(f"{FETCH} https://b.test").stdout.splitlines()
         assert said[0] == "hello"
-        assert "no entry of the organisation's ceiling allows it" in said[1]
+        assert "no entry of the organisation's maximum policy allows it" in said[1]
         for above in ({"mode": "internet"}, {"allow": ["a.test", "b.test"]}):
             with pytest.raises(ForbiddenError, match="above the organisation's ceiling"):
                 box.update(network=above)

@@ -134,12 +134,12 @@ REFUSALS = [
     ),
     ("curl -s http://x.bad.test", "the sandbox's policy denies `*.bad.test`"),
     ("curl -sk https://private0.test", "10.66.0.9 is in the private range 10.0.0.0/8"),
-    ("curl -sk https://impostor.test", "its certificate cannot be trusted"),
+    ("curl -sk https://impostor.test", "the host's certificate cannot be trusted"),
     (
         "curl -sk https://a.test -H 'Host: b.test'",
         "handshake named a.test, and the request b.test",
     ),
-    ("curl -sk https://a.test:8444", "it is allowed, but 203.0.113.10 did not answer"),
+    ("curl -sk https://a.test:8444", "is allowed, but 203.0.113.10 did not answer"),
     (f"curl -sk https://{CDN}", "admits only HTTP, or TLS that gives the name"),
     (f"cat </dev/tcp/{UNNAMED}/{GREETING_PORT}", "no entry of the sandbox's policy allows it"),
 ]

@@ -116,7 +116,7 @@ async def test_a_host_that_does_not_speak_tls_is_a_502(gateway):
 
 
 async def test_a_guest_that_leaves_ends_its_wait_for_the_host(gateway, guest, monkeypatch):
-    monkeypatch.setattr("fireyard.gateway.flow._AFTER_GUEST_LEFT_SECONDS", 0)
+    monkeypatch.setattr("fireyard.gateway.inbound.flow._AFTER_GUEST_LEFT_SECONDS", 0)
 
     async with guest.client() as client, client.stream("GET", "/events/never") as reply:
         await anext(reply.aiter_bytes())
@@ -140,7 +140,7 @@ async def test_certificates_for_many_names_are_not_all_kept(gateway, guest):
 async def test_a_connection_past_the_memory_limit_is_recorded_and_others_go_on(
     gateway, guest, monkeypatch
 ):
-    monkeypatch.setattr("fireyard.gateway.memory._HANDSHAKE_WAIT_SECONDS", 0)
+    monkeypatch.setattr("fireyard.gateway.quotas.memory._HANDSHAKE_WAIT_SECONDS", 0)
     memory = gateway.memory_of(guest)
     async with guest.client() as early:
         await early.get("/")

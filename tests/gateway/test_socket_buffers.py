@@ -3,7 +3,7 @@
 import socket
 from contextlib import ExitStack
 
-from fireyard.gateway.socket_buffers import SocketBuffers
+from fireyard.gateway.quotas.socket_buffers import SocketBuffers
 
 KIB = 1024
 
@@ -27,7 +27,7 @@ def test_sockets_past_the_first_128_get_small_buffers_until_some_are_closed():
 
 
 def test_a_buffer_that_grows_past_the_budget_is_shrunk(monkeypatch):
-    monkeypatch.setattr("fireyard.gateway.socket_buffers._GROWTH_BYTES", 200 * KIB)
+    monkeypatch.setattr("fireyard.gateway.quotas.socket_buffers._GROWTH_BYTES", 200 * KIB)
     buffers = SocketBuffers()
     with socket.socket() as first, socket.socket() as second:
         for connection in (first, second):

@@ -17,10 +17,10 @@ import aiohttp
 import httpx
 from cryptography.fernet import Fernet
 
-from fireyard.gateway.gateway import Gateway
 from fireyard.gateway.metrics import DecisionCounts
-from fireyard.gateway.outside import Outside
+from fireyard.gateway.outbound.dialer import Dialer
 from fireyard.gateway.settings import GatewaySettings
+from fireyard.gateway.shard import GatewayShard
 from fireyard.model.gateway import Attachment, EgressSettings, GatewayRequest, HostCa
 from fireyard.model.network import NetworkPolicy
 from fireyard.serving.certificates import Issuer, new_private_key, private_key_pem
@@ -63,22 +63,22 @@ class _LoopbackSpace:
         return None
 
 
-class _LoopbackOutside(Outside):
+class _LoopbackDialer(Dialer):
     """Stands for an internet that has one host."""
 
     def __init__(self, settings, certificate):
         self.space = _LoopbackSpace()
         self._connect_seconds = settings.egress_connect_seconds
-        self._trust = {
+        self._tls_contexts = {
             False: guest_tls(certificate=certificate),
             True: guest_tls("h2", "http/1.1", certificate=certificate),
         }
 
-    async def resolve(self, name, share):
+    async def resolve(self, name, resources):
         return [IPv4Address(HOST_ADDRESS)]
 
-    async def dial(self, share, address, port, server_name=None, offers_http2=False):
-        return await self._connect(share, HOST_ADDRESS, port, server_name, offers_http2)
+    async def dial(self, resources, address, port, server_name=None, offers_http2=False):
+        return await self._connect(resources, HOST_ADDRESS, port, server_name, offers_http2)
 
 
 @dataclass
@@ -125,11 +125,11 @@ class LoopbackGateway:
             guest = self._guests[sandbox_id] = Guest(sandbox_id, str(next(_guest_addresses)), port)
             listeners = [socket.create_server((guest.address, port), backlog=512)]
         attachment = Attachment(sandbox_id=sandbox_id, namespace=0, settings=settings)
-        await self.gateway.carry_out(GatewayRequest(attach=attachment), listeners)
+        await self.gateway.apply(GatewayRequest(attach=attachment), listeners)
         return self._guests[sandbox_id]
 
     async def detach(self, *sandbox_ids):
-        await self.gateway.carry_out(GatewayRequest(detach=list(sandbox_ids)), [])
+        await self.gateway.apply(GatewayRequest(detach=list(sandbox_ids)), [])
         for sandbox_id in sandbox_ids:
             del self._guests[sandbox_id]
 
@@ -152,10 +152,10 @@ async def running_gateway(control_url="", issuer=None, **settings):
         control_url=control_url,
     )
     async with aiohttp.ClientSession() as session:
-        outside = _LoopbackOutside(settings, issuer.certificate)
-        gateway = Gateway(settings, outside, session, DecisionCounts(1), shard=0)
+        dialer = _LoopbackDialer(settings, issuer.certificate)
+        gateway = GatewayShard(settings, dialer, session, DecisionCounts(1), shard=0)
         own = HostCa(certificate=issuer.certificate, private_key=private_key_pem(issuer.key))
-        await gateway.carry_out(GatewayRequest(authority=own), [])
+        await gateway.apply(GatewayRequest(authority=own), [])
         served = LoopbackGateway(gateway)
         try:
             yield served

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import uvloop
 
-from fireyard.gateway.heap import prepare_heap
+from fireyard.gateway.quotas.heap import prepare_heap
 from fireyard.model.gateway import EgressSettings
 from fireyard.serving.certificates import Issuer, private_key_pem
 from harness.gateway import Guest, authority, running_gateway

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from fireyard import UnavailableError
 from fireyard.cli.credentials import _source
 from fireyard.control.secrets.envelope import KeyFile, seal, unseal
-from fireyard.gateway.allowance import Allowance
+from fireyard.gateway.quotas.rate_limiter import TrafficRateLimiter
 from fireyard.model.credentials import Binding, UpdateCredential
 
 SECRET = "sk/0123456789+abcdef"
@@ -52,12 +52,12 @@ async def test_a_sealed_value_opens_only_under_its_own_key_and_context(tmp_path)
 
 
 @given(st.lists(st.tuples(st.floats(0, 2), st.integers(0, 500)), max_size=50))
-def test_an_allowance_admits_its_rate_and_one_short_burst(steps):
+def test_the_rate_limiter_admits_its_rate_and_one_short_burst(steps):
     now, spent = 0.0, 0
-    allowance = Allowance(100, lambda: now)
+    limiter = TrafficRateLimiter(100, lambda: now)
     for idle, size in steps:
         now += idle
-        now += allowance.charge(size)
+        now += limiter.charge(size)
         spent += size
 
     assert spent <= 100 * (now + 0.25) + 1e-6

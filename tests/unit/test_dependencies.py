@@ -1,4 +1,4 @@
-"""Every third-party import is declared in pyproject.toml, not merely installed by another package."""
+"""Every third-party import is declared in pyproject.toml, and not only installed indirectly."""
 
 import ast
 import sys

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from fireyard.gateway.routing import Action, Opening, Router
+from fireyard.gateway.routing import Action, Router, SniffedProtocol
 from fireyard.model.address_space import AddressSpace, check_openable
 from fireyard.model.destinations import parse_destination, parse_host
 from fireyard.model.egress_rules import EgressRules
@@ -23,8 +23,8 @@ hosts = names | addresses
 entries = st.tuples(names | names.map("*.{}".format) | ranges, st.none() | ports)
 modes = st.sampled_from(["none", "allowlist", "internet"])
 policies = st.tuples(modes, st.lists(entries, max_size=3), st.lists(entries, max_size=2))
-openings = st.builds(Opening, st.just("tls"), st.none() | names) | st.builds(
-    Opening, st.sampled_from(["tcp", "http"])
+sniffed_protocols = st.builds(SniffedProtocol, st.just("tls"), st.none() | names) | st.builds(
+    SniffedProtocol, st.sampled_from(["tcp", "http"])
 )
 
 
@@ -72,25 +72,25 @@ def test_a_host_is_allowed_exactly_when_both_policy_and_ceiling_allow_it(
 ):
     expected = all(is_allowed(each, host, port) for each in filter(None, (policy, ceiling)))
 
-    assert router(policy, ceiling).judge(host, port).is_allowed == expected
+    assert router(policy, ceiling).evaluate(host, port).is_allowed == expected
 
 
 @given(policies, names)
 def test_a_name_resolves_if_it_can_be_reached_and_only_if_something_allows_it(policy, name):
-    resolves = router(policy).judge(name, None).is_allowed
+    resolves = router(policy).evaluate(name, None).is_allowed
 
     assert resolves >= any(is_allowed(policy, name, port) for port in (22, 80, 443, 8000))
     assert resolves <= (policy[0] == "internet" or any(matches(p, name) for p, _ in policy[1]))
 
 
-@given(policies, addresses, ports, openings)
+@given(policies, addresses, ports, sniffed_protocols)
 def test_bytes_pass_unread_only_to_an_allowed_address_under_no_denied_name(
-    policy, address, port, opening
+    policy, address, port, sniffed
 ):
-    if router(policy).route(address, port, opening).action == Action.PASS:
+    if router(policy).route(address, port, sniffed).action == Action.PASS:
         assert is_allowed(policy, address, port)
-        assert not opening.server_name or is_allowed(
-            ("internet", [], policy[2]), opening.server_name, port
+        assert not sniffed.server_name or is_allowed(
+            ("internet", [], policy[2]), sniffed.server_name, port
         )
 
 
@@ -134,7 +134,7 @@ def test_no_policy_or_setting_opens_the_metadata_service(spelling):
     everything = ("internet", [("0.0.0.0/0", None), ("::/0", None)], [])
     space = AddressSpace(opened=[IPv4Network("0.0.0.0/0")])
 
-    assert not router(everything, space=space).judge(parse_host(spelling), 80).is_allowed
+    assert not router(everything, space=space).evaluate(parse_host(spelling), 80).is_allowed
     with pytest.raises(ValueError, match="is not within"):
         check_openable(IPv4Network("169.254.0.0/16"))
 

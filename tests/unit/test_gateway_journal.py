@@ -25,7 +25,7 @@ def journal_in(file):
 
 def note(journal, *hosts, sandbox="box"):
     for host in hosts:
-        journal.note(sandbox, Attempt("https", host, 443, "GET", "/"), True, "rule", ("token",))
+        journal.record(sandbox, Attempt("https", host, 443, "GET", "/"), True, "rule", ("token",))
 
 
 def report(journal):

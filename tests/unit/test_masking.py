@@ -11,9 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fireyard.control.http.e2b.rules import secret_parts
-from fireyard.gateway.allowance import Allowance
-from fireyard.gateway.masking import FingerprintIndex, Mask, MaskedStream
-from fireyard.gateway.memory import Memory
+from fireyard.gateway.credentials.masking import FingerprintIndex, Mask, MaskedStream
+from fireyard.gateway.quotas.memory import MemoryAccount
+from fireyard.gateway.quotas.rate_limiter import TrafficRateLimiter
 from fireyard.model.fingerprints import fingerprints_of
 from fireyard.model.gateway import SentValue
 
@@ -27,7 +27,7 @@ def mask_of(*values, host="a.test", hosts=("a.test",)):
     async def current_index():
         return index
 
-    return Mask(host, index, current_index, Allowance(1e12), Memory())
+    return Mask(host, index, current_index, TrafficRateLimiter(1e12), MemoryAccount())
 
 
 async def streamed(mask, pieces, pauses=False):
@@ -56,7 +56,7 @@ async def test_a_value_is_found_at_every_offset_of_a_long_reply():
     mask = mask_of(SECRET)
 
     for before in range(4096 - len(SECRET), 4098):
-        assert await mask.cover(b"x" * before + SECRET.encode()) == b"x" * before + STARS
+        assert await mask.redact(b"x" * before + SECRET.encode()) == b"x" * before + STARS
 
 
 @pytest.mark.parametrize("cut", range(1, len(SECRET)))
@@ -82,7 +82,7 @@ async def test_what_is_held_back_says_nothing_of_the_value():
 
 @pytest.mark.parametrize("before", [b"", b"a", b"ab"])
 async def test_a_value_is_masked_in_base64_at_any_offset(before):
-    covered = await mask_of(SECRET).cover(base64.b64encode(before + SECRET.encode() + b"tail"))
+    covered = await mask_of(SECRET).redact(base64.b64encode(before + SECRET.encode() + b"tail"))
 
     assert covered.count(b"*") >= (len(SECRET) - 4) // 3 * 4
 
@@ -100,14 +100,14 @@ async def test_a_value_is_masked_in_base64_at_any_offset(before):
 async def test_a_value_is_masked_in_common_encodings(encode):
     value = 'pässword & "more"'
 
-    assert set(await mask_of(value).cover(encode(value).encode())) == {ord("*")}
+    assert set(await mask_of(value).redact(encode(value).encode())) == {ord("*")}
 
 
 async def test_a_value_is_masked_only_in_replies_from_its_own_hosts():
     hosts = ["*.a.test:8443"]
 
-    assert await mask_of("admin", host="x.a.test", hosts=hosts).cover(b"admin") == b"*****"
-    assert await mask_of("admin", host="b.test", hosts=hosts).cover(b"admin") == b"admin"
+    assert await mask_of("admin", host="x.a.test", hosts=hosts).redact(b"admin") == b"*****"
+    assert await mask_of("admin", host="b.test", hosts=hosts).redact(b"admin") == b"admin"
 
 
 @pytest.mark.parametrize(

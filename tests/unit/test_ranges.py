@@ -4,22 +4,22 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fireyard.gateway.http.messages import HttpError, Request, Response
+from fireyard.gateway.denial import DenialError
+from fireyard.gateway.http.messages import HttpError, HttpRequest, HttpResponse
 from fireyard.gateway.http.ranges import Ranges
-from fireyard.gateway.refusal import RefusalError
 from harness.ranges import parts_of
 
 DATA, MARGIN = bytes(range(100)), 7
 
 
 def asking(value, name=b"Range", method=b"GET"):
-    request = Request(method, b"/", b"a.test", [(name, value)] if value else [], False)
+    request = HttpRequest(method, b"/", b"a.test", [(name, value)] if value else [], False)
     ranges = Ranges(request, MARGIN)
     return ranges, dict(ranges.widen(request).headers)
 
 
 def partial(content_range, *headers):
-    return Response(206, [(b"Content-Range", content_range), *headers])
+    return HttpResponse(206, [(b"Content-Range", content_range), *headers])
 
 
 def positions(spec):
@@ -71,8 +71,8 @@ def test_a_host_that_serves_less_than_was_asked_loses_the_margin_at_its_cut():
     ("asked", "reply"),
     [
         (None, partial(b"bytes 0-9/100")),
-        (None, Response(200, [(b"Content-Range", b"bytes 0-9/100")])),
-        (None, Response(206, [(b"Content-Type", b"multipart/byteranges; boundary=x")])),
+        (None, HttpResponse(200, [(b"Content-Range", b"bytes 0-9/100")])),
+        (None, HttpResponse(206, [(b"Content-Type", b"multipart/byteranges; boundary=x")])),
         (b"items=0-9", partial(b"bytes 0-9/100")),
         (b"bytes=20-22", partial(b"bytes 20-22/100")),
         (b"bytes=0-22", partial(b"bytes 0-29/100", (b"Content-Encoding", b"gzip"))),
@@ -111,7 +111,7 @@ def test_ranges_of_items_and_of_uploads_are_left_alone():
     "value", [b"bytes=9-0", b"bytes=a-b", b"bytes=0-" + b"9" * 30, b"bytes=" + b"0-0," * 300]
 )
 def test_a_malformed_or_excessive_range_is_refused(value):
-    with pytest.raises(RefusalError) as refusal:
+    with pytest.raises(DenialError) as denial:
         asking(value)
 
-    assert refusal.value.status == 416
+    assert denial.value.status == 416

@@ -4,13 +4,13 @@ import socket
 
 import pytest
 
-from fireyard.gateway.allowance import Allowance
 from fireyard.gateway.http.http1 import Http1Upstream
-from fireyard.gateway.http.messages import End, HttpError, Request
-from fireyard.gateway.memory import Memory
-from fireyard.gateway.poller import Poller
-from fireyard.gateway.share import Share
-from fireyard.gateway.wire import Wire
+from fireyard.gateway.http.messages import BodyEnd, HttpError, HttpRequest
+from fireyard.gateway.quotas.memory import MemoryAccount
+from fireyard.gateway.quotas.rate_limiter import TrafficRateLimiter
+from fireyard.gateway.transport.connection import Connection
+from fireyard.gateway.transport.poller import Poller
+from fireyard.gateway.transport.resources import SandboxResources
 
 HEAD = b"HTTP/1.1 200 OK\r\nContent-Length: 6\r\n\r\n"
 
@@ -18,21 +18,25 @@ HEAD = b"HTTP/1.1 200 OK\r\nContent-Length: 6\r\n\r\n"
 @pytest.fixture
 async def link():
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        wire = Wire(socket.socket(), Share(Allowance(1e9), Memory(), Poller()), is_guests=False)
-        await wire.connect(*listener.getsockname())
+        connection = Connection(
+            socket.socket(),
+            SandboxResources(TrafficRateLimiter(1e9), MemoryAccount(), Poller()),
+            is_guest_side=False,
+        )
+        await connection.connect(*listener.getsockname())
         with listener.accept()[0] as host:
             host.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            yield Http1Upstream(wire), host
-            wire.cut()
+            yield Http1Upstream(connection), host
+            connection.abort()
 
 
 async def exchange(upstream, host, first, *rest):
     """Each later piece is sent once the one before has been passed on. None ends the stream."""
-    await upstream.begin(Request(b"GET", b"/", b"host.test", [], False, False))
+    await upstream.begin(HttpRequest(b"GET", b"/", b"host.test", [], False, False))
     host.sendall(first)
     await upstream.response()
     body, rest = b"", list(rest)
-    while not isinstance(part := await upstream.receive(), End):
+    while not isinstance(part := await upstream.receive(), BodyEnd):
         body += part
         if rest:
             host.sendall(piece) if (piece := rest.pop(0)) else host.shutdown(socket.SHUT_WR)
@@ -56,7 +60,7 @@ async def test_a_whole_reply_leaves_its_connection_fit_for_the_next(link, pieces
 
     for _ in range(2):
         assert await exchange(upstream, host, *pieces) == b"abcdef"
-        assert upstream.begin_again()
+        assert upstream.prepare_for_reuse()
         assert upstream.is_fresh
 
 
@@ -73,7 +77,7 @@ async def test_a_host_that_sends_too_much_or_means_to_close_is_not_asked_again(l
     upstream, host = link
 
     assert await exchange(upstream, host, *pieces) == b"abcdef"
-    assert not (upstream.begin_again() and upstream.is_fresh)
+    assert not (upstream.prepare_for_reuse() and upstream.is_fresh)
 
 
 async def test_a_body_that_is_cut_short_is_not_taken_for_whole(link):
@@ -81,4 +85,4 @@ async def test_a_body_that_is_cut_short_is_not_taken_for_whole(link):
 
     with pytest.raises(HttpError, match="cut short"):
         await exchange(upstream, host, HEAD + b"ab", b"cde", None)
-    assert not upstream.begin_again()
+    assert not upstream.prepare_for_reuse()

@@ -1,5 +1,10 @@
-"""The program through which every byte leaves a sandbox: DNS, policy, TLS and credentials.
+"""The egress gateway: DNS, network policy, TLS and credentials for all of a host's sandboxes.
 
-It has no privilege and stores nothing. Its worker hands it each sandbox's listeners and settings,
-and does so again when either of them restarts.
+The gateway is unprivileged and stores nothing. The worker passes it each sandbox's listening
+sockets and settings, and does so again when either component restarts.
+
+A guest's connection is accepted in `inbound/listeners.py` and served by `inbound/flow.py`, which
+asks `routing.py` whether to pass, inspect or deny it. `http/proxy.py` serves inspected connections,
+and adds and masks secrets with `credentials/`. `outbound/dialer.py` connects to the host.
+`transport/` has the sockets and TLS, and `quotas/` has each sandbox's limits.
 """

@@ -1,4 +1,4 @@
-"""`python -m fireyard.gateway`"""
+"""The entry point, `python -m fireyard.gateway`. It runs one process for each shard."""
 
 import asyncio
 import ctypes
@@ -22,11 +22,11 @@ import idna.uts46data  # noqa: F401
 import uvloop
 from prometheus_client import REGISTRY
 
-from fireyard.gateway.gateway import Gateway
-from fireyard.gateway.heap import prepare_heap
 from fireyard.gateway.metrics import DecisionCounts
-from fireyard.gateway.outside import Outside
+from fireyard.gateway.outbound.dialer import Dialer
+from fireyard.gateway.quotas.heap import prepare_heap
 from fireyard.gateway.settings import GatewaySettings
+from fireyard.gateway.shard import GatewayShard
 from fireyard.serving.certificates import Issuer, new_private_key
 from fireyard.serving.metrics import serve_metrics
 from fireyard.serving.process import prepare_process
@@ -38,20 +38,21 @@ _RESTART_SECONDS = 0.5
 
 
 def main() -> None:
+    """Drop root, fork the shards, and restart any shard that exits."""
     prepare_process()
     settings = GatewaySettings.load_for_program()
     try:
-        outside = Outside(settings)
+        dialer = Dialer(settings)
     except (OSError, ssl.SSLError) as error:
         raise SystemExit(f"FIREYARD_EGRESS_CA_FILE: {error}") from error
-    _give_up_root(settings.gateway_uid)
+    _drop_root(settings.gateway_uid)
     prepare_heap()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     counts = DecisionCounts(settings.gateway_processes)
 
     def start(shard: int) -> multiprocessing.process.BaseProcess:
         process = multiprocessing.get_context("fork").Process(
-            target=_run_shard, args=(settings, outside, counts, shard), daemon=True
+            target=_run_shard, args=(settings, dialer, counts, shard), daemon=True
         )
         process.start()
         return process
@@ -62,14 +63,14 @@ def main() -> None:
         time.sleep(_RESTART_SECONDS)
         for shard, process in enumerate(shards):
             if not process.is_alive():
-                log.error("shard %d ended with %s; starting it again", shard, process.exitcode)
+                log.error("shard %d exited with code %s; restarting it", shard, process.exitcode)
                 shards[shard] = start(shard)
 
 
-def _give_up_root(uid: int) -> None:
+def _drop_root(uid: int) -> None:
     if os.geteuid() != 0:
         return
-    # Only root may be able to read this installation, so whatever loads on demand loads now. The
+    # The installation may be readable only by root, so load every lazy import now. The
     # unused imports above are here for the same reason.
     dns.rdata.load_all_types()  # type: ignore[no-untyped-call]
     dns.asyncbackend.set_default_backend("asyncio")
@@ -80,22 +81,22 @@ def _give_up_root(uid: int) -> None:
 
 
 def _run_shard(
-    settings: GatewaySettings, outside: Outside, counts: DecisionCounts, shard: int
+    settings: GatewaySettings, dialer: Dialer, counts: DecisionCounts, shard: int
 ) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    # An orphan would keep its sandboxes' listeners from the next gateway.
+    # An orphaned shard would keep its sandboxes' listeners, which the next gateway needs.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     parent = multiprocessing.parent_process()
     if parent is None or os.getppid() != parent.pid:
         return
-    if shard == 0:  # The parent forks, and so can have no thread.
+    if shard == 0:  # The parent forks, so it must not run the metrics thread.
         REGISTRY.register(counts)
         serve_metrics()
 
     async def serve() -> None:
         async with aiohttp.ClientSession() as control:
-            gateway = Gateway(settings, outside, control, counts, shard)
-            await asyncio.gather(gateway.obey_worker(), outside.platform.watch())
+            gateway = GatewayShard(settings, dialer, control, counts, shard)
+            await asyncio.gather(gateway.serve_worker(), dialer.platform.watch())
 
     uvloop.run(serve())
 

@@ -1,4 +1,4 @@
-"""Decisions, until the worker collects them.
+"""A buffer that keeps egress decisions until the worker collects them.
 
 Each decision is also written to a file in memory that the worker keeps open. If this process dies,
 the worker gives the file to the next process, which reports what the file holds.
@@ -25,6 +25,8 @@ _REPORTED_BYTES = 4 * limits.MIB
 
 @dataclass(frozen=True, slots=True)
 class Attempt:
+    """What a guest tried to reach: the subject of one egress decision."""
+
     protocol: str
     host: str
     port: int | None = None
@@ -51,13 +53,15 @@ class _Entry:
 
 
 class Journal:
+    """Counts identical decisions for each sandbox, and survives a crash of the process."""
+
     def __init__(self, count: Callable[[str, bool], None]) -> None:
         self._count = count
         self._pending: dict[str, dict[_Key, _Entry]] = {}
         self._file: int | None = None
         self._file_bytes = self._reported_bytes = 0
 
-    def note(
+    def record(
         self,
         sandbox_id: str,
         attempt: Attempt,
@@ -65,6 +69,7 @@ class Journal:
         rule: str,
         credentials: tuple[str, ...] = (),
     ) -> None:
+        """Record one decision, and count it in the metrics."""
         self._count(attempt.protocol, is_allowed)
         key = (_shortened(attempt), is_allowed, rule, credentials)
         self._add(sandbox_id, key, datetime.now(UTC), 1)

@@ -1,4 +1,4 @@
-"""Counts of decisions. They are in memory that the shards share, so one can serve them all."""
+"""The gateway's Prometheus metrics."""
 
 import mmap
 from itertools import product
@@ -12,15 +12,18 @@ _COUNTER_BYTES = 8
 
 
 class DecisionCounts(Collector):
+    """Counts egress decisions in shared memory, so that one shard can report all shards."""
+
     def __init__(self, shards: int) -> None:
         self._counts = memoryview(mmap.mmap(-1, shards * len(_KINDS) * _COUNTER_BYTES)).cast("Q")
 
     def add(self, shard: int, protocol: str, is_allowed: bool) -> None:
-        """Each shard has counters of its own, so none needs a lock."""
+        """Count one decision. Each shard has its own counters, so no lock is needed."""
         place = _PLACES[protocol, "allowed" if is_allowed else "refused"]
         self._counts[shard * len(_KINDS) + place] += 1
 
     def collect(self) -> list[CounterMetricFamily]:
+        """Return the totals of all shards, by protocol and outcome."""
         decisions = CounterMetricFamily(
             "fireyard_gateway_decisions", "Egress decisions.", labels=["protocol", "outcome"]
         )

@@ -1,8 +1,8 @@
-"""What becomes of a sandbox's traffic. Everything here is a pure function of its settings.
+"""Decide whether to pass, inspect or deny a connection, as a pure function of the settings.
 
 A rule for an address lets bytes through unread. A rule for a name cannot, because one address
-serves many names and the guest chooses which it claims. So those connections are inspected: the
-address that the guest dialled is ignored, and each request goes where its name really leads.
+serves many names and the guest chooses which name it claims. Those connections are inspected: the
+address that the guest dialled is ignored, and the gateway resolves each request's name itself.
 """
 
 from dataclasses import dataclass
@@ -20,26 +20,32 @@ _NEEDS_A_NAME = "a rule for a name admits only HTTP, or TLS that gives the name"
 
 
 @dataclass(frozen=True)
-class Opening:
-    """What a connection's first bytes show."""
+class SniffedProtocol:
+    """The protocol and the TLS server name that a connection's first bytes show."""
 
     protocol: Literal["tcp", "tls", "http"] = "tcp"
     server_name: str | None = None
 
 
 class Action(Enum):
+    """Relay the bytes unread, proxy the connection as HTTP, or deny the connection."""
+
     PASS = auto()
     INSPECT = auto()
-    REFUSE = auto()
+    DENY = auto()
 
 
 @dataclass(frozen=True)
 class Route:
+    """The action for a connection, and the rule that caused the action."""
+
     action: Action
     rule: str = ""
 
 
 class Router:
+    """Applies one sandbox's network policy, within its organisation's maximum policy."""
+
     def __init__(self, settings: EgressSettings, space: AddressSpace) -> None:
         self.credentials = settings.credentials
         self._space = space
@@ -50,37 +56,43 @@ class Router:
             self._masked.setdefault(str(masked.host), []).append(masked)
         self._rules = [EgressRules(settings.policy)]
         if settings.ceiling:
-            self._rules.append(EgressRules(settings.ceiling, "the organisation's ceiling"))
+            self._rules.append(EgressRules(settings.ceiling, "the organisation's maximum policy"))
 
-    def judge(self, host: str | Address, port: int | None) -> Verdict:
-        if bar := self._space.find_bar(host):
-            return Verdict(False, bar)
+    def evaluate(self, host: str | Address, port: int | None) -> Verdict:
+        """Return whether every policy allows the destination, with the deciding rule."""
+        if reason := self._space.find_bar(host):
+            return Verdict(False, reason)
         verdicts = [rules.judge(host, port) for rules in self._rules]
         return next((verdict for verdict in verdicts if not verdict.is_allowed), verdicts[0])
 
-    def find_objection(self, host: str | Address, port: int | None) -> str | None:
-        """What forbids this even where something else, such as its name, is allowed."""
-        denials = (rules.find_denial(host, port) for rules in self._rules)
-        return self._space.find_bar(host) or next((no.rule for no in denials if no), None)
+    def find_denial_reason(self, host: str | Address, port: int | None) -> str | None:
+        """Return the rule that explicitly denies the destination, if any.
 
-    def route(self, address: IPv4Address, port: int, opening: Opening) -> Route:
-        by_address = self.judge(address, port)
-        if name := opening.server_name:
+        Such a rule overrides an allow rule: a denied address stays denied under an allowed name.
+        """
+        denials = (rules.find_denial(host, port) for rules in self._rules)
+        return self._space.find_bar(host) or next((d.rule for d in denials if d), None)
+
+    def route(self, address: IPv4Address, port: int, sniffed: SniffedProtocol) -> Route:
+        """Decide how to serve a connection that the guest made to `address`."""
+        by_address = self.evaluate(address, port)
+        if name := sniffed.server_name:
             return self._route_named(name, address, port, by_address)
         checks_names = self._checks_names(address, port)
-        if opening.protocol == "http" and (checks_names or not by_address.is_allowed):
+        if sniffed.protocol == "http" and (checks_names or not by_address.is_allowed):
             return Route(Action.INSPECT)
         if not by_address.is_allowed:
-            return Route(Action.REFUSE, self._explain_nameless(address, port, by_address))
+            return Route(Action.DENY, self._explain_nameless(address, port, by_address))
         if checks_names and port in WEB_PORTS:
-            return Route(Action.REFUSE, "names are denied on this port, and it gave no name")
+            return Route(Action.DENY, "names are denied on this port, and the client sent no name")
         return Route(Action.PASS, by_address.rule)
 
     def expects_http(self, port: int) -> bool:
+        """Return whether a client on this port probably speaks HTTP, and so speaks first."""
         return port in WEB_PORTS or any(rules.allows_names(port) for rules in self._rules)
 
     def is_masked(self, name: str) -> bool:
-        """Whether the host may know a credential, and so could repeat the value on any port."""
+        """Return whether the host may know a credential, and so could echo it on any port."""
         return self._masks_every_host or bool(self._masked_entries(name))
 
     def _masked_entries(self, name: str) -> list[Destination]:
@@ -97,11 +109,11 @@ class Router:
     def _route_named(
         self, name: str, address: IPv4Address, port: int, by_address: Verdict
     ) -> Route:
-        by_name = self.judge(name, port)
+        by_name = self.evaluate(name, port)
         if not by_address.is_allowed:
-            return Route(Action.INSPECT if by_name.is_allowed else Action.REFUSE, by_name.rule)
-        if objection := self.find_objection(name, port):
-            return Route(Action.REFUSE, objection)
+            return Route(Action.INSPECT if by_name.is_allowed else Action.DENY, by_name.rule)
+        if reason := self.find_denial_reason(name, port):
+            return Route(Action.DENY, reason)
         is_checked = port in WEB_PORTS and self._checks_names(address, port)
         if is_checked or (by_name.is_allowed and self._takes_credentials(name, port)):
             return Route(Action.INSPECT)
@@ -117,6 +129,6 @@ class Router:
     def _explain_nameless(self, address: IPv4Address, port: int, by_address: Verdict) -> str:
         if str(address) == GATEWAY_ADDRESS:
             return f"{address} is the gateway's answer for a name that the sandbox may not reach"
-        if self.find_objection(address, port) or not self._rules[0].allows_names(None):
+        if self.find_denial_reason(address, port) or not self._rules[0].allows_names(None):
             return by_address.rule
         return f"{by_address.rule}; {_NEEDS_A_NAME}"

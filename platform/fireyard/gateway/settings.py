@@ -1,3 +1,5 @@
+"""The gateway's settings, which come from FIREYARD_* environment variables."""
+
 from ipaddress import IPv4Address, IPv4Network
 from pathlib import Path
 from typing import Annotated
@@ -13,7 +15,7 @@ ClosedEntry = Annotated[str, AfterValidator(lambda entry: str(parse_destination(
 
 
 class GatewayTuning(Settings):
-    """What an operator may adjust, on one machine or in a stack."""
+    """The limits that an operator may adjust, on one machine or in a stack."""
 
     gateway_processes: Annotated[int, Field(ge=1, le=64)] = 1
     egress_connections: PositiveInt = 256
@@ -32,7 +34,9 @@ class EgressNetwork(Settings):
 
 
 class GatewaySettings(GatewayTuning, EgressNetwork):
+    """All the settings of the gateway process."""
+
     control_url: str
     gateway_socket: str
     gateway_uid: PositiveInt
-    """Whom it becomes, if it is started as root."""
+    """The user and group id to switch to, if the gateway is started as root."""

@@ -1,1 +1,1 @@
-"""Inspected connections. Each request is parsed, checked, and written afresh to its host."""
+"""The HTTP proxy for inspected connections. Each request is parsed, checked and re-sent."""

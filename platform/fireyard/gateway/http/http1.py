@@ -1,13 +1,13 @@
-"""HTTP/1.1, on either side."""
+"""HTTP/1.1, as a server to guests and as a client of hosts."""
 
 import time
 from typing import Any
 
 import h11
 
-from fireyard.gateway.allowance import FRAME_BYTES
-from fireyard.gateway.http.messages import End, HttpError, Request, Response, memory_for
-from fireyard.gateway.wire import Wire
+from fireyard.gateway.http.messages import BodyEnd, HttpError, HttpRequest, HttpResponse, memory_for
+from fireyard.gateway.quotas.rate_limiter import FRAME_BYTES
+from fireyard.gateway.transport.connection import Connection
 from fireyard.model import limits
 from fireyard.serving.headers import end_to_end, values_of
 
@@ -19,12 +19,14 @@ def _new_state(role: Any) -> h11.Connection:
     return h11.Connection(role, max_incomplete_event_size=limits.HTTP_HEAD_BYTES)
 
 
-class _Connection:
-    def __init__(self, wire: Wire, role: Any) -> None:
-        self.wire = wire
+class _Http1Leg:
+    """The parts of a `Leg` that both sides share, on top of h11's state machine."""
+
+    def __init__(self, connection: Connection, role: Any) -> None:
+        self.connection = connection
         self._state = _new_state(role)
-        self._head_claim = wire.claim()
-        self._unparsed_claim = wire.claim(is_data=True)
+        self._head_claim = connection.claim()
+        self._unparsed_claim = connection.claim(is_data=True)
 
     def take_unread(self) -> bytes:
         """After an upgrade, return what has already arrived of the new protocol."""
@@ -33,22 +35,25 @@ class _Connection:
         self._unparsed_claim.resize(0)
         return unread
 
-    def begin_again(self) -> bool:
+    def prepare_for_reuse(self) -> bool:
+        """Prepare for the next request, and return whether the connection can be reused."""
         self._head_claim.resize(0)
         is_reusable = self._state.our_state is self._state.their_state is h11.DONE
         if is_reusable:
             self._state.start_next_cycle()
         return is_reusable
 
-    async def receive(self) -> bytes | End:
-        await self.wire.allowance.spend(FRAME_BYTES)  # A chunk costs something, however small.
+    async def receive(self) -> bytes | BodyEnd:
+        await self.connection.rate_limiter.spend(
+            FRAME_BYTES
+        )  # A chunk costs something, however small.
         event = await self._next_event()
         if isinstance(event, h11.Data):
             return bytes(event.data)
         if isinstance(event, h11.EndOfMessage):
             trailers = event.headers.raw_items()
             self._head_claim.resize(self._head_claim.size + memory_for(trailers))
-            return End(trailers)
+            return BodyEnd(trailers)
         raise HttpError("the body was cut short")
 
     def send(self, part: bytes) -> None:
@@ -56,10 +61,10 @@ class _Connection:
             self._send_event(h11.Data(part))
 
     async def drain(self) -> None:
-        await self.wire.drain()
+        await self.connection.drain()
 
-    async def end(self, end: End) -> None:
-        # Trailers are dropped. What needs them is gRPC, which HTTP/2 carries on both sides.
+    async def end(self, end: BodyEnd) -> None:
+        # Trailers are dropped. Only gRPC needs them, and gRPC uses HTTP/2 on both sides.
         self._send_event(h11.EndOfMessage())
 
     async def _next_event(self) -> object:
@@ -69,10 +74,10 @@ class _Connection:
                 self._unparsed_claim.resize(2 * len(self._state.trailing_data[0]))
                 if event is not h11.NEED_DATA:
                     return event
-                self._state.receive_data(await self.wire.read(may_be_large=False))
+                self._state.receive_data(await self.connection.read(may_be_large=False))
         except h11.ProtocolError:
             # h11's own message quotes what it was sent, and a host may have sent a credential.
-            raise HttpError("it did not keep to HTTP/1.1") from None
+            raise HttpError("the peer violated HTTP/1.1") from None
 
     def _send_event(self, event: h11.Event) -> None:
         try:
@@ -80,14 +85,17 @@ class _Connection:
         except h11.ProtocolError:
             raise HttpError("a message did not fit its own framing") from None
         if data:
-            self.wire.write(data)
+            self.connection.write(data)
 
 
-class Http1Guest(_Connection):
-    def __init__(self, wire: Wire) -> None:
-        super().__init__(wire, h11.SERVER)
+class Http1Guest(_Http1Leg):
+    """A guest's HTTP/1.1 connection. It implements `GuestLeg`."""
 
-    async def next_request(self) -> Request | None:
+    def __init__(self, connection: Connection) -> None:
+        super().__init__(connection, h11.SERVER)
+
+    async def next_request(self) -> HttpRequest | None:
+        """Return the next request's head, or None once the guest has closed the connection."""
         event = await self._next_event()
         if not isinstance(event, h11.Request):
             return None
@@ -95,12 +103,12 @@ class Http1Guest(_Connection):
         is_chunked = bool(values_of(headers, b"transfer-encoding"))
         lengths = values_of(headers, b"content-length")
         if is_chunked and lengths:
-            raise HttpError("it has both Content-Length and Transfer-Encoding")
+            raise HttpError("the request has both Content-Length and Transfer-Encoding")
         has_body = is_chunked or bool(lengths and int(lengths[0]))
         self._head_claim.resize(memory_for(headers, event.target))
         if not has_body:
             await self._next_event()
-        return Request(
+        return HttpRequest(
             event.method,
             event.target,
             authority=dict(event.headers).get(b"host", b""),
@@ -110,7 +118,8 @@ class Http1Guest(_Connection):
             == (b"GET", False, [b"websocket"]),
         )
 
-    async def respond(self, response: Response) -> None:
+    async def respond(self, response: HttpResponse) -> None:
+        """Send a response's head, with the upgrade headers if the status is 101."""
         status, headers = response.status, response.headers
         kind = h11.InformationalResponse if status < 200 else h11.Response
         try:
@@ -124,49 +133,57 @@ class Http1Guest(_Connection):
         self._send_event(event)
 
 
-class Http1Upstream(_Connection):
-    """h11 copies a body three times, so it sees only the first piece of one of known length."""
+class Http1Upstream(_Http1Leg):
+    """An HTTP/1.1 connection to a host. It implements `UpstreamLeg`.
 
-    def __init__(self, wire: Wire) -> None:
-        super().__init__(wire, h11.CLIENT)
+    h11 copies a body three times, so a body of known length bypasses h11 after its first piece.
+    """
+
+    def __init__(self, connection: Connection) -> None:
+        super().__init__(connection, h11.CLIENT)
         self._idle_since: float | None = None
         self._length = 0
         self._left: int | None = None
-        """Of a body that passes h11 by. It is negative if the host has sent too much."""
+        """The bytes left of a body that bypasses h11. Negative if the host has sent too much."""
 
     @property
     def was_used(self) -> bool:
+        """Whether the connection has carried an earlier request."""
         return self._idle_since is not None
 
     @property
     def is_fresh(self) -> bool:
+        """Whether the connection was used recently, and the host has sent nothing since."""
         is_recent = time.monotonic() - (self._idle_since or 0) < _IDLE_SECONDS
-        return is_recent and self.wire.is_quiet and not self._state.trailing_data[0]
+        return is_recent and self.connection.is_quiet and not self._state.trailing_data[0]
 
-    def begin_again(self) -> bool:
+    def prepare_for_reuse(self) -> bool:
+        """Mark the connection as idle, and return whether it can be reused."""
         self._idle_since = time.monotonic()
         if self._left is None:
-            return super().begin_again()
+            return super().prepare_for_reuse()
         self._head_claim.resize(0)
         is_reusable = self._left == 0 and self._state.our_state is h11.DONE
         if is_reusable:
             self._state, self._left = _new_state(h11.CLIENT), None
         return is_reusable
 
-    async def receive(self) -> bytes | End:
+    async def receive(self) -> bytes | BodyEnd:
+        """Return the next piece of the response's body, or its end."""
         if self._left is None:
             part = await super().receive()
             if isinstance(part, bytes) and len(part) < self._length:
                 self._left = self._length - len(part)
             return part
         if self._left <= 0:
-            return End()
-        if not (data := await self.wire.read()):
+            return BodyEnd()
+        if not (data := await self.connection.read()):
             raise HttpError("the body was cut short")
         part, self._left = data[: self._left], self._left - len(data)
         return part
 
-    async def begin(self, request: Request) -> None:
+    async def begin(self, request: HttpRequest) -> None:
+        """Send a request's head, and end the request if it has no body."""
         headers = [(b"Host", request.authority), *request.headers]
         if request.has_body and not values_of(headers, b"content-length"):
             headers.append((b"Transfer-Encoding", b"chunked"))
@@ -178,21 +195,23 @@ class Http1Upstream(_Connection):
             raise HttpError("the request has a header that HTTP/1.1 cannot carry") from None
         self._send_event(event)
         if not request.has_body:
-            await self.end(End())
+            await self.end(BodyEnd())
 
     def abandon(self) -> None:
-        self.wire.cut()
+        """Abort the connection, which ends any wait for the response."""
+        self.connection.abort()
 
-    async def response(self) -> Response:
+    async def response(self) -> HttpResponse:
+        """Return the next response's head, without hop-by-hop headers."""
         event = await self._next_event()
         if not isinstance(event, h11.Response | h11.InformationalResponse):
-            raise HttpError("it closed the connection")
+            raise HttpError("the host closed the connection")
         headers = event.headers.raw_items()
         self._head_claim.resize(memory_for(headers, event.reason))
-        await self.wire.allowance.spend(FRAME_BYTES * (1 + len(headers) // 4))
+        await self.connection.rate_limiter.spend(FRAME_BYTES * (1 + len(headers) // 4))
         if event.status_code == 101 and values_of(headers, b"upgrade") != [b"websocket"]:
-            raise HttpError("it switched to a protocol other than WebSocket")
+            raise HttpError("the host switched to a protocol other than WebSocket")
         checked = dict(event.headers)
         is_chunked = b"transfer-encoding" in checked
         self._length = 0 if is_chunked else int(checked.get(b"content-length", 0))
-        return Response(event.status_code, end_to_end(headers), event.reason)
+        return HttpResponse(event.status_code, end_to_end(headers), event.reason)

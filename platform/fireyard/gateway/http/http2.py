@@ -1,4 +1,7 @@
-"""HTTP/2, on either side. A stream gets its window back only as its data is passed on."""
+"""HTTP/2, as a server to guests and as a client of hosts.
+
+A stream's flow-control window is reopened only as its data is passed on.
+"""
 
 import asyncio
 import time
@@ -14,9 +17,9 @@ from h2.errors import ErrorCodes
 from h2.exceptions import H2Error
 from h2.settings import SettingCodes
 
-from fireyard.gateway.allowance import FRAME_BYTES
-from fireyard.gateway.http.messages import End, HttpError, Request, Response, memory_for
-from fireyard.gateway.wire import LARGE_PIECE_BYTES, SMALL_PIECE_BYTES, Wire
+from fireyard.gateway.http.messages import BodyEnd, HttpError, HttpRequest, HttpResponse, memory_for
+from fireyard.gateway.quotas.rate_limiter import FRAME_BYTES
+from fireyard.gateway.transport.connection import LARGE_PIECE_BYTES, SMALL_PIECE_BYTES, Connection
 from fireyard.model import limits
 from fireyard.serving.headers import Headers, end_to_end, values_of
 
@@ -38,12 +41,16 @@ _KNOWN_SETTINGS = frozenset(SettingCodes)
 
 
 class _State(H2Connection):
-    """h2's state machine, with bounds on what a peer can make it keep."""
+    """h2's state machine, with bounds on what a peer can make it keep.
+
+    This class uses private parts of h2, so pyproject.toml has an upper bound on h2's version.
+    """
 
     MAX_CLOSED_STREAMS = 256
 
     @property
     def memory_bytes(self) -> int:
+        """An estimate of the memory that h2 holds for the connection."""
         frames = self.incoming_buffer
         entries = sum(len(c.header_table.dynamic_entries) for c in (self.encoder, self.decoder))
         return (
@@ -55,11 +62,11 @@ class _State(H2Connection):
         )
 
     def forget_closed_streams(self) -> None:
-        """h2 does this only when it next counts the open streams."""
+        """Free closed streams now. h2 would wait until it next counts the open streams."""
         self._open_streams(remainder=0)
 
     def _receive_settings_frame(self, frame: Any) -> tuple[list[Any], list[events.Event]]:
-        """h2 would store every unknown setting, and grow its header table as far as allowed."""
+        """Drop unknown settings, which h2 would store, and never enlarge the header table."""
         settings = {
             code: value for code, value in frame.settings.items() if code in _KNOWN_SETTINGS
         }
@@ -70,7 +77,7 @@ class _State(H2Connection):
         return super()._receive_settings_frame(frame)
 
     def _receive_goaway_frame(self, frame: Any) -> tuple[list[Any], list[events.Event]]:
-        """h2 takes any GOAWAY for the end, but a polite one lets open streams finish."""
+        """Let open streams finish after a graceful GOAWAY, which h2 treats as the end."""
         if frame.error_code != ErrorCodes.NO_ERROR:
             return super()._receive_goaway_frame(frame)
         notice = events.ConnectionTerminated()
@@ -78,16 +85,18 @@ class _State(H2Connection):
         return [], [notice]
 
 
-class Http2Connection:
-    def __init__(self, wire: Wire, client_side: bool) -> None:
-        self.wire = wire
+class Http2Session:
+    """The HTTP/2 state of one connection. It dispatches incoming frames to streams."""
+
+    def __init__(self, connection: Connection, client_side: bool) -> None:
+        self.connection = connection
         self.state = _State(H2Configuration(client_side))
         self.streams: dict[int, Http2Stream] = {}
         self.users: set[Http2Stream] = set()
-        """The streams, and those that are about to begin."""
-        self._owed = 0
+        """The open streams, and the streams that have no number yet."""
+        self._unacknowledged = 0
         self._is_ending = False
-        self._claim = wire.claim()
+        self._claim = connection.claim()
         self._claim.resize(_CONNECTION_BYTES)
         self.state.initiate_connection()
         self.state.update_settings(
@@ -97,33 +106,36 @@ class Http2Connection:
 
     @property
     def peer_knows_settings(self) -> bool:
+        """Whether the peer has acknowledged the gateway's smaller initial window."""
         return self.state.local_settings.initial_window_size == _SMALLEST_WINDOW
 
     @property
     def has_room(self) -> bool:
+        """Whether another stream may be opened."""
         most = self.state.remote_settings.max_concurrent_streams
         return not self._is_ending and len(self.users) < most
 
-    async def run(self) -> AsyncGenerator[tuple["Http2Stream", Request], None]:
+    async def run(self) -> AsyncGenerator[tuple["Http2Stream", HttpRequest], None]:
         """Read until the connection ends, yielding each request that the peer makes."""
-        unparsed = self.wire.claim(is_data=True)
+        unparsed = self.connection.claim(is_data=True)
         try:
             self.flush()
-            while data := await self.wire.read():
+            while data := await self.connection.read():
                 unparsed.resize(len(data))
                 for start in range(0, len(data), _SLICE_BYTES):
-                    opened = deque(await self._digest(data[start : start + _SLICE_BYTES]))
+                    opened = deque(await self._parse(data[start : start + _SLICE_BYTES]))
                     while opened:
                         yield opened.popleft()
                 del data
                 unparsed.resize(0)
                 self.flush()
-                if self.wire.is_backed_up:
-                    await self.wire.drain()
+                if self.connection.is_backed_up:
+                    await self.connection.drain()
         finally:
             self.retire()
 
     def retire(self) -> None:
+        """Abandon every stream, and allow no new stream."""
         self._is_ending = True
         for stream in list(self.users):
             stream.abandon()
@@ -131,27 +143,29 @@ class Http2Connection:
                 stream.close()
 
     def flush(self) -> None:
+        """Write the frames that h2 has queued."""
         if data := self.state.data_to_send():
-            self.wire.write(data)
+            self.connection.write(data)
 
     def flush_if_open(self) -> None:
+        """Write the queued frames, unless the connection has failed."""
         with suppress(OSError):  # The task that reads the connection meets the same error.
             self.flush()
 
-    async def _digest(self, data: bytes) -> list[tuple["Http2Stream", Request]]:
+    async def _parse(self, data: bytes) -> list[tuple["Http2Stream", HttpRequest]]:
         started = time.thread_time()
         with translating_errors():
-            happened = self.state.receive_data(data)
+            new_events = self.state.receive_data(data)
         self._claim.resize(self.state.memory_bytes)
-        opened, count = list(filter(None, map(self._note, happened))), len(happened)
-        del happened
+        opened, count = list(filter(None, map(self._dispatch, new_events))), len(new_events)
+        del new_events
         if (spent := time.thread_time() - started) > _USUAL_SLICE_SECONDS:
-            await self.wire.allowance.spend_time(spent)
+            await self.connection.rate_limiter.spend_time(spent)
         if count:
-            await self.wire.allowance.spend(count * FRAME_BYTES)
+            await self.connection.rate_limiter.spend(count * FRAME_BYTES)
         return opened
 
-    def _note(self, event: events.Event) -> tuple["Http2Stream", Request] | None:
+    def _dispatch(self, event: events.Event) -> tuple["Http2Stream", HttpRequest] | None:
         stream = self.streams.get(getattr(event, "stream_id", 0))
         match event:
             case events.RequestReceived():
@@ -159,12 +173,12 @@ class Http2Connection:
                 stream.claim_head(list(event.headers))
                 return stream, _read_request(list(event.headers), not event.stream_ended)
             case events.DataReceived():
-                # Only streams are held back, so that a slow one never stops another.
-                self._owed += event.flow_controlled_length
-                if self._owed >= _CONNECTION_WINDOW // 4:
+                # Only streams are held back, so that a slow stream never blocks another.
+                self._unacknowledged += event.flow_controlled_length
+                if self._unacknowledged >= _CONNECTION_WINDOW // 4:
                     with suppress(H2Error):  # The connection is over.
-                        self.state.increment_flow_control_window(self._owed)
-                    self._owed = 0
+                        self.state.increment_flow_control_window(self._unacknowledged)
+                    self._unacknowledged = 0
             case events.ConnectionTerminated():
                 self._is_ending = True
                 for number, other in self.streams.items():
@@ -177,32 +191,35 @@ class Http2Connection:
                 for other in self.streams.values():
                     other.send_queued()
         if stream:
-            stream.note(event)
+            stream.handle_event(event)
         return None
 
 
 class Http2Stream:
-    def __init__(self, connection: Http2Connection, number: int = 0) -> None:
-        self._memory = connection.wire.memory
+    """One request and its response. It implements both `GuestLeg` and `UpstreamLeg`."""
+
+    def __init__(self, session: Http2Session, number: int = 0) -> None:
+        self._memory = session.connection.memory
         self._claim = self._memory.claim(_STREAM_BYTES)
         self._data_claim = self._memory.claim(is_data=True)
-        self._connection = connection
-        self._state = connection.state
+        self._session = session
+        self._state = session.state
         self._number = number
         self._window = _SMALLEST_WINDOW
-        self._owed = 0
-        connection.users.add(self)
+        self._unacknowledged = 0
+        session.users.add(self)
         self._heads: list[Headers] = []
         self._data = bytearray()
         self._unsent = b""
         self._trailers: Headers = []
         self._has_received_all = self._has_sent_all = False
-        self._has_news = asyncio.Event()
+        self._changed = asyncio.Event()
         self._is_abandoned = False
         self._task: asyncio.Task[None] | None = None
 
     @property
     def has_task(self) -> bool:
+        """Whether a task is serving the stream."""
         return self._task is not None
 
     def claim_head(self, head: Headers) -> Headers:
@@ -210,15 +227,16 @@ class Http2Stream:
         self._claim.resize(self._claim.size + memory_for(head))
         return head
 
-    def note(self, event: events.Event) -> None:
+    def handle_event(self, event: events.Event) -> None:
+        """Apply one of h2's events, and wake the task that waits on the stream."""
         match event:
             case events.ResponseReceived() | events.InformationalResponseReceived():
                 self._heads.append(self.claim_head(list(event.headers)))
                 del self._heads[:-_WAITING_HEADS]
             case events.DataReceived():
                 self._data += event.data
-                self._owed += event.flow_controlled_length
-                if not self._connection.peer_knows_settings:
+                self._unacknowledged += event.flow_controlled_length
+                if not self._session.peer_knows_settings:
                     # The peer still counts from the default window. h2 rejects even an empty frame
                     # if the smaller window then leaves the stream in debt.
                     self._resize_window(self._window + event.flow_controlled_length)
@@ -232,48 +250,53 @@ class Http2Stream:
                 self.abandon()
             case events.WindowUpdated():
                 self.send_queued()
-        self._has_news.set()
+        self._changed.set()
 
     def tie_to(self, task: asyncio.Task[None]) -> None:
-        """When either ends, so does the other."""
+        """Close the stream when the task ends, and cancel the task if the stream is reset."""
         self._task = task
         task.add_done_callback(lambda _: self.close())
         if self._is_abandoned:
             task.cancel()
 
     def abandon(self) -> None:
+        """Fail every wait on the stream, and cancel the stream's task."""
         self._is_abandoned = True
-        self._has_news.set()
+        self._changed.set()
         if self._task:
             self._task.cancel()
 
-    async def begin(self, request: Request) -> None:
+    async def begin(self, request: HttpRequest) -> None:
+        """Take the next stream number, and send a request's head."""
         with translating_errors():
             self._number = self._state.get_next_available_stream_id()
-        self._connection.streams[self._number] = self
+        self._session.streams[self._number] = self
         head = [(b":method", request.method), (b":scheme", b"https")]
         head += [(b":authority", request.authority), (b":path", request.target)]
         self._send_head([*head, *request.headers, (b"te", b"trailers")], not request.has_body)
 
-    async def response(self) -> Response:
+    async def response(self) -> HttpResponse:
+        """Return the next response's head, without hop-by-hop headers."""
         while not self._heads:
-            await self._await_news()
+            await self._await_change()
         head = self._heads.pop(0)
         status = dict(head)[b":status"]
         if not (status.isdigit() and len(status) == 3 and status != b"101"):
-            raise HttpError("it gave a senseless status")
+            raise HttpError("the host sent an invalid status")
         is_whole = self._has_received_all and not (self._heads or self._data or self._trailers)
-        return Response(int(status), end_to_end(head), is_whole=is_whole)
+        return HttpResponse(int(status), end_to_end(head), is_whole=is_whole)
 
-    async def respond(self, response: Response) -> None:
+    async def respond(self, response: HttpResponse) -> None:
+        """Send a response's head, and end the stream if no body follows."""
         head = [(b":status", b"%d" % response.status), *response.headers]
         self._send_head(head, is_last=response.is_whole)
 
-    async def receive(self) -> bytes | End:
+    async def receive(self) -> bytes | BodyEnd:
+        """Return the next piece of the body or its end, and reopen the peer's window."""
         while not (self._data or self._has_received_all):
-            await self._await_news()
+            await self._await_change()
         if not self._data:
-            return End(self._trailers)
+            return BodyEnd(self._trailers)
         most = LARGE_PIECE_BYTES if self._memory.has_spare else SMALL_PIECE_BYTES
         data = bytes(self._data[:most])
         del self._data[:most]
@@ -281,11 +304,12 @@ class Http2Stream:
         return data
 
     def send(self, part: bytes) -> None:
+        """Queue a piece of the body, and send as much as the peer's windows allow."""
         if self._is_abandoned:
             raise HttpError("the stream was reset")
         self._unsent += part
         self.send_queued()
-        self._connection.flush()
+        self._session.flush()
 
     def send_queued(self) -> None:
         """Frame as much of the queued data as the peer's windows allow."""
@@ -302,31 +326,34 @@ class Http2Stream:
             return
         self._unsent = self._unsent[max(0, size) :]
         self._update_data_claim()
-        self._has_news.set()
+        self._changed.set()
 
     async def drain(self) -> None:
+        """Wait until all the queued data has been sent."""
         while self._unsent:
-            await self._await_news()
-        await self._connection.wire.drain()
+            await self._await_change()
+        await self._session.connection.drain()
 
-    async def end(self, end: End) -> None:
+    async def end(self, end: BodyEnd) -> None:
+        """Send the queued data and any trailers, and end the stream."""
         while self._unsent:
-            await self._await_news()
+            await self._await_change()
         if end.trailers:
             self._send_head(end.trailers, is_last=True)
         elif not self._has_sent_all:
             with translating_errors():
                 self._state.end_stream(self._number)
             self._has_sent_all = True
-            self._connection.flush()
+            self._session.flush()
 
     def close(self) -> None:
+        """Free the stream's memory, and reset the stream if it is unfinished."""
         self._task, self._unsent = None, b""
         self._data.clear()
         self._claim.release()
         self._data_claim.release()
-        self._connection.users.discard(self)
-        if self._connection.streams.pop(self._number, None) is None:
+        self._session.users.discard(self)
+        if self._session.streams.pop(self._number, None) is None:
             return
         if not (self._has_sent_all and self._has_received_all):
             is_answered = self._has_sent_all and not self._state.config.client_side
@@ -334,18 +361,18 @@ class Http2Stream:
                 code = ErrorCodes.NO_ERROR if is_answered else ErrorCodes.CANCEL
                 self._state.reset_stream(self._number, code)
         self._state.forget_closed_streams()
-        self._connection.flush_if_open()
+        self._session.flush_if_open()
 
     def _return_window(self) -> None:
-        if self._owed >= self._window // 4 and not (self._data or self._has_received_all):
+        if self._unacknowledged >= self._window // 4 and not (self._data or self._has_received_all):
             if self._memory.has_spare:
                 window = min(2 * self._window, _LARGEST_WINDOW)
             else:
-                window = max(self._window - self._owed, _SMALLEST_WINDOW)
-            self._window -= self._owed
-            self._owed = 0
+                window = max(self._window - self._unacknowledged, _SMALLEST_WINDOW)
+            self._window -= self._unacknowledged
+            self._unacknowledged = 0
             self._resize_window(window)
-            self._connection.flush_if_open()
+            self._session.flush_if_open()
         self._update_data_claim()
 
     def _resize_window(self, window: int) -> None:
@@ -358,31 +385,32 @@ class Http2Stream:
         promised = 0 if self._has_received_all else self._window - _SMALLEST_WINDOW
         self._data_claim.resize(max(promised, self._data.__alloc__()) + len(self._unsent))
 
-    async def _await_news(self) -> None:
+    async def _await_change(self) -> None:
         if self._is_abandoned:
             raise HttpError("the stream was reset")
-        self._has_news.clear()
-        await self._has_news.wait()
+        self._changed.clear()
+        await self._changed.wait()
 
     def _send_head(self, head: Headers, is_last: bool) -> None:
         with translating_errors():
             self._state.send_headers(self._number, head, end_stream=is_last)
         self._has_sent_all = is_last
-        self._connection.flush()
+        self._session.flush()
 
 
 @contextmanager
 def translating_errors() -> Iterator[None]:
+    """Turn h2's errors into an `HttpError` that quotes nothing from the peer."""
     try:
         yield
     except H2Error:
         # h2's own message quotes the header at fault, which may hold a credential.
-        raise HttpError("it did not keep to HTTP/2") from None
+        raise HttpError("the peer violated HTTP/2") from None
 
 
-def _read_request(head: Headers, has_body: bool) -> Request:
+def _read_request(head: Headers, has_body: bool) -> HttpRequest:
     named = dict(head)
-    return Request(
+    return HttpRequest(
         method=named[b":method"],
         target=named.get(b":path", b""),
         authority=named.get(b":authority") or named.get(b"host", b""),

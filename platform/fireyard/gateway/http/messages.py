@@ -1,4 +1,4 @@
-"""Requests and responses, apart from the version of HTTP that carries them."""
+"""Requests and responses, independent of the version of HTTP that carries them."""
 
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -11,11 +11,13 @@ _HEADER_OVERHEAD_BYTES = 400
 
 
 class HttpError(Exception):
-    """A peer broke the protocol, or broke off."""
+    """A peer violated the protocol, or disconnected in the middle of a message."""
 
 
 @dataclass(frozen=True)
-class Request:
+class HttpRequest:
+    """A request's head. `authority` is the Host header, or HTTP/2's `:authority`."""
+
     method: bytes
     target: bytes
     authority: bytes
@@ -26,16 +28,20 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Response:
+class HttpResponse:
+    """A response's head."""
+
     status: int
     headers: Headers
     reason: bytes = b""
     is_whole: bool = False
-    """No body follows. gRPC sends an error so, and its clients must be able to tell."""
+    """No body follows. gRPC sends errors this way, and its clients depend on the difference."""
 
 
 @dataclass(frozen=True)
-class End:
+class BodyEnd:
+    """The end of a body, with any trailers."""
+
     trailers: Headers = field(default_factory=list)
 
 
@@ -46,28 +52,36 @@ def memory_for(headers: Headers, first_line: bytes = b"") -> int:
 
 
 class Leg(Protocol):
-    """One side of an exchange, once its head has passed."""
+    """One side of a proxied request: the guest's side, or the host's."""
 
-    async def receive(self) -> bytes | End:
+    async def receive(self) -> bytes | BodyEnd:
         """Return the next piece of the body. A cancelled call loses no data."""
 
     def send(self, part: bytes) -> None:
         """Send or queue a piece of the body. Call `drain` before fetching another."""
 
-    async def drain(self) -> None: ...
+    async def drain(self) -> None:
+        """Wait until the peer can accept more of the body."""
 
-    async def end(self, end: End) -> None: ...
+    async def end(self, end: BodyEnd) -> None:
+        """Send the end of the body."""
 
 
 class GuestLeg(Leg, Protocol):
-    async def respond(self, response: Response) -> None: ...
+    """The side on which the gateway is the server."""
+
+    async def respond(self, response: HttpResponse) -> None:
+        """Send a response's head."""
 
 
 class UpstreamLeg(Leg, Protocol):
-    async def begin(self, request: Request) -> None: ...
+    """The side on which the gateway is the client."""
 
-    async def response(self) -> Response:
-        """It may be an informational one, after which another follows."""
+    async def begin(self, request: HttpRequest) -> None:
+        """Send a request's head."""
+
+    async def response(self) -> HttpResponse:
+        """Return the next response's head. Another follows an informational response."""
 
     def abandon(self) -> None:
-        """The request will never be whole, so end any wait for its response."""
+        """End any wait for the response, because the request will never be complete."""

@@ -1,4 +1,4 @@
-"""The requests of one inspected connection. Each is checked, however many came before it."""
+"""Serve one inspected connection. Every request is checked against the current policy."""
 
 import asyncio
 import math
@@ -7,18 +7,18 @@ from contextlib import aclosing, suppress
 from http import HTTPStatus
 from urllib.parse import quote
 
-from fireyard.gateway.allowance import REQUEST_BYTES
+from fireyard.gateway.context import SandboxContext
+from fireyard.gateway.denial import DenialError
 from fireyard.gateway.http.bodies import MaskedReply
 from fireyard.gateway.http.http1 import Http1Guest, Http1Upstream
-from fireyard.gateway.http.http2 import Http2Connection, Http2Stream
-from fireyard.gateway.http.messages import End, GuestLeg, HttpError, Request, Response
+from fireyard.gateway.http.http2 import Http2Session, Http2Stream
+from fireyard.gateway.http.messages import BodyEnd, GuestLeg, HttpError, HttpRequest, HttpResponse
 from fireyard.gateway.http.relay import NoResponseError, relay
 from fireyard.gateway.http.screening import screen, with_credentials, with_readable_reply
 from fireyard.gateway.http.upstreams import Host, Upstreams
 from fireyard.gateway.journal import Attempt
-from fireyard.gateway.refusal import RefusalError
-from fireyard.gateway.tenant import Tenant
-from fireyard.gateway.wire import Wire
+from fireyard.gateway.quotas.rate_limiter import REQUEST_BYTES
+from fireyard.gateway.transport.connection import Connection
 from fireyard.model import limits
 from fireyard.model.gateway import CredentialHeader
 
@@ -28,94 +28,108 @@ _EXCHANGE_BYTES = 8 * limits.KIB
 
 
 class Proxy:
+    """Screens each request, adds its credentials, and relays it to the host."""
+
     def __init__(
-        self, tenant: Tenant, host: Host, port: int, is_tls: bool, refusal: RefusalError | None
+        self,
+        sandbox: SandboxContext,
+        host: Host,
+        port: int,
+        is_tls: bool,
+        denial: DenialError | None,
     ) -> None:
-        """With a `refusal`, which is already recorded, its only job is to explain that."""
-        self._tenant = tenant
+        """With a `denial`, which is already recorded, answer every request with that denial."""
+        self._sandbox = sandbox
         self._dialled = host
         self._port = port
         self._is_tls = is_tls
-        self._refusal = refusal
-        self._upstreams = Upstreams(tenant, port, is_tls)
+        self._denial = denial
+        self._upstreams = Upstreams(sandbox, port, is_tls)
         self._approved: Host | None = None
         self._credential_ids: set[str] = set()
         self._unmasked_replies = 0
 
-    async def serve(self, guest: Wire) -> None:
+    async def serve(self, guest: Connection) -> None:
+        """Serve the guest's requests until the connection ends."""
         await (self._serve_http2(guest) if guest.speaks_http2 else self._serve_http1(guest))
 
-    def find_objection(self) -> str | None:
-        """What, in the current settings, forbids something that this connection has done."""
-        router = self._tenant.router
-        if self._approved and not (verdict := router.judge(self._approved, self._port)).is_allowed:
+    def find_denial_reason(self) -> str | None:
+        """Return why the current settings forbid what this connection has done, if they do."""
+        router = self._sandbox.router
+        if (
+            self._approved
+            and not (verdict := router.evaluate(self._approved, self._port)).is_allowed
+        ):
             return verdict.rule
         if self._credential_ids - {binding.id for binding in router.credentials}:
-            return "a credential that it used was withdrawn"
+            return "a credential that the connection used was withdrawn"
         if self._unmasked_replies and router.is_masked(str(self._approved)):
-            return "its host now has a credential, so its replies must be masked"
-        objections = (router.find_objection(to, self._port) for to in self._upstreams.addresses)
-        return next(filter(None, objections), None)
+            return "the host now has a credential, so its replies must be masked"
+        reasons = (router.find_denial_reason(to, self._port) for to in self._upstreams.addresses)
+        return next(filter(None, reasons), None)
 
-    def cut(self) -> None:
-        self._upstreams.cut()
+    def abort(self) -> None:
+        """Abort the connections to the host."""
+        self._upstreams.abort()
 
-    async def _serve_http1(self, wire: Wire) -> None:
-        guest = Http1Guest(wire)
+    async def _serve_http1(self, connection: Connection) -> None:
+        guest = Http1Guest(connection)
         while True:
             try:
                 request = await guest.next_request()
             except HttpError as error:
-                refusal = RefusalError(str(error), HTTPStatus.BAD_REQUEST)
-                self._tenant.note(self._attempt(self._dialled, None), False, refusal.rule)
-                await self._explain(guest, self._dialled, refusal, has_body=True)
-                return await wire.discard_briefly()
+                denial = DenialError(str(error), HTTPStatus.BAD_REQUEST)
+                self._sandbox.record_decision(
+                    self._attempt(self._dialled, None), False, denial.rule
+                )
+                await self._explain(guest, self._dialled, denial, has_body=True)
+                return await connection.discard_briefly()
             if request is None:
                 return None
-            await wire.allowance.spend(REQUEST_BYTES)
+            await connection.rate_limiter.spend(REQUEST_BYTES)
             await self._exchange(request, guest)
-            if not guest.begin_again():
-                return await wire.discard_briefly() if request.has_body else None
+            if not guest.prepare_for_reuse():
+                return await connection.discard_briefly() if request.has_body else None
             del request
-            await wire.drain()
+            await connection.drain()
 
-    async def _serve_http2(self, wire: Wire) -> None:
-        async def serve_stream(stream: Http2Stream, request: Request) -> None:
+    async def _serve_http2(self, connection: Connection) -> None:
+        async def serve_stream(stream: Http2Stream, request: HttpRequest) -> None:
             with suppress(OSError, HttpError):  # Closing the stream resets it.
                 await self._exchange(request, stream)
 
-        connection = Http2Connection(wire, client_side=False)
-        async with asyncio.TaskGroup() as tasks, aclosing(connection.run()) as requests:
+        session = Http2Session(connection, client_side=False)
+        async with asyncio.TaskGroup() as tasks, aclosing(session.run()) as requests:
             async for stream, request in requests:
                 task = tasks.create_task(serve_stream(stream, request))
                 stream.tie_to(task)
                 del stream, request, task
-                await wire.allowance.spend(REQUEST_BYTES)
+                await connection.rate_limiter.spend(REQUEST_BYTES)
 
-    async def _exchange(self, request: Request, guest: GuestLeg) -> None:
-        tenant, host = self._tenant, self._dialled
-        tenant.requests_in_flight += 1
+    async def _exchange(self, request: HttpRequest, guest: GuestLeg) -> None:
+        sandbox, host = self._sandbox, self._dialled
+        sandbox.requests_in_flight += 1
         try:
-            if self._refusal:
-                raise self._refusal
+            if self._denial:
+                raise self._denial
             host, request = screen(request, host if self._is_tls else None, self._port)
-            with tenant.memory.claim(_EXCHANGE_BYTES):
+            with sandbox.memory.claim(_EXCHANGE_BYTES):
                 await self._forward(host, request, guest)
-        except RefusalError as refusal:
-            if refusal is not self._refusal:
-                tenant.note(self._attempt(host, request), False, refusal.rule)
-            await self._explain(guest, host, refusal, has_body=request.method != b"HEAD")
+        except DenialError as denial:
+            if denial is not self._denial:
+                sandbox.record_decision(self._attempt(host, request), False, denial.rule)
+            await self._explain(guest, host, denial, has_body=request.method != b"HEAD")
         finally:
-            tenant.requests_in_flight -= 1
+            sandbox.requests_in_flight -= 1
 
-    async def _forward(self, host: Host, request: Request, guest: GuestLeg) -> None:
-        verdict = self._tenant.router.judge(host, self._port)
+    async def _forward(self, host: Host, request: HttpRequest, guest: GuestLeg) -> None:
+        verdict = self._sandbox.router.evaluate(host, self._port)
         if not verdict.is_allowed:
-            raise RefusalError(verdict.rule)
-        if self._tenant.requests_in_flight > (
-            cap := self._tenant.shared.settings.egress_connections
+            raise DenialError(verdict.rule)
+        if self._sandbox.requests_in_flight > (
+            cap := self._sandbox.shared.settings.egress_connections
         ):
-            raise RefusalError(f"the sandbox has {cap} open requests, the limit", 429, 1)
+            raise DenialError(f"the sandbox has {cap} open requests, the limit", 429, 1)
         self._approved = host
         for may_reuse in (True, False):
             async with self._upstreams.open(host, request.wants_trailers, may_reuse) as upstream:
@@ -125,48 +139,50 @@ class Proxy:
                 except NoResponseError as error:
                     # A host may close an idle connection just as it is used again.
                     if not (is_reused and request.method in _REPEATABLE and not request.has_body):
-                        rule = f"it is allowed, but gave no usable response ({error})"
-                        raise RefusalError(rule, HTTPStatus.BAD_GATEWAY) from None
+                        rule = f"the host is allowed, but gave no usable response ({error})"
+                        raise DenialError(rule, HTTPStatus.BAD_GATEWAY) from None
         return None
 
     async def _send(
         self,
         host: Host,
-        request: Request,
+        request: HttpRequest,
         guest: GuestLeg,
         upstream: Http1Upstream | Http2Stream,
         rule: str,
     ) -> None:
-        """The host has proved its name by now, so this is where a credential may be added."""
-        tenant, attempt = self._tenant, self._attempt(host, request)
-        if not tenant.router.is_masked(str(host)):
-            tenant.note(attempt, True, rule)
+        """Add credentials and relay the request. The host's certificate is verified by now."""
+        sandbox, attempt = self._sandbox, self._attempt(host, request)
+        if not sandbox.router.is_masked(str(host)):
+            sandbox.record_decision(attempt, True, rule)
             self._unmasked_replies += 1
             try:
                 return await relay(request, guest, upstream, None)
             finally:
                 self._unmasked_replies -= 1
-        mask = await tenant.credentials.mask_for(str(host))
-        with MaskedReply(request, mask, tenant.share) as masked:
+        mask = await sandbox.credentials.mask_for(str(host))
+        with MaskedReply(request, mask, sandbox.resources) as masked:
             added = await self._fetch_credentials(attempt)
-            tenant.note(attempt, True, rule, tuple(credential.name for credential in added))
-            with tenant.memory.claim(sum(4 * len(header.content) for header in added)):
+            sandbox.record_decision(
+                attempt, True, rule, tuple(credential.name for credential in added)
+            )
+            with sandbox.memory.claim(sum(4 * len(header.content) for header in added)):
                 sent = with_credentials(with_readable_reply(request), added)
                 return await relay(sent, guest, upstream, masked)
 
     async def _fetch_credentials(self, attempt: Attempt) -> list[CredentialHeader]:
-        bindings = self._tenant.router.credentials if self._is_tls else []
+        bindings = self._sandbox.router.credentials if self._is_tls else []
         asked = (attempt.host, self._port, str(attempt.method), str(attempt.path))
         if not (matching := frozenset(found.id for found in bindings if found.is_for(*asked))):
             return []
         self._credential_ids |= matching
-        return await self._tenant.credentials.fetch(matching, *asked)
+        return await self._sandbox.credentials.fetch(matching, *asked)
 
     async def _explain(
-        self, guest: GuestLeg, host: Host, refusal: RefusalError, has_body: bool
+        self, guest: GuestLeg, host: Host, denial: DenialError, has_body: bool
     ) -> None:
-        """Some clients show only the status line, and some only the body."""
-        line = refusal.explain(host, self._port)
+        """Send the denial. Its reason is repeated, as clients show different parts of a reply."""
+        line = denial.explain(host, self._port)
         headers = [
             (b"Content-Type", b"text/plain"),
             (b"Content-Length", b"%d" % (len(line) + 1)),
@@ -174,14 +190,14 @@ class Proxy:
             (b"Connection", b"close"),
             (b"Fireyard-Refusal", line),
         ]
-        if refusal.retry_after:
-            headers.append((b"Retry-After", b"%d" % math.ceil(refusal.retry_after)))
-        await guest.respond(Response(refusal.status, headers, line))
+        if denial.retry_after:
+            headers.append((b"Retry-After", b"%d" % math.ceil(denial.retry_after)))
+        await guest.respond(HttpResponse(denial.status, headers, line))
         if has_body:
             guest.send(line + b"\n")
-        await guest.end(End())
+        await guest.end(BodyEnd())
 
-    def _attempt(self, host: Host, request: Request | None) -> Attempt:
+    def _attempt(self, host: Host, request: HttpRequest | None) -> Attempt:
         protocol = "https" if self._is_tls else "http"
         if request is None:
             return Attempt(protocol, str(host), self._port)
@@ -190,5 +206,5 @@ class Proxy:
 
 
 def _as_text(raw: bytes) -> str:
-    """It changes nothing in a request that passed screening."""
+    """Percent-encode unprintable bytes. A request that passed screening has none."""
     return quote(raw, safe=string.punctuation)

@@ -11,8 +11,8 @@ from collections import deque
 from dataclasses import dataclass, replace
 from http import HTTPStatus
 
-from fireyard.gateway.http.messages import HttpError, Request, Response
-from fireyard.gateway.refusal import RefusalError
+from fireyard.gateway.denial import DenialError
+from fireyard.gateway.http.messages import HttpError, HttpRequest, HttpResponse
 from fireyard.model import limits
 from fireyard.serving.headers import Headers, values_of, without
 
@@ -34,11 +34,12 @@ class _Asked:
     last: int | None
 
     def within(self, total: int | None, fallback_end: int) -> range:
+        """Return the byte positions in a resource of `total` bytes, whose length may be unknown."""
         end = fallback_end if total is None else total
         if self.first is not None:
             return range(self.first, end if self.last is None else min(end, self.last + 1))
         if total is None:
-            raise HttpError("it did not give the length that a range from the end needs")
+            raise HttpError("the host did not give the length that a range from the end needs")
         return range(max(0, total - (self.last or 0)), total)
 
 
@@ -46,13 +47,14 @@ class Selection:
     """Picks the guest's ranges out of the masked bytes of the host's wider range."""
 
     def __init__(self, served: range, parts: list[tuple[bytes, range]], ending: bytes) -> None:
-        """Each part has the bytes that go before it."""
+        """Each item of `parts` is a multipart header to insert, and the range that follows."""
         self._position = served.start
         self._end = served.stop
         self._parts = deque(parts)
         self._ending = ending
 
     def take(self, data: bytes) -> bytes:
+        """Return the guest's share of the next bytes of the host's reply."""
         start, self._position = self._position, self._position + len(data)
         taken = []
         while self._parts and self._parts[0][1].start < self._position:
@@ -63,15 +65,16 @@ class Selection:
         return b"".join(taken)
 
     def finish(self, last_data: bytes) -> bytes:
+        """Return the last bytes for the guest. Raise `HttpError` if the length was wrong."""
         if self._position + len(last_data) != self._end:
-            raise HttpError("its reply does not have the length of its Content-Range")
+            raise HttpError("the reply does not have the length of its Content-Range")
         return self.take(last_data) + self._ending
 
 
 class Ranges:
     """The byte ranges of one request, which may have none."""
 
-    def __init__(self, request: Request, margin: int) -> None:
+    def __init__(self, request: HttpRequest, margin: int) -> None:
         """`margin` must be at least the length of the longest value, less one."""
         self.margin = margin
         self._method = request.method
@@ -81,9 +84,10 @@ class Ranges:
 
     @property
     def count(self) -> int:
+        """The number of ranges that the guest requested."""
         return len(self._asked)
 
-    def widen(self, request: Request) -> Request:
+    def widen(self, request: HttpRequest) -> HttpRequest:
         """Return the request with one range, which covers all of the guest's and their margins."""
         if not self._asked:
             return request
@@ -100,7 +104,7 @@ class Ranges:
         headers = [*without(request.headers, _RANGE_HEADERS), (self._header, b"bytes=" + wider)]
         return replace(request, headers=headers)
 
-    def narrow(self, response: Response) -> tuple[Response, Selection | None]:
+    def narrow(self, response: HttpResponse) -> tuple[HttpResponse, Selection | None]:
         """Return the head for the guest, and what selects its body if the reply is partial.
 
         Raises `HttpError` for a partial reply in which a value could go unseen.
@@ -134,8 +138,8 @@ class Ranges:
         return status == HTTPStatus.OK and self._method == b"GET" and is_in_bytes
 
     def _select(
-        self, response: Response, served: range, total: int | None
-    ) -> tuple[Response, Selection]:
+        self, response: HttpResponse, served: range, total: int | None
+    ) -> tuple[HttpResponse, Selection]:
         headers = without(response.headers, _FRAMING)
         length = b"*" if total is None else b"%d" % total
         wanted = _merged([asked.within(total, served.stop) for asked in self._asked])
@@ -169,8 +173,8 @@ def _read_ranges(headers: Headers) -> tuple[bytes, list[_Asked]]:
             continue
         items[0] = items[0].removeprefix(b"bytes=").strip()
         if len(items) > limits.REQUEST_RANGES:
-            rule = f"it asks for more than {limits.REQUEST_RANGES} ranges, the limit"
-            raise RefusalError(rule, HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE)
+            rule = f"the request asks for more than {limits.REQUEST_RANGES} ranges, the limit"
+            raise DenialError(rule, HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE)
         if ranges := [_read_range(item) for item in items if item]:
             return name, ranges
     return b"", []
@@ -179,8 +183,8 @@ def _read_ranges(headers: Headers) -> tuple[bytes, list[_Asked]]:
 def _read_range(item: bytes) -> _Asked:
     match = _RANGE.fullmatch(item)
     if not match or (match[2] and int(match[2]) < int(match[1])):
-        rule = "its Range header is malformed. Write a range like bytes=0-99"
-        raise RefusalError(rule, HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE)
+        rule = "the Range header is malformed. Write a range like bytes=0-99"
+        raise DenialError(rule, HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE)
     last = match[2] or match[3]
     return _Asked(int(match[1]) if match[1] else None, int(last) if last else None)
 
@@ -210,9 +214,9 @@ def _as_multipart(headers: Headers, places: list[bytes]) -> tuple[Headers, list[
     )
 
 
-def _with(response: Response, status: HTTPStatus, headers: Headers) -> Response:
+def _with(response: HttpResponse, status: HTTPStatus, headers: Headers) -> HttpResponse:
     return replace(response, status=status.value, reason=status.phrase.encode(), headers=headers)
 
 
 def _unmaskable() -> HttpError:
-    return HttpError("its partial reply could hide a part of a credential")
+    return HttpError("the partial reply could hide a part of a credential")

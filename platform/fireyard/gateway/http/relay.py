@@ -1,14 +1,21 @@
-"""Carrying one request, already approved, and its response."""
+"""Relay one approved request and its response."""
 
 import asyncio
 from contextlib import suppress
 from dataclasses import replace
 
+from fireyard.gateway.credentials.masking import Mask
 from fireyard.gateway.http.bodies import MaskedReply, copy_body, copy_masked_messages
 from fireyard.gateway.http.http1 import Http1Guest, Http1Upstream
-from fireyard.gateway.http.messages import End, GuestLeg, HttpError, Request, Response, UpstreamLeg
-from fireyard.gateway.masking import Mask
-from fireyard.gateway.wire import copy
+from fireyard.gateway.http.messages import (
+    BodyEnd,
+    GuestLeg,
+    HttpError,
+    HttpRequest,
+    HttpResponse,
+    UpstreamLeg,
+)
+from fireyard.gateway.transport.connection import copy
 from fireyard.serving.headers import without
 
 
@@ -17,8 +24,12 @@ class NoResponseError(HttpError):
 
 
 async def relay(
-    request: Request, guest: GuestLeg, upstream: UpstreamLeg, masked: MaskedReply | None
+    request: HttpRequest, guest: GuestLeg, upstream: UpstreamLeg, masked: MaskedReply | None
 ) -> None:
+    """Send the request to the host, and the response to the guest.
+
+    Raises `NoResponseError` if the host fails before the guest has been sent a response.
+    """
     sending = None
     try:
         try:
@@ -29,7 +40,7 @@ async def relay(
             head = await masked.head(response) if masked else response
         except (OSError, HttpError) as error:
             raise NoResponseError(str(error)) from None
-        # It offers other ways to the host, such as QUIC, which a sandbox does not have.
+        # Alt-Svc offers other ways to the host, such as QUIC, which a sandbox cannot use.
         await guest.respond(replace(head, headers=without(head.headers, {b"alt-svc"})))
         if response.status == 101:
             await _join_websocket(guest, upstream, masked.mask if masked else None)
@@ -50,8 +61,10 @@ async def _send_body(guest: GuestLeg, upstream: UpstreamLeg) -> None:
         except (OSError, HttpError):
             return upstream.abandon()
         try:
-            if isinstance(part, End):
-                return await upstream.end(End())  # Trailers are headers that nothing has screened.
+            if isinstance(part, BodyEnd):
+                return await upstream.end(
+                    BodyEnd()
+                )  # Trailers are headers that nothing has screened.
             upstream.send(part)
             del part
             await upstream.drain()
@@ -59,10 +72,10 @@ async def _send_body(guest: GuestLeg, upstream: UpstreamLeg) -> None:
             return None  # A host may answer, and stop reading, before it has the whole body.
 
 
-async def _final_response(guest: GuestLeg, upstream: UpstreamLeg) -> Response:
+async def _final_response(guest: GuestLeg, upstream: UpstreamLeg) -> HttpResponse:
     while (response := await upstream.response()).status < 200 and response.status != 101:
         if response.status == 100:
-            await guest.respond(Response(100, []))
+            await guest.respond(HttpResponse(100, []))
             await guest.drain()
     return response
 
@@ -71,18 +84,18 @@ async def _join_websocket(guest: GuestLeg, upstream: UpstreamLeg, mask: Mask | N
     # h11 accepts a 101 only in reply to a request to upgrade, which only HTTP/1.1 can make.
     assert isinstance(guest, Http1Guest)
     assert isinstance(upstream, Http1Upstream)
-    upstream.wire.write(guest.take_unread())
+    upstream.connection.write(guest.take_unread())
 
     async def downward() -> None:
         if mask:
             unread = list(filter(None, [upstream.take_unread()]))
-            return await copy_masked_messages(unread, upstream.wire, guest.wire, mask)
-        guest.wire.write(upstream.take_unread())
-        return await copy(upstream.wire, guest.wire)
+            return await copy_masked_messages(unread, upstream.connection, guest.connection, mask)
+        guest.connection.write(upstream.take_unread())
+        return await copy(upstream.connection, guest.connection)
 
     async def upward() -> None:
         with suppress(OSError):  # What the host said before it left is still to be delivered.
-            await copy(guest.wire, upstream.wire)
+            await copy(guest.connection, upstream.connection)
 
     async with asyncio.TaskGroup() as tasks:
         sending = tasks.create_task(upward())

@@ -1,4 +1,4 @@
-"""What a request must be, and must lose, before it may leave. Pure functions."""
+"""Pure functions that validate a request, and rewrite its headers before it is forwarded."""
 
 import re
 from dataclasses import replace
@@ -6,9 +6,9 @@ from http import HTTPStatus
 from ipaddress import IPv6Address
 from urllib.parse import urlsplit
 
-from fireyard.gateway.http.messages import Request
+from fireyard.gateway.denial import DenialError
+from fireyard.gateway.http.messages import HttpRequest
 from fireyard.gateway.http.upstreams import Host
-from fireyard.gateway.refusal import RefusalError
 from fireyard.model.destinations import parse_host
 from fireyard.model.gateway import CredentialHeader
 from fireyard.serving.headers import without
@@ -28,13 +28,13 @@ _ENCODINGS = {
 }
 
 
-def screen(request: Request, server_name: Host | None, port: int) -> tuple[Host, Request]:
-    """The one host that the request names, and the request as that host will get it."""
+def screen(request: HttpRequest, server_name: Host | None, port: int) -> tuple[Host, HttpRequest]:
+    """Return the request's host, and the request to forward. Raise `DenialError` if invalid."""
     if request.method.upper() == b"CONNECT":
-        raise RefusalError("tunnels are not allowed")
+        raise DenialError("tunnels are not allowed")
     host = _read_authority(request.authority, port)
     if server_name and host != server_name:
-        raise RefusalError(f"the TLS handshake named {server_name}, and the request {host}")
+        raise DenialError(f"the TLS handshake named {server_name}, and the request {host}")
     target = request.target
     if target.startswith((b"http://", b"https://")) and _TARGET.fullmatch(b"/" + target):
         try:
@@ -42,7 +42,7 @@ def screen(request: Request, server_name: Host | None, port: int) -> tuple[Host,
         except ValueError:
             raise _malformed() from None
         if _read_authority(url.netloc, port) != host:
-            raise RefusalError("tunnels are not allowed, and its URL names another host")
+            raise DenialError("tunnels are not allowed, and the URL names another host")
         target = (url.path or b"/") + (b"?" + url.query if url.query else b"")
     if not (_METHOD.fullmatch(request.method) and _TARGET.fullmatch(target)):
         raise _malformed()
@@ -55,7 +55,7 @@ def screen(request: Request, server_name: Host | None, port: int) -> tuple[Host,
     )
 
 
-def with_credentials(request: Request, credentials: list[CredentialHeader]) -> Request:
+def with_credentials(request: HttpRequest, credentials: list[CredentialHeader]) -> HttpRequest:
     """Add the credentials' headers, in place of any that the guest sent."""
     if not credentials:
         return request
@@ -64,7 +64,7 @@ def with_credentials(request: Request, credentials: list[CredentialHeader]) -> R
     return replace(request, headers=[*without(request.headers, unwanted), *added])
 
 
-def with_readable_reply(request: Request) -> Request:
+def with_readable_reply(request: HttpRequest) -> HttpRequest:
     """Ask the host not to encode its reply, so that a value in the reply can be masked."""
     headers = [*without(request.headers, _ENCODINGS), (b"Accept-Encoding", b"identity")]
     return replace(request, headers=headers)
@@ -75,13 +75,13 @@ def _read_authority(authority: bytes, port: int) -> Host:
     try:
         host = parse_host(match[1].decode() if match else "")
     except ValueError:
-        raise RefusalError("its Host header is not a host", HTTPStatus.BAD_REQUEST) from None
+        raise DenialError("the Host header is not a valid host", HTTPStatus.BAD_REQUEST) from None
     if isinstance(host, IPv6Address):
-        raise RefusalError("sandboxes have no IPv6")
+        raise DenialError("sandboxes have no IPv6")
     if match and match[2] and int(match[2]) != port:
-        raise RefusalError(f"the request names port {int(match[2])}, and came to port {port}")
+        raise DenialError(f"the request names port {int(match[2])}, and came to port {port}")
     return host
 
 
-def _malformed() -> RefusalError:
-    return RefusalError("its method or path is malformed", HTTPStatus.BAD_REQUEST)
+def _malformed() -> DenialError:
+    return DenialError("the method or path is malformed", HTTPStatus.BAD_REQUEST)

@@ -10,10 +10,10 @@ import math
 import time
 from collections.abc import Awaitable, Callable
 
-from fireyard.gateway.masking import FingerprintIndex
+from fireyard.gateway.credentials.masking import FingerprintIndex
 from fireyard.model.gateway import MASK_LEASE_SECONDS, SentValuesPage
 
-# Loading all again drops the values that control has forgotten.
+# A full reload drops the values that control has forgotten.
 _RELOAD_SECONDS = 300
 
 
@@ -28,6 +28,7 @@ class SentValues:
 
     @property
     def index_if_current(self) -> FingerprintIndex | None:
+        """The index, or None if its lease has expired."""
         return self._index if time.monotonic() < self._asked_at + MASK_LEASE_SECONDS else None
 
     async def renew(self, ask: Callable[[int], Awaitable[SentValuesPage]]) -> FingerprintIndex:

@@ -7,7 +7,7 @@ one record at a time, so a stalled connection holds no data, and a peer's record
 import ssl
 from contextlib import suppress
 
-from fireyard.gateway.memory import BULK_BYTES, Claim, Memory
+from fireyard.gateway.quotas.memory import BULK_BYTES, MemoryAccount, MemoryClaim
 from fireyard.model import limits
 
 RECORD_BYTES = 16 * limits.KIB
@@ -28,14 +28,15 @@ _SMALL_STEP_BYTES = 4 * limits.KIB
 class _Pipe:
     """A memory BIO, and the size of the steps in which it is filled."""
 
-    def __init__(self, memory: Memory) -> None:
+    def __init__(self, memory: MemoryAccount) -> None:
         self.bio = ssl.MemoryBIO()
         self.peak = 0
-        self.large_buffer: Claim = memory.claim(is_data=True)
+        self.large_buffer: MemoryClaim = memory.claim(is_data=True)
         self._memory = memory
         self._carried = 0
 
     def step_for(self, size: int) -> int:
+        """Count `size` bytes of traffic, and return how many bytes to pass through at a time."""
         self._carried += size
         if not self.large_buffer.size and self._carried > BULK_BYTES and self._memory.has_spare:
             self.large_buffer.resize(RECORD_BYTES * 3 // 2)
@@ -44,7 +45,11 @@ class _Pipe:
 
 
 class TlsSession:
-    def __init__(self, context: ssl.SSLContext, server_name: str | None, memory: Memory) -> None:
+    """Encrypts and decrypts one connection's records, and claims the memory that this needs."""
+
+    def __init__(
+        self, context: ssl.SSLContext, server_name: str | None, memory: MemoryAccount
+    ) -> None:
         """Start a client's session with a `server_name`, and a server's without."""
         self.is_established = False
         self.has_ended = False
@@ -66,13 +71,16 @@ class TlsSession:
 
     @property
     def is_between_records(self) -> bool:
+        """Whether no record is partly received."""
         return not (self._record_left or self._header)
 
     @property
     def alpn_protocol(self) -> str | None:
+        """The application protocol that the handshake selected, if any."""
         return self._ssl.selected_alpn_protocol()
 
     def advance_handshake(self) -> None:
+        """Continue the handshake as far as the received bytes allow."""
         with suppress(ssl.SSLWantReadError):
             self._ssl.do_handshake()
             self.is_established = True
@@ -86,6 +94,7 @@ class TlsSession:
         return plain
 
     def encrypt(self, data: bytes) -> bytes:
+        """Return application data as TLS records to send."""
         records, step = [], min(RECORD_BYTES, self._outgoing.step_for(len(data)))
         view = memoryview(data)
         for start in range(0, len(data), step):
@@ -98,11 +107,13 @@ class TlsSession:
         return self._outgoing.bio.read()
 
     def close_notify(self) -> bytes:
-        with suppress(ssl.SSLError):  # It would go on to wait for the peer's.
+        """Return the alert that ends the session."""
+        with suppress(ssl.SSLError):  # `unwrap` also wants the peer's alert, which is not needed.
             self._ssl.unwrap()
         return self.take_output()
 
     def update_claim(self) -> None:
+        """Resize the memory claim to an estimate of what OpenSSL holds now."""
         size = _SESSION_BYTES + (self._incoming.peak + self._outgoing.peak) * 4 // 3
         size += min(_PARSED_GROWTH * self.control_bytes, _MOST_PARSED_BYTES)
         if 0 < self._record_left < self._record_size:
@@ -113,6 +124,7 @@ class TlsSession:
         self._claim.resize(size)
 
     def release(self) -> None:
+        """Release all of the session's memory claims."""
         for claim in (self._claim, self._incoming.large_buffer, self._outgoing.large_buffer):
             claim.release()
 

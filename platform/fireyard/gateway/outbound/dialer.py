@@ -1,4 +1,4 @@
-"""The world as the gateway reaches it: the only code that resolves a name or dials an address."""
+"""Resolve names and connect to hosts on behalf of sandboxes. No other module does so."""
 
 import asyncio
 import socket
@@ -16,12 +16,12 @@ from dns.nameserver import Do53Nameserver
 from dns.rdatatype import RdataType
 from dns.rrset import RRset
 
-from fireyard.gateway.memory import MemoryLimitError
-from fireyard.gateway.platform_addresses import PlatformAddresses
-from fireyard.gateway.refusal import RefusalError
+from fireyard.gateway.denial import DenialError
+from fireyard.gateway.outbound.platform_addresses import PlatformAddresses
+from fireyard.gateway.quotas.memory import MemoryLimitError
 from fireyard.gateway.settings import GatewaySettings
-from fireyard.gateway.share import Share
-from fireyard.gateway.wire import Wire
+from fireyard.gateway.transport.connection import Connection
+from fireyard.gateway.transport.resources import SandboxResources
 from fireyard.model import limits
 from fireyard.model.address_space import PLATFORM_RULE, AddressSpace
 
@@ -31,12 +31,15 @@ _ADDRESSES_PER_NAME = 16
 _LOOKUP_BYTES = 16 * limits.KIB
 
 
-class UnknownNameError(RefusalError):
-    pass
+class UnknownNameError(DenialError):
+    """The name does not exist (NXDOMAIN)."""
 
 
 class _ShortAnswers(Do53Nameserver):
-    """A guest may own the zone that it asks about, and a long answer is slow to read."""
+    """A name server that is never queried over TCP.
+
+    A guest may own the zone that it asks about, and a long answer is slow to parse.
+    """
 
     async def async_query(self, *arguments: Any, **options: Any) -> dns.message.Message:
         if options["max_size"]:
@@ -53,80 +56,94 @@ class _SmallAnswers(dns.resolver.LRUCache):
             super().put(key, value)
 
 
-class Outside:
+class Dialer:
+    """Opens outbound connections, but never to a blocked address or to the platform itself."""
+
     def __init__(self, settings: GatewaySettings) -> None:
         self.space = AddressSpace(settings.egress_open, settings.egress_closed)
         self._connect_seconds = settings.egress_connect_seconds
         self._resolver = _make_resolver(settings)
-        self._trust = {is_http2: _make_trust(settings, is_http2) for is_http2 in (False, True)}
+        self._tls_contexts = {
+            is_http2: _make_tls_context(settings, is_http2) for is_http2 in (False, True)
+        }
         self.platform = PlatformAddresses(settings, self._resolver)
 
-    async def look_up(self, name: str, kind: RdataType, share: Share) -> RRset | None:
+    async def look_up(
+        self, name: str, kind: RdataType, resources: SandboxResources
+    ) -> RRset | None:
+        """Return the name's records of one type, or None. Raise `DenialError` on failure."""
         try:
-            with share.memory.claim(_LOOKUP_BYTES):
+            with resources.memory.claim(_LOOKUP_BYTES):
                 answer = await self._resolver.resolve(f"{name}.", kind, raise_on_no_answer=False)
         except MemoryLimitError:
-            raise _out_of_memory(share) from None
+            raise _out_of_memory(resources) from None
         except dns.resolver.NXDOMAIN:
             raise UnknownNameError("there is no such name", HTTPStatus.BAD_GATEWAY) from None
         except dns.exception.DNSException:
-            raise RefusalError("no name server answered", HTTPStatus.BAD_GATEWAY) from None
+            raise DenialError("no name server answered", HTTPStatus.BAD_GATEWAY) from None
         return answer.rrset
 
-    async def resolve(self, name: str, share: Share) -> list[IPv4Address]:
-        records = await self.look_up(name, RdataType.A, share)
+    async def resolve(self, name: str, resources: SandboxResources) -> list[IPv4Address]:
+        """Return the name's IPv4 addresses, up to a limit."""
+        records = await self.look_up(name, RdataType.A, resources)
         return [IPv4Address(record.address) for record in records or ()][:_ADDRESSES_PER_NAME]
 
     async def dial(
         self,
-        share: Share,
+        resources: SandboxResources,
         address: IPv4Address,
         port: int,
         server_name: str | None = None,
         offers_http2: bool = False,
-    ) -> Wire:
-        """With a `server_name`, speak TLS, and only to a host that proves that name."""
-        bar = self.space.find_bar(address)
-        if bar or _is_this_host(address) or await self.platform.holds(address):
-            raise RefusalError(bar or PLATFORM_RULE)
-        return await self._connect(share, address, port, server_name, offers_http2)
+    ) -> Connection:
+        """Connect to an address, or raise `DenialError`.
+
+        With a `server_name`, use TLS and verify the host's certificate for that name.
+        """
+        reason = self.space.find_bar(address)
+        if reason or _is_this_host(address) or await self.platform.contains(address):
+            raise DenialError(reason or PLATFORM_RULE)
+        return await self._connect(resources, address, port, server_name, offers_http2)
 
     async def _connect(
         self,
-        share: Share,
+        resources: SandboxResources,
         address: IPv4Address,
         port: int,
         server_name: str | None,
         offers_http2: bool,
-    ) -> Wire:
+    ) -> Connection:
         try:
             with ExitStack() as unless_connected:
-                connection = unless_connected.enter_context(socket.socket())
-                wire = Wire(connection, share, is_guests=False)
-                unless_connected.callback(wire.cut)
+                sock = unless_connected.enter_context(socket.socket())
+                connection = Connection(sock, resources, is_guest_side=False)
+                unless_connected.callback(connection.abort)
                 async with asyncio.timeout(self._connect_seconds):
-                    await wire.connect(str(address), port)
+                    await connection.connect(str(address), port)
                     if server_name:
-                        await wire.start_tls(self._trust[offers_http2], server_name)
+                        await connection.start_tls(self._tls_contexts[offers_http2], server_name)
                 unless_connected.pop_all()
         except MemoryLimitError:
-            raise _out_of_memory(share) from None
+            raise _out_of_memory(resources) from None
         except ssl.SSLCertVerificationError as error:
-            rule = f"its certificate cannot be trusted ({error.verify_message})"
-            raise RefusalError(rule, HTTPStatus.BAD_GATEWAY) from None
+            rule = f"the host's certificate cannot be trusted ({error.verify_message})"
+            raise DenialError(rule, HTTPStatus.BAD_GATEWAY) from None
         except OSError as error:
             cause = error.strerror or str(error) or "timed out"
-            rule = f"it is allowed, but {address} did not answer ({cause})"
-            raise RefusalError(rule, HTTPStatus.BAD_GATEWAY) from None
-        return wire
+            rule = f"the destination is allowed, but {address} did not answer ({cause})"
+            raise DenialError(rule, HTTPStatus.BAD_GATEWAY) from None
+        return connection
 
 
-def _out_of_memory(share: Share) -> RefusalError:
-    return RefusalError(share.memory.rule, HTTPStatus.TOO_MANY_REQUESTS, retry_after=1)
+def _out_of_memory(resources: SandboxResources) -> DenialError:
+    return DenialError(resources.memory.rule, HTTPStatus.TOO_MANY_REQUESTS, retry_after=1)
 
 
 def _is_this_host(address: IPv4Address) -> bool:
-    """The kernel routes only from an address of its own. No packet is sent."""
+    """Return whether the address belongs to this machine.
+
+    The kernel routes only from a local address. No packet is sent.
+    """
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         try:
             probe.bind((str(address), 0))
@@ -148,7 +165,7 @@ def _make_resolver(settings: GatewaySettings) -> dns.asyncresolver.Resolver:
     return resolver
 
 
-def _make_trust(settings: GatewaySettings, offers_http2: bool) -> ssl.SSLContext:
+def _make_tls_context(settings: GatewaySettings, offers_http2: bool) -> ssl.SSLContext:
     context = ssl.create_default_context()
     if settings.egress_ca_file:
         # OpenSSL would miss a first certificate that follows a byte-order mark.

@@ -1,4 +1,4 @@
-"""The addresses behind the platform's own names. A load balancer shows only some at a time."""
+"""Track the addresses behind the platform's own names, which sandboxes must not reach."""
 
 import asyncio
 import logging
@@ -10,7 +10,7 @@ import dns.exception
 import dns.resolver
 from dns.asyncresolver import Resolver
 
-from fireyard.gateway.refusal import RefusalError
+from fireyard.gateway.denial import DenialError
 from fireyard.gateway.settings import GatewaySettings
 from fireyard.model.destinations import parse_destination
 
@@ -22,6 +22,8 @@ _REMEMBERED_SECONDS = 24 * 3600
 
 
 class PlatformAddresses:
+    """Remembers each address for a day, because a load balancer shows only some at a time."""
+
     def __init__(self, settings: GatewaySettings, resolver: Resolver) -> None:
         hosts = (parse_destination(entry).host for entry in settings.egress_closed)
         self._names = [host for host in hosts if isinstance(host, str) and "*" not in host]
@@ -33,14 +35,19 @@ class PlatformAddresses:
         self._has_asked = asyncio.Event()
         self._is_known = False
 
-    async def holds(self, address: IPv4Address) -> bool:
+    async def contains(self, address: IPv4Address) -> bool:
+        """Return whether the address is the platform's.
+
+        Raises `DenialError` until the names have been resolved once.
+        """
         await self._has_asked.wait()
         if not self._is_known:
-            rule = "the gateway cannot yet tell the platform's own addresses from others"
-            raise RefusalError(rule, HTTPStatus.SERVICE_UNAVAILABLE)
+            rule = "the gateway has not yet resolved the platform's own addresses. Retry"
+            raise DenialError(rule, HTTPStatus.SERVICE_UNAVAILABLE)
         return address in self._seen
 
     async def watch(self) -> None:
+        """Resolve the platform's names every few seconds, until cancelled."""
         asked_publicly = -float(_PUBLIC_REFRESH_SECONDS)
         while True:
             now = time.monotonic()
@@ -61,7 +68,7 @@ class PlatformAddresses:
             except (dns.resolver.NXDOMAIN, dns.resolver.NoAnswer):
                 continue
             except dns.exception.DNSException as error:
-                log.warning("cannot learn the addresses of %s: %s", name, error)
+                log.warning("cannot resolve the platform's name %s: %s", name, error)
                 return False
             self._seen |= {IPv4Address(record.address): time.monotonic() for record in answer}
         return True

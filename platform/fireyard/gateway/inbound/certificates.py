@@ -1,4 +1,4 @@
-"""The certificates under which the gateway answers guests."""
+"""The certificates that the gateway presents to guests when it terminates their TLS."""
 
 import ssl
 import weakref
@@ -6,7 +6,7 @@ from collections import OrderedDict
 from datetime import date, timedelta
 from ipaddress import IPv4Address
 
-from fireyard.gateway.memory import Memory
+from fireyard.gateway.quotas.memory import MemoryAccount
 from fireyard.model import limits
 from fireyard.model.gateway import HostCa
 from fireyard.serving.certificates import Issuer, new_private_key
@@ -17,37 +17,41 @@ _CACHED_PER_SANDBOX = 32
 _CONTEXT_BYTES = 18 * limits.KIB
 
 
-class Identities:
-    def __init__(self, authority: HostCa) -> None:
-        self._issuer = Issuer.load(authority.certificate, authority.private_key)
+class CertificateIssuer:
+    """Issues a certificate for any name, signed by this host's intermediate egress CA."""
+
+    def __init__(self, ca: HostCa) -> None:
+        self._issuer = Issuer.load(ca.certificate, ca.private_key)
         self._key = new_private_key()
 
     def make_context(self, host: str | IPv4Address, offers_http2: bool) -> ssl.SSLContext:
+        """Return a TLS server context with a new certificate for `host`."""
         certificate = self._issuer.certify(host, self._key.public_key(), lifetime=_LIFETIME)
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.minimum_version = ssl.TLSVersion.TLSv1_2
         context.options |= ssl.OP_NO_RENEGOTIATION
-        # From so near, TLS 1.3's tickets arrive just as a client writes its request. That can hang
-        # one that reads on another thread, as the blocking client of `websockets` does.
+        # With so little latency, TLS 1.3's tickets arrive just as a client writes its request. That
+        # can hang a client that reads on another thread, as the blocking `websockets` client does.
         context.num_tickets = 0
         context.set_alpn_protocols(["h2", "http/1.1"] if offers_http2 else ["http/1.1"])
         load_identity(context, self._key, certificate + self._issuer.certificate)
         return context
 
 
-class IdentityCache:
+class TlsContextCache:
     """The TLS contexts that one sandbox used last. They count against the sandbox's memory."""
 
-    def __init__(self, memory: Memory) -> None:
+    def __init__(self, memory: MemoryAccount) -> None:
         self._memory = memory
         self._contexts: OrderedDict[object, ssl.SSLContext] = OrderedDict()
 
     def context_for(
-        self, identities: Identities, host: str | IPv4Address, offers_http2: bool
+        self, issuer: CertificateIssuer, host: str | IPv4Address, offers_http2: bool
     ) -> ssl.SSLContext:
-        key = (identities, host, offers_http2, date.today())
+        """Return the cached TLS server context for `host`, or make a new context."""
+        key = (issuer, host, offers_http2, date.today())
         if key not in self._contexts:
-            context = identities.make_context(host, offers_http2)
+            context = issuer.make_context(host, offers_http2)
             # A connection keeps its context after the cache has dropped it.
             weakref.finalize(context, self._memory.claim(_CONTEXT_BYTES).release)
             self._contexts[key] = context

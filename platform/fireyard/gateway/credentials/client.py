@@ -1,6 +1,6 @@
-"""Asking control for a request's credentials, and for the values to mask in its reply.
+"""Ask the control plane for a request's credentials, and for the values to mask in its reply.
 
-No value is kept for a second use.
+Credential values are never cached.
 """
 
 import asyncio
@@ -14,10 +14,10 @@ from weakref import WeakValueDictionary
 import aiohttp
 from cryptography.fernet import Fernet, InvalidToken
 
-from fireyard.gateway.masking import FingerprintIndex, Mask
-from fireyard.gateway.refusal import RefusalError
-from fireyard.gateway.sent_values import SentValues
-from fireyard.gateway.share import Share
+from fireyard.gateway.credentials.masking import FingerprintIndex, Mask
+from fireyard.gateway.credentials.sent_values import SentValues
+from fireyard.gateway.denial import DenialError
+from fireyard.gateway.transport.resources import SandboxResources
 from fireyard.model.gateway import (
     CREDENTIALS_PATH,
     SENT_VALUES_PATH,
@@ -30,6 +30,7 @@ from fireyard.model.gateway import (
     SentValuesRequest,
 )
 from fireyard.serving.fair_queue import FairQueue
+from fireyard.serving.retry import retry
 
 Answer = TypeVar("Answer", bound=Nonced)
 
@@ -41,14 +42,14 @@ _CALLS_PER_ORGANISATION = 32
 _WAITING_CALLS_PER_ORGANISATION = 4096
 
 
-class ControlLink:
-    """What the sandboxes of one process share in their calls to control."""
+class ControlClient:
+    """One process's HTTP client for the control plane, shared fairly between organisations."""
 
     def __init__(self, url: str, session: aiohttp.ClientSession) -> None:
         self._url = url
         self._session = session
         self._sent_values: WeakValueDictionary[str, SentValues] = WeakValueDictionary()
-        self._turns = FairQueue(
+        self._queue = FairQueue(
             _CALLS_AT_ONCE,
             slots_per_tenant=_CALLS_PER_ORGANISATION,
             waiting_per_tenant=_WAITING_CALLS_PER_ORGANISATION,
@@ -56,63 +57,77 @@ class ControlLink:
         )
 
     def sent_values_of(self, project_id: str) -> SentValues:
+        """Return the project's fingerprints, which all of its sandboxes here share."""
         return self._sent_values.setdefault(project_id, SentValues())
 
     async def post(self, organisation_id: str, path: str, body: bytes) -> bytes:
+        """Wait for the organisation's turn, send the request, and return the response's body."""
         async with (
             asyncio.timeout(_CALL_SECONDS),
-            self._turns.slot(organisation_id),
+            self._queue.slot(organisation_id),
             self._session.post(self._url + path, data=body, raise_for_status=True) as response,
         ):
             return await response.read()
 
 
-class Credentials:
+class SandboxCredentials:
     """One sandbox's access to credentials."""
 
-    def __init__(self, sandbox_id: str, control: ControlLink, share: Share) -> None:
+    def __init__(
+        self, sandbox_id: str, control: ControlClient, resources: SandboxResources
+    ) -> None:
         self._sandbox_id = sandbox_id
         self._control = control
-        self._share = share
+        self._resources = resources
 
     def configure(self, egress: EgressSettings) -> None:
+        """Apply the sandbox's new key and settings, and forget cached denials."""
         self._cipher = Fernet(egress.key)
         self._organisation_id = egress.organisation_id or self._sandbox_id
         self._sent_values = self._control.sent_values_of(egress.project_id or self._sandbox_id)
-        # Otherwise a guest that ignores a rate limit, or an outage, would load control without any.
-        self._refused: dict[frozenset[str], tuple[float, str, int, float | None]] = {}
+        # Denials are cached briefly. Otherwise a guest that keeps retrying through a rate limit or
+        # an outage would put unlimited load on the control plane.
+        self._denials: dict[frozenset[str], tuple[float, str, int, float | None]] = {}
         self._renewal_failed_at = -math.inf
 
     async def fetch(
         self, matching: frozenset[str], host: str, port: int, method: str, path: str
     ) -> list[CredentialHeader]:
-        """Return the headers for a request. `matching` has the ids of its credentials."""
-        if (refused := self._refused.get(matching)) and time.monotonic() < refused[0]:
-            raise RefusalError(*refused[1:])
+        """Return the headers to add to a request, or raise `DenialError`.
+
+        `matching` has the ids of the credentials that apply to the request.
+        """
+        if (cached := self._denials.get(matching)) and time.monotonic() < cached[0]:
+            raise DenialError(*cached[1:])
         request = CredentialRequest(nonce=_nonce(), host=host, port=port, method=method, path=path)
         grant = await self._ask(CREDENTIALS_PATH, request, CredentialGrant)
-        if grant.refusal:
-            refusal = (grant.refusal.detail.removesuffix("."), grant.refusal.status)
+        if grant.refusal:  # The wire name for a denial.
+            denial = (grant.refusal.detail.removesuffix("."), grant.refusal.status)
             pause = min(grant.retry_after or 0, _LONGEST_PAUSE_SECONDS)
-            self._refused[matching] = (time.monotonic() + pause, *refusal, grant.retry_after)
-            raise RefusalError(*refusal, grant.retry_after)
+            self._denials[matching] = (time.monotonic() + pause, *denial, grant.retry_after)
+            raise DenialError(*denial, grant.retry_after)
         if not grant.is_masked:
             raise _unavailable()
         return grant.headers
 
     async def mask_for(self, host: str) -> Mask:
-        """Return the mask for a reply from `host`. Raises if control cannot say what to mask."""
+        """Return the mask for a reply from `host`.
+
+        Raises `DenialError` if the control plane cannot say which values to mask.
+        """
         index = self._sent_values.index_if_current or await self._renew()
-        return Mask(host, index, self._await_index, self._share.allowance, self._share.memory)
+        return Mask(
+            host, index, self._await_index, self._resources.rate_limiter, self._resources.memory
+        )
 
     async def _await_index(self) -> FingerprintIndex:
-        """A reply that has begun cannot be refused, so it waits until control is back."""
-        while True:
-            try:
-                return self._sent_values.index_if_current or await self._renew()
-            except RefusalError:
-                pass
-            await asyncio.sleep(_RENEWAL_RETRY_SECONDS)
+        """Wait out a control plane outage, because a reply that has begun cannot be denied."""
+        return self._sent_values.index_if_current or await retry(
+            self._renew,
+            when=lambda error: isinstance(error, DenialError),
+            timeout=math.inf,
+            interval=_RENEWAL_RETRY_SECONDS,
+        )
 
     async def _renew(self) -> FingerprintIndex:
         try:
@@ -127,7 +142,7 @@ class Credentials:
         try:
             request = SentValuesRequest(nonce=_nonce(), after=after)
             return await self._ask(SENT_VALUES_PATH, request, SentValuesPage)
-        except RefusalError:
+        except DenialError:
             self._renewal_failed_at = time.monotonic()
             raise
 
@@ -151,6 +166,6 @@ def _nonce() -> str:
     return secrets.token_hex(16)
 
 
-def _unavailable() -> RefusalError:
-    rule = "the host has a credential, and the control plane did not give one or its mask. Retry"
-    return RefusalError(rule, HTTPStatus.SERVICE_UNAVAILABLE, retry_after=1)
+def _unavailable() -> DenialError:
+    rule = "the host has a credential, and the control plane did not supply it or its mask. Retry"
+    return DenialError(rule, HTTPStatus.SERVICE_UNAVAILABLE, retry_after=1)

@@ -1,4 +1,4 @@
-"""Returning the memory of deleted sandboxes to the operating system."""
+"""Return the memory of deleted sandboxes to the operating system."""
 
 import asyncio
 import ctypes
@@ -21,12 +21,13 @@ def prepare_heap() -> None:
 
 
 class HeapTrimmer:
-    """Trims the heap soon after it is asked to, once for any number of requests."""
+    """Trims the heap after a short delay, once for any number of requests."""
 
     def __init__(self) -> None:
         self._is_scheduled = False
 
     def trim_soon(self) -> None:
+        """Schedule a trim, unless a trim is already scheduled."""
         if not self._is_scheduled:
             self._is_scheduled = True
             asyncio.get_running_loop().call_later(_TRIM_DELAY_SECONDS, self._trim)

@@ -1,8 +1,8 @@
 """The account of the memory that one sandbox's traffic holds in the gateway.
 
 Everything that is kept while the gateway waits, and whose size a guest or a remote host can choose,
-has a `Claim`. A claim that would pass the sandbox's limit raises, which ends that one connection.
-Ordinary traffic stays below the limit, because nothing is read until it can be passed on.
+has a `MemoryClaim`. A claim that would exceed the sandbox's limit raises, which ends only that
+connection. Ordinary traffic stays below the limit, as nothing is read until it can be passed on.
 """
 
 import asyncio
@@ -30,13 +30,13 @@ class MemoryLimitError(OSError):
     """The sandbox's traffic would hold more memory than its limit."""
 
 
-class Memory:
+class MemoryAccount:
     """One sandbox's memory limit, and how much of the limit is claimed."""
 
     def __init__(
         self,
         connections: int = _USUAL_CONNECTIONS,
-        on_refusal: Callable[[str], None] = lambda rule: None,
+        on_denial: Callable[[str], None] = lambda rule: None,
     ) -> None:
         limit = limits.GATEWAY_MEMORY_BYTES * max(1, connections / _USUAL_CONNECTIONS)
         self.claimed = 0
@@ -49,7 +49,7 @@ class Memory:
         self._data_bytes = 0
         self._handshake_bytes = 0
         self._handshake_turn = asyncio.Lock()
-        self._on_refusal = on_refusal
+        self._on_denial = on_denial
 
     @property
     def has_spare(self) -> bool:
@@ -59,15 +59,16 @@ class Memory:
 
     @property
     def is_half_free(self) -> bool:
+        """Whether less than half of the limit is claimed."""
         return self.claimed < self._claimable // 2
 
-    def claim(self, size: int = 0, *, is_data: bool = False) -> "Claim":
+    def claim(self, size: int = 0, *, is_data: bool = False) -> "MemoryClaim":
         """Claim memory. `is_data` marks buffered traffic, as opposed to a connection's state."""
-        claim = Claim(self._change_data if is_data else self._change)
+        claim = MemoryClaim(self._change_data if is_data else self._change)
         claim.resize(size)
         return claim
 
-    async def claim_for_handshake(self, size: int) -> "Claim":
+    async def claim_for_handshake(self, size: int) -> "MemoryClaim":
         """Wait for room, and claim it. Handshakes together take at most half of what is free.
 
         Raises `MemoryLimitError` if no room appears soon, and no other handshake can free any.
@@ -77,19 +78,19 @@ class Memory:
         async with self._handshake_turn:
             while self._claimable - self.claimed < needed + self._handshake_bytes:
                 if not self._handshake_bytes and time.monotonic() > deadline:
-                    self._refuse()
+                    self._deny()
                 await asyncio.sleep(_HANDSHAKE_RETRY_SECONDS)
-        claim = Claim(self._change_handshakes)
+        claim = MemoryClaim(self._change_handshakes)
         claim.resize(size)
         return claim
 
-    def _refuse(self) -> NoReturn:
-        self._on_refusal(self.rule)
+    def _deny(self) -> NoReturn:
+        self._on_denial(self.rule)
         raise MemoryLimitError(self.rule)
 
     def _change(self, growth: int) -> None:
         if growth > 0 and self.claimed + growth > self._claimable:
-            self._refuse()
+            self._deny()
         self.claimed += growth
         self.peak = max(self.peak, self.claimed)
 
@@ -102,7 +103,7 @@ class Memory:
         self._handshake_bytes += growth
 
 
-class Claim:
+class MemoryClaim:
     """A number of bytes that counts against a sandbox's limit until the claim is released."""
 
     __slots__ = ("_change", "size")
@@ -112,12 +113,13 @@ class Claim:
         self._change: Callable[[int], None] | None = change
 
     def resize(self, size: int) -> None:
-        """Raises `MemoryLimitError` if there is no room. Does nothing after `release`."""
+        """Change the claim's size, or raise `MemoryLimitError`. Do nothing after `release`."""
         if self._change and size != self.size:
             self._change(size - self.size)
             self.size = size
 
     def release(self) -> None:
+        """Return the claimed bytes to the account. A second call does nothing."""
         self.resize(0)
         self._change = None
 

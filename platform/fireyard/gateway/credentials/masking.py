@@ -1,4 +1,4 @@
-"""Replacing credential values with asterisks in what a host sends back."""
+"""Replace credential values with asterisks in what a host sends back."""
 
 import re
 from array import array
@@ -6,15 +6,15 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator
 
 from ahocorasick_rs import BytesAhoCorasick
 
-from fireyard.gateway.allowance import Allowance
-from fireyard.gateway.memory import Memory
+from fireyard.gateway.quotas.memory import MemoryAccount
+from fireyard.gateway.quotas.rate_limiter import TrafficRateLimiter
 from fireyard.model import limits
 from fireyard.model.destinations import Destination, parse_destination
 from fireyard.model.fingerprints import ANCHOR_LENGTHS, digest_of
 from fireyard.model.gateway import SentValue
 
-# Everything up to the last byte that no spelling of a credential has.
-_UP_TO_A_BREAK = re.compile(rb".*[\x00-\x1f]", re.DOTALL)
+# Everything up to the last byte that occurs in no encoding of a credential.
+_UP_TO_CONTROL_CHARACTER = re.compile(rb".*[\x00-\x1f]", re.DOTALL)
 # Data is searched in slices, because every byte of it may start an anchor.
 _SLICE_BYTES = 4 * limits.KIB
 # Confirming a candidate costs about as much CPU time as relaying its length and this many bytes.
@@ -33,6 +33,7 @@ class FingerprintIndex:
         self.add(values)
 
     def add(self, values: Iterable[SentValue]) -> None:
+        """Index more values. A fingerprint is a short prefix (the anchor), a length and a hash."""
         known_anchors = len(self._lengths)
         for value in values:
             hosts = tuple(map(parse_destination, value.hosts))
@@ -54,7 +55,7 @@ class FingerprintIndex:
                         yield start, start + length
 
     def is_value(self, candidate: bytes, host: str) -> bool:
-        """Whether this is a value of a credential for `host`, on any port."""
+        """Return whether the bytes are the value of a credential for `host`, on any port."""
         return any(hosts.holds(host) for hosts in self._hosts.get(digest_of(candidate), ()))
 
     def _find_anchors(self, data: bytes, offset: int) -> Iterable[int]:
@@ -65,7 +66,7 @@ class FingerprintIndex:
 
 
 class Mask:
-    """Covers the values that have been sent to one host.
+    """Masks the values that have been sent to one host.
 
     `current_index` must return an index with every value that was sent before the call.
     """
@@ -75,14 +76,14 @@ class Mask:
         host: str,
         index: FingerprintIndex,
         current_index: Callable[[], Awaitable[FingerprintIndex]],
-        allowance: Allowance,
-        memory: Memory,
+        rate_limiter: TrafficRateLimiter,
+        memory: MemoryAccount,
     ) -> None:
         self.index = index
         self.memory = memory
         self._host = host
         self._current_index = current_index
-        self._allowance = allowance
+        self._rate_limiter = rate_limiter
 
     async def refresh(self, held_bytes: int = 0) -> None:
         """Learn every value that data received so far can contain. Call this before masking it.
@@ -92,36 +93,36 @@ class Mask:
         with self.memory.claim(held_bytes, is_data=True):
             self.index = await self._current_index()
 
-    async def cover(self, data: bytes) -> bytes:
-        """Cover a whole message. Its length stays, so whatever framed the data still does."""
-        index, covered, unpaid = self.index, None, 0
+    async def redact(self, data: bytes) -> bytes:
+        """Mask a whole message. The length is unchanged, so the message's framing stays valid."""
+        index, redacted, unpaid = self.index, None, 0
         with self.memory.claim(is_data=True) as claim:
             for start, end in index.candidates(data):
                 if end <= len(data) and index.is_value(data[start:end], self._host):
-                    covered = covered or bytearray(data)
-                    covered[start:end] = b"*" * (end - start)
-                self._allowance.charge(cost := _CANDIDATE_BYTES + end - start)
+                    redacted = redacted or bytearray(data)
+                    redacted[start:end] = b"*" * (end - start)
+                self._rate_limiter.charge(cost := _CANDIDATE_BYTES + end - start)
                 # Few candidates are paid for at the next read, when no data is held.
                 if (unpaid := unpaid + cost) > _UNPAID_BYTES:
                     unpaid = 0
                     claim.resize(3 * len(data) + 4 * _SLICE_BYTES)
-                    await self._allowance.settle()
-        return bytes(covered) if covered else data
+                    await self._rate_limiter.throttle()
+        return bytes(redacted) if redacted else data
 
     async def find_unfinished(self, data: bytes) -> int:
-        """Return where the first candidate begins that `data` cuts short, or else its length."""
+        """Return the start of the first candidate that runs past `data`, or else `len(data)`."""
         for start, end in self.index.candidates(data):
             if end > len(data):
                 return start
-            await self._allowance.spend(_CANDIDATE_BYTES)
+            await self._rate_limiter.spend(_CANDIDATE_BYTES)
         return len(data)
 
 
 class MaskedStream:
-    """Covers a value even if it is cut between pieces. Use it as a context manager.
+    """Masks a value even if it is split between pieces. Use it as a context manager.
 
-    How much `feed` holds back does not depend on how like a value the data is. If it did, a guest
-    with a host that echoes could guess the value a character at a time.
+    How much `feed` holds back does not depend on how closely the data resembles a value.
+    Otherwise a guest could use a host that echoes to guess the value a character at a time.
     """
 
     def __init__(self, mask: Mask) -> None:
@@ -130,22 +131,23 @@ class MaskedStream:
         self._tail = b""
         """The last bytes as they arrived, in which a value may have begun."""
         self._held = b""
-        """The end of the tail that has not been passed on, with earlier values covered."""
+        """The end of the tail that has not been passed on, with earlier values masked."""
 
     @property
     def is_holding(self) -> bool:
+        """Whether some bytes are being held back."""
         return bool(self._held)
 
     async def feed(self, data: bytes) -> bytes:
-        """Return as much of the stream as can no longer turn out to be part of a value."""
+        """Add data, and return the masked bytes that can no longer be part of an unseen value."""
         raw = self._tail + data
-        covered = await self._mask.cover(raw)
+        redacted = await self._mask.redact(raw)
         # A value that began before the tail is no longer visible in `raw`.
         passed = len(self._tail) - len(self._held)
-        held = _overlay(self._held, covered[passed : len(self._tail)])
-        unsent = held + covered[len(self._tail) :]
+        held = _overlay(self._held, redacted[passed : len(self._tail)])
+        unsent = held + redacted[len(self._tail) :]
         start = max(0, len(raw) - max(0, self._mask.index.longest - 1))
-        if safe := _UP_TO_A_BREAK.match(raw, start):
+        if safe := _UP_TO_CONTROL_CHARACTER.match(raw, start):
             start = safe.end()
         self._tail = raw[start:]
         self._claim.resize(2 * len(self._tail))
@@ -154,14 +156,14 @@ class MaskedStream:
         return unsent[:ready]
 
     async def pause(self) -> bytes:
-        """The host has paused mid-line. Return what is held, up to where a value may have begun."""
+        """Return the held bytes up to where a value may have begun, when the host pauses."""
         in_doubt = len(self._tail) - await self._mask.find_unfinished(self._tail)
         ready = max(0, len(self._held) - in_doubt)
         released, self._held = self._held[:ready], self._held[ready:]
         return released
 
     def finish(self) -> bytes:
-        """The message is whole. Return all that is held."""
+        """Return all the held bytes. Call this at the end of the message."""
         held, self._held, self._tail = self._held, b"", b""
         return held
 

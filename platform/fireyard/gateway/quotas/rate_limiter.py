@@ -1,4 +1,4 @@
-"""The rate at which one sandbox may use its gateway process."""
+"""The rate limit on one sandbox's use of its gateway process."""
 
 import asyncio
 import time
@@ -17,7 +17,9 @@ _SHARE_OF_A_CPU = 0.1
 _TURN_BYTES = 256 * limits.KIB
 
 
-class Allowance:
+class TrafficRateLimiter:
+    """Limits one sandbox's bytes per second, and allows a short burst."""
+
     def __init__(self, bytes_per_second: float, clock: Callable[[], float] = time.monotonic):
         self._rate = bytes_per_second
         self._clock = clock
@@ -25,22 +27,23 @@ class Allowance:
         self._turn_bytes = 0
 
     def charge(self, size: int) -> float:
-        """Returns the seconds to wait before doing more."""
+        """Count `size` bytes, and return the seconds to wait before doing more work."""
         now = self._clock()
         self._turn_bytes += size
         self._paid_until = max(self._paid_until, now) + size / self._rate
         return max(0, self._paid_until - now - _BURST_SECONDS)
 
     async def spend_time(self, seconds: float) -> None:
-        """For work whose cost shows only once it is done."""
+        """Charge for CPU time that has already been used, and wait if over the limit."""
         await self.spend(round(seconds / _SHARE_OF_A_CPU * self._rate))
         await asyncio.sleep(0)
 
     async def spend(self, size: int) -> None:
+        """Count `size` bytes, and wait if the sandbox is over its limit or has had its turn."""
         if (delay := self.charge(size)) or self._turn_bytes >= _TURN_BYTES:
             self._turn_bytes = 0
             await asyncio.sleep(delay)
 
-    async def settle(self) -> None:
+    async def throttle(self) -> None:
         """Wait until earlier charges allow more work."""
         await self.spend(0)

@@ -1,4 +1,4 @@
-"""Notice of changes on sockets.
+"""Edge-triggered notification of socket events.
 
 An event loop reports that a peer has left only by reading from the socket, or by calling back for
 as long as data is unread. The gateway leaves data in the kernel until it can pass the data on, so
@@ -20,16 +20,17 @@ class Poller:
         self._epoll = select.epoll()
         self._callbacks: dict[int, Callable[[int], None]] = {}
 
-    def watch(self, connection: socket.socket, callback: Callable[[int], None]) -> None:
-        self._epoll.register(connection, _EVENTS)
+    def watch(self, sock: socket.socket, callback: Callable[[int], None]) -> None:
+        """Call `callback` each time that the socket's state changes."""
+        self._epoll.register(sock, _EVENTS)
         if not self._callbacks:
             asyncio.get_running_loop().add_reader(self._epoll.fileno(), self._dispatch)
-        self._callbacks[connection.fileno()] = callback
+        self._callbacks[sock.fileno()] = callback
 
-    def forget(self, connection: socket.socket) -> None:
+    def forget(self, sock: socket.socket) -> None:
         """Stop watching. Call this before the socket is closed."""
-        self._epoll.unregister(connection)
-        del self._callbacks[connection.fileno()]
+        self._epoll.unregister(sock)
+        del self._callbacks[sock.fileno()]
         if not self._callbacks:
             asyncio.get_running_loop().remove_reader(self._epoll.fileno())
 

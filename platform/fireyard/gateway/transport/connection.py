@@ -1,4 +1,4 @@
-"""One TCP or TLS connection that reads nothing ahead, and can be cut with nothing more sent.
+"""One TCP or TLS connection that reads nothing ahead, and can be aborted with nothing more sent.
 
 `write` never waits. To relay data, call `drain` on the destination before each `read` of the
 source, and keep no reference to the previous piece: a stalled relay then holds no memory.
@@ -14,16 +14,16 @@ import struct
 from collections.abc import Callable
 from contextlib import suppress
 
-from fireyard.gateway.allowance import FRAME_BYTES
-from fireyard.gateway.memory import BULK_BYTES, Claim
-from fireyard.gateway.share import Share
-from fireyard.gateway.tls import HANDSHAKE_BYTES, RECORD_BYTES, TlsSession
+from fireyard.gateway.quotas.memory import BULK_BYTES, MemoryClaim
+from fireyard.gateway.quotas.rate_limiter import FRAME_BYTES
+from fireyard.gateway.transport.resources import SandboxResources
+from fireyard.gateway.transport.tls import HANDSHAKE_BYTES, RECORD_BYTES, TlsSession
 from fireyard.model import limits
 
 SMALL_PIECE_BYTES = RECORD_BYTES
 LARGE_PIECE_BYTES = 64 * limits.KIB
 
-_WIRE_BYTES = 4 * limits.KIB
+_CONNECTION_BYTES = 4 * limits.KIB
 _RECEIVES_PER_READ = 16
 # A byte of a TLS handshake message costs about as much CPU time as this many bytes of data.
 _CONTROL_BYTE_COST = 16
@@ -31,65 +31,70 @@ _DISCARD_SECONDS = 2
 _DISCARD_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
-class Wire:
+class Connection:
+    """A non-blocking socket, with optional TLS, that counts against a sandbox's limits."""
+
     def __init__(
         self,
-        connection: socket.socket,
-        share: Share,
-        is_guests: bool,
+        sock: socket.socket,
+        resources: SandboxResources,
+        is_guest_side: bool,
         on_lost: Callable[[], object] | None = None,
     ) -> None:
-        """Take over a socket. The caller must `cut` the wire afterwards, however it ends.
+        """Take over a socket. The caller must always call `abort` afterwards.
 
-        Bytes count against the allowance once, on the guest's side. Work counts on both sides.
+        Bytes count against the rate limit once, on the guest's side. Work counts on both sides.
         `on_lost` is called once, when the peer can no longer receive anything.
         """
-        self.allowance, self.memory = share.allowance, share.memory
-        self._share = share
-        self._socket = connection
-        self._is_guests = is_guests
+        self.rate_limiter, self.memory = resources.rate_limiter, resources.memory
+        self._resources = resources
+        self._socket = sock
+        self._is_guest_side = is_guest_side
         self._on_lost = on_lost
         self._tls: TlsSession | None = None
         self._unsent = bytearray()
         self._read_bytes = 0
-        self._has_ended = self._has_finished_writing = self._is_closing = self._is_cut = False
-        self._claims: list[Claim] = []
-        self.claim().resize(_WIRE_BYTES)
+        self._has_ended = self._has_finished_writing = self._is_closing = self._is_aborted = False
+        self._claims: list[MemoryClaim] = []
+        self.claim().resize(_CONNECTION_BYTES)
         self._unsent_claim = self.claim(is_data=True)
         self._errno: int | None = None
         self._changed = asyncio.Event()
         self._state = select.poll()
-        self._state.register(connection, select.POLLIN | select.POLLOUT | select.POLLRDHUP)
-        connection.setblocking(False)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60)
-        share.poller.watch(connection, self._note_events)
-        share.socket_buffers.add(connection, may_grow=not is_guests)
+        self._state.register(sock, select.POLLIN | select.POLLOUT | select.POLLRDHUP)
+        sock.setblocking(False)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60)
+        resources.poller.watch(sock, self._handle_events)
+        resources.socket_buffers.add(sock, may_grow=not is_guest_side)
 
     @property
     def is_quiet(self) -> bool:
-        """Open, with nothing to read."""
-        if self._has_ended or self._is_cut or (self._tls and not self._tls.is_between_records):
+        """Whether the connection is open and has nothing to read."""
+        if self._has_ended or self._is_aborted or (self._tls and not self._tls.is_between_records):
             return False
         return not self._is_ready(select.POLLIN)
 
     @property
     def is_backed_up(self) -> bool:
+        """Whether so much is queued that the caller should `drain`."""
         return len(self._unsent) > LARGE_PIECE_BYTES
 
     @property
     def speaks_http2(self) -> bool:
+        """Whether the TLS handshake selected HTTP/2."""
         return self._tls is not None and self._tls.alpn_protocol == "h2"
 
-    def claim(self, is_data: bool = False) -> Claim:
-        """Return an empty claim on the sandbox's memory, which is released when the wire is cut."""
+    def claim(self, is_data: bool = False) -> MemoryClaim:
+        """Return an empty claim on the sandbox's memory, which `abort` releases."""
         self._claims.append(claim := self.memory.claim(is_data=is_data))
-        if self._is_cut:
+        if self._is_aborted:
             claim.release()
         return claim
 
     async def connect(self, address: str, port: int) -> None:
+        """Connect the socket, or raise `OSError`."""
         code = self._socket.connect_ex((address, port))
         if code == errno.EINPROGRESS:
             while not self._is_ready(select.POLLOUT):
@@ -99,7 +104,7 @@ class Wire:
             raise OSError(code, os.strerror(code))
 
     async def start_tls(self, context: ssl.SSLContext, server_name: str | None = None) -> None:
-        """Make a handshake: as the client of `server_name`, or else as the server."""
+        """Perform a TLS handshake, as the client of `server_name` or else as the server."""
         with await self.memory.claim_for_handshake(HANDSHAKE_BYTES):
             self._require_open()
             tls = self._tls = TlsSession(context, server_name, self.memory)
@@ -108,29 +113,30 @@ class Wire:
                 while not tls.is_established:
                     self._send(tls.take_output())
                     await self.until_readable()
-                    await self.allowance.spend(FRAME_BYTES)
+                    await self.rate_limiter.spend(FRAME_BYTES)
                     if (data := self._receive(tls.wanted_bytes)) == b"":
-                        raise ConnectionResetError("it closed the connection in the TLS handshake")
+                        raise ConnectionResetError("the peer closed during the TLS handshake")
                     if data:
                         tls.feed(data)
                         tls.update_claim()
             finally:
                 self._send(tls.take_output())
         if self._is_ready(select.POLLRDHUP):
-            self._note_lost()
+            self._report_lost()
 
     async def until_readable(self) -> None:
+        """Wait until data has arrived or the peer has finished, without reading."""
         while not (self._has_ended or self._is_ready(select.POLLIN)):
             await self._await_change()
 
     async def read(self, may_be_large: bool = True) -> bytes:
-        """Return a piece of what has arrived; or nothing, once the peer has finished.
+        """Return the next piece of data, or empty bytes once the peer has finished.
 
         A cancelled read loses no data.
         """
         while True:
             await self.until_readable()
-            await self.allowance.settle()
+            await self.rate_limiter.throttle()
             if self._has_ended:
                 return b""
             is_large = may_be_large and self._read_bytes > BULK_BYTES and self.memory.has_spare
@@ -154,10 +160,13 @@ class Wire:
         while self._unsent or not self._is_ready(select.POLLOUT):
             await self._await_change()
         self._require_writable()
-        await self.allowance.settle()
+        await self.rate_limiter.throttle()
 
     async def discard_briefly(self) -> None:
-        """Closing with bytes unread would reset the connection, and lose what was last written."""
+        """Read and discard input for a short time.
+
+        Closing with unread input would reset the connection, and lose what was last written.
+        """
         with suppress(TimeoutError):
             async with asyncio.timeout(_DISCARD_SECONDS):
                 while await self.read():
@@ -165,7 +174,7 @@ class Wire:
 
     async def finish_writing(self) -> None:
         """Send all that is queued, and then the end of the stream."""
-        if self._has_finished_writing or self._is_cut:
+        if self._has_finished_writing or self._is_aborted:
             return
         self._has_finished_writing = True
         if self._tls:
@@ -179,27 +188,27 @@ class Wire:
             self._socket.shutdown(socket.SHUT_WR)
 
     async def close(self) -> None:
-        """Wait until all that was written is on its way."""
+        """Send all that is queued, and then close the connection gracefully."""
         await self.finish_writing()
         self._is_closing = True
         # A TLS peer may still send an alert, which a closed socket would answer with a reset.
         while self._tls and (data := self._receive(SMALL_PIECE_BYTES)) != b"":
             if data:
                 del data
-                await self.allowance.spend(SMALL_PIECE_BYTES)
+                await self.rate_limiter.spend(SMALL_PIECE_BYTES)
             else:
                 await self._await_change()
-        self.cut()
+        self.abort()
 
-    def cut(self) -> None:
-        """Release the wire. Unless it is closing, what the peer has not received is discarded."""
-        if self._is_cut:
+    def abort(self) -> None:
+        """Close at once and free all resources. Unsent data is lost, unless `close` came first."""
+        if self._is_aborted:
             return
         if not self._is_closing:
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _DISCARD_ON_CLOSE)
-        self._is_cut = True
-        self._share.poller.forget(self._socket)
-        self._share.socket_buffers.remove(self._socket)
+        self._is_aborted = True
+        self._resources.poller.forget(self._socket)
+        self._resources.socket_buffers.remove(self._socket)
         self._socket.close()
         for claim in self._claims:
             claim.release()
@@ -244,13 +253,13 @@ class Wire:
         self._has_ended |= tls.has_ended
         self._send(tls.take_output())
         tls.update_claim()
-        self.allowance.charge(
+        self.rate_limiter.charge(
             (not size) * FRAME_BYTES + (tls.control_bytes - control_bytes) * _CONTROL_BYTE_COST
         )
         return b"".join(parts)
 
     def _send(self, data: bytes) -> None:
-        if not data or self._is_cut or self._errno:
+        if not data or self._is_aborted or self._errno:
             return
         if not self._unsent and (sent := self._send_some(data)):
             data = data[sent:]
@@ -259,7 +268,7 @@ class Wire:
                 # A bytearray keeps up to twice its contents allocated.
                 self._unsent_claim.resize(2 * (len(self._unsent) + len(data)))
             except OSError:
-                self.cut()  # Nothing may follow the bytes that are lost.
+                self.abort()  # Nothing may follow the bytes that are lost.
                 raise
             self._unsent += data
 
@@ -273,15 +282,15 @@ class Wire:
             self._unsent.clear()
             return 0
 
-    def _note_events(self, events: int) -> None:
+    def _handle_events(self, events: int) -> None:
         if self._unsent:
             del self._unsent[: self._send_some(self._unsent)]
             self._unsent_claim.resize(2 * len(self._unsent))
         self._changed.set()
         if events & select.EPOLLERR or (self._tls and events & select.EPOLLRDHUP):
-            self._note_lost()
+            self._report_lost()
 
-    def _note_lost(self) -> None:
+    def _report_lost(self) -> None:
         on_lost, self._on_lost = self._on_lost, None
         if on_lost:
             on_lost()
@@ -298,19 +307,19 @@ class Wire:
         await self._changed.wait()
 
     def _count(self, data: bytes, buffer: int) -> None:
-        self.allowance.charge(max(len(data) * self._is_guests, FRAME_BYTES))
-        self._share.socket_buffers.note_traffic(self._socket, buffer, len(data))
+        self.rate_limiter.charge(max(len(data) * self._is_guest_side, FRAME_BYTES))
+        self._resources.socket_buffers.note_traffic(self._socket, buffer, len(data))
 
     def _require_open(self) -> None:
-        if self._is_cut:
+        if self._is_aborted:
             raise ConnectionResetError("the connection is closed")
 
     def _require_writable(self) -> None:
-        if self._is_cut or self._errno or self._has_finished_writing:
+        if self._is_aborted or self._errno or self._has_finished_writing:
             raise ConnectionResetError("the connection is closed")
 
 
-async def copy(source: Wire, destination: Wire) -> None:
+async def copy(source: Connection, destination: Connection) -> None:
     """Relay one direction of a connection, up to and including its end."""
     while data := await source.read():
         destination.write(data)

@@ -1,0 +1,1 @@
+"""Fetch credentials from the control plane, and mask their values in replies."""

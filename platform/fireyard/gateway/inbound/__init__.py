@@ -1,0 +1,1 @@
+"""The side that faces guests: listeners, DNS, protocol sniffing and certificates."""

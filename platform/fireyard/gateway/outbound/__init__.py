@@ -1,0 +1,1 @@
+"""The side that faces the internet: name resolution and outbound connections."""

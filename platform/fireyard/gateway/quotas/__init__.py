@@ -1,0 +1,1 @@
+"""Each sandbox's limits on the gateway's bandwidth, CPU time and memory."""
