@@ -2,7 +2,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from fireyard.model.hosts import Heartbeat, HeartbeatResponse, VmReport
+from fireyard.model.hosts import Heartbeat, HeartbeatResponse, HostUsage, VmReport
 from fireyard.worker.roll_call import RollCall
 
 CONTENT = HeartbeatResponse(
@@ -13,7 +13,13 @@ CONTENT = HeartbeatResponse(
 def heartbeat(count=100, status="running", snapshots=()):
     vms = {f"vm{n}": VmReport(generation=1, status=status) for n in range(count)}
     return Heartbeat(
-        host="host", vms=vms, snapshots=list(snapshots), has_gateway=True, collected_after=None
+        host="host",
+        vms=vms,
+        snapshots=list(snapshots),
+        has_gateway=True,
+        usage=HostUsage(),
+        authorities="",
+        collected_after=None,
     )
 
 

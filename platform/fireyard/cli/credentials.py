@@ -1,6 +1,6 @@
 """`fireyard credential`. A value is never an argument, which other users and history would see."""
 
-import codecs
+import json
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -143,8 +143,9 @@ def _source(file: Path | None, secret_id: str | None, key: str | None) -> "Crede
         return {"value": typer.prompt("Value", hide_input=True, err=True)}
     with file.open("rb") if file else sys.stdin.buffer as source:
         raw = source.read(_FILE_BYTES)  # Enough to be refused, if it is too long.
-    is_wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # As PowerShell writes.
     try:
-        return {"value": raw.decode("utf-16" if is_wide else "utf-8")}
+        return {"value": raw.decode(json.detect_encoding(raw))}  # PowerShell writes UTF-16.
     except UnicodeDecodeError:
-        raise typer.BadParameter("the value is not text in UTF-8") from None
+        raise typer.BadParameter(
+            "the value is not UTF-8 or UTF-16 text. Save it as UTF-8"
+        ) from None

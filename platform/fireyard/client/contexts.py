@@ -1,7 +1,7 @@
 """A Dockerfile and its context, from the files that a person keeps. All of it blocks."""
 
-import codecs
 import gzip
+import json
 import os
 import posixpath
 import re
@@ -34,11 +34,10 @@ def read_text(path: Path) -> str:
         data = file.read(4 * limits.DOCKERFILE_BYTES + 1)
     if len(data) > 4 * limits.DOCKERFILE_BYTES:
         raise _refusal(f"{path} is longer than {limits.DOCKERFILE_BYTES} bytes, the limit.")
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if is_wide else "utf-8-sig")
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError:
-        raise _refusal(f"{path} is not text in UTF-8. Save it as that.") from None
+        raise _refusal(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
     return re.sub(r"\r\n?", "\n", text)
 
 

@@ -1,4 +1,4 @@
-"""What no policy can allow: the platform itself, and all that is not the public internet."""
+"""The destinations that no network policy can allow: the platform, and non-public addresses."""
 
 from collections.abc import Iterable
 from ipaddress import IPv4Network, IPv6Address
@@ -24,19 +24,28 @@ PLATFORM_RULE = "it belongs to the platform, which no sandbox may reach"
 
 
 def check_openable(network: IPv4Network) -> IPv4Network:
+    """Return `network` if it is a private range, which an operator may open to sandboxes."""
     if not any(network.subnet_of(private) for private in _PRIVATE):
-        raise ValueError(f"{network} is not within {', '.join(map(str, _PRIVATE))}")
+        raise ValueError(
+            f"{network} is not within a private range ({', '.join(map(str, _PRIVATE))})"
+        )
     return network
 
 
 class AddressSpace:
+    """The hosts that a gateway may connect to, whatever a sandbox's policy says.
+
+    `opened` lists the private ranges that the operator allows. `closed` lists the platform's own
+    names and addresses.
+    """
+
     def __init__(self, opened: Iterable[IPv4Network] = (), closed: Iterable[str] = ()) -> None:
         self._opened = list(opened)
         self._closed = [parse_destination(entry) for entry in (*closed, *_LOCAL_NAMES)]
 
     def find_bar(self, host: str | Address) -> str | None:
-        """Why nothing may reach this host, or None if that is up to a policy."""
-        # No IPv6 address is ever dialled, so none can be a disguise for a private one.
+        """Return why no sandbox may reach `host`, or None if the sandbox's policy decides."""
+        # No IPv6 address is ever dialled, so no IPv6 address can disguise a private address.
         if isinstance(host, IPv6Address):
             return "sandboxes have no IPv6"
         if any(closed.holds(host) for closed in self._closed):

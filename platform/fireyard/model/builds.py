@@ -1,4 +1,4 @@
-"""Asking for a template to be built, and hearing how that goes."""
+"""Template builds: the request, its steps, its status and its log."""
 
 from datetime import datetime
 from typing import Annotated, Literal, Self
@@ -31,104 +31,178 @@ Owner = Annotated[str, Field(pattern=r"^[\w.$-]{1,63}(:[\w.$-]{1,63})?$")]
 Registry = Annotated[str, Field(pattern=r"^[a-z0-9.-]{1,253}(:[0-9]{1,5})?$")]
 
 _SOURCES = ("image", "archive", "parent", "dockerfile", "recipe")
-_MOST_LOGINS = _MOST_TAGS = 16
+_MAX_LOGINS = _MAX_TAGS = 16
 
 
 class CopyFiles(Request):
-    """As a Dockerfile's COPY, with no variables."""
+    """A build step that copies files, like a Dockerfile's COPY but with no variables."""
 
-    sources: Annotated[list[GuestPath], Field(min_length=1, max_length=limits.ARGV_ITEMS)]
-    destination: GuestPath
-    context: Sha256 | None = Field(None, description="By default, the build's own.")
-    owner: Owner | None = None
+    sources: Annotated[list[GuestPath], Field(min_length=1, max_length=limits.ARGV_ITEMS)] = Field(
+        description="Paths or patterns in the context."
+    )
+    destination: GuestPath = Field(description="The path in the template.")
+    context: Sha256 | None = Field(
+        None,
+        description="The SHA-256 of an uploaded tar to copy from. The default is the build's "
+        "context.",
+    )
+    owner: Owner | None = Field(None, description="`user` or `user:group`, as for COPY --chown.")
     mode: OctalMode | None = None
 
 
 class BuildStep(Request):
-    """Give one of these. With `run`, a `user` is for that command alone."""
+    """One build step. Set exactly one field, or `run` with the `user` to run that command as."""
 
-    run: ShellText | Argv | None = None
+    run: ShellText | Argv | None = Field(
+        None, description="A command: shell text, or a program and its arguments."
+    )
     files: CopyFiles | None = None
-    env: Environment | None = Field(None, description="Values may use variables, like `$PATH`.")
-    workdir: GuestPath | None = None
-    user: Owner | None = None
+    env: Environment | None = Field(
+        None, description="Variables to set. Values may refer to other variables, such as `$PATH`."
+    )
+    workdir: GuestPath | None = Field(
+        None, description="The working directory for later steps and for sandboxes."
+    )
+    user: Owner | None = Field(None, description="The user for later steps and for sandboxes.")
 
     @model_validator(mode="after")
-    def _one_thing(self) -> Self:
+    def _check_one_action(self) -> Self:
         given = {name for name, value in self if value is not None}
         if len(given) != 1 and given != {"run", "user"}:
-            raise ValueError("give one of `run`, `files`, `env`, `workdir` and `user`")
+            raise ValueError("give one of `run`, `files`, `env`, `workdir` and `user` in each step")
         return self
 
 
 class BuildTemplate(Request):
-    """Give one of `image`, `archive`, `parent`, `dockerfile` and `recipe`."""
+    """A request to build a template.
+
+    Set exactly one source: `image`, `archive`, `parent`, `dockerfile` or `recipe`.
+    """
 
     name: TaggedName
-    tags: Annotated[list[Tag], Field(max_length=_MOST_TAGS)] = Field([], description="More tags.")
-    shared: bool = Field(False, description="For every organisation. It takes an operator's key.")
-
-    image: ImageReference | None = None
-    archive: Sha256 | None = Field(None, description="An upload: an OCI or `docker save` archive.")
-    parent: TemplateReference | None = None
-    dockerfile: Annotated[str, AfterValidator(text_within(limits.DOCKERFILE_BYTES))] | None = None
-    recipe: Name | None = Field(None, description="One that ships with Fireyard.")
-
-    context: Sha256 | None = Field(None, description="An upload: a tar of the files to copy.")
-    args: Environment = Field(default_factory=dict, description="Values for ARG.")
-    target: Label | None = Field(None, description="The stage to build. By default, the last.")
-    steps: Annotated[list[BuildStep], Field(max_length=limits.BUILD_INSTRUCTIONS)] = []
-    logins: Annotated[dict[Registry, Login], Field(max_length=_MOST_LOGINS)] = Field(
-        default_factory=dict, description="By registry, such as `ghcr.io` or `docker.io`."
+    tags: Annotated[list[Tag], Field(max_length=_MAX_TAGS)] = Field(
+        [], description="More tags to give the new template version."
+    )
+    shared: bool = Field(
+        False,
+        description="Make the template available to every organisation. Needs an operator's key.",
     )
 
-    start: ShellText | Argv | None = Field(None, description="Empty text means none at all.")
-    ready: ShellText | Argv | None = Field(None, description="Repeated until it succeeds.")
-    ready_port: Annotated[int, Field(ge=1, le=65_535)] | None = None
-    ready_seconds: Annotated[int, Field(ge=1, le=limits.READY_SECONDS)] | None = None
+    image: ImageReference | None = Field(
+        None, description="An image in a registry, such as `python:3.13-slim`."
+    )
+    archive: Sha256 | None = Field(
+        None, description="The SHA-256 of an uploaded OCI or `docker save` archive."
+    )
+    parent: TemplateReference | None = Field(None, description="An existing template to build on.")
+    dockerfile: Annotated[str, AfterValidator(text_within(limits.DOCKERFILE_BYTES))] | None = Field(
+        None, description="The text of a Dockerfile."
+    )
+    recipe: Name | None = Field(
+        None, description="A recipe that ships with Fireyard: `browser` or `code-interpreter-v1`."
+    )
+
+    context: Sha256 | None = Field(
+        None, description="The SHA-256 of an uploaded tar of the files that COPY reads."
+    )
+    args: Environment = Field(
+        default_factory=dict, description="Values for the Dockerfile's ARG instructions."
+    )
+    target: Label | None = Field(
+        None, description="The Dockerfile stage to build. The default is the last stage."
+    )
+    steps: Annotated[list[BuildStep], Field(max_length=limits.BUILD_INSTRUCTIONS)] = Field(
+        [], description="Steps to run after the source."
+    )
+    logins: Annotated[dict[Registry, Login], Field(max_length=_MAX_LOGINS)] = Field(
+        default_factory=dict,
+        description="Logins for private images, by registry, such as `ghcr.io` or `docker.io`.",
+    )
+
+    start: ShellText | Argv | None = Field(
+        None,
+        description="A command that is already running in every new sandbox. An empty string "
+        "removes an inherited start command.",
+    )
+    ready: ShellText | Argv | None = Field(
+        None,
+        description="A command that is repeated until it succeeds, to show that `start` is ready.",
+    )
+    ready_port: Annotated[int, Field(ge=1, le=65_535)] | None = Field(
+        None, description="A port that `start` listens on once it is ready."
+    )
+    ready_seconds: Annotated[int, Field(ge=1, le=limits.READY_SECONDS)] | None = Field(
+        None, description="How long `start` may take to become ready. The default is 60."
+    )
 
     vcpus: Vcpus | None = None
     memory_mib: MemoryMib | None = None
     disk_mib: DiskMib | None = None
-    network: SetNetwork | None = Field(None, description="For its steps, as for a sandbox.")
-    credentials: CredentialNames | None = None
-    no_cache: bool = False
-    timeout: Annotated[int, Field(ge=1, le=limits.BUILD_SECONDS)] = 3600
+    network: SetNetwork | None = Field(
+        None, description="The network policy of the sandbox that runs the steps."
+    )
+    credentials: CredentialNames | None = Field(
+        None,
+        description="The names of the credentials that the steps may use. The default is all in "
+        "scope.",
+    )
+    no_cache: bool = Field(False, description="Run every step, even if its result is cached.")
+    timeout: Annotated[int, Field(ge=1, le=limits.BUILD_SECONDS)] = Field(
+        3600, description="Seconds until the build is stopped and fails."
+    )
 
     @model_validator(mode="after")
-    def _one_source(self) -> Self:
+    def _check_one_source(self) -> Self:
         if sum(getattr(self, source) is not None for source in _SOURCES) != 1:
             raise ValueError(f"give exactly one of {', '.join(_SOURCES)}")
         return self
 
 
 class BuildInfo(Model):
+    """A template build and its progress."""
+
     id: str
-    name: str
+    name: str = Field(description="The template that is being built.")
     project: str
-    shared: bool
+    shared: bool = Field(description="Whether the template is for every organisation.")
     status: str = Field(description="`building`, `ready`, `failed` or `cancelled`.")
-    release_id: str | None
-    error: str | None = Field(description="It ends with the last of the failed step's output.")
-    failed_line: int | None = Field(description="In the Dockerfile.")
-    failed_step: int | None = Field(description="Among `steps`, from 1.")
+    release_id: str | None = Field(
+        description="The id of the template version that the build produced."
+    )
+    error: str | None = Field(
+        description="Why the build failed, followed by the end of the failed step's output."
+    )
+    failed_line: int | None = Field(description="The Dockerfile line that failed.")
+    failed_step: int | None = Field(
+        description="The entry of `steps` that failed, counting from 1."
+    )
     steps_run: int
-    steps_cached: int
+    steps_cached: int = Field(description="How many steps were taken from the cache.")
     created_at: datetime
     finished_at: datetime | None
 
 
 class LogEntry(Model):
-    number: int
+    """One entry of a build's log."""
+
+    number: int = Field(description="The entry's position in the log.")
     at: datetime
-    kind: str = Field(description="`step` and `note` are one line each; `output` is as it came.")
+    kind: str = Field(
+        description="`step` or `note`, which are one line each; or `output`, a piece of a step's "
+        "output."
+    )
     text: str
 
 
 class UploadInfo(Model):
-    sha256: str
+    """An uploaded build context or image archive."""
+
+    sha256: str = Field(
+        description="The content's hash, by which a build request refers to the upload."
+    )
     bytes: int
 
 
 def upload_object(object_id: str) -> str:
+    """Return the object store key of an upload."""
     return f"uploads/v1/{object_id}"

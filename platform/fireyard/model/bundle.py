@@ -1,3 +1,5 @@
+"""The guest bundle: the kernel, initramfs and agent drive that every VM boots with."""
+
 from pathlib import Path
 from typing import Literal, Self
 
@@ -11,7 +13,7 @@ BUNDLE_MANIFEST_FILE = "bundle.json"
 
 
 class GuestBundle(Model):
-    """The kernel and agent drive that every VM boots with, whatever its template."""
+    """The manifest of a guest bundle. The bundle is the same for every template."""
 
     format_version: Literal[1] = 1
     digest: str
@@ -19,4 +21,5 @@ class GuestBundle(Model):
 
     @classmethod
     def read(cls, folder: Path) -> Self:
+        """Read the manifest of the bundle in `folder`."""
         return cls.model_validate_json((folder / BUNDLE_MANIFEST_FILE).read_bytes())

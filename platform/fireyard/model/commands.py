@@ -1,3 +1,5 @@
+"""Commands that run in a sandbox: the request, the events and the result."""
+
 import base64
 from datetime import datetime
 from typing import Annotated, Literal, Self
@@ -28,6 +30,7 @@ AGENT_LIMITS = {
     "finished_commands": limits.FINISHED_COMMANDS,
     "finished_output_bytes": limits.FINISHED_OUTPUT_BYTES,
 }
+"""The limits that the guest agent applies, in the form that the agent receives them."""
 
 
 def _check_argv(argv: list[str]) -> list[str]:
@@ -51,54 +54,83 @@ Argv = Annotated[
 
 
 class TerminalSize(Request):
+    """The size of a terminal, in characters."""
+
     cols: Annotated[int, Field(ge=1, le=limits.TERMINAL_CELLS)] = 80
     rows: Annotated[int, Field(ge=1, le=limits.TERMINAL_CELLS)] = 24
 
 
 class RunCommand(Request):
-    command: ShellText | None = Field(None, description="Text for bash. Give this or `argv`.")
+    """A request to run a command. Set either `command` or `argv`."""
+
+    command: ShellText | None = Field(None, description="Shell text, which bash runs.")
     argv: Argv | None = Field(None, description="A program and its arguments, with no shell.")
-    env: Environment = Field(default_factory=dict)
-    cwd: GuestPath | None = None
-    user: UserName | None = None
+    env: Environment = Field(
+        default_factory=dict,
+        description="Variables to add to the sandbox's environment for this command.",
+    )
+    cwd: GuestPath | None = Field(
+        None,
+        description="The working directory. The default is the template's WORKDIR, or the user's "
+        "home.",
+    )
+    user: UserName | None = Field(
+        None, description="The user to run as. The default is the template's user."
+    )
     timeout: Annotated[float, Field(gt=0, le=limits.TIMEOUT_SECONDS)] | None = Field(
         None, description="Seconds until the command and all its processes are killed."
     )
     stdin: Annotated[str | bool, BeforeValidator(_check_stdin)] = Field(
-        False, description="The whole input as text, or `true` to keep it open for later writes."
+        False,
+        description="The command's whole input as text, or `true` to keep stdin open for later "
+        "writes.",
     )
-    pty: TerminalSize | None = None
-    background: bool = Field(False, description="Model as soon as the command has started.")
-    keep_awake: bool = Field(False, description="The sandbox is not idle while this runs.")
+    pty: TerminalSize | None = Field(
+        None, description="Run the command on a terminal of this size. All output is then `stdout`."
+    )
+    background: bool = Field(False, description="Reply as soon as the command has started.")
+    keep_awake: bool = Field(
+        False,
+        description="Count the sandbox as active while the command, or any process that it left, "
+        "runs.",
+    )
 
     @model_validator(mode="after")
-    def _one_program(self) -> Self:
+    def _check_one_program(self) -> Self:
         if (self.command is None) == (self.argv is None):
             raise ValueError("give exactly one of `command` and `argv`")
         return self
 
 
 class SendSignal(Request):
+    """A request to signal a command and every process that the command started."""
+
     signal: SignalName = "SIGKILL"
 
 
 class Exit(Model):
-    exit_code: int = Field(description="128 plus the signal's number if one ended the command.")
+    """How a command ended."""
+
+    exit_code: int = Field(
+        description="The exit code. If a signal ended the command, 128 plus the signal's number."
+    )
     reason: str = Field(description="`exited`, `signalled`, `timed_out` or `out_of_memory`.")
 
 
 class CommandInfo(Model):
+    """A running or recently finished command."""
+
     id: str
-    pid: int
-    command: str = Field(description="The first 256 characters of it.")
+    pid: int = Field(description="The id of the command's first process, inside the sandbox.")
+    command: str = Field(description="The first 256 characters of the command line.")
     user: str
-    pty: bool
+    pty: bool = Field(description="Whether the command runs on a terminal.")
     started_at: datetime
-    exit: Exit | None
+    exit: Exit | None = Field(description="How the command ended. Null while the command runs.")
 
 
 def _as_text(data: bytes) -> tuple[str, str | None]:
-    """The text, and the exact bytes in base64 if the text had to replace some."""
+    """Decode `data`. If `data` is not UTF-8, also return its exact bytes in base64."""
     try:
         return data.decode(), None
     except UnicodeDecodeError:
@@ -110,24 +142,26 @@ def _as_bytes(text: str, exact: str | None) -> bytes:
 
 
 class Output(Model):
-    """A piece of stdout or stderr."""
+    """A piece of a command's stdout or stderr."""
 
     source: Literal["stdout", "stderr"]
-    text: str
+    text: str = Field(description="The output as text. Bytes that are not UTF-8 become U+FFFD.")
     base64: str | None = Field(None, description="The exact bytes, if they are not UTF-8.")
 
     @classmethod
     def of(cls, source: Literal["stdout", "stderr"], data: bytes) -> Self:
+        """Make an event from raw output."""
         text, exact = _as_text(data)
         return cls(source=source, text=text, base64=exact)
 
     @property
     def data(self) -> bytes:
+        """The exact bytes of the output."""
         return _as_bytes(self.text, self.base64)
 
 
 class Gap(Model):
-    """Output that was dropped while nobody was reading."""
+    """Output that was dropped because no client was attached to read it."""
 
     dropped_bytes: int
 
@@ -136,24 +170,30 @@ CommandEvent = CommandInfo | Output | Gap | Exit
 
 
 class CommandResult(Exit):
-    id: str
+    """A finished command's exit code and output."""
+
+    id: str = Field(description="The command's id.")
     stdout: str
     stderr: str
     stdout_base64: str | None = Field(None, description="The exact bytes, if they are not UTF-8.")
     stderr_base64: str | None = Field(None, description="The exact bytes, if they are not UTF-8.")
-    dropped_bytes: int = Field(0, description="Output that was dropped while nobody was reading.")
+    dropped_bytes: int = Field(
+        0, description="How much output was dropped while no client was attached."
+    )
 
     @property
     def stdout_bytes(self) -> bytes:
+        """The exact bytes of stdout."""
         return _as_bytes(self.stdout, self.stdout_base64)
 
     @property
     def stderr_bytes(self) -> bytes:
+        """The exact bytes of stderr."""
         return _as_bytes(self.stderr, self.stderr_base64)
 
 
 class OutputBuffer:
-    """Gathers a command's output into its result, up to the limit."""
+    """Collects a command's output in memory, up to `limits.BUFFERED_OUTPUT_BYTES`."""
 
     def __init__(self, command_id: str) -> None:
         self.command_id = command_id
@@ -161,7 +201,7 @@ class OutputBuffer:
         self._output = {"stdout": bytearray(), "stderr": bytearray()}
 
     def add(self, source: Literal["stdout", "stderr"], data: bytes) -> None:
-        """Past the limit this raises, and the caller must kill the command."""
+        """Append output. Past the limit, raise TooLargeError; the caller must kill the command."""
         self._output[source] += data
         if sum(map(len, self._output.values())) > limits.BUFFERED_OUTPUT_BYTES:
             raise TooLargeError(
@@ -171,13 +211,14 @@ class OutputBuffer:
                 "a file.",
             )
 
-    def result(self, ending: Exit) -> CommandResult:
+    def result(self, outcome: Exit) -> CommandResult:
+        """Combine the collected output with the command's exit."""
         stdout, exact_stdout = _as_text(bytes(self._output["stdout"]))
         stderr, exact_stderr = _as_text(bytes(self._output["stderr"]))
         return CommandResult(
             id=self.command_id,
-            exit_code=ending.exit_code,
-            reason=ending.reason,
+            exit_code=outcome.exit_code,
+            reason=outcome.reason,
             stdout=stdout,
             stderr=stderr,
             stdout_base64=exact_stdout,

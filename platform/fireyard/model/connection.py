@@ -1,4 +1,4 @@
-"""Where a platform on this machine leaves its address and key, for clients to find."""
+"""The file in which `fireyard up` records the platform's URL and API key for local clients."""
 
 import os
 from pathlib import Path
@@ -14,13 +14,18 @@ CONNECTION_FILE = "connection.json"
 
 
 class Connection(Model):
+    """A platform's URL, and an API key for that platform."""
+
     format_version: Literal[1] = 1
     url: str
     api_key: str
 
     @property
     def variables(self) -> dict[str, str]:
-        """For any address that is left unset, E2B's clients would call E2B's cloud."""
+        """The environment variables that point Fireyard's and E2B's clients at the platform.
+
+        Every E2B address is set, because E2B's clients call E2B's cloud for an unset address.
+        """
         return {
             "FIREYARD_URL": self.url,
             "FIREYARD_API_KEY": self.api_key,
@@ -31,6 +36,7 @@ class Connection(Model):
 
     @classmethod
     def read(cls, data_dir: Path) -> Self | None:
+        """Read the connection file in `data_dir`. Return None if it is missing or unreadable."""
         try:
             return cls.model_validate_json((data_dir / CONNECTION_FILE).read_bytes())
         except (OSError, ValidationError):
@@ -38,4 +44,5 @@ class Connection(Model):
 
 
 def default_data_dir() -> Path:
+    """Return $FIREYARD_DATA_DIR, or /var/lib/fireyard."""
     return Path(os.environ.get("FIREYARD_DATA_DIR") or "/var/lib/fireyard")

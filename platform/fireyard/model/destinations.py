@@ -22,7 +22,7 @@ PRESETS = {
 }
 
 _LABEL = re.compile(r"[a-z0-9_-]{1,63}")
-# Resolvers and URL parsers read a name that ends so, like 127.1 or 0x7f000001, as an address.
+# Resolvers and URL parsers read a name that ends in a number, like 127.1, as an address.
 _NUMBER = re.compile(r"[0-9]+|0x[0-9a-f]*")
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://(?:[^/?#]*@)?([^/?#]*).*", re.DOTALL)
 _WITH_PORTS = re.compile(r"(\[.*\]|[^:]*):([^:]*)")
@@ -32,12 +32,17 @@ _NAME_CHARACTERS = 253
 
 @dataclass(frozen=True)
 class Destination:
+    """One parsed entry of a network policy."""
+
     host: str | Network
-    """A name, `*.` and a name, or a range of addresses."""
+    """A host name, a wildcard such as `*.example.com`, or a range of addresses."""
     ports: range | None = None
 
     def holds(self, host: str | Address) -> bool:
-        """A wildcard holds every name below its own, at any depth, but not that name itself."""
+        """Return whether the entry matches `host`, whatever the port.
+
+        `*.example.com` matches names at any depth below example.com, but not example.com itself.
+        """
         if not isinstance(self.host, str):
             return not isinstance(host, str) and host in self.host
         if not isinstance(host, str):
@@ -56,16 +61,19 @@ class Destination:
 
 @lru_cache(4096)
 def parse_destination(text: str) -> Destination:
+    """Parse an entry such as `*.example.com:8443`. A ValueError says how to fix the entry."""
     if len(text) > limits.DESTINATION_CHARACTERS:
         raise ValueError(f"an entry may have at most {limits.DESTINATION_CHARACTERS} characters")
     text = trim(text)
     if url := _URL.fullmatch(text):
-        # It is not repeated whole, because a pasted URL may hold a password.
+        # The error omits the rest, because a pasted URL may hold a password.
         raise ValueError(f"this is a URL. Write only its host: {url[1]!r}")
     split = _WITH_PORTS.fullmatch(text)
     host, ports = (split[1], _parse_ports(split[2])) if split else (text, None)
     if host == "*":
-        raise ValueError("'*' is no entry. To allow every public host, set the mode to `internet`")
+        raise ValueError(
+            "'*' is not a valid entry. To allow every public host, set the mode to `internet`"
+        )
     if network := _parse_network(host.removeprefix("[").removesuffix("]")):
         return Destination(network, ports)
     if "/" in host:
@@ -76,7 +84,7 @@ def parse_destination(text: str) -> Destination:
 
 
 def parse_name(text: str) -> str:
-    """The one spelling of a host name: ASCII, in lower case, with no trailing dot."""
+    """Normalise a host name to lower-case ASCII with no trailing dot."""
     try:
         mapped = text.lower() if text.isascii() else idna.uts46_remap(text, std3_rules=False)
         labels = [
@@ -94,7 +102,7 @@ def parse_name(text: str) -> str:
 
 
 def parse_host(text: str) -> str | Address:
-    """What a client named in a handshake or a request."""
+    """Parse the name or address that a client gave in a TLS handshake or an HTTP request."""
     try:
         address = ip_address(text.removeprefix("[").removesuffix("]"))
     except ValueError:
@@ -103,7 +111,7 @@ def parse_host(text: str) -> str | Address:
 
 
 def trim(text: str) -> str:
-    """Without what copying, or saving in a file, puts around a value."""
+    """Strip the white space and invisible marks that copying or saving puts around a value."""
     return text.strip().strip("\ufeff\u200b").strip()
 
 

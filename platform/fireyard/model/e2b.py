@@ -1,4 +1,4 @@
-"""What is stored for a sandbox that was made through E2B's API, and that API's fixed names."""
+"""The fixed names of E2B's API, and the settings stored for a sandbox created through that API."""
 
 from typing import Literal
 
@@ -12,29 +12,38 @@ INTERPRETER_PORT = 49999
 DEFAULT_TIMEOUT_SECONDS = 300
 
 DAEMON_PATHS = ("/health", "/files", "/process.Process/*", "/filesystem.Filesystem/*")
-"""Those that E2B serves from inside a sandbox."""
+"""The paths that E2B's in-sandbox daemon, envd, serves."""
 PATHS = (
     *DAEMON_PATHS,
     *("/sandboxes*", "/v2/sandboxes*", "/templates*", "/v2/templates*", "/v3/templates*"),
     *("/snapshots*", "/secrets*", "/volumes*", "/volumecontent/*"),
 )
+"""Every path of E2B's API."""
 
 
 class E2bSettings(Model):
-    """The database's trigger `restart_clock` reads and writes these too."""
+    """The E2B-specific settings of a sandbox. The field names are stored in the database.
+
+    The timeout fields are also read as `store.lifecycle.timeouts.TimeoutPolicy`.
+    """
 
     format_version: Literal[1] = 1
     timeout: int = DEFAULT_TIMEOUT_SECONDS
-    """What it is given when it runs again and nobody says for how long."""
+    """The timeout in seconds that a resume sets, if the resume names no timeout."""
     pauses: bool = False
-    """At its time-out. Otherwise it is deleted."""
+    """Whether the sandbox is paused at its timeout. Otherwise the sandbox is deleted."""
     wakes: bool = False
+    """Whether activity resumes the paused sandbox (E2B's `autoResume`)."""
     paused_retention: int | None = None
+    """Seconds for which the paused sandbox is kept."""
     boots_after_timeout: bool = False
+    """Whether a pause at the timeout keeps only the disk, so that the resume is a cold boot."""
     boots: bool = False
-    """Its present or coming pause keeps only its disk."""
+    """Whether the current or next pause keeps only the disk."""
     is_public: bool = True
+    """Whether the sandbox's ports need no token (E2B's `allowPublicTraffic`)."""
     host_mask: str | None = None
+    """The Host header to send to the sandbox's ports (E2B's `maskRequestHost`)."""
     allows_internet: bool = True
     allow_out: list[str] = []
     deny_out: list[str] = []

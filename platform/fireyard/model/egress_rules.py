@@ -1,4 +1,4 @@
-"""What a network policy allows. Control checks requests against it, and the gateway traffic."""
+"""Evaluation of network policies. The control plane checks settings, and gateways check traffic."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -17,6 +17,8 @@ WEB_PORTS = (80, 443)
 
 @dataclass(frozen=True)
 class Verdict:
+    """Whether a destination is allowed, and the rule that decided, in words for the user."""
+
     is_allowed: bool
     rule: str
 
@@ -40,6 +42,8 @@ class _Entry:
 
 
 class EgressRules:
+    """A parsed network policy. `owner` is how a verdict's rule refers to the policy."""
+
     def __init__(self, policy: NetworkPolicy, owner: str = "the sandbox's policy") -> None:
         self._mode = policy.mode
         self._owner = owner
@@ -47,7 +51,7 @@ class EgressRules:
         self._deny = list(_expand(policy.deny))
 
     def judge(self, host: str | Address, port: int | None) -> Verdict:
-        """With no port, say whether the host may be reached on any."""
+        """Decide whether `host` may be reached on `port`, or on any port if `port` is None."""
         if self._mode == "none":
             return Verdict(False, f"{self._owner} has the mode `none`")
         if denial := self.find_denial(host, port):
@@ -59,6 +63,7 @@ class EgressRules:
         return Verdict(False, f"no entry of {self._owner} allows it")
 
     def find_denial(self, host: str | Address, port: int | None) -> Verdict | None:
+        """Return the verdict of the first `deny` entry that matches, if any."""
         for entry in self._deny:
             ports = entry.denied_ports
             if entry.destination.holds(host) and (port in ports if port else ports == EVERY_PORT):
@@ -66,21 +71,27 @@ class EgressRules:
         return None
 
     def find_allowance(self, host: str | Address, port: int | None) -> Verdict | None:
+        """Return the verdict of the first `allow` entry that matches, if any."""
         for entry in self._allow:
             if entry.destination.holds(host) and (port is None or port in entry.allowed_ports):
                 return Verdict(True, f"{self._owner} allows `{entry.written}`")
         return None
 
     def allows_names(self, port: int | None) -> bool:
+        """Return whether any `allow` entry for `port` is a host name, not an address."""
         return any(
             entry.is_name and (port is None or port in entry.allowed_ports) for entry in self._allow
         )
 
     def denies_names(self, port: int) -> bool:
+        """Return whether any `deny` entry for `port` is a host name, not an address."""
         return any(entry.is_name and port in entry.denied_ports for entry in self._deny)
 
     def find_excess(self, asked: NetworkPolicy) -> str | None:
-        """The first thing in `asked` that these rules, as a ceiling, could never let through."""
+        """Treat these rules as a maximum policy, and name the first part of `asked` beyond it.
+
+        Return None if every entry of `asked` is at least partly allowed.
+        """
         if asked.mode == "internet" and self._mode != "internet":
             return "the mode `internet`"
         for entry in _expand(asked.allow):

@@ -1,10 +1,10 @@
-"""One exception tree for the servers and the SDK, and its form on the wire (RFC 9457)."""
+"""The exceptions that the servers and the SDK share, and their form on the wire (RFC 9457)."""
 
 from enum import StrEnum
 from http import HTTPStatus
 from typing import ClassVar
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from fireyard.model.ids import redact_api_keys
 
@@ -12,7 +12,7 @@ PROBLEM_MEDIA_TYPE = "application/problem+json"
 
 
 class Code(StrEnum):
-    """The stable names of errors. A later release may add to them."""
+    """The stable error codes. A later release may add codes."""
 
     INVALID_REQUEST = "invalid_request"
     UNAUTHENTICATED = "unauthenticated"
@@ -94,17 +94,24 @@ class Code(StrEnum):
 
 
 class Problem(BaseModel):
-    """An RFC 9457 problem document."""
+    """An error, as an RFC 9457 problem document."""
 
-    title: str
+    title: str = Field(description="The HTTP status's standard phrase.")
     status: int
-    code: str
-    detail: str
-    field: str | None = None
+    code: str = Field(description="A stable name for the error, for programs to test.")
+    detail: str = Field(
+        description="What happened and what to do next, for people. The wording may change."
+    )
+    field: str | None = Field(None, description="The request field at fault, if there is one.")
 
 
 class FireyardError(Exception):
-    """Something that Fireyard refused or could not do. `code` is stable; `detail` is for people."""
+    """The base class of every error that Fireyard reports.
+
+    `code` is a stable name to test. `detail` is a message for people, and may change. `field` names
+    the input at fault, if any. `retry_after` is the wait in seconds that the server asked for, if
+    any.
+    """
 
     status: ClassVar[int] = 500
 
@@ -122,6 +129,7 @@ class FireyardError(Exception):
         return self.detail
 
     def to_problem(self) -> Problem:
+        """Return the error as the body of an HTTP response."""
         return Problem(
             title=HTTPStatus(self.status).phrase,
             status=self.status,
@@ -132,60 +140,86 @@ class FireyardError(Exception):
 
 
 class InvalidRequestError(FireyardError):
+    """An argument is missing, malformed or past a limit."""
+
     status = 400
 
 
 class AuthenticationError(FireyardError):
+    """The API key is missing, unknown or revoked."""
+
     status = 401
 
 
 class ForbiddenError(FireyardError):
+    """The key's role, the maximum network policy or a file's permissions forbid the action."""
+
     status = 403
 
 
 class NotFoundError(FireyardError):
+    """The sandbox, file or other resource does not exist, or the key may not see it."""
+
     status = 404
 
 
 class RequestTimeoutError(FireyardError):
+    """The request's headers or body did not reach the server in time."""
+
     status = 408
 
 
 class ConflictError(FireyardError):
+    """The resource's current state does not allow the action, or a name is already taken."""
+
     status = 409
 
 
 class TooLargeError(FireyardError):
+    """A request's body, or a command's buffered output, is past its limit."""
+
     status = 413
 
 
 class RangeError(FireyardError):
+    """A read starts past the end of the file."""
+
     status = 416
 
 
 class BuildFailedError(FireyardError):
+    """A template build failed or was cancelled."""
+
     status = 422
 
 
 class RateLimitError(FireyardError):
+    """A rate limit, a quota or a limit on concurrent work was reached."""
+
     status = 429
 
 
 class HeadersTooLargeError(FireyardError):
+    """The request's URL and headers are past their limit."""
+
     status = 431
 
 
 class GuestError(FireyardError):
-    """The sandbox's agent restarted, failed, or said something senseless."""
+    """The agent inside the sandbox restarted, failed or sent an invalid reply."""
 
     status = 502
 
 
 class UnavailableError(FireyardError):
+    """The platform is unreachable, has no capacity, or has a component that is down."""
+
     status = 503
 
 
 class DiskFullError(FireyardError):
+    """The sandbox's disk has no free space."""
+
     status = 507
 
 
@@ -193,5 +227,6 @@ _BY_STATUS = {kind.status: kind for kind in FireyardError.__subclasses__()}
 
 
 def error_from_problem(problem: Problem, retry_after: float | None = None) -> FireyardError:
+    """Turn a problem document into the exception class for its HTTP status."""
     kind = _BY_STATUS.get(problem.status, FireyardError)
     return kind(problem.code, problem.detail, problem.field, retry_after)

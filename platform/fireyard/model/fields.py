@@ -1,4 +1,4 @@
-"""The bases and field types of every message."""
+"""The base classes and the validated field types of every message."""
 
 import json
 from collections.abc import Callable
@@ -11,13 +11,16 @@ from fireyard.model.ids import derived_id
 
 
 class Request(BaseModel):
-    """What a user sends. A misspelt field or a wrong type is refused, never guessed at."""
+    """The base of request bodies that users send. Unknown fields and wrong types are errors."""
 
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
 
 
 class Model(BaseModel):
-    """What another program sends. It may be a release ahead, so unknown fields are ignored."""
+    """The base of replies, messages between components, and stored records.
+
+    Unknown fields are ignored, because the sender may be a newer release.
+    """
 
     model_config = ConfigDict(frozen=True)
 
@@ -26,17 +29,21 @@ Item = TypeVar("Item")
 
 
 class Page(Model, Generic[Item]):
+    """One page of a list."""
+
     items: list[Item]
-    next_cursor: str | None = None
+    next_cursor: str | None = Field(
+        None, description="Pass this as `cursor` to get the next page. Null on the last page."
+    )
 
 
 def fingerprint(request: Request) -> str:
-    """Tells a repeated request from another that reuses its idempotency key."""
+    """Hash a request, to tell a retry from a different request with the same idempotency key."""
     return derived_id(json.dumps(request.model_dump(exclude_defaults=True), sort_keys=True))
 
 
 def byte_length(text: str) -> int:
-    """Measure text that must be able to pass through PostgreSQL and a system call."""
+    """Return the UTF-8 length of `text`. Reject text that PostgreSQL or a system call would."""
     if "\0" in text:
         raise ValueError("must not contain a NUL character")
     try:
@@ -46,11 +53,14 @@ def byte_length(text: str) -> int:
 
 
 def within_bytes(size: int, limit: int) -> None:
+    """Raise ValueError if `size` is above `limit`."""
     if size > limit:
         raise ValueError(f"has {size} bytes, and the limit is {limit}")
 
 
 def text_within(limit: int) -> Callable[[str], str]:
+    """Return a validator for text of at most `limit` bytes."""
+
     def check(text: str) -> str:
         within_bytes(byte_length(text), limit)
         return text
@@ -72,12 +82,14 @@ Name = Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9._-]*$", max_length=limits
 _NAME = r"[a-z0-9][a-z0-9._-]{0,62}"
 _TAG = r"[A-Za-z0-9_][A-Za-z0-9._-]{0,62}"
 Tag = Annotated[str, Field(pattern=f"^{_TAG}$")]
-TaggedName = Annotated[str, Field(pattern=f"^{_NAME}(:{_TAG})?$", description="`name[:tag]`")]
+TaggedName = Annotated[
+    str, Field(pattern=f"^{_NAME}(:{_TAG})?$", description="`name` or `name:tag`.")
+]
 TemplateReference = Annotated[
     str,
     Field(
         pattern=f"^{_NAME}(:{_TAG}|@[a-z0-9]{{1,64}})?$",
-        description="`name`, `name:tag` or `name@release`",
+        description="A template: `name`, `name:tag`, or `name@id` for one template version.",
     ),
 ]
 Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
@@ -98,7 +110,7 @@ Metadata = Annotated[
 
 
 def describe_invalid(location: tuple[int | str, ...], message: str) -> tuple[str, str]:
-    """Turn one of pydantic's findings into the field's name and a sentence about it."""
+    """Turn one pydantic validation error into the field's name and a sentence for the user."""
     field = ".".join(map(str, location))[:200].encode(errors="backslashreplace").decode()
     message = message.removeprefix("Value error, ").replace(
         "Extra inputs are not permitted", "no such field"

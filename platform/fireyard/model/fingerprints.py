@@ -20,7 +20,10 @@ _HTML_SAFE_JSON = {ord(character): f"\\u{ord(character):04x}" for character in "
 
 
 class Fingerprint(Model):
-    """One spelling of a value. A weak value can be guessed from this, so it is kept encrypted."""
+    """Identifies one encoding of a secret value.
+
+    A weak value could be guessed from its fingerprint, so fingerprints are stored encrypted.
+    """
 
     model_config = ConfigDict(ser_json_bytes="hex", val_json_bytes="hex")
 
@@ -30,21 +33,22 @@ class Fingerprint(Model):
     digest: bytes = Field(repr=False)
 
 
-def digest_of(spelling: bytes) -> bytes:
-    return hashlib.blake2b(spelling, digest_size=_DIGEST_BYTES).digest()
+def digest_of(encoded: bytes) -> bytes:
+    """Hash one encoding of a value, for `Fingerprint.digest`."""
+    return hashlib.blake2b(encoded, digest_size=_DIGEST_BYTES).digest()
 
 
 def fingerprints_of(values: Iterable[str]) -> list[Fingerprint]:
     """Return a fingerprint for each common encoding of each value."""
     return [
-        Fingerprint(anchor=spelling[:size], length=len(spelling), digest=digest_of(spelling))
-        for spelling, size in dict(
-            pair for value in values for pair in _spellings_with_anchor_lengths(value)
+        Fingerprint(anchor=encoded[:size], length=len(encoded), digest=digest_of(encoded))
+        for encoded, size in dict(
+            pair for value in values for pair in _encodings_with_anchor_lengths(value)
         ).items()
     ]
 
 
-def _spellings_with_anchor_lengths(value: str) -> Iterator[tuple[bytes, int]]:
+def _encodings_with_anchor_lengths(value: str) -> Iterator[tuple[bytes, int]]:
     # An anchor is less secret than the rest of a value, so a short value gets a short anchor.
     size = min(max(len(value) // 4, ANCHOR_LENGTHS[0]), ANCHOR_LENGTHS[-1])
     raw, in_json = value.encode(), json.dumps(value)[1:-1]

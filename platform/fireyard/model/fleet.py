@@ -1,4 +1,4 @@
-"""The fleet as an operator sees and steers it."""
+"""The fleet's status, and the requests with which an operator scales it and replaces hosts."""
 
 from datetime import UTC, datetime, timedelta
 from typing import Annotated, Literal
@@ -17,102 +17,154 @@ HostCount = Annotated[int, Field(ge=1, le=limits.FLEET_HOSTS)]
 def _check_end(until: datetime) -> datetime:
     ahead = until - datetime.now(UTC)
     if ahead <= timedelta(0):
-        raise ValueError("that time has passed")
-    if ahead > (most := timedelta(seconds=limits.FLOOR_SECONDS)):
-        raise ValueError(f"the limit is {most.days} days from now")
+        raise ValueError("that time has passed; give a time in the future")
+    if ahead > (longest := timedelta(seconds=limits.FLOOR_SECONDS)):
+        raise ValueError(f"the limit is {longest.days} days from now")
     return until
 
 
 class SetFloor(Request):
-    hosts: HostCount
-    until: Annotated[AwareDatetime, Field(strict=False), AfterValidator(_check_end)]
+    """A temporary minimum fleet size."""
+
+    hosts: HostCount = Field(
+        description="The minimum number of hosts, in all host groups together."
+    )
+    until: Annotated[AwareDatetime, Field(strict=False), AfterValidator(_check_end)] = Field(
+        description="When the minimum expires. Include a time zone."
+    )
 
 
 class ScaleFleet(Request):
-    """What is left out stays as it is."""
+    """A change to the autoscaler's settings. Omitted fields keep their values."""
 
-    floor: SetFloor | None = Field(None, description="Null removes it.")
-    growing: Switch | None = Field(None, description="Whether hosts are launched.")
-    retiring: Switch | None = Field(None, description="Whether hosts are ended unasked.")
+    floor: SetFloor | None = Field(
+        None, description="A temporary minimum fleet size. Null removes the minimum."
+    )
+    growing: Switch | None = Field(
+        None,
+        description="Whether the autoscaler launches hosts (scale-out). `dry-run` only reports "
+        "what the autoscaler would do.",
+    )
+    retiring: Switch | None = Field(
+        None,
+        description="Whether hosts are drained and terminated automatically: for scale-in, in a "
+        "roll, or because a host has failed.",
+    )
 
 
 class Floor(Model):
-    """The fewest hosts to keep, in all groups together."""
+    """The temporary minimum fleet size that is in force."""
 
-    hosts: int
-    until: datetime
+    hosts: int = Field(description="The minimum number of hosts, in all host groups together.")
+    until: datetime = Field(description="When the minimum expires.")
 
 
 class StartRoll(Request):
+    """A request to start a roll, which replaces every host in batches."""
+
     batch: HostCount = Field(1, description="How many hosts are replaced at a time.")
 
 
 class ChangeRoll(Request):
-    """What is left out stays as it is. Setting a failed roll `running` tries it again."""
+    """A change to the current roll. Omitted fields keep their values."""
 
-    state: Literal["running", "paused", "cancelled"] | None = None
-    batch: HostCount | None = None
-    may_strand: bool | None = Field(None, description="Go on, though old snapshots cannot load.")
+    state: Literal["running", "paused", "cancelled"] | None = Field(
+        None, description="Set `running` to resume a paused roll or to retry a failed roll."
+    )
+    batch: HostCount | None = Field(None, description="How many hosts are replaced at a time.")
+    may_strand: bool | None = Field(
+        None, description="Continue even if the new hosts cannot restore existing snapshots."
+    )
 
 
 class Stranded(Model):
-    """What no host could load, if the old ones were gone."""
+    """How many snapshots would be unrestorable if the old hosts were terminated."""
 
-    sandboxes: int = 0
+    sandboxes: int = Field(0, description="Suspended sandboxes.")
     checkpoints: int = 0
 
 
 class RollInfo(Model):
+    """A roll: the replacement of hosts in batches, with new hosts launched first."""
+
     state: str = Field(description="`running`, `paused`, `failed`, `done` or `cancelled`.")
-    reason: str = Field(description="What it is doing, or why it stopped.")
-    replaces_all: bool = Field(description="Otherwise, only the hosts with an older image.")
-    batch: int
-    may_strand: bool
-    stranded: Stranded | None = Field(description="Counted when it fails.")
+    reason: str = Field(description="What the roll is doing, or why the roll stopped.")
+    replaces_all: bool = Field(
+        description="True if every host is replaced; false if only hosts with an older image are."
+    )
+    batch: int = Field(description="How many hosts are replaced at a time.")
+    may_strand: bool = Field(
+        description="Whether the roll continues even if snapshots become unrestorable."
+    )
+    stranded: Stranded | None = Field(
+        description="What would become unrestorable. Counted when the roll fails."
+    )
     started_at: datetime
 
 
 class GroupInfo(Model):
+    """A host group: an Auto Scaling group on AWS, or the workers on one machine."""
+
     name: str
     min_size: int
     max_size: int
-    desired: int
-    booting: int
-    outdated: int
-    launch_error: str | None
+    desired: int = Field(description="The number of hosts that the group has been asked for.")
+    booting: int = Field(description="Hosts that have been launched but have not joined yet.")
+    outdated: int = Field(description="Hosts that run an older image.")
+    launch_error: str | None = Field(description="Why the group cannot launch hosts.")
 
 
 class Decision(Model):
+    """The autoscaler's latest decision."""
+
     at: datetime
     reason: str
-    forecast_mib: int = Field(description="The capacity that it wants, one boot time from now.")
+    forecast_mib: int = Field(
+        description="The memory that the fleet is forecast to need one host boot time from now."
+    )
 
 
 class FleetEvent(Model):
+    """An action on the fleet, such as a launch, a drain or a termination."""
+
     at: datetime
     kind: str
     detail: str
-    is_dry_run: bool
+    is_dry_run: bool = Field(
+        description="Whether the action was only reported, because its switch is `dry-run`."
+    )
 
 
 class Headroom(Model):
-    """Of the hosts that take sandboxes. Pools give way, so their memory counts as free."""
+    """The memory of the hosts that accept sandboxes."""
 
     capacity_mib: int
-    free_mib: int
-    pooled_mib: int
-    refused_mib: int = Field(description="What was asked for in vain in the last minute.")
+    free_mib: int = Field(
+        description="Memory available to new sandboxes. It includes `pooled_mib`, because pooled "
+        "VMs are evicted on demand."
+    )
+    pooled_mib: int = Field(description="Memory that pooled VMs use.")
+    refused_mib: int = Field(
+        description="Unmet demand: memory that was requested in the last minute and that no host "
+        "had."
+    )
 
 
 class FleetStatus(Model):
+    """The hosts, the warm pools and the autoscaler's state."""
+
     hosts: list[HostInfo]
     groups: list[GroupInfo]
     pools: list[PoolInfo]
     headroom: Headroom
-    floor: Floor | None
-    growing: str
-    retiring: str
+    floor: Floor | None = Field(description="The temporary minimum fleet size, if one is set.")
+    growing: str = Field(description="The scale-out switch: `on`, `off` or `dry-run`.")
+    retiring: str = Field(
+        description="The switch for terminating hosts automatically: `on`, `off` or `dry-run`."
+    )
     decision: Decision | None
-    alerts: dict[str, str]
-    roll: RollInfo | None = Field(description="The latest.")
-    events: list[FleetEvent] = Field(description="The latest, newest first.")
+    alerts: dict[str, str] = Field(
+        description="The active alerts, as a description for each alert's name."
+    )
+    roll: RollInfo | None = Field(description="The latest roll, which may have ended.")
+    events: list[FleetEvent] = Field(description="Recent events, newest first.")

@@ -1,4 +1,4 @@
-"""What control, a worker and its gateway say to each other about sandboxes' networks."""
+"""Messages about sandboxes' networks between the control plane, a worker and its gateway."""
 
 from typing import Literal
 
@@ -19,32 +19,36 @@ SENT_VALUES_PATH = "/internal/v1/credentials/{sandbox_id}/sent"
 DECISIONS_PATH = "/internal/v1/decisions"
 
 MASK_LEASE_SECONDS = 0.5
-"""How long a gateway may use its list of sent values, and so how long a new value must wait."""
+"""How long a gateway may cache its list of sent values. A new value waits this long."""
 
 
 class EgressSettings(Model):
-    """All that a gateway needs to serve one sandbox. A higher version supersedes a lower."""
+    """Everything that a gateway needs to serve one sandbox. A higher version replaces a lower."""
 
     version: int
     policy: NetworkPolicy
     ceiling: NetworkPolicy | None
+    """The organisation's maximum network policy."""
     credentials: list[Binding]
     key: str = Field(repr=False)
-    """Seals this placement's requests for credentials, and control's replies."""
+    """Encrypts the gateway's credential requests for this VM, and the control plane's replies."""
     masked_hosts: list[str] = []
-    """The hosts to which the project has sent a credential, whether or not this sandbox has it."""
+    """The hosts to which any sandbox of the project has sent a credential."""
     masks_every_host: bool = False
-    """Set instead of `masked_hosts` if there are too many to list."""
+    """Set instead of `masked_hosts` if there are too many hosts to list."""
     project_id: str | None = None
+    """None if an older control plane sent the settings, as is `organisation_id`."""
     organisation_id: str | None = None
 
 
 class EgressInForce(Model):
+    """A worker's reply: the version of a sandbox's egress settings that its gateway enforces."""
+
     version: int
 
 
 class HostCa(Model):
-    """What a host's gateway signs certificates with."""
+    """The CA with which a host's gateway signs certificates. The egress CA signs this CA."""
 
     format_version: Literal[1] = 1
     certificate: str
@@ -52,48 +56,63 @@ class HostCa(Model):
 
 
 class GatewayHello(Model):
-    """A gateway process serves the sandboxes whose ids hash to its shard."""
+    """The first message of a gateway process to its worker.
+
+    Each gateway process serves the sandboxes whose ids hash to its shard.
+    """
 
     shard: int
     shards: int
     namespaces: dict[str, int]
-    """The sandboxes that it already serves, each with its network namespace's inode."""
+    """The inode of the network namespace of each sandbox that the process already serves."""
     wants_journal_file: bool = False
 
 
 class Attachment(Model):
+    """A sandbox for a gateway to serve, or new settings for a sandbox that it serves."""
+
     sandbox_id: str
     namespace: int
+    """The inode of the sandbox's network namespace."""
     settings: EgressSettings
 
 
 class GatewayRequest(Model):
-    """An attachment for a namespace that the gateway does not serve comes with its listeners."""
+    """A worker's request to a gateway process.
+
+    If the gateway does not serve the attached namespace yet, the listening sockets are passed with
+    the request.
+    """
 
     has_journal_file: bool = False
-    """The order comes with the file in which unreported decisions outlive a gateway's crash."""
+    """Whether the file that keeps unreported decisions across a crash is passed too."""
     authority: HostCa | None = None
     attach: Attachment | None = None
     detach: list[str] = []
+    """The ids of the sandboxes to stop serving."""
 
 
 class GatewayReport(Model):
-    """The reply to each order, once it is carried out."""
+    """A gateway's reply to each completed request, with new egress decisions by sandbox id."""
 
     decisions: dict[str, list[EgressDecision]]
 
 
 class DecisionBatch(GatewayReport):
+    """Egress decisions that a worker forwards to the control plane."""
+
     host: str
 
 
 class Nonced(Model):
-    """A request to control, or the answer, which repeats the request's nonce."""
+    """A gateway's request to the control plane, or the reply, which repeats the nonce."""
 
     nonce: str
 
 
 class CredentialRequest(Nonced):
+    """A gateway's request for the credentials that one HTTP request should carry."""
+
     host: str
     port: int
     method: str
@@ -101,24 +120,28 @@ class CredentialRequest(Nonced):
 
 
 class CredentialHeader(Model):
+    """A header for the gateway to add. `id` and `name` identify the credential."""
+
     id: str
     name: str
     header: str
     content: str = Field(repr=False)
     secrets: list[str] = Field(repr=False)
-    """What must not come back to the guest."""
+    """The strings to mask in the response, so that the guest never sees them."""
 
 
 class CredentialGrant(Nonced):
+    """The reply to a `CredentialRequest`: headers to add, or an error in `refusal`."""
+
     headers: list[CredentialHeader] = []
     refusal: Problem | None = None
     retry_after: float | None = None
     is_masked: bool = False
-    """Every gateway of the project masks these values. A gateway sends no value without this."""
+    """Whether all the project's gateways mask these values. If not, no value is sent."""
 
 
 class SentValue(Model):
-    """A value that has been sent to one of `hosts`, any of which may repeat it."""
+    """A credential value that was sent to one of `hosts`, any of which may echo the value."""
 
     format_version: Literal[1] = 1
     hosts: list[str]
@@ -126,10 +149,14 @@ class SentValue(Model):
 
 
 class SentValuesRequest(Nonced):
+    """A gateway's request for the sent values that were recorded after the cursor `after`."""
+
     after: int
 
 
 class SentValuesPage(Nonced):
+    """One page of sent values. `cursor` is the next request's `after`."""
+
     values: list[SentValue]
     cursor: int
     is_last: bool

@@ -1,4 +1,4 @@
-"""What control and workers say to each other, and how a host is shown to an operator."""
+"""Messages between the control plane and workers, and the operator's view of a host."""
 
 from datetime import datetime
 from typing import Literal
@@ -19,62 +19,88 @@ HEARTBEAT_PATH = "/internal/v1/heartbeat"
 POOLED_GENERATION = 1
 
 Pressure = Literal["none", "tight", "short", "critical"]
-"""A tight host takes no more. A short one sheds sandboxes. A critical one holds back its guests."""
+"""How close a host is to running out of memory or disk.
+
+`tight` (warning): the host accepts no new sandbox. `short` (high): sandboxes are also moved away.
+`critical`: the worker also pauses the guests whose usage still grows.
+"""
 
 HostStatus = Literal["on_trial", "in_service", "cordoned", "draining", "ending", "ended"]
+"""`on_trial` means that a new host has yet to pass its canary. `ending` means terminating."""
 Cause = Literal[
     "operator", "retire", "scale_in", "roll", "lost", "termination", "spot", "maintenance",
     "unhealthy",
 ]  # fmt: skip
+"""Why a host was taken out of service."""
 
 
 class SnapshotCompatibility(Model):
-    """The snapshots that a host can load."""
+    """The properties of a host that decide which snapshots the host can restore."""
 
-    format_versions: list[int] = []
-    vmm_versions: list[str] = []
+    format_versions: list[int] = Field(
+        [], description="The snapshot formats that the worker reads."
+    )
+    vmm_versions: list[str] = Field([], description="The VMM versions that are installed.")
     cpu_model: str = ""
-    host_kernel: str = ""
+    host_kernel: str = Field("", description="The host's Linux release.")
 
 
 class Registration(Model):
+    """The first message of a worker to the control plane, sent each time the worker starts."""
+
     host: str
     url: str
+    """Where the control plane can reach the worker."""
     certificate_request: str
+    """A CSR for the worker's mutual TLS certificate."""
     gateway_certificate_request: str
+    """A CSR for the CA of the host's gateway."""
     vmm: VmmName
     vmm_version: str
     loads: SnapshotCompatibility
     worker_release: str
+    """The version of Fireyard that the worker runs."""
     memory_mib: int
     max_sandboxes: int
     volume_id: str | None = None
+    """Identifies the host's data disk. A new id under an old name means a new host."""
 
 
 class RegistrationResponse(Model):
+    """The certificates that a registered worker needs."""
+
     certificate: str
     authority: str
+    """The certificate of the worker CA."""
     gateway_certificate: str
     guest_authority: str
-    """The root of every gateway's certificate, and the next if there is one. Guests trust both."""
+    """The certificate of the egress CA, and of the next egress CA during a rotation."""
     guest_authority_has_changed: bool = False
+    """Whether the egress CA was ever rotated, so that a restored guest may trust an old CA."""
     default_release: TemplateVersion | None
+    """The current version of the default template."""
 
 
 def authorities_id(link_authority: str, guest_authority: str) -> str:
+    """Return an id that changes whenever the worker CA or the egress CA does."""
     return derived_id(link_authority, guest_authority)
 
 
 class StartVmRequest(Model):
-    """Control's order to run a sandbox. A later generation supersedes an earlier one."""
+    """The control plane's request to start or restore a VM."""
 
     generation: int
+    """Increases each time the sandbox is placed. A later generation replaces an earlier."""
     release: TemplateVersion
     size: MachineSize
     egress: EgressSettings
     restore: Restore | None = None
+    """The snapshot to restore. None starts from the template's boot snapshot."""
     is_spare: bool = False
-    """It is for a pool, or is a move's copy. Until its next order, it holds nothing of value."""
+    """Whether this is a standby VM: a pooled VM, or the unfinished copy in a move.
+
+    A standby VM holds no user data until the control plane's next request for the VM.
+    """
     stays_paused: bool = False
     drives: list[Drive] = []
     organisation_id: str | None = None
@@ -82,85 +108,150 @@ class StartVmRequest(Model):
 
 
 class VmReport(Model):
+    """The state of one VM, in a heartbeat."""
+
     generation: int
     status: Literal["starting", "running", "broken", "stopped"]
     reason: str | None = None
+    """Why the VM is broken."""
     is_spare: bool = False
+    """Whether this is a standby VM. See `StartVmRequest.is_spare`."""
 
 
 class HostUsage(Model):
-    """What a host's guests really use, which may be far less than they were promised."""
+    """What a host's guests really use, which may be far less than their configured sizes."""
 
-    pressure: Pressure = "none"
-    short_of: Literal["memory", "disk", "metadata"] | None = None
-    written_memory_mib: int = 0
-    free_disk_mib: int = 0
-    free_metadata_mib: int = 0
-    heaviest: list[str] = Field([], description="Sandboxes that use most of what it is short of.")
-    bases: list[str] = Field([], description="The templates and sizes that it has booted.")
+    pressure: Pressure = Field(
+        "none",
+        description="`none`; `tight`, when the host accepts no new sandbox; `short`, when "
+        "sandboxes are also moved away; or `critical`, when growing guests are also paused.",
+    )
+    short_of: Literal["memory", "disk", "metadata"] | None = Field(
+        None,
+        description="The resource that causes the pressure. `metadata` is btrfs metadata space.",
+    )
+    written_memory_mib: int = Field(0, description="The memory that guests have written to.")
+    free_disk_mib: int = Field(0, description="Free space on the host's data disk.")
+    free_metadata_mib: int = Field(0, description="Free btrfs metadata space on the data disk.")
+    heaviest: list[str] = Field(
+        [], description="The ids of the sandboxes that use most of the scarce resource."
+    )
+    bases: list[str] = Field(
+        [],
+        description="The keys of the host's boot snapshots, by template version and size.",
+    )
 
 
 def base_shape(release: TemplateVersion, size: MachineSize) -> str:
+    """Return the key of the boot snapshot for this template version and machine size."""
     return derived_id(release.boot_id, size.model_dump_json())
 
 
 class Heartbeat(Model):
+    """A worker's periodic report to the control plane."""
+
     host: str
-    vms: dict[str, VmReport] | None = Field(description="Null between lists, if no VM has died.")
+    vms: dict[str, VmReport] | None
+    """The inventory of VMs, by sandbox id. None if this heartbeat omits the inventory.
+
+    A worker never omits the inventory after a VM has died.
+    """
     snapshots: list[str]
+    """The ids of the snapshots on the host's data disk."""
     has_gateway: bool
-    usage: HostUsage | None = None
-    authorities: str | None = None
-    """The id of those that this worker started with."""
+    usage: HostUsage
+    authorities: str
+    """The `authorities_id` of the CAs that the worker received when it registered."""
     is_telling_guests: bool = False
-    collected_after: datetime | None = Field(
-        description="The time in control's last reply. A VM that ran by then must be listed."
-    )
+    """Whether the worker is still installing a new egress CA in its guests."""
+    collected_after: datetime | None
+    """The `time` of the previous reply. Every VM that ran by then must be in `vms`."""
 
 
 class HeartbeatResponse(Model):
+    """The control plane's reply to a heartbeat."""
+
     time: datetime
-    remove: dict[str, int] = Field(description="Sandbox ids, each with the generation to remove.")
+    remove: dict[str, int]
+    """The VMs to remove, as a generation for each sandbox id."""
     unwanted_snapshots: list[str]
-    shared_disks: list[str] = Field([], description="Templates' disks to fetch ahead of need.")
+    """The ids of the snapshots to delete from the host's data disk."""
+    shared_disks: list[str] = []
+    """The SHA-256 of each shared template's disk, for the worker to prefetch."""
     authorities_are_outdated: bool = False
-    may_omit_vms: bool = False
-    wait_seconds: float = Field(0, description="The least time until the next heartbeat.")
+    """Whether a CA was rotated. The worker then restarts, and registers again."""
+    may_omit_vms: bool = True
+    """Always true. It stays on the wire for fc98081 workers, which send their whole inventory in
+    every heartbeat unless they receive this field.
+    """
+    wait_seconds: float = 0
+    """The minimum time until the next heartbeat."""
 
 
 class HostInfo(Model):
+    """A host that runs sandboxes."""
+
     name: str
-    is_ready: bool
-    has_gateway: bool = Field(description="Without one, its sandboxes have no network.")
-    vmm: str
+    is_ready: bool = Field(description="Whether the host's worker has sent a heartbeat recently.")
+    has_gateway: bool = Field(
+        description="Whether the host's gateway is running. If not, the host's sandboxes have no "
+        "network."
+    )
+    vmm: str = Field(description="`firecracker` or `qemu`.")
     vmm_version: str
-    worker_release: str
-    memory_mib: int
-    used_memory_mib: int
+    worker_release: str = Field(description="The version of Fireyard that the worker runs.")
+    memory_mib: int = Field(description="The memory that the host offers to sandboxes.")
+    used_memory_mib: int = Field(
+        description="The memory that is reserved for the host's sandboxes."
+    )
     max_sandboxes: int
     used_sandboxes: int
-    unknown_vms: list[str] = Field(description="VMs with no record. They are never removed.")
+    unknown_vms: list[str] = Field(
+        description="The ids of VMs that the database has no record of. Such a VM is never removed "
+        "automatically."
+    )
     last_heartbeat_at: datetime | None
-    lost_at: datetime | None = Field(description="Set while it has been silent for a long time.")
-    loads: SnapshotCompatibility
-    proven_kernels: list[str] = Field([], description="Other kernels whose snapshots it loads.")
-    status: str = Field("in_service", description="Only a host `in_service` takes sandboxes.")
-    cause: str | None = Field(None, description="Why it is not in service.")
-    problem: str | None = Field(None, description="What holds up its drain, or its relief.")
-    instance_id: str | None = None
+    lost_at: datetime | None = Field(
+        description="When the host was marked as lost, because its heartbeats stopped. Null if the "
+        "host is not lost."
+    )
+    loads: SnapshotCompatibility = Field(description="Which snapshots the host can restore.")
+    proven_kernels: list[str] = Field(
+        [],
+        description="Other host kernels whose snapshots passed a canary restore on this kind of "
+        "host.",
+    )
+    status: str = Field(
+        "in_service",
+        description="`on_trial` (yet to pass its canary), `in_service`, `cordoned`, `draining`, "
+        "`ending` (terminating) or `ended`. Only a host that is `in_service` accepts "
+        "sandboxes.",
+    )
+    cause: str | None = Field(None, description="Why the host is not in service.")
+    problem: str | None = Field(
+        None,
+        description="What prevents sandboxes from being moved off the host, in a drain or under "
+        "pressure.",
+    )
+    instance_id: str | None = Field(None, description="The id of the host's cloud instance.")
     pooled_vms: int = 0
     pooled_memory_mib: int = 0
-    usage: HostUsage | None = Field(None, description="Null if its worker is too old to say.")
+    usage: HostUsage | None = Field(
+        None, description="Measured usage. Null until the host's first heartbeat."
+    )
 
     @property
     def pressure(self) -> Pressure:
+        """The host's pressure level, or `none` if the host has not reported yet."""
         return self.usage.pressure if self.usage else "none"
 
     @property
     def takes_sandboxes(self) -> bool:
+        """Whether new sandboxes may be placed on the host, if there is room."""
         return self.is_ready and self.status == "in_service" and self.pressure == "none"
 
     def can_load(self, traits: SnapshotTraits) -> bool:
+        """Return whether the host can restore a snapshot that has these traits."""
         loads = self.loads
         return (
             traits.format_version in loads.format_versions
@@ -170,7 +261,7 @@ class HostInfo(Model):
         )
 
     def can_stand_in_for(self, other: "HostInfo") -> bool:
-        """Whether it can load any snapshot that the other host may make."""
+        """Return whether this host can restore every snapshot that `other` may take."""
         ours, theirs = self.loads, other.loads
         return (
             set(ours.format_versions) >= set(theirs.format_versions)
@@ -181,34 +272,42 @@ class HostInfo(Model):
 
 
 class DrainHost(Request):
-    retire: bool = Field(False, description="Terminate it once it is empty.")
+    """A request to move every sandbox off a host."""
+
+    retire: bool = Field(False, description="Terminate the host once it is empty.")
 
 
 class LostVolume(Model):
-    """A volume that has lost whatever was written to it after `saved_at`."""
+    """A volume that lost whatever was written to it after `saved_at`."""
 
     organisation: str
     project: str
     name: str
-    writer: str
-    saved_at: datetime | None
+    writer: str = Field(description="The id of the sandbox that was writing to the volume.")
+    saved_at: datetime | None = Field(
+        description="The volume's last save. Null if the volume was never saved."
+    )
 
 
 class Fenced(Model):
-    """The ids of the sandboxes that are now `failed`, and the volumes that lost data."""
+    """The result of fencing a host. All the host's sandboxes are now `failed`."""
 
-    recoverable: list[str]
-    never_saved: list[str]
-    lost_volumes: list[LostVolume] = []
+    recoverable: list[str] = Field(
+        description="The ids of the sandboxes that can be recovered from their last save."
+    )
+    never_saved: list[str] = Field(
+        description="The ids of the sandboxes that have no save to recover."
+    )
+    lost_volumes: list[LostVolume] = Field([], description="The volumes that lost data.")
 
 
 class SnapshotGroup(Model):
-    """Stored snapshots that need the same kind of host."""
+    """The stored snapshots that need one kind of host."""
 
     vmm: str
     vmm_version: str
     cpu_model: str
     host_kernel: str
-    snapshots: int
+    snapshots: int = Field(description="How many snapshots need this kind of host.")
     stored_bytes: int
-    hosts: int = Field(description="The ready hosts that can load them.")
+    hosts: int = Field(description="How many ready hosts can restore these snapshots.")

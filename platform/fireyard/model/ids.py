@@ -1,4 +1,4 @@
-"""Identifiers and keys. Their alphabets are those that E2B's clients insist on."""
+"""Ids and API keys. Both use only the characters that E2B's clients accept."""
 
 import base64
 import hashlib
@@ -14,19 +14,22 @@ _KEY_SHAPE = re.compile(f"({_KEY_PREFIX})[0-9a-f]{{8,}}", re.IGNORECASE)
 
 
 def new_id() -> str:
-    return _spell(secrets.token_bytes(_ID_LENGTH))
+    """Return a random id of 20 lower-case letters and digits."""
+    return _encode_id(secrets.token_bytes(_ID_LENGTH))
 
 
 def derived_id(*parts: str) -> str:
-    """An id that is the same whenever the parts are."""
-    return _spell(hashlib.sha256("\0".join(parts).encode()).digest())
+    """Return an id that depends only on `parts`."""
+    return _encode_id(hashlib.sha256("\0".join(parts).encode()).digest())
 
 
 def is_id(text: str) -> bool:
+    """Return whether `text` has the form of an id."""
     return _ID.fullmatch(text) is not None
 
 
 def new_api_key() -> str:
+    """Return a random API key: `e2b_` and 40 hexadecimal digits."""
     return _KEY_PREFIX + secrets.token_hex(20)
 
 
@@ -42,9 +45,10 @@ def redact_api_keys(text: str) -> str:
 
 
 def hash_api_key(key: str) -> bytes:
+    """Return the hash under which a key is stored."""
     # A key has 160 random bits, so a slow hash would protect it no better.
     return hashlib.sha256(key.encode()).digest()
 
 
-def _spell(entropy: bytes) -> str:
+def _encode_id(entropy: bytes) -> str:
     return base64.b32encode(entropy).decode().lower()[:_ID_LENGTH]

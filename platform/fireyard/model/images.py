@@ -1,4 +1,4 @@
-"""OCI images: their names, and what control and workers say about making disks of them."""
+"""OCI image references, and the messages with which workers turn images into template disks."""
 
 import re
 from typing import Annotated, Generic, TypeVar
@@ -22,19 +22,24 @@ _REFERENCE_CHARACTERS = 500
 
 
 def check_reference(image: str) -> str:
+    """Return `image` if it is a valid image reference, and otherwise raise ValueError."""
     if len(image) > _REFERENCE_CHARACTERS or not _REFERENCE.fullmatch(image):
-        raise ValueError(f"{image[:100]!r} is not an image's name, like ghcr.io/team/app:1.2")
+        raise ValueError(f"{image[:100]!r} is not an image name like ghcr.io/team/app:1.2")
     return image
 
 
 def registry_of(image: str) -> str:
+    """Return the registry that an image reference names. The default is docker.io."""
     first, slash, _ = image.partition("/")
     is_host = slash and ("." in first or ":" in first or first == "localhost")
     return first.lower() if is_host else _DOCKER_HUB
 
 
 def pinned(image: str, digest: str | None = None) -> str:
-    """By its digest alone, if it has one or is given one."""
+    """Return `repository@digest`, using `digest` or else the reference's own digest.
+
+    If there is no digest, return the reference unchanged.
+    """
     parts = _REFERENCE.fullmatch(image)
     if parts and (digest := digest or parts["digest"]):
         return f"{parts['repository']}@{digest}"
@@ -46,29 +51,41 @@ _Secret = Annotated[str, Field(min_length=1), AfterValidator(text_within(limits.
 
 
 class Login(Request):
+    """A user name and password for an image registry."""
+
     username: _Secret
     password: _Secret = Field(repr=False)
 
 
 class PullImage(Model):
-    """From a registry, or from an upload. With neither, it is the empty image."""
+    """A request to import an image from a registry or from an upload.
+
+    With neither `image` nor `upload_object`, the result is the empty image (`FROM scratch`).
+    """
 
     image: str | None = None
     login: Login | None = None
     upload_object: str | None = None
     most_bytes: int = limits.IMAGE_BYTES
+    """The maximum size of the image."""
 
 
 class Digest(Model):
+    """The digest that an image reference currently resolves to."""
+
     digest: str
 
 
 class PackedDisk(Model):
+    """A compressed template disk in the object store."""
+
     sha256: str
     bytes: int
 
 
 class ImportedImage(Model):
+    """An image that was turned into a disk, with the settings from its OCI configuration."""
+
     disk: PackedDisk
     filesystem_mib: int
     env: dict[str, str]
@@ -78,11 +95,14 @@ class ImportedImage(Model):
 
 
 class PackSnapshot(Model):
+    """A request to turn the disk of a build's snapshot into a template disk."""
+
     source: SnapshotSource
     release: TemplateVersion
 
 
 class JobStatus(Model, Generic[Result]):
-    """Of work that may outlast a call. Without a result, the same order is to be sent again."""
+    """The status of a worker's job that may take longer than one call."""
 
     result: Result | None
+    """None while the job runs. Send the same request again to keep waiting."""

@@ -1,4 +1,4 @@
-"""Every fixed limit, once. A test holds docs/reference/limits.md to these values."""
+"""Every fixed limit. A test checks that docs/reference/limits.md states the same values."""
 
 KIB = 1024
 MIB = 1024 * KIB
@@ -36,7 +36,7 @@ STREAMS_PER_SANDBOX = 128
 STREAMS_PER_ORGANISATION = 4096
 
 # Commands
-COMMAND_BYTES = 120 * KIB  # Linux refuses a single argument of 128 KiB.
+COMMAND_BYTES = 120 * KIB  # Linux rejects a single argument of 128 KiB.
 ARGV_ITEMS = 4096
 TIMEOUT_SECONDS = 7 * 24 * 3600
 TERMINAL_CELLS = 10_000
@@ -60,7 +60,7 @@ KEPT_DECISIONS = 10_000
 DECISIONS_PER_HEARTBEAT = 1000
 EXPOSED_PORTS = 32
 PORT_CONNECTIONS = 64
-PORT_CONNECTIONS_IN_ALL = 96  # Each takes up to two of the calls that a guest may have waiting.
+PORT_CONNECTIONS_IN_ALL = 96  # Each connection uses up to two of a guest's concurrent calls.
 WEBSOCKET_MESSAGE_BYTES = 4 * MIB
 UNFINISHED_MESSAGE_BYTES = 64 * MIB
 

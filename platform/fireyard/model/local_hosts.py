@@ -1,7 +1,8 @@
-"""The hosts of a one-machine platform: a folder with a file for each.
+"""The hosts of a one-machine platform, stored as a folder with one file for each host.
 
-Control adds files and marks them. The watchdog starts a worker for each, and for one that is
-marked, ends the worker and its VMs and then removes the file.
+The control plane adds a file to launch a host, and sets `is_terminating` to terminate a host. The
+watchdog runs a worker for each file. For a terminating host, the watchdog stops the worker and its
+VMs, and then removes the file.
 """
 
 from datetime import UTC, datetime
@@ -15,6 +16,8 @@ MAX_WORKERS = 16
 
 
 class LocalHost(Model):
+    """One worker on this machine, which stands in for a cloud instance."""
+
     format_version: Literal[1] = 1
     number: int
     id: str
@@ -23,13 +26,16 @@ class LocalHost(Model):
 
     @classmethod
     def new(cls, number: int) -> "LocalHost":
+        """Describe a host that is launched now."""
         return cls(number=number, id=f"local-{new_id()}", launched_at=datetime.now(UTC))
 
     def file_in(self, folder: Path) -> Path:
+        """Return the path of this host's file in `folder`."""
         return folder / f"{self.number}.json"
 
 
 def read_hosts(folder: Path) -> list[LocalHost]:
+    """Read every host's file in `folder`, in order of number."""
     found = []
     for file in folder.glob("*.json"):
         try:
@@ -40,4 +46,5 @@ def read_hosts(folder: Path) -> list[LocalHost]:
 
 
 def worker_name(number: int) -> str:
+    """Return the host name under which worker `number` registers."""
     return f"worker-{number}"

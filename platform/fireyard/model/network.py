@@ -1,4 +1,4 @@
-"""A sandbox's network policy, and the record of what came of it."""
+"""Network policies, and the record of what the gateway allowed and denied."""
 
 from datetime import datetime
 from typing import Annotated, Literal, Self
@@ -30,44 +30,78 @@ Entries = Annotated[
 
 
 class NetworkPolicy(Model):
-    mode: Mode = "none"
+    """The destinations that a sandbox may connect to."""
+
+    mode: Mode = Field(
+        "none",
+        description="`none` allows nothing, `allowlist` allows the entries of `allow`, and "
+        "`internet` allows every public address.",
+    )
     allow: list[str] = []
-    deny: list[str] = []
+    deny: list[str] = Field(
+        [],
+        description="Entries that are denied, even if `allow` or the mode `internet` covers them.",
+    )
 
 
 class SetNetwork(Request):
-    """An entry is a preset; or a name, `*.wildcard`, address or CIDR, perhaps with `:port`."""
+    """A network policy to apply.
 
-    mode: Mode = "allowlist"
-    allow: Entries = []
-    deny: Entries = Field([], description="These win over `allow`, and over the mode `internet`.")
+    An entry is a host name, a `*.wildcard`, an address or a CIDR range, each with an optional
+    `:port` or `:first-last`. An entry can also be a preset: `debian`, `github`, `npm` or `pypi`.
+    """
+
+    mode: Mode = Field(
+        "allowlist",
+        description="`none` allows nothing, `allowlist` allows the entries of `allow`, and "
+        "`internet` allows every public address.",
+    )
+    allow: Entries = Field(
+        [], description="Entries to allow. A name with no port means ports 80 and 443."
+    )
+    deny: Entries = Field(
+        [], description="Entries to deny, even if `allow` or the mode `internet` covers them."
+    )
 
     @model_validator(mode="after")
-    def _allow_needs_a_network(self) -> Self:
+    def _check_mode_permits_entries(self) -> Self:
         if self.mode == "none" and self.allow:
             raise ValueError("the mode `none` allows nothing. For these entries, use `allowlist`")
         return self
 
     @property
     def policy(self) -> NetworkPolicy:
+        """The validated policy, as it is stored."""
         return NetworkPolicy(mode=self.mode, allow=self.allow, deny=self.deny)
 
 
 class SetOrganisationNetwork(Request):
-    """Null removes one. A field that is left out stays as it is."""
+    """A change to an organisation's policies. Null removes a policy; omitting it keeps it."""
 
-    default: SetNetwork | None = Field(None, description="For sandboxes that name no network.")
-    ceiling: SetNetwork | None = Field(None, description="The most that any sandbox may reach.")
+    default: SetNetwork | None = Field(
+        None, description="The policy of sandboxes that are created without a policy."
+    )
+    ceiling: SetNetwork | None = Field(
+        None, description="The maximum network policy: no sandbox may reach more than this."
+    )
 
 
 class EgressDecision(Model):
+    """A DNS lookup, connection or request that the gateway allowed or denied."""
+
     at: datetime
     is_allowed: bool
     protocol: str = Field(description="`dns`, `tcp`, `tls`, `http` or `https`.")
     host: str
     port: int | None = None
     method: str | None = None
-    path: str | None = Field(None, description="Its first 256 characters, without the query.")
-    rule: str = Field(description="The rule that applied.")
-    credentials: list[str] = Field([], description="The names of those that were added.")
-    count: int = Field(1, description="How many times it happened, within one heartbeat.")
+    path: str | None = Field(
+        None, description="The first 256 characters of the request's path, without the query."
+    )
+    rule: str = Field(description="The rule that decided.")
+    credentials: list[str] = Field(
+        [], description="The names of the credentials that were added to the request."
+    )
+    count: int = Field(
+        1, description="How many identical decisions, within one heartbeat, this entry stands for."
+    )

@@ -1,3 +1,5 @@
+"""Exposed ports, through which outside clients reach a sandbox's HTTP and WebSocket servers."""
+
 from datetime import datetime
 
 from pydantic import Field
@@ -11,20 +13,30 @@ TOKEN_PARAMETER = "fireyard_token"
 
 
 class ExposePort(Request):
-    public: bool = Field(False, description="Let anyone who has the address in, with no token.")
+    """A request to expose a port."""
+
+    public: bool = Field(
+        False, description="Allow anyone who knows the address to connect, with no token."
+    )
 
 
 class PortInfo(Model):
+    """An exposed port, and how to reach it."""
+
     port: int
-    public: bool
-    url: str | None = Field(description="Its own host name, if the platform has a domain for them.")
-    token: str | None = Field(description="What a private port demands.")
-    headers: dict[str, str] = Field(description="With these, the API's own address leads to it.")
+    public: bool = Field(description="Whether the port can be reached without a token.")
+    url: str | None = Field(
+        description="The port's own URL. Null if the platform has no domain for exposed ports."
+    )
+    token: str | None = Field(description="The token that a private port requires.")
+    headers: dict[str, str] = Field(
+        description="Headers that route a request from the API's own address to this port."
+    )
     created_at: datetime
 
     @property
     def link(self) -> str | None:
-        """The address to open in a browser."""
+        """The URL to open in a browser, with the token. None if the port has no `url`."""
         return (
             f"{self.url}/?{TOKEN_PARAMETER}={self.token}" if self.url and self.token else self.url
         )

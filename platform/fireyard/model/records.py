@@ -1,4 +1,4 @@
-"""What is kept of the past: each sandbox's events, the audit log, and usage."""
+"""Historical records: sandbox events, the audit log, and usage."""
 
 from datetime import datetime
 
@@ -8,30 +8,45 @@ from fireyard.model.fields import Model
 
 
 class SandboxEvent(Model):
+    """One event in a sandbox's history."""
+
     at: datetime
     kind: str = Field(description="Such as `created`, `suspended`, `moved` or `failed`.")
     detail: str
 
 
 class AuditEntry(Model):
+    """One change that was requested through the API, and the key that requested it."""
+
     at: datetime
     key_id: str
     key_name: str
-    organisation: str = Field(description="That of the key.")
+    organisation: str = Field(description="The organisation that the key belongs to.")
     request_id: str
     action: str = Field(description="The route's `operationId`.")
     path: str
-    body: str | None = Field(description="Null where it could hold a secret.")
-    outcome: str = Field(description="`done`, an error's code, or `unknown` until it has ended.")
+    body: str | None = Field(
+        description="The request's body. Null for routes whose body could contain a secret."
+    )
+    outcome: str = Field(
+        description="`done`, an error code, or `unknown` if the request has not finished."
+    )
 
 
 class Usage(Model):
-    """A sandbox counts while it is creating, running or paused, as it does for quotas."""
+    """An organisation's usage over a period.
+
+    A sandbox counts at its full size while it is creating, running or paused, as for quotas.
+    """
 
     organisation: str
-    since: datetime = Field(description="The time asked for, moved forward to a whole minute.")
-    until: datetime
-    starts: int = Field(description="Creates, children of forks, and resumes from suspension.")
+    since: datetime = Field(description="The requested start, rounded up to a whole minute.")
+    until: datetime = Field(
+        description="The requested end, rounded up to a whole minute, but no later than now."
+    )
+    starts: int = Field(
+        description="The number of creates, fork children, and resumes of suspended sandboxes."
+    )
     sandbox_hours: float
     vcpu_hours: float
     memory_gib_hours: float

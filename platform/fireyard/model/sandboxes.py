@@ -1,3 +1,5 @@
+"""Sandboxes: their states, their description, and the requests that create and change them."""
+
 from datetime import datetime
 from enum import StrEnum
 from typing import Annotated, Literal
@@ -30,6 +32,12 @@ DEFAULT_SUSPEND_SECONDS = 6 * 3600
 
 
 class State(StrEnum):
+    """A sandbox's state.
+
+    A `paused` sandbox stays on its host. A `suspended` sandbox is in the object store, on no host.
+    A `failed` sandbox has lost its VM, but may still be resumed from its disk or its last save.
+    """
+
     CREATING = "creating"
     RUNNING = "running"
     PAUSED = "paused"
@@ -39,20 +47,30 @@ class State(StrEnum):
 
 
 class MachineSize(Model):
+    """A VM's processors, memory and root disk."""
+
     vcpus: int
     memory_mib: int
     disk_mib: int
 
 
 class IdlePolicy(Model):
+    """The seconds without activity after which a sandbox is paused, suspended or deleted.
+
+    Null turns a stage off.
+    """
+
     pause_after: int | None = None
     suspend_after: int | None = DEFAULT_SUSPEND_SECONDS
     delete_after: int | None = None
-    wake: bool = True
+    wake: bool = Field(True, description="Whether activity resumes a paused or suspended sandbox.")
 
 
 class SetIdle(Request):
-    """Seconds without activity until each stage. Null leaves a stage out."""
+    """An idle policy to apply: the seconds without activity until each stage.
+
+    Null turns a stage off. Commands, file calls, port traffic and attached streams are activity.
+    """
 
     pause_after: Seconds | None = None
     suspend_after: Seconds | None = DEFAULT_SUSPEND_SECONDS
@@ -61,93 +79,165 @@ class SetIdle(Request):
 
 
 class CreateSandbox(Request):
-    """Sizes that are left out are the template's."""
+    """A request to create a sandbox. A size that is omitted is the template's."""
 
     template: TemplateReference = DEFAULT_TEMPLATE
-    checkpoint: Name | None = Field(None, description="An id or a name to start from instead.")
+    checkpoint: Name | None = Field(
+        None, description="The id or name of a checkpoint to start from, instead of a template."
+    )
     vcpus: Vcpus | None = None
     memory_mib: MemoryMib | None = None
     disk_mib: DiskMib | None = None
-    env: Environment = Field(default_factory=dict)
-    metadata: Metadata = Field(default_factory=dict)
-    network: SetNetwork | None = Field(None, description="By default, the organisation's, or none.")
-    credentials: CredentialNames | None = Field(
-        None, description="Those of its project and organisation that it may use. By default, all."
+    env: Environment = Field(
+        default_factory=dict, description="Environment variables for every command."
     )
-    volumes: Mounts = []
+    metadata: Metadata = Field(
+        default_factory=dict, description="Your own labels, by which sandboxes can be listed."
+    )
+    network: SetNetwork | None = Field(
+        None,
+        description="The network policy. The default is the organisation's default policy, or else "
+        "no network.",
+    )
+    credentials: CredentialNames | None = Field(
+        None,
+        description="The names of the project's and organisation's credentials that the sandbox "
+        "may use. The default is all of them.",
+    )
+    volumes: Mounts = Field([], description="The volumes to mount.")
     idle: SetIdle = SetIdle()
-    lifetime: Seconds | None = Field(None, description="Seconds until it is deleted, in any state.")
-    checkpoint_every: Seconds | None = Field(None, description="Seconds between periodic ones.")
+    lifetime: Seconds | None = Field(
+        None, description="Seconds until the sandbox is deleted, whether or not it is idle."
+    )
+    checkpoint_every: Seconds | None = Field(
+        None, description="Seconds between automatic saves to the checkpoint named `periodic`."
+    )
 
 
 class UpdateSandbox(Request):
-    """Each field that is given replaces the old value whole."""
+    """A change to a sandbox. Each field that is given replaces the whole old value."""
 
     env: Environment | None = None
     metadata: Metadata | None = None
     network: SetNetwork | None = None
-    credentials: CredentialNames | None = Field(None, description="Null means all in its scope.")
+    credentials: CredentialNames | None = Field(
+        None,
+        description="The names of the credentials that the sandbox may use. Null means all in "
+        "scope.",
+    )
     idle: SetIdle | None = None
-    lifetime: Seconds | None = Field(None, description="Seconds from now. Null removes the limit.")
-    checkpoint_every: Seconds | None = Field(None, description="Null stops periodic checkpoints.")
+    lifetime: Seconds | None = Field(
+        None, description="Seconds from now until the sandbox is deleted. Null removes the limit."
+    )
+    checkpoint_every: Seconds | None = Field(
+        None, description="Seconds between periodic checkpoints. Null stops them."
+    )
 
     @property
     def changes_egress(self) -> bool:
+        """Whether the sandbox's gateway needs new settings after this change."""
         return self.network is not None or "credentials" in self.model_fields_set
 
 
 class ResumeSandbox(Request):
-    recover: bool = Field(False, description="If it has failed, go back to its `saved_at`.")
+    """A request to resume a paused, suspended or failed sandbox."""
+
+    recover: bool = Field(
+        False,
+        description="Restore a failed sandbox to its last save (`saved_at`). Later changes are "
+        "lost.",
+    )
     from_disk: bool = Field(
         False,
-        description="Boot from its disk, and give up its memory. A failed sandbox boots the disk "
-        "as it was left; with `recover` too, it boots the disk of its `saved_at`.",
+        description="Boot from the sandbox's disk, which keeps files but not processes. A failed "
+        "sandbox boots the disk as it was left or, with `recover`, the disk of its last "
+        "save.",
     )
 
 
 class ForkSandbox(Request):
-    count: Annotated[int, Field(ge=1, le=limits.FORK_CHILDREN)] = 1
+    """A request to copy a sandbox, with its memory, processes and files."""
+
+    count: Annotated[int, Field(ge=1, le=limits.FORK_CHILDREN)] = Field(
+        1, description="How many copies to create. Either all are created, or none."
+    )
 
 
 class QuarantineSandbox(Request):
-    reason: Reason = Field(description="Its owner can read this.")
+    """A request to cut a sandbox's network, pause the sandbox and save it as evidence."""
+
+    reason: Reason = Field(description="Why. The sandbox's owner can read the reason.")
 
 
 class Quarantine(Model):
+    """When and why a sandbox was quarantined."""
+
     at: datetime
     reason: str
-    by_operator: bool = Field(description="If so, only an operator can release it.")
-    checkpoint: str | None = Field(None, description="The evidence, once that is stored.")
+    by_operator: bool = Field(
+        description="Whether an operator imposed the quarantine. If so, only an operator can lift "
+        "it."
+    )
+    checkpoint: str | None = Field(
+        None,
+        description="The id of the checkpoint that holds the evidence, once the checkpoint is "
+        "stored.",
+    )
 
 
 class SandboxInfo(Model):
+    """A sandbox's settings and current state."""
+
     id: str
     state: State
-    reason: str | None = Field(description="Why it is `failed`, or that its host is lost.")
+    reason: str | None = Field(
+        description="Why the sandbox has failed, or a notice that its host is lost."
+    )
     template: str
-    release_id: str | None = Field(None, description="What the template's name meant at first.")
+    release_id: str | None = Field(
+        None, description="The id of the template version that the sandbox was created from."
+    )
     vcpus: int
     memory_mib: int
     disk_mib: int
     metadata: dict[str, str]
     network: NetworkPolicy
-    credentials: list[str] | None = Field(description="Null means all that are in its scope.")
+    credentials: list[str] | None = Field(
+        description="The names of the credentials that the sandbox may use. Null means all in "
+        "scope."
+    )
     volumes: list[MountedVolume] = []
     volume_loss: str | None = Field(
-        None, description="Why its volumes may lack its latest writes. A complete save clears it."
+        None,
+        description="Why the sandbox's volumes may lack its latest writes. The next complete save "
+        "clears this field.",
     )
     project: str
-    host: str | None
-    vmm: str = Field(description="`firecracker`, or `qemu`: emulation, for development only.")
-    source: str = Field(description="`snapshot` or `pool`: where the VM came from.")
+    host: str | None = Field(
+        description="The host that the sandbox is on. Null while the sandbox is suspended."
+    )
+    vmm: str = Field(
+        description="`firecracker`, or `qemu`, which is software emulation for development only."
+    )
+    source: str = Field(
+        description="`pool` if the VM came from a warm pool, or `snapshot` if the VM was restored."
+    )
     created_at: datetime
     idle: IdlePolicy
-    active_at: datetime
-    expires_at: datetime | None
-    checkpoint_every: int | None
-    saved_at: datetime | None = Field(description="Its last durable point.")
-    parent: str | None = Field(description="The sandbox that it was forked from.")
-    quarantine: Quarantine | None = None
+    active_at: datetime = Field(
+        description="The last activity. The idle policy counts from this time."
+    )
+    expires_at: datetime | None = Field(
+        description="When the sandbox's lifetime ends and the sandbox is deleted."
+    )
+    checkpoint_every: int | None = Field(description="Seconds between periodic checkpoints.")
+    saved_at: datetime | None = Field(
+        description="The time of the last save, to which a failed sandbox can be recovered."
+    )
+    parent: str | None = Field(
+        description="The id of the sandbox that this sandbox was forked from."
+    )
+    quarantine: Quarantine | None = Field(None, description="Set while the sandbox is quarantined.")
 
     @field_serializer("host")
     def _no_host_while_suspended(self, host: str | None) -> str | None:
@@ -155,9 +245,15 @@ class SandboxInfo(Model):
 
 
 class HostedSandbox(SandboxInfo):
+    """A sandbox in an operator's list of one host's sandboxes."""
+
     organisation: str
-    refused_egress: int = Field(description="Refusals among its latest 1,000 egress decisions.")
+    refused_egress: int = Field(
+        description="How many of the sandbox's latest 1,000 egress decisions were denials."
+    )
 
 
 class Forked(Model):
+    """The sandboxes that a fork created."""
+
     items: list[SandboxInfo]

@@ -1,4 +1,7 @@
-"""Saved machines: where one can be loaded, and what control and workers say about them."""
+"""Snapshots and checkpoints, and the messages with which workers take, store and restore them.
+
+A snapshot holds only what differs from a boot snapshot, which the field names call its `base`.
+"""
 
 from datetime import datetime
 
@@ -13,42 +16,50 @@ PERIODIC_CHECKPOINT = "periodic"
 
 
 class SnapshotTraits(Model):
-    """What a snapshot was made on. Its guest bundle is inside it, so any host can have that."""
+    """The kind of host that took a snapshot, which decides where it can be restored."""
 
     format_version: int
     vmm: str
     vmm_version: str
     cpu_model: str
     host_kernel: str
-    guest_bundle: str
+    guest_bundle: str = Field(
+        description="The guest kernel and agent. Both are inside the snapshot, so they do not "
+        "limit the choice of host."
+    )
 
     def __str__(self) -> str:
         return f"{self.vmm} {self.vmm_version}, CPU {self.cpu_model}, Linux {self.host_kernel}"
 
 
 class CaptureRequest(Model):
-    """Control's order to save a sandbox on its host's own disk."""
+    """The control plane's request to take a snapshot on the host's data disk."""
 
     snapshot_id: str
     stays_paused: bool
+    """Whether the VM stays paused afterwards."""
     is_durable: bool
+    """Whether the snapshot will be stored, in which case the guest first flushes its disks."""
     is_forced: bool = False
     """Take the snapshot even if the guest does not flush its disks promptly."""
 
 
 class CaptureLeftDisk(Model):
-    """Control's request to make a snapshot of the disks that a failed sandbox left."""
+    """The control plane's request to take a snapshot of the disks that a failed sandbox left."""
 
     snapshot_id: str
     size: MachineSize
 
 
 class Captured(Model):
+    """A snapshot that a worker has taken, and has not yet stored."""
+
     id: str
     base_id: str
+    """The boot snapshot that this snapshot is a difference from."""
     traits: SnapshotTraits
     volumes: list[str] = []
-    """The version on each volume drive."""
+    """The id of the volume version on each volume drive."""
     has_lost_writes: bool = False
     """True if a write to one of the VM's disks has failed."""
     is_unflushed: bool = False
@@ -56,64 +67,88 @@ class Captured(Model):
 
 
 class StoreSnapshot(Model):
+    """The control plane's request to upload a snapshot to the object store."""
+
     base_object: str
+    """The id of the object in which the boot snapshot is, or is to be, stored."""
     release: TemplateVersion
 
 
 class Stored(Model):
+    """The hash and size of a snapshot's object."""
+
     sha256: str
     bytes: int
 
 
 class SnapshotSource(Model):
-    """Without `sha256` it was never stored, and only the host that made it has it."""
+    """Everything that a worker needs to find a snapshot and verify it."""
 
     id: str
     traits: SnapshotTraits
     base_id: str
     base_object: str | None
     sha256: str | None
+    """None if the snapshot was never stored, so that only the host that took it has a copy."""
     bytes: int
     volumes: list[str] = []
 
 
 class FetchSnapshot(Model):
+    """The control plane's request to download a snapshot to the host's data disk."""
+
     source: SnapshotSource
     release: TemplateVersion
 
 
 class Restore(Model):
+    """Which snapshot a VM starts from, and how."""
+
     source: SnapshotSource
     is_continuation: bool
-    """The sandbox carries on from where it stopped, and its clients with it."""
+    """True if the same sandbox continues, with its clients. False for a copy or a rollback."""
     from_disk: bool = False
+    """Boot from the snapshot's disk, and discard the snapshot's memory."""
 
 
 class CreateCheckpoint(Request):
-    name: Name | None = Field(None, description="Unique in its sandbox. By default, its id.")
+    """A request to save a sandbox's memory and disks while the sandbox keeps running."""
+
+    name: Name | None = Field(
+        None,
+        description="A name that is unique within the sandbox. The default is the checkpoint's id.",
+    )
 
 
 class RollBack(Request):
-    checkpoint: Name = Field(description="An id or a name.")
+    """A request to return a sandbox to a checkpoint. Later changes are lost."""
+
+    checkpoint: Name = Field(description="The checkpoint's id or name.")
 
 
 class CheckpointInfo(Model):
+    """A saved state of a sandbox. A checkpoint is kept until it is deleted."""
+
     id: str
     name: str
-    sandbox: str
+    sandbox: str = Field(
+        description="The id of the sandbox that was saved, which may since have been deleted."
+    )
     project: str
     template: str
     vcpus: int
     memory_mib: int
     disk_mib: int
-    stored_bytes: int
+    stored_bytes: int = Field(description="The compressed size in the object store.")
     traits: SnapshotTraits
     created_at: datetime
 
 
 def snapshot_object(snapshot_id: str) -> str:
+    """Return the object store key of a snapshot."""
     return f"snapshots/v{SNAPSHOT_FORMAT}/{snapshot_id}"
 
 
 def base_object(object_id: str) -> str:
+    """Return the object store key of a boot snapshot."""
     return f"bases/v{SNAPSHOT_FORMAT}/{object_id}"

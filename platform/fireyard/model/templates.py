@@ -1,4 +1,7 @@
-"""Templates: names that move, for releases that never change."""
+"""Templates. A template is a name whose tags point to immutable template versions.
+
+Field names and file names call a template version a `release`.
+"""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -19,91 +22,120 @@ DEFAULT_READY_SECONDS = 60
 
 
 class Start(Model):
-    """What is running, and has been seen to work, before any sandbox is made."""
+    """A template's start command, which is already running and ready in every new sandbox."""
 
-    command: str | list[str] | None = None
-    ready: str | list[str] | None = None
-    ready_port: int | None = None
-    ready_seconds: int = DEFAULT_READY_SECONDS
+    command: str | list[str] | None = Field(
+        None, description="Shell text, or a program and its arguments."
+    )
+    ready: str | list[str] | None = Field(
+        None, description="A command that succeeds once the start command is ready."
+    )
+    ready_port: int | None = Field(
+        None, description="A port that the start command listens on once it is ready."
+    )
+    ready_seconds: int = Field(
+        DEFAULT_READY_SECONDS, description="How long the start command may take to become ready."
+    )
 
 
 class TemplateVersion(Model):
-    """An immutable template: a disk in the object store, and how to run it."""
+    """An immutable version of a template: a disk in the object store, and how to run it."""
 
     format_version: Literal[1] = 1
     disk_sha256: str
     user: str
     size: MachineSize
-    # What is None is no part of the id.
+    # A field that is None is left out of the id, so adding an optional field changes no id.
     env: dict[str, str] | None = None
     workdir: str | None = None
     start: Start | None = None
     build_user: str | None = None
-    """Whom the steps of a template that is built on it run as, if not root."""
+    """The user for the build steps of a child template. None means root."""
     entrypoint: list[str] | None = None
-    """What goes before the CMD of a template that is built on it."""
+    """The ENTRYPOINT that precedes the CMD of a child template."""
     filesystem_mib: int | None = None
 
     @property
     def id(self) -> str:
+        """A hash of the version's content."""
         return derived_id(self.model_dump_json(exclude_none=True))
 
     @property
     def boot_id(self) -> str:
-        """Releases that have the same one boot to the same machine."""
+        """An id that is equal for versions that can share a boot snapshot."""
         return self.id if self.start else self.disk_sha256
 
     @property
     def min_disk_mib(self) -> int:
-        """A filesystem grows as it boots, and never shrinks."""
+        """The smallest disk that fits. The filesystem can grow at boot, but cannot shrink."""
         return self.filesystem_mib or limits.MIN_DISK_MIB
 
     @property
     def disk_object(self) -> str:
+        """The object store key of the version's disk."""
         return disk_object(self.disk_sha256)
 
 
 @dataclass(frozen=True)
 class BuiltTemplate:
-    """A release in a folder, not yet published."""
+    """A template version in a local folder, not yet published."""
 
     release: TemplateVersion
     disk: Path
 
     @classmethod
     def read(cls, folder: Path) -> Self:
+        """Read the template version that a build left in `folder`."""
         release = TemplateVersion.model_validate_json((folder / RELEASE_FILE).read_bytes())
         return cls(release, folder / PACKED_DISK_FILE)
 
 
 class TagTemplate(Request):
-    target: TemplateReference = Field(description="What the name is to mean from now on.")
-    shared: bool = Field(False, description="For every organisation. It takes an operator's key.")
+    """A request to point a tag at a template version."""
+
+    target: TemplateReference = Field(
+        description="The template version to point at: `name`, `name:tag` or `name@id`."
+    )
+    shared: bool = Field(
+        False, description="Make the tag available to every organisation. Needs an operator's key."
+    )
 
 
 class TemplateInfo(Model):
+    """One tag of a template, and the template version that the tag points to."""
+
     name: str
-    tag: str | None = Field(description="Null if it was asked for by its release.")
-    release_id: str
-    shared: bool = Field(description="Every organisation has it. Otherwise it is the project's.")
+    tag: str | None = Field(description="Null if the template was requested as `name@id`.")
+    release_id: str = Field(description="The id of the template version.")
+    shared: bool = Field(
+        description="True if every organisation can use the template; false if only the project "
+        "can."
+    )
     vcpus: int
     memory_mib: int
     disk_mib: int
-    min_disk_mib: int
-    user: str
-    workdir: str | None
+    min_disk_mib: int = Field(
+        description="The smallest disk that a sandbox of this template can have."
+    )
+    user: str = Field(description="The default user of commands and file calls.")
+    workdir: str | None = Field(
+        description="The default working directory. Null means the user's home."
+    )
     env: dict[str, str]
     start: Start | None
     created_at: datetime
 
 
 def without_default_tag(reference: str) -> str:
+    """Remove `:latest` from a template reference."""
     return reference.removesuffix(f":{DEFAULT_TAG}")
 
 
 def bare_name(reference: str) -> str:
+    """Return the name in a template reference, without a tag or a version."""
     return reference.partition("@")[0].partition(":")[0]
 
 
 def disk_object(sha256: str) -> str:
+    """Return the object store key of a template disk."""
     return f"templates/v1/{sha256}.ext4.zst"

@@ -1,3 +1,5 @@
+"""Organisations, projects, API keys and quotas."""
+
 from datetime import datetime
 from typing import Annotated, Literal
 
@@ -12,33 +14,52 @@ DEFAULT_PROJECT = "default"
 _PASTED_KEY_BYTES = 1024
 
 Role = Literal["admin", "user"]
-Ceiling = Annotated[int, Field(ge=0, le=2**31 - 1)]
+QuotaLimit = Annotated[int, Field(ge=0, le=2**31 - 1)]
 
 
 class Quota(Request):
-    """Null means no limit. An update leaves the fields that it does not name as they are."""
+    """An organisation's limits. Null means no limit. In an update, omitted fields are kept.
 
-    max_sandboxes: Ceiling | None = None
-    max_vcpus: Ceiling | None = None
-    max_memory_mib: Ceiling | None = None
-    max_stored_mib: Ceiling | None = None
-    requests_per_second: Annotated[Ceiling, Field(ge=1)] | None = None
+    Sandboxes count while they are creating, running or paused.
+    """
+
+    max_sandboxes: QuotaLimit | None = None
+    max_vcpus: QuotaLimit | None = None
+    max_memory_mib: QuotaLimit | None = None
+    max_stored_mib: QuotaLimit | None = Field(
+        None,
+        description="The limit on stored snapshots, volumes, templates, cached build steps and "
+        "uploads.",
+    )
+    requests_per_second: Annotated[QuotaLimit, Field(ge=1)] | None = Field(
+        None, description="The rate limit, for all the organisation's keys together."
+    )
 
 
 class CreateOrganisation(Quota):
+    """A request to create an organisation, with a project named `default`."""
+
     name: Name
 
 
 class Organisation(Model):
+    """A tenant, with its quota and current usage. A limit that is null is not enforced."""
+
     name: str
-    is_operator: bool = Field(description="Whether its admins run the platform.")
+    is_operator: bool = Field(
+        description="Whether this organisation's admins are the platform's operators."
+    )
     max_sandboxes: int | None
     max_vcpus: int | None
     max_memory_mib: int | None
     max_stored_mib: int | None
     requests_per_second: int | None
-    network_default: NetworkPolicy | None
-    network_ceiling: NetworkPolicy | None
+    network_default: NetworkPolicy | None = Field(
+        description="The policy of sandboxes that are created without a policy."
+    )
+    network_ceiling: NetworkPolicy | None = Field(
+        description="The maximum network policy: no sandbox may reach more than this."
+    )
     used_sandboxes: int
     used_vcpus: int
     used_memory_mib: int
@@ -47,33 +68,53 @@ class Organisation(Model):
 
 
 class CreateProject(Request):
+    """A request to create a project."""
+
     name: Name
-    organisation: Name | None = Field(None, description="For operators; otherwise the caller's.")
+    organisation: Name | None = Field(
+        None,
+        description="The default is the caller's organisation. Only an operator may name another.",
+    )
 
 
 class Project(Model):
+    """A group of sandboxes, templates, volumes and API keys within an organisation."""
+
     name: str
     organisation: str
     created_at: datetime
 
 
 class CreateKey(Request):
-    name: Label
-    role: Role = "user"
+    """A request to create an API key."""
+
+    name: Label = Field(description="A label for people.")
+    role: Role = Field(
+        "user",
+        description="A `user` key acts on its project. An `admin` key acts on its whole "
+        "organisation.",
+    )
     project: Name = DEFAULT_PROJECT
-    organisation: Name | None = Field(None, description="For operators; otherwise the caller's.")
+    organisation: Name | None = Field(
+        None,
+        description="The default is the caller's organisation. Only an operator may name another.",
+    )
 
 
 class RevokeKey(Request):
+    """A request to revoke an API key permanently."""
+
     key: Annotated[str, AfterValidator(text_within(_PASTED_KEY_BYTES))] = Field(
         repr=False, description="A key's id, or the key itself."
     )
 
 
 class ApiKey(Model):
+    """An API key's record, without the key itself."""
+
     id: str
     name: str
-    role: str
+    role: str = Field(description="`user` or `admin`.")
     project: str
     organisation: str
     hint: str = Field(description="The key's last four characters.")
@@ -82,8 +123,16 @@ class ApiKey(Model):
 
 
 class Identity(ApiKey):
-    is_operator: bool = Field(False, description="Whether it may steer the whole platform.")
+    """The API key that made the request."""
+
+    is_operator: bool = Field(
+        False, description="Whether the key may manage the fleet and every organisation."
+    )
 
 
 class NewApiKey(ApiKey):
-    key: str = Field(description="Shown once. Only its hash is kept.")
+    """An API key that was just created."""
+
+    key: str = Field(
+        description="The key itself. It is returned only once, because only its hash is stored."
+    )
