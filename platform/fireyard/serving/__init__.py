@@ -1,1 +1,1 @@
-"""What every HTTP server here has in common: settings, logs, errors and the way it runs."""
+"""What every server component shares: settings, logs, metrics, errors, TLS and HTTP limits."""

@@ -1,7 +1,7 @@
 """Memory budgets for a public server's connections and requests.
 
-A connection starts in the anonymous budget, moves to a tenant's budget once its request has shown
-whose it is, and moves to the idle budget between requests. No budget can use up another.
+A connection starts in the anonymous budget, moves to a tenant's budget once its request is
+authenticated, and moves to the idle budget between requests. No budget can use up another.
 """
 
 import asyncio
@@ -30,10 +30,12 @@ class Budget:
 
     @property
     def is_exceeded(self) -> bool:
+        """Whether the charges add up to more than the limit."""
         return self.total > self.limit
 
     @property
     def oldest(self) -> Hashable:
+        """The holder that has been charged for the longest."""
         return next(iter(self._charges))
 
     def charge(self, holder: Hashable, size: int) -> None:
@@ -42,6 +44,7 @@ class Budget:
         self._charges[holder] = size
 
     def release(self, holder: Hashable) -> None:
+        """Remove the holder and its charge."""
         self.total -= self._charges.pop(holder)
         if not self._charges:
             self._when_empty()
@@ -63,6 +66,7 @@ class Budgets:
         self._tenants: dict[str, Budget] = {}
 
     def used_by(self, tenant: str) -> int:
+        """Return the bytes that the tenant's connections and requests hold."""
         return self._tenants[tenant].total if tenant in self._tenants else 0
 
     def of_tenant(self, tenant: str) -> Budget:
@@ -76,13 +80,14 @@ class Account:
     """What one connection holds, and the budget that pays for it.
 
     The anonymous and idle budgets make room by closing their oldest connections, so a flood
-    cannot keep a new caller out. A tenant's budget closes only connections that are not read.
+    cannot keep a new caller out. A tenant's budget closes only connections whose client has
+    stopped reading.
     """
 
     def __init__(self, budgets: Budgets, transport: asyncio.Transport) -> None:
         self.budgets = budgets
         self.held_bytes = 0
-        """What the connection has received, and no request is charged for."""
+        """The bytes that the connection has received, and that no request is charged for."""
         self._transport = transport
         self._budget: Budget | None = budgets.anonymous
         self._stall_check: asyncio.TimerHandle | None = None
@@ -90,15 +95,17 @@ class Account:
 
     @property
     def is_anonymous(self) -> bool:
+        """Whether the connection's current request has not been authenticated."""
         return self._budget is self.budgets.anonymous
 
     @property
     def is_admitted(self) -> bool:
-        """Whether a tenant pays. Its client may then read as slowly as it likes."""
+        """Whether a tenant's budget pays. If so, the client may read as slowly as it likes."""
         return self._budget not in (None, self.budgets.anonymous, self.budgets.idle)
 
     @property
     def is_over_budget(self) -> bool:
+        """Whether the budget that pays for the connection is exceeded."""
         return self._budget is not None and self._budget.is_exceeded
 
     def admit(self, tenant: str) -> None:
@@ -107,6 +114,7 @@ class Account:
             self.move_to(self.budgets.of_tenant(tenant), held_bytes=0)
 
     def move_to(self, budget: Budget, held_bytes: int) -> None:
+        """Charge another budget, for `held_bytes`. Do nothing if the account is closed."""
         if self._budget:
             if budget is not self._budget:
                 self._budget.release(self)
@@ -114,6 +122,7 @@ class Account:
             self.update()
 
     def hold(self, more_bytes: int) -> None:
+        """Charge for more received bytes."""
         self.held_bytes += more_bytes
         self.update()
 
@@ -130,10 +139,12 @@ class Account:
             oldest.abort()
 
     def pause_writing(self) -> None:
+        """Start to watch for a stalled client, because the write buffer is full."""
         self._check_for_stall_later(stalled_seconds=0)
         self.update()
 
     def resume_writing(self) -> None:
+        """Stop watching for a stalled client."""
         if self._stall_check:
             self._stall_check.cancel()
             self._stall_check = None
@@ -145,6 +156,7 @@ class Account:
         self._transport.abort()
 
     def close(self) -> None:
+        """Release the charge for good. The connection itself stays open."""
         if self._budget:
             self._budget.release(self)
             self._budget = None

@@ -1,4 +1,4 @@
-"""Keys and certificates, for each of the platform's private authorities."""
+"""Keys and X.509 certificates for the platform's private CAs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -34,21 +34,25 @@ _SIGNS_CERTIFICATES = x509.KeyUsage(
 
 
 def new_private_key() -> ec.EllipticCurvePrivateKey:
+    """Generate a P-256 key."""
     return ec.generate_private_key(ec.SECP256R1())
 
 
 def private_key_pem(key: PrivateKey) -> str:
+    """Return the key as unencrypted PKCS #8 in PEM."""
     return key.private_bytes(
         serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
     ).decode()
 
 
 def certificate_request(key: PrivateKey) -> str:
+    """Return a certificate signing request in PEM. It has no subject: the CA chooses the name."""
     request = x509.CertificateSigningRequestBuilder(x509.Name([])).sign(key, hashes.SHA256())
     return request.public_bytes(serialization.Encoding.PEM).decode()
 
 
 def requested_key(request: str) -> PublicKey:
+    """Return the public key of a certificate signing request, or raise `ValueError`."""
     key = x509.load_pem_x509_csr(request.encode()).public_key()
     if not isinstance(key, PublicKey):
         raise ValueError("the key is neither elliptic-curve nor RSA")
@@ -56,28 +60,33 @@ def requested_key(request: str) -> PublicKey:
 
 
 def fingerprint(certificate: str) -> str:
+    """Return the SHA-256 of a PEM certificate, in hexadecimal."""
     return x509.load_pem_x509_certificate(certificate.encode()).fingerprint(hashes.SHA256()).hex()
 
 
 @dataclass(frozen=True)
 class Issuer:
+    """A CA: its name, its private key, and its certificate in PEM."""
+
     name: x509.Name
     key: PrivateKey
     certificate: str = ""
 
     @classmethod
     def new_root(cls, name: str, key: PrivateKey, path_length: int = 0) -> Self:
+        """Make a self-signed CA that allows `path_length` levels of intermediate CAs."""
         unsigned = cls(_name(name), key)
         return cls(unsigned.name, key, unsigned.delegate(name, key.public_key(), path_length))
 
     @classmethod
     def load(cls, certificate: str, private_key: str) -> Self:
+        """Load a CA from its certificate and private key, both in PEM."""
         key = serialization.load_pem_private_key(private_key.encode(), password=None)
         assert isinstance(key, PrivateKey)
         return cls(x509.load_pem_x509_certificate(certificate.encode()).subject, key, certificate)
 
     def delegate(self, name: str, key: PublicKey, path_length: int = 0) -> str:
-        """Certify another authority."""
+        """Sign an intermediate CA's certificate, and return the certificate in PEM."""
         extensions = [x509.BasicConstraints(True, path_length), _SIGNS_CERTIFICATES]
         return self._sign(name, key, extensions, _TEN_YEARS)
 
@@ -88,6 +97,7 @@ class Issuer:
         purpose: x509.ObjectIdentifier = FOR_SERVER,
         lifetime: timedelta = _TEN_YEARS,
     ) -> str:
+        """Sign a server's or a client's certificate for `host`, and return it in PEM."""
         name = x509.DNSName(host) if isinstance(host, str) else x509.IPAddress(host)
         extensions = [
             x509.BasicConstraints(False, None),

@@ -33,7 +33,7 @@ _SMALL_MESSAGE_BYTES = 64 * limits.KIB
 
 
 class _Accounted(asyncio.Protocol):
-    """Keeps a connection's account. It goes before one of uvicorn's protocols, as a base."""
+    """A mixin that keeps a connection's `Account`. List it before uvicorn's protocol class."""
 
     def __init__(self, budgets: Budgets, **arguments: Any) -> None:
         super().__init__(**arguments)
@@ -64,17 +64,20 @@ class HttpConnection(_Accounted, HttpToolsProtocol):
         self._timer: asyncio.TimerHandle | None = None
         self._is_idle = self._is_in_message = self._has_stopped_parsing = False
         self._head_bytes = self._bytes_since_progress = 0
-        self._refusal: FireyardError | None = None
+        self._rejection: FireyardError | None = None
 
     def connection_made(self, transport: Any) -> None:
+        """Start the deadline for the first request's headers."""
         super().connection_made(transport)
         self._wait_for_request()
 
     def connection_lost(self, exc: Exception | None) -> None:
+        """Cancel the pending deadline."""
         super().connection_lost(exc)
         self._set_timer(None)
 
     def data_received(self, data: bytes) -> None:
+        """Charge for the bytes and parse them. Reject a head that grows too large."""
         if self._has_stopped_parsing:
             return
         if self._is_idle:
@@ -88,9 +91,10 @@ class HttpConnection(_Accounted, HttpToolsProtocol):
             super().data_received(data)
         # The parser buffers a header or a trailer until it is whole.
         if self._bytes_since_progress > limits.HTTP_HEAD_BYTES:
-            self._refuse(_head_too_large())
+            self._reject(_head_too_large())
 
     def on_message_begin(self) -> None:
+        """Give the application access to the connection's account."""
         super().on_message_begin()
         if self._is_idle:
             self._wait_for_request()
@@ -98,14 +102,17 @@ class HttpConnection(_Accounted, HttpToolsProtocol):
         self._is_in_message, self._head_bytes = True, 0
 
     def on_url(self, url: bytes) -> None:
+        """Count the URL against the limit on a request's head."""
         self._count_head(len(url))
         super().on_url(url)
 
     def on_header(self, name: bytes, value: bytes) -> None:
+        """Count the header against the limits on a request's head."""
         self._count_head(len(name) + len(value))
         super().on_header(name, value)
 
     def on_headers_complete(self) -> None:
+        """Start the request, unless too many requests are already pipelined."""
         if len(self.pipeline) >= _PIPELINED_REQUESTS:
             # HTTP lets a server close after any response. The client sends the rest again.
             self.cycle.keep_alive, self._has_stopped_parsing = False, True
@@ -116,35 +123,40 @@ class HttpConnection(_Accounted, HttpToolsProtocol):
         self._account.hold(REQUEST_BYTES + _OBJECT_BYTES * len(self.headers))
 
     def on_body(self, body: bytes) -> None:
+        """Count a piece of the body as progress."""
         self._bytes_since_progress = 0
         super().on_body(body)
 
     def on_message_complete(self) -> None:
+        """Go idle if the response was sent before the request's body ended."""
         super().on_message_complete()
         self._is_in_message, self._bytes_since_progress = False, 0
         if self._has_answered_message:
             self._after_response()
 
     def on_response_complete(self) -> None:
+        """Drop any unread body, unless a pipelined request has started."""
         super().on_response_complete()
         if not self._is_handling:
             self.cycle.body = bytearray()
             self._after_response()
 
     def resume_writing(self) -> None:
+        """Go idle if the client has now read the last response."""
         super().resume_writing()
         if self.cycle and not self._is_handling:
             self._after_response()
 
     def handle_websocket_upgrade(self) -> None:
+        """Close the account, because `WebSocketConnection` opens its own."""
         self._set_timer(None)
         self._account.close()
         super().handle_websocket_upgrade()
 
     def send_400_response(self, msg: str) -> None:
-        """uvicorn calls this after a parser callback has raised, too."""
-        if self._refusal:
-            self._refuse(self._refusal)
+        """Report a parse error. uvicorn also calls this after a parser callback has raised."""
+        if self._rejection:
+            self._reject(self._rejection)
         elif not self._has_stopped_parsing:
             super().send_400_response(msg)
 
@@ -183,15 +195,15 @@ class HttpConnection(_Accounted, HttpToolsProtocol):
             return self._account.abort()
         seconds = self._budgets.read_seconds
         detail = f"The request's headers did not arrive within {seconds:g} seconds. Send it again."
-        return self._refuse(RequestTimeoutError(Code.REQUEST_TIMEOUT, detail))
+        return self._reject(RequestTimeoutError(Code.REQUEST_TIMEOUT, detail))
 
     def _count_head(self, size: int) -> None:
         self._head_bytes += size
         if self._head_bytes > limits.HTTP_HEAD_BYTES or len(self.headers) >= limits.REQUEST_HEADERS:
-            self._refusal = _head_too_large()
-            raise self._refusal
+            self._rejection = _head_too_large()
+            raise self._rejection
 
-    def _refuse(self, error: FireyardError) -> None:
+    def _reject(self, error: FireyardError) -> None:
         """Answer without the application, and close after the client has had time to read."""
         if self._has_stopped_parsing or self.transport.is_closing():
             return
@@ -221,10 +233,12 @@ class WebSocketConnection(_Accounted, WSProtocol):
     _unread_bytes = 0
 
     def handle_connect(self, event: events.Request) -> None:
+        """Give the application access to the connection's account."""
         super().handle_connect(event)
         self.scope["extensions"][ACCOUNT_EXTENSION] = {"account": self._account}
 
     def data_received(self, data: bytes) -> None:
+        """Charge for unread messages, and abort a large sender that is over budget."""
         if self.queue.empty():
             self._unread_bytes = self.buffer.length
         self._unread_bytes += len(data)

@@ -21,11 +21,12 @@ _MAX_DESCRIPTORS = 8
 
 
 def socket_address(setting: str) -> str:
-    """A path; or, after an `@`, a name in the abstract namespace."""
+    """Return a Unix socket's address: a path, or an abstract name if it starts with `@`."""
     return f"\0{setting[1:]}" if setting.startswith("@") else setting
 
 
 async def until_readable(source: socket.socket) -> None:
+    """Wait until the socket is readable, without reading."""
     loop, ready = asyncio.get_running_loop(), asyncio.Event()
     descriptor = source.fileno()
     loop.add_reader(descriptor, ready.set)
@@ -36,7 +37,10 @@ async def until_readable(source: socket.socket) -> None:
 
 
 class LocalLink:
-    """The two ends take turns. Every failure is an OSError, after which it must be closed."""
+    """One end of a link on which the two ends send in turn.
+
+    Every failure is an `OSError`, after which the link must be closed.
+    """
 
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(False)
@@ -44,10 +48,12 @@ class LocalLink:
 
     @property
     def peer_uid(self) -> int:
+        """The user id of the process at the other end, according to the kernel."""
         found = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
         return int(_CREDENTIALS.unpack(found)[1])
 
     async def send(self, message: BaseModel, descriptors: Sequence[int] = ()) -> None:
+        """Send a message as JSON, with copies of the descriptors."""
         body = message.model_dump_json().encode()
         passed = array.array("i", descriptors)
         rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, passed)] if passed else []
@@ -69,10 +75,11 @@ class LocalLink:
                 os.close(passed)
             if isinstance(error, ValueError):
                 # The cause would quote the message, which may hold a key.
-                raise ConnectionError(f"the peer sent no {kind.__name__}") from None
+                raise ConnectionError(f"the peer sent an invalid {kind.__name__}") from None
             raise
 
     def close(self) -> None:
+        """Close the socket."""
         self._socket.close()
 
     async def _read(self, length: int) -> bytes:

@@ -10,11 +10,12 @@ from types import MappingProxyType
 
 from fireyard.model.ids import redact_api_keys
 
-# A task inherits these from the one that made it, so work that outlives a request keeps its id.
+# A task inherits these from its parent task, so work that outlives a request keeps its id.
 _FIELDS: ContextVar[Mapping[str, str]] = ContextVar("log_fields", default=MappingProxyType({}))
 
 
 def log_as_json() -> None:
+    """Send all logs, warnings and uncaught exceptions to stderr as JSON lines."""
     handler = logging.StreamHandler()
     handler.setFormatter(_JsonLines())
     logging.basicConfig(level=logging.INFO, handlers=[handler])
@@ -23,20 +24,22 @@ def log_as_json() -> None:
 
 
 def begin(**fields: str) -> None:
+    """Replace the fields that are added to this task's log lines."""
     _FIELDS.set(fields)
 
 
 def bind(**fields: str) -> None:
-    """For the rest of this task."""
+    """Add fields to the log lines of the rest of this task."""
     _FIELDS.set({**_FIELDS.get(), **fields})
 
 
 def about(sandbox_id: str) -> dict[str, object]:
-    """The `extra` of one line."""
+    """Return the `extra` argument that tags one log line with a sandbox's id."""
     return {"fields": {"sandbox_id": sandbox_id}}
 
 
 def request_id() -> str:
+    """Return the id of the request that this task serves, or an empty string."""
     return _FIELDS.get().get("request_id", "")
 
 

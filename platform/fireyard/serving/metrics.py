@@ -1,4 +1,4 @@
-"""A program's metrics, on a port of their own so that a firewall can tell them from its work."""
+"""Serve Prometheus metrics on a separate port, so that a firewall can treat them separately."""
 
 import logging
 import threading
@@ -18,7 +18,11 @@ prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
 
 
 def serve_metrics() -> None:
-    """A port that is taken, as by the pod that this one replaces, does not stop the program."""
+    """Start the metrics server in the background, if a port is set.
+
+    If the port is in use, for example by the pod that is being replaced, the component keeps
+    running and retries.
+    """
     settings = ProcessSettings.load()
 
     def start(port: int) -> None:

@@ -1,4 +1,4 @@
-"""Every failure leaves a server as a problem document, whatever raised it."""
+"""Turn every error in a server into a problem document (RFC 9457)."""
 
 import math
 from collections.abc import Callable
@@ -26,10 +26,12 @@ Render = Callable[[Request, Problem, dict[str, str]], Response]
 
 
 def problem_response(error: FireyardError) -> Response:
+    """Return the response for an error, for middleware that runs outside FastAPI's handlers."""
     return _respond(error.to_problem(), _headers_for(error))
 
 
 def as_problem_document(_: Request, problem: Problem, headers: dict[str, str]) -> Response:
+    """Render a problem as `application/problem+json`. This is the default `Render`."""
     return _respond(problem, headers)
 
 
@@ -38,22 +40,29 @@ def answer_errors_with_problems(
     render: Render = as_problem_document,
     routes_are_listed: str = "/openapi.json lists them all.",
 ) -> None:
+    """Install handlers that answer every exception with `render`.
+
+    `routes_are_listed` is the sentence that tells a caller of an unknown route where to look.
+    """
+
     @app.exception_handler(FireyardError)
-    async def refused(request: Request, error: FireyardError) -> Response:
+    async def known_error(request: Request, error: FireyardError) -> Response:
         logs.bind(code=error.code)
         return render(request, error.to_problem(), _headers_for(error))
 
     @app.exception_handler(RequestValidationError)
     async def invalid(request: Request, error: RequestValidationError) -> Response:
-        return await refused(request, _explain(error))
+        return await known_error(request, _explain(error))
 
     @app.exception_handler(HTTPException)
     async def unrouted(request: Request, error: HTTPException) -> Response:
         if isinstance(error.__cause__, FireyardError):  # Raised while FastAPI read the body.
-            return await refused(request, error.__cause__)
+            return await known_error(request, error.__cause__)
         if error.status_code == 400:
             detail = "body: cannot be read as JSON in UTF-8."
-            return await refused(request, InvalidRequestError(Code.INVALID_REQUEST, detail, "body"))
+            return await known_error(
+                request, InvalidRequestError(Code.INVALID_REQUEST, detail, "body")
+            )
         problem = Problem(
             title=error.detail,
             status=error.status_code,
@@ -64,7 +73,9 @@ def answer_errors_with_problems(
 
     @app.exception_handler(ClientDisconnect)
     async def abandoned(request: Request, error: ClientDisconnect) -> Response:
-        return await refused(request, InvalidRequestError(Code.INVALID_REQUEST, "The client left."))
+        return await known_error(
+            request, InvalidRequestError(Code.INVALID_REQUEST, "The client disconnected.")
+        )
 
     @app.exception_handler(Exception)
     async def crashed(request: Request, error: Exception) -> Response:

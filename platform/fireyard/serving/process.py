@@ -1,3 +1,5 @@
+"""Set up a component's process, and run its HTTP server."""
+
 import asyncio
 import gc
 import logging
@@ -15,19 +17,21 @@ from fireyard.serving.budgets import Budgets
 from fireyard.serving.connections import HttpConnection, WebSocketConnection
 from fireyard.serving.logs import log_as_json
 
-# Longer than any client or load balancer keeps an idle connection, so that it closes first.
+# Longer than any client or load balancer keeps an idle connection, so the peer closes first.
 _KEEP_ALIVE_SECONDS = 4000
 _SHUTDOWN_SECONDS = 3
 _OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
 
 def prepare_process() -> None:
+    """Switch to JSON logs, and raise the limit on open files to its maximum."""
     log_as_json()
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def listen(address: str, port: int) -> socket.socket:
+    """Return a listening TCP socket with a backlog that can absorb a burst."""
     return socket.create_server((address, port), backlog=2048)
 
 
@@ -64,12 +68,12 @@ async def serve(
     config = configure_server(app, budgets)
     # uvicorn would read keys from files, and ours exist only in memory.
     config.ssl = tls
-    gc.freeze()  # What is loaded by now stays, and each full collection would stall on it.
+    gc.freeze()  # Start-up objects live for ever, and would slow every full collection.
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     server = uvicorn.Server(config)
 
     def is_worth_logging(record: logging.LogRecord) -> bool:
-        """A request that a shutdown cuts short is no fault, and uvicorn has counted them."""
+        """Skip requests that a shutdown cancels. uvicorn already logs their number."""
         was_cancelled = record.exc_info and record.exc_info[0] is asyncio.CancelledError
         return not (was_cancelled and server.should_exit)
 

@@ -1,4 +1,4 @@
-"""Each request gets an id, a span and a measurement; and a log line, if it changes or fails."""
+"""Middleware that gives each request an id, a trace span, a latency sample and a log line."""
 
 import asyncio
 import logging
@@ -28,6 +28,8 @@ _SANDBOX_ID = re.compile(r"/sandboxes/([a-z0-9]{1,64})(/|$)")
 
 
 class ObserveRequests:
+    """Measures every HTTP request, and logs the requests that write or that fail with a 5xx."""
+
     def __init__(
         self,
         app: ASGIApp,
@@ -40,6 +42,7 @@ class ObserveRequests:
         self._on_response = on_response
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Serve one request, and add its id to the response's headers."""
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         started, headers = time.monotonic(), Headers(scope=scope)
@@ -55,8 +58,10 @@ class ObserveRequests:
             nonlocal status
             if message["type"] == "http.response.start":
                 status, seconds = message["status"], time.monotonic() - started
-                # The reply leaves first.
-                asyncio.get_running_loop().call_soon(self._note, scope, status, seconds, is_routine)
+                # Record the request later, so that the response is not delayed.
+                asyncio.get_running_loop().call_soon(
+                    self._record, scope, status, seconds, is_routine
+                )
                 own = (tracing.REQUEST_ID_HEADER.encode(), ids["request_id"].encode())
                 message["headers"] = [*message.get("headers", ()), own]
             await send(message)
@@ -65,15 +70,15 @@ class ObserveRequests:
             try:
                 return await self._app(scope, receive, observing)
             except Exception:
-                if status is None:  # What answers it lies outside this.
-                    self._note(scope, status := 500, time.monotonic() - started, is_routine)
+                if status is None:  # An outer middleware sends the 500.
+                    self._record(scope, status := 500, time.monotonic() - started, is_routine)
                 raise
             finally:
                 if span:
                     span.update_name(_operation(scope))
                     span.set_attribute("http.response.status_code", status or 0)
 
-    def _note(self, scope: Scope, status: int, seconds: float, is_routine: bool) -> None:
+    def _record(self, scope: Scope, status: int, seconds: float, is_routine: bool) -> None:
         operation = _operation(scope)
         _RESPONSE_SECONDS.labels(operation, status).observe(seconds)
         if self._on_response and not is_routine:

@@ -7,6 +7,8 @@ from typing import TypeVar
 
 Result = TypeVar("Result")
 
+_BACKOFF_FACTOR = 1.5
+
 
 async def retry(
     call: Callable[[], Awaitable[Result]],
@@ -14,11 +16,14 @@ async def retry(
     when: Callable[[Exception], bool],
     timeout: float,
     interval: float = 0.2,
+    max_interval: float | None = None,
 ) -> Result:
     """Repeat `call` every `interval` seconds while it raises an error that `when` accepts.
 
     `timeout` counts from the first failure, so a slow call still gets its retries. After the
     timeout, the latest error is raised. Pass `math.inf` to retry until cancelled.
+
+    With `max_interval`, the interval grows by half after each failure, up to that many seconds.
     """
     deadline = None
     while True:
@@ -29,3 +34,5 @@ async def retry(
             if not when(error) or time.monotonic() >= deadline:
                 raise
         await asyncio.sleep(interval)
+        if max_interval is not None:
+            interval = min(interval * _BACKOFF_FACTOR, max_interval)

@@ -1,4 +1,4 @@
-"""Reading a program's settings from the environment, and reporting variables that are not one."""
+"""Read a component's settings from the environment, and report unknown variables."""
 
 import difflib
 import logging
@@ -36,7 +36,7 @@ Listed = Annotated[list[Item], NoDecode, BeforeValidator(_split)]
 
 
 class Settings(BaseSettings):
-    """A program's settings. Each is read from the environment as FIREYARD_<NAME>."""
+    """A component's settings. Each is read from the environment as FIREYARD_<NAME>."""
 
     model_config = SettingsConfigDict(env_prefix=PREFIX, env_ignore_empty=True, frozen=True)
 
@@ -65,9 +65,9 @@ class Settings(BaseSettings):
 
     @classmethod
     def load_for_program(cls) -> Self:
-        """Read all of a program's settings, and log a warning for each unknown variable.
+        """Read all of a component's settings, and log a warning for each unknown variable.
 
-        An unknown variable does not stop the program, because a stack that is rolled back to an
+        An unknown variable does not stop the component, because a stack that is rolled back to an
         older image still sets the newer release's variables.
         """
         if not ProcessSettings.load().variables_were_checked:
@@ -78,16 +78,16 @@ class Settings(BaseSettings):
 
 
 class ProcessSettings(Settings):
-    """The settings that every program has, in addition to its own."""
+    """The settings that every component has, in addition to its own."""
 
     metrics_port: Annotated[int, Field(ge=1, le=65535)] | None = None
     metrics_address: str = "127.0.0.1"
     variables_were_checked: bool = False
-    """Set by `fireyard up`, which checks the one environment that all of its programs inherit."""
+    """Set by `fireyard up`, which checks the environment that all its components inherit."""
 
 
 def find_unknown_variables(known: Collection[str]) -> list[str]:
-    """Return the FIREYARD_* variables that are set, and that are neither known nor another's."""
+    """Return the FIREYARD_* variables that are set, but that nothing is known to read."""
     names = {name.upper() for name, value in os.environ.items() if value}
     return sorted(
         name

@@ -7,7 +7,8 @@ from fireyard.serving.certificates import PrivateKey, private_key_pem
 
 
 def load_identity(context: ssl.SSLContext, key: PrivateKey, certificates: str) -> None:
-    # OpenSSL wants a path. This one is in memory, so that the key never reaches a disk.
+    """Give a TLS context its private key and certificate chain."""
+    # OpenSSL needs a path. This file is in memory, so that the key never reaches a disk.
     with open(os.memfd_create("identity"), "w") as identity:
         identity.write(certificates + private_key_pem(key))
         identity.flush()
@@ -17,7 +18,10 @@ def load_identity(context: ssl.SSLContext, key: PrivateKey, certificates: str) -
 def configure_mutual_tls(
     context: ssl.SSLContext, key: PrivateKey, certificate: str, authority: str
 ) -> None:
-    """For the link between control and its workers. Both ends prove who they are."""
+    """Configure either end of the link between the control plane and a worker.
+
+    `authority` is the worker CA's certificate, which must have signed the peer's certificate.
+    """
     context.minimum_version = ssl.TLSVersion.TLSv1_3
     context.verify_mode = ssl.CERT_REQUIRED
     context.load_verify_locations(cadata=authority)

@@ -1,4 +1,4 @@
-"""Traces. OpenTelemetry is not even loaded unless an endpoint is set."""
+"""OpenTelemetry tracing. The library is imported only if an endpoint is set."""
 
 import os
 import traceback
@@ -19,6 +19,7 @@ _tracer: "Tracer | None" = None
 
 
 def start_tracing(service: str) -> None:
+    """Export spans over OTLP, if the standard environment variables name an endpoint."""
     global _tracer
     if not any(map(os.environ.get, _ENDPOINTS)):
         return
@@ -36,7 +37,11 @@ def start_tracing(service: str) -> None:
 def span(
     name: str, caller: Mapping[str, str] | None = None, **attributes: str
 ) -> Iterator["Span | None"]:
-    """With `caller`, which is a request's headers, it is a server's span in that trace."""
+    """Run the block in a span, or yield None if tracing is off.
+
+    With `caller`, a request's headers, the span is a server span in the caller's trace. API keys
+    are redacted from a recorded exception.
+    """
     if _tracer is None:
         yield None
         return
@@ -63,7 +68,7 @@ def span(
 
 
 def outgoing_headers() -> dict[str, str]:
-    """What lets another program log and trace a call as part of the present request."""
+    """Return the headers that tie a call to another component to the current request."""
     headers = {REQUEST_ID_HEADER: request_id} if (request_id := logs.request_id()) else {}
     if _tracer:
         from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
