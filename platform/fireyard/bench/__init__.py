@@ -1,4 +1,4 @@
-"""`fireyard bench`: each measure beside its baseline, in one run on one machine.
+"""`fireyard bench`, which measures Fireyard and a baseline in one run on one machine.
 
-The suites that need only the API import none of the server's dependencies.
+Start at `run.py`. The suites that need only the API import none of the server's dependencies.
 """

@@ -1,4 +1,4 @@
-"""Measuring a quiet tenant under an abusive load, and under an equal, harmless load."""
+"""Measure a quiet tenant under an abusive load, and under an equal, harmless load."""
 
 import threading
 import time
@@ -21,8 +21,8 @@ Load = AbstractContextManager[object]
 
 
 @dataclass(frozen=True)
-class Tenant:
-    """An organisation's key. Each request uses a new connection, so threads can share it."""
+class TenantClient:
+    """An organisation's API client. Threads may share it: each request has its own connection."""
 
     url: str
     api_key: str
@@ -33,11 +33,14 @@ class Tenant:
         return self.timed(method, path, body)[1]
 
     def timed(self, method: str, path: str, body: Body = None) -> tuple[float, Any]:
+        """Return the seconds that a request took, and the reply's JSON."""
         with closing(PlainHttp(self.url, self.api_key, self.timeout_seconds)) as http:
             return http.timed(method, path, body)
 
-    def provoke(self, method: str, path: str, body: Body, statuses: Collection[int]) -> None:
-        """Make a request that may fail with one of `statuses`. Any other means a broken load."""
+    def request_allowing(
+        self, method: str, path: str, body: Body, statuses: Collection[int]
+    ) -> None:
+        """Make a request that may fail with one of `statuses`. Other errors are raised."""
         try:
             self.request(method, path, body)
         except StatusError as error:
@@ -49,6 +52,7 @@ class Tenant:
         return str(self.request("POST", "/v1/sandboxes", fields)["id"])
 
     def is_alive(self, sandbox_id: str) -> bool:
+        """Return whether the sandbox exists and has not been deleted."""
         try:
             return bool(self.request("GET", f"/v1/sandboxes/{sandbox_id}")["state"] != "deleted")
         except StatusError as error:
@@ -62,11 +66,11 @@ class Tenant:
         self.request("DELETE", f"/v1/sandboxes/{made['id']}")
         return seconds
 
-    def add_tenant(self, name: str, timeout_seconds: float = 660, **quota: int) -> "Tenant":
+    def add_tenant(self, name: str, timeout_seconds: float = 660, **quota: int) -> "TenantClient":
         """Create an organisation. This tenant must be the operator."""
         self.request("POST", "/v1/organisations", {"name": name, **quota})
         key = self.request("POST", "/v1/keys", {"name": name, "organisation": name})["key"]
-        return Tenant(self.url, key, timeout_seconds)
+        return TenantClient(self.url, key, timeout_seconds)
 
 
 @dataclass
@@ -77,6 +81,7 @@ class Samples:
     failures: list[str] = field(default_factory=list)
 
     def take(self, probe: Probe) -> None:
+        """Run the probe once, and record its time and any failure."""
         started = time.perf_counter()
         try:
             self.seconds.append(probe())

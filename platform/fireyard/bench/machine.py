@@ -1,4 +1,4 @@
-"""The machine under a local platform, on which baselines can be run beside it."""
+"""The machine that runs a local platform, where baselines can run for comparison."""
 
 import os
 import sys
@@ -20,14 +20,16 @@ from fireyard.system.files import locked
 from fireyard.system.hardware import cpu_fact
 from fireyard.system.programs import HostError, find_program
 
-_BESIDE_PYTHON = Path(sys.prefix).parent / ".tools/bin"
+_TOOLS_DIR = Path(sys.prefix).parent / ".tools/bin"
 
 
 class Machine:
+    """Gives suites the local platform's files and processes, and starts baselines. Needs root."""
+
     def __init__(self, data: DataDir) -> None:
         config = data.read_config()
         if config is None:
-            raise HostError(f"There is no platform in {data.root}.")
+            raise HostError(f"There is no platform in {data.root}. Run `fireyard up` first.")
         self.data = data
         self.config = config
         self.scratch = data.bench
@@ -36,6 +38,7 @@ class Machine:
 
     @property
     def description(self) -> str:
+        """The hardware, the kernel and the VMM, for the report's heading."""
         memory_gib = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / limits.GIB
         return (
             f"{os.cpu_count()} CPUs ({cpu_fact('model name')}), {memory_gib:.0f} GiB, "
@@ -43,13 +46,15 @@ class Machine:
         )
 
     def find_tool(self, name: str) -> str | None:
-        if found := find_program(name) or find_program(str(_BESIDE_PYTHON / name)):
+        """Return a program's path, or record in `missing` that the program is not installed."""
+        if found := find_program(name) or find_program(str(_TOOLS_DIR / name)):
             return found
-        self.missing[name] = "It is not installed. `scripts/setup --bench` installs it."
+        self.missing[name] = f"{name} is not installed. Run `scripts/setup --bench`."
         return None
 
     @contextmanager
     def container(self) -> Iterator[Probe | None]:
+        """Yield the runc baseline's probe, or None if runc is not installed."""
         if runc := self.find_tool("runc"):
             with container(runc, self.scratch / "container") as probe:
                 yield probe
@@ -58,24 +63,29 @@ class Machine:
 
     @contextmanager
     def bare_route(self) -> Iterator[Probe]:
+        """Yield the probe of a minimal HTTP route that commits one row."""
         with bare_route(self.scratch / "bare-route") as probe:
             yield probe
 
     @contextmanager
     def bare_vms(self, like_sandbox: str) -> Iterator[BareVms]:
+        """Yield a baseline whose VMs start from the same boot snapshot as the sandbox."""
         with open_bare_vms(self.data, self.config, self.folder_of(like_sandbox)) as vms:
             yield vms
 
     def folder_of(self, sandbox_id: str) -> Path:
+        """Return a sandbox's folder on its worker's data disk."""
         return next(self.data.volume.glob(f"worker-*/vms/*/{sandbox_id}"))
 
     def footprint_of_sandbox(self, sandbox_id: str) -> Footprint:
+        """Measure the processes in a sandbox's cgroup."""
         parents = (self.data.cgroup_parent(host.number) for host in read_hosts(self.data.hosts))
         return footprint_of(
             pid for parent in parents for pid in Cgroup(parent).child(sandbox_id).pids()
         )
 
-    def footprint_of_programs(self) -> Footprint:
+    def footprint_of_components(self) -> Footprint:
+        """Measure the control plane, the workers and the gateways together."""
         kinds = ("control", "worker-*", "gateway-*")
         files = (file for kind in kinds for file in self.data.pid_files.glob(f"{kind}.pid"))
         return footprint_of(int(file.read_text()) for file in files)
@@ -83,7 +93,10 @@ class Machine:
 
 @contextmanager
 def open_machine(root: Path) -> Iterator[Machine]:
-    """Two runs at once would spoil each other's figures, so the second waits."""
+    """Lock the machine for one run, and remove scratch data before and after the run.
+
+    A second run waits, because two runs at once would distort each other's figures.
+    """
     with locked(root / "bench.lock"):
         machine = Machine(DataDir(root))
         clear_bench(machine.data)

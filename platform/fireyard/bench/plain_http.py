@@ -1,4 +1,4 @@
-"""The client for whatever is timed. The SDK's own work would be half of a warm create's time."""
+"""A minimal HTTP client for timed requests. The SDK would add as much as a warm create takes."""
 
 import json
 import time
@@ -25,7 +25,7 @@ class StatusError(HostError):
 
 
 class PlainHttp:
-    """One kept-alive connection."""
+    """A client with one keep-alive connection. It is not thread-safe."""
 
     def __init__(
         self, url: str, api_key: str = "", timeout_seconds: float = _TIMEOUT_SECONDS
@@ -38,7 +38,7 @@ class PlainHttp:
         self._used_at = time.monotonic()
 
     def open(self, method: str, path: str, body: Body = None, **extra: str) -> HTTPResponse:
-        """The caller must read the response to its end."""
+        """Send a request, and return a successful response, which the caller must read fully."""
         if time.monotonic() - self._used_at > _IDLE_SECONDS:  # A load balancer may have closed it.
             self.close()
         content = json.dumps(body).encode() if isinstance(body, Mapping) else body
@@ -50,17 +50,18 @@ class PlainHttp:
             raise HostError(f"{method} {path} got no answer: {error!r}") from error
         self._used_at = time.monotonic()
         if response.status >= 300:
-            said = response.read().decode(errors="replace")
+            text = response.read().decode(errors="replace")
             raise StatusError(
-                f"{method} {path} got {response.status}: {said[:500]}", response.status
+                f"{method} {path} got {response.status}: {text[:500]}", response.status
             )
         return response
 
     def timed(self, method: str, path: str, body: Body = None) -> tuple[float, Any]:
-        """The seconds until the whole reply had arrived, and the reply."""
+        """Return the seconds until the whole reply had arrived, and the reply's JSON."""
         started = time.perf_counter()
         reply = self.open(method, path, body).read()
         return time.perf_counter() - started, reply and json.loads(reply)
 
     def close(self) -> None:
+        """Close the connection. The next request opens a new connection."""
         self._connection.close()

@@ -1,4 +1,4 @@
-"""What processes use of this machine."""
+"""Measure the memory, file descriptors and CPU time of processes, from /proc."""
 
 import os
 import re
@@ -12,12 +12,14 @@ _ENDED = (FileNotFoundError, ProcessLookupError)
 
 @dataclass(frozen=True)
 class Footprint:
+    """The proportional set size and the open file descriptors of some processes."""
+
     pss_mib: float
     descriptors: int
 
 
 def footprint_of(pids: Iterable[int]) -> Footprint:
-    """With their descendants."""
+    """Return the total footprint of the processes and their descendants."""
     kib = descriptors = 0
     for process in _with_descendants(pids):
         with suppress(*_ENDED):
@@ -28,7 +30,7 @@ def footprint_of(pids: Iterable[int]) -> Footprint:
 
 
 def cpu_seconds_of(pid: int) -> float:
-    """With its descendants, living or ended."""
+    """Return the CPU time of a process and its descendants, including those that exited."""
     ticks = 0
     for process in _with_descendants([pid]):
         with suppress(*_ENDED):

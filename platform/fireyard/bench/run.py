@@ -1,4 +1,4 @@
-"""Running the suites, and tidying up after each."""
+"""Run the benchmark suites, and delete each suite's sandboxes afterwards."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -9,7 +9,7 @@ from platform import platform
 from typing import TYPE_CHECKING
 
 from fireyard import Client
-from fireyard.bench.results import NotMeasurableError, Report, Row
+from fireyard.bench.results import BenchReport, NotMeasurableError, Row
 from fireyard.bench.target import Effort, Target
 from fireyard.client.transport import find_platform
 from fireyard.model.connection import Connection, default_data_dir
@@ -19,24 +19,27 @@ from fireyard.system.programs import HostError
 if TYPE_CHECKING:
     from fireyard.bench.machine import Machine
 
-_ONLY_HERE = ("gateway", "scale", "noisy-tenants", "noisy-guests")
+_NEED_LOCAL_MACHINE = ("gateway", "scale", "noisy-tenants", "noisy-guests")
 
 
 def run_suites(
     names: Iterable[str], effort: Effort, progress: Callable[[str], AbstractContextManager[object]]
-) -> Report:
+) -> BenchReport:
+    """Run the named suites against the configured platform. A failed suite stops no other."""
     Client().identity()
     url, api_key = find_platform(None, None)
     connection = Connection(url=url, api_key=api_key)
     rows: list[Row] = []
     not_measured, failed = {}, {}
-    with _machine_under(connection) as machine:
+    with _local_machine(connection) as machine:
         target = Target(connection, effort, machine)
         if machine is None:
-            not_measured["baselines"] = "Most need root, and the platform of `fireyard up`."
+            not_measured["baselines"] = (
+                "Most baselines need root, and a platform from `fireyard up`."
+            )
         for name in names:
             try:
-                if name in _ONLY_HERE:
+                if name in _NEED_LOCAL_MACHINE:
                     target.require_machine()
                 with progress(f"Measuring {name}"):
                     suite = import_module(f"fireyard.bench.suites.{name.replace('-', '_')}")
@@ -47,7 +50,7 @@ def run_suites(
                 failed[name] = str(error)
             finally:
                 target.delete_all()
-        return Report(
+        return BenchReport(
             machine=machine.description if machine else f"a client on {platform()}",
             is_quick=effort.is_quick,
             rows=rows,
@@ -57,7 +60,7 @@ def run_suites(
 
 
 @contextmanager
-def _machine_under(connection: Connection) -> Iterator["Machine | None"]:
+def _local_machine(connection: Connection) -> Iterator["Machine | None"]:
     root = default_data_dir().expanduser().resolve()
     local = Connection.read(root)
     if not (local and local.url == connection.url and os.geteuid() == 0 and find_spec("fastapi")):

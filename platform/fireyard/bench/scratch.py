@@ -20,6 +20,7 @@ _START_SECONDS = 120
 
 @contextmanager
 def scratch_data(root: Path) -> Iterator[DataDir]:
+    """Yield a new data folder. Afterwards, stop its processes and delete the folder."""
     data = DataDir(root)
     try:
         for folder in (data.logs, data.pid_files, data.objects):
@@ -30,8 +31,9 @@ def scratch_data(root: Path) -> Iterator[DataDir]:
 
 
 def start_postgres(data: DataDir) -> str:
+    """Start a PostgreSQL server in the data folder, and return its URL."""
     if not installed_versions():
-        raise HostError("It starts a PostgreSQL of its own, and none is installed.")
+        raise HostError("This suite needs PostgreSQL, which is not installed. Run `scripts/setup`.")
     postgres = Postgres(data)
     postgres.prepare()
     server = postgres.service()
@@ -41,15 +43,19 @@ def start_postgres(data: DataDir) -> str:
 
 
 def module(name: str, *arguments: object) -> list[str]:
+    """Return the command that runs a Python module with this interpreter."""
     return [sys.executable, "-P", "-m", name, *map(str, arguments)]
 
 
 def free_port() -> int:
+    """Return a loopback port that is unused now."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return int(listener.getsockname()[1])
 
 
 def start_server(server: Service, port: int, address: str = "127.0.0.1") -> None:
+    """Start a service, and wait until it accepts connections."""
+
     def is_listening() -> bool:
         server.require_running()
         with socket.socket() as probe:

@@ -68,7 +68,7 @@ async def _simulate(
                     worker.vms[new_id()] = VmReport(generation=1, status="running")
                 await worker.register(url)
                 await database.value(_FILL, host=worker.name, ids=list(worker.vms))
-            await database.value("VACUUM FULL hosts, organisations")  # Filling it has bloated them.
+            await database.value("VACUUM FULL hosts, organisations")  # The inserts bloated them.
             await database.value("VACUUM ANALYZE")
             await database.value("CHECKPOINT")
         await asyncio.gather(*map(_send_heartbeats, workers.values()))

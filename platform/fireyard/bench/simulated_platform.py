@@ -23,19 +23,22 @@ from fireyard.model.connection import Connection
 
 @dataclass(frozen=True)
 class SimulatedPlatform:
+    """A running control plane and database, whose hosts are simulated."""
+
     target: Target
     connection: Connection
     data: DataDir
 
     @contextmanager
     def cpu_meter(self) -> Iterator[dict[str, float]]:
-        """On exit, what it gave holds the CPU seconds that each program spent meanwhile."""
+        """Yield a dict that, after the block, has the CPU seconds that each process used."""
         before = {program: self._cpu_seconds(program) for program in ("control", "postgres")}
         spent: dict[str, float] = {}
         yield spent
         spent |= {program: self._cpu_seconds(program) - then for program, then in before.items()}
 
     def pid_of(self, program: str) -> int:
+        """Return the process id of `control` or `postgres`."""
         return int((self.data.pid_files / f"{program}.pid").read_text())
 
     def _cpu_seconds(self, program: str) -> float:

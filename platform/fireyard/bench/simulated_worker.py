@@ -60,7 +60,7 @@ _ROUTES = {
 
 
 class SimulatedWorker:
-    """One host. Each name in `_ROUTES` is answered by the method of that name with `_on_` first."""
+    """One simulated host. The method `_on_NAME` serves each route in `_ROUTES`."""
 
     def __init__(
         self, name: str, control: aiohttp.ClientSession, memory_mib: int, max_sandboxes: int
@@ -96,12 +96,12 @@ class SimulatedWorker:
             memory_mib=self._memory_mib,
             max_sandboxes=self._max_sandboxes,
         )
-        admission = await self._post(REGISTER_PATH, registration, RegistrationResponse)
-        configure_mutual_tls(self.tls, key, admission.certificate, admission.authority)
-        self._authorities = authorities_id(admission.authority, admission.guest_authority)
+        registered = await self._post(REGISTER_PATH, registration, RegistrationResponse)
+        configure_mutual_tls(self.tls, key, registered.certificate, registered.authority)
+        self._authorities = authorities_id(registered.authority, registered.guest_authority)
 
     async def send_heartbeat(self, roll_call: RollCall | None = None) -> HeartbeatResponse:
-        """Report to control once, and remove what the reply says to remove."""
+        """Send one heartbeat, and remove the VMs and snapshots that the response lists."""
         roll_call = roll_call or RollCall()
         heartbeat = Heartbeat(
             host=self.name,
@@ -112,25 +112,25 @@ class SimulatedWorker:
             authorities=self._authorities,
             collected_after=self._last_reply_time,
         )
-        orders = await self._post(HEARTBEAT_PATH, roll_call.shorten(heartbeat), HeartbeatResponse)
-        roll_call.note_answer(orders)
-        self._last_reply_time = orders.time
-        for vm_id, generation in orders.remove.items():
+        response = await self._post(HEARTBEAT_PATH, roll_call.shorten(heartbeat), HeartbeatResponse)
+        roll_call.note_answer(response)
+        self._last_reply_time = response.time
+        for vm_id, generation in response.remove.items():
             self._forget(vm_id, generation)
-        for snapshot_id in orders.unwanted_snapshots:
+        for snapshot_id in response.unwanted_snapshots:
             self.snapshots.pop(snapshot_id, None)
-        return orders
+        return response
 
     async def answer(self, call: str, request: web.Request) -> BaseModel | bytes | None:
-        """Carry out one call from control. A `FireyardError` becomes the reply."""
+        """Serve one call from control. A `FireyardError` is sent as a problem document."""
         reply: BaseModel | bytes | None = await getattr(self, f"_on_{call}")(request)
         return reply
 
     async def _on_start(self, request: web.Request) -> None:
-        placement, vm_id = await request.json(), request.match_info["id"]
-        self._volume_counts[vm_id] = len(placement["drives"])
+        body, vm_id = await request.json(), request.match_info["id"]
+        self._volume_counts[vm_id] = len(body["drives"])
         self.vms[vm_id] = VmReport(
-            generation=placement["generation"], status="running", is_spare=placement["is_spare"]
+            generation=body["generation"], status="running", is_spare=body["is_spare"]
         )
 
     async def _on_remove(self, request: web.Request) -> None:
@@ -153,7 +153,7 @@ class SimulatedWorker:
 
     async def _on_capture_left_disk(self, request: web.Request) -> Captured:
         if request.match_info["id"] not in self.vms:
-            raise ConflictError(Code.SANDBOX_FAILED, "Its host no longer has its disk.")
+            raise ConflictError(Code.SANDBOX_FAILED, "The host no longer has the sandbox's disk.")
         return await self._snapshot(request)
 
     async def _snapshot(self, request: web.Request) -> Captured:

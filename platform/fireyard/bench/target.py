@@ -28,14 +28,19 @@ _LIFETIME_SECONDS = 3600
 
 @dataclass(frozen=True)
 class Effort:
+    """How long the suites run: `--quick`, and the length of the soak."""
+
     is_quick: bool
     soak_minutes: float
 
     def of(self, full: int, quick: int) -> int:
+        """Return the count to use: `quick` in a quick run, or else `full`."""
         return quick if self.is_quick else full
 
 
 class Target:
+    """The platform under test. It labels the sandboxes that it creates, for later cleanup."""
+
     def __init__(self, connection: Connection, effort: Effort, machine: "Machine | None") -> None:
         self.client = Client(connection.url, connection.api_key)
         self.http = PlainHttp(connection.url, connection.api_key)
@@ -44,17 +49,19 @@ class Target:
         self._label = {"bench": new_id()}
 
     def require_machine(self) -> "Machine":
+        """Return the local machine, or raise `NotMeasurableError` for a remote platform."""
         if self.machine is None:
-            raise NotMeasurableError("It needs root, and the platform of `fireyard up`.")
+            raise NotMeasurableError("This suite needs root, and a platform from `fireyard up`.")
         return self.machine
 
     @cached_property
     def is_emulated(self) -> bool:
+        """Whether sandboxes run under QEMU's emulation. The first use creates a sandbox."""
         with self.create() as box:
             return box.info.vmm == "qemu"
 
     def request(self, **changes: Any) -> dict[str, Any]:
-        """The lifetime ends whatever a killed run leaves."""
+        """Return the body of a create. The lifetime cleans up after a run that is killed."""
         return {
             "memory_mib": MEMORY_MIB,
             "disk_mib": UNPOOLED_DISK_MIB,
@@ -64,25 +71,27 @@ class Target:
         }
 
     def create(self, **changes: Any) -> Sandbox:
+        """Create a labelled sandbox through the SDK, without timing the create."""
         return Sandbox.create(client=self.client, **self.request(**changes))
 
     def time_create(self, source: str, **changes: Any) -> tuple[float, str]:
-        """The seconds that it took, and its id."""
+        """Return a create's seconds and the sandbox's id. Raise unless it came from `source`."""
         seconds, made = self.http.timed("POST", "/v1/sandboxes", self.request(**changes))
         if made["source"] != source:
             raise HostError(f"A sandbox came from a {made['source']}, and not from a {source}.")
         return seconds, made["id"]
 
     def delete_all(self) -> None:
+        """Delete every sandbox that has this run's label."""
         for info in list(self.client.list_sandboxes(metadata=self._label)):
             with suppress(NotFoundError):
                 Sandbox.connect(info.id, client=self.client).delete()
 
     @contextmanager
     def pool(self, size: int) -> Iterator[Callable[[], None]]:
-        """Yields a function that waits until it is full."""
+        """Keep a warm pool for the block. Yield a function that waits until the pool is full."""
         if not self.client.identity().is_operator:
-            raise NotMeasurableError("It makes a warm pool, which needs an operator's key.")
+            raise NotMeasurableError("This suite makes a warm pool, which needs an operator's key.")
         pools, name = self.client.pools, "fireyard-bench"
         pools.set(
             name, memory_mib=MEMORY_MIB, disk_mib=POOLED_DISK_MIB, min_size=size, max_size=size
@@ -94,5 +103,6 @@ class Target:
 
 
 def run_or_fail(box: Sandbox, command: str) -> None:
+    """Run a command in the sandbox, and raise `HostError` unless it exits with 0."""
     if (result := box.run(command)).exit_code:
         raise HostError(f"`{command}` exited with {result.exit_code}: {result.stderr[-500:]}")

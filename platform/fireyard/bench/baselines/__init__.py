@@ -1,1 +1,1 @@
-"""What Fireyard is compared with. Each does the least that gets the same job done."""
+"""What Fireyard is compared with. Each baseline does the minimum for the same job."""

@@ -1,4 +1,4 @@
-"""Calls straight down a guest's channel. Each method returns the seconds that it took."""
+"""A baseline that calls the guest agent directly, with no control plane or worker between."""
 
 import asyncio
 import time
@@ -13,27 +13,34 @@ _LEASE_SECONDS = 3600
 
 
 class BareAgent:
+    """Times commands and file transfers over one guest's channel."""
+
     def __init__(self, runner: asyncio.Runner, channel: GuestChannel) -> None:
         self._runner = runner
         self._channel = channel
 
     def first_output(self, command: str) -> float:
+        """Run a command, and return the seconds until its first output."""
         return self._runner.run(self._run(command))[0]
 
     def whole_output(self, command: str) -> float:
+        """Run a command, and return the seconds until its last output."""
         return self._runner.run(self._run(command))[-1]
 
     def upload(self, path: str, content: bytes) -> float:
+        """Write a file in the guest, and return the seconds taken."""
         return self._runner.run(self._upload(path, content))
 
     def download(self, path: str) -> float:
+        """Read a file from the guest, and return the seconds taken."""
         return self._runner.run(self._download(path))
 
     def close(self) -> None:
+        """Close the channel. The VM keeps running."""
         self._channel.close("The measurement is over.")
 
     async def _run(self, command: str) -> list[float]:
-        """The time until each piece of output."""
+        """Run a command, and return the seconds until each piece of its output."""
         call, started = self._channel.call, time.perf_counter()
         command_id, stream = new_id(), new_id()
         await call(

@@ -11,7 +11,7 @@ from fastapi import FastAPI
 
 from fireyard.bench.plain_http import PlainHttp
 from fireyard.bench.scratch import free_port, module, scratch_data, start_postgres, start_server
-from fireyard.bench.timing import Probe, in_turn
+from fireyard.bench.timing import Probe, sample_interleaved
 from fireyard.local.service import Service
 from fireyard.serving.process import listen, serve
 
@@ -20,6 +20,7 @@ _WARMING_CALLS = 10
 
 @contextmanager
 def bare_route(folder: Path) -> Iterator[Probe]:
+    """Start the server and its database, and yield a probe that times one request."""
     with scratch_data(folder) as data:
         port = free_port()
         command = module(__name__, start_postgres(data), port)
@@ -29,16 +30,16 @@ def bare_route(folder: Path) -> Iterator[Probe]:
             def probe() -> float:
                 return http.timed("POST", "/")[0]
 
-            in_turn(_WARMING_CALLS, probe, rest_seconds=0)
+            sample_interleaved(_WARMING_CALLS, probe, rest_seconds=0)
             yield probe
 
 
-async def _keep(connection: "asyncpg.Connection[asyncpg.Record]") -> None:
-    """As in control. By default a pool would add a second round trip."""
+async def _skip_reset(connection: "asyncpg.Connection[asyncpg.Record]") -> None:
+    """Skip the pool's reset, as control does. The default reset adds a second round trip."""
 
 
 async def _serve(database_url: str, port: str) -> None:
-    pool = await asyncpg.create_pool(database_url, min_size=1, max_size=1, reset=_keep)
+    pool = await asyncpg.create_pool(database_url, min_size=1, max_size=1, reset=_skip_reset)
     await pool.execute("CREATE TABLE counter AS SELECT 0 AS count")
     app = FastAPI()
 

@@ -17,8 +17,9 @@ from fireyard.system.programs import run
 
 @contextmanager
 def container(runc: str, folder: Path) -> Iterator[Probe]:
+    """Unpack the root filesystem, and yield a probe that times one container's whole run."""
     with scratch_data(folder):
-        # This disk was built here and no guest has had it, so the host may read it.
+        # This disk was built here and no guest has written to it, so it is safe to parse.
         packed = base_template(BuildCache(default_cache_dir())).disk
         with packed.open("rb") as source, (folder / "disk").open("wb") as disk:
             zstandard.ZstdDecompressor().copy_stream(source, disk)

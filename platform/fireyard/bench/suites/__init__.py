@@ -1,1 +1,1 @@
-"""Each module has `measure(target)`, which yields rows."""
+"""The benchmark suites. Each module has `measure(target)`, which yields rows."""

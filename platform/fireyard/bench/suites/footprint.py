@@ -5,12 +5,13 @@ from statistics import mean
 
 from fireyard.bench.results import Row, Rows
 from fireyard.bench.target import MEMORY_MIB, Target, run_or_fail
-from fireyard.bench.timing import in_turn, milliseconds, seconds_of
+from fireyard.bench.timing import milliseconds, sample_interleaved, seconds_of
 from fireyard.system.programs import run
 
 
 def measure(target: Target) -> Rows:
-    (starts,) = in_turn(
+    """Time `fireyard --help`, then measure the mean memory of idle sandboxes."""
+    (starts,) = sample_interleaved(
         target.effort.of(21, quick=1),
         lambda: seconds_of(lambda: run(sys.executable, "-P", "-m", "fireyard", "--help")),
     )

@@ -1,7 +1,7 @@
-"""The gateway's memory, its speed against mitmproxy, and what one sandbox costs another there.
+"""The gateway's memory, its speed against mitmproxy, and how one sandbox slows another.
 
-It runs a platform of its own with no way out. An emulated guest could not load a gateway, so the
-client runs beside the VM, in the sandbox's namespace.
+The suite runs its own platform in an isolated network. An emulated guest is too slow to load a
+gateway, so the client runs on the host, in the sandbox's network namespace.
 """
 
 import json
@@ -9,15 +9,15 @@ import time
 from collections.abc import Sequence
 from functools import partial
 
+from fireyard.bench.isolated import origin
+from fireyard.bench.isolated.load import LoadGenerator
+from fireyard.bench.isolated.platform import IsolatedPlatform, open_isolated_platform
+from fireyard.bench.isolated.unread import unread_downloads
 from fireyard.bench.processes import footprint_of
 from fireyard.bench.results import Row, Rows, figure
 from fireyard.bench.scratch import start_server
-from fireyard.bench.sealed import origin
-from fireyard.bench.sealed.load import Load
-from fireyard.bench.sealed.unread import unread_downloads
-from fireyard.bench.sealed_platform import SealedPlatform, open_sealed_platform
 from fireyard.bench.target import Effort, Target
-from fireyard.bench.timing import in_turn, milliseconds, percentile
+from fireyard.bench.timing import milliseconds, percentile, sample_interleaved
 from fireyard.local.layout import gateway_name
 from fireyard.local.service import Service
 from fireyard.model import limits
@@ -32,9 +32,10 @@ _KEPT_MIB = 6
 
 
 def measure(target: Target) -> Rows:
+    """Measure memory and isolation with the default rate limit, then throughput without it."""
     machine, effort = target.require_machine(), target.effort
     h2load = machine.find_tool("h2load")
-    with open_sealed_platform(machine, "gateway") as platform:
+    with open_isolated_platform(machine, "gateway") as platform:
         with platform.up():
             yield from _memory(effort, platform)
             if h2load:
@@ -46,8 +47,8 @@ def measure(target: Target) -> Rows:
                 yield from _throughput(effort, ours, theirs)
 
 
-def _memory(effort: Effort, platform: SealedPlatform) -> Rows:
-    """Sandboxes come one at a time. Each leaves its downloads unread, and is then deleted."""
+def _memory(effort: Effort, platform: IsolatedPlatform) -> Rows:
+    """Measure sandboxes one at a time. Each leaves its downloads unread, and is then deleted."""
 
     def resident_mib_during(downloads: int) -> float:
         sandbox_id = _new_sandbox(platform)
@@ -77,12 +78,12 @@ def _memory(effort: Effort, platform: SealedPlatform) -> Rows:
     )
 
 
-def _resident_mib(platform: SealedPlatform) -> float:
+def _resident_mib(platform: IsolatedPlatform) -> float:
     parent = int((platform.data.pid_files / f"{gateway_name(1)}.pid").read_text())
     return footprint_of([parent]).pss_mib
 
 
-def _throughput(effort: Effort, *proxies: Load | None) -> Rows:
+def _throughput(effort: Effort, *proxies: LoadGenerator | None) -> Rows:
     pages, files = effort.of(10_000, quick=100), effort.of(5, quick=1)
     for name, unit, amount, work in (
         ("requests of 1 KiB", "per s", pages, ("/page", pages, _CONNECTIONS)),
@@ -93,7 +94,7 @@ def _throughput(effort: Effort, *proxies: Load | None) -> Rows:
             return amount / percentile(samples)
 
         probes = (partial(proxy.seconds_for, *work) if proxy else None for proxy in proxies)
-        ours, theirs = in_turn(effort.of(3, quick=1), *probes)
+        ours, theirs = sample_interleaved(effort.of(3, quick=1), *probes)
         yield Row(
             measure=f"Gateway, {name}",
             value=rate(ours),
@@ -103,8 +104,8 @@ def _throughput(effort: Effort, *proxies: Load | None) -> Rows:
         )
 
 
-def _slowdown(effort: Effort, quiet: Load, noisy: Load) -> Row:
-    requests = 200  # Few enough to stay within its own allowance.
+def _slowdown(effort: Effort, quiet: LoadGenerator, noisy: LoadGenerator) -> Row:
+    requests = 200  # Few enough to stay within the sandbox's rate limit.
 
     def alone() -> float:
         return quiet.seconds_for("/page", requests) / requests
@@ -114,7 +115,9 @@ def _slowdown(effort: Effort, quiet: Load, noisy: Load) -> Row:
             time.sleep(1)
             return alone()
 
-    disturbed, undisturbed = in_turn(effort.of(7, quick=1), beside, alone, rest_seconds=1)
+    disturbed, undisturbed = sample_interleaved(
+        effort.of(7, quick=1), beside, alone, rest_seconds=1
+    )
     return Row(
         measure="A request, beside a sandbox that floods the gateway",
         value=milliseconds(disturbed),
@@ -123,18 +126,18 @@ def _slowdown(effort: Effort, quiet: Load, noisy: Load) -> Row:
     )
 
 
-def _new_sandbox(platform: SealedPlatform) -> str:
+def _new_sandbox(platform: IsolatedPlatform) -> str:
     made = json.loads(platform.fireyard("sandbox", "create", "--json", "--allow", origin.NAME))
     return str(made["id"])
 
 
-def _new_load(platform: SealedPlatform, h2load: str) -> Load:
+def _new_load(platform: IsolatedPlatform, h2load: str) -> LoadGenerator:
     namespace = platform.open_namespace_of(_new_sandbox(platform))
-    return Load(h2load, namespace, f"{origin.ADDRESS}:{origin.PORT}")
+    return LoadGenerator(h2load, namespace, f"{origin.ADDRESS}:{origin.PORT}")
 
 
-def _mitmproxy(platform: SealedPlatform, h2load: str) -> Load | None:
-    """As quick as its settings can make it: no output, and bodies streamed."""
+def _mitmproxy(platform: IsolatedPlatform, h2load: str) -> LoadGenerator | None:
+    """Start mitmproxy with its fastest settings: no output, and streamed bodies."""
     if not (mitmdump := platform.machine.find_tool("mitmdump")):
         return None
     settings = {
@@ -147,4 +150,4 @@ def _mitmproxy(platform: SealedPlatform, h2load: str) -> Load | None:
     command += [f"--set={name}={value}" for name, value in settings.items()]
     with inside(platform.namespace):
         start_server(Service(platform.data, "mitmproxy", command), _MITMPROXY_PORT)
-    return Load(h2load, platform.namespace, f"127.0.0.1:{_MITMPROXY_PORT}")
+    return LoadGenerator(h2load, platform.namespace, f"127.0.0.1:{_MITMPROXY_PORT}")

@@ -5,7 +5,7 @@ import time
 from fireyard import Sandbox
 from fireyard.bench.results import NotMeasurableError, Row, Rows, figure
 from fireyard.bench.target import Target, run_or_fail
-from fireyard.bench.timing import in_turn, milliseconds, seconds_of
+from fireyard.bench.timing import milliseconds, sample_interleaved, seconds_of
 from fireyard.system.programs import HostError
 
 _WRITE = "dd if=/dev/zero of=written bs=1M oflag=direct conv=fsync status=none count="
@@ -20,6 +20,7 @@ _SETTLING_SECONDS = 1
 
 
 def measure(target: Target) -> Rows:
+    """Time CPU work and disk work in one sandbox, with and without a busy neighbour."""
     with target.create() as quiet, target.create() as noisy:
         if quiet.info.host != noisy.info.host:
             raise NotMeasurableError("Two sandboxes in a row were placed on different hosts.")
@@ -39,11 +40,13 @@ def _slowdown(target: Target, quiet: Sandbox, noisy: Sandbox, resource: str) -> 
         seconds = alone()
         command.kill()
         if (ending := command.wait()).exit_code < 128:
-            raise HostError(f"The noise ended by itself: {ending.stderr[-500:]}")
+            raise HostError(f"The noisy command exited early: {ending.stderr[-500:]}")
         return seconds
 
     alone()
-    disturbed, undisturbed = in_turn(target.effort.of(7, quick=1), beside, alone, rest_seconds=0.5)
+    disturbed, undisturbed = sample_interleaved(
+        target.effort.of(7, quick=1), beside, alone, rest_seconds=0.5
+    )
     return Row(
         measure=f"{resource} work, beside a guest that saturates it",
         value=milliseconds(disturbed),

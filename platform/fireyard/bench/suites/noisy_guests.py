@@ -1,6 +1,6 @@
 """A quiet tenant's latency while another tenant abuses a host's gateway or its boots.
 
-The suite runs a platform of its own, with real VMs on one worker and no way out.
+The suite runs a platform of its own, with real VMs on one worker, in an isolated network.
 """
 
 import socket
@@ -17,15 +17,15 @@ from pathlib import Path
 from fireyard.bench.contention import (
     QUIET_TIMEOUT_SECONDS,
     Samples,
-    Tenant,
+    TenantClient,
     compare,
     judge,
     repeating,
     sample_steadily,
 )
+from fireyard.bench.isolated import origin
+from fireyard.bench.isolated.platform import IsolatedPlatform, open_isolated_platform
 from fireyard.bench.results import Row, Rows
-from fireyard.bench.sealed import origin
-from fireyard.bench.sealed_platform import SealedPlatform, open_sealed_platform
 from fireyard.bench.target import MEMORY_MIB, UNPOOLED_DISK_MIB, Effort, Target
 from fireyard.bench.timing import seconds_of
 from fireyard.model.connection import Connection
@@ -38,13 +38,14 @@ _SIZE = {"memory_mib": MEMORY_MIB, "disk_mib": UNPOOLED_DISK_MIB}
 
 
 def measure(target: Target) -> Rows:
+    """Measure a quiet tenant beside unread downloads, and then beside abandoned boots."""
     machine = target.require_machine()
-    with open_sealed_platform(machine, "noisy-guests") as platform, platform.up():
+    with open_isolated_platform(machine, "noisy-guests") as platform, platform.up():
         # Threads that start inside the namespace stay there. A generator must not yield inside it.
         with inside(platform.namespace):
             if (connection := Connection.read(platform.data.root)) is None:
                 raise HostError("The benchmark's platform recorded no address.")
-            operator = Tenant(connection.url, connection.api_key)
+            operator = TenantClient(connection.url, connection.api_key)
             quiet, noisy = (
                 operator.add_tenant("quiet"),
                 operator.add_tenant("noisy", max_sandboxes=1),
@@ -55,7 +56,7 @@ def measure(target: Target) -> Rows:
         yield boots.model_copy(update={"is_emulated": machine.config.vmm == "qemu"})
 
 
-def _unread_downloads(platform: SealedPlatform, effort: Effort, *tenants: Tenant) -> Row:
+def _unread_downloads(platform: IsolatedPlatform, effort: Effort, *tenants: TenantClient) -> Row:
     """Every 10 seconds a sandbox opens 250 connections, and reads nothing from them.
 
     Each asks for 1 KiB, which the socket's buffer holds, or for 100 MiB, which it does not.
@@ -74,7 +75,7 @@ def _unread_downloads(platform: SealedPlatform, effort: Effort, *tenants: Tenant
                 reply.begin()
                 reply.read()
             except HTTPException as error:
-                raise HostError(f"The gateway cut a reply: {error!r}") from error
+                raise HostError(f"The gateway truncated a reply: {error!r}") from error
             if reply.status != 200:
                 raise HostError(f"The gateway answered {reply.status}.")
 
@@ -116,7 +117,7 @@ def _request(
     return connection
 
 
-def _queued_boots(effort: Effort, quiet: Tenant, noisy: Tenant) -> Row:
+def _queued_boots(effort: Effort, quiet: TenantClient, noisy: TenantClient) -> Row:
     """The noisy tenant creates and at once deletes five sandboxes, of one size or of new sizes.
 
     The quiet tenant then creates a sandbox of a new size, which needs a boot.
@@ -139,10 +140,12 @@ def _queued_boots(effort: Effort, quiet: Tenant, noisy: Tenant) -> Row:
     )
 
 
-def _abandon_create(tenant: Tenant, disk_mib: int, threads: ThreadPoolExecutor) -> None:
+def _abandon_create(tenant: TenantClient, disk_mib: int, threads: ThreadPoolExecutor) -> None:
     """Start a create, and delete the sandbox as soon as its host has the request."""
     body = _SIZE | {"disk_mib": disk_mib}
-    create = threads.submit(tenant.provoke, "POST", "/v1/sandboxes", body, (404, 409, 429, 503))
+    create = threads.submit(
+        tenant.request_allowing, "POST", "/v1/sandboxes", body, (404, 409, 429, 503)
+    )
     while True:
         has_ended = create.done()
         time.sleep(0.3)

@@ -19,7 +19,7 @@ from urllib.parse import urlsplit
 from fireyard.bench.contention import (
     QUIET_TIMEOUT_SECONDS,
     Load,
-    Tenant,
+    TenantClient,
     compare,
     repeating,
     sample_steadily,
@@ -48,8 +48,8 @@ class _Stage:
 
     platform: SimulatedPlatform
     effort: Effort
-    operator: Tenant
-    quiet: Tenant
+    operator: TenantClient
+    quiet: TenantClient
 
     def compare(
         self, measure: str, harmless: Load, abuse: Load, probe: Probe | None = None, rate: int = 5
@@ -82,11 +82,12 @@ class _Stage:
 
 
 def measure(target: Target) -> Rows:
+    """Run each abuse scenario on a new platform, and compare it with a harmless load."""
     for scenario, hosts, sandboxes_each, spare_places in _SCENARIOS:
         with open_simulated_platform(
             target.require_machine(), target.effort, hosts, sandboxes_each, spare_places
         ) as platform:
-            operator = Tenant(platform.connection.url, platform.connection.api_key)
+            operator = TenantClient(platform.connection.url, platform.connection.api_key)
             quiet = operator.add_tenant("quiet", QUIET_TIMEOUT_SECONDS)
             yield from scenario(_Stage(platform, target.effort, operator, quiet))
 
@@ -98,7 +99,7 @@ def _dockerfile(stage: _Stage) -> Rows:
     def post(dockerfile: str) -> None:
         body = {"name": "noise", "dockerfile": dockerfile}
         with suppress(TimeoutError):  # If control is frozen, the quiet tenant's figure shows it.
-            noisy.provoke("POST", "/v1/builds", body, (400, 429))
+            noisy.request_allowing("POST", "/v1/builds", body, (400, 429))
 
     def posting(middle: str) -> Load:
         return repeating([partial(post, f"FROM base\n{middle}\nENV a\n")], 1)
@@ -120,8 +121,8 @@ def _waiting_resumes(stage: _Stage) -> Rows:
         small.append(stage.operator.create(memory_mib=MEMORY_MIB))
         stage.operator.request("POST", f"/v1/hosts/{host.name}/uncordon")
 
-    def resume_in_vain(path: str) -> None:
-        noisy.provoke("POST", f"{path}/resume", {}, (429, 503))
+    def resume_without_room(path: str) -> None:
+        noisy.request_allowing("POST", f"{path}/resume", {}, (429, 503))
         if noisy.request("GET", path)["state"] == "running":
             raise HostError("A sandbox that should not have fitted was resumed.")
 
@@ -132,7 +133,7 @@ def _waiting_resumes(stage: _Stage) -> Rows:
     def resuming(resume: Callable[[str], None], ids: list[str]) -> Load:
         return repeating([partial(resume, f"/v1/sandboxes/{each}") for each in ids], 1)
 
-    harmless, abuse = resuming(resume_running, small), resuming(resume_in_vain, large)
+    harmless, abuse = resuming(resume_running, small), resuming(resume_without_room, large)
     yield stage.compare("Create, beside resumes that cannot fit", harmless, abuse)
 
 
@@ -186,7 +187,9 @@ def _large_lists(stage: _Stage) -> Rows:
         tenant, count = stage.operator.add_tenant(name), stage.effort.of(1000, quick=50)
         with ThreadPoolExecutor(4) as threads:
             list(threads.map(lambda _: tenant.create(memory_mib=MEMORY_MIB, env=env), range(count)))
-        fetch = partial(tenant.provoke, "GET", f"/v1/sandboxes?limit={count}", None, (429,))
+        fetch = partial(
+            tenant.request_allowing, "GET", f"/v1/sandboxes?limit={count}", None, (429,)
+        )
         return repeating([fetch] * 8, 5)
 
     harmless = listing("plain", {})
@@ -202,8 +205,8 @@ def _slow_uploads(stage: _Stage) -> Rows:
         content = secrets.token_bytes(size)
         return "PUT", f"/v1/uploads/{hashlib.sha256(content).hexdigest()}", content
 
-    def upload_one_byte(tenant: Tenant) -> None:
-        tenant.provoke(*new_upload(1), (429,))
+    def upload_one_byte(tenant: TenantClient) -> None:
+        tenant.request_allowing(*new_upload(1), (429,))
 
     def probe() -> float:
         return stage.quiet.timed(*new_upload(limits.KIB))[0]
@@ -215,7 +218,9 @@ def _slow_uploads(stage: _Stage) -> Rows:
             for connection, tenant in zip(connections, noisy, strict=True):
                 _send(connection, _head(f"PUT /v1/uploads/{'0' * 64}", tenant.api_key, limits.MIB))
             with repeating([partial(_send, connection, b"a") for connection in connections], 1):
-                time.sleep(2)  # Otherwise the quiet tenant's first upload could displace one.
+                time.sleep(
+                    2
+                )  # Otherwise the quiet tenant's first upload could displace a slow one.
                 yield
 
     harmless = repeating([partial(upload_one_byte, tenant) for tenant in noisy], 1)
@@ -259,7 +264,7 @@ def _ending_lifetimes(stage: _Stage) -> Rows:
     yield stage.compare(measure, deleting(), expiring(), expiry_delay, rate=2)
 
 
-def _connect(tenant: Tenant) -> socket.socket:
+def _connect(tenant: TenantClient) -> socket.socket:
     address = urlsplit(tenant.url)
     return socket.create_connection((address.hostname, address.port or 80), QUIET_TIMEOUT_SECONDS)
 

@@ -5,12 +5,13 @@ from functools import partial
 
 from fireyard.bench.results import Row, Rows, figure
 from fireyard.bench.target import Target
-from fireyard.bench.timing import Probe, in_turn, milliseconds
+from fireyard.bench.timing import Probe, milliseconds, sample_interleaved
 
 _REST_SECONDS = 0.2
 
 
 def measure(target: Target) -> Rows:
+    """Compare a pool miss and a fork with the VMM's own time to restore and snapshot."""
     children = target.effort.of(8, quick=2)
 
     def miss() -> float:
@@ -29,7 +30,7 @@ def measure(target: Target) -> Rows:
     def compare(
         name: str, samples: int, ours: Probe, baseline: str, theirs: Probe | None, at_most: float
     ) -> Row:
-        own, others = in_turn(
+        own, others = sample_interleaved(
             target.effort.of(samples, quick=1), ours, theirs, rest_seconds=_REST_SECONDS
         )
         return Row(

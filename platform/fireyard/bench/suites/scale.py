@@ -12,7 +12,7 @@ from fireyard.bench.plain_http import PlainHttp
 from fireyard.bench.results import Row, Rows, figure
 from fireyard.bench.simulated_platform import SimulatedPlatform, open_simulated_platform
 from fireyard.bench.target import POOLED_DISK_MIB, Effort, Target
-from fireyard.bench.timing import in_turn, milliseconds
+from fireyard.bench.timing import milliseconds, sample_interleaved
 
 _SANDBOXES_PER_HOST = 200
 _SPARE_PLACES = 50
@@ -20,6 +20,7 @@ _CLIENTS = 16
 
 
 def measure(target: Target) -> Rows:
+    """Compare latency between the two fleets, then measure idle load and create throughput."""
     machine, effort = target.require_machine(), target.effort
     open_fleet = partial(open_simulated_platform, machine, effort)
     hosts = effort.of(500, quick=10)
@@ -41,7 +42,7 @@ def measure(target: Target) -> Rows:
 
 
 def _latencies(effort: Effort, *targets: Target) -> dict[str, list[list[float]]]:
-    """For each kind of request, each target's samples."""
+    """Return each target's samples, for each kind of request."""
     size = _SPARE_PLACES // 3
     made: list[tuple[Target, str]] = []
 
@@ -62,7 +63,9 @@ def _latencies(effort: Effort, *targets: Target) -> dict[str, list[list[float]]]
         for _ in range(effort.of(8, quick=1)):
             for wait_until_full in pools:
                 wait_until_full()
-            for own, more in zip(chain(*taken.values()), in_turn(size, *probes), strict=True):
+            for own, more in zip(
+                chain(*taken.values()), sample_interleaved(size, *probes), strict=True
+            ):
                 own += more
             while made:
                 target, sandbox_id = made.pop()
@@ -79,7 +82,7 @@ def _idle_load(fleet: SimulatedPlatform, seconds: float) -> Rows:
 
 
 def _sustained_creates(fleet: SimulatedPlatform) -> Rows:
-    """The pool is refilled meanwhile, and a create that misses it counts as any other."""
+    """Measure creates per second while the pool refills. Pool misses count too."""
     seconds = fleet.target.effort.of(20, quick=2)
     hosts = list(fleet.target.client.list_hosts())
     room = sum(host.max_sandboxes - host.used_sandboxes for host in hosts)

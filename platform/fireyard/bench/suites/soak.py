@@ -1,4 +1,4 @@
-"""Create, run, fork and delete, over and over. Whatever is not given back shows as growth."""
+"""Create, run, fork and delete in a loop, so that any leak shows as growth."""
 
 import shutil
 import time
@@ -13,14 +13,15 @@ if TYPE_CHECKING:
     from fireyard.bench.machine import Machine
 
 _WARMING_SHARE = 0.25
-_TIDYING_SECONDS = 45
+_CLEANUP_SECONDS = 45
 
 
 def measure(target: Target) -> Rows:
+    """Compare memory, descriptors and disk use after a warm-up and at the end."""
     minutes, machine = target.effort.soak_minutes, target.machine
-    patience = target.effort.of(_TIDYING_SECONDS, quick=1)
+    cleanup_seconds = target.effort.of(_CLEANUP_SECONDS, quick=1)
     cycles = _cycle_for(target, 60 * minutes * _WARMING_SHARE)
-    before = _levels(machine, patience) if machine else {}
+    before = _levels(machine, cleanup_seconds) if machine else {}
     cycles += _cycle_for(target, 60 * minutes * (1 - _WARMING_SHARE))
     yield Row(
         measure=f"Soak of {minutes:g} minutes",
@@ -29,7 +30,7 @@ def measure(target: Target) -> Rows:
         needs_baseline=False,
         is_emulated=target.is_emulated,
     )
-    for (name, unit), value in (_levels(machine, patience) if machine else {}).items():
+    for (name, unit), value in (_levels(machine, cleanup_seconds) if machine else {}).items():
         baseline = Figure(name="after its first quarter", value=before[name, unit])
         yield Row(
             measure=f"{name} after it", value=value, unit=unit, baseline=baseline, at_most=1.1
@@ -47,11 +48,11 @@ def _cycle_for(target: Target, seconds: float) -> int:
     return cycles
 
 
-def _levels(machine: "Machine", tidying_seconds: float) -> dict[tuple[str, str], float]:
-    """Workers remove snapshots, and btrfs counts what is free, a little later."""
-    time.sleep(tidying_seconds)
+def _levels(machine: "Machine", cleanup_seconds: float) -> dict[tuple[str, str], float]:
+    """Measure resource use, after waiting for workers and btrfs to free deleted data."""
+    time.sleep(cleanup_seconds)
     run("btrfs", "filesystem", "sync", machine.data.volume)
-    programs = machine.footprint_of_programs()
+    programs = machine.footprint_of_components()
     objects = (path.stat().st_size for path in machine.data.objects.rglob("*") if path.is_file())
     disk_bytes = shutil.disk_usage(machine.data.volume).used + sum(objects)
     return {

@@ -4,12 +4,13 @@ from functools import partial
 
 from fireyard.bench.results import Figure, Row, Rows, figure
 from fireyard.bench.target import MEMORY_MIB, Target, run_or_fail
-from fireyard.bench.timing import in_turn, milliseconds
+from fireyard.bench.timing import milliseconds, sample_interleaved
 
 _LARGE_MIB = 2048
 
 
 def measure(target: Target) -> Rows:
+    """Measure the bytes that a suspend stores, and compare a large sandbox with a small one."""
     written_mb = target.effort.of(50, quick=5)
     writing = f"head -c {written_mb}000000 /dev/urandom >random"
     yield Row(
@@ -20,7 +21,7 @@ def measure(target: Target) -> Rows:
         at_most=2.2,
     )
     probes = (partial(_suspend, target, mib) for mib in (_LARGE_MIB, MEMORY_MIB))
-    large, small = in_turn(target.effort.of(9, quick=1), *probes)
+    large, small = sample_interleaved(target.effort.of(9, quick=1), *probes)
     yield Row(
         measure=f"Suspend with {_LARGE_MIB} MiB",
         value=milliseconds(large),
@@ -32,7 +33,7 @@ def measure(target: Target) -> Rows:
 
 
 def _stored_bytes(target: Target, command: str) -> int:
-    """A suspended sandbox's checkpoint is the snapshot that it already has."""
+    """Return a suspend's size. A checkpoint of a suspended sandbox reuses that snapshot."""
     with target.create() as box:
         run_or_fail(box, command)
         box.suspend()

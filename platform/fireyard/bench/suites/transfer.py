@@ -8,7 +8,7 @@ from functools import partial
 
 from fireyard.bench.results import Row, Rows, figure
 from fireyard.bench.target import Target
-from fireyard.bench.timing import Probe, in_turn, percentile
+from fireyard.bench.timing import Probe, percentile, sample_interleaved
 from fireyard.model import limits
 from fireyard.system.programs import HostError
 
@@ -16,6 +16,7 @@ _FILE = "bulk"
 
 
 def measure(target: Target) -> Rows:
+    """Compare the API's throughput with that of the raw guest channel."""
     megabytes = target.effort.of(100, quick=2)
     content = os.urandom(megabytes * 500_000).hex().encode()
     command = f"cat {_FILE}"
@@ -57,7 +58,7 @@ def measure(target: Target) -> Rows:
             ),
         }
         for name, pair in probes.items():
-            ours, theirs = in_turn(target.effort.of(3, quick=1), *pair)
+            ours, theirs = sample_interleaved(target.effort.of(3, quick=1), *pair)
             yield Row(
                 measure=f"{name} of {megabytes} MB",
                 value=rate(ours),

@@ -6,7 +6,7 @@ from functools import partial
 
 from fireyard.bench.results import Row, Rows, figure
 from fireyard.bench.target import POOLED_DISK_MIB, Target
-from fireyard.bench.timing import Probe, in_turn, milliseconds
+from fireyard.bench.timing import Probe, milliseconds, sample_interleaved
 from fireyard.system.programs import HostError
 
 _POOL_SIZE = 8
@@ -14,6 +14,7 @@ _COMMAND = "echo hello"
 
 
 def measure(target: Target) -> Rows:
+    """Time a warm create alone, and then up to a command's first output."""
     with ExitStack() as stack:
         container = route = None
         if target.machine:
@@ -29,7 +30,7 @@ def _create_alone(target: Target, container: Probe | None, route: Probe | None) 
     with target.pool(size) as wait_until_full:
         for _ in range(target.effort.of(13, quick=2)):
             wait_until_full()
-            rounds.append(in_turn(size, lambda: _claim(target)[0], route, container))
+            rounds.append(sample_interleaved(size, lambda: _claim(target)[0], route, container))
             target.delete_all()
     # In the first round, control is still preparing its statements.
     ours, routes, containers = ([s for r in rounds[1:] for s in r[kind]] for kind in range(3))
@@ -76,7 +77,7 @@ def _until_first_output(target: Target, route: Probe | None) -> Row:
             return agent.first_output(_COMMAND) + route()
 
         wait_until_full()
-        ours, theirs = in_turn(
+        ours, theirs = sample_interleaved(
             target.effort.of(15, quick=1),
             through_the_api,
             straight if agent else None,

@@ -1,4 +1,4 @@
-"""The web server, and the name server that knows of it."""
+"""The origin: an HTTPS server, and a DNS server that resolves every name to that server."""
 
 import asyncio
 import ssl
@@ -43,11 +43,11 @@ class _NameServer(asyncio.DatagramProtocol):
         self.transport.sendto(reply.to_wire(), client)
 
 
-async def _serve(authority_file: str) -> None:
-    authority, key = Issuer.new_root("Benchmark", new_private_key()), new_private_key()
-    Path(authority_file).write_text(authority.certificate)
+async def _serve(ca_file: str) -> None:
+    ca, key = Issuer.new_root("Benchmark", new_private_key()), new_private_key()
+    Path(ca_file).write_text(ca.certificate)
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    load_identity(tls, key, authority.certify(NAME, key.public_key()))
+    load_identity(tls, key, ca.certify(NAME, key.public_key()))
     loop = asyncio.get_running_loop()
     transport, names = await loop.create_datagram_endpoint(_NameServer, (ADDRESS, 53))
     names.transport = transport

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from fireyard.bench.sealed import origin
+from fireyard.bench.isolated import origin
 from fireyard.system.programs import HostError
 from fireyard.worker.network import inside
 

@@ -1,4 +1,4 @@
-"""The namespaces. They have no names, and go when the last process in them does."""
+"""The pair of network namespaces. They are unnamed, so they vanish with their last process."""
 
 import os
 from collections.abc import Iterator
@@ -8,15 +8,15 @@ from pathlib import Path
 
 from pyroute2 import IPRoute
 
-from fireyard.bench.sealed import origin
+from fireyard.bench.isolated import origin
 from fireyard.worker.network import enter_empty_network, inside
 
 _OUR_ADDRESS = "198.51.100.1"
 
 
 @contextmanager
-def sealed_pair() -> Iterator[tuple[Path, Path]]:
-    """Yields the platform's and the origin's."""
+def isolated_namespaces() -> Iterator[tuple[Path, Path]]:
+    """Yield the platform's namespace and the origin's namespace, joined by a veth pair."""
     descriptors = [_new_namespace(), _new_namespace()]
     try:
         ours, theirs = (Path(f"/proc/{os.getpid()}/fd/{number}") for number in descriptors)

@@ -7,29 +7,32 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from fireyard.bench.isolated import origin
+from fireyard.bench.isolated.network import isolated_namespaces
 from fireyard.bench.machine import Machine
 from fireyard.bench.scratch import module, scratch_data, start_server
-from fireyard.bench.sealed import origin
-from fireyard.bench.sealed.network import sealed_pair
 from fireyard.local.layout import DataDir
 from fireyard.local.service import Service
 from fireyard.system.cgroups import Cgroup
 from fireyard.system.programs import HostError, last_lines, run
 from fireyard.worker.network import TO_GATEWAY, inside
 
-_FROM_BESIDE_THE_VM = f"""table inet bench {{ chain from_host {{
+_REDIRECT_HOST_TRAFFIC = f"""table inet bench {{ chain from_host {{
     type filter hook prerouting priority raw; iifname "lo" tcp dport {origin.PORT} {TO_GATEWAY}
 }}; }}"""
 
 
 @dataclass(frozen=True)
-class SealedPlatform:
+class IsolatedPlatform:
+    """A scratch platform in the isolated network, driven through the CLI."""
+
     machine: Machine
     data: DataDir
     namespace: Path
 
     @property
-    def authority_file(self) -> Path:
+    def ca_file(self) -> Path:
+        """The file with the CA certificate of the origin, which the gateway must trust."""
         return self.data.root / "origin.pem"
 
     @contextmanager
@@ -40,7 +43,7 @@ class SealedPlatform:
             *("up", "--detach", "--vmm", config.vmm),
             FIREYARD_FIRECRACKER_DIR=str(config.firecracker_dir or ""),
             FIREYARD_EGRESS_NAMESERVERS=origin.ADDRESS,
-            FIREYARD_EGRESS_CA_FILE=str(self.authority_file),
+            FIREYARD_EGRESS_CA_FILE=str(self.ca_file),
             FIREYARD_POOLS="{}",
             **settings,
         )
@@ -48,12 +51,12 @@ class SealedPlatform:
         self.fireyard("down")
 
     def open_namespace_of(self, sandbox_id: str) -> Path:
-        """Return a sandbox's network namespace, where a host process then meets the gateway."""
-        # The VMM is the first of its group. KVM's threads, which come later, are outside.
+        """Return a sandbox's network namespace, with host processes routed to the gateway."""
+        # The VMM has the cgroup's lowest pid. KVM's later threads are outside the namespace.
         vmm = min(Cgroup(self.data.cgroup_parent(1)).child(sandbox_id).pids())
         namespace = Path(f"/proc/{vmm}/ns/net")
         with inside(namespace):
-            run("nft", "-f", "-", stdin=_FROM_BESIDE_THE_VM.encode())
+            run("nft", "-f", "-", stdin=_REDIRECT_HOST_TRAFFIC.encode())
         return namespace
 
     def fireyard(self, *arguments: str, **settings: str) -> bytes:
@@ -75,11 +78,11 @@ class SealedPlatform:
 
 
 @contextmanager
-def open_sealed_platform(machine: Machine, name: str) -> Iterator[SealedPlatform]:
+def open_isolated_platform(machine: Machine, name: str) -> Iterator[IsolatedPlatform]:
     """Start the origin, and yield a platform that is not yet up."""
-    with sealed_pair() as (ours, theirs), scratch_data(machine.scratch / name) as data:
-        platform = SealedPlatform(machine, data, ours)
+    with isolated_namespaces() as (ours, theirs), scratch_data(machine.scratch / name) as data:
+        platform = IsolatedPlatform(machine, data, ours)
         with inside(theirs):
-            server = Service(data, "origin", module(origin.__name__, platform.authority_file))
+            server = Service(data, "origin", module(origin.__name__, platform.ca_file))
             start_server(server, origin.PORT, origin.ADDRESS)
         yield platform

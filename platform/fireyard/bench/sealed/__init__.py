@@ -1,1 +1,0 @@
-"""A platform and a web server, in two network namespaces that lead only to each other."""
