@@ -23,7 +23,7 @@ from fireyard.system.programs import HostError, find_program
 _TOOLS_DIR = Path(sys.prefix).parent / ".tools/bin"
 
 
-class Machine:
+class LocalMachine:
     """Gives suites the local platform's files and processes, and starts baselines. Needs root."""
 
     def __init__(self, data: DataDir) -> None:
@@ -92,13 +92,13 @@ class Machine:
 
 
 @contextmanager
-def open_machine(root: Path) -> Iterator[Machine]:
+def open_machine(root: Path) -> Iterator[LocalMachine]:
     """Lock the machine for one run, and remove scratch data before and after the run.
 
     A second run waits, because two runs at once would distort each other's figures.
     """
     with locked(root / "bench.lock"):
-        machine = Machine(DataDir(root))
+        machine = LocalMachine(DataDir(root))
         clear_bench(machine.data)
         try:
             yield machine

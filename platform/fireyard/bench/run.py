@@ -17,7 +17,7 @@ from fireyard.model.errors import FireyardError
 from fireyard.system.programs import HostError
 
 if TYPE_CHECKING:
-    from fireyard.bench.machine import Machine
+    from fireyard.bench.machine import LocalMachine
 
 _NEED_LOCAL_MACHINE = ("gateway", "scale", "noisy-tenants", "noisy-guests")
 
@@ -60,7 +60,7 @@ def run_suites(
 
 
 @contextmanager
-def _local_machine(connection: Connection) -> Iterator["Machine | None"]:
+def _local_machine(connection: Connection) -> Iterator["LocalMachine | None"]:
     root = default_data_dir().expanduser().resolve()
     local = Connection.read(root)
     if not (local and local.url == connection.url and os.geteuid() == 0 and find_spec("fastapi")):

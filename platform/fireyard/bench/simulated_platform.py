@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from fireyard.bench import simulated_fleet
-from fireyard.bench.machine import Machine
+from fireyard.bench.machine import LocalMachine
 from fireyard.bench.processes import cpu_seconds_of
 from fireyard.bench.scratch import free_port, module, scratch_data, start_postgres, start_server
 from fireyard.bench.target import Effort, Target
@@ -47,7 +47,7 @@ class SimulatedPlatform:
 
 @contextmanager
 def open_simulated_platform(
-    machine: Machine,
+    machine: LocalMachine,
     effort: Effort,
     hosts: int,
     sandboxes_each: int,

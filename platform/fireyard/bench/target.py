@@ -17,7 +17,7 @@ from fireyard.model.ids import new_id
 from fireyard.system.programs import HostError
 
 if TYPE_CHECKING:
-    from fireyard.bench.machine import Machine
+    from fireyard.bench.machine import LocalMachine
 
 MEMORY_MIB = 512
 # No other pool is likely to hold these sizes, so a create hits or misses as the suite intends.
@@ -41,14 +41,16 @@ class Effort:
 class Target:
     """The platform under test. It labels the sandboxes that it creates, for later cleanup."""
 
-    def __init__(self, connection: Connection, effort: Effort, machine: "Machine | None") -> None:
+    def __init__(
+        self, connection: Connection, effort: Effort, machine: "LocalMachine | None"
+    ) -> None:
         self.client = Client(connection.url, connection.api_key)
         self.http = PlainHttp(connection.url, connection.api_key)
         self.effort = effort
         self.machine = machine
         self._label = {"bench": new_id()}
 
-    def require_machine(self) -> "Machine":
+    def require_machine(self) -> "LocalMachine":
         """Return the local machine, or raise `NotMeasurableError` for a remote platform."""
         if self.machine is None:
             raise NotMeasurableError("This suite needs root, and a platform from `fireyard up`.")

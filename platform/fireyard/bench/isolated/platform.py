@@ -9,7 +9,7 @@ from pathlib import Path
 
 from fireyard.bench.isolated import origin
 from fireyard.bench.isolated.network import isolated_namespaces
-from fireyard.bench.machine import Machine
+from fireyard.bench.machine import LocalMachine
 from fireyard.bench.scratch import module, scratch_data, start_server
 from fireyard.local.layout import DataDir
 from fireyard.local.service import Service
@@ -26,7 +26,7 @@ _REDIRECT_HOST_TRAFFIC = f"""table inet bench {{ chain from_host {{
 class IsolatedPlatform:
     """A scratch platform in the isolated network, driven through the CLI."""
 
-    machine: Machine
+    machine: LocalMachine
     data: DataDir
     namespace: Path
 
@@ -78,7 +78,7 @@ class IsolatedPlatform:
 
 
 @contextmanager
-def open_isolated_platform(machine: Machine, name: str) -> Iterator[IsolatedPlatform]:
+def open_isolated_platform(machine: LocalMachine, name: str) -> Iterator[IsolatedPlatform]:
     """Start the origin, and yield a platform that is not yet up."""
     with isolated_namespaces() as (ours, theirs), scratch_data(machine.scratch / name) as data:
         platform = IsolatedPlatform(machine, data, ours)

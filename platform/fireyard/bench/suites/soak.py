@@ -10,7 +10,7 @@ from fireyard.model import limits
 from fireyard.system.programs import run
 
 if TYPE_CHECKING:
-    from fireyard.bench.machine import Machine
+    from fireyard.bench.machine import LocalMachine
 
 _WARMING_SHARE = 0.25
 _CLEANUP_SECONDS = 45
@@ -48,7 +48,7 @@ def _cycle_for(target: Target, seconds: float) -> int:
     return cycles
 
 
-def _levels(machine: "Machine", cleanup_seconds: float) -> dict[tuple[str, str], float]:
+def _levels(machine: "LocalMachine", cleanup_seconds: float) -> dict[tuple[str, str], float]:
     """Measure resource use, after waiting for workers and btrfs to free deleted data."""
     time.sleep(cleanup_seconds)
     run("btrfs", "filesystem", "sync", machine.data.volume)
