@@ -13,7 +13,7 @@ from cryptography.exceptions import InvalidSignature
 from cryptography.fernet import Fernet
 
 from fireyard import AuthenticationError, Client, Sandbox
-from fireyard.control.secrets.envelope import KeyFile, unseal
+from fireyard.control.secrets.envelope import KeyFile, decrypt
 from fireyard.control.secrets.worker_ca import new_control_context
 from fireyard.local import programs
 from fireyard.local.layout import DataDir
@@ -264,9 +264,9 @@ async def test_after_a_rotation_the_old_master_key_opens_nothing_in_the_database
     (old,), new = platform.data_dir.glob("master-key.until-*"), platform.data_dir / "master-key"
     assert (len(rows), len(new.read_text().split()), new.stat().st_mode & 0o077) == (4, 1, 0)
     for row_id, sealed in (row.split("|") for row in rows):
-        assert await unseal(KeyFile(new), json.loads(sealed), {"fireyard": row_id})
+        assert await decrypt(KeyFile(new), json.loads(sealed), {"fireyard": row_id})
         with pytest.raises(UnavailableError):
-            await unseal(KeyFile(old), json.loads(sealed), {"fireyard": row_id})
+            await decrypt(KeyFile(old), json.loads(sealed), {"fireyard": row_id})
     assert [name for name, now in scene.fingerprints().items() if now != before[name]] == [
         "master-key"
     ]
@@ -333,19 +333,8 @@ def test_a_rotation_that_could_do_harm_or_nothing_is_refused(scene):
     assert_problem(rotate("token-seed", platform.new_tenant("acme").key), 403, "forbidden")
     assert_problem(rotate("everything"), 400, "invalid_request")
     assert "only guest-authority has steps" in rotate("token-seed", step="now").json()["detail"]
-    assert "Begin a rotation first" in rotate("guest-authority", step="finish").json()["detail"]
+    assert "Run its `begin` step first" in rotate("guest-authority", step="finish").json()["detail"]
     assert "holds one key" in rotate("master-key").json()["detail"]
-    # As an older worker's heartbeats would leave it.
-    platform.sql(
-        """INSERT INTO hosts (
-            name, url, vmm, vmm_version, memory_mib, max_sandboxes, worker_release,
-            last_heartbeat_at
-        ) VALUES ('older', '', 'qemu', '', 0, 0, '', now() + interval '1 hour')"""
-    )
-    try:
-        assert "could not follow: older" in rotate("link-authority").json()["detail"]
-    finally:
-        platform.sql("DELETE FROM hosts WHERE name = 'older'")
     assert scene.keys()["keys"] == before
 
 

@@ -1,7 +1,7 @@
 import asyncio
 import json
 
-from fireyard.control.secrets.envelope import KeyFile, unseal
+from fireyard.control.secrets.envelope import KeyFile, decrypt
 from fireyard.serving.certificates import Issuer
 
 
@@ -12,5 +12,5 @@ def steal_link_authority(platform):
         for column in ("certificate", "sealed")
     )
     master = KeyFile(platform.data_dir / "master-key")
-    opening = unseal(master, json.loads(sealed), {"fireyard": "link-authority"})
+    opening = decrypt(master, json.loads(sealed), {"fireyard": "link-authority"})
     return Issuer.load(certificate, asyncio.run(opening))

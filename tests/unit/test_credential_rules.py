@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from fireyard import UnavailableError
 from fireyard.cli.credentials import _source
-from fireyard.control.secrets.envelope import KeyFile, seal, unseal
+from fireyard.control.secrets.envelope import KeyFile, decrypt, encrypt
 from fireyard.gateway.quotas.rate_limiter import TrafficRateLimiter
 from fireyard.model.credentials import Binding, UpdateCredential
 
@@ -43,12 +43,12 @@ async def test_a_sealed_value_opens_only_under_its_own_key_and_context(tmp_path)
         (tmp_path / name).write_text(f"{secrets.token_hex(32)}\n")
     ours, other = KeyFile(tmp_path / "ours"), KeyFile(tmp_path / "other")
 
-    sealed = await seal(ours, SECRET, {"id": "a"})
+    sealed = await encrypt(ours, SECRET, {"id": "a"})
 
-    assert await unseal(ours, sealed, {"id": "a"}) == SECRET
+    assert await decrypt(ours, sealed, {"id": "a"}) == SECRET
     for key, context in ((other, {"id": "a"}), (ours, {"id": "b"})):
         with pytest.raises(UnavailableError, match="does not open"):
-            await unseal(key, sealed, context)
+            await decrypt(key, sealed, context)
 
 
 @given(st.lists(st.tuples(st.floats(0, 2), st.integers(0, 500)), max_size=50))

@@ -4,7 +4,7 @@ import ssl
 
 import pytest
 
-from fireyard.control.secrets.envelope import KeyFile, seal, unseal
+from fireyard.control.secrets.envelope import KeyFile, decrypt, encrypt
 from fireyard.guest import trust
 from fireyard.model.errors import UnavailableError
 from fireyard.serving.certificates import Issuer, new_private_key
@@ -14,16 +14,16 @@ async def test_the_first_key_of_a_file_seals_and_any_opens(tmp_path):
     old, new, file = secrets.token_hex(32), secrets.token_hex(32), tmp_path / "master-key"
     file.write_text(old)
     master = KeyFile(file)
-    before = await seal(master, "before", {})
+    before = await encrypt(master, "before", {})
 
     file.write_text(f"\ufeff{new.upper()}\r\n{old}\r\n")
-    after = await seal(master, "after", {})
-    assert await unseal(master, before, {}) == "before"
+    after = await encrypt(master, "after", {})
+    assert await decrypt(master, before, {}) == "before"
 
     file.write_text(new)
-    assert await unseal(master, after, {}) == "after"
+    assert await decrypt(master, after, {}) == "after"
     with pytest.raises(UnavailableError, match="does not open"):
-        await unseal(master, before, {})
+        await decrypt(master, before, {})
 
 
 @pytest.mark.parametrize("content", ["", "ab" * 31, "ab" * 64, f"{'ab' * 32}\nnot a key"])
@@ -33,7 +33,7 @@ async def test_a_spoilt_key_file_seals_nothing(tmp_path, content):
     file.write_text(content)
 
     with pytest.raises(UnavailableError, match="lines of 64 hexadecimal digits"):
-        await seal(master, "value", {})
+        await encrypt(master, "value", {})
 
 
 def test_a_renewal_replaces_our_authorities_and_keeps_the_images_own(tmp_path, monkeypatch):

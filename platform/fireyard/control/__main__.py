@@ -1,4 +1,4 @@
-"""`python -m fireyard.control [serve | migrate]`"""
+"""Usage: python -m fireyard.control [serve | migrate]"""
 
 import asyncio
 import sys
@@ -23,10 +23,13 @@ from fireyard.store.schema import is_migrated
 
 
 async def run_control(settings: ControlSettings) -> None:
+    """Serve the API and run the controllers until the process is told to stop."""
     start_tracing("fireyard-control")
     async with open_database(settings.database_url, settings.database_secret_arn) as database:
         if not await is_migrated(database):
-            raise SystemExit("The database is behind this release. Migrate it first.")
+            raise SystemExit(
+                "The database schema is out of date. Run `python -m fireyard.control migrate`."
+            )
         async with (
             open_services(database, settings, Clock()) as services,
             asyncio.TaskGroup() as tasks,
@@ -44,6 +47,7 @@ async def run_control(settings: ControlSettings) -> None:
 
 
 def main(action: str = "serve") -> None:
+    """Run the server or the migration, and exit with a clear message if it cannot start."""
     prepare_process()
     try:
         if action == "serve":
@@ -54,7 +58,7 @@ def main(action: str = "serve") -> None:
             raise SystemExit(__doc__)
     except UnavailableError as error:
         if error.code != Code.DATABASE_UNAVAILABLE:
-            raise SystemExit(f"Cannot open the platform's secrets. {error}") from error
+            raise SystemExit(f"Cannot decrypt the platform's secrets. {error}") from error
         raise SystemExit(f"Cannot reach the database: {error.__cause__}") from error
 
 

@@ -1,4 +1,4 @@
-"""Bringing a deployment's database and object store up to this release. Safe to repeat."""
+"""The migration job, which prepares the database and the object store for this release."""
 
 import asyncio
 import logging
@@ -16,13 +16,14 @@ log = logging.getLogger(__name__)
 
 
 async def run_migration(settings: MigrationSettings) -> None:
+    """Migrate the schema, and install the default template and first keys. Safe to repeat."""
     base = BuiltTemplate.read(settings.base_template_dir)
     objects = open_object_store(settings.object_store)
     await asyncio.to_thread(put_if_absent, objects, base.release.disk_object, base.disk)
     async with open_database(settings.database_url, settings.database_secret_arn) as database:
         log.info("applied migrations: %s", await migrate(database))
         await install_defaults(database, base.release)
-        # The smoke test has a key of its own, so that revoking the first breaks no deployment.
+        # The smoke test has a key of its own, so that the first key can be revoked.
         for name, key in (("first", settings.operator_key), ("smoke", settings.smoke_key)):
             request = CreateKey(name=name, role="admin")
             await keys.create(database, OPERATOR_ORGANISATION, request, key.get_secret_value())

@@ -1,3 +1,5 @@
+"""The control plane's settings. docs/reference/settings.md describes each one."""
+
 from pathlib import Path
 from typing import Self
 
@@ -11,7 +13,7 @@ from fireyard.serving.settings import Settings
 
 
 class ControlTuning(Settings, ScalingPolicy):
-    """What an operator may adjust, on one machine or in a stack."""
+    """The settings that an operator may tune, on one machine or in a stack."""
 
     stream_heartbeat_seconds: PositiveFloat = 10
     reattach_seconds: PositiveFloat = 10
@@ -40,12 +42,16 @@ class ControlTuning(Settings, ScalingPolicy):
 
 
 class DatabaseSettings(Settings):
+    """How to reach PostgreSQL."""
+
     database_url: str
     database_secret_arn: str | None = None
     """A secret in AWS Secrets Manager that holds the current password."""
 
 
 class ControlSettings(ControlTuning, DatabaseSettings):
+    """Everything that a control replica needs."""
+
     listen_address: str = "127.0.0.1"
     port: int = DEFAULT_PORT
     object_store: str
@@ -54,7 +60,7 @@ class ControlSettings(ControlTuning, DatabaseSettings):
     host_groups: list[GroupSettings] = []
     """Auto Scaling groups, in order of preference."""
     local_group: GroupSettings | None = None
-    """Without those, the workers of this machine. Its `scaling_group` is a folder."""
+    """The workers of a one-machine platform. Its `scaling_group` is a folder."""
 
     worker_token_file: Path | None = None
     worker_service_account: str | None = None
@@ -67,7 +73,7 @@ class ControlSettings(ControlTuning, DatabaseSettings):
     secrets_prefix: str | None = None
     """An organisation may refer to secrets in Secrets Manager named `<this>/<its name>/...`."""
     ports_url: str | None = None
-    """An exposed port's URL is this, with `PORT-ID.` before the host."""
+    """An exposed port's URL is this URL, with `PORT-ID.` before the host."""
 
     @model_validator(mode="after")
     def _one_master_key(self) -> Self:
@@ -83,6 +89,8 @@ class ControlSettings(ControlTuning, DatabaseSettings):
 
 
 class MigrationSettings(DatabaseSettings):
+    """Everything that the migration job needs."""
+
     object_store: str
     base_template_dir: Path
     operator_key: SecretStr

@@ -109,12 +109,16 @@ async def open_services(
     vault = Vault(settings)
     worker_ca = await WorkerCa.load(database, vault)
     secrets = await PlatformSecrets.load(database, vault.master)
-    rotation = Rotation(database, worker_ca, secrets, vault, settings)
+    rotation = Rotation(database, worker_ca, secrets, vault)
     objects = open_object_store(settings.object_store, part_bytes=UPLOAD_PART_BYTES)
     background, readers = Background(), Readers()
     async with (
         open_workers(
-            worker_ca, settings.worker_call_seconds, settings.worker_outage_seconds, clock
+            worker_ca,
+            settings.worker_call_seconds,
+            settings.worker_outage_seconds,
+            clock,
+            background,
         ) as workers,
         open_worker_identity(settings) as worker_identity,
     ):

@@ -5,7 +5,7 @@ from fireyard.control.cloud.provider import Cloud, GroupSettings
 
 
 def open_cloud(groups: list[GroupSettings], local_group: GroupSettings | None) -> Cloud | None:
-    """With neither, hosts are whatever registers, and none is launched or ended."""
+    """Return the configured cloud. With none, hosts register themselves and are never scaled."""
     if groups:
         from fireyard.control.cloud.aws import AutoScaling  # boto3 is slow to load.
 

@@ -1,7 +1,7 @@
 """Hosts from EC2 Auto Scaling groups.
 
-Auto Scaling's own replacement is suspended, so an instance that has died keeps its place in its
-group until it is terminated there. A survey therefore lists it, with a notice.
+Auto Scaling's own replacement of unhealthy instances is suspended. So a dead instance stays in its
+group, with a notice, until the fleet controller terminates it.
 """
 
 import asyncio
@@ -22,37 +22,45 @@ _CONSISTENCY_TIME = timedelta(minutes=10)
 
 
 class AutoScaling:
+    """The `Cloud` for AWS. Each call runs in a thread, because boto3 blocks."""
+
     def __init__(
         self, groups: list[GroupSettings], clock: Callable[[], datetime] = lambda: datetime.now(UTC)
     ) -> None:
         self._groups = groups
         self._clock = clock
         self._aws = AwsCalls()
-        # A change reads its group first. A thread outlives a cancelled caller, so threads lock.
+        # A change reads and then writes. A thread outlives a cancelled caller, so lock in threads.
         self._changing = threading.Lock()
         self._launched_at: dict[str, datetime] = {}
         self._unknown_since: dict[str, datetime] = {}
         self._terminated: dict[str, set[str]] = {group.name: set() for group in groups}
-        """By group. A description may lag behind a termination that was accepted."""
+        """Accepted terminations, by group. AWS's descriptions may not show them yet."""
         self._stale_launch: dict[str, Record | None] = {}
-        """By group, the latest launch from before it was last asked to grow."""
+        """By group, the latest launch activity from before the group was last asked to grow."""
 
     async def survey(self) -> list[Group]:
+        """Describe every group, with its instances and their notices."""
         return await asyncio.to_thread(self._survey)
 
     async def find_ended(self, instance_ids: list[str]) -> set[str]:
+        """Return the instances that EC2 reports as terminated or stopped, or has long forgotten."""
         return await asyncio.to_thread(self._find_ended, instance_ids)
 
     async def resize(self, group: Group, desired: int) -> None:
+        """Set the group's desired capacity, but never below its current size."""
         await asyncio.to_thread(self._resize, group.settings, desired)
 
     async def terminate(self, group: Group, instance: Instance) -> None:
+        """Terminate the instance, and lower the desired capacity to match."""
         await asyncio.to_thread(self._terminate, group.settings, instance.id)
 
     async def hold(self, group: Group, instance: Instance) -> None:
+        """Send a heartbeat for the instance's termination hook."""
         await asyncio.to_thread(self._aws.extend_hook, group.settings.scaling_group, instance.id)
 
     async def release(self, group: Group, instance: Instance) -> None:
+        """Complete the instance's termination hook."""
         await asyncio.to_thread(self._aws.complete_hook, group.settings.scaling_group, instance.id)
 
     def _survey(self) -> list[Group]:
@@ -175,13 +183,13 @@ def _members(group: Record) -> list[Record]:
 
 
 def _is_counted(member: Record) -> bool:
-    """Whether it is part of its group's desired capacity."""
+    """Return whether the instance counts towards its group's desired capacity."""
     is_set_aside = member["LifecycleState"] in ("EnteringStandby", "Standby", "Detaching")
     return not (is_terminating(member) or is_set_aside)
 
 
 def _host_name(machine: Record | None) -> str | None:
-    """EKS names a node by its private DNS name. A terminated one's may already be another's."""
+    """Return the EKS node name, which is the private DNS name. A terminated one may be reused."""
     if machine is None or machine["State"]["Name"] == "terminated":
         return None
     return machine.get("PrivateDnsName") or None

@@ -12,28 +12,28 @@ from botocore.parsers import ResponseParserError
 from fireyard.control.cloud.provider import CloudError
 
 Record = dict[str, Any]
-"""A structure of AWS's, as boto3 gives it."""
+"""An AWS structure, as boto3 returns it."""
 
 TERMINATION_HOOK = "drain"
 
-_PROMPT = Config(
+_SHORT_TIMEOUTS = Config(
     connect_timeout=3, read_timeout=10, retries={"mode": "standard", "total_max_attempts": 3}
 )
-_ONCE = _PROMPT.merge(Config(retries={"mode": "standard", "total_max_attempts": 1}))
+_ONCE = _SHORT_TIMEOUTS.merge(Config(retries={"mode": "standard", "total_max_attempts": 1}))
 _GROUPS_PER_CALL = 50
 _IDS_PER_CALL = 100
 _RECENT_ACTIVITIES = 100
-# Auto Scaling gives most refusals the one code ValidationError, so only their words tell.
+# Most Auto Scaling errors have the code ValidationError, so only the message identifies them.
 _NOT_IN_A_GROUP = "No managed instance found"
 _NOT_HELD = "No active Lifecycle Action found"
 
 
 class AwsCalls:
-    """Clients are made at first use, since that reads large files and may fetch credentials."""
+    """Thin wrappers around boto3. Clients are created at first use, which is slow."""
 
     @cached_property
     def _scaling(self) -> Any:
-        return boto3.Session().client("autoscaling", config=_PROMPT)
+        return boto3.Session().client("autoscaling", config=_SHORT_TIMEOUTS)
 
     @cached_property
     def _scaling_once(self) -> Any:
@@ -41,9 +41,10 @@ class AwsCalls:
 
     @cached_property
     def _ec2(self) -> Any:
-        return boto3.Session().client("ec2", config=_PROMPT)
+        return boto3.Session().client("ec2", config=_SHORT_TIMEOUTS)
 
     def groups(self, names: list[str]) -> dict[str, Record]:
+        """Describe Auto Scaling groups, by name. Raise if any group is missing."""
         found = {
             group["AutoScalingGroupName"]: group
             for batch in _batches(names, _GROUPS_PER_CALL)
@@ -62,7 +63,7 @@ class AwsCalls:
         return found
 
     def latest_launch(self, group: str) -> Record | None:
-        """Activities come newest first and go back six weeks, so only one page is read."""
+        """Return the group's latest launch. Activities come newest first, so one page suffices."""
         page = _call(
             "DescribeScalingActivities",
             lambda: self._scaling.describe_scaling_activities,
@@ -77,7 +78,7 @@ class AwsCalls:
         return max(launches, key=lambda activity: activity["StartTime"], default=None)
 
     def machines(self, instance_ids: list[str]) -> dict[str, Record]:
-        """Those that EC2 knows. Without a filter, one unknown id would fail the whole call."""
+        """Describe the instances that EC2 knows. Without a filter, an unknown id is an error."""
         return {
             machine["InstanceId"]: machine
             for batch in _batches(instance_ids, _IDS_PER_CALL)
@@ -92,6 +93,7 @@ class AwsCalls:
         }
 
     def statuses(self, instance_ids: list[str]) -> dict[str, Record]:
+        """Return the status checks and scheduled events of running instances."""
         return {
             status["InstanceId"]: status
             for batch in _batches(instance_ids, _IDS_PER_CALL)
@@ -104,6 +106,7 @@ class AwsCalls:
         }
 
     def spot_requests(self, request_ids: list[str]) -> dict[str, Record]:
+        """Describe Spot requests, by id."""
         return {
             request["SpotInstanceRequestId"]: request
             for batch in _batches(request_ids, _IDS_PER_CALL)
@@ -117,6 +120,7 @@ class AwsCalls:
         }
 
     def set_size(self, group: str, desired: int) -> None:
+        """Set a group's desired capacity."""
         _call(
             "SetDesiredCapacity",
             lambda: self._scaling.set_desired_capacity,
@@ -126,30 +130,32 @@ class AwsCalls:
         )
 
     def terminate(self, instance_id: str, *, shrink: bool) -> None:
-        """It is sent once: if only the reply were lost, a retry could shrink the group twice."""
+        """Terminate an instance. Never retried, as a repeat could shrink the group twice."""
         _call(
             "TerminateInstanceInAutoScalingGroup",
             lambda: self._scaling_once.terminate_instance_in_auto_scaling_group,
-            moot_if=_NOT_IN_A_GROUP,
+            ignore_if=_NOT_IN_A_GROUP,
             InstanceId=instance_id,
             ShouldDecrementDesiredCapacity=shrink,
         )
 
     def extend_hook(self, group: str, instance_id: str) -> None:
+        """Restart the timeout of an instance's termination hook."""
         _call(
             "RecordLifecycleActionHeartbeat",
             lambda: self._scaling.record_lifecycle_action_heartbeat,
-            moot_if=_NOT_HELD,
+            ignore_if=_NOT_HELD,
             AutoScalingGroupName=group,
             LifecycleHookName=TERMINATION_HOOK,
             InstanceId=instance_id,
         )
 
     def complete_hook(self, group: str, instance_id: str) -> None:
+        """Let an instance that waits in its termination hook shut down."""
         _call(
             "CompleteLifecycleAction",
             lambda: self._scaling.complete_lifecycle_action,
-            moot_if=_NOT_HELD,
+            ignore_if=_NOT_HELD,
             AutoScalingGroupName=group,
             LifecycleHookName=TERMINATION_HOOK,
             InstanceId=instance_id,
@@ -161,15 +167,15 @@ _FindMethod = Callable[[], Callable[..., Record]]
 """Making the client can fail too, and that is a failure of the call that needed it."""
 
 
-def _call(name: str, method: _FindMethod, moot_if: str | None = None, **request: Any) -> Record:
+def _call(name: str, method: _FindMethod, ignore_if: str | None = None, **request: Any) -> Record:
     try:
         return method()(**request)
     except ClientError as error:
-        refusal = error.response.get("Error", {})
-        message = refusal.get("Message") or "no reason given"
-        if moot_if and moot_if in message:
+        details = error.response.get("Error", {})
+        message = details.get("Message") or "no reason given"
+        if ignore_if and ignore_if in message:
             return {}
-        raise CloudError(f"{name} was refused ({refusal.get('Code')}): {message}") from error
+        raise CloudError(f"{name} was refused ({details.get('Code')}): {message}") from error
     except (BotoCoreError, ResponseParserError) as error:
         raise CloudError(f"{name} failed: {error}") from error
 
@@ -187,5 +193,5 @@ def _pages(name: str, method: _FindMethod, key: str, **request: Any) -> Iterator
 
 
 def _batches(items: list[str], size: int) -> Iterator[list[str]]:
-    """No items make no batch: to AWS, an empty list asks for everything."""
+    """Split `items`. An empty list gives no batch, because AWS reads it as "everything"."""
     return (items[start : start + size] for start in range(0, len(items), size))

@@ -1,4 +1,4 @@
-"""Reads, from what Auto Scaling and EC2 say of an instance, whether it is about to be lost."""
+"""Detecting, from what Auto Scaling and EC2 report, that an instance is about to be lost."""
 
 from datetime import datetime, timedelta
 
@@ -13,6 +13,7 @@ _CHECKS = {"SystemStatus": "system", "AttachedEbsStatus": "EBS", "InstanceStatus
 
 
 def is_terminating(member: Record) -> bool:
+    """Return whether Auto Scaling has begun to terminate the instance."""
     return bool(member["LifecycleState"].startswith("Terminat"))
 
 
@@ -23,11 +24,11 @@ def find_notice(
     spot_request: Record | None,
     now: datetime,
 ) -> Notice | None:
-    """The most pressing. `member` is the group's record of the instance; the rest are EC2's."""
+    """Return the most urgent notice. `member` is from Auto Scaling; the other records, EC2."""
     if is_terminating(member):
         return Notice("termination", "Auto Scaling is terminating it")
     if machine is None:
-        # Auto Scaling's verdict counts only here, as it may date from a slow boot.
+        # Auto Scaling's health status is trusted only here, because a slow boot can also set it.
         is_gone = member["HealthStatus"].lower() == "unhealthy"
         return Notice("unhealthy", "EC2 no longer knows it") if is_gone else None
     return (

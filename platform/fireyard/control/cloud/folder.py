@@ -8,11 +8,14 @@ from fireyard.system.files import write_atomically
 
 
 class FolderCloud:
+    """The `Cloud` for one machine. Each host is a file in a folder that `fireyard up` watches."""
+
     def __init__(self, settings: GroupSettings) -> None:
         self._settings = settings
         self._folder = Path(settings.scaling_group)
 
     async def survey(self) -> list[Group]:
+        """Return the one group, with an instance for each file."""
         instances = [
             Instance(
                 id=host.id,
@@ -29,10 +32,11 @@ class FolderCloud:
         return [Group(self._settings, "", desired, ceiling, instances)]
 
     async def find_ended(self, instance_ids: list[str]) -> set[str]:
+        """Return the instances whose files are gone."""
         return set(instance_ids) - {host.id for host in self._read()}
 
     async def resize(self, group: Group, desired: int) -> None:
-        """Numbers go round, so that a host's name is not at once another's."""
+        """Add host files. Numbers are used in rotation, so that a name is not reused at once."""
         hosts = self._read()
         taken = {host.number for host in hosts}
         free = [number for number in range(1, MAX_WORKERS + 1) if number not in taken]
@@ -42,15 +46,16 @@ class FolderCloud:
             self._write(LocalHost.new(number))
 
     async def terminate(self, group: Group, instance: Instance) -> None:
+        """Mark the host's file, so that its worker is stopped."""
         for host in self._read():
             if host.id == instance.id and not host.is_terminating:
                 self._write(host.model_copy(update={"is_terminating": True}))
 
     async def hold(self, group: Group, instance: Instance) -> None:
-        """None is ever held."""
+        """Do nothing: a local host has no lifecycle hook."""
 
     async def release(self, group: Group, instance: Instance) -> None:
-        """None is ever held."""
+        """Do nothing: a local host has no lifecycle hook."""
 
     def _read(self) -> list[LocalHost]:
         try:

@@ -1,4 +1,4 @@
-"""What the fleet's controllers ask of a cloud. Every call may raise `CloudError`."""
+"""The interface between the fleet controller and a cloud. Every call may raise `CloudError`."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -10,22 +10,24 @@ from fireyard.model.fields import Model
 
 
 class CloudError(Exception):
-    """The cloud refused, or did not answer. It says which call, and why."""
+    """A cloud call failed or was rejected. The message names the call and the cause."""
 
 
 class GroupSettings(Model):
+    """The configuration of a host group."""
+
     name: str
     scaling_group: str
-    """Its name in the cloud."""
+    """The group's name in the cloud."""
     min_size: NonNegativeInt
     max_size: NonNegativeInt
     host_mib: PositiveInt
-    """The memory that each host has for guests. Once one has joined, its own word counts."""
+    """Each host's memory for guests. This estimate is used only until a host has joined."""
 
 
 @dataclass(frozen=True)
 class Notice:
-    """The cloud means to end an instance."""
+    """The cloud's warning that it will terminate an instance."""
 
     cause: Literal["termination", "spot", "maintenance", "unhealthy"]
     detail: str
@@ -33,55 +35,62 @@ class Notice:
 
 @dataclass(frozen=True)
 class Instance:
+    """A machine in a host group."""
+
     id: str
     group: str
     host: str | None
-    """The name under which its worker registers, once it has one."""
+    """The name under which the instance's worker registers, once the cloud has assigned it."""
     launched_at: datetime
     is_outdated: bool
-    """Its group would now launch something else."""
+    """The group's launch template has changed since this instance was launched."""
     is_terminating: bool = False
-    """It no longer counts towards its group's size."""
+    """The instance no longer counts towards its group's size."""
     is_held: bool = False
-    """It is terminating, and waits for `release`."""
+    """The instance is terminating, and waits in its lifecycle hook."""
     notice: Notice | None = None
 
 
 @dataclass(frozen=True)
 class Group:
+    """The current state of a host group."""
+
     settings: GroupSettings
     version: str
-    """Changes whenever it would launch something else."""
+    """Identifies the launch template that new instances get."""
     desired: int
     ceiling: int
-    """The most that `resize` accepts. It is above `max_size`, to let a new host precede an old."""
+    """The largest size for `resize`. It exceeds `max_size`, so a replacement can start first."""
     instances: list[Instance]
     launch_error: str | None = None
-    """Set while it is short of `desired`, and its latest try at a launch has failed."""
+    """Set while the group is below `desired` and its latest launch has failed."""
 
 
 class Cloud(Protocol):
-    async def survey(self) -> list[Group]:
-        """Every group, in order of preference. Instances that have left theirs are left out.
+    """A provider of hosts."""
 
-        One that has died may keep its place until `terminate`. It has a notice, and may have no
+    async def survey(self) -> list[Group]:
+        """Return every group and its instances, in order of preference.
+
+        A dead instance may stay in its group until `terminate`. It has a notice, and may have no
         `host`.
         """
 
     async def find_ended(self, instance_ids: list[str]) -> set[str]:
-        """Those on which it is certain that nothing runs, or will go on running."""
+        """Return the instances on which it is certain that nothing runs or will run again."""
 
     async def resize(self, group: Group, desired: int) -> None:
-        """This never ends an instance, so it may leave the group larger than `desired`."""
+        """Set the group's size. This never terminates an instance, so the group may stay larger."""
 
     async def terminate(self, group: Group, instance: Instance) -> None:
-        """End exactly this one, and have none launched in its place but to keep `min_size`.
+        """Terminate this instance, and replace it only if `min_size` requires that.
 
-        It is safe to repeat. The instance may then be held, and wait for `release`.
+        Safe to repeat. The instance may then wait in its lifecycle hook until the hook is
+        completed.
         """
 
     async def hold(self, group: Group, instance: Instance) -> None:
-        """Keep one that is held waiting for longer."""
+        """Extend the lifecycle hook of a terminating instance, so that its drain can continue."""
 
     async def release(self, group: Group, instance: Instance) -> None:
-        """Let one that is held be ended."""
+        """Complete the lifecycle hook of a terminating instance, so that it shuts down."""

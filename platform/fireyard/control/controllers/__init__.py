@@ -1,1 +1,1 @@
-"""The loops that one replica, the leader, runs for the whole platform."""
+"""The loops that the elected replica runs for the whole platform. `schedule.py` lists them."""

@@ -1,3 +1,5 @@
+"""Controllers that finish interrupted work and remove expired records."""
+
 from fireyard.control.builds.runner import run_build
 from fireyard.control.wiring import Services
 from fireyard.store.egress import credentials, sent_values
@@ -8,7 +10,7 @@ from fireyard.store.tenancy import audit, meters
 
 
 async def finish_abandoned_operations(services: Services) -> None:
-    """Carry on for a replica that died, or a worker that was away. Doing it twice is harmless."""
+    """Retry the operations, egress changes and quarantines that a crash or outage interrupted."""
     age = services.settings.controller_seconds
     for sandbox in await sandboxes.list_unfinished(services.database, age):
         services.executor.spawn(sandbox)
@@ -20,21 +22,22 @@ async def finish_abandoned_operations(services: Services) -> None:
 
 
 async def finish_abandoned_builds(services: Services) -> None:
-    """What the earlier attempt did is in the cache."""
+    """Take over the builds of a replica that died. Finished steps come from the build cache."""
     silence = services.settings.host_silence_seconds
     for build in await builds.take_over_abandoned(services.database, silence):
         services.background.start(run_build(services, build))
 
 
 async def notice_lost_hosts(services: Services) -> None:
+    """Mark hosts as lost when they have sent no heartbeat for too long."""
     await hosts.mark_lost(services.database, services.settings.host_lost_seconds)
 
 
 async def expire_old_sandboxes(services: Services) -> None:
-    """Free the disks of failed sandboxes, and forget deleted ones, once their time is up."""
+    """Free failed sandboxes' disks and purge deleted sandboxes, after their retention periods."""
     database, settings = services.database, services.settings
     for sandbox in await sandboxes.list_failed(database, settings.failed_retention_seconds):
-        if sandbox.snapshot_id:  # It can still be recovered.
+        if sandbox.snapshot_id:  # The sandbox can still be recovered from its last save.
             await transitions.discard_left_disk(database, sandbox)
         else:
             await transitions.begin_delete(database, sandbox)
@@ -42,6 +45,7 @@ async def expire_old_sandboxes(services: Services) -> None:
 
 
 async def purge_old_records(services: Services) -> None:
+    """Delete audit entries, events and usage readings after their retention periods."""
     database, settings = services.database, services.settings
     await credentials.purge_audit(database, settings.audit_retention_seconds)
     await sent_values.purge_retired(database)

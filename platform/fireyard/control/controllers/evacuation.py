@@ -1,4 +1,4 @@
-"""Taking sandboxes off hosts: all of them in a drain, and the heaviest under pressure."""
+"""Moving sandboxes off hosts: every sandbox in a drain, and the heaviest under pressure."""
 
 from contextlib import suppress
 
@@ -11,13 +11,14 @@ from fireyard.store.fleet.hosts import HostRow
 from fireyard.store.lifecycle import failed_disks, sandboxes
 from fireyard.store.lifecycle.sandbox_rows import SandboxRow
 
-# The host is going whether or not there is room elsewhere, so what cannot move is suspended.
+# These hosts will go away regardless, so a sandbox that cannot move is suspended.
 _URGENT: tuple[Cause, ...] = ("spot", "termination", "unhealthy")
 _AT_ONCE = 4
-_AT_ONCE_IN_A_HURRY = 16
+_AT_ONCE_FOR_SPOT = 16
 
 
 async def evacuate_hosts(services: Services) -> None:
+    """Start an evacuation pass for each host that is draining or under pressure."""
     for host in await services.scheduler.list_hosts():
         is_short = host.pressure in ("short", "critical")
         if host.is_ready and (is_short or host.status == "draining"):
@@ -31,11 +32,11 @@ async def _evacuate(services: Services, host: HostRow) -> None:
     is_short = host.pressure in ("short", "critical")
     is_urgent = is_short or host.cause in _URGENT
     if host.status == "draining":
-        at_once = _AT_ONCE_IN_A_HURRY if host.cause == "spot" else _AT_ONCE
+        at_once = _AT_ONCE_FOR_SPOT if host.cause == "spot" else _AT_ONCE
     else:
         heaviest = host.usage.heaviest if host.usage else []
         by_id = {sandbox.id: sandbox for sandbox in resident}
-        # One that it lists and no longer holds has only just left, and may have been enough.
+        # If a listed VM has just left, wait for the next report: the pressure may be over.
         is_up_to_date = set(heaviest) <= {*by_id, *host.unknown_vms}
         at_once = int(is_up_to_date)
         resident = [by_id[vm_id] for vm_id in heaviest if vm_id in by_id]
@@ -73,7 +74,10 @@ async def _store_failed_disks(services: Services, host: HostRow) -> list[Sandbox
 async def _begin(
     services: Services, host: HostRow, sandbox: SandboxRow, is_urgent: bool
 ) -> SandboxRow | None:
-    """After a failure it waits a while; but an urgent drain slots from moving to suspending."""
+    """Record a move, or a suspend if the host is urgent and the sandbox cannot move.
+
+    A sandbox whose move has failed backs off before it is moved again.
+    """
     if sandbox.may_save:
         with suppress(NoHostError):
             return await services.mover.begin(sandbox, host)
@@ -92,5 +96,5 @@ def _describe(host: HostRow, stuck: list[SandboxRow], disks: list[SandboxRow]) -
             f"Cannot store the disks of {len(failed)} failed sandbox(es), such as {failed[0].id}."
         )
     if host.status == "draining" and host.unknown_vms and not host.used_sandboxes:
-        return f"It has {len(host.unknown_vms)} VM(s) that the database does not know."
+        return f"The host has {len(host.unknown_vms)} VM(s) that the database does not know."
     return None

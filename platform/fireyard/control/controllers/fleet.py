@@ -1,4 +1,4 @@
-"""The round in which the fleet is surveyed, and then ended, rolled and scaled."""
+"""The fleet controller: read the fleet's state, then terminate, roll and scale hosts."""
 
 import logging
 from functools import partial
@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 
 async def reconcile_fleet(services: Services) -> None:
+    """Make one pass over the fleet. With no cloud configured, hosts are left alone."""
     await unmet_demand.purge(services.database)
     if services.cloud:
         await _run_cycle(services, services.cloud)
@@ -34,7 +35,7 @@ async def _run_cycle(services: Services, cloud: Cloud) -> None:
             await _read_state(services, cloud),
         )
     except CloudError as error:
-        log.warning("cannot survey the fleet: %s", error)
+        log.warning("cannot read the fleet's state: %s", error)
         await autoscaler.note_findings(
             services.database, {"cloud_failing": str(error)}, groups=None
         )
@@ -49,7 +50,7 @@ async def _run_cycle(services: Services, cloud: Cloud) -> None:
 
 
 async def _read_state(services: Services, cloud: Cloud) -> FleetState:
-    """The database is read last, since what is done next is guarded by what it says."""
+    """Read the cloud, then the database. The database is last because it guards every change."""
     database, groups = services.database, await cloud.survey()
     instances = {i.host: i for group in groups for i in group.instances if i.host}
     hosts = await services.scheduler.list_hosts()
@@ -69,7 +70,7 @@ async def _read_state(services: Services, cloud: Cloud) -> FleetState:
 
 
 def _may_link(host: HostRow, instance: Instance | None) -> bool:
-    """A host that has been silent since before the launch only had the same name."""
+    """Return whether the host is this instance, and not an older host that had the same name."""
     heard_at = host.last_heartbeat_at
     return bool(instance and not host.instance_id and heard_at and heard_at > instance.launched_at)
 

@@ -1,4 +1,4 @@
-"""The whole fleet's figures. The leader alone exports them, so that they are never doubled."""
+"""Fleet-wide metrics. Only the leader exports them, so that sums are never doubled."""
 
 import time
 from collections import Counter
@@ -18,7 +18,7 @@ from fireyard.store.fleet import autoscaler, pools, unmet_demand
 from fireyard.store.fleet.hosts import HostRow
 from fireyard.store.lifecycle import sandboxes
 
-_ROUNDS_UNTIL_STALE = 30
+_PASSES_UNTIL_STALE = 30
 
 
 class _Latest(Collector):
@@ -28,7 +28,7 @@ class _Latest(Collector):
 
     def collect(self) -> list[Metric]:
         is_fresh = time.monotonic() < self.good_until
-        leads = GaugeMetricFamily("fireyard_leader", "Whether its controllers run.", int(is_fresh))
+        leads = GaugeMetricFamily("fireyard_leader", "Whether this replica leads.", int(is_fresh))
         return [leads, *(self.metrics if is_fresh else [])]
 
 
@@ -37,19 +37,21 @@ REGISTRY.register(_latest)
 
 
 def forget_fleet() -> None:
+    """Stop exporting the fleet's metrics, because this replica is no longer the leader."""
     _latest.good_until = 0
 
 
 async def measure_fleet(services: Services) -> None:
+    """Read the fleet's current figures from the database, for the next scrape."""
     database, interval = services.database, services.settings.controller_seconds
     hosts = await services.scheduler.list_hosts()
     counts = await sandboxes.count_by_state(database)
     states = {state.value: counts.get(state, 0) for state in State if state != State.DELETED}
-    refused = await unmet_demand.unmet_mib(database) * limits.MIB
+    unmet = await unmet_demand.unmet_mib(database) * limits.MIB
     alerts = dict.fromkeys((await autoscaler.read(database)).alerts, 1)
     found = [pool.info for pool in await pools.list_all(database)]
     creates = CounterMetricFamily(
-        "fireyard_pool_creates", "Creates of a pool's kind.", labels=["pool", "outcome"]
+        "fireyard_pool_creates", "Creates that match a warm pool.", labels=["pool", "outcome"]
     )
     for pool in found:
         creates.add_metric([pool.name, "hit"], pool.hits)
@@ -58,12 +60,12 @@ async def measure_fleet(services: Services) -> None:
         *_of_hosts(hosts),
         _by("state", "fireyard_sandboxes", "Sandboxes.", states),
         _by("name", "fireyard_fleet_alert", "The alerts of `fleet status`.", alerts),
-        GaugeMetricFamily("fireyard_refused_bytes", "Memory just asked for in vain.", refused),
+        GaugeMetricFamily("fireyard_refused_bytes", "Memory of recent unmet demand.", unmet),
         creates,
-        _by("pool", "fireyard_pool_ready", "VMs waiting.", {p.name: p.ready for p in found}),
-        _by("pool", "fireyard_pool_target", "VMs wanted.", {p.name: p.target for p in found}),
+        _by("pool", "fireyard_pool_ready", "Ready pooled VMs.", {p.name: p.ready for p in found}),
+        _by("pool", "fireyard_pool_target", "Target pool size.", {p.name: p.target for p in found}),
     ]
-    _latest.good_until = time.monotonic() + _ROUNDS_UNTIL_STALE * interval
+    _latest.good_until = time.monotonic() + _PASSES_UNTIL_STALE * interval
 
 
 def _of_hosts(hosts: list[HostRow]) -> Iterator[Metric]:
@@ -73,12 +75,12 @@ def _of_hosts(hosts: list[HostRow]) -> Iterator[Metric]:
 
     serving = [host for host in hosts if host.takes_sandboxes]
     capacity = sum(host.memory_mib for host in serving) * limits.MIB
-    yield GaugeMetricFamily("fireyard_capacity_bytes", "Memory of hosts that take work.", capacity)
+    yield GaugeMetricFamily("fireyard_capacity_bytes", "Memory of hosts in service.", capacity)
     free = free_mib(serving) * limits.MIB
-    yield GaugeMetricFamily("fireyard_headroom_bytes", "The part of it that is free.", free)
+    yield GaugeMetricFamily("fireyard_headroom_bytes", "Free memory of hosts in service.", free)
 
     troubles = GaugeMetricFamily(
-        "fireyard_host_trouble", "Present while a host has it.", labels=["host", "trouble"]
+        "fireyard_host_trouble", "1 while a host has this problem.", labels=["host", "trouble"]
     )
     for host in hosts:
         for trouble in _troubles_of(host):
@@ -96,7 +98,7 @@ def _troubles_of(host: HostRow) -> list[str]:
         "unknown_vms": host.unknown_vms,
         "no_gateway": host.is_ready and not host.has_gateway,
     }
-    return [trouble for trouble, is_so in has.items() if is_so]
+    return [trouble for trouble, is_present in has.items() if is_present]
 
 
 def _by(label: str, name: str, meaning: str, values: Mapping[str, int]) -> Metric:

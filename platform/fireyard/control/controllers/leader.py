@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Controller:
+    """A function that the leader calls repeatedly."""
+
     reconcile: Callable[[Services], Awaitable[None]]
     """Makes one pass."""
     seconds: float
@@ -32,12 +34,12 @@ async def run_controllers_when_leader(services: Services, controllers: list[Cont
         try:
             async with leadership(services.database, interval) as confirm:
                 log.info("this replica now leads")
-                # They start at different times, so that they do not take every connection at once.
+                # Stagger the controllers, so that they do not take every connection at once.
                 step = interval / len(controllers)
                 await until_first_ends(
                     *(
-                        _repeat(services, controller, confirm, delay=place * step)
-                        for place, controller in enumerate(controllers)
+                        _repeat(services, controller, confirm, delay=index * step)
+                        for index, controller in enumerate(controllers)
                     )
                 )
         except UnavailableError as error:

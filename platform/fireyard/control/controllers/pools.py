@@ -23,6 +23,7 @@ _RETRY_SECONDS = 15
 
 
 async def reconcile_pools(services: Services) -> None:
+    """Update each pool's target, start the VMs that it lacks, and remove unwanted VMs."""
     database = services.database
     rows = await pools.list_all(database)
     if {pool.name: pool.declared for pool in rows if pool.declared} != services.settings.pools:
@@ -35,15 +36,17 @@ async def reconcile_pools(services: Services) -> None:
     vms = [vm for vm in vms if vm.id not in gone]
 
     names = {pool.name for pool in rows}
-    unwanted = {vm.id for vm in vms if vm.pool not in names or not _is_good_home(fleet[vm.host])}
+    unwanted = {
+        vm.id for vm in vms if vm.pool not in names or not _can_keep_pooled_vms(fleet[vm.host])
+    }
     usable = [vm for vm in vms if vm.id not in unwanted and vm.state != "leaving"]
     usable.sort(key=lambda vm: (vm.state != "ready", -fleet[vm.host].used_memory_mib))
-    origins: dict[str, SandboxSource] = {}
+    sources: dict[str, SandboxSource] = {}
     for pool in rows:
         own = [vm for vm in usable if vm.pool == pool.name]
-        origin, kept = await _tend(services, pool, own)
+        source, kept = await _reconcile_pool(services, pool, own)
         unwanted |= {vm.id for vm in own} - {vm.id for vm in kept}
-        origins |= {origin.shape: origin} if origin else {}
+        sources |= {source.shape: source} if source else {}
     await pooled_vms.dismiss(database, sorted(unwanted))
 
     for vm in await pooled_vms.list_all(database):
@@ -51,69 +54,71 @@ async def reconcile_pools(services: Services) -> None:
             continue
         if vm.state == "leaving":
             services.background.start_once(f"dismiss {vm.id}", services.launcher.remove_pooled(vm))
-        elif vm.state == "starting" and vm.shape in origins:
-            services.background.start_once(f"warm {vm.id}", _warm(services, vm, origins[vm.shape]))
+        elif vm.state == "starting" and vm.shape in sources:
+            services.background.start_once(
+                f"warm {vm.id}", _start_vm(services, vm, sources[vm.shape])
+            )
 
 
-def _is_good_home(host: HostRow) -> bool:
+def _can_keep_pooled_vms(host: HostRow) -> bool:
     return host.status == "in_service" and host.pressure == "none"
 
 
-async def _tend(
+async def _reconcile_pool(
     services: Services, pool: PoolRow, own: list[PooledVm]
 ) -> tuple[SandboxSource | None, list[PooledVm]]:
-    """Set its target, and order what it lacks. Returns its origin, and the VMs that it keeps."""
+    """Set a pool's target and add VMs up to it. Return its source and the VMs that it keeps."""
     arrivals = pool.hits + pool.misses - pool.arrivals_seen
     before = PoolDemand.model_validate(pool.demand)
     demand = observe(before, arrivals, pool.unobserved_seconds, pool.refill_seconds)
     target = pool_target(demand, pool.spec, services.clock.now())
-    origin, kept, problem = None, [], None
+    source, kept, problem = None, [], None
     try:
-        origin = await source_for_pool(services.database, pool.spec)
+        source = await source_for_pool(services.database, pool.spec)
     except (InvalidRequestError, NotFoundError) as error:
         problem = error.detail
     else:
-        kept = [vm for vm in own if vm.shape == origin.shape][:target]
+        kept = [vm for vm in own if vm.shape == source.shape][:target]
         if len(kept) < target and pool.may_start:
-            problem = await _order_more(services, pool, origin, target - len(kept))
-    await pools.note_observed(services.database, pool, origin, demand.model_dump(), target, problem)
-    return origin, kept
+            problem = await _add_vms(services, pool, source, target - len(kept))
+    await pools.note_observed(services.database, pool, source, demand.model_dump(), target, problem)
+    return source, kept
 
 
-async def _order_more(
-    services: Services, pool: PoolRow, origin: SandboxSource, count: int
+async def _add_vms(
+    services: Services, pool: PoolRow, source: SandboxSource, count: int
 ) -> str | None:
-    """Returns what stands in the way, if anything does."""
-    source = await _source_of(services, origin)
+    """Assign up to `count` new pooled VMs to hosts. Return the reason if none can be placed."""
+    snapshot = await _snapshot_of(services, source)
     fleet = await services.scheduler.list_hosts()
-    able = [host for host in fleet if source is None or host.can_load(source.traits)]
-    if places := spread_pooled(able, origin.size, count):
-        await pooled_vms.add(services.database, pool.name, origin, places)
+    able = [host for host in fleet if snapshot is None or host.can_load(snapshot.traits)]
+    if places := spread_pooled(able, source.size, count):
+        await pooled_vms.add(services.database, pool.name, source, places)
     if places or any(host.starting_vms for host in filter(can_hold_standby_vms, able)):
         return None
-    if source and fleet and not able:
-        return f"No host can load its checkpoint, which needs {source.traits}."
-    return why_none_has_room(able, origin.size)
+    if snapshot and fleet and not able:
+        return f"No host can load the checkpoint, which needs {snapshot.traits}."
+    return why_none_has_room(able, source.size)
 
 
-async def _warm(services: Services, vm: PooledVm, origin: SandboxSource) -> None:
-    """One from a checkpoint waits paused, so that its owner finds it as it was saved."""
+async def _start_vm(services: Services, vm: PooledVm, source: SandboxSource) -> None:
+    """Start a pooled VM. A VM from a checkpoint waits paused, so it is claimed exactly as saved."""
     began, database = services.clock.monotonic(), services.database
-    source = await _source_of(services, origin)
-    order = StartVmRequest(
+    snapshot = await _snapshot_of(services, source)
+    request = StartVmRequest(
         generation=vm.generation,
-        release=origin.release,
-        size=origin.size,
+        release=source.release,
+        size=source.size,
         egress=services.egress.settings_of_pooled(vm),
-        restore=source and Restore(source=source, is_continuation=False),
+        restore=snapshot and Restore(source=snapshot, is_continuation=False),
         is_spare=True,
-        stays_paused=source is not None,
+        stays_paused=snapshot is not None,
     )
     try:
-        await services.workers.start(vm, order)
+        await services.workers.start(vm, request)
     except FireyardError as error:
         await pooled_vms.dismiss(database, [vm.id])
-        # These say nothing of the pool: a sandbox took the room, or its worker is restarting.
+        # These are not the pool's fault: the host is full or busy, or its worker is restarting.
         if error.code not in (*HOST_DECLINED, Code.STALE_GENERATION, Code.HOST_UNREACHABLE):
             log.warning("a VM of pool %s did not start: %r", vm.pool, error.detail)
             await pools.note_start_failed(database, vm.pool, error.detail, _RETRY_SECONDS)
@@ -123,10 +128,12 @@ async def _warm(services: Services, vm: PooledVm, origin: SandboxSource) -> None
     await pools.note_refilled(database, vm.pool, seconds)
 
 
-async def _source_of(services: Services, origin: SandboxSource) -> SnapshotSource | None:
-    if origin.snapshot_id is None:
+async def _snapshot_of(services: Services, source: SandboxSource) -> SnapshotSource | None:
+    if source.snapshot_id is None:
         return None
-    source = await snapshots.find(services.database, origin.snapshot_id)
-    if source is None:
-        raise NotFoundError(Code.CHECKPOINT_NOT_FOUND, "Its checkpoint has just been deleted.")
-    return source
+    snapshot = await snapshots.find(services.database, source.snapshot_id)
+    if snapshot is None:
+        raise NotFoundError(
+            Code.CHECKPOINT_NOT_FOUND, "The pool's checkpoint has just been deleted."
+        )
+    return snapshot

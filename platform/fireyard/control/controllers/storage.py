@@ -1,6 +1,6 @@
 """Removing the objects that nothing needs, and that no backup of the database can refer to.
 
-An object that cannot be removed is logged, passed over, and tried again in a later pass.
+An object that cannot be removed is logged, skipped, and tried again in a later pass.
 """
 
 import asyncio
@@ -40,7 +40,7 @@ class _Sweep:
 
 
 async def remove_unused_snapshots(services: Services) -> None:
-    """Remove discarded snapshots, and the bases that no snapshot needs."""
+    """Remove discarded snapshots, and the boot snapshots that no snapshot needs."""
     database, retention = services.database, services.settings.object_retention_seconds
     sweep = _Sweep(services.objects)
     for snapshot_id in await snapshots.list_removable(database, retention):
@@ -70,6 +70,6 @@ async def remove_unused_objects(services: Services) -> None:
         for stored in unused:
             if sweep.should_try(stored.key):
                 with suppress(OSError):
-                    async with database.transaction() as together:
-                        if await stored_objects.forget_if_unused(together, stored.id):
+                    async with database.transaction() as transaction:
+                        if await stored_objects.forget_if_unused(transaction, stored.id):
                             await sweep.delete(stored.key)

@@ -1,6 +1,7 @@
-"""Making, rotating and revoking credentials."""
+"""Creating, rotating and revoking credentials."""
 
 from fireyard.control.egress.enforcement import Egress
+from fireyard.control.runtime.idempotency import idempotent_id
 from fireyard.control.sandboxes.lookup import find_sandbox
 from fireyard.control.secrets.platform_secrets import PlatformSecrets
 from fireyard.control.secrets.vault import Vault
@@ -13,7 +14,7 @@ from fireyard.model.errors import (
     InvalidRequestError,
     NotFoundError,
 )
-from fireyard.model.ids import derived_id, is_id, new_id
+from fireyard.model.ids import is_id
 from fireyard.store.database import Database
 from fireyard.store.egress import credentials
 from fireyard.store.egress.credentials import CredentialRow, Encrypted, Owner
@@ -22,6 +23,8 @@ from fireyard.store.tenancy.keys import Caller
 
 
 class Credentials:
+    """Manages credentials on behalf of callers, and checks their permissions."""
+
     def __init__(
         self,
         database: Database,
@@ -37,13 +40,14 @@ class Credentials:
     async def create(
         self, caller: Caller, request: CreateCredential, idempotency_key: str | None
     ) -> CredentialRow:
+        """Store a credential, and return once the affected gateways know of it."""
         _require_may_change(caller, request.effective_scope)
         owner = await self._find_owner(caller, request)
-        # Only the very same request, repeated, has the same id.
-        repeat = (owner.id, idempotency_key or new_id(), request.model_dump_json())
-        credential_id = derived_id(self._secrets.digest(*repeat))
-        sealed = await self._take_source(caller, credential_id, request)
-        created = await credentials.create(self._database, credential_id, owner, request, sealed)
+        # The request holds the secret value, so the id is derived from a keyed digest of it.
+        digest = self._secrets.digest(request.model_dump_json())
+        credential_id = idempotent_id(idempotency_key, owner.id, digest)
+        encrypted = await self._encrypt_or_check_source(caller, credential_id, request)
+        created = await credentials.create(self._database, credential_id, owner, request, encrypted)
         if not (created := created or await credentials.find(self._database, credential_id)):
             await self._find_owner(caller, request)
             owned = await credentials.list_owned_by(self._database, owner.id)
@@ -57,6 +61,7 @@ class Credentials:
         return created
 
     async def find(self, caller: Caller, credential_id: str) -> CredentialRow:
+        """Return a credential that the caller can see."""
         found = is_id(credential_id) and await credentials.find(self._database, credential_id)
         if not (found and found.is_visible_to(caller)):
             detail = f"There is no credential with the id {credential_id[:64]!r}."
@@ -66,24 +71,26 @@ class Credentials:
     async def update(
         self, caller: Caller, credential_id: str, changes: UpdateCredential
     ) -> CredentialRow:
+        """Change a credential. This applies at once: gateways fetch values for each request."""
         credential = await self.find(caller, credential_id)
         _require_may_change(caller, credential.scope)
-        sealed = await self._take_source(caller, credential.id, changes)
-        if updated := await credentials.update(self._database, credential.id, changes, sealed):
+        encrypted = await self._encrypt_or_check_source(caller, credential.id, changes)
+        if updated := await credentials.update(self._database, credential.id, changes, encrypted):
             return updated
         raise NotFoundError(Code.CREDENTIAL_NOT_FOUND, f"Credential {credential.id} was revoked.")
 
     async def revoke(self, caller: Caller, credential_id: str) -> None:
+        """Revoke a credential, and return once the affected gateways have dropped it."""
         credential = await self.find(caller, credential_id)
         _require_may_change(caller, credential.scope)
         await credentials.revoke(self._database, credential.id)
         await self._egress.spread(credential.owner_id)
 
-    async def _take_source(
+    async def _encrypt_or_check_source(
         self, caller: Caller, credential_id: str, request: CreateCredential | UpdateCredential
     ) -> Encrypted | None:
         if request.secret:
-            # Whoever may name both a secret and a host can have the one sent to the other.
+            # A caller who chooses both a secret and a host can send that secret to themselves.
             if not caller.is_admin:
                 detail = "Only an admin may refer to a secret in Secrets Manager."
                 raise ForbiddenError(Code.FORBIDDEN, detail, "secret")

@@ -26,6 +26,8 @@ _SPREAD_SECONDS = 20  # A gateway waits 30 seconds for a credential.
 
 
 class SentValues:
+    """Records and serves fingerprints of the credential values that have been sent to hosts."""
+
     def __init__(
         self, database: Database, vault: Vault, secrets: PlatformSecrets, egress: Egress
     ) -> None:
@@ -55,6 +57,7 @@ class SentValues:
         await sent_values.mark_announced(self._database, value_id)
 
     async def list_for(self, sandbox: SandboxRow, request: SentValuesRequest) -> SentValuesPage:
+        """Return the next page of fingerprints that the sandbox's gateway must mask."""
         owners = [sandbox.project_id, sandbox.organisation_id]
         rows = await sent_values.list_after(self._database, owners, request.after, _PAGE_VALUES)
         values = []
@@ -82,7 +85,7 @@ class SentValues:
             raise UnavailableError(Code.HOST_UNREACHABLE, detail, retry_after=1) from None
 
     async def _cipher(self) -> Fernet:
-        while (sealed := await sent_values.find_key(self._database)) is None:
+        while (encrypted := await sent_values.find_key(self._database)) is None:
             new = await self._vault.seal(sent_values.KEY_ID, Fernet.generate_key().decode())
             await sent_values.offer_key(self._database, new)
-        return Fernet(await self._vault.unseal(sent_values.KEY_ID, sealed))
+        return Fernet(await self._vault.unseal(sent_values.KEY_ID, encrypted))

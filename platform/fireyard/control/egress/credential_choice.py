@@ -1,4 +1,4 @@
-"""Which credentials a sandbox has, and which of them a request gets. Pure functions."""
+"""Pure functions that choose the credentials for a sandbox and for each of its requests."""
 
 import base64
 from collections.abc import Iterable
@@ -10,7 +10,11 @@ _NEAREST_FIRST = ("sandbox", "project", "organisation")
 
 
 def in_effect(in_scope: Iterable[CredentialInfo], names: list[str] | None) -> list[CredentialInfo]:
-    """Best first. Of those with one name only the nearest counts, wherever it may go."""
+    """Return the sandbox's credentials, in order of precedence.
+
+    If several have the same name, only the one with the narrowest scope counts, whichever hosts it
+    is for.
+    """
     by_name: dict[str, CredentialInfo] = {}
     for credential in sorted(in_scope, key=_precedence):
         if credential.scope == "sandbox" or names is None or credential.name in names:
@@ -21,7 +25,10 @@ def in_effect(in_scope: Iterable[CredentialInfo], names: list[str] | None) -> li
 def for_request(
     credentials: list[CredentialInfo], request: CredentialRequest
 ) -> list[CredentialInfo]:
-    """Of those in effect, the best for each header. Of rules, only the best host's count."""
+    """Return the best matching credential for each header.
+
+    Among header rules, only the rules for the best matching host count.
+    """
     facts = (request.host, request.port, request.method, request.path)
     matching = [credential for credential in credentials if credential.is_for(*facts)]
     best_hosts = next((credential.hosts for credential in matching if credential.is_rule), None)
@@ -33,10 +40,12 @@ def for_request(
 
 
 def placeholders(credentials: list[CredentialInfo]) -> dict[str, str]:
+    """Return the environment variables that stand in for credentials inside the guest."""
     return {c.env: f"fireyard-placeholder-{c.name}" for c in reversed(credentials) if c.env}
 
 
 def as_header(credential: CredentialInfo, value: str) -> CredentialHeader:
+    """Return the header that carries `value`, with the strings to mask in replies."""
     secrets = [value]
     if credential.username is not None:
         secrets.append(base64.b64encode(f"{credential.username}:{value}".encode()).decode())

@@ -1,4 +1,8 @@
-"""Getting each sandbox's network policy and credentials to the gateway that enforces them."""
+"""Delivering each sandbox's network policy and credential bindings to its gateway.
+
+Every change raises the sandbox's `egress_version`. The row also records the version that the
+gateway has confirmed, so any replica can see that a change still has to be sent.
+"""
 
 import asyncio
 from weakref import WeakValueDictionary
@@ -40,12 +44,15 @@ class UnconfirmedChangeError(UnavailableError):
 
 
 def require_within(ceiling: NetworkPolicy | None, policy: NetworkPolicy, field: str) -> None:
+    """Raise if `policy` allows more than the organisation's maximum network policy."""
     if ceiling and (excess := EgressRules(ceiling).find_excess(policy)):
         detail = f"{field}: {excess} is above the organisation's ceiling. An admin can raise that."
         raise ForbiddenError(Code.ABOVE_NETWORK_CEILING, detail, field)
 
 
 class Egress:
+    """Builds sandboxes' egress settings, and sends them to gateways through workers."""
+
     def __init__(
         self,
         database: Database,
@@ -62,6 +69,7 @@ class Egress:
         self._queues: WeakValueDictionary[str, FairQueue] = WeakValueDictionary()
 
     async def credentials_of(self, sandbox: SandboxRow) -> list[CredentialInfo]:
+        """Return the credentials that the sandbox may use. A quarantined sandbox has none."""
         if sandbox.quarantine:
             return []
         owners = (sandbox.id, sandbox.project_id, sandbox.organisation_id)
@@ -69,6 +77,7 @@ class Egress:
         return in_effect(in_scope, sandbox.credentials)
 
     async def require_known(self, names: list[str] | None, *owner_ids: str) -> None:
+        """Raise unless each name is a credential of one of these owners."""
         known = await credentials.list_owned_by(self._database, *owner_ids) if names else []
         if missing := sorted(set(names or ()) - {credential.name for credential in known}):
             detail = f"credentials: the project and organisation have none named {missing[0]!r}."
@@ -96,14 +105,14 @@ class Egress:
         )
 
     def settings_of_pooled(self, vm: PooledVm) -> EgressSettings:
-        """No network, at a version that any owner's settings supersede."""
+        """Return settings with no network access, which any owner's settings supersede."""
         key = self._secrets.gateway_key(vm.id, vm.generation)
         return EgressSettings(
             version=-1, policy=NetworkPolicy(), ceiling=None, credentials=[], key=key
         )
 
     async def enforce(self, sandbox: SandboxRow) -> SandboxRow:
-        """Put in force a change that the caller has just stored."""
+        """Wait until the gateway enforces a change that the caller has just stored."""
         try:
             return await self._confirm(sandbox)
         except UnavailableError as error:
@@ -122,7 +131,7 @@ class Egress:
             raise UnavailableError(error.code, detail) from error
 
     async def spread(self, owner_id: str, *, skips_lost_hosts: bool = False) -> None:
-        """Enforce a change to an organisation, a project or a sandbox on all that it affects."""
+        """Enforce a change on every sandbox of an organisation, a project or one sandbox."""
         enforcing = [
             self._background.start(self._confirm(sandbox))
             for sandbox in await sandboxes.list_egress_behind(self._database, owner_id)

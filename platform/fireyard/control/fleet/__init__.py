@@ -1,1 +1,1 @@
-"""Growing, shrinking and rolling the fleet. Each round begins with a fresh `Survey`."""
+"""Scaling, rolling and terminating hosts. `controllers/fleet.py` runs these in a loop."""

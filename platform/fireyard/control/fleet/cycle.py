@@ -1,4 +1,4 @@
-"""What the steps of one round share: the state, the switches, the rate ceiling and the alerts."""
+"""What the steps of one fleet pass share: the state, the operator's switches and the alerts."""
 
 import logging
 from collections.abc import Iterator
@@ -28,20 +28,23 @@ class ReconcileCycle:
     state: FleetState
     alerts: dict[str, str] = field(default_factory=dict)
     changed_groups: set[str] = field(default_factory=set)
-    """Their sizes are no longer as the survey says, so they wait for the next."""
+    """Groups that this pass has resized. `state` is out of date for them until the next pass."""
     _retired: int = 0
 
     @property
     def why_stale(self) -> str | None:
+        """The reason that the state is too uncertain to retire hosts automatically, if any."""
         return self.state.why_stale(self.settings.host_lost_seconds)
 
     @property
     def retirements_left(self) -> int:
+        """How many more hosts may be retired under the hourly limit."""
         used = self.state.fleet.retired_in_last_hour + self._retired
         return max(0, self.settings.retirements_per_hour - used)
 
     @contextmanager
     def catching_cloud_errors(self) -> Iterator[None]:
+        """Turn a failed cloud call into an alert, so that the rest of the pass continues."""
         try:
             yield
         except CloudError as error:
@@ -49,7 +52,7 @@ class ReconcileCycle:
             self.alerts["cloud_failing"] = str(error)
 
     async def may_retire(self, detail: str) -> bool:
-        """If so, it is recorded and counted, and the caller must go on to do it."""
+        """Return whether a host may be retired. If so, the caller must retire the host."""
         if self.why_stale or not self.retirements_left:
             return False
         is_allowed = await self.may("retire", detail, self.state.fleet.retiring)
@@ -57,15 +60,18 @@ class ReconcileCycle:
         return is_allowed
 
     async def may(self, kind: EventKind, detail: str, switch: Switch) -> bool:
+        """Return whether the operator's switch allows an action, and record the decision."""
         if switch != "off":
             await self.record(kind, detail, is_dry_run=switch == "dry-run")
         return switch == "on"
 
     async def record(self, kind: EventKind, detail: str, is_dry_run: bool = False) -> None:
+        """Add an entry to the autoscaler's event log."""
         if await autoscaler.add_event(self.database, kind, detail, is_dry_run):
             log.info("%s%s", "dry run: " if is_dry_run else "", detail)
 
     async def grow(self, group: Group, count: int, purpose: str) -> None:
+        """Launch up to `count` hosts in the group, unless this pass has already resized it."""
         name = group.settings.name
         count = min(count, group.ceiling - group.desired)
         if count <= 0 or name in self.changed_groups:

@@ -1,4 +1,4 @@
-"""Declaring that nothing runs on a host, so that its sandboxes may run elsewhere."""
+"""Fencing: declaring that nothing runs on a host, so that its sandboxes may run elsewhere."""
 
 from itertools import groupby
 

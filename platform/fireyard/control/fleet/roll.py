@@ -1,4 +1,4 @@
-"""Replacing hosts a batch at a time: launch the new, try them, and only then drain the old."""
+"""Rolls: replacing hosts in batches. New hosts pass the canary checks before old hosts drain."""
 
 import logging
 from collections import Counter
@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 
 async def roll_fleet(cycle: ReconcileCycle, canary: Canary) -> None:
+    """Check the hosts that are new, and take the next step of the current roll."""
     roll = await _follow_image(cycle)
     if roll is None:
         return
@@ -35,14 +36,14 @@ async def roll_fleet(cycle: ReconcileCycle, canary: Canary) -> None:
 
 
 async def _follow_image(cycle: ReconcileCycle) -> RollRow | None:
-    """A new image starts a roll, or gives a failed one another try. Returns the latest roll."""
+    """Start a roll, or retry a failed roll, if the host image has changed. Return the roll."""
     database, state, roll = cycle.database, cycle.state, cycle.state.roll
     version = _version_of(state)
-    is_news = roll is not None and roll.progress.version not in (None, version)
-    if roll and roll.is_unfinished and is_news:
+    is_new_image = roll is not None and roll.progress.version not in (None, version)
+    if roll and roll.is_unfinished and is_new_image:
         again = ChangeRoll(state="running" if roll.state == "failed" else None, may_strand=False)
         roll = await rolls.change(database, again) or roll
-    elif roll is None or roll.state == "done" or is_news:
+    elif roll is None or roll.state == "done" or is_new_image:
         has_outdated = any(
             m.instance.is_outdated and not m.instance.is_terminating for m in state.members
         )
@@ -77,7 +78,7 @@ def _old_hosts(state: FleetState, roll: RollRow, like: Member | None = None) -> 
 async def _start_canary(
     cycle: ReconcileCycle, canary: Canary, roll: RollRow, member: Member, host: HostRow
 ) -> None:
-    if _is_old(roll, member):  # It was already on its way, or its image has been withdrawn.
+    if _is_old(roll, member):  # It was launched before the roll, or from a withdrawn image.
         await host_status.change_status(cycle.database, host, "draining", "roll")
     elif host.is_ready and host.has_gateway:
         check = _run_canary(cycle, canary, roll, member, host)
@@ -100,7 +101,7 @@ async def _run_canary(
     except CanaryFailedError as error:
         await _fail_canary(cycle, roll, host, str(error))
     except FireyardError as error:
-        log.warning("the trial of host %s must wait: %r", host.name, error.detail)
+        log.warning("the canary checks of host %s will be retried: %r", host.name, error.detail)
         await host_status.note_problem(cycle.database, host, error.detail)
         if cycle.state.seconds_since(host.joined_at) > cycle.settings.host_join_seconds:
             cause = f"Host {host.name} could not be tried. {error}"
@@ -120,7 +121,7 @@ async def _fail_canary(cycle: ReconcileCycle, roll: RollRow, host: HostRow, caus
 
 
 async def _fail(cycle: ReconcileCycle, roll: RollRow, cause: str) -> None:
-    """Stop, and count what would be lost if all the old hosts were replaced all the same."""
+    """Stop the roll, and count the snapshots that continuing would make unrestorable."""
     state = cycle.state
     new = [m.host for m in state.members if m.host and m.is_serving and not _is_old(roll, m)]
     stranded = count_unrestorable(state.dependants, _old_hosts(state, roll), new)
@@ -133,7 +134,7 @@ async def _fail(cycle: ReconcileCycle, roll: RollRow, cause: str) -> None:
 
 
 async def _advance(cycle: ReconcileCycle, roll: RollRow) -> str | None:
-    """Take the next step. Returns what the roll is now doing, unless it has just stopped."""
+    """Take the next step. Return what the roll is now doing, or None if it has ended."""
     database, state = cycle.database, cycle.state
     old = [m for m in state.members if _is_old(roll, m) and not m.instance.is_terminating]
     if not old:
@@ -160,7 +161,7 @@ async def _begin_batch(cycle: ReconcileCycle, roll: RollRow, old: list[Member]) 
     if cycle.changed_groups:
         return f"{len(old)} host(s) to go."
     room = {group.settings.name: group.ceiling - group.desired for group in state.groups}
-    # What a group has above its maximum, from a batch that was cut short, needs no replacement.
+    # An interrupted batch can leave a group above its maximum. Those hosts need no replacement.
     surplus = {
         group.settings.name: max(0, _count_serving(state, group) - group.settings.max_size)
         for group in state.groups
@@ -176,7 +177,7 @@ async def _begin_batch(cycle: ReconcileCycle, roll: RollRow, old: list[Member]) 
     if not leaving:
         cause = "their groups may have no more hosts" if joined else "none of them is ready"
         return f"Waiting: {len(old)} host(s) are old, but {cause}."
-    # One that is already on its way out needs no replacement from the roll.
+    # A host that is already draining needs no replacement from the roll.
     needed = Counter(m.instance.group for m in leaving if m.host and m.host.status != "draining")
     awaited = {
         name: _count_new(state, roll, name) + count

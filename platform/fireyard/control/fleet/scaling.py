@@ -1,4 +1,4 @@
-"""Showing the fleet to the planner, and doing as it says."""
+"""Autoscaling: describe the fleet to the pure planner in `planning/`, and carry out its plan."""
 
 from statistics import median_low
 
@@ -16,6 +16,7 @@ _REPLACED_AHEAD = ("retire", "maintenance", "unhealthy", "spot")
 
 
 async def scale_fleet(cycle: ReconcileCycle) -> None:
+    """Launch and retire hosts to match demand."""
     database, state = cycle.database, cycle.state
     why_not_in = _why_not_scale_in(cycle)
     replaced = [state.next_for_maintenance(group) for group in state.groups]
@@ -67,7 +68,7 @@ def _is_retiring(member: Member) -> bool:
 
 
 def _view_of_group(state: FleetState, group: Group) -> GroupView:
-    """A host that is lost, or that an operator has set aside, still takes up one of its places."""
+    """Describe a group. A lost or operator-cordoned host still counts against its limits."""
     members, settings = state.members_of(group), group.settings
     hosts = [member.host for member in members if member.host]
     set_aside = sum(
@@ -100,12 +101,15 @@ def _view_of_host(state: FleetState, member: Member, host: HostRow) -> HostView:
 
 
 def _must_stay(state: FleetState, host: HostRow, leaving: list[str]) -> bool:
-    """The very last host may go: its like is launched again when a sandbox is to resume."""
+    """Return whether retiring the host would lose VMs or make snapshots unrestorable.
+
+    The very last host may be retired, because a compatible host is launched when a sandbox resumes.
+    """
     others = [other for other in state.serving if other.name not in (host.name, *leaving)]
     if host.unknown_vms or any(other.can_stand_in_for(host) for other in others):
         return bool(host.unknown_vms)
-    would_strand = count_unrestorable(state.dependants, [host], others) != Stranded()
-    return bool(host.used_sandboxes or (would_strand and others))
+    would_orphan_snapshots = count_unrestorable(state.dependants, [host], others) != Stranded()
+    return bool(host.used_sandboxes or (would_orphan_snapshots and others))
 
 
 async def _change_hosts(cycle: ReconcileCycle, plan: Plan) -> None:
@@ -119,7 +123,7 @@ async def _change_hosts(cycle: ReconcileCycle, plan: Plan) -> None:
             await cycle.record("recall", f"Keep {name} after all.")
     leaving: list[str] = []
     for name in plan.retire:
-        # Each of two may be the other's only stand-in.
+        # Two hosts may each be the only host that can load the other's snapshots.
         if not _must_stay(state, by_name[name], leaving) and await cycle.may_retire(
             f"Drain {name}, which is not needed."
         ):

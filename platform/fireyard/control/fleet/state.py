@@ -1,4 +1,4 @@
-"""The cloud's instances and the database's hosts, side by side, at one moment."""
+"""The fleet at one moment: the cloud's instances, matched with the database's hosts."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -15,6 +15,8 @@ from fireyard.store.storage.snapshots import Dependants
 
 @dataclass(frozen=True)
 class Member:
+    """An instance of a host group, with its host."""
+
     group: Group
     instance: Instance
     host: HostRow | None
@@ -22,10 +24,12 @@ class Member:
 
     @property
     def name(self) -> str:
+        """The host's name, or the instance id before the worker has registered."""
         return self.host.name if self.host else self.instance.id
 
     @property
     def is_booting(self) -> bool:
+        """Whether the instance is expected to come into service."""
         is_joining = self.host is None or self.host.status == "on_trial"
         return (
             is_joining and not self.instance.is_terminating and self.notice in (None, "maintenance")
@@ -33,17 +37,20 @@ class Member:
 
     @property
     def notice(self) -> Cause | None:
+        """Why the cloud intends to terminate the instance, if it does."""
         return self.instance.notice.cause if self.instance.notice else None
 
     @property
     def is_serving(self) -> bool:
-        """It may be silent for a moment, as when its worker restarts."""
+        """Whether the host is in service. It may be briefly silent, as when its worker restarts."""
         host = self.host
         return bool(host and host.status == "in_service" and not host.lost_at)
 
 
 @dataclass(frozen=True)
 class FleetState:
+    """Everything that one pass of the fleet controller reads."""
+
     groups: list[Group]
     hosts: list[HostRow]
     fleet: FleetRow
@@ -53,6 +60,7 @@ class FleetState:
 
     @cached_property
     def members(self) -> list[Member]:
+        """Every instance of every group."""
         by_instance = {host.instance_id: host for host in self.hosts}
         return [
             Member(group, instance, by_instance.get(instance.id))
@@ -62,40 +70,47 @@ class FleetState:
 
     @property
     def ungrouped_hosts(self) -> list[HostRow]:
-        """The hosts that are in no group: ended, or made by someone else."""
+        """The hosts that are in no group, because they were terminated or added by hand."""
         ids = {member.instance.id for member in self.members}
         return [host for host in self.hosts if host.instance_id not in ids]
 
     @property
     def is_rolling(self) -> bool:
+        """Whether a roll is unfinished."""
         return bool(self.roll and self.roll.is_unfinished)
 
     @cached_property
     def serving(self) -> list[HostRow]:
+        """The hosts that are in service."""
         return [member.host for member in self.members if member.host and member.is_serving]
 
     def next_for_maintenance(self, group: Group) -> Member | None:
-        """Such a notice gives days, so a group's hosts are replaced one at a time."""
+        """Return the host to replace next. Notices give days, so hosts go one at a time."""
         due = [m for m in self.members_of(group) if m.notice == "maintenance" and m.host]
         due = [m for m in due if m.host and not m.host.lost_at]
         return min(due, key=lambda member: (member.is_serving, member.instance.id), default=None)
 
     def members_of(self, group: Group) -> list[Member]:
-        """Those that count towards its size."""
+        """Return the instances that count towards the group's size."""
         return [m for m in self.members if m.group is group and not m.instance.is_terminating]
 
     def unfilled(self, group: Group) -> int:
+        """Return how many instances the group has asked for and not yet received."""
         return max(0, group.desired - len(self.members_of(group)))
 
     def booting(self, group: Group) -> int:
+        """Return how many more hosts the group can expect to come into service."""
         return self.unfilled(group) + sum(member.is_booting for member in self.members_of(group))
 
     def seconds_since(self, moment: datetime) -> float:
-        """Time in which control was away does not count: no host could speak then."""
+        """Return the time since `moment`, counting only since control's last outage.
+
+        No host could report during the outage, so that time must not count against a host.
+        """
         return min((self.fleet.now - moment).total_seconds(), self.seconds_since_gap)
 
     def why_stale(self, settling_seconds: float) -> str | None:
-        """Why nothing may be ended unasked on the strength of this state."""
+        """Return why this state is too uncertain to retire hosts automatically, or None."""
         if self.seconds_since_gap < settling_seconds:
             return "control or its database has only just come back"
         for host in self.ungrouped_hosts:
@@ -108,6 +123,7 @@ class FleetState:
         return None
 
     def describe_groups(self) -> list[GroupInfo]:
+        """Return the groups as `fleet status` shows them."""
         return [
             GroupInfo(
                 **group.settings.model_dump(include={"name", "min_size", "max_size"}),

@@ -1,7 +1,7 @@
-"""The end of each host: notices, termination, and the books afterwards.
+"""Terminating hosts: after a drain, on the cloud's notice, or because they are lost.
 
-A host is terminated only once it has said that it holds nothing; or once it is lost, and either
-holds nothing or EC2 agrees that it has failed.
+A host is terminated only after it reports that it holds nothing. A lost host is terminated only if
+it holds nothing, or if EC2 confirms that it has failed.
 """
 
 from fireyard.control.fleet.cycle import ReconcileCycle
@@ -12,41 +12,41 @@ from fireyard.model.hosts import Cause
 from fireyard.store.fleet import host_status
 from fireyard.store.fleet.hosts import HostRow
 
-# A later cause replaces an earlier one. The cloud's own come last, the most pressing at the end.
+# Reasons to drain, least urgent first. A more urgent reason replaces the current one.
 _CAUSES: tuple[Cause | None, ...] = (
     *(None, "scale_in", "operator", "roll", "retire"),
     *("maintenance", "unhealthy", "termination", "spot"),
 )
-# An alert comes at this share of an instance's time to join, while it can still be examined.
+# Alert at this share of the join timeout, so that the instance can be examined before it is gone.
 _LATE = 0.75
 
 
 async def terminate_hosts(cycle: ReconcileCycle) -> None:
-    """A call that fails for one host must not keep another's hook from its heartbeat."""
+    """Act on every instance. A failed cloud call for one host does not delay the others."""
     for member in cycle.state.members:
         with cycle.catching_cloud_errors():
-            await _tend(cycle, member)
-    await _close_books(cycle)
+            await _reconcile_member(cycle, member)
+    await _finalize_terminated(cycle)
 
 
-async def _tend(cycle: ReconcileCycle, member: Member) -> None:
+async def _reconcile_member(cycle: ReconcileCycle, member: Member) -> None:
     host = member.host
     if host is None:
-        await _end_unjoined(cycle, member)
+        await _terminate_if_never_joined(cycle, member)
     elif host.status == "ending":
         is_back = host.cause == "lost" and await host_status.reprieve(cycle.database, host)
         is_called_off = host.cause == "lost" and cycle.state.fleet.retiring != "on"
         if not (is_back or is_called_off):
             await _terminate(cycle, member)
     elif host.lost_at:
-        await _end_lost(cycle, member, host)
+        await _terminate_if_lost(cycle, member, host)
     else:
-        await _heed_notice(cycle, member, host)
-        await _end_drained(cycle, member, host)
+        await _drain_on_notice(cycle, member, host)
+        await _terminate_if_drained(cycle, member, host)
 
 
-async def _close_books(cycle: ReconcileCycle) -> None:
-    """EC2's word that an instance has ended fences its host.
+async def _finalize_terminated(cycle: ReconcileCycle) -> None:
+    """Fence and forget the hosts whose instances EC2 confirms are terminated.
 
     A lost host that never had a known instance is forgotten once it holds nothing.
     """
@@ -72,10 +72,10 @@ async def _close_books(cycle: ReconcileCycle) -> None:
             )
 
 
-async def _end_unjoined(cycle: ReconcileCycle, member: Member) -> None:
+async def _terminate_if_never_joined(cycle: ReconcileCycle, member: Member) -> None:
     instance = member.instance
     if instance.is_held:
-        # If a host is not matched with its instance, this may be that instance.
+        # This instance may belong to a live host that is not yet matched with an instance.
         is_unmatched = any(host.is_ready and not host.instance_id for host in cycle.state.hosts)
         await (cycle.cloud.hold if is_unmatched else cycle.cloud.release)(member.group, instance)
     elif not instance.is_terminating:
@@ -90,8 +90,8 @@ async def _end_unjoined(cycle: ReconcileCycle, member: Member) -> None:
             cycle.alerts["host_never_joined"] = f"Instance {instance.id} has not joined."
 
 
-async def _end_lost(cycle: ReconcileCycle, member: Member, host: HostRow) -> None:
-    """Its VMs may well be running, with only its worker at fault. Then a person must decide."""
+async def _terminate_if_lost(cycle: ReconcileCycle, member: Member, host: HostRow) -> None:
+    """Terminate a lost host if that is safe. If its VMs may be alive, a person decides."""
     instance, holds = member.instance, _holdings(host)
     cycle.alerts["host_lost"] = f"Host {host.name} is silent, and holds {holds} sandbox(es)."
     is_doomed = instance.notice is not None and instance.notice.cause != "maintenance"
@@ -106,7 +106,7 @@ async def _end_lost(cycle: ReconcileCycle, member: Member, host: HostRow) -> Non
         await cycle.cloud.hold(member.group, instance)
 
 
-async def _heed_notice(cycle: ReconcileCycle, member: Member, host: HostRow) -> None:
+async def _drain_on_notice(cycle: ReconcileCycle, member: Member, host: HostRow) -> None:
     notice = member.instance.notice
     if notice is None or _CAUSES.index(notice.cause) <= _CAUSES.index(host.cause):
         return
@@ -122,19 +122,19 @@ async def _heed_notice(cycle: ReconcileCycle, member: Member, host: HostRow) -> 
 
 
 def _is_ready_for_maintenance(state: FleetState, member: Member, host: HostRow) -> bool:
-    """It serves on until the others, its replacement among them, can take over."""
+    """Return whether the other hosts, including the replacement, can take this host's load."""
     others = [other for other in state.serving if other is not host and other.takes_sandboxes]
     is_next = member == state.next_for_maintenance(member.group)
     return is_next and bool(others) and free_mib(others) >= host.used_memory_mib
 
 
-async def _end_drained(cycle: ReconcileCycle, member: Member, host: HostRow) -> None:
+async def _terminate_if_drained(cycle: ReconcileCycle, member: Member, host: HostRow) -> None:
     is_empty = host.status == "draining" and not _holdings(host)
     silence = cycle.settings.host_silence_seconds
     if (
         is_empty
         and host.is_ready
-        and _may_end(cycle, host)
+        and _may_terminate(cycle, host)
         and await host_status.begin_ending(cycle.database, host, silence)
     ):
         await cycle.record("terminate", f"Terminate {host.name}, which is empty ({host.cause}).")
@@ -143,7 +143,7 @@ async def _end_drained(cycle: ReconcileCycle, member: Member, host: HostRow) -> 
         await cycle.cloud.hold(member.group, member.instance)
 
 
-def _may_end(cycle: ReconcileCycle, host: HostRow) -> bool:
+def _may_terminate(cycle: ReconcileCycle, host: HostRow) -> bool:
     if host.cause in ("retire", "termination", "spot"):
         return True
     return host.cause != "operator" and cycle.state.fleet.retiring == "on" and not cycle.why_stale
@@ -162,5 +162,5 @@ def _holdings(host: HostRow) -> int:
 
 
 def _is_long_lost(cycle: ReconcileCycle, host: HostRow) -> bool:
-    patience = cycle.settings.host_replace_seconds
-    return host.lost_at is not None and cycle.state.seconds_since(host.lost_at) > patience
+    timeout = cycle.settings.host_replace_seconds
+    return host.lost_at is not None and cycle.state.seconds_since(host.lost_at) > timeout

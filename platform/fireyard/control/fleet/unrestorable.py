@@ -1,4 +1,4 @@
-"""Which stored snapshots would have no host that can load them, if some hosts were gone."""
+"""Counting the snapshots that no host could load if some hosts were removed."""
 
 from collections.abc import Iterable, Sequence
 
@@ -13,14 +13,18 @@ CANARY_CHECKPOINT = "roll-witness"
 def count_unrestorable(
     dependants: Iterable[Dependants], leaving: Sequence[HostInfo], staying: Sequence[HostInfo]
 ) -> Stranded:
-    """Those that are stranded already are left out: keeping a host would not help them."""
-    stranded = [
+    """Count the snapshots that only the leaving hosts can load.
+
+    Snapshots that are already unrestorable are left out, because keeping a host would not help
+    them.
+    """
+    unrestorable = [
         group
         for group in dependants
         if any(host.can_load(group.traits) for host in leaving)
         and not any(host.can_load(group.traits) for host in staying)
     ]
     return Stranded(
-        sandboxes=sum(group.sandboxes for group in stranded),
-        checkpoints=sum(group.checkpoints for group in stranded),
+        sandboxes=sum(group.sandboxes for group in unrestorable),
+        checkpoints=sum(group.checkpoints for group in unrestorable),
     )

@@ -1,3 +1,5 @@
+"""The probe behind the `fireyard_database_up` metric."""
+
 import asyncio
 
 from fireyard.control.runtime.metrics import DATABASE_UP
@@ -9,7 +11,7 @@ _IS_USABLE = """SELECT current_setting('transaction_read_only') = 'off'
 
 
 async def watch_database(database: Database, interval: float) -> None:
-    """A standby answers too, and so does a database that has lost its tables."""
+    """Probe the database forever. A read-only standby or an empty database counts as down."""
     while True:
         try:
             DATABASE_UP.set(await database.value(_IS_USABLE))

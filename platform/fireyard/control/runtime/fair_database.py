@@ -32,13 +32,15 @@ class FairDatabase(Database):
 
     @asynccontextmanager
     async def connection(self) -> AsyncIterator["PoolConnectionProxy[asyncpg.Record]"]:
+        """Borrow a connection when it is the current tenant's turn."""
         async with await self._take_turn(), self._database.connection() as connection:
             yield connection
 
     @asynccontextmanager
     async def transaction(self) -> AsyncIterator[Database]:
-        async with await self._take_turn(), self._database.transaction() as together:
-            yield together
+        """Open a transaction when it is the current tenant's turn."""
+        async with await self._take_turn(), self._database.transaction() as transaction:
+            yield transaction
 
     async def _take_turn(self) -> AsyncExitStack:
         turn = AsyncExitStack()

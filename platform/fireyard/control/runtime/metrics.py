@@ -1,4 +1,7 @@
-"""What each replica measures of its own work. Series that alerts read exist from the start."""
+"""The metrics that each replica exports about its own work.
+
+A series that an alert reads is created at start-up, so that its first increase is visible.
+"""
 
 import time
 from collections.abc import Awaitable, Callable
@@ -35,10 +38,12 @@ CONTROLLER_FAILING = Gauge(
 
 
 def is_our_fault(status: int) -> bool:
+    """Return whether an HTTP status counts against the platform's availability objective."""
     return status in _OUR_FAULTS
 
 
 def count_request(status: int) -> None:
+    """Count a user's request as answered or failed."""
     (_FAILED if is_our_fault(status) else _ANSWERED).inc()
 
 
@@ -51,7 +56,7 @@ def count_broken_stream(status: int) -> None:
 async def observed(
     sandbox: SandboxRow, work: Callable[[SandboxRow], Awaitable[SandboxRow | None]]
 ) -> SandboxRow | None:
-    """Time, trace and label the task that carries out a sandbox's operation."""
+    """Run a sandbox's operation with a duration metric, a trace span and log labels."""
     operation, outcome, started = sandbox.operation or "none", "failed", time.monotonic()
     logs.bind(sandbox_id=sandbox.id)
     try:

@@ -1,1 +1,1 @@
-"""Where secrets rest: sealed in the database, or in AWS Secrets Manager."""
+"""Encryption of stored secrets, the platform's CAs, and the rotation of its keys."""

@@ -16,10 +16,10 @@ from fireyard.model.errors import Code, FireyardError, InvalidRequestError, Unav
 
 log = logging.getLogger(__name__)
 
-_PROMPT = Config(connect_timeout=3, read_timeout=5, retries={"mode": "standard"})
+_SHORT_TIMEOUTS = Config(connect_timeout=3, read_timeout=5, retries={"mode": "standard"})
 # Disabling the KMS key stops every credential within this time.
 _CACHE_SECONDS = 300
-_REFUSALS = (
+_PERMANENT_ERRORS = (
     "ResourceNotFoundException",
     "AccessDeniedException",
     "InvalidRequestException",
@@ -30,14 +30,17 @@ _REFUSALS = (
 
 
 class KmsKey:
+    """A master key in AWS KMS. Decrypted data keys are cached for five minutes."""
+
     def __init__(self, key_arn: str) -> None:
         self._key_arn = key_arn
-        self._kms = boto3.Session().client("kms", config=_PROMPT)
+        self._kms = boto3.Session().client("kms", config=_SHORT_TIMEOUTS)
         self._threads = _threads_for("KMS")
         self._unwrapped: dict[tuple[bytes, str], bytes] = {}
         self._cached_since = time.monotonic()
 
     async def new_data_key(self, context: Context) -> tuple[bytes, bytes]:
+        """Ask KMS for a new data key, in plain and in encrypted form."""
         try:
             generate = partial(self._kms.generate_data_key, KeyId=self._key_arn, KeySpec="AES_256")
             made = await self._threads.run(lambda: generate(EncryptionContext=context))
@@ -46,26 +49,33 @@ class KmsKey:
         return made["Plaintext"], made["CiphertextBlob"]
 
     async def unwrap(self, wrapped: bytes, context: Context) -> bytes:
+        """Decrypt a data key, from the cache or with KMS."""
         if time.monotonic() - self._cached_since > _CACHE_SECONDS:
             self._unwrapped, self._cached_since = {}, time.monotonic()
         if known := self._unwrapped.get((wrapped, repr(context))):
             return known
         try:
             decrypt = partial(self._kms.decrypt, KeyId=self._key_arn, CiphertextBlob=wrapped)
-            opened = await self._threads.run(lambda: decrypt(EncryptionContext=context))
+            decrypted = await self._threads.run(lambda: decrypt(EncryptionContext=context))
         except (BotoCoreError, ClientError) as error:
             raise _unavailable("KMS", error) from error
-        return self._unwrapped.setdefault((wrapped, repr(context)), opened["Plaintext"])
+        return self._unwrapped.setdefault((wrapped, repr(context)), decrypted["Plaintext"])
 
 
 class SecretsManager:
+    """Reads credential values from AWS Secrets Manager."""
+
     def __init__(self, prefix: str) -> None:
         self._prefix = prefix.rstrip("/")
-        self._secrets = boto3.Session().client("secretsmanager", config=_PROMPT)
+        self._secrets = boto3.Session().client("secretsmanager", config=_SHORT_TIMEOUTS)
         self._threads = _threads_for("Secrets Manager")
 
     async def read(self, organisation: str, reference: SecretReference) -> str:
-        """Control can read every tenant's secrets, so each is held to its own folder of names."""
+        """Return a secret's value.
+
+        Control's role can read every tenant's secrets, so each organisation is confined to its own
+        name prefix.
+        """
         folder = f"{self._prefix}/{organisation}/"
         is_arn = reference.id.startswith("arn:")
         if not (reference.id.split(":", 6)[-1] if is_arn else reference.id).startswith(folder):
@@ -74,7 +84,10 @@ class SecretsManager:
             read = partial(self._secrets.get_secret_value, SecretId=reference.id)
             found = await self._threads.run(read)
         except (BotoCoreError, ClientError) as error:
-            if isinstance(error, ClientError) and error.response["Error"]["Code"] in _REFUSALS:
+            if (
+                isinstance(error, ClientError)
+                and error.response["Error"]["Code"] in _PERMANENT_ERRORS
+            ):
                 raise _unreadable("it does not exist, or the platform may not read it") from None
             raise _unavailable("Secrets Manager", error) from error
         return _value_in(found.get("SecretString"), reference.key)

@@ -1,6 +1,6 @@
-"""Envelope encryption. Each value has a key of its own, which only the master key can unwrap.
+"""Envelope encryption: each value has its own data key, which the master key encrypts.
 
-A value is bound to its context, so one that is copied to another row does not open there.
+A value is bound to its context, so a value that is copied to another row cannot be decrypted there.
 """
 
 import base64
@@ -28,32 +28,41 @@ _NONCE_BYTES = 12
 
 
 class MasterKey(Protocol):
-    async def new_data_key(self, context: Context) -> tuple[bytes, bytes]:
-        """The key, and the same wrapped."""
+    """The key that encrypts data keys: a file on one machine, or KMS on AWS."""
 
-    async def unwrap(self, wrapped: bytes, context: Context) -> bytes: ...
+    async def new_data_key(self, context: Context) -> tuple[bytes, bytes]:
+        """Return a new data key, in plain and in encrypted form."""
+
+    async def unwrap(self, wrapped: bytes, context: Context) -> bytes:
+        """Decrypt a data key."""
 
 
 class KeyFile:
-    """A key a line. The first seals, and any opens. It is read at each use, so it may change."""
+    """A master key file, with one key on each line. It is read at every use, so it may change.
+
+    The first line is the encryption key. The other lines are old keys, used only to decrypt.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
         _read_keys(path)
 
     def fingerprints(self) -> list[str]:
+        """Return a hash of each key, current key first."""
         return [hashlib.sha256(key.hex().encode()).hexdigest() for key in self._keys()]
 
     async def new_data_key(self, context: Context) -> tuple[bytes, bytes]:
+        """Return a new data key, in plain form and encrypted with the first key."""
         key = os.urandom(_KEY_BYTES)
-        return key, _encrypt(self._keys()[0], key, context)
+        return key, _aes_encrypt(self._keys()[0], key, context)
 
     async def unwrap(self, wrapped: bytes, context: Context) -> bytes:
+        """Decrypt a data key with whichever key encrypted it."""
         *newer, oldest = self._keys()
         for key in newer:
             with suppress(UnavailableError):
-                return _decrypt(key, wrapped, context)
-        return _decrypt(oldest, wrapped, context)
+                return _aes_decrypt(key, wrapped, context)
+        return _aes_decrypt(oldest, wrapped, context)
 
     def _keys(self) -> list[bytes]:
         try:
@@ -78,32 +87,36 @@ class _Envelope(Model):
     ciphertext: str
 
 
-async def seal(master: MasterKey, value: str, context: Context) -> Encrypted:
+async def encrypt(master: MasterKey, value: str, context: Context) -> Encrypted:
+    """Encrypt a value for storage."""
     key, wrapped = await master.new_data_key(context)
     return _Envelope(
         wrapped_key=base64.b64encode(wrapped).decode(),
-        ciphertext=base64.b64encode(_encrypt(key, value.encode(), context)).decode(),
+        ciphertext=base64.b64encode(_aes_encrypt(key, value.encode(), context)).decode(),
     ).model_dump()
 
 
-async def unseal(master: MasterKey, sealed: Encrypted, context: Context) -> str:
-    envelope = _Envelope.model_validate(sealed)
+async def decrypt(master: MasterKey, encrypted: Encrypted, context: Context) -> str:
+    """Decrypt a stored value."""
+    envelope = _Envelope.model_validate(encrypted)
     key = await master.unwrap(base64.b64decode(envelope.wrapped_key), context)
-    return _decrypt(key, base64.b64decode(envelope.ciphertext), context).decode()
+    return _aes_decrypt(key, base64.b64decode(envelope.ciphertext), context).decode()
 
 
-def _encrypt(key: bytes, plain: bytes, context: Context) -> bytes:
+def _aes_encrypt(key: bytes, plain: bytes, context: Context) -> bytes:
     nonce = os.urandom(_NONCE_BYTES)
-    return nonce + AESGCM(key).encrypt(nonce, plain, _bound(context))
+    return nonce + AESGCM(key).encrypt(nonce, plain, _associated_data(context))
 
 
-def _decrypt(key: bytes, data: bytes, context: Context) -> bytes:
+def _aes_decrypt(key: bytes, data: bytes, context: Context) -> bytes:
     try:
-        return AESGCM(key).decrypt(data[:_NONCE_BYTES], data[_NONCE_BYTES:], _bound(context))
+        return AESGCM(key).decrypt(
+            data[:_NONCE_BYTES], data[_NONCE_BYTES:], _associated_data(context)
+        )
     except InvalidTag:
-        detail = "A stored secret does not open: it was altered, or sealed under another key."
+        detail = "Cannot decrypt a stored secret: it was altered, or the master key differs."
         raise UnavailableError(Code.KEYS_UNAVAILABLE, detail) from None
 
 
-def _bound(context: Context) -> bytes:
+def _associated_data(context: Context) -> bytes:
     return json.dumps(context, sort_keys=True).encode()

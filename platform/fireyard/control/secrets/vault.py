@@ -1,4 +1,6 @@
-from fireyard.control.secrets.envelope import KeyFile, MasterKey, seal, unseal
+"""The one place where control encrypts, decrypts and fetches secret values."""
+
+from fireyard.control.secrets.envelope import KeyFile, MasterKey, decrypt, encrypt
 from fireyard.control.settings import ControlSettings
 from fireyard.model.credentials import SecretReference
 from fireyard.model.errors import Code, InvalidRequestError
@@ -6,7 +8,10 @@ from fireyard.store.egress.credentials import Encrypted
 
 
 class Vault:
-    """Credentials' values. boto3 is slow to load, so it is loaded only where it is needed."""
+    """Encrypts values with the master key, and reads secrets from AWS Secrets Manager.
+
+    boto3 is slow to import, so it is imported only if AWS is configured.
+    """
 
     def __init__(self, settings: ControlSettings) -> None:
         self.master = _open_master_key(settings)
@@ -16,13 +21,16 @@ class Vault:
 
             self._secrets_manager = SecretsManager(settings.secrets_prefix)
 
-    async def seal(self, credential_id: str, value: str) -> Encrypted:
-        return await seal(self.master, value, {"fireyard": credential_id})
+    async def seal(self, row_id: str, value: str) -> Encrypted:
+        """Encrypt a value for the row with this id."""
+        return await encrypt(self.master, value, {"fireyard": row_id})
 
-    async def unseal(self, credential_id: str, sealed: Encrypted) -> str:
-        return await unseal(self.master, sealed, {"fireyard": credential_id})
+    async def unseal(self, row_id: str, encrypted: Encrypted) -> str:
+        """Decrypt the value of the row with this id."""
+        return await decrypt(self.master, encrypted, {"fireyard": row_id})
 
     async def follow(self, organisation: str, reference: SecretReference) -> str:
+        """Read one of the organisation's secrets from Secrets Manager."""
         if self._secrets_manager is None:
             detail = "secret: this platform reads no secrets from Secrets Manager. Give a `value`."
             raise InvalidRequestError(Code.SECRET_UNREADABLE, detail, "secret")

@@ -19,8 +19,9 @@ _REMEMBERED_OWNERS = 100_000
 class Callers:
     """Finds the caller of the current request.
 
-    The database decides every time whether a key is valid. This replica only remembers whose each
-    key was, so that the lookup waits in that organisation's queue, and not behind unknown keys.
+    The database decides every time whether a key is valid. This replica only remembers which
+    organisation owns each key, so that the lookup waits in that organisation's queue and not behind
+    unknown keys.
     """
 
     def __init__(self, database: Database, rate_limiter: RateLimiter) -> None:
@@ -35,7 +36,7 @@ class Callers:
         return await self._admit(hash_api_key(key), lookup)
 
     async def admit_key_id(self, key_id: str) -> Caller:
-        """Like `admit_key`, for a request whose token has been checked and stands for that key."""
+        """Authenticate and rate-limit a request whose verified token stands for this key."""
         return await self._admit(key_id, partial(keys.find_caller, self._database, key_id))
 
     async def recognise_key(self, key: str) -> None:
@@ -45,7 +46,7 @@ class Callers:
             await self._find(name, lookup)
 
     async def recognise_key_id(self, key_id: str) -> None:
-        """Like `recognise_key`, for a request whose token has been checked."""
+        """Charge a request whose verified token stands for this key, before its body is read."""
         if not self._charge_owner(key_id):
             await self._find(key_id, partial(keys.find_caller, self._database, key_id))
 
@@ -68,7 +69,9 @@ class Callers:
     ) -> Caller:
         if (caller := await lookup()) is None:
             self._owners.pop(name, None)
-            detail = "The API key is unknown, or was revoked."
+            detail = (
+                "The API key is unknown, or was revoked. Ask an admin to run `fireyard key create`."
+            )
             raise AuthenticationError(Code.UNAUTHENTICATED, detail)
         logs.bind(key_id=caller.id)
         self._remember(name, caller.organisation_id)

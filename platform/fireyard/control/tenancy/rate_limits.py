@@ -18,7 +18,7 @@ class _Batch:
     per_second: int = 0
     tokens: int = 0
     expires_at: float = 0
-    refused_until: float = 0
+    empty_until: float = 0
     refilling: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
@@ -26,7 +26,7 @@ class RateLimiter:
     """Takes tokens from each organisation's bucket in the database, in small batches.
 
     A replica also remembers when an empty bucket will refill, so that most requests, and nearly
-    all refusals, need no query.
+    all rejections, need no query.
     """
 
     def __init__(self, database: Database, clock: Clock) -> None:
@@ -42,13 +42,13 @@ class RateLimiter:
         async with batch.refilling:
             now = self._clock.monotonic()
             if batch.per_second != per_second:
-                batch.per_second, batch.tokens, batch.refused_until = per_second, 0, 0
+                batch.per_second, batch.tokens, batch.empty_until = per_second, 0, 0
             if not (batch.tokens and now < batch.expires_at):
-                if now >= batch.refused_until:
+                if now >= batch.empty_until:
                     await self._refill(organisation_id, batch)
                 if not (batch.tokens and now < batch.expires_at):
                     detail = f"The organisation's limit is {per_second} requests a second."
-                    wait = batch.refused_until - now
+                    wait = batch.empty_until - now
                     raise RateLimitError(Code.RATE_LIMITED, detail, retry_after=wait)
             batch.tokens -= 1
 
@@ -57,4 +57,4 @@ class RateLimiter:
         wait = await request_buckets.take(self._database, organisation_id, count / batch.per_second)
         now = self._clock.monotonic()
         batch.tokens = 0 if wait else count
-        batch.expires_at, batch.refused_until = now + _TOKEN_SECONDS, now + wait
+        batch.expires_at, batch.empty_until = now + _TOKEN_SECONDS, now + wait

@@ -17,6 +17,7 @@ from typing import Any, Self, TypeVar
 import aiohttp
 from pydantic import BaseModel
 
+from fireyard.control.runtime.background import Background
 from fireyard.control.runtime.clock import Clock
 from fireyard.control.secrets.worker_ca import WorkerCa
 from fireyard.control.workers.liveness import HostLiveness
@@ -84,6 +85,8 @@ _ANY_GENERATION = 2**31 - 1
 
 
 class Workers:
+    """Calls any worker, over mutual TLS."""
+
     def __init__(
         self, session: aiohttp.ClientSession, ca: WorkerCa, liveness: HostLiveness
     ) -> None:
@@ -92,42 +95,53 @@ class Workers:
         self._liveness = liveness
 
     async def start(self, vm: Vm, request: StartVmRequest) -> None:
+        """Start a VM, and return once its guest agent answers."""
         await self._call(vm, "PUT", body=_as_json(request), version=2, is_transfer=True)
 
     async def set_egress(self, sandbox: SandboxRow, egress: EgressSettings) -> int:
+        """Give the sandbox's gateway new settings. Return the version that is now in force."""
         reply = await self._call(sandbox, "PUT", "/egress", _as_json(egress))
         return EgressInForce.model_validate_json(reply).version
 
     async def pause(self, sandbox: SandboxRow) -> None:
+        """Stop the VM's CPUs."""
         await self._call(sandbox, "POST", "/pause")
 
     async def unpause(self, sandbox: SandboxRow) -> None:
+        """Restart the VM's CPUs. For a running VM, this only checks that it is alive."""
         await self._call(sandbox, "POST", "/unpause")
 
     async def capture(self, sandbox: SandboxRow, request: CaptureRequest) -> Captured:
+        """Write a snapshot of the VM to the host's data disk."""
         reply = await self._call(sandbox, "POST", "/capture", _as_json(request), is_transfer=True)
         return Captured.model_validate_json(reply)
 
     async def capture_left_disk(self, sandbox: SandboxRow, request: CaptureLeftDisk) -> Captured:
+        """Make a snapshot of the disks that a failed sandbox left on the host."""
         body = _as_json(request)
         reply = await self._call(sandbox, "POST", "/capture-left-disk", body, is_transfer=True)
         return Captured.model_validate_json(reply)
 
     async def stop(self, sandbox: SandboxRow) -> None:
+        """Kill the VM, and keep its disks on the host."""
         await self._call(sandbox, "POST", "/stop")
 
     async def remove(self, vm: Vm) -> None:
+        """Kill the VM, and delete its disks."""
         await self._call(vm, "DELETE")
 
     async def remove_unknown(self, host: HostRow, vm_id: str) -> None:
+        """Remove a VM that the database has no record of, whatever its generation."""
         await self._send(host, "DELETE", f"/v1/sandboxes/{vm_id}?generation={_ANY_GENERATION}")
 
     async def relay(self, sandbox: SandboxRow, message: bytes) -> bytes:
+        """Pass one encoded call to the sandbox's guest agent, and return the encoded reply."""
         return await self._call(sandbox, "POST", "/guest", aiohttp.BytesPayload(message))
 
     async def store(
         self, sandbox: SandboxRow, snapshot_id: str, boot_snapshot_object: str
     ) -> Stored:
+        """Upload a captured snapshot, and its boot snapshot if needed, to the object store."""
         request = StoreSnapshot(base_object=boot_snapshot_object, release=sandbox.release)
         path = f"/v1/snapshots/{snapshot_id}?tenant={sandbox.organisation_id}"
         reply = await self._transfer(sandbox, "PUT", path, request)
@@ -136,15 +150,18 @@ class Workers:
     async def store_volumes(
         self, sandbox: SandboxRow, snapshot_id: str, versions: list[str]
     ) -> dict[str, int]:
+        """Upload volume versions from a captured snapshot. Return the stored size of each."""
         path = f"/v1/snapshots/{snapshot_id}/volumes?tenant={sandbox.organisation_id}"
         reply = await self._transfer(sandbox, "PUT", path, Versions(ids=versions))
         return StoredVersions.model_validate_json(reply).bytes
 
     async def detach_volumes(self, sandbox: SandboxRow) -> Versions:
+        """Flush and kill the VM, and return the final versions of its volumes."""
         reply = await self._call(sandbox, "POST", "/volumes/detach", is_transfer=True)
         return Versions.model_validate_json(reply)
 
     async def store_detached(self, sandbox: SandboxRow, versions: list[str]) -> dict[str, int]:
+        """Upload versions that `detach_volumes` returned. Return the stored size of each."""
         body = _as_json(Versions(ids=versions))
         reply = await self._call(sandbox, "PUT", "/volumes", body, is_transfer=True)
         return StoredVersions.model_validate_json(reply).bytes
@@ -157,6 +174,7 @@ class Workers:
         kind: type[Result],
         organisation_id: str = "",
     ) -> Result:
+        """Run a long job, such as an image pull, and poll until it has a result."""
         path = f"/v1/jobs/{new_id()}/{name}?tenant={organisation_id}"
         while True:
             reply = await self._send(host, "PUT", path, _as_json(request))
@@ -166,13 +184,16 @@ class Workers:
     async def fetch(
         self, host: HostRow, source: SnapshotSource, release: TemplateVersion, tenant: str
     ) -> None:
+        """Have the host download and verify a snapshot and its template."""
         request = FetchSnapshot(source=source, release=release)
         await self._transfer(host, "POST", f"/v1/snapshots/fetch?tenant={tenant}", request)
 
     async def fetch_template(self, host: HostRow, release: TemplateVersion, tenant: str) -> None:
+        """Have the host download a template's disk."""
         await self._transfer(host, "POST", f"/v1/templates/fetch?tenant={tenant}", release)
 
     async def deliver_decisions(self, sandbox: SandboxRow) -> None:
+        """Have the sandbox's host send its queued egress decisions to control now."""
         await self._send(sandbox, "POST", "/v1/decisions")
 
     async def _call(
@@ -232,7 +253,7 @@ class Workers:
         raise error_from_problem(problem)
 
     async def _probe(self, host: str, url: str) -> bool:
-        """Return whether the worker answers. Any reply will do, so it needs no route for this."""
+        """Return whether the worker answers. Any HTTP reply counts, including a 404."""
         try:
             async with self._session.get(
                 f"{url}/",
@@ -255,7 +276,7 @@ def _unreachable(host: str) -> UnavailableError:
 
 
 def _keepalive_socket(address: aiohttp.AddrInfoType) -> socket.socket:
-    """Open a socket that notices when its connection is lost, though the host answers probes."""
+    """Open a socket that detects a lost connection even while the host answers probes."""
     made = socket.socket(*address[:3])
     made.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for option in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL):
@@ -266,10 +287,11 @@ def _keepalive_socket(address: aiohttp.AddrInfoType) -> socket.socket:
 
 @asynccontextmanager
 async def open_workers(
-    ca: WorkerCa, call_seconds: float, outage_seconds: float, clock: Clock
+    ca: WorkerCa, call_seconds: float, outage_seconds: float, clock: Clock, background: Background
 ) -> AsyncIterator[Workers]:
-    # No cap on connections: a waiting read holds one, and must not hold up a delete.
+    """Yield a client with its own connection pool."""
+    # Connections are unlimited, because a long read holds a connection and must not delay a delete.
     connector = aiohttp.TCPConnector(limit=0, socket_factory=_keepalive_socket)
     timeout = aiohttp.ClientTimeout(total=call_seconds, sock_connect=_CONNECT_SECONDS)
     async with aiohttp.ClientSession(connector=connector, timeout=timeout) as session:
-        yield Workers(session, ca, HostLiveness(outage_seconds, clock))
+        yield Workers(session, ca, HostLiveness(outage_seconds, clock, background))

@@ -1,4 +1,4 @@
-"""How long a worker should wait between heartbeats, so that a large fleet leaves time for users."""
+"""Slowing heartbeats in a large fleet, so that they leave control time to serve users."""
 
 import time
 from collections import OrderedDict
@@ -6,11 +6,11 @@ from collections.abc import Callable
 
 _HEARTBEATS_PER_SECOND = 50
 _HEARTBEATS_PER_SILENCE = 3
-"""A host that loses one must still be heard from in time."""
+"""A host that loses one heartbeat must still be heard before it counts as silent."""
 
 
 class HeartbeatInterval:
-    """Each replica goes by the hosts that it hears from."""
+    """Chooses the interval from the number of hosts that this replica has recently heard."""
 
     def __init__(self, silence_seconds: float, clock: Callable[[], float] = time.monotonic) -> None:
         self._silence_seconds = silence_seconds
@@ -18,7 +18,7 @@ class HeartbeatInterval:
         self._heard_at: OrderedDict[str, float] = OrderedDict()
 
     def hear(self, host: str) -> float:
-        """Returns the seconds for it to wait."""
+        """Note a heartbeat, and return the seconds that the host should wait before the next."""
         now = self._heard_at[host] = self._clock()
         self._heard_at.move_to_end(host)
         while now - next(iter(self._heard_at.values())) > self._silence_seconds:

@@ -1,4 +1,4 @@
-"""Who may speak as a host: the holder of a shared token, or a worker's pod on that very node."""
+"""Authenticating workers: by a shared token on one machine, or by a pod's token on Kubernetes."""
 
 import hashlib
 import secrets
@@ -23,6 +23,8 @@ _REMEMBER_SECONDS = 60
 
 
 class WorkerIdentity(Protocol):
+    """Checks the token that a worker sends to control."""
+
     async def require(self, token: str, host: str) -> None:
         """Raise unless the holder of `token` may speak as `host`."""
 
@@ -31,19 +33,25 @@ class WorkerIdentity(Protocol):
 
 
 class SharedToken:
+    """One token, in a file, that every worker of a one-machine platform shares."""
+
     def __init__(self, file: Path) -> None:
         self._file = file
 
     async def require(self, token: str, host: str) -> None:
+        """Raise unless `token` is the shared token, which may speak as any host."""
         await self.require_worker(token)
 
     async def require_worker(self, token: str) -> None:
+        """Raise unless `token` is the shared token."""
         expected = self._file.read_bytes().strip()
         if not (expected and secrets.compare_digest(token.encode(), expected)):
             raise _not_a_worker()
 
 
 class ServiceAccountToken:
+    """Kubernetes service account tokens, checked with the TokenReview API."""
+
     def __init__(self, settings: ControlSettings, session: aiohttp.ClientSession) -> None:
         self._settings = settings
         self._session = session
@@ -51,11 +59,13 @@ class ServiceAccountToken:
         self._accepted: dict[bytes, tuple[str, float]] = {}
 
     async def require(self, token: str, host: str) -> None:
+        """Raise unless `token` belongs to a worker pod on the node named `host`."""
         if await self._node_of(token) != host:
             detail = f"This is not the token of host {host[:63]!r}."
             raise AuthenticationError(Code.UNAUTHENTICATED, detail)
 
     async def require_worker(self, token: str) -> None:
+        """Raise unless `token` belongs to a worker pod."""
         await self._node_of(token)
 
     async def _node_of(self, token: str) -> str:
@@ -90,6 +100,7 @@ class ServiceAccountToken:
 
 @asynccontextmanager
 async def open_worker_identity(settings: ControlSettings) -> AsyncIterator[WorkerIdentity]:
+    """Yield the kind of authentication that the settings select."""
     if settings.worker_token_file:
         yield SharedToken(settings.worker_token_file)
         return

@@ -1,18 +1,20 @@
-"""Telling a host that is slow from one that is frozen or gone.
+"""Telling a slow host from a host that is frozen or gone.
 
-A call to a worker may rightly take many minutes, so its duration says nothing. While a call waits,
-the worker is probed, and the call fails only if the worker answers no probe for the time limit.
+A healthy call to a worker can take many minutes, so its duration proves nothing. While a call
+waits, the worker is probed. The call fails only if the worker answers no probe within the time
+limit.
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import asynccontextmanager
+from typing import Any
 
-from fireyard.control.runtime.background import until_first_ends
+from fireyard.control.runtime.background import Background, until_first_ends
 from fireyard.control.runtime.clock import Clock
 from fireyard.model.errors import Code, UnavailableError
 
-Probe = Callable[[], Awaitable[bool]]
+Probe = Callable[[], Coroutine[Any, Any, bool]]
 """Returns whether the worker answered."""
 
 # A host that is already known to be silent gets only this share of the time limit.
@@ -29,11 +31,13 @@ class HostSilentError(UnavailableError):
 
 
 class HostLiveness:
-    def __init__(self, limit_seconds: float, clock: Clock) -> None:
+    """Probes the hosts that calls are waiting for."""
+
+    def __init__(self, limit_seconds: float, clock: Clock, background: Background) -> None:
         self._limit = limit_seconds
         self._clock = clock
         self._silent_until: dict[str, float] = {}
-        self._probes: dict[str, asyncio.Future[bool]] = {}
+        self._background = background
 
     @asynccontextmanager
     async def watching(self, host: str, probe: Probe, is_lost: bool) -> AsyncIterator[None]:
@@ -75,8 +79,5 @@ class HostLiveness:
         return has_answered
 
     def _probe_once(self, host: str, probe: Probe) -> Awaitable[bool]:
-        """All the calls that wait for a host share one probe."""
-        if host not in self._probes:
-            self._probes[host] = asyncio.ensure_future(probe())
-            self._probes[host].add_done_callback(lambda _: self._probes.pop(host))
-        return asyncio.shield(self._probes[host])
+        """Probe the host. All the calls that wait for one host share a probe."""
+        return asyncio.shield(self._background.start_once(("probe", host), probe()))
