@@ -8,7 +8,8 @@ from fireyard.control.fleet.state import FleetState, Member
 from fireyard.control.fleet.unrestorable import count_unrestorable
 from fireyard.model.fleet import Decision, Stranded
 from fireyard.planning.fleet import FleetView, GroupView, HostView, Plan
-from fireyard.planning.hosts import Memory, plan_hosts
+from fireyard.planning.hosts import plan_hosts
+from fireyard.planning.state import Memory
 from fireyard.store.fleet import autoscaler, host_status, pools, unmet_demand
 from fireyard.store.fleet.hosts import HostRow
 
