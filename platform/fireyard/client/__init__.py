@@ -1,4 +1,4 @@
-"""The SDK. It is written once, for asyncio; the blocking classes drive that on a thread."""
+"""The Python SDK. It is written once, for asyncio, and the blocking classes wrap that code."""
 
 from fireyard.client.blocking import (
     Client,
@@ -33,10 +33,12 @@ from fireyard.model.errors import (
     FireyardError,
     ForbiddenError,
     GuestError,
+    HeadersTooLargeError,
     InvalidRequestError,
     NotFoundError,
     RangeError,
     RateLimitError,
+    RequestTimeoutError,
     TooLargeError,
     UnavailableError,
 )
@@ -92,6 +94,7 @@ __all__ = [
     "ForbiddenError",
     "Gap",
     "GuestError",
+    "HeadersTooLargeError",
     "HostInfo",
     "HostedSandbox",
     "Identity",
@@ -111,6 +114,7 @@ __all__ = [
     "Quarantine",
     "RangeError",
     "RateLimitError",
+    "RequestTimeoutError",
     "RollInfo",
     "Sandbox",
     "SandboxEvent",

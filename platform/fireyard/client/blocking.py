@@ -1,10 +1,17 @@
-"""The blocking SDK. Each method is documented on its asyncio twin."""
+"""The blocking SDK. Each class and method wraps its asyncio twin, and shares its docstring."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AsyncExitStack, contextmanager
 from typing import Self, Unpack
 
-from fireyard.client.bridge import Blocking, blocking, blocking_iterator, iterate, wait
+from fireyard.client.bridge import (
+    Blocking,
+    blocking,
+    blocking_iterator,
+    documented_by,
+    iterate,
+    wait,
+)
 from fireyard.client.commands import AsyncCommand, CommandOptions
 from fireyard.client.credentials import AsyncCredentials
 from fireyard.client.files import AsyncFiles
@@ -20,8 +27,9 @@ from fireyard.model.files import FileEvent
 from fireyard.model.sandboxes import DEFAULT_TEMPLATE, SandboxInfo
 
 
+@documented_by(AsyncCredentials)
 class Credentials(Blocking[AsyncCredentials]):
-    """Values that the gateway adds to sandboxes' requests. See `AsyncCredentials`."""
+    """Secrets that the gateway adds to sandboxes' requests."""
 
     create = blocking(AsyncCredentials.create)
     list = blocking_iterator(AsyncCredentials.list)
@@ -31,8 +39,9 @@ class Credentials(Blocking[AsyncCredentials]):
     uses = blocking_iterator(AsyncCredentials.uses)
 
 
+@documented_by(AsyncPools)
 class Pools(Blocking[AsyncPools]):
-    """VMs that are started before anyone asks for them. See `AsyncPools`."""
+    """Warm pools of VMs that are started in advance."""
 
     set = blocking(AsyncPools.set)
     list = blocking_iterator(AsyncPools.list)
@@ -40,8 +49,9 @@ class Pools(Blocking[AsyncPools]):
     delete = blocking(AsyncPools.delete)
 
 
+@documented_by(AsyncTemplates)
 class Templates(Blocking[AsyncTemplates]):
-    """What sandboxes start from. See `AsyncTemplates`."""
+    """Templates and their builds."""
 
     start_build = blocking(AsyncTemplates.start_build)
     log = blocking_iterator(AsyncTemplates.log)
@@ -56,6 +66,7 @@ class Templates(Blocking[AsyncTemplates]):
     tag = blocking(AsyncTemplates.tag)
     delete = blocking(AsyncTemplates.delete)
 
+    @documented_by(AsyncTemplates.build)
     def build(
         self,
         name: str,
@@ -63,7 +74,8 @@ class Templates(Blocking[AsyncTemplates]):
         on_log: Callable[[LogEntry], object] | None = None,
         **options: Unpack[BuildOptions],
     ) -> BuildInfo:
-        """Build it, and wait. `on_log` is called on this thread, and so may use the SDK."""
+        """Build a template, and wait for the build to finish."""
+        # Not a wrapper: `on_log` runs on this thread, so that it can use the blocking SDK too.
         build = self.start_build(name, **options)
         if on_log:
             for entry in self.log(build.id):
@@ -71,8 +83,9 @@ class Templates(Blocking[AsyncTemplates]):
         return self.wait(build.id)
 
 
+@documented_by(AsyncVolumes)
 class Volumes(Blocking[AsyncVolumes]):
-    """Disks that outlive sandboxes. See `AsyncVolumes`."""
+    """Disks that outlive sandboxes."""
 
     create = blocking(AsyncVolumes.create)
     clone = blocking(AsyncVolumes.clone)
@@ -82,8 +95,9 @@ class Volumes(Blocking[AsyncVolumes]):
     delete = blocking(AsyncVolumes.delete)
 
 
+@documented_by(AsyncFleet)
 class Fleet(Blocking[AsyncFleet]):
-    """The hosts and their autoscaler. See `AsyncFleet`."""
+    """The hosts and their autoscaler."""
 
     status = blocking(AsyncFleet.status)
     set_floor = blocking(AsyncFleet.set_floor)
@@ -101,8 +115,9 @@ class Fleet(Blocking[AsyncFleet]):
     rotate = blocking(AsyncFleet.rotate)
 
 
+@documented_by(AsyncClient)
 class Client(Blocking[AsyncClient]):
-    """A platform and a key for it. See `AsyncClient`."""
+    """A connection to a Fireyard platform."""
 
     def __init__(
         self,
@@ -146,11 +161,13 @@ class Client(Blocking[AsyncClient]):
     set_network = blocking(AsyncClient.set_network)
 
 
+@documented_by(AsyncCommand)
 class Command(Blocking[AsyncCommand]):
-    """A command in a sandbox. It runs on whether or not anyone holds this."""
+    """A command in a sandbox."""
 
     @property
     def id(self) -> str:
+        """The command's id, with which any process can attach to the command."""
         return self._inner.id
 
     info = blocking(AsyncCommand.info)
@@ -162,8 +179,9 @@ class Command(Blocking[AsyncCommand]):
     resize = blocking(AsyncCommand.resize)
 
 
+@documented_by(AsyncFiles)
 class Files(Blocking[AsyncFiles]):
-    """A sandbox's files. See `AsyncFiles`."""
+    """A sandbox's files."""
 
     write = blocking(AsyncFiles.write)
     read = blocking(AsyncFiles.read)
@@ -180,10 +198,11 @@ class Files(Blocking[AsyncFiles]):
     download = blocking(AsyncFiles.download)
 
     @contextmanager
+    @documented_by(AsyncFiles.watch)
     def watch(
         self, path: str, *, recursive: bool = False, user: str | None = None
     ) -> Iterator[Iterator[FileEvent]]:
-        """Within the block, iterate over every change made since it was entered."""
+        """Watch a directory for changes."""
         stack = AsyncExitStack()
         watching = self._inner.watch(path, recursive=recursive, user=user)
         try:
@@ -192,18 +211,21 @@ class Files(Blocking[AsyncFiles]):
             wait(stack.aclose())
 
 
+@documented_by(AsyncPorts)
 class Ports(Blocking[AsyncPorts]):
-    """A sandbox's exposed ports. See `AsyncPorts`."""
+    """A sandbox's exposed ports."""
 
     expose = blocking(AsyncPorts.expose)
     list = blocking_iterator(AsyncPorts.list)
     close = blocking(AsyncPorts.close)
 
 
+@documented_by(AsyncSandbox)
 class Sandbox(Blocking[AsyncSandbox]):
-    """A microVM. Leaving `with` deletes it; otherwise it lives until `delete`."""
+    """A Linux microVM."""
 
     @classmethod
+    @documented_by(AsyncSandbox.create)
     def create(
         cls,
         template: str = DEFAULT_TEMPLATE,
@@ -211,29 +233,35 @@ class Sandbox(Blocking[AsyncSandbox]):
         client: Client | None = None,
         **options: Unpack[SandboxOptions],
     ) -> Self:
+        """Create a sandbox."""
         return cls(
             wait(AsyncSandbox.create(template, client=(client or Client())._inner, **options))
         )
 
     @classmethod
+    @documented_by(AsyncSandbox.connect)
     def connect(cls, sandbox_id: str, *, client: Client | None = None) -> Self:
+        """Return an existing sandbox."""
         return cls(wait(AsyncSandbox.connect(sandbox_id, client=(client or Client())._inner)))
 
     @property
     def id(self) -> str:
+        """The sandbox's id, which `connect` takes."""
         return self._inner.id
 
     @property
     def info(self) -> SandboxInfo:
-        """As it was in the last reply that described it. `refresh` asks again."""
+        """The sandbox's state as of the last call that returned it. `refresh` updates it."""
         return self._inner.info
 
     @property
     def files(self) -> Files:
+        """The sandbox's files."""
         return Files(self._inner.files)
 
     @property
     def ports(self) -> Ports:
+        """The sandbox's exposed ports."""
         return Ports(self._inner.ports)
 
     refresh = blocking(AsyncSandbox.refresh)
@@ -250,15 +278,19 @@ class Sandbox(Blocking[AsyncSandbox]):
     egress = blocking_iterator(AsyncSandbox.egress)
     events = blocking_iterator(AsyncSandbox.events)
 
+    @documented_by(AsyncSandbox.fork)
     def fork(self, count: int = 1) -> list[Self]:
-        """New sandboxes with its memory, processes and files. It carries on too."""
+        """Create copies of the sandbox."""
         return [type(self)(child) for child in wait(self._inner.fork(count))]
 
+    @documented_by(AsyncSandbox.start)
     def start(self, command: str | Sequence[str], **options: Unpack[CommandOptions]) -> Command:
-        """Run a command in the background."""
+        """Start a command in the background."""
         return Command(wait(self._inner.start(command, **options)))
 
+    @documented_by(AsyncSandbox.command)
     def command(self, command_id: str) -> Command:
+        """Return a handle for a command that was started earlier."""
         return Command(self._inner.command(command_id))
 
     def __enter__(self) -> Self:

@@ -1,7 +1,7 @@
-"""Turning the asyncio SDK's methods into blocking ones, with the same signatures.
+"""Turns the asyncio SDK's methods into blocking methods with the same signatures and docstrings.
 
-All of them run on one background loop, so they work from any thread, and also from code that is
-itself inside an event loop, such as a notebook.
+Every call runs on one background event loop. The blocking SDK therefore works from any thread, and
+from code that is already inside an event loop, such as a notebook.
 """
 
 import asyncio
@@ -12,6 +12,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from functools import wraps
 from typing import Concatenate, Generic, ParamSpec, TypeVar
 
+Documented = TypeVar("Documented")
 Inner = TypeVar("Inner")
 Result = TypeVar("Result")
 Parameters = ParamSpec("Parameters")
@@ -22,11 +23,15 @@ _starting = threading.Lock()
 
 
 class Blocking(Generic[Inner]):
+    """The base of a blocking class that wraps an asyncio object."""
+
     def __init__(self, inner: Inner) -> None:
         self._inner = inner
 
 
 def wait(work: Awaitable[Result]) -> Result:
+    """Run `work` on the background loop, and block until its result is ready."""
+
     async def awaited() -> Result:
         return await work
 
@@ -38,6 +43,7 @@ def wait(work: Awaitable[Result]) -> Result:
 
 
 def iterate(items: AsyncGenerator[Result, None]) -> Generator[Result, None, None]:
+    """Iterate over an async generator from blocking code."""
     try:
         while True:
             yield wait(anext(items))
@@ -53,6 +59,8 @@ def iterate(items: AsyncGenerator[Result, None]) -> Generator[Result, None, None
 def blocking(
     method: Callable[Concatenate[Inner, Parameters], Awaitable[Result]],
 ) -> Callable[Concatenate[Blocking[Inner], Parameters], Result]:
+    """Wrap a coroutine method as a method of a `Blocking` class."""
+
     @wraps(method)
     def call(
         self: Blocking[Inner], /, *args: Parameters.args, **named: Parameters.kwargs
@@ -65,6 +73,8 @@ def blocking(
 def blocking_iterator(
     method: Callable[Concatenate[Inner, Parameters], AsyncGenerator[Result, None]],
 ) -> Callable[Concatenate[Blocking[Inner], Parameters], Generator[Result, None, None]]:
+    """Wrap a method that returns an async generator as a method of a `Blocking` class."""
+
     @wraps(method)
     def call(
         self: Blocking[Inner], /, *args: Parameters.args, **named: Parameters.kwargs
@@ -72,6 +82,16 @@ def blocking_iterator(
         return iterate(method(self._inner, *args, **named))
 
     return call
+
+
+def documented_by(twin: object) -> Callable[[Documented], Documented]:
+    """Give a hand-written blocking class or method the full docstring of its asyncio twin."""
+
+    def copy_docstring(target: Documented) -> Documented:
+        target.__doc__ = twin.__doc__
+        return target
+
+    return copy_docstring
 
 
 def _background_loop() -> asyncio.AbstractEventLoop:

@@ -1,9 +1,11 @@
+"""Commands in a sandbox: their input, their signals, and their stream of events."""
+
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 from typing import TypedDict
 
 from fireyard.client.events import ACCEPT_EVENTS, read_events
-from fireyard.client.transport import Call, Patience, Transport, segment
+from fireyard.client.transport import Backoff, Call, Transport, segment
 from fireyard.model import limits
 from fireyard.model.commands import (
     CommandEvent,
@@ -27,53 +29,86 @@ _EVENT_TYPES: dict[str, type[CommandEvent]] = {
 
 
 class CommandOptions(TypedDict, total=False):
+    """How to run a command."""
+
     env: Mapping[str, str]
+    """Variables to add to the sandbox's environment for this command."""
     cwd: str | None
+    """The working directory. The default is the template's WORKDIR, or the user's home."""
     user: str | None
+    """The user to run as, such as `root`. The default is the template's user."""
     timeout: float | None
-    """Seconds until the command and all its processes are killed."""
+    """Seconds until the command and all its processes are killed. The default is no limit."""
     stdin: str | bool
-    """The whole input, or True to keep it open for `write`."""
+    """The command's whole input, or True to keep stdin open for `Command.write`."""
     pty: Mapping[str, int] | None
-    """A terminal's size, as {"cols": 80, "rows": 24}."""
+    """Run on a terminal of this size, such as `{"cols": 80, "rows": 24}`."""
     keep_awake: bool
-    """The sandbox is not idle while this runs, even with no client attached."""
+    """Count the sandbox as active while the command runs, even with no client attached."""
 
 
 class AsyncCommand:
-    """A command in a sandbox. It runs on whether or not anyone holds this."""
+    """A command in a sandbox, from `Sandbox.start` or `Sandbox.command`.
+
+    The command keeps running if this object is discarded. A method raises `NotFoundError` if the
+    sandbox has forgotten the command, which happens some time after the command ends.
+    """
 
     def __init__(self, transport: Transport, commands_path: str, command_id: str) -> None:
         self.id = command_id
+        """The command's id, with which any process can attach to the command."""
         self._transport = transport
         self._commands_path = commands_path
         self._path = f"{commands_path}/{segment(command_id)}"
 
     async def info(self) -> CommandInfo:
+        """Return the command's description, which includes its exit once the command has ended."""
         return await self._transport.fetch(CommandInfo, Call("GET", self._path))
 
     def events(self, offset: int = 0) -> AsyncGenerator[CommandEvent, None]:
-        """Its description, then its output from byte `offset` on, then its exit."""
+        """Attach to the command, and yield a `CommandInfo`, each `Output`, and then an `Exit`.
+
+        `offset` is the byte of output to start from. A `Gap` stands for output that was dropped
+        while no client was attached. A lost connection is resumed without losing or repeating an
+        event.
+
+        Raises `GuestError` (`command_lost`) if the sandbox was rolled back or its agent restarted.
+        """
         return follow(self._transport, self._commands_path, _attach(self._path, str(offset)))
 
     async def wait(self) -> CommandResult:
-        """Wait for its exit, and return the output that the sandbox still holds."""
+        """Wait for the command to end, and return its exit code and output.
+
+        While no client is attached, the sandbox keeps only the newest 1 MiB of output. The result's
+        `dropped_bytes` says how much is missing.
+
+        Raises `TooLargeError`, and kills the command, if the output passes 8 MiB.
+        """
         return await gather(self._transport, self._commands_path, self.events())
 
     async def write(self, data: str | bytes) -> None:
-        """Send input, waiting for as long as the command takes to read it."""
+        """Send `data` to the command's stdin, and wait for as long as the command takes to read it.
+
+        Raises `ConflictError` (`stdin_closed`) unless the command was started with `stdin=True` and
+        its stdin is still open.
+        """
         raw = data.encode() if isinstance(data, str) else data
         for start in range(0, len(raw), limits.BODY_BYTES):
             await self._send_input(raw[start : start + limits.BODY_BYTES], close=False)
 
     async def close_stdin(self) -> None:
+        """Close the command's stdin. On a terminal, this types Ctrl-D."""
         await self._send_input(b"", close=True)
 
     async def kill(self, signal: SignalName = "SIGKILL") -> None:
-        """Signal every process that it started."""
+        """Send a signal, such as `"SIGTERM"`, to the command and every process that it started."""
         await self._transport.send(Call("POST", f"{self._path}/signal", json={"signal": signal}))
 
     async def resize(self, cols: int, rows: int) -> None:
+        """Change the size of the command's terminal.
+
+        Raises `ConflictError` (`no_terminal`) if the command was started without `pty`.
+        """
         size = {"cols": cols, "rows": rows}
         await self._transport.send(Call("POST", f"{self._path}/resize", json=size))
 
@@ -91,9 +126,9 @@ class AsyncCommand:
 async def follow(
     transport: Transport, commands_path: str, call: Call
 ) -> AsyncGenerator[CommandEvent, None]:
-    """Yield a command's events, each once, re-attaching whenever the connection is lost."""
+    """Yield each of a command's events once, and attach again whenever the connection is lost."""
     command_path = None
-    patience = Patience(transport.retry_seconds)
+    backoff = Backoff(transport.retry_seconds)
     while True:
         has_connected = False
         try:
@@ -112,15 +147,16 @@ async def follow(
             raise transport.lost("the stream ended before the command did")
         except UnavailableError as error:
             if not has_connected:
-                raise  # `open` has already used up its own patience.
+                raise  # `open` has already retried until its own deadline.
             if error.code == Code.UNREACHABLE and command_path:
-                patience = Patience(transport.retry_seconds)
-            await patience.wait_or_raise(error)
+                backoff = Backoff(transport.retry_seconds)
+            await backoff.wait_or_raise(error)
 
 
 async def gather(
     transport: Transport, commands_path: str, events: AsyncGenerator[CommandEvent, None]
 ) -> CommandResult:
+    """Collect a command's events into a result. Kill the command if its output is too large."""
     buffer = OutputBuffer(command_id="")
     try:
         async with aclosing(events):

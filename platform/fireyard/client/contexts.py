@@ -1,4 +1,4 @@
-"""A Dockerfile and its context, from the files that a person keeps. All of it blocks."""
+"""Reads a Dockerfile, and packs its build context. These functions block."""
 
 import gzip
 import json
@@ -29,24 +29,27 @@ class _Rule:
 
 
 def read_text(path: Path) -> str:
-    """As any editor may have saved it."""
+    """Read a Dockerfile or .dockerignore in UTF-8 or UTF-16, with any kind of line ending."""
     with path.open("rb") as file:
         data = file.read(4 * limits.DOCKERFILE_BYTES + 1)
     if len(data) > 4 * limits.DOCKERFILE_BYTES:
-        raise _refusal(f"{path} is longer than {limits.DOCKERFILE_BYTES} bytes, the limit.")
+        raise _invalid(f"{path} is longer than {limits.DOCKERFILE_BYTES} bytes, the limit.")
     try:
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError:
-        raise _refusal(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
+        raise _invalid(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
     return re.sub(r"\r\n?", "\n", text)
 
 
 def pack_context(
     folder: Path, dockerfile: Path | None, destination: IO[bytes], keeps_times: bool = True
 ) -> None:
-    """Write a tar that is the same for as long as the files are."""
-    own = [Path(f"{dockerfile}{IGNORE_FILE}")] if dockerfile else []
-    ignore_file = next(filter(Path.is_file, [*own, folder / IGNORE_FILE]), None)
+    """Write the files in `folder` as a gzipped tar, leaving out what .dockerignore lists.
+
+    The same files always give the same bytes, so an unchanged context is not uploaded again.
+    """
+    specific = [Path(f"{dockerfile}{IGNORE_FILE}")] if dockerfile else []
+    ignore_file = next(filter(Path.is_file, [*specific, folder / IGNORE_FILE]), None)
     rules = _read_rules(ignore_file) if ignore_file else []
     total = 0
     with (
@@ -56,8 +59,8 @@ def pack_context(
         for count, (name, status) in enumerate(_walk(folder, "", rules), start=1):
             total += status.st_size
             if count > limits.CONTEXT_ENTRIES or total > limits.UPLOAD_BYTES:
-                most = f"{limits.CONTEXT_ENTRIES} files, of {limits.UPLOAD_BYTES} bytes in all"
-                raise _refusal(f"A context may hold {most}. List more in {IGNORE_FILE}.")
+                limit = f"{limits.CONTEXT_ENTRIES} files, of {limits.UPLOAD_BYTES} bytes in all"
+                raise _invalid(f"A context may hold {limit}. Exclude more in {IGNORE_FILE}.")
             _add(archive, folder / name, name, status, int(status.st_mtime) * keeps_times)
 
 
@@ -84,16 +87,16 @@ def _walk(top: Path, folder: str, rules: list[_Rule]) -> Iterator[tuple[str, os.
         status, is_kept = (top / name).lstat(), not _is_ignored(name, rules)
         if is_kept:
             yield name, status
-        if stat.S_ISDIR(status.st_mode) and (is_kept or _may_hold_an_exception(name, rules)):
+        if stat.S_ISDIR(status.st_mode) and (is_kept or _may_contain_an_exception(name, rules)):
             yield from _walk(top, name, rules)
 
 
 def _is_ignored(name: str, rules: list[_Rule]) -> bool:
-    """The last rule that matches it, or a folder above it, decides."""
+    """Apply the last rule that matches `name` or one of its parent folders."""
     return next((not r.is_exception for r in reversed(rules) if r.pattern.fullmatch(name)), False)
 
 
-def _may_hold_an_exception(folder: str, rules: list[_Rule]) -> bool:
+def _may_contain_an_exception(folder: str, rules: list[_Rule]) -> bool:
     return any(
         rule.is_exception and (rule.text.startswith(f"{folder}/") or set(rule.text) & set("*?["))
         for rule in rules
@@ -113,10 +116,10 @@ def _read_rules(path: Path) -> list[_Rule]:
         try:
             pattern = re.compile("".join(parts) + "(/.*)?", re.DOTALL)
         except re.error as error:
-            raise _refusal(f"{path}, line {number}: {error.msg}.") from None
+            raise _invalid(f"{path}, line {number}: {error.msg}.") from None
         rules.append(_Rule(text, pattern, is_exception=line.strip().startswith("!")))
     return rules
 
 
-def _refusal(detail: str) -> InvalidRequestError:
+def _invalid(detail: str) -> InvalidRequestError:
     return InvalidRequestError(Code.INVALID_REQUEST, detail)

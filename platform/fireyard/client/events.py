@@ -1,4 +1,4 @@
-"""Reading server-sent events."""
+"""Reads server-sent events."""
 
 from collections.abc import AsyncIterator
 
@@ -11,7 +11,7 @@ ACCEPT_EVENTS = {"Accept": "text/event-stream"}
 
 
 async def read_events(response: httpx.Response) -> AsyncIterator[ServerSentEvent]:
-    """Yield each event but `error`, which is raised."""
+    """Yield each event of the response. Raise an `error` event as a `FireyardError`."""
     async for event in EventSource(response).aiter_sse():
         if event.event == "error":
             raise error_from_problem(Problem.model_validate_json(event.data))

@@ -1,3 +1,5 @@
+"""A sandbox's files."""
+
 import asyncio
 import os
 from collections.abc import AsyncGenerator, AsyncIterator
@@ -13,7 +15,13 @@ from fireyard.model.files import FileEntry, FileEvent
 
 
 class AsyncFiles:
-    """A sandbox's files. A relative path starts at the WORKDIR, or the home of `user`."""
+    """A sandbox's files. Use `Sandbox.files`.
+
+    A relative path starts at the template's WORKDIR, or else at the user's home. `user` is the user
+    to act as, and defaults to the template's user. A method raises `NotFoundError`
+    (`file_not_found`) if a path that it needs is missing, and `ForbiddenError`
+    (`permission_denied`) if the user lacks permission.
+    """
 
     def __init__(self, transport: Transport, sandbox_path: str) -> None:
         self._transport = transport
@@ -27,11 +35,15 @@ class AsyncFiles:
         mode: int | None = None,
         user: str | None = None,
     ) -> FileEntry:
-        """Write the file as `cat > path` would, once all of `content` has arrived.
+        """Create or overwrite a file, and create any missing parent directories.
 
-        Missing parents are created. An open file is streamed.
+        `content` is text, bytes, or an open binary file, which is streamed. Once all of `content`
+        has arrived, the effect is that of `cat > path`. `mode` sets the permissions, such as
+        `0o755`.
+
+        Raises `DiskFullError` if the sandbox's disk has no room.
         """
-        body = Body(content.encode() if isinstance(content, str) else content)
+        body = RetryableBody(content.encode() if isinstance(content, str) else content)
         query = {"path": path, "mode": _octal(mode), "user": user}
         call = Call("PUT", self._path, query, content=body.from_start, headers=body.headers)
         return await self._transport.fetch(FileEntry, call)
@@ -39,16 +51,23 @@ class AsyncFiles:
     async def read(
         self, path: str, *, start: int = 0, end: int | None = None, user: str | None = None
     ) -> bytes:
-        """The bytes from `start` up to, but not including, `end`."""
+        """Return a file's bytes, from `start` up to but not including `end`.
+
+        Raises `RangeError` if `start` is past the end of the file.
+        """
         return b"".join([part async for part in self.stream(path, start=start, end=end, user=user)])
 
     async def read_text(self, path: str, *, user: str | None = None) -> str:
+        """Return a whole file as text. Raises `UnicodeDecodeError` if the file is not UTF-8."""
         return (await self.read(path, user=user)).decode()
 
     async def stream(
         self, path: str, *, start: int = 0, end: int | None = None, user: str | None = None
     ) -> AsyncGenerator[bytes, None]:
-        """Like `read`, a piece at a time."""
+        """Yield a file's bytes in pieces, for a file that is too large to `read` into memory.
+
+        Raises `UnavailableError` if the connection is lost partway.
+        """
         if start < 0 or (end is not None and end < start):
             raise ValueError(f"{start} to {end} is not a range of bytes")
         if start == end:
@@ -61,10 +80,12 @@ class AsyncFiles:
                 yield part
 
     async def stat(self, path: str, *, user: str | None = None) -> FileEntry:
+        """Describe a file, directory or link. A symbolic link is described, not followed."""
         call = Call("GET", f"{self._path}/stat", {"path": path, "user": user})
         return await self._transport.fetch(FileEntry, call)
 
     async def exists(self, path: str, *, user: str | None = None) -> bool:
+        """Return whether anything exists at `path`."""
         try:
             await self.stat(path, user=user)
         except NotFoundError as error:
@@ -74,20 +95,35 @@ class AsyncFiles:
         return True
 
     def list(self, path: str = ".", *, user: str | None = None) -> AsyncGenerator[FileEntry, None]:
+        """Yield the entries of a directory."""
         return self._transport.each(FileEntry, f"{self._path}/list", path=path, user=user)
 
     async def mkdir(
         self, path: str, *, mode: int | None = None, user: str | None = None
     ) -> FileEntry:
+        """Create a directory and any missing parents.
+
+        Raises `ConflictError` (`file_exists`) if something other than a directory is at `path`.
+        """
         return await self._post("mkdir", path=path, mode=_octal(mode), user=user)
 
     async def symlink(self, path: str, target: str, *, user: str | None = None) -> FileEntry:
+        """Create a symbolic link at `path` that points to `target`."""
         return await self._post("symlink", path=path, target=target, user=user)
 
     async def move(self, source: str, destination: str, *, user: str | None = None) -> FileEntry:
+        """Move or rename a file or directory, and create any missing parents of `destination`.
+
+        Raises `ConflictError` if `destination` is a directory that is not empty.
+        """
         return await self._post("move", source=source, destination=destination, user=user)
 
     async def remove(self, path: str, *, recursive: bool = False, user: str | None = None) -> None:
+        """Remove a file, a link or an empty directory. `recursive=True` removes a whole tree.
+
+        Raises `ConflictError` (`directory_not_empty`) for a directory with entries, unless
+        `recursive` is set.
+        """
         query = {"path": path, "recursive": recursive, "user": user}
         await self._transport.send(Call("DELETE", self._path, query))
 
@@ -95,7 +131,13 @@ class AsyncFiles:
     async def watch(
         self, path: str, *, recursive: bool = False, user: str | None = None
     ) -> AsyncIterator[AsyncGenerator[FileEvent, None]]:
-        """Within the block, iterate over every change made since it was entered."""
+        """Watch a directory, as a context manager that gives an iterator of `FileEvent`.
+
+        The iterator yields every change made since the block was entered, and waits for more.
+        `recursive=True` includes subdirectories.
+
+        The iterator raises `UnavailableError` if the connection is lost.
+        """
         query = {"path": path, "recursive": recursive, "user": user}
         call = Call("GET", f"{self._path}/watch", query, headers=ACCEPT_EVENTS)
         async with self._transport.open(call) as response:
@@ -112,13 +154,26 @@ class AsyncFiles:
     async def upload(
         self, local: str | os.PathLike[str], remote: str, *, user: str | None = None
     ) -> trees.Copied:
-        """Copy a file or a tree in, as `cp -r` would, with its modes, times and links."""
+        """Copy a local file or directory into the sandbox, as `cp -r` would.
+
+        Permissions, modification times and symbolic links are kept. If `remote` is a directory, the
+        copy goes inside it.
+
+        Raises `OSError` if `local` cannot be read.
+        """
         return await trees.upload(self._transport, self._path, os.fspath(local), remote, user)
 
     async def download(
         self, remote: str, local: str | os.PathLike[str], *, user: str | None = None
     ) -> trees.Copied:
-        """Copy a file or a tree out. Nothing in the sandbox can make it write elsewhere."""
+        """Copy a file or directory out of the sandbox, as `cp -r` would.
+
+        If `local` is a directory, the copy goes inside it. Nothing in the sandbox can make the copy
+        write outside its destination.
+
+        Raises `OSError` if `local` cannot be written, and `UnavailableError` if the connection is
+        lost partway.
+        """
         return await trees.download(self._transport, self._path, remote, os.fspath(local), user)
 
     async def _post(self, action: str, **body: object) -> FileEntry:
@@ -126,7 +181,9 @@ class AsyncFiles:
         return await self._transport.fetch(FileEntry, call)
 
 
-class Body:
+class RetryableBody:
+    """A request body that can be sent again from its start, when the request is retried."""
+
     def __init__(self, content: bytes | BinaryIO) -> None:
         self.headers: dict[str, str] = {}
         self._content = content
@@ -138,6 +195,7 @@ class Body:
                 self.headers["Content-Length"] = str(size)
 
     def from_start(self) -> bytes | AsyncIterator[bytes]:
+        """Return the content for one attempt. Raise if a pipe has already been partly read."""
         if isinstance(self._content, bytes):
             return self._content
         if self._start is not None:

@@ -1,3 +1,5 @@
+"""The arguments that describe network policies."""
+
 from collections.abc import Sequence
 from typing import TypedDict
 
@@ -5,17 +7,27 @@ from fireyard.model.network import Mode, NetworkPolicy
 
 
 class NetworkOptions(TypedDict, total=False):
+    """A network policy."""
+
     mode: Mode
-    """By default, "allowlist"."""
+    """`none` allows nothing, `allowlist` (the default) allows the entries of `allow`, and
+    `internet` allows every public address.
+    """
     allow: Sequence[str]
+    """Host names, `*.wildcards`, addresses or CIDR ranges, each with an optional `:port`; or the
+    presets `debian`, `github`, `npm` and `pypi`.
+    """
     deny: Sequence[str]
+    """Entries to deny, even if `allow` or the mode `internet` covers them."""
 
 
 Network = NetworkOptions | NetworkPolicy
 
 
 class OrganisationNetworkOptions(TypedDict, total=False):
-    """None removes one."""
+    """An organisation's network policies. None removes a policy."""
 
     default: Network | None
+    """The policy of sandboxes that are created without a policy."""
     ceiling: Network | None
+    """The maximum network policy: no sandbox may reach more than this."""

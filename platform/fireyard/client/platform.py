@@ -1,3 +1,5 @@
+"""The client: a connection to a platform, and the calls that need no sandbox object."""
+
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from datetime import datetime
 from typing import TypedDict, Unpack
@@ -25,20 +27,28 @@ from fireyard.model.tenancy import (
 
 
 class QuotaOptions(TypedDict, total=False):
-    """None means no limit."""
+    """An organisation's limits. None means no limit."""
 
     max_sandboxes: int | None
+    """The limit on sandboxes that are creating, running or paused."""
     max_vcpus: int | None
+    """The limit on those sandboxes' vCPUs."""
     max_memory_mib: int | None
+    """The limit on those sandboxes' memory."""
     max_stored_mib: int | None
+    """The limit on stored snapshots, volumes, templates, cached build steps and uploads."""
     requests_per_second: int | None
+    """The rate limit, for all the organisation's keys together."""
 
 
 class AsyncClient:
-    """A platform and a key for it.
+    """A connection to a Fireyard platform. A client does not need to be closed.
 
-    They default to FIREYARD_URL and FIREYARD_API_KEY, and then to the platform on this machine.
-    A request that meets a busy or absent server is retried for up to `retry_seconds`.
+    `url` and `api_key` default to FIREYARD_URL and FIREYARD_API_KEY, and then to the platform that
+    `fireyard up` started on this machine. If the server is busy or unreachable, a request is
+    retried for up to `retry_seconds`.
+
+    Raises `AuthenticationError` (`not_configured`) if no URL and key are found.
     """
 
     def __init__(
@@ -58,33 +68,48 @@ class AsyncClient:
     def list_sandboxes(
         self, *, states: Sequence[str] = (), metadata: Mapping[str, str] | None = None
     ) -> AsyncGenerator[SandboxInfo, None]:
-        """Newest first. Deleted sandboxes are left out unless `states` asks for them."""
+        """Yield the sandboxes that the key can see, newest first.
+
+        `states` keeps only sandboxes in those states; deleted sandboxes are listed only if `states`
+        includes `"deleted"`. `metadata` keeps only sandboxes that have all those pairs.
+        """
         pairs = [f"{name}={value}" for name, value in (metadata or {}).items()]
         return self.transport.each(SandboxInfo, "/v1/sandboxes", state=states, metadata=pairs)
 
     def list_egress(
         self, sandbox_id: str, *, allowed: bool | None = None
     ) -> AsyncGenerator[EgressDecision, None]:
-        """Like `Sandbox.egress`, and works for one that was deleted too."""
+        """Yield a sandbox's egress decisions, like `Sandbox.egress`, even after its deletion."""
         path = f"/v1/sandboxes/{segment(sandbox_id)}/egress"
         return self.transport.each(EgressDecision, path, allowed=allowed)
 
     def list_events(self, sandbox_id: str) -> AsyncGenerator[SandboxEvent, None]:
-        """Like `Sandbox.events`, and works for one that was deleted too."""
+        """Yield a sandbox's history, like `Sandbox.events`, even after its deletion."""
         return self.transport.each(SandboxEvent, f"/v1/sandboxes/{segment(sandbox_id)}/events")
 
     async def quarantine(self, sandbox_id: str, reason: str) -> SandboxInfo:
-        """Cut its network, pause it and keep it as evidence. For admins and operators."""
+        """Cut a sandbox's network, pause the sandbox, and save a checkpoint as evidence.
+
+        Until `release`, the sandbox cannot be resumed, forked, changed or deleted. Its owner can
+        read `reason`. Needs an admin's or an operator's key.
+        """
         path = f"/v1/sandboxes/{segment(sandbox_id)}/quarantine"
         return await self.transport.fetch(SandboxInfo, Call("POST", path, json={"reason": reason}))
 
     async def release(self, sandbox_id: str) -> SandboxInfo:
-        """End a quarantine."""
+        """Lift a sandbox's quarantine.
+
+        Raises `ForbiddenError` if an operator imposed the quarantine and the key is not an
+        operator's.
+        """
         call = Call("DELETE", f"/v1/sandboxes/{segment(sandbox_id)}/quarantine")
         return await self.transport.fetch(SandboxInfo, call)
 
     def list_audit(self, *, key: str | None = None) -> AsyncGenerator[AuditEntry, None]:
-        """Newest first. `key` is a key's id."""
+        """Yield the audit log, newest first. Needs an admin's key.
+
+        `key` keeps only the entries of the API key with that id.
+        """
         return self.transport.each(AuditEntry, "/v1/audit", key=key)
 
     async def usage(
@@ -94,7 +119,10 @@ class AsyncClient:
         since: datetime | None = None,
         until: datetime | None = None,
     ) -> Usage:
-        """A time with no zone is this machine's."""
+        """Return an organisation's usage between two times. A naive time is local time.
+
+        Needs an admin's key, or an operator's key to name another `organisation`.
+        """
         times = {"since": since, "until": until}
         query = {name: time and time.astimezone().isoformat() for name, time in times.items()}
         call = Call("GET", "/v1/usage", query={"organisation": organisation, **query})
@@ -103,36 +131,56 @@ class AsyncClient:
     def list_checkpoints(
         self, *, sandbox: str | None = None
     ) -> AsyncGenerator[CheckpointInfo, None]:
-        """Newest first."""
+        """Yield checkpoints, newest first. `sandbox` keeps only those of the sandbox with that id."""
         return self.transport.each(CheckpointInfo, "/v1/checkpoints", sandbox=sandbox)
 
     async def get_checkpoint(self, id_or_name: str) -> CheckpointInfo:
+        """Return a checkpoint, by its id or by a name that is unique in the project.
+
+        Raises `NotFoundError` if there is no such checkpoint.
+        """
         call = Call("GET", f"/v1/checkpoints/{segment(id_or_name)}")
         return await self.transport.fetch(CheckpointInfo, call)
 
     async def delete_checkpoint(self, id_or_name: str) -> None:
+        """Delete a checkpoint. Sandboxes that were created from it are not affected.
+
+        Raises `ConflictError` if the checkpoint's sandbox is quarantined.
+        """
         await self.transport.send(Call("DELETE", f"/v1/checkpoints/{segment(id_or_name)}"))
 
     async def fence_host(self, name: str) -> Fenced:
-        """Declare that nothing runs on a silent host, so that its sandboxes may run elsewhere."""
+        """Declare an unresponsive host dead, so that its sandboxes can be recovered elsewhere.
+
+        The sandboxes become `failed`. Confirm that the host is off first, or two copies of a
+        sandbox may run. Needs an operator's key.
+
+        Raises `ConflictError` (`host_is_alive`) if the host still sends heartbeats.
+        """
         return await self.transport.fetch(Fenced, Call("POST", f"/v1/hosts/{segment(name)}/fence"))
 
     def list_snapshot_groups(self) -> AsyncGenerator[SnapshotGroup, None]:
+        """Yield each kind of host that stored snapshots need. Needs an operator's key."""
         return self.transport.each(SnapshotGroup, "/v1/snapshot-groups")
 
     def list_hosts(self) -> AsyncGenerator[HostInfo, None]:
+        """Yield every host. Needs an operator's key."""
         return self.transport.each(HostInfo, "/v1/hosts")
 
     def list_hosted(self, host: str) -> AsyncGenerator[HostedSandbox, None]:
-        """The sandboxes on a host, of every organisation."""
+        """Yield every organisation's sandboxes on one host. Needs an operator's key."""
         return self.transport.each(HostedSandbox, f"/v1/hosts/{segment(host)}/sandboxes")
 
     async def discard_unknown_vm(self, host: str, vm_id: str) -> None:
-        """End a VM that the database has no record of, and remove its disk."""
+        """Destroy a VM that the database has no record of, and delete its disk permanently.
+
+        `HostInfo.unknown_vms` lists such VMs. Needs an operator's key.
+        """
         path = f"/v1/hosts/{segment(host)}/unknown-vms/{segment(vm_id)}"
         await self.transport.send(Call("DELETE", path))
 
     async def identity(self) -> Identity:
+        """Return the record of this client's API key: its role, project and organisation."""
         return await self.transport.fetch(Identity, Call("GET", "/v1/identity"))
 
     async def create_key(
@@ -143,44 +191,72 @@ class AsyncClient:
         project: str = DEFAULT_PROJECT,
         organisation: str | None = None,
     ) -> NewApiKey:
+        """Create an API key. The result's `key` is returned only this once.
+
+        Needs an admin's key, or an operator's key to name another `organisation`. After an
+        `UnavailableError`, check `list_keys`: the key may have been created.
+        """
         body = {"name": name, "role": role, "project": project, "organisation": organisation}
         return await self.transport.fetch(NewApiKey, _creation("/v1/keys", body))
 
     def list_keys(self, *, organisation: str | None = None) -> AsyncGenerator[ApiKey, None]:
+        """Yield an organisation's API keys, without their values. Needs an admin's key."""
         return self.transport.each(ApiKey, "/v1/keys", organisation=organisation)
 
     async def revoke_key(self, key_id: str) -> ApiKey:
-        """Revoke an API key, and return its record. `key_id` is the key's id or its value."""
+        """Revoke an API key permanently, and return its record.
+
+        `key_id` is the key's id or the key itself. Needs an admin's key.
+
+        Raises `NotFoundError` if there is no such key.
+        """
         call = Call("POST", "/v1/keys/revoke", json={"key": key_id})
         return await self.transport.fetch(ApiKey, call)
 
     async def create_project(self, name: str, *, organisation: str | None = None) -> Project:
+        """Create a project. Needs an admin's key. Raises `ConflictError` if the name is taken."""
         body = {"name": name, "organisation": organisation}
         return await self.transport.fetch(Project, _creation("/v1/projects", body))
 
     def list_projects(self, *, organisation: str | None = None) -> AsyncGenerator[Project, None]:
+        """Yield an organisation's projects. Needs an admin's key."""
         return self.transport.each(Project, "/v1/projects", organisation=organisation)
 
     async def create_organisation(self, name: str, **quota: Unpack[QuotaOptions]) -> Organisation:
+        """Create an organisation, with a project named `default`. Needs an operator's key.
+
+        Raises `ConflictError` if the name is taken.
+        """
         call = _creation("/v1/organisations", {"name": name, **quota})
         return await self.transport.fetch(Organisation, call)
 
     def list_organisations(self) -> AsyncGenerator[Organisation, None]:
+        """Yield every organisation. Needs an operator's key."""
         return self.transport.each(Organisation, "/v1/organisations")
 
     async def get_organisation(self, name: str) -> Organisation:
+        """Return an organisation's quota and usage.
+
+        Raises `NotFoundError` if the key may not see the organisation.
+        """
         call = Call("GET", f"/v1/organisations/{segment(name)}")
         return await self.transport.fetch(Organisation, call)
 
     async def set_quota(self, name: str, **quota: Unpack[QuotaOptions]) -> Organisation:
-        """Change the limits that are given, and leave the rest."""
+        """Change the given limits of an organisation, and keep the others.
+
+        Lowering a limit stops no running sandbox. Needs an operator's key.
+        """
         call = Call("PATCH", f"/v1/organisations/{segment(name)}", json=quota)
         return await self.transport.fetch(Organisation, call)
 
     async def set_network(
         self, name: str, **policies: Unpack[OrganisationNetworkOptions]
     ) -> Organisation:
-        """Change an organisation's default network policy, its ceiling, or both."""
+        """Change an organisation's default network policy, its maximum network policy, or both.
+
+        Needs an admin's key.
+        """
         call = Call("PATCH", f"/v1/organisations/{segment(name)}/network", json=policies)
         return await self.transport.fetch(Organisation, call)
 

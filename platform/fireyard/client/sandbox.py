@@ -1,3 +1,5 @@
+"""A sandbox: its lifecycle, its commands, and access to its files and ports."""
+
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from typing import Any, Self, TypedDict, Unpack
 
@@ -17,50 +19,74 @@ from fireyard.model.snapshots import CheckpointInfo
 
 
 class IdleOptions(TypedDict, total=False):
-    """Seconds without activity until each stage. None leaves a stage out."""
+    """The seconds without activity until each stage. None turns a stage off."""
 
     pause_after: int | None
+    """Seconds until the sandbox is paused. The default is never."""
     suspend_after: int | None
-    """By default, six hours."""
+    """Seconds until the sandbox is suspended. The default is six hours."""
     delete_after: int | None
+    """Seconds until the sandbox is deleted. The default is never."""
     wake: bool
+    """Whether activity resumes a paused or suspended sandbox. The default is True."""
 
 
 class SandboxChanges(TypedDict, total=False):
+    """The settings of a sandbox that can be changed later."""
+
     env: Mapping[str, str] | None
+    """Environment variables for every command."""
     metadata: Mapping[str, str] | None
+    """Your own labels, by which `Client.list_sandboxes` can filter."""
     network: Network | None
-    """Such as {"allow": ["pypi", "api.example.com"]}. At first, the organisation's, or none."""
+    """The network policy, such as `{"allow": ["pypi", "api.example.com"]}`. A new sandbox has the
+    organisation's default policy, or else no network.
+    """
     credentials: Sequence[str] | None
-    """The names of those that it may use. None means all of its project's and organisation's."""
+    """The names of the credentials that the sandbox may use. None means all in scope."""
     idle: IdleOptions | None
+    """When an idle sandbox is paused, suspended and deleted."""
     lifetime: int | None
-    """Seconds from now until it is deleted, whatever it is doing."""
+    """Seconds from now until the sandbox is deleted, idle or not. None means no limit."""
     checkpoint_every: int | None
+    """Seconds between automatic saves to the checkpoint named `periodic`. None means never."""
 
 
 class SandboxOptions(SandboxChanges, total=False):
+    """The settings of a new sandbox. A size that is omitted is the template's."""
+
     checkpoint: str | None
-    """The id or name of one to start from, instead of a template."""
+    """The id or name of a checkpoint to start from, instead of a template."""
     vcpus: int | None
     memory_mib: int | None
     disk_mib: int | None
     volumes: Sequence[MountOptions] | None
-    """Such as [{"name": "data", "path": "/data"}], each perhaps with "read_only": True."""
+    """The volumes to mount, such as `[{"name": "data", "path": "/data"}]`."""
 
 
 class AsyncSandbox:
-    """A microVM. Leaving `async with` deletes it; otherwise it lives until `delete`."""
+    """A Linux microVM that runs commands and holds files. Get one from `create` or `connect`.
+
+    As a context manager, a sandbox is deleted at the end of the block. Otherwise the sandbox exists
+    until `delete`, its lifetime or its idle policy ends it.
+
+    A command or a file call resumes a paused or suspended sandbox. A method raises `NotFoundError`
+    if the sandbox was deleted. It raises `ConflictError` if the sandbox has failed, is quarantined,
+    or is set not to wake and the call needs it to run.
+    """
 
     def __init__(self, transport: Transport, info: SandboxInfo) -> None:
         self.id = info.id
+        """The sandbox's id, which `connect` takes."""
         self.info = info
-        """As it was in the last reply that described it. `refresh` asks again."""
+        """The sandbox's state as of the last call that returned it. `refresh` updates it."""
         self._transport = transport
         self._path = f"/v1/sandboxes/{segment(info.id)}"
         self._commands_path = f"{self._path}/commands"
         self.files = AsyncFiles(transport, self._path)
+        """The sandbox's files."""
         self.ports = AsyncPorts(transport, self._path)
+        """The sandbox's exposed ports."""
 
     @classmethod
     async def create(
@@ -70,6 +96,14 @@ class AsyncSandbox:
         client: AsyncClient | None = None,
         **options: Unpack[SandboxOptions],
     ) -> Self:
+        """Create a sandbox, and return it once it is ready for commands.
+
+        `template` is `name`, `name:tag` or `name@id`. Without `client`, a default client is used.
+
+        Raises `NotFoundError` if the template, checkpoint or a volume does not exist,
+        `RateLimitError` (`quota_exceeded`) if the organisation's quota is full, and
+        `UnavailableError` (`no_capacity`) if no host has room.
+        """
         transport = (client or AsyncClient()).transport
         given = {name: value for name, value in options.items() if value is not None}
         call = Call("POST", "/v1/sandboxes", json={"template": template, **given})
@@ -77,89 +111,157 @@ class AsyncSandbox:
 
     @classmethod
     async def connect(cls, sandbox_id: str, *, client: AsyncClient | None = None) -> Self:
+        """Return an existing sandbox by its id. This does not resume the sandbox.
+
+        Raises `NotFoundError` if the sandbox does not exist, or if the key may not use it.
+        """
         transport = (client or AsyncClient()).transport
         call = Call("GET", f"/v1/sandboxes/{segment(sandbox_id)}")
         return cls(transport, await transport.fetch(SandboxInfo, call))
 
     async def refresh(self) -> SandboxInfo:
+        """Fetch the sandbox's current state, store it in `info`, and return it."""
         self.info = await self._transport.fetch(SandboxInfo, Call("GET", self._path))
         return self.info
 
     async def update(self, **changes: Unpack[SandboxChanges]) -> SandboxInfo:
-        """Replace what is given. Flows that `network` does not allow are cut before it returns."""
+        """Change the sandbox's settings. Each option that is given replaces the whole old value.
+
+        Connections that a new `network` denies are closed before the call returns.
+
+        Raises `ForbiddenError` (`above_network_ceiling`) if `network` asks for more than the
+        organisation's maximum network policy.
+        """
         call = Call("PATCH", self._path, json=changes)
         self.info = await self._transport.fetch(SandboxInfo, call)
         return self.info
 
     async def pause(self) -> SandboxInfo:
-        """Stop its processors. It stays on its host."""
+        """Stop the sandbox's processors.
+
+        A paused sandbox stays on its host, counts against the quota, and is lost if that host is
+        lost.
+        """
         return await self._change_state("pause")
 
     async def suspend(self) -> SandboxInfo:
-        """Store its memory and disk, and free its host."""
+        """Save the sandbox's memory and disk to the object store, and free its place on the host.
+
+        Processes continue after a resume, but connections to the outside do not.
+
+        Raises `UnavailableError` (`storage_failed`) if the save fails. The sandbox then stays as it
+        was.
+        """
         return await self._change_state("suspend")
 
     async def resume(self, *, recover: bool = False, from_disk: bool = False) -> SandboxInfo:
         """Run a paused, suspended or failed sandbox again.
 
-        `from_disk` boots the sandbox from its disk, which keeps its files but not its processes.
-        For a failed sandbox, that is the disk as it was left. `recover` instead takes a failed
-        sandbox back to its `saved_at`; with `from_disk` too, it boots the disk of that save.
+        `from_disk=True` boots the sandbox from its disk, which keeps its files but not its
+        processes. For a failed sandbox, that is the disk as it was left. `recover=True` instead
+        restores a failed sandbox to its last save (`info.saved_at`), and later changes are lost.
+        With both, the disk of the last save is booted.
+
+        Raises `ConflictError` (`no_compatible_host`) if no host can restore the snapshot, and the
+        same quota and capacity errors as `create`.
         """
         return await self._change_state("resume", recover=recover, from_disk=from_disk)
 
     async def fork(self, count: int = 1) -> list[Self]:
-        """New sandboxes with its memory, processes and files. It carries on too."""
+        """Create `count` copies of the sandbox, with its memory, processes and files.
+
+        The original is not changed. Either all the copies are created, or none. Each copy must be
+        deleted separately.
+
+        Raises the same quota and capacity errors as `create`.
+        """
         call = Call("POST", f"{self._path}/fork", json={"count": count})
         forked = await self._transport.fetch(Forked, call)
         return [type(self)(self._transport, info) for info in forked.items]
 
     async def checkpoint(self, name: str | None = None) -> CheckpointInfo:
+        """Save the sandbox's memory and disk as a checkpoint, and let the sandbox keep running.
+
+        Pass the checkpoint to `rollback` or to `create`. A checkpoint outlives its sandbox, until
+        `Client.delete_checkpoint`.
+
+        Raises `ConflictError` if the sandbox already has a checkpoint with this name.
+        """
         call = Call("POST", f"{self._path}/checkpoints", json={"name": name})
         return await self._transport.fetch(CheckpointInfo, call)
 
     async def rollback(self, checkpoint: str) -> SandboxInfo:
-        """Go back to the checkpoint with this name or id."""
+        """Return the sandbox to the checkpoint with this name or id. Later changes are lost.
+
+        The sandbox keeps its id and settings. Its writable volumes are rolled back too, after their
+        newer data is backed up.
+
+        Raises `NotFoundError` if there is no such checkpoint.
+        """
         return await self._change_state("rollback", checkpoint=checkpoint)
 
     async def delete(self) -> None:
+        """Delete the sandbox and its files, after saving its volumes. Deleting twice is harmless.
+
+        Raises `ConflictError` (`volume_data_lost`) if a volume may lack the latest writes. The
+        sandbox is deleted even then.
+        """
         await self._transport.send(Call("DELETE", self._path))
 
     async def run(
         self, command: str | Sequence[str], **options: Unpack[CommandOptions]
     ) -> CommandResult:
-        """Run shell text, or a program with its arguments. A failing exit code is no exception."""
+        """Run a command, wait for it to end, and return its exit code and output.
+
+        `command` is shell text, or a list of a program and its arguments. A non-zero exit code or a
+        timeout raises nothing: check the result's `exit_code` and `reason`.
+
+        Raises `InvalidRequestError` if the program or the user does not exist. Raises
+        `TooLargeError`, and kills the command, if the output passes 8 MiB; use `stream` for more.
+        """
         return await gather(self._transport, self._commands_path, self.stream(command, **options))
 
     def stream(
         self, command: str | Sequence[str], **options: Unpack[CommandOptions]
     ) -> AsyncGenerator[CommandEvent, None]:
-        """Run a command, yielding its description, all of its output, and its exit."""
-        body = _describe(command, options)
+        """Run a command, and yield a `CommandInfo`, each `Output` as it comes, and then an `Exit`.
+
+        The arguments are those of `run`, and the output has no size limit. The command starts when
+        iteration does, and keeps running if iteration stops early.
+        """
+        body = _command_body(command, options)
         call = Call("POST", self._commands_path, json=body, headers=ACCEPT_EVENTS)
         return follow(self._transport, self._commands_path, call)
 
     async def start(
         self, command: str | Sequence[str], **options: Unpack[CommandOptions]
     ) -> AsyncCommand:
-        """Run a command in the background."""
-        body = _describe(command, options) | {"background": True}
+        """Start a command in the background, and return a handle for its input and output.
+
+        The arguments are those of `run`. A background command does not stop the sandbox from being
+        idle, unless `keep_awake=True`.
+        """
+        body = _command_body(command, options) | {"background": True}
         call = Call("POST", self._commands_path, json=body)
         return self.command((await self._transport.fetch(CommandInfo, call)).id)
 
     def command(self, command_id: str) -> AsyncCommand:
+        """Return a handle for a command that was started earlier. This sends no request."""
         return AsyncCommand(self._transport, self._commands_path, command_id)
 
     def list_commands(self) -> AsyncGenerator[CommandInfo, None]:
-        """Running commands and recently finished ones."""
+        """Yield the sandbox's running and recently finished commands."""
         return self._transport.each(CommandInfo, self._commands_path)
 
     def egress(self, *, allowed: bool | None = None) -> AsyncGenerator[EgressDecision, None]:
-        """What the gateway allowed and refused, oldest first."""
+        """Yield the gateway's decisions about the sandbox's outbound traffic, oldest first.
+
+        `allowed=False` keeps only denials, and `allowed=True` only what was allowed.
+        """
         return self._transport.each(EgressDecision, f"{self._path}/egress", allowed=allowed)
 
     def events(self) -> AsyncGenerator[SandboxEvent, None]:
-        """Its timeline, newest first."""
+        """Yield the sandbox's history of state changes and other events, newest first."""
         return self._transport.each(SandboxEvent, f"{self._path}/events")
 
     async def __aenter__(self) -> Self:
@@ -174,6 +276,6 @@ class AsyncSandbox:
         return self.info
 
 
-def _describe(command: str | Sequence[str], options: CommandOptions) -> dict[str, Any]:
+def _command_body(command: str | Sequence[str], options: CommandOptions) -> dict[str, Any]:
     program = {"command": command} if isinstance(command, str) else {"argv": list(command)}
     return {**program, **options}

@@ -1,4 +1,4 @@
-"""Requests to the API: credentials, retries, paging, and errors as exceptions."""
+"""Sends requests to the API, with authentication, retries, paging, and errors as exceptions."""
 
 import asyncio
 import json
@@ -14,7 +14,7 @@ from urllib.parse import quote, urlencode
 import httpx
 from pydantic import BaseModel, ValidationError
 
-from fireyard.client.pool import shared_pool
+from fireyard.client.connections import shared_pool
 from fireyard.model.connection import Connection, default_data_dir
 from fireyard.model.errors import (
     AuthenticationError,
@@ -33,7 +33,7 @@ Result = TypeVar("Result", bound=BaseModel)
 DEFAULT_RETRY_SECONDS = 30.0
 
 _TIMEOUT = httpx.Timeout(660, connect=10)
-# An event stream has heartbeats, so a long silence means that it is dead.
+# An event stream has heartbeats, so a long silence means that the connection is dead.
 _EVENTS_TIMEOUT = httpx.Timeout(120, connect=10)
 _LONGEST_OPERATION_SECONDS = 6 * 3600
 _NEVER_SENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout)
@@ -43,20 +43,22 @@ _LONGEST_DELAY_SECONDS = 3.0
 
 @dataclass(frozen=True)
 class Call:
+    """One API request, which may be sent several times with the same idempotency key."""
+
     method: str
     path: str
     query: Mapping[str, Any] = field(default_factory=dict)
     json: Mapping[str, Any] | None = None
     content: Callable[[], bytes | AsyncIterable[bytes]] | None = None
-    """Called for each attempt, to give the body from its start."""
+    """Returns the body from its start. Called once for each attempt."""
     headers: Mapping[str, str] = field(default_factory=dict)
     is_repeatable: bool = True
     """False if sending the call twice could act twice."""
     idempotency_key: str = field(default_factory=new_id)
 
 
-class Patience:
-    """How long to keep trying, and how long to wait in between."""
+class Backoff:
+    """Exponential backoff with jitter. The deadline is `seconds` after the first failure."""
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
@@ -64,6 +66,7 @@ class Patience:
         self._delay = _FIRST_DELAY_SECONDS
 
     async def wait_or_raise(self, error: FireyardError) -> None:
+        """Sleep before the next attempt, or raise `error` if that would pass the deadline."""
         self._deadline = self._deadline or time.monotonic() + self._seconds
         delay = (error.retry_after or 0) + random.uniform(0, self._delay)
         if time.monotonic() + delay > self._deadline:
@@ -73,13 +76,15 @@ class Patience:
 
 
 class Transport:
+    """Sends calls to one platform with one API key."""
+
     def __init__(self, url: str | None, api_key: str | None, retry_seconds: float) -> None:
         self.url, self._api_key = find_platform(url, api_key)
         self.retry_seconds = retry_seconds
 
     @asynccontextmanager
     async def open(self, call: Call) -> AsyncIterator[httpx.Response]:
-        """Yield a successful response whose body is still to be read."""
+        """Send a call, and yield the successful response with its body still unread."""
         response = await self._send_until_accepted(call, read_body=False)
         try:
             yield response
@@ -89,15 +94,17 @@ class Transport:
             await response.aclose()
 
     async def send(self, call: Call) -> httpx.Response:
+        """Send a call, and return the successful response with its body read."""
         return await self._send_until_accepted(call, read_body=True)
 
     async def fetch(self, kind: type[Result], call: Call) -> Result:
+        """Send a call, and parse the response as `kind`."""
         return kind.model_validate_json((await self.send(call)).content)
 
     async def each(
         self, kind: type[Result], path: str, /, **query: object
     ) -> AsyncGenerator[Result, None]:
-        """Every item of a list, fetched a page at a time."""
+        """Yield every item of a list route, fetching one page at a time."""
         while True:
             page = await self.fetch(Page[Any], Call("GET", path, query))
             for item in page.items:
@@ -107,10 +114,11 @@ class Transport:
             query["cursor"] = page.next_cursor
 
     def lost(self, cause: object) -> UnavailableError:
+        """Return the error to raise when the connection to the platform fails."""
         return UnavailableError(Code.UNREACHABLE, f"No answer from Fireyard at {self.url}: {cause}")
 
     async def _send_until_accepted(self, call: Call, read_body: bool) -> httpx.Response:
-        pool, patience = await shared_pool(), Patience(self.retry_seconds)
+        pool, backoff = await shared_pool(), Backoff(self.retry_seconds)
         give_up_at = time.monotonic() + _LONGEST_OPERATION_SECONDS
         while True:
             sent_at = time.monotonic()
@@ -124,7 +132,7 @@ class Transport:
                 may_have_acted = not isinstance(fault, _NEVER_SENT)
                 has_timed_out = isinstance(fault, httpx.ReadTimeout)
             else:
-                error = _refusal(response)
+                error = _error_from_response(response)
                 # A 503 can follow a commit whose reply was lost. A 429 precedes any work.
                 may_have_acted = error.status == 503
                 has_timed_out = response.status_code == 504
@@ -136,8 +144,8 @@ class Transport:
             # same operation, and control ends an operation that makes no progress.
             was_slow = sent_at + self.retry_seconds < time.monotonic() < give_up_at
             if has_timed_out and was_slow and call.method in ("POST", "DELETE"):
-                patience = Patience(self.retry_seconds)
-            await patience.wait_or_raise(error)
+                backoff = Backoff(self.retry_seconds)
+            await backoff.wait_or_raise(error)
 
     def _build(self, pool: httpx.AsyncClient, call: Call) -> httpx.Request:
         headers = {
@@ -156,7 +164,7 @@ class Transport:
 
 
 def segment(name: str) -> str:
-    """Make a name safe as one part of a URL's path."""
+    """Escape a name for use as one segment of a URL's path."""
     return quote(name, safe="", errors="replace").replace(".", "%2E") or "%20"
 
 
@@ -182,12 +190,15 @@ def _query_string(query: Mapping[str, Any]) -> str:
         raise InvalidRequestError(Code.INVALID_REQUEST, detail) from None
 
 
-def _refusal(response: httpx.Response) -> FireyardError:
+def _error_from_response(response: httpx.Response) -> FireyardError:
     wait = response.headers.get("retry-after", "")
     try:
         problem = Problem.model_validate_json(response.content)
     except ValidationError:
-        detail = f"{response.url.host} answered {response.status_code}, but not as Fireyard does."
+        detail = (
+            f"{response.url.host} answered {response.status_code}, but not as Fireyard does. "
+            "Check FIREYARD_URL, and that the platform is running."
+        )
         if response.status_code in (502, 503, 504):  # A load balancer with no replica behind it.
             return UnavailableError(Code.UNREACHABLE, detail)
         return FireyardError(Code.UNREACHABLE, detail)
@@ -203,6 +214,7 @@ def _not_retried(error: FireyardError) -> FireyardError:
 
 
 def find_platform(url: str | None, api_key: str | None) -> tuple[str, str]:
+    """Return the URL and API key: the arguments, the environment's, or the local platform's."""
     url = (url or os.environ.get("FIREYARD_URL", "")).strip().rstrip("/")
     api_key = (api_key or os.environ.get("FIREYARD_API_KEY", "")).strip()
     local = None if url and api_key else Connection.read(default_data_dir())
@@ -217,7 +229,7 @@ def find_platform(url: str | None, api_key: str | None) -> tuple[str, str]:
         detail = f"{url!r} is not a URL like https://fireyard.example.com."
         raise InvalidRequestError(Code.NOT_CONFIGURED, detail, "url")
     if not (api_key.isascii() and api_key.isprintable()):
-        detail = "The API key has characters that no key has. Copy it again."
+        detail = "The API key contains characters that no key has. Copy it again."
         raise AuthenticationError(Code.NOT_CONFIGURED, detail, "api_key")
     return url, api_key
 

@@ -1,4 +1,4 @@
-"""Copying a file or a tree into or out of a sandbox, as one archive stream."""
+"""Copies a file or a directory tree into or out of a sandbox, as one archive stream."""
 
 import asyncio
 import errno
@@ -32,12 +32,14 @@ _LISTED_SKIPS = 1000
 
 @dataclass
 class Copied:
-    """What a copy transferred."""
+    """What an upload or a download transferred."""
 
     files: int = 0
+    """The number of regular files."""
     bytes: int = 0
+    """The total size of those files."""
     skipped: list[str] = field(default_factory=list)
-    """The first 1,000 devices, pipes and sockets, which have no content to copy."""
+    """The paths of the first 1,000 devices, pipes and sockets, which cannot be copied."""
 
     def _count(self, path: str, entry: Entry) -> None:
         self.files += entry.kind == "file"
@@ -90,7 +92,7 @@ def unpack(source: IO[bytes], target: str, remote: str) -> Copied:
     """Unpack a guest's archive of `remote` as `target`, and write nowhere else.
 
     The guest is hostile. The name that it gives the archive's root is ignored, no link is
-    followed, and a directory is never replaced, so a directory that was checked stays one.
+    followed, and a directory is never replaced, so a checked directory stays a directory.
     """
     copied, reader = Copied(), archives.Reader(source)
     try:
@@ -183,7 +185,7 @@ def _is_one_name(part: str) -> bool:
 
 
 def _name_of(path: str) -> str:
-    """The name that a copy takes inside a directory. `tree/.` has none: it means the contents."""
+    """Return the name that a copy gets inside a directory. `tree/.` means only the contents."""
     name = os.path.basename(path.rstrip("/"))
     return "." if name in ("", "..", "~") else name
 

@@ -1,4 +1,4 @@
-"""One pool of connections for each event loop, so that no SDK object needs closing."""
+"""One HTTP connection pool for each event loop, so that no SDK object needs to be closed."""
 
 import asyncio
 from collections.abc import AsyncGenerator
@@ -9,10 +9,11 @@ _pools: dict[asyncio.AbstractEventLoop, tuple[httpx.AsyncClient, AsyncGenerator[
 
 
 async def shared_pool() -> httpx.AsyncClient:
+    """Return the running event loop's connection pool, which is created on first use."""
     loop = asyncio.get_running_loop()
     if loop not in _pools:
         pool = httpx.AsyncClient(
-            # A stream holds its connection, and must not keep a delete waiting for one.
+            # A stream holds its connection, and must not make a delete wait for a connection.
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=32),
             # A proxy from the environment cannot reach this machine's loopback.
             mounts={"all://127.0.0.1": None, "all://localhost": None},
@@ -26,7 +27,10 @@ async def shared_pool() -> httpx.AsyncClient:
 async def _close_with_loop(
     loop: asyncio.AbstractEventLoop, pool: httpx.AsyncClient
 ) -> AsyncGenerator[None, None]:
-    """A loop closes its unfinished generators as it shuts down, and offers no other hook."""
+    """Close the pool when the loop shuts down.
+
+    A loop closes its unfinished async generators at shutdown, and offers no other hook.
+    """
     try:
         yield
     finally:
