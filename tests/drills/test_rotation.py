@@ -309,7 +309,7 @@ def test_after_a_rotation_the_old_worker_token_is_refused(scene):
         assert_problem(worker.post(HEARTBEAT_PATH, json=heartbeat), 401, "unauthenticated")
     last = scene.client.fleet.host("worker-1").last_heartbeat_at
     eventually(lambda: scene.client.fleet.host("worker-1").last_heartbeat_at > last)
-    assert "Every host has taken them up" in scene.paste("Verification")
+    assert "Every host uses the current keys" in scene.paste("Verification")
 
 
 def test_only_the_stacks_old_keys_are_revoked(scene):

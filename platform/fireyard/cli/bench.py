@@ -1,4 +1,4 @@
-"""`fireyard bench`."""
+"""`fireyard bench`: measure a platform's performance."""
 
 import signal
 from enum import StrEnum
@@ -16,6 +16,8 @@ _LONGEST_SOAK_MINUTES = 24 * 60
 
 
 class Suite(StrEnum):
+    """The benchmark suites, by their names on the command line."""
+
     WARM_CREATE = "warm-create"
     RESTORE = "restore"
     SUSPEND = "suspend"
@@ -33,16 +35,22 @@ def bench(
     suites: Annotated[
         list[Suite] | None,
         typer.Argument(
-            metavar="[SUITE]...", help=f"Of {', '.join(Suite)}. By default, all but soak."
+            metavar="[SUITE]...", help=f"Any of {', '.join(Suite)}. Default: all but soak."
         ),
     ] = None,
     quick: Annotated[
-        bool, typer.Option("--quick", help="Few samples, of little data: to see that it runs.")
+        bool,
+        typer.Option(
+            "--quick", help="Take few samples, with little data, only to check that it runs."
+        ),
     ] = False,
-    soak_minutes: Annotated[float, typer.Option(help="How long the soak lasts.")] = 20,
+    soak_minutes: Annotated[float, typer.Option(help="How long the soak suite runs.")] = 20,
     as_json: AsJson = False,
 ) -> None:
-    """Measure a platform, beside baselines. Exits 1 if a suite fails or a target is missed."""
+    """Measure a platform's performance against baselines.
+
+    Exits 1 if a suite fails or a target is missed.
+    """
     if not 0 < soak_minutes <= _LONGEST_SOAK_MINUTES:
         limit = f"it must be above 0, and at most {_LONGEST_SOAK_MINUTES}"
         raise typer.BadParameter(limit, param_hint="--soak-minutes")
@@ -59,7 +67,7 @@ def bench(
         print(aligned([heading, *map(_cells, report.rows)]))
         print(f"\nOn {report.machine}.")
         if any(row.is_emulated for row in report.rows):
-            print("* In software emulation: it says nothing of the time on hardware.")
+            print("* Measured in software emulation, which does not predict the time on hardware.")
         if quick:
             print("A quick run has too few samples to quote.")
     for name, reason in report.not_measured.items():

@@ -1,4 +1,4 @@
-"""What the CLI prints. Text from users and guests is shown, never obeyed by the terminal."""
+"""The CLI's output. Control characters in text from users and guests are escaped."""
 
 import json
 import sys
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 
 def show(item: "BaseModel", as_json: bool) -> None:
+    """Print one item, as JSON or as a line for each field."""
     if as_json:
         print(json.dumps(item.model_dump(mode="json"), indent=2))
     else:
@@ -20,6 +21,7 @@ def show(item: "BaseModel", as_json: bool) -> None:
 
 
 def show_table(items: Iterable["BaseModel"], columns: str, as_json: bool) -> None:
+    """Print items as a table of the space-separated `columns`, or as JSON with every field."""
     if as_json:
         print(json.dumps([item.model_dump(mode="json") for item in items], indent=2))
         return
@@ -27,28 +29,31 @@ def show_table(items: Iterable["BaseModel"], columns: str, as_json: bool) -> Non
 
 
 def table(items: Iterable["BaseModel"], columns: str) -> str:
+    """Format items as a table. `columns` is a space-separated list of attribute names."""
     rows = [[cell(getattr(item, column)) for column in columns.split()] for item in items]
     return aligned([columns.upper().split(), *rows])
 
 
 def tell(message: str) -> None:
+    """Print a message for people on stderr, which leaves stdout for results."""
     print("\n".join(map(_printable, message.splitlines())), file=sys.stderr)
 
 
 @contextmanager
-def progress(doing: str) -> Iterator[None]:
+def progress(activity: str) -> Iterator[None]:
+    """Show a spinner on stderr while the block runs, and then how long the block took."""
     from rich.console import Console
     from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
     started = time.monotonic()
-    columns = (SpinnerColumn(), TextColumn(doing), TimeElapsedColumn())
+    columns = (SpinnerColumn(), TextColumn(activity), TimeElapsedColumn())
     spinner = Progress(*columns, console=Console(stderr=True), transient=True)
-    spinner.add_task(doing)
+    spinner.add_task(activity)
     if not sys.stderr.isatty():
-        tell(f"{doing} ...")
+        tell(f"{activity} ...")
     with spinner if sys.stderr.isatty() else nullcontext():
         yield
-    tell(f"{doing}: done in {time.monotonic() - started:.1f} s")
+    tell(f"{activity}: done in {time.monotonic() - started:.1f} s")
 
 
 @contextmanager
@@ -63,12 +68,13 @@ def reporting_errors(exit_code: int) -> Iterator[None]:
         if not isinstance(error, FireyardError | HostError | OSError):
             raise
         tell(f"fireyard: {error}")
-        # As in a shell.
+        # The exit codes that a shell uses for the same failures.
         codes = {Code.PROGRAM_NOT_RUNNABLE.value: 126, Code.PROGRAM_NOT_FOUND.value: 127}
         raise SystemExit(codes.get(getattr(error, "code", ""), exit_code)) from error
 
 
 def cell(value: object) -> str:
+    """Format a value for one cell of a table. Times are local, and None is `-`."""
     if isinstance(value, datetime):
         return f"{value.astimezone():%Y-%m-%d %H:%M:%S}"
     if hasattr(value, "model_fields_set"):
@@ -85,5 +91,6 @@ def _printable(text: str) -> str:
 
 
 def aligned(rows: list[list[str]]) -> str:
+    """Join rows into lines whose columns line up."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -23,13 +23,16 @@ _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 
 
 def status(
-    watch: Annotated[bool, typer.Option("--watch", "-w", help="Keep it live.")] = False,
+    watch: Annotated[
+        bool, typer.Option("--watch", "-w", help="Refresh every 2 seconds, until Ctrl-C.")
+    ] = False,
     as_json: AsJson = False,
     full: Annotated[
-        bool, typer.Option("--full", help="With --json, print all of it, and not only the hosts.")
+        bool,
+        typer.Option("--full", help="With --json: print the whole status, not only the hosts."),
     ] = False,
 ) -> None:
-    """Show the hosts, the pools, the headroom, and what the autoscaler last decided."""
+    """Show hosts, pools, free memory, autoscaling and alerts."""
 
     def render(fleet: "fireyard.FleetStatus") -> str:
         if not as_json:
@@ -45,13 +48,14 @@ def status(
         while True:
             try:
                 print(clear + render(client.fleet.status()), flush=True)
-            except fireyard.UnavailableError as error:  # It is most needed when things are down.
+            except fireyard.UnavailableError as error:  # Keep watching through an outage.
                 print(clear + cell(error.detail), file=sys.stderr, flush=True)
             time.sleep(_WATCH_SECONDS)
     return None
 
 
 def describe(fleet: "fireyard.FleetStatus") -> str:
+    """Format the fleet's status as tables of hosts, groups and pools, and then a summary."""
     sections = [table(fleet.hosts, _HOST_COLUMNS)]
     if fleet.groups:
         sections.append(table(fleet.groups, "name min_size max_size desired booting outdated"))
@@ -63,15 +67,19 @@ def describe(fleet: "fireyard.FleetStatus") -> str:
 
 def _summarise(fleet: "fireyard.FleetStatus") -> list[tuple[str, str]]:
     room = fleet.headroom
-    headroom = f"{room.free_mib} of {room.capacity_mib} MiB free, {room.pooled_mib} of it in pools"
+    headroom = (
+        f"{room.free_mib} of {room.capacity_mib} MiB free, "
+        f"including {room.pooled_mib} MiB that warm pools use"
+    )
     if room.refused_mib:
-        headroom += f"; {room.refused_mib} MiB refused in the last minute"
+        headroom += f"; {room.refused_mib} MiB of unmet demand in the last minute"
     lines = [
         ("headroom", headroom),
         ("switches", f"growing {fleet.growing}, retiring {fleet.retiring}"),
     ]
     if fleet.floor:
-        lines.append(("floor", f"{fleet.floor.hosts} host(s) until {cell(fleet.floor.until)}"))
+        until = cell(fleet.floor.until)
+        lines.append(("floor", f"at least {fleet.floor.hosts} host(s) until {until}"))
     if fleet.decision:
         lines.append(("decision", f"{cell(fleet.decision.at)}  {fleet.decision.reason}"))
     if fleet.roll:

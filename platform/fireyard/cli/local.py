@@ -19,19 +19,32 @@ if TYPE_CHECKING:
 
 DataDirOption = Annotated[
     Path | None,
-    typer.Option("--data-dir", help="By default $FIREYARD_DATA_DIR, or /var/lib/fireyard."),
+    typer.Option(
+        "--data-dir",
+        help="The platform's data folder. Default: $FIREYARD_DATA_DIR, or /var/lib/fireyard.",
+    ),
 ]
 
 
 def up(
     data_dir: DataDirOption = None,
     port: Annotated[
-        int | None, typer.Option(min=1, max=65535, help="As last time, or 7720.")
+        int | None,
+        typer.Option(min=1, max=65535, help="The API's port. Default: the last one used, or 7720."),
     ] = None,
-    workers: Annotated[int | None, typer.Option(min=1, help="As last time, or 1.")] = None,
-    detach: Annotated[bool, typer.Option("--detach", "-d", help="Leave it running.")] = False,
+    workers: Annotated[
+        int | None,
+        typer.Option(min=1, help="How many workers to run. Default: the last number used, or 1."),
+    ] = None,
+    detach: Annotated[
+        bool,
+        typer.Option("--detach", "-d", help="Exit once the platform is up, and leave it running."),
+    ] = False,
     vmm: Annotated[
-        Literal["auto", "firecracker", "qemu"], typer.Option(help="What runs the VMs.")
+        Literal["auto", "firecracker", "qemu"],
+        typer.Option(
+            help="The VM monitor. `auto` falls back to QEMU, which is for development only."
+        ),
     ] = "auto",
     unset: Annotated[
         list[str] | None,
@@ -39,19 +52,22 @@ def up(
     ] = None,
     restart: Annotated[
         bool,
-        typer.Option("--restart", help="Restart its programs and detach. Sandboxes keep running."),
+        typer.Option(
+            "--restart", help="Restart the components, and detach. Sandboxes keep running."
+        ),
     ] = False,
 ) -> None:
     """Start a whole platform on this machine.
 
-    FIREYARD_* settings in the environment are saved, and apply to every later start.
+    Needs root. FIREYARD_* settings in the environment are saved, and apply to every later start.
+    Without --detach, Ctrl-C stops the platform.
     """
     from fireyard.model.local_hosts import MAX_WORKERS
 
     if workers and workers > MAX_WORKERS:
         raise typer.BadParameter(f"the limit is {MAX_WORKERS}", param_hint="--workers")
     data = _data(data_dir)
-    _require_fit_host(data, needs_qemu=vmm == "qemu")
+    _require_host_prerequisites(data, needs_qemu=vmm == "qemu")
     from fireyard.local import programs
     from fireyard.local.up import Wishes, bring_up
 
@@ -82,10 +98,14 @@ def up(
 def down(
     data_dir: DataDirOption = None,
     discard: Annotated[
-        bool, typer.Option("--discard", help="End running sandboxes without saving them.")
+        bool, typer.Option("--discard", help="Stop running sandboxes without saving them.")
     ] = False,
 ) -> None:
-    """Stop the platform. Its data stays, and its sandboxes carry on at the next `up`."""
+    """Stop the platform on this machine.
+
+    Needs root. The data folder is kept. Running sandboxes are saved, and resume at the next
+    `fireyard up`.
+    """
     from fireyard.local.down import take_down
     from fireyard.local.saved_settings import export_saved_settings
     from fireyard.system.files import locked
@@ -105,10 +125,16 @@ def down(
 def env(
     data_dir: DataDirOption = None,
     remote: Annotated[
-        bool, typer.Option("--remote", help="For the platform at $FIREYARD_URL instead.")
+        bool,
+        typer.Option(
+            "--remote", help="Use the platform at $FIREYARD_URL, not the platform on this machine."
+        ),
     ] = False,
 ) -> None:
-    """Print what Fireyard's and E2B's clients need, for `eval "$(fireyard env)"`."""
+    """Print the variables that point clients at the platform.
+
+    Run `eval "$(fireyard env)"` to configure both Fireyard's and E2B's clients.
+    """
     from fireyard.model.connection import Connection
 
     url, api_key = (os.environ.get(f"FIREYARD_{name}", "").strip() for name in ("URL", "API_KEY"))
@@ -124,10 +150,16 @@ def env(
 
 def doctor(
     file: Annotated[
-        Path | None, typer.Argument(help="With --bundle. By default, fireyard-TIME.tar.gz here.")
+        Path | None,
+        typer.Argument(
+            help="With --bundle: the archive to write. Default: ./fireyard-TIME.tar.gz."
+        ),
     ] = None,
     bundle: Annotated[
-        bool, typer.Option("--bundle", help="Collect what a bug report needs, without secrets.")
+        bool,
+        typer.Option(
+            "--bundle", help="Collect logs and status for a bug report, with secrets removed."
+        ),
     ] = False,
     include: Annotated[
         list[Path] | None,
@@ -138,7 +170,11 @@ def doctor(
     data_dir: DataDirOption = None,
     as_json: AsJson = False,
 ) -> None:
-    """Say what this machine lacks to run a platform, and how to get it."""
+    """Check that this machine can run a platform.
+
+    Lists what is missing and how to install it, and exits 1 if anything is missing. With --bundle,
+    writes an archive for a bug report instead.
+    """
     if bundle:
         _write_bundle(file, include or [], data_dir, as_json)
         return
@@ -166,7 +202,10 @@ def _write_bundle(
         return
     for name, reason in missing.items():
         tell(f"Left out {name}: {reason}")
-    tell("Secrets were removed. It names hosts, sandboxes and tenants: read it before you send it.")
+    tell(
+        "Secrets were removed. The archive names hosts, sandboxes and tenants: "
+        "read it before you send it."
+    )
     print(file)
 
 
@@ -177,16 +216,16 @@ def _data(data_dir: Path | None) -> "DataDir":
     return DataDir((data_dir or default_data_dir()).expanduser().resolve())
 
 
-def _require_fit_host(data: "DataDir", needs_qemu: bool) -> None:
+def _require_host_prerequisites(data: "DataDir", needs_qemu: bool) -> None:
     from fireyard.local.doctor import examine_host
     from fireyard.local.saved_settings import read_saved_settings
 
     saved = read_saved_settings(data) if os.geteuid() == 0 else {}
     has_database = os.environ.get("FIREYARD_DATABASE_URL") or "FIREYARD_DATABASE_URL" in saved
-    lacking = [
+    missing = [
         f"  {finding.name}: {finding.remedy}"
         for finding in examine_host(not has_database, needs_qemu)
         if finding.status == "missing"
     ]
-    if lacking:
-        raise HostError("\n".join(["This machine lacks:", *lacking]))
+    if missing:
+        raise HostError("\n".join(["This machine lacks:", *missing]))

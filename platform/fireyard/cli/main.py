@@ -1,3 +1,5 @@
+"""The entry point of `fireyard`, which assembles the commands."""
+
 import sys
 from collections.abc import Container
 from typing import Annotated
@@ -23,7 +25,7 @@ from fireyard.cli import (
 from fireyard.cli.display import reporting_errors
 from fireyard.cli.options import new_group
 
-for step in (
+for command in (
     state.pause,
     state.suspend,
     state.resume,
@@ -31,11 +33,11 @@ for step in (
     state.checkpoint,
     state.rollback,
 ):
-    sandbox.app.command()(step)
+    sandbox.app.command()(command)
 for command in (network.egress, network.expose, network.unexpose, network.ports):
     sandbox.app.command()(command)
-for duty in (operations.events, operations.quarantine, operations.release):
-    sandbox.app.command()(duty)
+for command in (operations.events, operations.quarantine, operations.release):
+    sandbox.app.command()(command)
 fleet.app.command()(operations.sandboxes)
 fleet.app.command()(operations.discard)
 tenancy.organisations.command()(operations.usage)
@@ -55,11 +57,14 @@ GROUPS = {
 
 
 def new_app(groups: Container[str]) -> typer.Typer:
-    """Typer is slow to build a command, so groups other than these only show in the help."""
+    """Build the CLI, with the subcommands of only the named `groups`.
+
+    Typer is slow to build a command, so the other groups are placeholders for the help text.
+    """
     app = new_group("A Firecracker microVM for every AI-agent task.")
     app.callback()(_options)
-    for chore in (local.up, local.down, local.env, local.doctor):
-        app.command()(chore)
+    for command in (local.up, local.down, local.env, local.doctor):
+        app.command()(command)
     # Options end at the first argument, so that `fireyard run uname -r` needs no `--`.
     app.command(context_settings={"allow_interspersed_args": False})(sandbox.run)
     for command in (smoke.smoke, bench.bench, mcp.mcp, operations.audit):
@@ -69,8 +74,8 @@ def new_app(groups: Container[str]) -> typer.Typer:
     return app
 
 
-def _show_version(is_asked: bool) -> None:
-    if is_asked:
+def _show_version(is_requested: bool) -> None:
+    if is_requested:
         from importlib.metadata import version
 
         print(version("fireyard"))
@@ -86,5 +91,6 @@ def _options(
 
 
 def main() -> None:
+    """Run the command line, and report an expected failure as one message."""
     with reporting_errors(exit_code=1):
         new_app(groups=sys.argv[1:])(prog_name="fireyard")

@@ -1,4 +1,4 @@
-"""The commands about a sandbox's network: what left it, and what may reach it."""
+"""The `fireyard sandbox` commands for outbound traffic and exposed ports."""
 
 from typing import Annotated
 
@@ -8,15 +8,18 @@ import fireyard
 from fireyard.cli.display import show, show_table, tell
 from fireyard.cli.options import AsJson, SandboxId
 
-Port = Annotated[int, typer.Argument(min=1, max=65535)]
+Port = Annotated[int, typer.Argument(min=1, max=65535, help="The port inside the sandbox.")]
 
 
 def egress(
     sandbox_id: SandboxId,
-    refused: Annotated[bool, typer.Option("--refused", help="Only what was refused.")] = False,
+    refused: Annotated[bool, typer.Option("--refused", help="List only denials.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """List what the gateway allowed and refused, and by which rule."""
+    """List the outbound traffic that was allowed or denied.
+
+    Each line names the rule of the network policy that decided. The oldest line is first.
+    """
     found = fireyard.Client().list_egress(sandbox_id, allowed=False if refused else None)
     show_table(
         found, "at is_allowed protocol host port method path credentials count rule", as_json
@@ -26,10 +29,15 @@ def egress(
 def expose(
     sandbox_id: SandboxId,
     port: Port,
-    public: Annotated[bool, typer.Option("--public", help="Ask for no token.")] = False,
+    public: Annotated[
+        bool, typer.Option("--public", help="Let anyone who has the URL connect, with no token.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Make an HTTP or WebSocket server in a sandbox reachable, and print its link."""
+    """Make a sandbox's port reachable, and print its URL.
+
+    The port must serve HTTP or WebSocket. The URL includes the port's token.
+    """
     exposed = fireyard.Sandbox.connect(sandbox_id).ports.expose(port, public=public)
     if as_json:
         return show(exposed, as_json)
@@ -40,7 +48,7 @@ def expose(
 
 
 def unexpose(sandbox_id: SandboxId, port: Port) -> None:
-    """Close an exposed port, and void its token."""
+    """Close an exposed port, and invalidate its token."""
     fireyard.Sandbox.connect(sandbox_id).ports.close(port)
 
 

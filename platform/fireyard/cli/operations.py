@@ -1,4 +1,4 @@
-"""Timelines, quarantine, the audit log and usage."""
+"""The commands for oversight: sandbox events, quarantine, the audit log and usage."""
 
 from itertools import islice
 from typing import Annotated
@@ -7,58 +7,84 @@ import typer
 
 import fireyard
 from fireyard.cli.display import show, show_table
-from fireyard.cli.options import AsJson, SandboxId
+from fireyard.cli.options import AsJson, Host, SandboxId
 from fireyard.cli.tenancy import Organisation
 from fireyard.cli.timing import parse_time
 
-Last = Annotated[int, typer.Option("--last", "-n", min=1, help="How many of the newest to show.")]
+Last = Annotated[
+    int, typer.Option("--last", "-n", min=1, help="How many of the newest entries to show.")
+]
 Time = Annotated[
-    str | None, typer.Option(metavar="TIME", help="Such as 2031-05-01, or 7d for ago.")
+    str | None,
+    typer.Option(metavar="TIME", help="A date such as 2031-05-01, or a time ago such as 7d."),
 ]
 
 
 def events(sandbox_id: SandboxId, last: Last = 1000, as_json: AsJson = False) -> None:
-    """Show what has happened to a sandbox, oldest first."""
+    """Show a sandbox's history, oldest first."""
     newest = list(islice(fireyard.Client().list_events(sandbox_id), last))
     show_table(reversed(newest), "at kind detail", as_json)
 
 
 def quarantine(
     sandbox_id: SandboxId,
-    reason: Annotated[str, typer.Option(help="Its owner can read this.")],
+    reason: Annotated[str, typer.Option(help="Why. The sandbox's owner can read the reason.")],
     as_json: AsJson = False,
 ) -> None:
-    """Cut a sandbox's network, pause it, and print the id of the checkpoint that keeps it."""
-    held = fireyard.Client().quarantine(sandbox_id, reason)
+    """Isolate a sandbox, and save it as evidence. For admins.
+
+    Cuts the sandbox's network, pauses the sandbox, and prints the id of the checkpoint that holds
+    the evidence. Undo it with `fireyard sandbox release`.
+    """
+    quarantined = fireyard.Client().quarantine(sandbox_id, reason)
     if as_json:
-        show(held, as_json)
-    elif held.quarantine and held.quarantine.checkpoint:
-        print(held.quarantine.checkpoint)
+        show(quarantined, as_json)
+    elif quarantined.quarantine and quarantined.quarantine.checkpoint:
+        print(quarantined.quarantine.checkpoint)
 
 
 def release(sandbox_id: SandboxId) -> None:
-    """End a sandbox's quarantine."""
+    """Lift a sandbox's quarantine. For admins."""
     print(fireyard.Client().release(sandbox_id).state)
 
 
-def sandboxes(host: str, as_json: AsJson = False) -> None:
-    """List every organisation's sandboxes on a host, those most often refused egress first."""
+def sandboxes(host: Host, as_json: AsJson = False) -> None:
+    """List every organisation's sandboxes on a host.
+
+    The sandboxes with the most denials among their latest 1,000 egress decisions come first.
+    """
     found = sorted(fireyard.Client().list_hosted(host), key=lambda box: -box.refused_egress)
     columns = "id organisation project state template memory_mib refused_egress saved_at"
     show_table(found, columns, as_json)
 
 
-def discard(host: str, vm: str) -> None:
-    """End a VM that the database has no record of, and remove its disk, for good."""
+def discard(
+    host: Host,
+    vm: Annotated[
+        str, typer.Argument(help="The VM's id, from UNKNOWN_VMS in `fireyard fleet status`.")
+    ],
+) -> None:
+    """Destroy a VM that the database has no record of.
+
+    The VM's disk is deleted permanently.
+    """
     fireyard.Client().discard_unknown_vm(host, vm)
 
 
 def audit(
-    key: Annotated[str | None, typer.Option(metavar="ID", help="Only this key's.")] = None,
+    key: Annotated[
+        str | None,
+        typer.Option(
+            metavar="ID", help="Show only the changes that the API key with this id made."
+        ),
+    ] = None,
     last: Last = 100,
     as_json: AsJson = False,
 ) -> None:
-    """Show changes to the fleet, tenancy, credentials and templates, oldest first."""
+    """Show the audit log, oldest first. For admins.
+
+    The log records changes to the fleet, tenancy, credentials and templates.
+    """
     newest = list(islice(fireyard.Client().list_audit(key=key), last))
     columns = "at organisation key_name key_id action outcome path body"
     show_table(reversed(newest), columns, as_json)
@@ -70,7 +96,7 @@ def usage(
     until: Time = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show what an organisation has used."""
+    """Show an organisation's usage over a period."""
     used = fireyard.Client().usage(
         organisation,
         since=parse_time("since", since, ago=True) if since else None,

@@ -1,4 +1,4 @@
-"""Options that several commands share."""
+"""The options and arguments that several commands share, and their parsers."""
 
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -9,48 +9,92 @@ if TYPE_CHECKING:
     from fireyard.client.volumes import MountOptions
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-SandboxId = Annotated[str, typer.Argument(metavar="ID", help="The sandbox.")]
-Template = Annotated[str, typer.Option(help="The template to start from.")]
-Checkpoint = Annotated[str | None, typer.Option(help="A name or id to start from instead.")]
-Vcpus = Annotated[int | None, typer.Option(help="By default, the template's.")]
-MemoryMib = Annotated[int | None, typer.Option(help="By default, the template's.")]
-DiskMib = Annotated[int | None, typer.Option(help="By default, the template's.")]
+SandboxId = Annotated[str, typer.Argument(metavar="ID", help="The sandbox's id.")]
+Host = Annotated[str, typer.Argument(help="The host's name, from `fireyard fleet status`.")]
+Template = Annotated[
+    str, typer.Option(help="The template to start from: NAME, NAME:TAG or NAME@VERSION.")
+]
+Checkpoint = Annotated[
+    str | None, typer.Option(help="A checkpoint's name or id, to start from instead of a template.")
+]
+Vcpus = Annotated[int | None, typer.Option(help="The number of vCPUs. Default: the template's.")]
+MemoryMib = Annotated[int | None, typer.Option(help="Memory in MiB. Default: the template's.")]
+DiskMib = Annotated[int | None, typer.Option(help="Disk size in MiB. Default: the template's.")]
 Env = Annotated[
-    list[str] | None, typer.Option("--env", "-e", metavar="NAME=VALUE", help="Repeatable.")
+    list[str] | None,
+    typer.Option("--env", "-e", metavar="NAME=VALUE", help="An environment variable. Repeatable."),
 ]
 Metadata = Annotated[
-    list[str] | None, typer.Option("--metadata", "-m", metavar="NAME=VALUE", help="Repeatable.")
+    list[str] | None,
+    typer.Option(
+        "--metadata", "-m", metavar="NAME=VALUE", help="A label of the sandbox. Repeatable."
+    ),
 ]
 Mode = Literal["none", "allowlist", "internet"]
 Network = Annotated[
-    Mode | None, typer.Option(help="By default `allowlist` with --allow; else the organisation's.")
+    Mode | None,
+    typer.Option(
+        help="The network mode. Default: `allowlist` with --allow, or else the "
+        "organisation's default policy."
+    ),
 ]
 Allow = Annotated[
     list[str] | None,
-    typer.Option(metavar="ENTRY", help="A name, *.wildcard, address, CIDR or preset. Repeatable."),
+    typer.Option(
+        metavar="ENTRY",
+        help="Allow a host name, *.wildcard, address, CIDR range or preset (debian, "
+        "github, npm, pypi). Repeatable.",
+    ),
 ]
-Deny = Annotated[list[str] | None, typer.Option(metavar="ENTRY", help="It wins over --allow.")]
+Deny = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="ENTRY", help="Deny a destination, even if it is otherwise allowed. Repeatable."
+    ),
+]
 Credential = Annotated[
     list[str] | None,
     typer.Option(
-        metavar="NAME", help="Repeatable. '*', the default, is all in its scope; '' none."
+        metavar="NAME",
+        help="A credential that the sandbox may use. Repeatable. '*', the default, means "
+        "all in scope, and '' means none.",
     ),
 ]
 Volume = Annotated[
-    list[str] | None, typer.Option("--volume", "-v", metavar="NAME:PATH[:ro]", help="Repeatable.")
+    list[str] | None,
+    typer.Option(
+        "--volume",
+        "-v",
+        metavar="NAME:PATH[:ro]",
+        help="Mount a volume at PATH, read-only with :ro. Repeatable.",
+    ),
 ]
-User = Annotated[str | None, typer.Option("--user", "-u", help="By default, the template's.")]
-Cwd = Annotated[str | None, typer.Option(help="By default, the WORKDIR, or the user's home.")]
+User = Annotated[
+    str | None,
+    typer.Option("--user", "-u", help="The user to act as. Default: the template's user."),
+]
+Cwd = Annotated[
+    str | None,
+    typer.Option(
+        help="The working directory. Default: the template's WORKDIR, or the user's home."
+    ),
+]
 Timeout = Annotated[float | None, typer.Option(help="Kill the command after this many seconds.")]
-Tty = Annotated[bool, typer.Option("--tty", "-t", help="Run it on a terminal.")]
-NoStdin = Annotated[bool, typer.Option("--no-stdin", "-n", help="Do not pass on piped input.")]
+Tty = Annotated[bool, typer.Option("--tty", "-t", help="Run the command on a terminal.")]
+NoStdin = Annotated[
+    bool, typer.Option("--no-stdin", "-n", help="Do not forward piped input to the command.")
+]
 Words = Annotated[
     list[str],
-    typer.Argument(metavar="COMMAND...", help="One word is shell text; more are an argv."),
+    typer.Argument(
+        metavar="COMMAND...",
+        help="The command. One word is shell text; several are a program and its arguments.",
+    ),
 ]
 
 
 def new_group(description: str) -> typer.Typer:
+    """Return a command group with plain help text and no shell completion."""
     return typer.Typer(
         help=description,
         no_args_is_help=True,
@@ -61,6 +105,7 @@ def new_group(description: str) -> typer.Typer:
 
 
 def parse_pairs(pairs: list[str] | None, option: str) -> dict[str, str]:
+    """Parse the NAME=VALUE items of a repeated option. `option` is named in the error."""
     for pair in pairs or []:
         if "=" not in pair:
             raise typer.BadParameter(f"write {pair!r} as NAME=VALUE", param_hint=option)
@@ -68,6 +113,7 @@ def parse_pairs(pairs: list[str] | None, option: str) -> dict[str, str]:
 
 
 def parse_mounts(values: list[str] | None) -> "list[MountOptions] | None":
+    """Parse the NAME:PATH[:ro] values of --volume."""
     mounts: list[MountOptions] = []
     for value in values or []:
         name, colon, path = value.removesuffix(":ro").removesuffix(":rw").partition(":")
@@ -78,22 +124,22 @@ def parse_mounts(values: list[str] | None) -> "list[MountOptions] | None":
 
 
 def split_lists(values: list[str] | None) -> list[str]:
-    """An option may be repeated, or hold several items with commas or line breaks between."""
+    """Flatten a repeated option whose values may hold items separated by commas or newlines."""
     items = (item.strip() for value in values or [] for item in value.replace("\n", ",").split(","))
     return [item for item in items if item]
 
 
 def parse_names(values: list[str] | None) -> list[str] | None:
+    """Parse the values of --credential. None means every credential in scope."""
     return None if values in (None, ["*"]) else split_lists(values)
 
 
 def parse_network(
     mode: Mode | None, allow: list[str] | None, deny: list[str] | None
 ) -> "NetworkOptions | None":
+    """Combine the mode, --allow and --deny into a policy. Return None if none was given."""
     if deny and not (mode or allow):
-        raise typer.BadParameter(
-            "give the mode `internet` with it, or --allow", param_hint="--deny"
-        )
+        raise typer.BadParameter("it needs the mode `internet`, or --allow", param_hint="--deny")
     if not (mode or allow):
         return None
     return {"mode": mode or "allowlist", "allow": split_lists(allow), "deny": split_lists(deny)}

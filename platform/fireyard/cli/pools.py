@@ -1,4 +1,4 @@
-"""`fireyard pool`."""
+"""`fireyard pool`: warm pools of VMs that are started in advance."""
 
 import re
 from typing import TYPE_CHECKING, Annotated, cast
@@ -13,7 +13,9 @@ from fireyard.cli.options import AsJson, new_group
 if TYPE_CHECKING:
     from fireyard.client.fleet import PoolOptions
 
-app = new_group("VMs that are started before anyone asks for them.")
+app = new_group("Manage warm pools of pre-started VMs. For operators.")
+
+PoolName = Annotated[str, typer.Argument(help="The pool's name.")]
 
 POOL_COLUMNS = (
     "name template checkpoint min_size max_size target ready starting hits misses problem"
@@ -28,21 +30,37 @@ _SCHEDULE = re.compile(
 
 @app.command("set")
 def set_pool(
-    name: str,
-    template: Annotated[str | None, typer.Option(help="At first, `base`.")] = None,
+    name: PoolName,
+    template: Annotated[
+        str | None,
+        typer.Option(help="The template to start VMs from. Default for a new pool: base."),
+    ] = None,
     checkpoint: options.Checkpoint = None,
     vcpus: options.Vcpus = None,
     memory_mib: options.MemoryMib = None,
     disk_mib: options.DiskMib = None,
-    min_size: Annotated[int | None, typer.Option("--min", help="At first, 1.")] = None,
-    max_size: Annotated[int | None, typer.Option("--max", help="At first, 1000.")] = None,
+    min_size: Annotated[
+        int | None,
+        typer.Option(
+            "--min", help="The minimum number of VMs to keep ready. Default for a new pool: 1."
+        ),
+    ] = None,
+    max_size: Annotated[
+        int | None,
+        typer.Option(
+            "--max", help="The maximum number of VMs to keep ready. Default for a new pool: 1000."
+        ),
+    ] = None,
     schedule: Annotated[
         list[str] | None,
-        typer.Option(help=f"A higher minimum, like {_EXAMPLE}. Repeatable; '' removes all."),
+        typer.Option(
+            help=f"A weekly window with a higher minimum, like {_EXAMPLE}. "
+            "Repeatable; '' removes all windows."
+        ),
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Make a pool, or change one. What is not given stays as it is."""
+    """Create a pool, or change the given settings of a pool."""
     pools = fireyard.Client().pools
     schedules = [_parse_schedule(text) for text in schedule or [] if text.strip()]
     given = {
@@ -56,30 +74,33 @@ def set_pool(
         "schedules": schedules if schedule else None,
     }
     spec = {field: value for field, value in given.items() if value is not None}
-    for earlier in pools.list():
-        if earlier.name == name:
+    for existing in pools.list():
+        if existing.name == name:
             kept = {"min_size", "max_size", "schedules"}
             kept |= set() if checkpoint else {"template", "vcpus", "memory_mib", "disk_mib"}
             kept |= set() if template else {"checkpoint"}
-            spec = earlier.model_dump(include=kept) | spec
+            spec = existing.model_dump(include=kept) | spec
     show(pools.set(name, **cast("PoolOptions", spec)), as_json)
 
 
 @app.command("list")
 def list_pools(as_json: AsJson = False) -> None:
-    """List the pools, and how full each is."""
+    """List the pools, and how many VMs each has ready."""
     show_table(fireyard.Client().pools.list(), POOL_COLUMNS, as_json)
 
 
 @app.command("show")
-def show_pool(name: str, as_json: AsJson = False) -> None:
-    """Show one pool."""
+def show_pool(name: PoolName, as_json: AsJson = False) -> None:
+    """Show a pool's settings and state."""
     show(fireyard.Client().pools.get(name), as_json)
 
 
 @app.command("delete")
-def delete_pool(name: str) -> None:
-    """Delete a pool. Sandboxes that came from it are not affected."""
+def delete_pool(name: PoolName) -> None:
+    """Delete a pool.
+
+    Sandboxes that came from the pool are not affected.
+    """
     fireyard.Client().pools.delete(name)
 
 

@@ -28,10 +28,15 @@ if TYPE_CHECKING:
 
 app = new_group("Create, use and delete sandboxes.")
 
-CommandId = Annotated[str, typer.Argument(metavar="COMMAND_ID")]
+CommandId = Annotated[
+    str,
+    typer.Argument(
+        metavar="COMMAND_ID", help="The command's id, from `fireyard sandbox commands`."
+    ),
+]
 
-# Where the exit code is the command's, Fireyard's own failure needs one that commands rarely use.
-_OUR_FAILURE = 125
+# `run` and `exec` exit with the command's code, so Fireyard's failure needs a rarely used code.
+_FIREYARD_FAILED = 125
 _LOGIN_SHELL = 'exec "${SHELL:-/bin/sh}" -l'
 _REMOTE_PATH = re.compile(r"([a-z0-9]+):(.*)", re.DOTALL)
 
@@ -55,16 +60,20 @@ def run(
     tty: options.Tty = False,
     no_stdin: options.NoStdin = False,
 ) -> None:
-    """Run a command in a new sandbox, and then delete the sandbox."""
+    """Run a command in a new sandbox, and then delete the sandbox.
+
+    Piped input and signals are forwarded. The exit code is the command's, or 125 if Fireyard itself
+    fails.
+    """
     from fireyard.cli.terminal import run_attached
 
-    how = _how(env, user, cwd, timeout)
+    run_options = _command_options(env, user, cwd, timeout)
     policy = parse_network(network, allow, deny)
-    held: list[int] = []
-    with reporting_errors(_OUR_FAILURE), ExitStack() as stack:
+    deferred_signals: list[int] = []
+    with reporting_errors(_FIREYARD_FAILED), ExitStack() as stack:
         stack.enter_context(handling_stop_signals(signal.default_int_handler))
-        # Leaving now would abandon a sandbox that the server goes on to create.
-        with handling_stop_signals(lambda number, _: held.append(number)):
+        # Exiting during the create would leak the sandbox, so signals wait until it returns.
+        with handling_stop_signals(lambda number, _: deferred_signals.append(number)):
             box = fireyard.Sandbox.create(
                 template,
                 checkpoint=checkpoint,
@@ -76,9 +85,9 @@ def run(
                 credentials=parse_names(credential),
             )
             stack.enter_context(box)
-        if held:
-            raise typer.Exit(128 + held[0])
-        raise typer.Exit(run_attached(box, _command(words), how, tty, not no_stdin))
+        if deferred_signals:
+            raise typer.Exit(128 + deferred_signals[0])
+        raise typer.Exit(run_attached(box, _command(words), run_options, tty, not no_stdin))
 
 
 @app.command()
@@ -103,7 +112,10 @@ def create(
     checkpoint_every: timing.CheckpointEvery = None,
     as_json: AsJson = False,
 ) -> None:
-    """Create a sandbox, and print its id."""
+    """Create a sandbox, and print its id.
+
+    The sandbox has no network unless you or your organisation allow one.
+    """
     settings = timing.parse_timing(
         None,
         wake,
@@ -131,11 +143,20 @@ def create(
 
 @app.command("list")
 def list_sandboxes(
-    state: Annotated[list[str] | None, typer.Option(help="Repeatable.")] = None,
+    state: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="List only sandboxes in this state: creating, running, paused, suspended, "
+            "failed or deleted. Repeatable. Default: all but deleted."
+        ),
+    ] = None,
     metadata: options.Metadata = None,
     as_json: AsJson = False,
 ) -> None:
-    """List sandboxes, newest first."""
+    """List sandboxes, newest first.
+
+    With --metadata, list only the sandboxes that have those labels.
+    """
     wanted = parse_pairs(metadata, "--metadata")
     found = fireyard.Client().list_sandboxes(states=state or (), metadata=wanted)
     show_table(found, "id state template vcpus memory_mib host created_at metadata", as_json)
@@ -143,7 +164,7 @@ def list_sandboxes(
 
 @app.command("show")
 def show_sandbox(sandbox_id: SandboxId, as_json: AsJson = False) -> None:
-    """Show one sandbox."""
+    """Show a sandbox's settings and state."""
     show(fireyard.Sandbox.connect(sandbox_id).info, as_json)
 
 
@@ -164,7 +185,11 @@ def update(
     checkpoint_every: timing.CheckpointEvery = None,
     as_json: AsJson = False,
 ) -> None:
-    """Change a sandbox. Its environment, metadata, network and credentials are replaced whole."""
+    """Change a sandbox's settings.
+
+    Settings that you do not give are kept. The environment, the metadata, the network policy and
+    the list of credentials are each replaced whole.
+    """
     changes = _changes(env, metadata, parse_network(network, allow, deny), credential)
     box = fireyard.Sandbox.connect(sandbox_id)
     changes |= timing.parse_timing(
@@ -180,8 +205,13 @@ def update(
 
 
 @app.command()
-def delete(sandbox_ids: Annotated[list[str], typer.Argument(metavar="ID...")]) -> None:
-    """Delete sandboxes, with all that is in them."""
+def delete(
+    sandbox_ids: Annotated[list[str], typer.Argument(metavar="ID...", help="The sandboxes' ids.")],
+) -> None:
+    """Delete sandboxes and their files.
+
+    Volumes are saved first, and checkpoints are kept.
+    """
     has_failed = False
     for sandbox_id in sandbox_ids:
         try:
@@ -203,44 +233,55 @@ def execute(
     tty: options.Tty = False,
     no_stdin: options.NoStdin = False,
     background: Annotated[
-        bool, typer.Option("--background", "-b", help="Print the command's id, and leave it.")
+        bool,
+        typer.Option(
+            "--background", "-b", help="Print the command's id, and leave the command running."
+        ),
     ] = False,
     keep_awake: Annotated[
-        bool, typer.Option("--keep-awake", help="The sandbox is not idle while it runs.")
+        bool,
+        typer.Option("--keep-awake", help="Count the sandbox as active while the command runs."),
     ] = False,
 ) -> None:
-    """Run a command in a sandbox: exec ID [OPTIONS] -- COMMAND..."""
+    """Run a command in a sandbox.
+
+    Put `--` before the command: `fireyard sandbox exec ID -- ls -l`. Piped input and signals are
+    forwarded. The exit code is the command's, or 125 if Fireyard itself fails.
+    """
     from fireyard.cli.terminal import run_attached
 
-    how = _how(env, user, cwd, timeout)
-    how["keep_awake"] = keep_awake
-    with reporting_errors(_OUR_FAILURE):
+    run_options = _command_options(env, user, cwd, timeout)
+    run_options["keep_awake"] = keep_awake
+    with reporting_errors(_FIREYARD_FAILED):
         box = fireyard.Sandbox.connect(sandbox_id)
         if not background:
-            raise typer.Exit(run_attached(box, _command(words), how, tty, not no_stdin))
-        how["pty"] = {} if tty else None
-        print(box.start(_command(words), **how).id)
+            raise typer.Exit(run_attached(box, _command(words), run_options, tty, not no_stdin))
+        run_options["pty"] = {} if tty else None
+        print(box.start(_command(words), **run_options).id)
 
 
 @app.command()
 def shell(sandbox_id: SandboxId, user: options.User = None, cwd: options.Cwd = None) -> None:
-    """Log in to a sandbox."""
+    """Open a login shell in a sandbox."""
     execute(sandbox_id, [_LOGIN_SHELL], user=user, cwd=cwd, tty=True)
 
 
 @app.command()
 def commands(sandbox_id: SandboxId, as_json: AsJson = False) -> None:
-    """List a sandbox's running and recently finished commands."""
+    """List a sandbox's running and recent commands."""
     found = fireyard.Sandbox.connect(sandbox_id).list_commands()
     show_table(found, "id pid user started_at exit command", as_json)
 
 
 @app.command()
 def attach(sandbox_id: SandboxId, command_id: CommandId) -> None:
-    """Print a command's output until it ends. Leaving early does not end it."""
+    """Print a command's output until the command ends.
+
+    Interrupting `attach` does not stop the command.
+    """
     from fireyard.cli.terminal import relay
 
-    with reporting_errors(_OUR_FAILURE):
+    with reporting_errors(_FIREYARD_FAILED):
         box = fireyard.Sandbox.connect(sandbox_id)
         events = box.command(command_id).events()
         raise typer.Exit(relay(box, events, has_input=False, owns_command=False))
@@ -250,7 +291,9 @@ def attach(sandbox_id: SandboxId, command_id: CommandId) -> None:
 def kill(
     sandbox_id: SandboxId,
     command_id: CommandId,
-    signal_name: Annotated[str, typer.Option("--signal", "-s", help="Such as TERM.")] = "KILL",
+    signal_name: Annotated[
+        str, typer.Option("--signal", "-s", help="The signal to send, such as TERM.")
+    ] = "KILL",
 ) -> None:
     """Signal a command and every process that it started."""
     name = cast("SignalName", "SIG" + signal_name.upper().removeprefix("SIG"))
@@ -258,8 +301,16 @@ def kill(
 
 
 @app.command()
-def cp(source: str, destination: str, user: options.User = None) -> None:
-    """Copy a file or a tree in or out. Write the sandbox's side as ID:PATH."""
+def cp(
+    source: Annotated[str, typer.Argument(help="A local path, or ID:PATH.")],
+    destination: Annotated[str, typer.Argument(help="A local path, or ID:PATH.")],
+    user: options.User = None,
+) -> None:
+    """Copy a file or a directory into or out of a sandbox.
+
+    Write the sandbox's side as ID:PATH. The copy behaves like `cp -r`, and keeps permissions,
+    modification times and symbolic links.
+    """
     outward, inward = _REMOTE_PATH.fullmatch(source), _REMOTE_PATH.fullmatch(destination)
     if outward and not inward:
         files = fireyard.Sandbox.connect(outward[1]).files
@@ -293,7 +344,7 @@ def _command(words: list[str]) -> str | list[str]:
     return words[0] if len(words) == 1 else words
 
 
-def _how(
+def _command_options(
     env: list[str] | None, user: str | None, cwd: str | None, timeout: float | None
 ) -> "CommandOptions":
     return {"env": parse_pairs(env, "--env"), "user": user, "cwd": cwd, "timeout": timeout}

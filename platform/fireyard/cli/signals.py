@@ -8,7 +8,10 @@ from types import FrameType
 
 @contextmanager
 def handling_stop_signals(handler: Callable[[int, FrameType | None], object]) -> Iterator[None]:
-    """A signal that was already ignored, as under nohup, stays so."""
+    """Handle SIGINT, SIGTERM and SIGHUP with `handler` while the block runs.
+
+    A signal that was already ignored, as under nohup, stays ignored.
+    """
     with ExitStack() as stack:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) != signal.SIG_IGN:

@@ -1,4 +1,4 @@
-"""`fireyard fleet simulate`."""
+"""`fireyard fleet simulate`: replay demand through the autoscaler, offline."""
 
 import shutil
 import sys
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from fireyard.planning.policy import ScalingPolicy
     from fireyard.simulation.report import Report
 
-Model = TypeVar("Model", bound="BaseModel")
+Settings = TypeVar("Settings", bound="BaseModel")
 
 _COLUMNS = "fleet warm_hit_percent refusals refusal_percent host_hours times_perfect peak_hosts"
 _PLOT_COLUMNS = (70, 160)
@@ -24,45 +24,61 @@ _PLOT_COLUMNS = (70, 160)
 
 def simulate(
     trace: Annotated[
-        Path | None, typer.Argument(help="A CSV file of times and sandboxes, instead of a pattern.")
+        Path | None,
+        typer.Argument(help="A CSV file of times and sandbox counts, instead of --pattern."),
     ] = None,
     pattern: Annotated[
-        Literal["daily", "bursty", "step"] | None, typer.Option(help="By default, daily.")
+        Literal["daily", "bursty", "step"] | None,
+        typer.Option(help="The shape of the generated demand. Default: daily."),
     ] = None,
     sandboxes: Annotated[
-        int | None, typer.Option(help="The pattern's peak, before bursts. By default, 10000.")
+        int | None, typer.Option(help="The pattern's peak, before bursts. Default: 10000.")
     ] = None,
-    hours: Annotated[int | None, typer.Option(help="The pattern's length. By default, 24.")] = None,
+    hours: Annotated[int | None, typer.Option(help="The pattern's length. Default: 24.")] = None,
     burst_percent: Annotated[
-        float | None, typer.Option(help="Added for a tenth of the time. By default, 20 if bursty.")
+        float | None,
+        typer.Option(help="Extra demand for a tenth of the time. Default: 20 if bursty."),
     ] = None,
-    seed: Annotated[int, typer.Option(help="The same seed gives the same result.")] = 1,
-    host_sandboxes: Annotated[int, typer.Option(help="How many fit on a host.")] = 220,
+    seed: Annotated[
+        int, typer.Option(help="The random seed. The same seed gives the same result.")
+    ] = 1,
+    host_sandboxes: Annotated[int, typer.Option(help="How many sandboxes fit on a host.")] = 220,
     boot_seconds: Annotated[
-        float | None, typer.Option(help="Short for --set host_boot_seconds=...")
+        float | None,
+        typer.Option(help="How long a host takes to boot. Short for --set host_boot_seconds=N."),
     ] = None,
-    min_hosts: Annotated[int, typer.Option(help="The node group's minimum.")] = 1,
-    max_hosts: Annotated[int, typer.Option(help="The node group's maximum.")] = 10_000,
-    pool_min: Annotated[int, typer.Option(help="The warm pool's minimum.")] = 1,
-    pool_max: Annotated[int, typer.Option(help="The warm pool's maximum.")] = 1000,
+    min_hosts: Annotated[int, typer.Option(help="The host group's minimum size.")] = 1,
+    max_hosts: Annotated[int, typer.Option(help="The host group's maximum size.")] = 10_000,
+    pool_min: Annotated[int, typer.Option(help="The warm pool's minimum size.")] = 1,
+    pool_max: Annotated[int, typer.Option(help="The warm pool's maximum size.")] = 1000,
     lifetime_seconds: Annotated[int, typer.Option(help="A sandbox's mean time on a host.")] = 600,
-    refill_seconds: Annotated[int, typer.Option(help="The time to start a warm VM.")] = 2,
-    moves_per_minute: Annotated[int, typer.Option(help="Off each draining host.")] = 30,
+    refill_seconds: Annotated[int, typer.Option(help="The time to start a pooled VM.")] = 2,
+    moves_per_minute: Annotated[
+        int, typer.Option(help="How many sandboxes leave a draining host each minute.")
+    ] = 30,
     settings: Annotated[
         list[str] | None,
         typer.Option(
-            "--set", metavar="NAME=VALUE", help="A scaling setting; a run lists them. Repeatable."
+            "--set",
+            metavar="NAME=VALUE",
+            help="An autoscaler setting. The output lists every setting. Repeatable.",
         ),
     ] = None,
     decimal: Annotated[
-        Literal["point", "comma"] | None, typer.Option(help="If the trace's numbers leave doubt.")
+        Literal["point", "comma"] | None,
+        typer.Option(help="The trace's decimal separator, if that is ambiguous."),
     ] = None,
     date_order: Annotated[
-        Literal["dmy", "mdy"] | None, typer.Option(help="If the trace's dates leave doubt.")
+        Literal["dmy", "mdy"] | None,
+        typer.Option(help="The order of day and month in the trace, if that is ambiguous."),
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Replay demand through the autoscaler, to choose its settings. It needs no platform."""
+    """Simulate the autoscaler, to choose its settings.
+
+    Replays a trace or a generated pattern of demand, and compares the result with a perfect fleet
+    and a fixed fleet. No platform is needed.
+    """
     from fireyard.simulation.patterns import Pattern
     from fireyard.simulation.replay import replay
     from fireyard.simulation.report import summarise
@@ -109,7 +125,7 @@ def _read_policy(settings: list[str] | None, boot_seconds: float | None) -> "Sca
     return _from_options(ScalingPolicy, **values)
 
 
-def _from_options(model: type[Model], **options: object) -> Model:
+def _from_options(model: type[Settings], **options: object) -> Settings:
     from pydantic import ValidationError
 
     from fireyard.planning.policy import ScalingPolicy
@@ -117,10 +133,10 @@ def _from_options(model: type[Model], **options: object) -> Model:
     try:
         return model(**{name: value for name, value in options.items() if value is not None})
     except ValidationError as error:
-        finding = error.errors()[0]
-        name = "".join(map(str, finding["loc"]))
+        problem = error.errors()[0]
+        name = "".join(map(str, problem["loc"]))
         hint = name and (name if model is ScalingPolicy else _option(name))
-        message = finding["msg"].removeprefix("Value error, ")
+        message = problem["msg"].removeprefix("Value error, ")
         raise typer.BadParameter(message, param_hint=hint or None) from None
 
 

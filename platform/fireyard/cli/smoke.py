@@ -33,17 +33,22 @@ def smoke(
     ] = 30,
     release: Annotated[
         str | None,
-        typer.Option(help="First wait until every ready worker runs this. For operators."),
+        typer.Option(help="First wait until every ready worker runs this version. For operators."),
     ] = None,
     pool: Annotated[
-        bool, typer.Option("--pool", help="The sandbox must come from a warm pool.")
+        bool, typer.Option("--pool", help="Fail unless the sandbox comes from a warm pool.")
     ] = False,
     url: Annotated[
-        str | None, typer.Option(help="An https:// page to fetch, with a made-up credential.")
+        str | None,
+        typer.Option(help="Also fetch this https:// page, without and with a dummy credential."),
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Check a platform from end to end, with one sandbox. Exits 1 if any step fails."""
+    """Check a platform from end to end, with one sandbox.
+
+    Creates a sandbox, and tests commands, files, the gateway, suspend and fork. Exits 1 if any step
+    fails.
+    """
     if url and not url.startswith("https://"):
         raise typer.BadParameter("write it like https://example.com/", param_hint="--url")
     passed: list[dict[str, object]] = []
@@ -65,15 +70,15 @@ def smoke(
 def _steps(
     wait_seconds: float, release: str | None, from_pool: bool, url: str | None
 ) -> Iterator[str]:
-    patient = fireyard.Client(retry_seconds=wait_seconds)
+    client = fireyard.Client(retry_seconds=wait_seconds)
     if release:
         deadline = time.monotonic() + wait_seconds
-        while (running := _releases(patient)) != {release} and time.monotonic() < deadline:
+        while (running := _releases(client)) != {release} and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
-        _expect("what the ready workers run", sorted(running), [release])
+        _expect("the list of ready workers' versions", sorted(running), [release])
         yield f"find every ready worker on {release}"
 
-    with _create(patient, wait_seconds, from_pool) as created:
+    with _create(client, wait_seconds, from_pool) as created:
         box = fireyard.Sandbox.connect(created.id)
         info = box.info
         yield f"create sandbox {box.id} from a {info.source}, on host {info.host} under {info.vmm}"
@@ -87,7 +92,11 @@ def _steps(
         digest = hashlib.sha256(content).hexdigest()
         box.files.write("smoke", content)
         _expect("the file's hash inside", box.run("sha256sum <smoke").stdout[:64], digest)
-        _expect("its hash read back", hashlib.sha256(box.files.read("smoke")).hexdigest(), digest)
+        _expect(
+            "the hash of the file read back",
+            hashlib.sha256(box.files.read("smoke")).hexdigest(),
+            digest,
+        )
         yield "write and read a file"
 
         command = box.start("read -r word; echo $word$word", stdin=True, timeout=60)
@@ -95,21 +104,21 @@ def _steps(
         _expect("the background command's output", command.wait().stdout, "abab\n")
         yield "send input to a background command"
 
-        said = box.run([*_CURL, "https://smoke.invalid"], timeout=_FETCH_SECONDS)
+        response = box.run([*_CURL, "https://smoke.invalid"], timeout=_FETCH_SECONDS)
         _expect(
             "the gateway's answer",
-            (said.stdout or said.stderr).partition(":")[0],
+            (response.stdout or response.stderr).partition(":")[0],
             "Fireyard refused smoke.invalid",
         )
-        yield "have the gateway refuse a request, over TLS that the guest trusts"
+        yield "have the gateway deny a request, over TLS that the guest trusts"
 
         if url:
-            yield from _fetch(patient, box, url)
+            yield from _fetch(client, box, url)
 
         box.run("echo kept >/dev/shm/note")
-        _expect("its state", box.suspend().state, "suspended")
-        _expect("its memory", box.run("cat /dev/shm/note").stdout, "kept\n")
-        yield "suspend it, and wake it with a command"
+        _expect("the state after a suspend", box.suspend().state, "suspended")
+        _expect("a file in memory after a resume", box.run("cat /dev/shm/note").stdout, "kept\n")
+        yield "suspend the sandbox, and wake it with a command"
 
         with box.fork()[0] as child:
             _expect(
@@ -117,15 +126,15 @@ def _steps(
                 child.run("uname -n; cat /dev/shm/note").stdout.split(),
                 [child.id, "kept"],
             )
-        yield "fork it"
+        yield "fork the sandbox"
 
-    remaining = [info.id for info in patient.list_sandboxes(metadata={"purpose": "smoke"})]
-    _expect("whether it is still listed", box.id in remaining, False)
-    yield "delete it"
+    remaining = [info.id for info in client.list_sandboxes(metadata={"purpose": "smoke"})]
+    _expect("whether the deleted sandbox is still listed", box.id in remaining, False)
+    yield "delete the sandbox"
 
 
 def _create(client: "fireyard.Client", wait_seconds: float, from_pool: bool) -> "fireyard.Sandbox":
-    """A pool may be filling, or others may have just emptied it."""
+    """Create a sandbox. With `from_pool`, retry while the pool is still filling or refilling."""
     deadline = time.monotonic() + wait_seconds
     while True:
         box = fireyard.Sandbox.create(
@@ -142,17 +151,21 @@ def _create(client: "fireyard.Client", wait_seconds: float, from_pool: bool) -> 
 def _fetch(client: "fireyard.Client", box: "fireyard.Sandbox", url: str) -> Iterator[str]:
     host, value = urlsplit(url).netloc, secrets.token_hex(16)
     box.update(network={"allow": [host]})
-    said = box.run([*_CURL, "--fail", "--output", "/dev/null", url], timeout=_FETCH_SECONDS)
-    _expect(f"what fetching {url} said", (said.exit_code, said.exit_code and said.stderr), (0, 0))
-    yield f"fetch {url}, once its policy allows that"
+    response = box.run([*_CURL, "--fail", "--output", "/dev/null", url], timeout=_FETCH_SECONDS)
+    _expect(
+        f"the result of fetching {url}",
+        (response.exit_code, response.exit_code and response.stderr),
+        (0, 0),
+    )
+    yield f"fetch {url}, once the network policy allows it"
 
     credential = client.credentials.create(
         "smoke", hosts=[host], value=value, sandbox=box.id, header="X-Fireyard-Smoke", env="SMOKE"
     )
-    said = box.run(
+    response = box.run(
         ["sh", "-c", 'echo "$SMOKE"; exec "$@"', "sh", *_CURL, url], timeout=_FETCH_SECONDS
     )
-    _expect("whether the guest saw the credential", value in said.stdout, False)
+    _expect("whether the guest saw the credential", value in response.stdout, False)
     uses = {use.outcome for use in client.credentials.uses(credential.id)}
     _expect("the record of the credential's use", uses, {"added"})
     yield "have the gateway add a credential that the guest cannot see"

@@ -1,4 +1,4 @@
-"""The commands that pause, suspend, fork and roll back; and `fireyard checkpoint`."""
+"""The commands that pause, suspend, resume, fork and roll back, and `fireyard checkpoint`."""
 
 from typing import Annotated
 
@@ -8,32 +8,43 @@ import fireyard
 from fireyard.cli.display import show, show_table
 from fireyard.cli.options import AsJson, SandboxId, new_group
 
-checkpoints = new_group("Saved states, which outlive their sandboxes.")
+checkpoints = new_group("Manage checkpoints: saved states of sandboxes.")
 
-Checkpoint = Annotated[str, typer.Argument(metavar="NAME|ID")]
+Checkpoint = Annotated[str, typer.Argument(metavar="NAME|ID", help="The checkpoint's name or id.")]
 
 
 def pause(sandbox_id: SandboxId, as_json: AsJson = False) -> None:
-    """Stop a sandbox's processors. It stays on its host."""
+    """Stop a sandbox's processors.
+
+    A paused sandbox stays on its host, counts against the quota, and is lost if that host is lost.
+    """
     _report(fireyard.Sandbox.connect(sandbox_id).pause(), as_json)
 
 
 def suspend(sandbox_id: SandboxId, as_json: AsJson = False) -> None:
-    """Store a sandbox's memory and disk, and free its host."""
+    """Save a sandbox's memory and disk, and free its host.
+
+    Processes continue after a resume, but connections to the outside do not. By default, the next
+    command resumes the sandbox.
+    """
     _report(fireyard.Sandbox.connect(sandbox_id).suspend(), as_json)
 
 
 def resume(
     sandbox_id: SandboxId,
     recover: Annotated[
-        bool, typer.Option("--recover", help="If it has failed, go back to its last save.")
+        bool,
+        typer.Option(
+            "--recover", help="Restore a failed sandbox to its last save. Later changes are lost."
+        ),
     ] = False,
     from_disk: Annotated[
         bool,
         typer.Option(
             "--from-disk",
-            help="Boot from its disk, and give up its memory. If it has failed, boot the disk "
-            "as it was left; with --recover, boot the disk of its last save.",
+            help="Boot from the sandbox's disk, which keeps files but not processes. A "
+            "failed sandbox boots the disk as it was left or, with --recover, the disk "
+            "of its last save.",
         ),
     ] = False,
     as_json: AsJson = False,
@@ -45,10 +56,14 @@ def resume(
 
 def fork(
     sandbox_id: SandboxId,
-    count: Annotated[int, typer.Option("--count", "-n")] = 1,
+    count: Annotated[int, typer.Option("--count", "-n", help="How many copies to create.")] = 1,
     as_json: AsJson = False,
 ) -> None:
-    """Copy a sandbox with its memory and processes, and print the copies' ids."""
+    """Copy a running sandbox, and print the copies' ids.
+
+    Each copy has the original's memory, processes and files. A paused or suspended sandbox can be
+    forked too.
+    """
     children = [child.info for child in fireyard.Sandbox.connect(sandbox_id).fork(count)]
     if as_json:
         show_table(children, "id", as_json)
@@ -58,10 +73,16 @@ def fork(
 
 def checkpoint(
     sandbox_id: SandboxId,
-    name: Annotated[str | None, typer.Argument()] = None,
+    name: Annotated[
+        str | None, typer.Argument(help="A name for the checkpoint. Default: its id.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Save a sandbox as it is now, and print the checkpoint's id."""
+    """Save a sandbox's state, and print the checkpoint's id.
+
+    The sandbox keeps running. The checkpoint outlives the sandbox, until `fireyard checkpoint
+    delete`.
+    """
     made = fireyard.Sandbox.connect(sandbox_id).checkpoint(name)
     if as_json:
         show(made, as_json)
@@ -70,12 +91,21 @@ def checkpoint(
 
 
 def rollback(sandbox_id: SandboxId, checkpoint: Checkpoint, as_json: AsJson = False) -> None:
-    """Take a sandbox back to a checkpoint. Later changes are lost; its volumes are backed up."""
+    """Return a sandbox to a checkpoint.
+
+    Later changes are lost. Writable volumes are rolled back too, after their newer data is backed
+    up.
+    """
     _report(fireyard.Sandbox.connect(sandbox_id).rollback(checkpoint), as_json)
 
 
 @checkpoints.command("list")
-def list_checkpoints(sandbox: str | None = None, as_json: AsJson = False) -> None:
+def list_checkpoints(
+    sandbox: Annotated[
+        str | None, typer.Option(help="List only the checkpoints of the sandbox with this id.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
     """List checkpoints, newest first."""
     found = fireyard.Client().list_checkpoints(sandbox=sandbox)
     show_table(found, "id name sandbox template stored_bytes created_at", as_json)
@@ -83,13 +113,16 @@ def list_checkpoints(sandbox: str | None = None, as_json: AsJson = False) -> Non
 
 @checkpoints.command("show")
 def show_checkpoint(checkpoint: Checkpoint, as_json: AsJson = False) -> None:
-    """Show one checkpoint."""
+    """Show a checkpoint."""
     show(fireyard.Client().get_checkpoint(checkpoint), as_json)
 
 
 @checkpoints.command("delete")
 def delete_checkpoint(checkpoint: Checkpoint) -> None:
-    """Delete a checkpoint. Sandboxes that came from it are not affected."""
+    """Delete a checkpoint.
+
+    Sandboxes that were created from the checkpoint are not affected.
+    """
     fireyard.Client().delete_checkpoint(checkpoint)
 
 

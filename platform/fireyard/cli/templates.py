@@ -1,4 +1,4 @@
-"""`fireyard template`."""
+"""`fireyard template`: build, tag and delete templates."""
 
 import os
 import signal
@@ -17,14 +17,25 @@ from fireyard.cli.signals import handling_stop_signals
 if TYPE_CHECKING:
     from fireyard.client.templates import BuildOptions
 
-app = new_group("What sandboxes start from: build, tag and delete templates.")
+app = new_group("Build and manage the templates that sandboxes start from.")
 
 PASSWORD_VARIABLE = "FIREYARD_REGISTRY_PASSWORD"
 
-Reference = Annotated[str, typer.Argument(metavar="NAME[:TAG|@RELEASE]")]
-Tagged = Annotated[str, typer.Argument(metavar="NAME[:TAG]")]
-BuildId = Annotated[str, typer.Argument(metavar="BUILD_ID")]
-Shared = Annotated[bool, typer.Option("--shared", help="For every organisation; for operators.")]
+Reference = Annotated[
+    str, typer.Argument(metavar="NAME[:TAG|@VERSION]", help="A template, by tag or by version.")
+]
+Tagged = Annotated[
+    str, typer.Argument(metavar="NAME[:TAG]", help="The template's name, with an optional tag.")
+]
+BuildId = Annotated[
+    str, typer.Argument(metavar="BUILD_ID", help="The build's id, from `fireyard template builds`.")
+]
+Shared = Annotated[
+    bool,
+    typer.Option(
+        "--shared", help="Act on the templates that every organisation shares. For operators."
+    ),
+]
 
 
 def _option(description: str, *names: str, metavar: str | None = None) -> typer.models.OptionInfo:
@@ -36,25 +47,51 @@ def _option(description: str, *names: str, metavar: str | None = None) -> typer.
 def build(
     name: Tagged,
     context: Annotated[
-        Path | None, typer.Argument(help="A folder or a tar. With no source, this folder.")
+        Path | None,
+        typer.Argument(
+            help="The build context: a folder or a tar. Default for a Dockerfile: this folder."
+        ),
     ] = None,
     dockerfile: Annotated[
-        Path | None, _option("By default, the context's Dockerfile.", "--dockerfile", "-f")
+        Path | None,
+        _option("The Dockerfile. Default: the context's Dockerfile.", "--dockerfile", "-f"),
     ] = None,
-    image: Annotated[str | None, _option("An image in a registry.")] = None,
-    archive: Annotated[Path | None, _option("An OCI archive, or one from `docker save`.")] = None,
-    parent: Annotated[str | None, _option("A template.")] = None,
-    recipe: Annotated[str | None, _option("`browser` or `code-interpreter-v1`.")] = None,
+    image: Annotated[str | None, _option("Build from this image in a registry.")] = None,
+    archive: Annotated[
+        Path | None, _option("Build from an OCI archive, or an archive from `docker save`.")
+    ] = None,
+    parent: Annotated[str | None, _option("Build on this existing template.")] = None,
+    recipe: Annotated[
+        str | None, _option("Build a bundled recipe: `browser` or `code-interpreter-v1`.")
+    ] = None,
     arg: Annotated[
-        list[str] | None, _option("Repeatable.", "--arg", "--build-arg", metavar="NAME=VALUE")
+        list[str] | None,
+        _option(
+            "A value for a Dockerfile's ARG. Repeatable.",
+            "--arg",
+            "--build-arg",
+            metavar="NAME=VALUE",
+        ),
     ] = None,
-    target: Annotated[str | None, _option("The stage to build. By default, the last.")] = None,
+    target: Annotated[
+        str | None, _option("The Dockerfile stage to build. Default: the last stage.")
+    ] = None,
     env: options.Env = None,
-    run: Annotated[list[str] | None, _option("A step to follow the source. Repeatable.")] = None,
-    start: Annotated[str | None, _option("A command that each sandbox has running.")] = None,
-    ready: Annotated[str | None, _option("A command that succeeds once that is up.")] = None,
-    ready_port: Annotated[int | None, _option("A port that it listens on once it is up.")] = None,
-    ready_seconds: Annotated[int | None, _option("How long that may take; by default, 60.")] = None,
+    run: Annotated[
+        list[str] | None, _option("A shell command to run as a step after the source. Repeatable.")
+    ] = None,
+    start: Annotated[
+        str | None, _option("A command that is already running in every new sandbox.")
+    ] = None,
+    ready: Annotated[
+        str | None, _option("A command that succeeds once the start command is ready.")
+    ] = None,
+    ready_port: Annotated[
+        int | None, _option("A port that the start command listens on once it is ready.")
+    ] = None,
+    ready_seconds: Annotated[
+        int | None, _option("How long the start command may take to be ready. Default: 60.")
+    ] = None,
     vcpus: options.Vcpus = None,
     memory_mib: options.MemoryMib = None,
     disk_mib: options.DiskMib = None,
@@ -64,17 +101,31 @@ def build(
     credential: options.Credential = None,
     login: Annotated[
         str | None,
-        _option(f"The password is in {PASSWORD_VARIABLE}, or on stdin.", metavar="USER[@REGISTRY]"),
+        _option(
+            f"Log in to a registry. The password is read from ${PASSWORD_VARIABLE} or stdin.",
+            metavar="USER[@REGISTRY]",
+        ),
     ] = None,
-    tag: Annotated[list[str] | None, _option("Another tag. Repeatable.", "--tag", "-t")] = None,
+    tag: Annotated[
+        list[str] | None, _option("Another tag for the new version. Repeatable.", "--tag", "-t")
+    ] = None,
     shared: Shared = False,
-    no_cache: Annotated[bool, _option("Run every step again.", "--no-cache")] = False,
-    timeout: Annotated[int | None, _option("Seconds; by default, 3600.")] = None,
+    no_cache: Annotated[
+        bool, _option("Run every step, even if its result is cached.", "--no-cache")
+    ] = False,
+    timeout: Annotated[
+        int | None, _option("Seconds until the build is stopped. Default: 3600.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Build a template, and print its name and release. An interrupt cancels the build."""
+    """Build a template, and print NAME@VERSION.
+
+    Give one source: a Dockerfile, --image, --archive, --parent or --recipe. With none, the source
+    is ./Dockerfile. The log goes to stderr, and Ctrl-C cancels the build. The network and
+    credential options apply to the build's steps.
+    """
     variables = [{"env": parse_pairs(env, "--env")}] if env else []
-    asked: BuildOptions = {
+    build_options: BuildOptions = {
         "context": context if context or image or archive or parent or recipe else Path(),
         "dockerfile": dockerfile,
         "image": image,
@@ -100,13 +151,13 @@ def build(
         "timeout": timeout,
     }
     templates = fireyard.Client().templates
-    begun = templates.start_build(name, **asked)
+    started = templates.start_build(name, **build_options)
     try:
         with handling_stop_signals(signal.default_int_handler):
-            log(begun.id)
+            log(started.id)
     except KeyboardInterrupt:
-        templates.cancel_build(begun.id)
-    built = templates.wait(begun.id)
+        templates.cancel_build(started.id)
+    built = templates.wait(started.id)
     if as_json:
         show(built, as_json)
     else:
@@ -115,16 +166,17 @@ def build(
 
 @app.command("list")
 def list_templates(
-    name: Annotated[str | None, typer.Argument()] = None, as_json: AsJson = False
+    name: Annotated[str | None, typer.Argument(help="List only this template's tags.")] = None,
+    as_json: AsJson = False,
 ) -> None:
-    """List the project's templates and the shared ones, with a line for each tag."""
+    """List the project's and the shared templates, by tag."""
     found = fireyard.Client().templates.list(name)
     show_table(found, "name tag release_id shared vcpus memory_mib disk_mib created_at", as_json)
 
 
 @app.command("show")
 def show_template(reference: Reference, as_json: AsJson = False) -> None:
-    """Show one template."""
+    """Show a template version's settings."""
     show(fireyard.Client().templates.get(reference), as_json)
 
 
@@ -132,26 +184,38 @@ def show_template(reference: Reference, as_json: AsJson = False) -> None:
 def tag_template(
     target: Reference, name: Tagged, shared: Shared = False, as_json: AsJson = False
 ) -> None:
-    """Make the second name mean the release that the first now does."""
+    """Point a tag at a template version.
+
+    The second argument is the tag to set, and the first is the version to point it at.
+    """
     show(fireyard.Client().templates.tag(target, name, shared=shared), as_json)
 
 
 @app.command()
 def delete(name: Tagged, shared: Shared = False) -> None:
-    """Delete one tag; or, by a bare name, all of them. Sandboxes are not affected."""
+    """Delete one tag of a template, or all its tags.
+
+    NAME:TAG deletes that tag, and NAME deletes every tag. Existing sandboxes are not affected.
+    """
     fireyard.Client().templates.delete(name, shared=shared)
 
 
 @app.command()
-def builds(name: Annotated[str | None, typer.Argument()] = None, as_json: AsJson = False) -> None:
-    """List builds, newest first, with the release that each made."""
+def builds(
+    name: Annotated[str | None, typer.Argument(help="List only this template's builds.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """List builds, newest first.
+
+    RELEASE_ID is the template version that a build produced.
+    """
     found = fireyard.Client().templates.list_builds(name)
     show_table(found, "id name status release_id steps_run steps_cached created_at", as_json)
 
 
 @app.command()
 def log(build_id: BuildId) -> None:
-    """Print a build's log on stderr, and follow it until the build ends."""
+    """Print a build's log on stderr, until the build ends."""
     unfinished = ""
     for entry in fireyard.Client().templates.log(build_id):
         if entry.kind == "output":
@@ -168,18 +232,27 @@ def log(build_id: BuildId) -> None:
 
 @app.command()
 def cancel(build_id: BuildId) -> None:
-    """Stop a build. The steps that it has finished stay cached."""
+    """Stop a build.
+
+    The steps that have finished stay in the cache.
+    """
     print(fireyard.Client().templates.cancel_build(build_id).status)
 
 
 @app.command()
 def prune() -> None:
-    """Forget the project's cached steps, images and uploads."""
+    """Empty the project's build cache.
+
+    The cache holds the results of steps, imported images and uploads.
+    """
     fireyard.Client().templates.prune()
 
 
 def _read_login(login: str, image: str | None) -> dict[str, dict[str, str]]:
-    """With an image, the registry is that image's, and an @ is part of the user's name."""
+    """Parse --login, and read its password.
+
+    With --image, the registry is the image's, so any other @ is part of the user name.
+    """
     from fireyard.model.images import registry_of
 
     username, _, registry = login.rpartition("@")

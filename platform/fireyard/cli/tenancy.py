@@ -1,7 +1,7 @@
 """`fireyard key`, `fireyard project` and `fireyard org`."""
 
 import sys
-from typing import TYPE_CHECKING, Annotated, Literal, cast
+from typing import TYPE_CHECKING, Annotated, Any, Literal, cast
 
 import typer
 
@@ -13,25 +13,43 @@ from fireyard.cli.options import AsJson, new_group
 if TYPE_CHECKING:
     from fireyard.client.platform import QuotaOptions
 
-keys = new_group("API keys.")
-projects = new_group("An organisation's projects.")
-organisations = new_group("Organisations and their quotas.")
+keys = new_group("Create, list and revoke API keys. For admins.")
+projects = new_group("Create and list an organisation's projects. For admins.")
+organisations = new_group("Manage organisations, their quotas and network policies.")
 
 Organisation = Annotated[
-    str | None, typer.Option("--org", help="For operators. By default, your key's own.")
+    str | None,
+    typer.Option("--org", help="The organisation, if not your key's organisation. For operators."),
 ]
-Ceiling = Annotated[str | None, typer.Option(metavar="N|none")]
+OrganisationName = Annotated[str, typer.Argument(help="The organisation's name.")]
+
+
+def _limit(description: str) -> Any:
+    return typer.Option(metavar="N|none", help=description)
+
+
+MaxSandboxes = Annotated[str | None, _limit("Sandboxes that are creating, running or paused.")]
+MaxVcpus = Annotated[str | None, _limit("The total vCPUs of those sandboxes.")]
+MaxMemoryMib = Annotated[str | None, _limit("The total memory of those sandboxes.")]
+MaxStoredMib = Annotated[str | None, _limit("Stored snapshots, volumes, templates and builds.")]
+RequestRate = Annotated[str | None, _limit("API requests, from all the organisation's keys.")]
 
 
 @keys.command("create")
 def create_key(
-    name: str,
-    role: Literal["user", "admin"] = "user",
-    project: str = "default",
+    name: Annotated[str, typer.Argument(help="A label for the key.")],
+    role: Annotated[
+        Literal["user", "admin"],
+        typer.Option(help="A user key acts on its project, and an admin key on its organisation."),
+    ] = "user",
+    project: Annotated[str, typer.Option(help="The project that the key belongs to.")] = "default",
     organisation: Organisation = None,
     as_json: AsJson = False,
 ) -> None:
-    """Make a key, and print it. It cannot be shown again."""
+    """Create an API key, and print it.
+
+    The key cannot be shown again.
+    """
     made = fireyard.Client().create_key(name, role=role, project=project, organisation=organisation)
     if as_json:
         show(made, as_json)
@@ -42,7 +60,7 @@ def create_key(
 
 @keys.command("list")
 def list_keys(organisation: Organisation = None, as_json: AsJson = False) -> None:
-    """List an organisation's keys."""
+    """List an organisation's API keys."""
     found = fireyard.Client().list_keys(organisation=organisation)
     show_table(found, "id name role project hint created_at revoked_at", as_json)
 
@@ -56,14 +74,18 @@ def revoke_key(
         ),
     ],
 ) -> None:
-    """Revoke a key, for good."""
+    """Revoke an API key permanently."""
     key = fireyard.Client().revoke_key(sys.stdin.readline() if id_or_key == "-" else id_or_key)
     tell(f"Revoked key {key.id} ({key.name!r}) of {key.organisation}/{key.project}.")
 
 
 @projects.command("create")
-def create_project(name: str, organisation: Organisation = None, as_json: AsJson = False) -> None:
-    """Add a project."""
+def create_project(
+    name: Annotated[str, typer.Argument(help="A name for the project.")],
+    organisation: Organisation = None,
+    as_json: AsJson = False,
+) -> None:
+    """Create a project."""
     show(fireyard.Client().create_project(name, organisation=organisation), as_json)
 
 
@@ -76,48 +98,65 @@ def list_projects(organisation: Organisation = None, as_json: AsJson = False) ->
 
 @organisations.command("create")
 def create_organisation(
-    name: str,
-    max_sandboxes: Ceiling = None,
-    max_vcpus: Ceiling = None,
-    max_memory_mib: Ceiling = None,
-    max_stored_mib: Ceiling = None,
-    requests_per_second: Ceiling = None,
+    name: OrganisationName,
+    max_sandboxes: MaxSandboxes = None,
+    max_vcpus: MaxVcpus = None,
+    max_memory_mib: MaxMemoryMib = None,
+    max_stored_mib: MaxStoredMib = None,
+    requests_per_second: RequestRate = None,
     as_json: AsJson = False,
 ) -> None:
-    """Add an organisation, with a project named `default`."""
+    """Create an organisation. For operators.
+
+    The organisation gets a project named `default`. The options set its quota, which has no limits
+    by default.
+    """
     quota = _quota(max_sandboxes, max_vcpus, max_memory_mib, max_stored_mib, requests_per_second)
     show(fireyard.Client().create_organisation(name, **quota), as_json)
 
 
 @organisations.command("quota")
 def set_quota(
-    name: str,
-    max_sandboxes: Ceiling = None,
-    max_vcpus: Ceiling = None,
-    max_memory_mib: Ceiling = None,
-    max_stored_mib: Ceiling = None,
-    requests_per_second: Ceiling = None,
+    name: OrganisationName,
+    max_sandboxes: MaxSandboxes = None,
+    max_vcpus: MaxVcpus = None,
+    max_memory_mib: MaxMemoryMib = None,
+    max_stored_mib: MaxStoredMib = None,
+    requests_per_second: RequestRate = None,
     as_json: AsJson = False,
 ) -> None:
-    """Change the limits that are given."""
+    """Change an organisation's limits. For operators.
+
+    Limits that you do not give are kept, and `none` removes a limit. Lowering a limit stops no
+    running sandbox.
+    """
     quota = _quota(max_sandboxes, max_vcpus, max_memory_mib, max_stored_mib, requests_per_second)
     show(fireyard.Client().set_quota(name, **quota), as_json)
 
 
 @organisations.command("network")
 def set_network(
-    which: Literal["default", "ceiling"],
-    mode: Annotated[options.Mode | None, typer.Argument(help="With --allow, `allowlist`.")] = None,
+    which: Annotated[
+        Literal["default", "ceiling"],
+        typer.Argument(
+            help="`default` is the policy of sandboxes that name no policy. `ceiling` is the "
+            "most that any sandbox may reach."
+        ),
+    ],
+    mode: Annotated[
+        options.Mode | None,
+        typer.Argument(help="The policy's mode. Default with --allow: `allowlist`."),
+    ] = None,
     allow: options.Allow = None,
     deny: options.Deny = None,
-    remove: Annotated[bool, typer.Option("--remove", help="Have none.")] = False,
+    remove: Annotated[bool, typer.Option("--remove", help="Remove the policy.")] = False,
     organisation: Organisation = None,
     as_json: AsJson = False,
 ) -> None:
-    """Set the network policy that sandboxes get by default, or the most that any may have."""
+    """Set the default or the maximum network policy."""
     policy = options.parse_network(mode, allow, deny)
     if remove == (policy is not None):
-        raise typer.BadParameter("give a mode or --allow; or else --remove")
+        raise typer.BadParameter("give either a policy (a mode or --allow) or --remove")
     client = fireyard.Client()
     name = organisation or client.identity().organisation
     if which == "default":
@@ -128,21 +167,24 @@ def set_network(
 
 @organisations.command("list")
 def list_organisations(as_json: AsJson = False) -> None:
-    """List every organisation."""
+    """List every organisation. For operators."""
     found = fireyard.Client().list_organisations()
     show_table(found, "name used_sandboxes max_sandboxes used_memory_mib max_memory_mib", as_json)
 
 
 @organisations.command("show")
 def show_organisation(
-    name: Annotated[str | None, typer.Argument()] = None, as_json: AsJson = False
+    name: Annotated[
+        str | None, typer.Argument(help="The organisation. Default: your key's organisation.")
+    ] = None,
+    as_json: AsJson = False,
 ) -> None:
-    """Show an organisation's quota and use: by default, your key's own."""
+    """Show an organisation's quota and current usage."""
     client = fireyard.Client()
     show(client.get_organisation(name or client.identity().organisation), as_json)
 
 
-def _quota(*ceilings: str | None) -> "QuotaOptions":
+def _quota(*values: str | None) -> "QuotaOptions":
     names = (
         "max_sandboxes",
         "max_vcpus",
@@ -151,7 +193,7 @@ def _quota(*ceilings: str | None) -> "QuotaOptions":
         "requests_per_second",
     )
     quota: dict[str, int | None] = {}
-    for name, text in zip(names, ceilings, strict=True):
+    for name, text in zip(names, values, strict=True):
         if text is None:
             continue
         if text.lower() != "none" and not text.isdecimal():

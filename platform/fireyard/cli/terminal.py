@@ -1,4 +1,4 @@
-"""Joining this process's input, output and signals to a command in a sandbox."""
+"""Connects this process's input, output and signals to a command in a sandbox."""
 
 import os
 import signal
@@ -19,7 +19,7 @@ from fireyard.model.commands import CommandEvent, SignalName
 from fireyard.model.errors import Code
 
 _STDIN = 0
-_ENDINGS = {
+_EXIT_MESSAGES = {
     "timed_out": "fireyard: the command reached its time limit, and was killed.",
     "out_of_memory": "fireyard: the command ran out of memory.",
 }
@@ -43,30 +43,37 @@ def run_attached(
 
 
 def relay(box: Sandbox, events: Iterator[CommandEvent], has_input: bool, owns_command: bool) -> int:
+    """Print a command's events until its exit, and return its exit code.
+
+    With `owns_command`, signals and the end of input are forwarded, and the command is killed if
+    its input or output breaks.
+    """
     started = cast(CommandInfo, next(events))
     command = box.command(started.id)
     with ExitStack() as stack:
         if owns_command:
-            stack.enter_context(_passing_signals(command))
+            stack.enter_context(_forwarding_signals(command))
         if started.pty and os.isatty(_STDIN):
             stack.enter_context(_raw_terminal(command))
         if has_input or started.pty:
-            _in_background(lambda: _pass_input(command, owns_command))
+            _in_background(lambda: _forward_input(command, owns_command))
         try:
-            ending = _print_until_exit(events)
+            outcome = _print_until_exit(events)
         except BrokenPipeError:
             if owns_command:
                 command.kill()
             return 128 + signal.SIGPIPE
-    if ending.reason in _ENDINGS:
-        tell(_ENDINGS[ending.reason])
-    return ending.exit_code
+    if outcome.reason in _EXIT_MESSAGES:
+        tell(_EXIT_MESSAGES[outcome.reason])
+    return outcome.exit_code
 
 
 def _print_until_exit(events: Iterator[CommandEvent]) -> Exit:
     while not isinstance(event := next(events), Exit):
         if isinstance(event, Gap):
-            tell(f"fireyard: {event.dropped_bytes} bytes were dropped while nobody was reading.")
+            tell(
+                f"fireyard: {event.dropped_bytes} bytes were dropped while no client was attached."
+            )
         elif isinstance(event, Output):
             descriptor = (sys.stdout if event.source == "stdout" else sys.stderr).fileno()
             unwritten = memoryview(event.data)
@@ -75,7 +82,7 @@ def _print_until_exit(events: Iterator[CommandEvent]) -> Exit:
     return event
 
 
-def _pass_input(command: Command, owns_command: bool) -> None:
+def _forward_input(command: Command, owns_command: bool) -> None:
     try:
         with suppress(OSError):  # A terminal that has hung up reads as an error.
             while data := os.read(_STDIN, limits.BODY_BYTES):
@@ -85,16 +92,17 @@ def _pass_input(command: Command, owns_command: bool) -> None:
     except FireyardError as error:
         if error.code != Code.STDIN_CLOSED:
             tell(f"fireyard: input no longer reaches the command. {error}")
-            if owns_command:  # It must not take half of its input for all of it, or wait for ever.
+            # The command must neither treat partial input as complete nor wait for ever.
+            if owns_command:
                 command.kill()
 
 
 @contextmanager
-def _passing_signals(command: Command) -> Iterator[None]:
-    """The first signal is passed on. A second kills the command, and a third gives up on it."""
+def _forwarding_signals(command: Command) -> Iterator[None]:
+    """Forward the first stop signal. The second kills the command, and the third exits."""
     received = 0
 
-    def pass_on(number: int, frame: object) -> None:
+    def forward(number: int, frame: object) -> None:
         nonlocal received
         received += 1
         if received > 2:
@@ -102,7 +110,7 @@ def _passing_signals(command: Command) -> Iterator[None]:
         name = cast(SignalName, signal.Signals(number).name) if received == 1 else "SIGKILL"
         _in_background(lambda: command.kill(name))
 
-    with handling_stop_signals(pass_on):
+    with handling_stop_signals(forward):
         yield
 
 
@@ -120,13 +128,13 @@ def _raw_terminal(command: Command) -> Iterator[None]:
 
 
 def _restore_terminal(modes: list[Any]) -> None:
-    with suppress(termios.error):  # It has hung up.
+    with suppress(termios.error):  # The terminal has hung up.
         termios.tcsetattr(_STDIN, termios.TCSADRAIN, modes)
 
 
 def _in_background(action: Callable[[], None]) -> None:
     def act() -> None:
-        with suppress(FireyardError):  # The command is over, or its events will say what is wrong.
+        with suppress(FireyardError):  # The command has ended, or its events report the error.
             action()
 
     threading.Thread(target=act, daemon=True).start()
@@ -140,5 +148,5 @@ def _terminal_size() -> tuple[int, int]:
 def _is_null(descriptor: int) -> bool:
     try:
         return os.path.samestat(os.fstat(descriptor), os.stat(os.devnull))
-    except OSError:  # It is closed.
+    except OSError:  # The descriptor is closed.
         return True

@@ -1,4 +1,4 @@
-"""The options that say when a sandbox sleeps, is saved and ends."""
+"""Options and parsers for times: the idle policy, lifetimes and periodic checkpoints."""
 
 import re
 from datetime import UTC, datetime, timedelta
@@ -18,18 +18,32 @@ def _duration(meaning: str) -> Any:
     return typer.Option(metavar="TIME|never", help=meaning)
 
 
-PauseAfter = Annotated[str | None, _duration("Idle time until it is paused, such as 90s or 10m.")]
-SuspendAfter = Annotated[str | None, _duration("Idle time until it is suspended. At first, 6h.")]
-DeleteAfter = Annotated[str | None, _duration("Idle time until it is deleted, such as 30d.")]
-Wake = Annotated[bool | None, typer.Option(help="Whether activity resumes it. At first, it does.")]
-Lifetime = Annotated[str | None, _duration("Time from now until it is deleted, idle or not.")]
-CheckpointEvery = Annotated[str | None, _duration("Time between periodic checkpoints.")]
+PauseAfter = Annotated[
+    str | None, _duration("Pause the sandbox after this idle time, such as 90s or 10m.")
+]
+SuspendAfter = Annotated[
+    str | None,
+    _duration("Suspend the sandbox after this idle time. Default for a new sandbox: 6h."),
+]
+DeleteAfter = Annotated[
+    str | None, _duration("Delete the sandbox after this idle time, such as 30d.")
+]
+Wake = Annotated[
+    bool | None,
+    typer.Option(help="Whether activity resumes the sandbox. Default for a new sandbox: --wake."),
+]
+Lifetime = Annotated[
+    str | None, _duration("Delete the sandbox after this time from now, idle or not.")
+]
+CheckpointEvery = Annotated[
+    str | None, _duration("Save the sandbox this often, to the checkpoint named `periodic`.")
+]
 
 
 def parse_timing(
     current: "IdlePolicy | None", wake: bool | None, **durations: str | None
 ) -> "SandboxChanges":
-    """Stages that are not given stay as they are in `current`."""
+    """Turn the timing options into sandbox settings. Omitted idle stages come from `current`."""
     given = {
         name: parse_seconds(name, text) for name, text in durations.items() if text is not None
     }
@@ -40,6 +54,7 @@ def parse_timing(
 
 
 def parse_seconds(name: str, text: str) -> int | None:
+    """Parse a duration such as `90s` or `6h`. `never` gives None. `name` is the option's name."""
     if (text := text.strip().lower()) == "never":
         return None
     if match := _DURATION.fullmatch(text):
@@ -49,7 +64,7 @@ def parse_seconds(name: str, text: str) -> int | None:
 
 
 def parse_time(name: str, text: str, ago: bool = False) -> datetime:
-    """A date, perhaps with a time; or a length of time from now."""
+    """Parse an ISO date or time, or a duration from now, which `ago` counts backwards."""
     try:
         if "-" in text:
             return datetime.fromisoformat(text.strip()).astimezone()

@@ -1,4 +1,4 @@
-"""`fireyard volume`."""
+"""`fireyard volume`: disks that outlive sandboxes."""
 
 from typing import Annotated
 
@@ -8,22 +8,30 @@ import fireyard
 from fireyard.cli.display import show, show_table
 from fireyard.cli.options import AsJson, new_group
 
-app = new_group("Disks that outlive sandboxes. Mount one with --volume NAME:PATH.")
+app = new_group("Manage volumes: disks that outlive sandboxes.")
+
+Volume = Annotated[str, typer.Argument(help="The volume's name or id.")]
+NewName = Annotated[str, typer.Argument(help="A name for the new volume.")]
 
 
 @app.command()
 def create(
-    name: str,
-    size_mib: Annotated[int | None, typer.Option(help="By default, 1024.")] = None,
+    name: NewName,
+    size_mib: Annotated[
+        int | None, typer.Option(help="The volume's size in MiB. Default: 1024.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Make an empty volume."""
+    """Create an empty volume.
+
+    Mount it with `fireyard sandbox create --volume NAME:PATH`.
+    """
     show(fireyard.Client().volumes.create(name, size_mib=size_mib), as_json)
 
 
 @app.command()
-def clone(original: str, name: str, as_json: AsJson = False) -> None:
-    """Make a volume with what another held when it was last saved."""
+def clone(original: Volume, name: NewName, as_json: AsJson = False) -> None:
+    """Create a copy of a volume, as of its last save."""
     show(fireyard.Client().volumes.clone(original, name), as_json)
 
 
@@ -35,18 +43,21 @@ def list_volumes(as_json: AsJson = False) -> None:
 
 
 @app.command("show")
-def show_volume(name: str, as_json: AsJson = False) -> None:
-    """Show one volume."""
+def show_volume(name: Volume, as_json: AsJson = False) -> None:
+    """Show a volume, and the sandboxes that have it mounted."""
     show(fireyard.Client().volumes.get(name), as_json)
 
 
 @app.command()
-def save(name: str, as_json: AsJson = False) -> None:
-    """Make all that has been written to a volume durable. Its sandbox carries on."""
+def save(name: Volume, as_json: AsJson = False) -> None:
+    """Save everything written to a volume so far.
+
+    The sandbox that writes to the volume keeps running.
+    """
     show(fireyard.Client().volumes.save(name), as_json)
 
 
 @app.command()
-def delete(name: str) -> None:
-    """Delete a volume, with all that is on it."""
+def delete(name: Volume) -> None:
+    """Delete a volume and its data permanently."""
     fireyard.Client().volumes.delete(name)

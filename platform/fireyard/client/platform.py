@@ -131,7 +131,7 @@ class AsyncClient:
     def list_checkpoints(
         self, *, sandbox: str | None = None
     ) -> AsyncGenerator[CheckpointInfo, None]:
-        """Yield checkpoints, newest first. `sandbox` keeps only those of the sandbox with that id."""
+        """Yield checkpoints, newest first. `sandbox` keeps only that sandbox's checkpoints."""
         return self.transport.each(CheckpointInfo, "/v1/checkpoints", sandbox=sandbox)
 
     async def get_checkpoint(self, id_or_name: str) -> CheckpointInfo:

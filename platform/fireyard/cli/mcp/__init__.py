@@ -13,20 +13,30 @@ _SUSPEND_AFTER_SECONDS = 15 * 60
 
 
 def mcp(
-    template: Annotated[str, typer.Option(help="For when the agent names none.")] = "base",
+    template: Annotated[
+        str, typer.Option(help="The template to use if the agent names no template.")
+    ] = "base",
     network: options.Network = None,
     allow: options.Allow = None,
     deny: options.Deny = None,
     credential: options.Credential = None,
     delete_after: Annotated[
-        str, typer.Option(metavar="TIME", help="Idle time until a sandbox is deleted.")
+        str, typer.Option(metavar="TIME", help="Delete a sandbox after this idle time.")
     ] = "24h",
     agent: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help="Servers with the same name share their sandboxes."),
+        typer.Option(
+            metavar="NAME",
+            help="A name for the agent. Servers with the same name share their sandboxes.",
+        ),
     ] = None,
 ) -> None:
-    """Give an agent sandboxes, as an MCP server on stdin and stdout."""
+    """Run an MCP server that gives an agent sandboxes.
+
+    The server speaks the Model Context Protocol on stdin and stdout. The network, credential and
+    --delete-after options apply to every sandbox that the agent creates, and the agent cannot
+    change them.
+    """
     if find_spec("mcp") is None:
         tell("fireyard: install Fireyard with its `mcp` extra. In a clone: pip install '.[mcp]'")
         raise typer.Exit(1)

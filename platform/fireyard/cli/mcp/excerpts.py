@@ -1,4 +1,4 @@
-"""Fitting output and files, which may be of any size, into an agent's context."""
+"""Cuts output and files of any size down to what fits in an agent's context."""
 
 import codecs
 import re
@@ -12,19 +12,21 @@ _REST_OF_A_CHARACTER = re.compile(rb"[\x80-\xbf]{0,3}")
 
 
 class OutputExcerpt:
-    """The start and the end of a stream, which is all that it holds in memory."""
+    """The start and the end of a stream. The middle is counted in `cut_bytes` and discarded."""
 
     def __init__(self) -> None:
         self.cut_bytes = 0
         self._kept = bytearray()
 
     def add(self, data: bytes) -> None:
+        """Append output, and discard from the middle whatever is past the limit."""
         self._kept += data
         if (excess := len(self._kept) - OUTPUT_BYTES) > 0:
             del self._kept[OUTPUT_BYTES // 2 : OUTPUT_BYTES // 2 + excess]
             self.cut_bytes += excess
 
     def text(self) -> str:
+        """Return the excerpt, with a note where output was cut."""
         shown = self._kept.copy()
         if self.cut_bytes:
             note = f"\n[{self.cut_bytes} bytes cut. To see all, send it to a file and read that.]\n"
@@ -33,7 +35,10 @@ class OutputExcerpt:
 
 
 def whole_characters(data: bytes, is_start: bool, is_end: bool) -> tuple[int, str] | None:
-    """The text in a piece of a file, after how many bytes of a split character. None if binary."""
+    """Decode a piece of a file, leaving out a character that is split at either end.
+
+    Return the number of bytes skipped at the start, and the text. Return None for binary data.
+    """
     rest = None if is_start else _REST_OF_A_CHARACTER.match(data)
     skipped = rest.end() if rest else 0
     try:

@@ -35,6 +35,6 @@ class Agent:
         return MADE_BY_MCP | {_AGENT_KEY: self._name}
 
     async def may_use(self, sandbox: SandboxInfo) -> bool:
-        """A sandbox that is marked `made-by=mcp` and names no agent is for every agent."""
+        """Return whether the sandbox is this agent's, or is marked `made-by=mcp` with no agent."""
         ours = await self.metadata()
         return ours.items() <= ({_AGENT_KEY: ours[_AGENT_KEY]} | sandbox.metadata).items()

@@ -1,4 +1,4 @@
-"""What the tools return."""
+"""The tools' results. The agent reads these descriptions."""
 
 from typing import Self
 
@@ -8,15 +8,20 @@ from fireyard.model.sandboxes import SandboxInfo
 
 
 class SandboxSummary(BaseModel):
+    """One sandbox."""
+
     sandbox_id: str
-    state: str
-    reason: str | None = Field(description="Why it has failed.")
+    state: str = Field(description="`creating`, `running`, `paused`, `suspended` or `failed`.")
+    reason: str | None = Field(description="Why the sandbox failed, if it has failed.")
     template: str
-    network: str = Field(description="`none`, `allowlist` or `internet`.")
-    parent: str | None = Field(description="The sandbox that it was forked from.")
+    network: str = Field(description="The network mode: `none`, `allowlist` or `internet`.")
+    parent: str | None = Field(
+        description="The id of the sandbox that this sandbox was forked from."
+    )
 
     @classmethod
     def of(cls, info: SandboxInfo) -> Self:
+        """Summarise the API's description of a sandbox."""
         return cls(
             sandbox_id=info.id,
             state=info.state,
@@ -28,28 +33,42 @@ class SandboxSummary(BaseModel):
 
 
 class Sandboxes(BaseModel):
+    """Several sandboxes."""
+
     sandboxes: list[SandboxSummary]
 
 
 class SandboxList(Sandboxes):
-    has_more: bool = Field(description="Older ones were left out.")
+    """Your sandboxes, newest first."""
+
+    has_more: bool = Field(description="Whether older sandboxes were left out.")
 
 
 class CommandOutcome(BaseModel):
+    """A finished command's exit code and output."""
+
     exit_code: int
     reason: str = Field(description="`exited`, `signalled`, `timed_out` or `out_of_memory`.")
     stdout: str
     stderr: str
-    cut_bytes: int = Field(description="How much of the output is not shown.")
+    cut_bytes: int = Field(description="How many bytes of output were left out.")
 
 
 class FilePiece(BaseModel):
+    """Part or all of a file."""
+
     content: str
-    offset: int = Field(description="The byte at which the content starts.")
-    next_offset: int | None = Field(description="Where to read on from. Null at the file's end.")
-    size: int | None = Field(description="Of the whole file. Null if the path is a link.")
+    offset: int = Field(description="The byte offset at which `content` starts.")
+    next_offset: int | None = Field(
+        description="The `offset` to pass to read more. Null at the end of the file."
+    )
+    size: int | None = Field(
+        description="The whole file's size in bytes. Null if the path is a link."
+    )
 
 
 class WrittenFile(BaseModel):
+    """The file that was written, with its size in bytes."""
+
     path: str
     size: int

@@ -1,4 +1,4 @@
-"""The tools as MCP presents them."""
+"""The MCP server, which registers the tools and reports their errors."""
 
 import inspect
 from collections.abc import Awaitable, Callable
@@ -17,9 +17,9 @@ from fireyard.model.errors import FireyardError
 
 _Tool = Callable[..., Awaitable[object]]
 
-_READS = ToolAnnotations(read_only_hint=True)
-_KEEPS = ToolAnnotations(destructive_hint=False)
-_DESTROYS = ToolAnnotations(destructive_hint=True)
+_READ_ONLY = ToolAnnotations(read_only_hint=True)
+_NON_DESTRUCTIVE = ToolAnnotations(destructive_hint=False)
+_DESTRUCTIVE = ToolAnnotations(destructive_hint=True)
 
 
 class _Server(MCPServer):
@@ -36,33 +36,34 @@ class _Server(MCPServer):
 
 
 def create_server(tools: Tools, delete_after: int) -> MCPServer:
+    """Build the MCP server. `delete_after` is the idle time in seconds that the agent is told."""
     instructions = (
         "A sandbox is a Linux microVM that keeps its files and processes between calls. Delete "
-        f"each when you are done with it. One that is unused for {timedelta(seconds=delete_after)} "
-        "is deleted for you."
+        "each sandbox when you are done with it. A sandbox that is unused for "
+        f"{timedelta(seconds=delete_after)} is deleted automatically."
     )
     server = _Server(
         "fireyard", instructions=instructions, version=version("fireyard"), log_level="WARNING"
     )
     server.agent = tools.agent
     offered: list[tuple[_Tool, ToolAnnotations]] = [
-        (tools.create_sandbox, _KEEPS),
-        (tools.list_sandboxes, _READS),
-        (tools.run_command, _DESTROYS),
-        (tools.read_file, _READS),
-        (tools.write_file, _DESTROYS),
-        (tools.fork_sandbox, _KEEPS),
-        (tools.suspend_sandbox, _KEEPS),
-        (tools.resume_sandbox, _KEEPS),
-        (tools.delete_sandbox, _DESTROYS),
+        (tools.create_sandbox, _NON_DESTRUCTIVE),
+        (tools.list_sandboxes, _READ_ONLY),
+        (tools.run_command, _DESTRUCTIVE),
+        (tools.read_file, _READ_ONLY),
+        (tools.write_file, _DESTRUCTIVE),
+        (tools.fork_sandbox, _NON_DESTRUCTIVE),
+        (tools.suspend_sandbox, _NON_DESTRUCTIVE),
+        (tools.resume_sandbox, _NON_DESTRUCTIVE),
+        (tools.delete_sandbox, _DESTRUCTIVE),
     ]
     for tool, hints in offered:
-        server.add_tool(_explaining(tool), description=inspect.getdoc(tool), annotations=hints)
+        server.add_tool(_with_error_text(tool), description=inspect.getdoc(tool), annotations=hints)
     return server
 
 
-def _explaining(tool: _Tool) -> _Tool:
-    """The library hides the text of any exception but its own."""
+def _with_error_text(tool: _Tool) -> _Tool:
+    """Re-raise a `FireyardError` as a `ToolError`, the only error whose text MCP shows."""
 
     @wraps(tool)
     async def call(**arguments: object) -> object:

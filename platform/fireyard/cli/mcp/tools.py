@@ -1,4 +1,4 @@
-"""What an agent can do. The docstrings and descriptions here are what it reads."""
+"""The MCP tools. The agent reads these docstrings and descriptions."""
 
 import base64
 from contextlib import aclosing, suppress
@@ -23,19 +23,31 @@ from fireyard.client.sandbox import AsyncSandbox, SandboxChanges
 from fireyard.model.commands import CommandInfo, Exit, Gap, Output
 from fireyard.model.errors import FireyardError, RangeError
 
-_MOST_LISTED = 100
-_MOST_CHILDREN = 16
+_MAX_LISTED = 100
+_MAX_CHILDREN = 16
 _LONGEST_COMMAND_SECONDS = 3600
 _KILL_SECONDS = 10
 _LONGEST_CHARACTER_BYTES = 4
 
-SandboxId = Annotated[str, Field(pattern=r"^[a-z0-9]{1,63}$")]
-FilePath = Annotated[str, Field(description="A relative path starts at the working directory.")]
-Encoding = Annotated[Literal["utf-8", "base64"], Field(description="`base64` is for binary files.")]
+SandboxId = Annotated[
+    str,
+    Field(
+        pattern=r"^[a-z0-9]{1,63}$",
+        description="The id from create_sandbox, list_sandboxes or fork_sandbox.",
+    ),
+]
+FilePath = Annotated[
+    str,
+    Field(description="A path in the sandbox. A relative path starts at the working directory."),
+]
+Encoding = Annotated[
+    Literal["utf-8", "base64"],
+    Field(description="How `content` is encoded. Use `base64` for binary files."),
+]
 
 
 class Tools:
-    """`settings` come from whoever started the server, and the agent cannot change them."""
+    """The tools of one server. The agent cannot change `settings`, which apply to each create."""
 
     def __init__(
         self, client: AsyncClient, template: str, settings: SandboxChanges, agent_name: str | None
@@ -47,10 +59,18 @@ class Tools:
 
     async def create_sandbox(
         self,
-        template: Annotated[str | None, Field(description="Leave out for the default.")] = None,
-        env: Annotated[dict[str, str] | None, Field(description="For every command.")] = None,
+        template: Annotated[
+            str | None, Field(description="The template to start from. Omit it for the default.")
+        ] = None,
+        env: Annotated[
+            dict[str, str] | None, Field(description="Environment variables for every command.")
+        ] = None,
     ) -> SandboxSummary:
-        """Start a new Linux microVM, ready for commands."""
+        """Create a sandbox: a new Linux microVM that is ready for commands.
+
+        Pass the result's `sandbox_id` to the other tools. The sandbox's network access is set by
+        whoever started this server, and you cannot change it.
+        """
         metadata = await self.agent.metadata()
         settings: SandboxChanges = {**self._settings, "env": env, "metadata": metadata}
         box = await AsyncSandbox.create(template or self._template, client=self._client, **settings)
@@ -63,7 +83,7 @@ class Tools:
             async for info in listed:
                 if not await self.agent.may_use(info):
                     continue
-                if len(found) == _MOST_LISTED:
+                if len(found) == _MAX_LISTED:
                     return SandboxList(sandboxes=found, has_more=True)
                 found.append(SandboxSummary.of(info))
         return SandboxList(sandboxes=found, has_more=False)
@@ -74,19 +94,26 @@ class Tools:
         command: Annotated[
             str,
             Field(
-                description=f"Shell text. Of stdout and of stderr, the first and last "
-                f"{OUTPUT_BYTES // 2} bytes are returned."
+                description=f"Shell text. Only the first and last {OUTPUT_BYTES // 2} bytes of "
+                "stdout, and of stderr, are returned."
             ),
         ],
-        cwd: str | None = None,
+        cwd: Annotated[
+            str | None, Field(description="The working directory. Omit it for the default.")
+        ] = None,
         timeout: Annotated[
             float,
-            Field(gt=0, le=_LONGEST_COMMAND_SECONDS, description="Seconds until it is killed."),
+            Field(
+                gt=0,
+                le=_LONGEST_COMMAND_SECONDS,
+                description="Seconds until the command is killed.",
+            ),
         ] = 120,
     ) -> CommandOutcome:
-        """Run a command in a new shell, with no input, and wait for it.
+        """Run a shell command in a sandbox, and wait for its exit code and output.
 
-        To leave a server running, write `server >log 2>&1 &`.
+        Each call starts a new shell with no input, so variables and `cd` do not carry over. To
+        leave a server running, write `server >log 2>&1 &`.
         """
         box = await self._connect(sandbox_id)
         excerpts = {"stdout": OutputExcerpt(), "stderr": OutputExcerpt()}
@@ -102,15 +129,15 @@ class Tools:
                         case Gap():
                             dropped_bytes += event.dropped_bytes
                         case Exit():
-                            ending = event
+                            outcome = event
         except anyio.get_cancelled_exc_class():
             if command_id:
                 with anyio.move_on_after(_KILL_SECONDS, shield=True), suppress(FireyardError):
                     await box.command(command_id).kill()
             raise
         return CommandOutcome(
-            exit_code=ending.exit_code,
-            reason=ending.reason,
+            exit_code=outcome.exit_code,
+            reason=outcome.reason,
             stdout=excerpts["stdout"].text(),
             stderr=excerpts["stderr"].text(),
             cut_bytes=dropped_bytes + sum(excerpt.cut_bytes for excerpt in excerpts.values()),
@@ -120,11 +147,16 @@ class Tools:
         self,
         sandbox_id: SandboxId,
         path: FilePath,
-        offset: Annotated[int, Field(ge=0, description="In bytes.")] = 0,
-        max_bytes: Annotated[int, Field(ge=_LONGEST_CHARACTER_BYTES, le=READ_BYTES)] = READ_BYTES,
+        offset: Annotated[int, Field(ge=0, description="The byte offset to start reading at.")] = 0,
+        max_bytes: Annotated[
+            int,
+            Field(
+                ge=_LONGEST_CHARACTER_BYTES, le=READ_BYTES, description="The most bytes to return."
+            ),
+        ] = READ_BYTES,
         encoding: Encoding = "utf-8",
     ) -> FilePiece:
-        """Read a piece of a file. If `next_offset` is not null, pass it as `offset` for more."""
+        """Read part of a file. If `next_offset` is not null, pass it as `offset` to read more."""
         files = (await self._connect(sandbox_id)).files
         entry = await files.stat(path)
         try:
@@ -150,7 +182,7 @@ class Tools:
     async def write_file(
         self, sandbox_id: SandboxId, path: FilePath, content: str, encoding: Encoding = "utf-8"
     ) -> WrittenFile:
-        """Create or replace a file, and make the folders above it."""
+        """Create or overwrite a file, and create any missing parent directories."""
         try:
             is_text = encoding == "utf-8"
             data = content.encode() if is_text else _from_base64(content)
@@ -160,31 +192,36 @@ class Tools:
         return WrittenFile(path=entry.path, size=entry.size)
 
     async def fork_sandbox(
-        self, sandbox_id: SandboxId, count: Annotated[int, Field(ge=1, le=_MOST_CHILDREN)] = 1
+        self,
+        sandbox_id: SandboxId,
+        count: Annotated[
+            int, Field(ge=1, le=_MAX_CHILDREN, description="How many copies to make.")
+        ] = 1,
     ) -> Sandboxes:
         """Make independent copies of a sandbox, with its files, memory and running processes."""
         children = await (await self._connect(sandbox_id)).fork(count)
         return Sandboxes(sandboxes=[SandboxSummary.of(child.info) for child in children])
 
     async def suspend_sandbox(self, sandbox_id: SandboxId) -> SandboxSummary:
-        """Store a sandbox and free its host. The next command or file call wakes it as it was."""
+        """Save a sandbox and stop it. The next command or file call resumes it as it was."""
         return SandboxSummary.of(await (await self._connect(sandbox_id)).suspend())
 
     async def resume_sandbox(self, sandbox_id: SandboxId) -> SandboxSummary:
-        """Wake a suspended sandbox, so that its processes carry on."""
+        """Resume a suspended sandbox, so that its background processes run again."""
         return SandboxSummary.of(await (await self._connect(sandbox_id)).resume())
 
     async def delete_sandbox(self, sandbox_id: SandboxId) -> str:
-        """Delete a sandbox and its files for good. Its forks are not affected."""
+        """Delete a sandbox and its files permanently. Its forks are not affected."""
         await (await self._connect(sandbox_id)).delete()
         return f"Deleted {sandbox_id}."
 
     async def _connect(self, sandbox_id: str) -> AsyncSandbox:
-        """The key reaches its whole project, which may hold sandboxes that are not this agent's."""
+        """Return the sandbox if it is this agent's. The API key can reach the whole project."""
         box = await AsyncSandbox.connect(sandbox_id, client=self._client)
         if not await self.agent.may_use(box.info):
             raise ToolError(
-                f"Sandbox {sandbox_id} was not made by these tools for this agent. Create one."
+                f"Sandbox {sandbox_id} was not made by these tools for this agent. "
+                "Call list_sandboxes or create_sandbox."
             )
         return box
 
