@@ -4,8 +4,8 @@ import pytest
 
 from fireyard import InvalidRequestError
 from fireyard.control.http.ports.addressing import PortRequest
+from fireyard.control.http.ports.exposure import INTERPRETER_PORT
 from fireyard.control.http.ports.http import response_headers
-from fireyard.model.e2b import INTERPRETER_PORT
 
 
 async def test_the_interpreters_port_always_needs_a_token(control):

@@ -3,7 +3,7 @@ from ipaddress import IPv4Address, IPv4Network
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fireyard.control.http.e2b.network import Egress, to_policy
+from fireyard.control.http.e2b.network.policy import Egress, to_policy
 from fireyard.model.egress_rules import EgressRules
 
 addresses = st.integers(0, 63).map(lambda number: IPv4Address("198.51.100.0") + number)

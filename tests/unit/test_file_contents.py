@@ -8,7 +8,7 @@ import httpx
 import pytest
 
 from fireyard.control.guest.files import all_at_once
-from fireyard.control.http.e2b.bodies import Form
+from fireyard.control.http.e2b.envd.upload_bodies import Form
 from fireyard.guest.contents import UNSIZED_FILE_BYTES, StagedWrite, read_unsized
 
 NAMES = ["a\nb", "a\r\n\tb", 'é "q"; name=x', r"C:\dir\a", r"\\host", "end\\", 'a\\"b', "50%10%20"]

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fireyard.control.http.e2b.rules import secret_parts
+from fireyard.control.http.e2b.network.header_rules import secret_parts
 from fireyard.gateway.credentials.masking import FingerprintIndex, Mask, MaskedStream
 from fireyard.gateway.quotas.memory import MemoryAccount
 from fireyard.gateway.quotas.rate_limiter import TrafficRateLimiter

@@ -8,7 +8,8 @@ import uvloop
 from uvicorn.lifespan.off import LifespanOff
 from wsproto import ConnectionType, WSConnection, events
 
-from fireyard.control.runtime.admission import TrackRequests, current_request
+from fireyard.control.http.shared.request_tracking import TrackRequests
+from fireyard.control.runtime.admission import current_request
 from fireyard.model import limits
 from fireyard.serving.budgets import Budgets
 from fireyard.serving.process import configure_server, listen

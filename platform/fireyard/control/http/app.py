@@ -3,6 +3,7 @@ from typing import Any
 
 from fastapi import FastAPI
 
+from fireyard.control.http import internal
 from fireyard.control.http.api import (
     builds,
     commands,
@@ -10,14 +11,13 @@ from fireyard.control.http.api import (
     files,
     fleet,
     hosts,
-    membership,
+    lifecycle,
     network,
     pools,
     ports,
     quarantine,
     records,
     sandboxes,
-    state,
     templates,
     tenancy,
     volumes,
@@ -25,11 +25,13 @@ from fireyard.control.http.api import (
 from fireyard.control.http.console import pages
 from fireyard.control.http.console.origin import GuardOrigin
 from fireyard.control.http.e2b.app import RouteE2b, create_e2b_app
+from fireyard.control.http.e2b.network.header_rules import fill_in
+from fireyard.control.http.e2b.network.ports import E2bPorts
 from fireyard.control.http.ports.routing import RoutePorts
 from fireyard.control.http.shared import health
 from fireyard.control.http.shared.body_limit import LimitBodies
 from fireyard.control.http.shared.dependencies import recognise_caller
-from fireyard.control.runtime.admission import TrackRequests
+from fireyard.control.http.shared.request_tracking import TrackRequests
 from fireyard.model.errors import PROBLEM_MEDIA_TYPE, Problem
 from fireyard.serving.problems import answer_errors_with_problems, as_problem_document
 
@@ -60,10 +62,10 @@ def create_app() -> FastAPI:
     )
     answer_errors_with_problems(app)
     # Routes are tried in order, and heartbeats are most of a large fleet's requests.
-    app.include_router(membership.for_workers)
+    app.include_router(internal.worker_router)
     for module in (
         sandboxes,
-        state,
+        lifecycle,
         commands,
         files,
         ports,
@@ -82,11 +84,11 @@ def create_app() -> FastAPI:
         pages,
     ):
         app.include_router(module.router)
-    for internal in (network.for_workers, credentials.for_gateways):
-        app.include_router(internal)
+    app.include_router(internal.create_gateway_router(render_rule=fill_in))
+    # The middleware that is added last sees a request first.
     app.add_middleware(LimitBodies, _FILE_UPLOADS, recognise_caller, as_problem_document)
     app.add_middleware(health.MeasureResponses)
-    app.add_middleware(RoutePorts)
+    app.add_middleware(RoutePorts, extension=E2bPorts())
     app.add_middleware(RouteE2b, e2b=create_e2b_app(app.state))
     app.add_middleware(GuardOrigin)
     app.add_middleware(TrackRequests)

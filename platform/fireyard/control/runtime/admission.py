@@ -4,10 +4,12 @@ A tenant here is an organisation's id, the visitors to an organisation's ports, 
 callers who have not been identified yet, or control's own background work.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 
 from starlette.datastructures import Headers
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Scope
 
 from fireyard.guest.framing import WINDOW_BYTES
 from fireyard.model import limits
@@ -79,6 +81,17 @@ class OpenRequest:
 _REQUEST: ContextVar[OpenRequest] = ContextVar("open_request")
 
 
+@contextmanager
+def open_request(scope: Scope) -> Iterator[None]:
+    """Make this the current request, and release its charge when the block ends."""
+    request = OpenRequest(scope)
+    _REQUEST.set(request)
+    try:
+        yield
+    finally:
+        request.close()
+
+
 def current_request() -> OpenRequest:
     return _REQUEST.get()
 
@@ -86,20 +99,3 @@ def current_request() -> OpenRequest:
 def current_tenant() -> str:
     request = _REQUEST.get(None)
     return request.tenant if request else _CONTROL
-
-
-class TrackRequests:
-    """The outermost middleware. It needs the connections of `serving.connections`."""
-
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan":
-            return await self._app(scope, receive, send)
-        request = OpenRequest(scope)
-        _REQUEST.set(request)
-        try:
-            return await self._app(scope, receive, send)
-        finally:
-            request.close()

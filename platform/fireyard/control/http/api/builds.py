@@ -5,6 +5,7 @@ from fastapi import APIRouter, Depends, Query, Request
 from pydantic import Field
 
 from fireyard.control.builds import runner
+from fireyard.control.builds.pruning import prune_cache
 from fireyard.control.http.shared.dependencies import (
     AUDITED_WITHOUT_BODY,
     IdempotencyKey,
@@ -20,11 +21,10 @@ from fireyard.control.http.shared.queries import (
     page,
 )
 from fireyard.model.builds import BuildInfo, BuildTemplate, LogEntry, UploadInfo
-from fireyard.model.errors import Code, ConflictError, NotFoundError
+from fireyard.model.errors import Code, NotFoundError
 from fireyard.model.fields import Name, Page, Sha256
-from fireyard.store.images import build_cache, builds
+from fireyard.store.images import builds
 from fireyard.store.images.builds import BuildRow
-from fireyard.store.storage import stored_objects, uploads
 
 router = APIRouter(prefix="/v1", tags=["builds"], dependencies=[AUDITED_WITHOUT_BODY])
 
@@ -120,9 +120,4 @@ async def cancel_build(services: TheServices, caller: TheCaller, build: TheBuild
 @router.delete("/build-cache", status_code=204)
 async def prune_build_cache(services: TheServices, caller: TheCaller) -> None:
     """Forget the project's cached steps, images and uploads. Templates are not affected."""
-    database = services.database
-    if running := await builds.find_running(database, caller.project_id):
-        raise ConflictError(Code.BUILD_IN_PROGRESS, f"Build {running} is still using the cache.")
-    await build_cache.purge(database, 0, caller.project_id)
-    await uploads.purge(database, 0, caller.project_id)
-    await stored_objects.note_disuse(database, caller.organisation_id)
+    await prune_cache(services.database, caller)

@@ -6,7 +6,12 @@ from fastapi import APIRouter, Header, Path, Query, Request, Response
 from fireyard.control.egress.credential_choice import placeholders
 from fireyard.control.guest import commands
 from fireyard.control.guest.streams import Stream
-from fireyard.control.http.api.events import DOCUMENTED_EVENTS, EVENT_STREAM, event, event_response
+from fireyard.control.http.api.server_sent_events import (
+    DOCUMENTED_EVENTS,
+    EVENT_STREAM,
+    event,
+    event_response,
+)
 from fireyard.control.http.shared.dependencies import AStream, IdempotencyKey, TheGuest, TheServices
 from fireyard.control.http.shared.queries import RAW_BODY, QueryString
 from fireyard.model.commands import (

@@ -1,10 +1,8 @@
-from functools import partial
 from typing import Annotated
 
-from fastapi import APIRouter, Query, Request, Response
+from fastapi import APIRouter, Query
 from pydantic import Field
 
-from fireyard.control.http.e2b.rules import fill_in
 from fireyard.control.http.shared.dependencies import (
     AUDITED_WITHOUT_BODY,
     IdempotencyKey,
@@ -19,13 +17,11 @@ from fireyard.model.credentials import (
     UpdateCredential,
 )
 from fireyard.model.fields import Page
-from fireyard.model.gateway import CREDENTIALS_PATH, SENT_VALUES_PATH
 from fireyard.store.egress import credentials
 
 router = APIRouter(
     prefix="/v1/credentials", tags=["credentials"], dependencies=[AUDITED_WITHOUT_BODY]
 )
-for_gateways = APIRouter(include_in_schema=False)
 
 
 class CredentialQuery(PageQuery):
@@ -88,17 +84,3 @@ async def list_credential_uses(
     )
     listed = page(found, query.limit, lambda use: str(use.number))
     return Page(items=list(listed.items), next_cursor=listed.next_cursor)
-
-
-@for_gateways.post(CREDENTIALS_PATH)
-async def grant_credentials(services: TheServices, sandbox_id: str, http: Request) -> Response:
-    return Response(
-        await services.grants.answer_gateway(
-            sandbox_id, await http.body(), partial(fill_in, services)
-        )
-    )
-
-
-@for_gateways.post(SENT_VALUES_PATH)
-async def list_values_to_mask(services: TheServices, sandbox_id: str, http: Request) -> Response:
-    return Response(await services.grants.list_sent_values(sandbox_id, await http.body()))

@@ -1,20 +1,21 @@
-import re
 from collections.abc import AsyncIterator
 from contextlib import aclosing
 from typing import Annotated
 from urllib.parse import parse_qs
 
 from fastapi import APIRouter, Header, Query, Request, Response
-from fastapi.responses import StreamingResponse
 from pydantic import Field
-from starlette.types import Send
 
 from fireyard.control.guest import archives, files
-from fireyard.control.http.api.events import DOCUMENTED_EVENTS, event, event_response
+from fireyard.control.http.api.server_sent_events import DOCUMENTED_EVENTS, event, event_response
 from fireyard.control.http.shared.dependencies import AStream, IdempotencyKey, TheGuest, TheServices
+from fireyard.control.http.shared.downloads import (
+    NO_SNIFFING,
+    GuestBytesResponse,
+    download_response,
+)
 from fireyard.control.http.shared.queries import RAW_BODY, Limit, QueryString
 from fireyard.model import limits
-from fireyard.model.errors import Code, FireyardError, RangeError
 from fireyard.model.fields import GuestPath, Model, Page, UserName
 from fireyard.model.files import (
     FileEntry,
@@ -24,27 +25,10 @@ from fireyard.model.files import (
     OctalMode,
     Unpacked,
 )
-from fireyard.serving import logs
-from fireyard.serving.problems import problem_response
 
 router = APIRouter(prefix="/v1/sandboxes/{sandbox_id}/files", tags=["files"])
 
-_ONE_RANGE = re.compile(r"bytes=([0-9]{0,19})-([0-9]{0,19})")
 _BYTES = {"content": RAW_BODY["requestBody"]["content"]}
-# A guest's file must never be run as a page of this origin.
-_NEVER_A_PAGE = {"X-Content-Type-Options": "nosniff"}
-
-
-class _GuestBytes(StreamingResponse):
-    """A body from a guest. An error leaves the response unfinished, so the client sees a cut."""
-
-    media_type = "application/octet-stream"
-
-    async def stream_response(self, send: Send) -> None:
-        try:
-            await super().stream_response(send)
-        except FireyardError as error:
-            logs.bind(code=error.code)
 
 
 class PathQuery(QueryString):
@@ -113,7 +97,7 @@ async def read_archive(
             async for part in parts:
                 yield part
 
-    return _GuestBytes(whole(), 200, _NEVER_A_PAGE)
+    return GuestBytesResponse(whole(), 200, NO_SNIFFING)
 
 
 @router.get("/stat")
@@ -164,31 +148,3 @@ def _exact_path(http: Request) -> bytes:
     query = parse_qs(http.scope["query_string"].decode("latin-1"), encoding="latin-1")
     path: str = query["path"][-1]
     return path.encode("latin-1")
-
-
-def download_response(download: files.Download, wanted: str) -> Response:
-    """`wanted` is the request's Range header."""
-    size = download.entry.size
-    headers = {"Accept-Ranges": "bytes", **_NEVER_A_PAGE}
-    part = parse_range(wanted, size)
-    start, end = part or (0, size)
-    if part and start >= end:
-        detail = f"Range: the file has {size} bytes."
-        refusal = problem_response(RangeError(Code.RANGE_NOT_SATISFIABLE, detail, "Range"))
-        refusal.headers["Content-Range"] = f"bytes */{size}"
-        return refusal
-    if part:
-        headers["Content-Range"] = f"bytes {start}-{end - 1}/{size}"
-    headers["Content-Length"] = str(end - start)
-    return _GuestBytes(download.read(start, end), 206 if part else 200, headers)
-
-
-def parse_range(header: str, size: int) -> tuple[int, int] | None:
-    """The half-open range asked for. HTTP lets a server ignore all but one well-formed range."""
-    match = _ONE_RANGE.fullmatch(header.strip().lower())
-    first, last = match.groups() if match else ("", "")
-    if not first:
-        return (max(0, size - int(last)), size) if last else None
-    if not last:
-        return int(first), size
-    return (int(first), min(size, int(last) + 1)) if int(last) >= int(first) else None

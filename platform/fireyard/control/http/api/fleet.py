@@ -1,8 +1,7 @@
 from fastapi import APIRouter
 
-from fireyard.control.http.shared.dependencies import AnOperator, TheServices
+from fireyard.control.http.shared.dependencies import AnOperator, TheActions, TheServices
 from fireyard.control.scheduling.rank import free_mib
-from fireyard.model.errors import Code, ConflictError, InvalidRequestError, NotFoundError
 from fireyard.model.fleet import ChangeRoll, FleetStatus, Headroom, RollInfo, ScaleFleet, StartRoll
 from fireyard.model.rotation import KeyStatus, PlatformKey, RotateKey
 from fireyard.store.fleet import autoscaler, pools, rolls, unmet_demand
@@ -37,37 +36,25 @@ async def show_fleet(services: TheServices, _: AnOperator) -> FleetStatus:
 
 @router.patch("")
 async def scale_fleet(
-    services: TheServices, operator: AnOperator, changes: ScaleFleet
+    services: TheServices, actions: TheActions, operator: AnOperator, changes: ScaleFleet
 ) -> FleetStatus:
     """Set a floor, or the autoscaler's switches. No deployment changes these."""
-    settings = services.settings
-    groups = settings.host_groups or filter(None, [settings.local_group])
-    if changes.floor and changes.floor.hosts > (most := sum(group.max_size for group in groups)):
-        detail = f"floor.hosts: the groups allow {most} host(s). Raise their maximum first."
-        raise InvalidRequestError(Code.INVALID_REQUEST, detail, "floor.hosts")
-    await autoscaler.scale(services.database, changes)
+    await actions.scale(changes)
     return await show_fleet(services, operator)
 
 
 @router.post("/roll", status_code=202)
 async def start_roll(
-    services: TheServices, _: AnOperator, request: StartRoll | None = None
+    actions: TheActions, _: AnOperator, request: StartRoll | None = None
 ) -> RollInfo:
     """Begin to replace every host."""
-    if services.cloud is None:
-        raise InvalidRequestError(Code.INVALID_REQUEST, "This platform cannot launch hosts.")
-    batch = (request or StartRoll()).batch
-    if started := await rolls.start(services.database, batch, replaces_all=True):
-        return started
-    raise ConflictError(Code.ROLL_IN_PROGRESS, "A roll is unfinished. Resume or cancel that one.")
+    return await actions.start_roll(request or StartRoll())
 
 
 @router.patch("/roll")
-async def change_roll(services: TheServices, _: AnOperator, changes: ChangeRoll) -> RollInfo:
+async def change_roll(actions: TheActions, _: AnOperator, changes: ChangeRoll) -> RollInfo:
     """A pause begins nothing more. A drain that is under way goes on."""
-    if changed := await rolls.change(services.database, changes):
-        return changed
-    raise NotFoundError(Code.NOT_FOUND, "No roll is under way.")
+    return await actions.change_roll(changes)
 
 
 @router.get("/keys")

@@ -2,11 +2,10 @@ from typing import Annotated
 
 from fastapi import APIRouter, Path
 
-from fireyard.control.http.ports.addressing import may_be_public, port_url
+from fireyard.control.http.ports.addressing import port_url
+from fireyard.control.http.ports.exposure import expose, may_be_public
 from fireyard.control.http.shared.dependencies import TheSandbox, TheServices
 from fireyard.control.wiring import Services
-from fireyard.model import limits
-from fireyard.model.errors import Code, InvalidRequestError
 from fireyard.model.fields import Page
 from fireyard.model.ports import PORT_HEADER, SANDBOX_HEADER, TOKEN_HEADER, ExposePort, PortInfo
 from fireyard.store.lifecycle import ports
@@ -22,16 +21,7 @@ async def expose_port(
 ) -> PortInfo:
     """A port that is already exposed keeps its token."""
     is_public = (request or ExposePort()).public
-    if is_public and not may_be_public(port):
-        detail = (
-            f"Port {port} cannot be public, because the code interpreter on it runs any code that "
-            "it is sent. Expose the port without `public`, and send its token."
-        )
-        raise InvalidRequestError(Code.INVALID_REQUEST, detail, "public")
-    if exposed := await ports.expose(services.database, sandbox.id, port, is_public):
-        return _describe(services, exposed)
-    detail = f"The sandbox exposes {limits.EXPOSED_PORTS} ports, the limit. Close one first."
-    raise InvalidRequestError(Code.INVALID_REQUEST, detail, "port")
+    return _describe(services, await expose(services.database, sandbox.id, port, is_public))
 
 
 @router.get("")

@@ -5,10 +5,10 @@ from typing import Annotated, Self
 from fastapi import APIRouter, Query
 from pydantic import AwareDatetime, Field, model_validator
 
-from fireyard.control.http.api.tenancy import find_organisation
 from fireyard.control.http.shared.dependencies import AnAdmin, TheCaller, TheServices
 from fireyard.control.http.shared.queries import LAST_NUMBER, NumberedQuery, QueryString, page
 from fireyard.control.sandboxes.lookup import find_sandbox
+from fireyard.control.tenancy.lookup import find_organisation
 from fireyard.model.fields import Name, Page
 from fireyard.model.records import AuditEntry, SandboxEvent, Usage
 from fireyard.store.lifecycle import events
@@ -71,7 +71,7 @@ async def show_usage(
     services: TheServices, caller: AnAdmin, query: Annotated[UsageQuery, Query()]
 ) -> Usage:
     """Show the usage in a period. Each end moves forward to a whole minute, or to now."""
-    organisation = await find_organisation(services, caller, query.organisation)
+    organisation = await find_organisation(services.database, caller, query.organisation)
     usage = await meters.between(services.database, organisation.name, query.since, query.until)
     assert usage is not None, "organisations are never removed"
     return usage

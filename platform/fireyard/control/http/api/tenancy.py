@@ -11,6 +11,7 @@ from fireyard.control.http.shared.dependencies import (
     TheServices,
 )
 from fireyard.control.http.shared.queries import PageQuery, page
+from fireyard.control.tenancy.lookup import find_organisation, no_such_organisation
 from fireyard.control.wiring import Services
 from fireyard.model.errors import Code, ConflictError, NotFoundError
 from fireyard.model.fields import Name, Page
@@ -63,7 +64,7 @@ async def list_organisations(
 
 @router.get("/organisations/{name}")
 async def show_organisation(services: TheServices, caller: TheCaller, name: Name) -> Organisation:
-    return await find_organisation(services, caller, name)
+    return await find_organisation(services.database, caller, name)
 
 
 @router.patch("/organisations/{name}")
@@ -72,12 +73,12 @@ async def change_quota(
 ) -> Organisation:
     if changed := await organisations.change_quota(services.database, name, changes):
         return changed
-    raise _no_organisation(name)
+    raise no_such_organisation(name)
 
 
 @router.post("/projects", status_code=201)
 async def create_project(services: TheServices, caller: AnAdmin, request: CreateProject) -> Project:
-    owner = await find_organisation(services, caller, request.organisation)
+    owner = await find_organisation(services.database, caller, request.organisation)
     if created := await organisations.create_project(services.database, owner.name, request.name):
         return created
     detail = f"Organisation {owner.name} already has a project named {request.name!r}."
@@ -88,7 +89,7 @@ async def create_project(services: TheServices, caller: AnAdmin, request: Create
 async def list_projects(
     services: TheServices, caller: AnAdmin, query: Annotated[OrganisationQuery, Query()]
 ) -> Page[Project]:
-    owner = await find_organisation(services, caller, query.organisation)
+    owner = await find_organisation(services.database, caller, query.organisation)
     found = await organisations.list_projects_after(
         services.database, owner.name, query.cursor or "", query.limit + 1
     )
@@ -97,7 +98,7 @@ async def list_projects(
 
 @router.post("/keys", status_code=201)
 async def create_key(services: TheServices, caller: AnAdmin, request: CreateKey) -> NewApiKey:
-    owner = await find_organisation(services, caller, request.organisation)
+    owner = await find_organisation(services.database, caller, request.organisation)
     if created := await keys.create(services.database, owner.name, request):
         return created
     detail = f"Organisation {owner.name} has no project named {request.project!r}."
@@ -108,7 +109,7 @@ async def create_key(services: TheServices, caller: AnAdmin, request: CreateKey)
 async def list_keys(
     services: TheServices, caller: AnAdmin, query: Annotated[OrganisationQuery, Query()]
 ) -> Page[ApiKey]:
-    owner = await find_organisation(services, caller, query.organisation)
+    owner = await find_organisation(services.database, caller, query.organisation)
     found = await keys.list_after(
         services.database, owner.name, query.cursor or "", query.limit + 1
     )
@@ -141,18 +142,3 @@ async def _revoke(services: Services, caller: Caller, http: Request, id_or_key: 
             detail = "There is no key with that id or value. `fireyard key list` shows the ids."
             raise NotFoundError(Code.NOT_FOUND, detail)
         return key.model_copy(update={"revoked_at": await keys.revoke(database, key.id)})
-
-
-async def find_organisation(services: Services, caller: Caller, name: str | None) -> Organisation:
-    """The caller's own, unless an operator names another."""
-    name = name or caller.organisation
-    is_visible = caller.is_operator or name == caller.organisation
-    if is_visible and (found := await organisations.find(services.database, name)):
-        return found
-    raise _no_organisation(name)
-
-
-def _no_organisation(name: str) -> NotFoundError:
-    return NotFoundError(
-        Code.NOT_FOUND, f"There is no organisation named {name!r}.", "organisation"
-    )

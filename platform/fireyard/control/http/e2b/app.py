@@ -8,23 +8,18 @@ from starlette.datastructures import State
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from fireyard.control.http.e2b import (
-    builds,
-    creation,
-    filesystem,
-    processes,
-    sandboxes,
-    secrets,
-    snapshots,
-    templates,
-    transfers,
-    volume_content,
-    volumes,
-    watches,
-)
-from fireyard.control.http.e2b.dependencies import recognise_caller
-from fireyard.control.http.e2b.errors import render_error
-from fireyard.control.http.e2b.wire import NEXT_PAGE_HEADER
+from fireyard.control.http.e2b.common.dependencies import recognise_caller
+from fireyard.control.http.e2b.common.errors import render_error
+from fireyard.control.http.e2b.common.wire import NEXT_PAGE_HEADER, PORT_HEADERS
+from fireyard.control.http.e2b.envd import filesystem, health, processes, transfers, watches
+from fireyard.control.http.e2b.network import routes as network_routes
+from fireyard.control.http.e2b.network import secrets
+from fireyard.control.http.e2b.sandboxes import create, metrics, snapshots
+from fireyard.control.http.e2b.sandboxes import routes as sandbox_routes
+from fireyard.control.http.e2b.templates import builds
+from fireyard.control.http.e2b.templates import routes as template_routes
+from fireyard.control.http.e2b.volumes import content
+from fireyard.control.http.e2b.volumes import routes as volume_routes
 from fireyard.control.http.ports.addressing import PortRequest
 from fireyard.control.http.shared.body_limit import LimitBodies
 from fireyard.control.http.shared.health import MeasureResponses
@@ -45,8 +40,11 @@ def create_e2b_app(state: State) -> FastAPI:
     app.state = state
     answer_errors_with_problems(app, render_error, "Fireyard has those that E2B's SDKs call.")
     for module in (
-        *(creation, sandboxes, snapshots, secrets, builds, templates, volumes, volume_content),
-        *(processes, filesystem, watches, transfers),
+        *(create, sandbox_routes, metrics, snapshots),
+        *(network_routes, secrets),
+        *(builds, template_routes),
+        *(volume_routes, content),
+        *(health, processes, filesystem, watches, transfers),
     ):
         app.include_router(module.router)
     app.add_middleware(LimitBodies, _STREAMED, recognise_caller, render_error)
@@ -74,12 +72,12 @@ class RouteE2b:
 
 async def _is_for_e2b(services: Services, scope: Scope) -> bool:
     try:
-        request = PortRequest.recognise(scope, services.settings.ports_url)
+        request = PortRequest.recognise(scope, services.settings.ports_url, PORT_HEADERS)
         if request is None:
             return bool(_PATHS.match(scope["path"]))
         # The native API may expose that port like any other.
         return request.port == DAEMON_PORT and (
-            request.is_by_e2b_headers
+            request.address_headers == PORT_HEADERS
             or not await ports.find(services.database, request.sandbox_id, request.port)
         )
     except FireyardError:  # The ports' own router meets the same, and answers.

@@ -7,60 +7,75 @@ from urllib.parse import urlsplit
 
 from starlette.types import Scope
 
-from fireyard.model import e2b
 from fireyard.model.errors import Code, NotFoundError
 from fireyard.model.ports import PORT_HEADER, SANDBOX_HEADER, TOKEN_HEADER, TOKEN_PARAMETER
 from fireyard.serving.headers import Headers, end_to_end, without
 
-_SANDBOX, _PORT, _TOKEN = (
-    name.lower().encode() for name in (SANDBOX_HEADER, PORT_HEADER, TOKEN_HEADER)
-)
-_E2B_SANDBOX, _E2B_PORT, _E2B_TOKEN = (
-    name.lower().encode()
-    for name in (e2b.SANDBOX_HEADER, e2b.PORT_HEADER, e2b.TRAFFIC_TOKEN_HEADER)
-)
-_OURS = {_SANDBOX, _PORT, _TOKEN, _E2B_SANDBOX, _E2B_PORT, _E2B_TOKEN}
 _TOKEN_IS = f"{TOKEN_PARAMETER}=".encode()
 _PORT_AND_ID = re.compile(rb"([1-9][0-9]{0,4})-([a-z0-9]{1,64})")
 _KEY_OR_TOKEN = re.compile(rb"(?i:bearer )?(e2b_[0-9a-f]{40}|fy1\.[a-z0-9.]+)")
 
 
 @dataclass(frozen=True)
+class AddressHeaders:
+    """The names of the headers with which one API's clients address a port."""
+
+    sandbox: str
+    port: str
+    token: str
+    default_port: int | None = None
+
+
+NATIVE_HEADERS = AddressHeaders(SANDBOX_HEADER, PORT_HEADER, TOKEN_HEADER)
+
+
+@dataclass(frozen=True)
 class PortRequest:
+    """A request for a sandbox's port."""
+
     sandbox_id: str
     port: int
     is_by_name: bool
+    """Whether the host name, `PORT-ID.domain`, addresses the port. Otherwise headers do."""
     scope: Scope
-    is_by_e2b_headers: bool = False
+    address_headers: AddressHeaders = NATIVE_HEADERS
+    """The headers that address the port, unless the host name does."""
+    known_headers: tuple[AddressHeaders, ...] = (NATIVE_HEADERS,)
+    """Every API's headers. The guest receives none of them."""
     host_mask: str | None = None
+    """The Host header to send to the guest, in which `${PORT}` stands for the port."""
 
     @classmethod
-    def recognise(cls, scope: Scope, ports_url: str | None) -> Self | None:
-        """None if it is for the API. What a load balancer took for a port's never is."""
-        headers = dict(scope["headers"])
-        named = _label_in_host(scope, ports_url)
-        is_by_name = named is not None
-        if named is not None:
-            label = named
-        elif _SANDBOX in headers:
-            label = headers.get(_PORT, b"") + b"-" + headers[_SANDBOX]
-        elif _E2B_SANDBOX in headers:
-            label = headers.get(_E2B_PORT, b"%d" % e2b.DAEMON_PORT) + b"-" + headers[_E2B_SANDBOX]
-        else:
-            return None
-        if not (match := _PORT_AND_ID.fullmatch(label)):
-            how = "PORT-ID as its first label" if is_by_name else f"a number in {PORT_HEADER}"
-            raise NotFoundError(
-                Code.PORT_NOT_EXPOSED, f"A port is named by its sandbox, and {how}."
-            )
-        is_by_e2b_headers = not is_by_name and _SANDBOX not in headers
-        return cls(match[2].decode(), int(match[1]), is_by_name, scope, is_by_e2b_headers)
+    def recognise(
+        cls, scope: Scope, ports_url: str | None, *other_headers: AddressHeaders
+    ) -> Self | None:
+        """Return the port that a request addresses, or None if the request is for the API.
 
-    @property
-    def traffic_token(self) -> str:
-        """E2B's, which is for all of a sandbox's ports."""
-        token: bytes = dict(self.scope["headers"]).get(_E2B_TOKEN, b"")
-        return token.decode("latin-1")
+        A malformed address is an error. The load balancer has routed such a request as a port's,
+        so the request must never reach the API.
+        """
+        headers, known = dict(scope["headers"]), (NATIVE_HEADERS, *other_headers)
+        label, used = _label_in_host(scope, ports_url), NATIVE_HEADERS
+        is_by_name = label is not None
+        if label is None:
+            if not (sent := [names for names in known if _key(names.sandbox) in headers]):
+                return None
+            used = sent[0]
+            port = headers.get(_key(used.port), str(used.default_port or "").encode())
+            label = port + b"-" + headers[_key(used.sandbox)]
+        if not (match := _PORT_AND_ID.fullmatch(label)):
+            how = (
+                "Use a host name that starts with PORT-SANDBOX_ID"
+                if is_by_name
+                else f"Send a sandbox's id in {used.sandbox}, and a number in {used.port}"
+            )
+            raise NotFoundError(Code.PORT_NOT_EXPOSED, f"The port's address is malformed. {how}.")
+        return cls(match[2].decode(), int(match[1]), is_by_name, scope, used, known)
+
+    def header(self, name: str) -> bytes:
+        """Return the value of one of the request's headers, or nothing."""
+        value: bytes = dict(self.scope["headers"]).get(_key(name), b"")
+        return value
 
     @property
     def token_in_query(self) -> bytes | None:
@@ -68,7 +83,7 @@ class PortRequest:
 
     @property
     def tokens(self) -> list[bytes]:
-        given = [dict(self.scope["headers"]).get(_TOKEN), self.token_in_query]
+        given = [self.header(TOKEN_HEADER), self.token_in_query]
         in_cookies = _tokens(self._cookies) if self.is_by_name and self._may_use_cookies else []
         return [*filter(None, given), *in_cookies]
 
@@ -89,7 +104,10 @@ class PortRequest:
     @property
     def headers(self) -> Headers:
         """No token or key of the platform's reaches the guest."""
-        kept = without(end_to_end(self.scope["headers"]), {*_OURS, b"cookie"})
+        hidden = {
+            _key(name) for api in self.known_headers for name in (api.sandbox, api.port, api.token)
+        }
+        kept = without(end_to_end(self.scope["headers"]), {*hidden, b"cookie"})
         if (cookies := _not_tokens(self._cookies)) and not self.is_from_another_sandbox:
             kept.append((b"cookie", b"; ".join(cookies)))
         return [(name, value) for name, value in kept if not _KEY_OR_TOKEN.fullmatch(value)]
@@ -138,11 +156,6 @@ class PortRequest:
         return [cookie.strip() for line in lines for cookie in line.split(b";")]
 
 
-def may_be_public(port: int) -> bool:
-    """The code interpreter runs any code that reaches its port, so that port needs a token."""
-    return port != e2b.INTERPRETER_PORT
-
-
 def port_url(ports_url: str | None, sandbox_id: str, port: int) -> str | None:
     return ports_url and ports_url.rstrip("/").replace("://", f"://{port}-{sandbox_id}.", 1)
 
@@ -156,6 +169,10 @@ def _label_in_host(scope: Scope, ports_url: str | None) -> bytes | None:
     host = _host_name(dict(scope["headers"]).get(b"host", b""))
     suffix = f".{urlsplit(ports_url).hostname}".encode() if ports_url else None
     return host.removesuffix(suffix) if suffix and host.endswith(suffix) else None
+
+
+def _key(header_name: str) -> bytes:
+    return header_name.lower().encode()
 
 
 def _host_name(authority: bytes) -> bytes:

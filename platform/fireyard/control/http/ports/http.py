@@ -10,9 +10,8 @@ from starlette.types import Message, Receive, Send
 from fireyard.control.http.ports.addressing import PortRequest
 from fireyard.control.http.ports.tunnel import Tunnel
 from fireyard.control.runtime.background import until_first_ends
-from fireyard.model import e2b, limits
+from fireyard.model import limits
 from fireyard.model.errors import Code, InvalidRequestError, RequestTimeoutError
-from fireyard.model.ports import PORT_HEADER, SANDBOX_HEADER
 from fireyard.serving.headers import Headers, end_to_end, values_of, without
 
 _CONTROL_CHARACTER = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
@@ -98,10 +97,9 @@ def response_headers(request: PortRequest, status: int, headers: Headers) -> Hea
     kept = without(
         end_to_end(headers), unwanted if request.is_by_name else unwanted | _ABOUT_THE_ORIGIN
     )
-    if request.is_by_e2b_headers:
-        kept.append((b"vary", f"{e2b.SANDBOX_HEADER}, {e2b.PORT_HEADER}".encode()))
-    elif not request.is_by_name:
-        kept.append((b"vary", f"{SANDBOX_HEADER}, {PORT_HEADER}".encode()))
+    if not request.is_by_name:
+        names = request.address_headers
+        kept.append((b"vary", f"{names.sandbox}, {names.port}".encode()))
     return [
         # A cookie for the whole domain would reach other tenants' ports.
         (name, _COOKIE_DOMAIN.sub(b"", value) if name.lower() == b"set-cookie" else value)

@@ -10,9 +10,11 @@ from weakref import WeakValueDictionary
 from starlette.responses import RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from fireyard.control.http.e2b import clock, traffic
-from fireyard.control.http.ports.addressing import PortRequest, may_be_public
+from fireyard.control.guest.client import Guest
+from fireyard.control.http.ports.addressing import PortRequest
 from fireyard.control.http.ports.env_file import refresh_env_file
+from fireyard.control.http.ports.exposure import may_be_public
+from fireyard.control.http.ports.extension import PortExtension
 from fireyard.control.http.ports.http import forward_http
 from fireyard.control.http.ports.tunnel import Tunnel
 from fireyard.control.http.ports.websocket import WebSockets
@@ -26,8 +28,9 @@ from fireyard.store.lifecycle import ports
 
 
 class RoutePorts:
-    def __init__(self, app: ASGIApp) -> None:
+    def __init__(self, app: ASGIApp, extension: PortExtension) -> None:
         self._app = app
+        self._extension = extension
         self._websockets = WebSockets()
         self._rooms: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
 
@@ -43,7 +46,8 @@ class RoutePorts:
             await send(message)
 
         try:
-            if request := PortRequest.recognise(scope, services.settings.ports_url):
+            ports_url = services.settings.ports_url
+            if request := PortRequest.recognise(scope, ports_url, self._extension.headers):
                 return await self._serve(services, request, receive, noting)
         except FireyardError as error:
             # A response that is left unfinished is cut, so it cannot be taken for a whole one.
@@ -53,25 +57,29 @@ class RoutePorts:
     async def _serve(
         self, services: Services, request: PortRequest, receive: Receive, send: Send
     ) -> None:
-        await _require_admitted(services, request)
+        await _require_admitted(services, self._extension, request)
         await services.callers.recognise_visitor(request.sandbox_id)
         if request.is_by_name and request.token_in_query and request.scope.get("method") == "GET":
             return await _move_token_to_cookie(services, request)(request.scope, receive, send)
         forward = forward_http if request.scope["type"] == "http" else self._websockets.forward
         async with self._room_in(request.sandbox_id, services.settings.worker_outage_seconds):
-            guest = await traffic.reach(services, request.sandbox_id)
-            if terms := guest.sandbox.e2b:
-                request = replace(request, host_mask=terms.host_mask)
+            guest = await self._reach(services, request.sandbox_id)
+            request = replace(request, host_mask=self._extension.host_mask(guest.sandbox))
 
             async def authorise() -> None:
-                await _require_admitted(services, request)
-                await clock.require_time_left(services, guest.sandbox)
+                await _require_admitted(services, self._extension, request)
+                await self._extension.require_time_left(services, guest.sandbox)
 
             async with services.streams.lease(guest, authorise) as stream:
                 await refresh_env_file(stream, services.egress)
                 tunnel = await Tunnel.open(stream, request.port)
                 forwarding = forward(request, tunnel, receive, send)
                 return await until_first_ends(forwarding, stream.raise_when_revoked())
+
+    async def _reach(self, services: Services, sandbox_id: str) -> Guest:
+        if guest := await self._extension.reach(services, sandbox_id):
+            return guest
+        return await services.guests.reach(await services.executor.get(sandbox_id))
 
     @asynccontextmanager
     async def _room_in(self, sandbox_id: str, patience: float) -> AsyncIterator[None]:
@@ -88,11 +96,11 @@ class RoutePorts:
             room.release()
 
 
-async def _require_admitted(services: Services, request: PortRequest) -> None:
+async def _require_admitted(
+    services: Services, extension: PortExtension, request: PortRequest
+) -> None:
     exposed = await ports.find(services.database, request.sandbox_id, request.port)
-    if await traffic.has_token(services, request) or (
-        exposed is None and await traffic.is_public(services, request)
-    ):
+    if await extension.admits(services, request, is_exposed=exposed is not None):
         return
     if exposed is None:
         detail = f"Port {request.port} of sandbox {request.sandbox_id} is not exposed."

@@ -7,6 +7,7 @@ from fastapi import Depends, Header, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
 from fireyard.control.builds.access import require_may_use
+from fireyard.control.fleet.operator_actions import OperatorActions
 from fireyard.control.guest.client import Guest
 from fireyard.control.guest.streams import Stream
 from fireyard.control.http.shared.auditing import audited
@@ -102,6 +103,13 @@ async def _audit(services: TheServices, caller: TheCaller, http: Request) -> Asy
 
 AUDITED_WITHOUT_BODY = Depends(_audit, scope="function")
 """For routers whose changes need no role, and whose bodies may hold secrets."""
+
+
+async def _operator_actions(services: TheServices) -> OperatorActions:
+    return OperatorActions(services.database, services.workers, services.cloud, services.settings)
+
+
+TheActions = Annotated[OperatorActions, Depends(_operator_actions)]
 
 
 async def _sandbox(

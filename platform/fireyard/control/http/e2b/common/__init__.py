@@ -1,0 +1,1 @@
+"""What the E2B routes share: wire formats, errors, tokens, timeouts and dependencies."""

@@ -1,0 +1,16 @@
+from fastapi import APIRouter, Request
+
+from fireyard.control.http.e2b.common import timeouts
+from fireyard.control.http.e2b.envd.dependencies import AccessToken, find_by_token
+from fireyard.control.http.shared.dependencies import TheServices
+from fireyard.model.errors import Code, ConflictError
+
+router = APIRouter()
+
+
+@router.get("/health", status_code=204)
+async def check_health(services: TheServices, http: Request, token: AccessToken = "") -> None:
+    _, sandbox = await find_by_token(services, http, token)
+    if timeouts.is_paused(sandbox) and not sandbox.has_lapsed:
+        raise ConflictError(Code.SANDBOX_ASLEEP, f"Sandbox {sandbox.id} is {sandbox.state}.")
+    await (await timeouts.reach(services, sandbox)).call("ping")

@@ -1,0 +1,238 @@
+"""`process.Process`: commands and terminals, which E2B knows by their process ids."""
+
+import base64
+import json
+import signal
+import time
+from collections.abc import AsyncIterator
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Request, Response
+from pydantic import Base64Bytes, Field, NonNegativeInt
+
+from fireyard.control.egress.credential_choice import placeholders
+from fireyard.control.guest import commands
+from fireyard.control.guest.client import Guest, read_reply
+from fireyard.control.guest.streams import Stream
+from fireyard.control.http.e2b.common import connect
+from fireyard.control.http.e2b.common.wire import Body, Json, invalid, translating
+from fireyard.control.http.e2b.envd.dependencies import AStream, TheVisit
+from fireyard.model.commands import CommandInfo, Exit, Gap, RunCommand, TerminalSize
+from fireyard.model.errors import Code, GuestError, RateLimitError
+from fireyard.model.fields import Label, Model, Page
+
+router = APIRouter(prefix="/process.Process")
+
+_KEEPALIVE: Json = {"event": {"keepalive": {}}}
+# All the running commands' notes must fit in one of the agent's replies.
+_NOTE_CHARACTERS = 4096
+_INPUT_PATIENCE_SECONDS = 60
+
+
+class _Program(Body):
+    cmd: str
+    args: list[str] = []
+    envs: dict[str, str] = {}
+    cwd: str | None = None
+
+
+class _Terminal(Body):
+    size: TerminalSize = TerminalSize()
+
+
+class _Selector(Body):
+    pid: int | None = None
+    tag: Label | None = None
+
+
+class _Input(Body):
+    stdin: Base64Bytes = b""
+    pty: Base64Bytes = b""
+
+
+class Start(Body):
+    process: _Program
+    pty: _Terminal | None = None
+    tag: Label | None = None
+    stdin: bool = True
+
+
+class About(Body):
+    process: _Selector
+
+
+class Update(About):
+    pty: _Terminal | None = None
+
+
+class SendSignal(About):
+    signal: Literal["SIGNAL_SIGKILL", "SIGNAL_SIGTERM"]
+
+
+class _Data(Body):
+    input: _Input
+
+
+class SendInput(About, _Data):
+    pass
+
+
+class InputEvent(Body):
+    start: About | None = None
+    data: _Data | None = None
+    keepalive: Body | None = None
+
+
+class _Note(Model):
+    config: _Program | None = None
+    tag: str | None = None
+
+
+class _Running(CommandInfo):
+    pid: Annotated[int, Field(ge=1, lt=2**32)]
+    note: _Note
+    written: NonNegativeInt
+
+
+@router.post("/Start")
+async def start_process(
+    http: Request, visit: TheVisit, stream: AStream, timeout_ms: connect.TimeoutMs = None
+) -> Response:
+    """The call's deadline is the process's too. A client that leaves does not end it."""
+    asked = await connect.read_message(http, Start)
+    program = asked.process
+    with translating("process"):
+        request = RunCommand(
+            argv=[program.cmd, *program.args],
+            env=program.envs,
+            cwd=program.cwd or None,
+            timeout=timeout_ms / 1000 if timeout_ms else None,
+            stdin=asked.stdin or asked.pty is not None,
+            pty=asked.pty.size if asked.pty else None,
+        ).model_copy(update={"user": visit.user})
+    credentials = await visit.services.egress.credentials_of(stream.guest.sandbox)
+    note = {"tag": asked.tag, "config": _summary_of(program)}
+    command = await commands.start(
+        stream.guest, request, placeholders(credentials), None, stream, note=note
+    )
+    return connect.stream_response(stream, _events(stream, command, 0), _KEEPALIVE, timeout_ms)
+
+
+@router.post("/Connect")
+async def connect_to_process(
+    http: Request, stream: AStream, timeout_ms: connect.TimeoutMs = None
+) -> Response:
+    """Only what it writes from now on is sent."""
+    command = await _select(stream.guest, await connect.read_message(http, About))
+    events = _events(stream, command, command.written)
+    return connect.stream_response(stream, events, _KEEPALIVE, timeout_ms)
+
+
+@router.post("/List")
+async def list_processes(visit: TheVisit) -> Json:
+    running = read_reply(Page[_Running], await visit.guest.call("command.list_running"))
+    return {"processes": list(map(_describe, running.items))}
+
+
+@router.post("/Update")
+async def resize_terminal(visit: TheVisit, asked: Update) -> Json:
+    command = await _select(visit.guest, asked)
+    if asked.pty:
+        await commands.resize(visit.guest, command.id, asked.pty.size)
+    return {}
+
+
+@router.post("/SendSignal")
+async def signal_process(visit: TheVisit, asked: SendSignal) -> Json:
+    command = await _select(visit.guest, asked)
+    is_kill = asked.signal == "SIGNAL_SIGKILL"
+    await commands.send_signal(visit.guest, command.id, "SIGKILL" if is_kill else "SIGTERM", None)
+    return {}
+
+
+@router.post("/SendInput")
+async def send_input(visit: TheVisit, asked: SendInput) -> Json:
+    await _write(visit.guest, await _select(visit.guest, asked), asked.input)
+    return {}
+
+
+@router.post("/StreamInput")
+async def stream_input(http: Request, stream: AStream) -> Response:
+    command = None
+    async for event in connect.read_messages(http, InputEvent):
+        stream.require_authorised()
+        if event.start:
+            command = await _select(stream.guest, event.start)
+        elif event.data:
+            if command is None:
+                raise invalid("data", "send `start` first")
+            await _write(stream.guest, command, event.data.input)
+    return Response(connect.frame({}) + connect.last_frame(), media_type=connect.STREAM_TYPE)
+
+
+@router.post("/CloseStdin")
+async def close_stdin(visit: TheVisit, asked: About) -> Json:
+    command = await _select(visit.guest, asked)
+    await commands.write_stdin(visit.guest, command.id, b"", close=True, idempotency_key=None)
+    return {}
+
+
+async def _select(guest: Guest, asked: About) -> _Running:
+    return read_reply(_Running, await guest.call("command.select", **asked.process.model_dump()))
+
+
+async def _write(guest: Guest, command: CommandInfo, given: _Input) -> None:
+    """E2B's clients expect to be kept waiting by a full pipe, and do not retry."""
+    deadline = time.monotonic() + _INPUT_PATIENCE_SECONDS
+    while True:
+        try:
+            return await commands.write_stdin(
+                guest, command.id, given.stdin + given.pty, False, None
+            )
+        except RateLimitError:
+            if time.monotonic() > deadline:
+                raise
+
+
+async def _events(stream: Stream, command: CommandInfo, offset: int) -> AsyncIterator[Json | None]:
+    yield {"event": {"start": {"pid": command.pid}}}
+    async for _, item in commands.follow(stream, command.id, offset):
+        stream.is_resumable = False  # No client of E2B's comes back for the rest.
+        match item:
+            case commands.Chunk(source, data):
+                output = {"pty" if command.pty else source: base64.b64encode(data).decode()}
+                yield {"event": {"data": output}}
+            case Gap():
+                detail = f"{item.dropped_bytes} bytes of the command's output were dropped."
+                raise GuestError(Code.STREAM_LOST, detail)
+            case Exit(reason="timed_out"):
+                raise TimeoutError
+            case Exit():
+                yield {"event": {"end": _ending(item)}}
+            case None:
+                yield None
+
+
+def _ending(ending: Exit) -> Json:
+    code, has_exited = ending.exit_code, ending.reason == "exited"
+    status = f"exit status {code}"
+    if ending.reason == "signalled" and code - 128 in signal.valid_signals():
+        code, status = -1, f"signal: {signal.strsignal(code - 128)}".lower()
+    elif ending.reason == "out_of_memory":
+        status += ": out of memory"
+    return {"exitCode": code, "exited": has_exited, "status": status} | (
+        {"error": status} if code else {}
+    )
+
+
+def _summary_of(program: _Program) -> Json | None:
+    for shown in (program, program.model_copy(update={"envs": {}})):
+        if len(json.dumps(summary := shown.model_dump())) <= _NOTE_CHARACTERS:
+            return summary
+    return None
+
+
+def _describe(command: _Running) -> Json:
+    config = command.note.config or _Program(cmd=command.command)
+    described = {"pid": command.pid, "config": config.model_dump(exclude_none=True)}
+    return described | ({"tag": command.note.tag} if command.note.tag else {})

@@ -1,0 +1,1 @@
+"""E2B's network features: egress options, header rules, secrets and access to ports."""

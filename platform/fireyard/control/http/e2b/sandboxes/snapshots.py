@@ -1,0 +1,74 @@
+"""E2B's snapshots, which are checkpoints."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Response
+from pydantic import BeforeValidator, Field
+
+from fireyard.control.http.e2b.common.dependencies import TheCaller, TheSandbox
+from fireyard.control.http.e2b.common.wire import Body, Json, invalid, items_of, only
+from fireyard.control.http.e2b.sandboxes.routes import NewestFirst
+from fireyard.control.http.e2b.templates.names import E2B_DEFAULT_TAG
+from fireyard.control.http.shared.dependencies import IdempotencyKey, TheServices
+from fireyard.control.http.shared.queries import cursor_after, page
+from fireyard.model.fields import Name
+from fireyard.model.snapshots import PERIODIC_CHECKPOINT
+from fireyard.store.images import templates
+from fireyard.store.storage import checkpoints
+
+router = APIRouter()
+
+
+def _plain(name: object) -> object:
+    return name.lower().removesuffix(f":{E2B_DEFAULT_TAG}") if isinstance(name, str) else name
+
+
+_Name = Annotated[Name, BeforeValidator(_plain)]
+
+
+class NewSnapshot(Body):
+    name: _Name | None = None
+    memory: Annotated[bool, only(True)] = True
+
+
+class SnapshotQuery(NewestFirst):
+    sandbox: Name | None = Field(None, alias="sandboxID")
+    name: _Name | None = None
+
+
+@router.post("/sandboxes/{sandbox_id}/snapshots", status_code=201)
+async def create_snapshot(
+    services: TheServices,
+    sandbox: TheSandbox,
+    asked: NewSnapshot | None = None,
+    key: IdempotencyKey = None,
+) -> Json:
+    """A name that is used again means the newer snapshot."""
+    database, name = services.database, asked.name if asked else None
+    if name and (
+        name == PERIODIC_CHECKPOINT or await templates.resolve(database, name, sandbox.project_id)
+    ):
+        raise invalid("name", f"{name!r} is a template's, or is reserved")
+    made = await services.checkpoints.create(sandbox, None, key)
+    if name:
+        async with database.transaction() as together:
+            await checkpoints.take_name(together, made, name)
+    return _describe(made.id, name or made.id)
+
+
+@router.get("/snapshots")
+async def list_snapshots(
+    services: TheServices,
+    caller: TheCaller,
+    query: Annotated[SnapshotQuery, Query()],
+    response: Response,
+) -> list[Json]:
+    found = await checkpoints.list_visible(
+        services.database, caller, query.sandbox, query.before, query.limit + 1, query.name
+    )
+    listed = page(found, query.limit, lambda last: cursor_after(last.created_at, last.id))
+    return [_describe(item.id, item.name) for item in items_of(listed, response)]
+
+
+def _describe(checkpoint_id: str, name: str) -> Json:
+    return {"snapshotID": checkpoint_id, "names": [] if name == checkpoint_id else [name]}

@@ -1,0 +1,246 @@
+"""`Template.build`: it is announced, its files are sent, it is started, and then it is polled."""
+
+import hashlib
+import time
+from typing import Annotated, Literal
+from uuid import UUID
+
+from fastapi import APIRouter, Query, Request
+from pydantic import Field
+
+from fireyard.control.builds import runner
+from fireyard.control.builds.template_names import require_may_name
+from fireyard.control.http.e2b.common import tokens
+from fireyard.control.http.e2b.common.dependencies import TheCaller
+from fireyard.control.http.e2b.common.wire import (
+    Body,
+    Json,
+    Unsupported,
+    invalid,
+    only,
+    translating,
+)
+from fireyard.control.http.e2b.network.policy import Egress, to_policy
+from fireyard.control.http.e2b.templates import build_steps, names
+from fireyard.control.http.shared.dependencies import IdempotencyKey, TheServices
+from fireyard.control.wiring import Services
+from fireyard.model import limits
+from fireyard.model.builds import BuildTemplate, LogEntry
+from fireyard.model.errors import AuthenticationError, Code, NotFoundError
+from fireyard.model.fields import Sha256, Tag
+from fireyard.model.ids import derived_id, new_id
+from fireyard.model.images import Login, registry_of
+from fireyard.model.sandboxes import DEFAULT_TEMPLATE, MemoryMib, Vcpus
+from fireyard.model.templates import DEFAULT_TAG, bare_name
+from fireyard.store.e2b import builds as announced
+from fireyard.store.e2b.builds import Announcement
+from fireyard.store.images import builds, templates
+from fireyard.store.images.builds import BuildRow
+from fireyard.store.images.templates import TemplateVersionRow
+from fireyard.store.storage import uploads
+from fireyard.store.tenancy.keys import Caller
+
+router = APIRouter()
+
+STATUSES = {"building": "building", "ready": "ready", "failed": "error", "cancelled": "error"}
+
+_BASE_IMAGES = ("e2bdev/base", "e2bdev/base:latest")
+_UPLOAD_URL_SECONDS = 3600
+_MOST_LOG_ENTRIES = limits.BUILD_LOG_BYTES
+
+
+class Announce(Body):
+    name: str = Field(max_length=255)
+    tags: Annotated[list[Tag], Field(max_length=16)] = []
+    cpu_count: Vcpus | None = None
+    memory_mib: MemoryMib | None = Field(None, alias="memoryMB")
+    min_free_disk_mb: Annotated[int | None, only(0)] = None
+    max_cpu_count: Unsupported = None
+    max_memory_mib: Unsupported = Field(None, alias="maxMemoryMB")
+
+
+class _Password(Body):
+    type: Literal["registry"]
+    username: str
+    password: str = Field(repr=False)
+
+
+class _ServiceAccount(Body):
+    type: Literal["gcp"]
+    service_account_json: str = Field(repr=False)
+
+
+class Start(Body):
+    from_image: str | None = Field(None, max_length=500)
+    from_template: str | None = Field(None, max_length=255)
+    from_image_registry: _Password | _ServiceAccount | None = Field(None, discriminator="type")
+    steps: Annotated[list[build_steps.Step], Field(max_length=limits.BUILD_INSTRUCTIONS)] = []
+    start_cmd: str | None = None
+    ready_cmd: str | None = None
+    force: bool = False
+
+
+@router.post("/v3/templates", status_code=202)
+async def announce_build(
+    services: TheServices, caller: TheCaller, asked: Announce, key: IdempotencyKey = None
+) -> Json:
+    reference = names.to_reference(asked.name, "name")
+    if "@" in reference:
+        raise invalid("name", "write it as name, or name:tag")
+    name, own_tag = bare_name(reference), asked.name.partition(":")[2]
+    tags = list(dict.fromkeys(map(names.to_tag, filter(None, [own_tag, *asked.tags]))))
+    tags = tags or [DEFAULT_TAG]
+    await require_may_name(services.database, caller, [f"{name}:{tag}" for tag in tags], False)
+    announcement = Announcement(
+        idempotency_key=derived_id(key or new_id(), asked.model_dump_json()),
+        name=name,
+        tags=tags,
+        vcpus=asked.cpu_count,
+        memory_mib=asked.memory_mib,
+    )
+    build_id = runner.build_id_for(caller, announcement.idempotency_key)
+    await announced.announce(services.database, build_id, caller.project_id, announcement)
+    return {
+        "templateID": name,
+        "buildID": names.as_uuid(build_id),
+        "public": False,
+        "names": [name],
+        "aliases": [name],
+        "tags": list(map(names.from_tag, tags)),
+    }
+
+
+@router.get("/templates/{template}/files/{files_hash}", status_code=201)
+async def offer_upload(
+    http: Request, services: TheServices, caller: TheCaller, files_hash: Sha256
+) -> Json:
+    """The client sends no key with its files, so the URL carries a token."""
+    subject = f"{files_hash}{int(time.time()) + _UPLOAD_URL_SECONDS}"
+    token = tokens.issue(services, "upload", subject, caller.id)
+    scheme = "https" if http.headers.get("x-forwarded-proto") == "https" else http.url.scheme
+    found = await uploads.find(services.database, caller.project_id, _upload_name(files_hash))
+    url = http.url.replace(scheme=scheme, path="/templates/files", query=f"token={token}")
+    return {"present": found is not None, "url": str(url)}
+
+
+@router.put("/templates/files")
+async def take_upload(http: Request, services: TheServices, token: str = "") -> Json:
+    caller, subject = await tokens.redeem(services, "upload", token)
+    files_hash, expiry = subject[:64], int(subject[64:])
+    if expiry < time.time():
+        raise AuthenticationError(Code.UNAUTHENTICATED, "The upload's URL has expired.")
+    size = int(http.headers.get("content-length", 0))
+    name = _upload_name(files_hash)
+    await services.uploads.put(caller, name, size, http.stream(), is_only_a_name=True)
+    return {}
+
+
+@router.post("/v2/templates/{template}/builds/{build_uuid}", status_code=202)
+async def start_build(
+    services: TheServices, caller: TheCaller, build_uuid: UUID, asked: Start
+) -> Json:
+    build_id = names.from_uuid(build_uuid)
+    announcement = await _find_announcement(services, caller, build_id)
+    parent = await _find_parent(services, caller, asked)
+    prepared = build_steps.preparation(parent.release if parent else None, asked.steps)
+    contexts = {s.files_hash: _upload_name(s.files_hash) for s in asked.steps if s.files_hash}
+    user = next((step.user for step in reversed(prepared) if step.user), "root")
+    first_tag, *tags = announcement.tags
+    with translating():
+        request = BuildTemplate(
+            name=f"{announcement.name}:{first_tag}".removesuffix(f":{DEFAULT_TAG}"),
+            tags=tags,
+            parent=parent.name if parent else None,
+            image=None if parent else asked.from_image,
+            logins=_logins_of(asked),
+            steps=[*prepared, *build_steps.translate(asked.steps, user, contexts)],
+            start=build_steps.in_login_shell(asked.start_cmd) if asked.start_cmd else None,
+            ready=build_steps.in_login_shell(asked.ready_cmd) if asked.ready_cmd else None,
+            ready_seconds=limits.READY_SECONDS,
+            vcpus=announcement.vcpus,
+            memory_mib=announcement.memory_mib,
+            network=to_policy(Egress(), has_internet=True, ceiling=caller.network_ceiling),
+            no_cache=asked.force or any(step.force for step in asked.steps),
+        )
+    counted = announcement.model_copy(update={"added_steps": len(prepared)})
+    await announced.announce(services.database, build_id, caller.project_id, counted)
+    await runner.begin_build(services, caller, request, announcement.idempotency_key)
+    return {}
+
+
+@router.get("/templates/{template}/builds/{build_uuid}/status")
+async def show_build(
+    services: TheServices,
+    caller: TheCaller,
+    build_uuid: UUID,
+    offset: Annotated[int, Query(alias="logsOffset", ge=0, lt=2**31)] = 0,
+) -> Json:
+    """Some clients stop at the first final status, so it comes with all the rest of the log."""
+    build_id = names.from_uuid(build_uuid)
+    announcement = await announced.find(services.database, build_id, caller.project_id)
+    build = await builds.find(services.database, build_id)
+    if build is None or build.project_id != caller.project_id:
+        name = (await _find_announcement(services, caller, build_id)).name
+        return _status(name, build_uuid, "waiting", [])
+    log = await builds.read_log(services.database, build_id, offset, _MOST_LOG_ENTRIES)
+    status = _status(bare_name(build.name), build_uuid, STATUSES[build.status], log)
+    if build.status in ("failed", "cancelled"):
+        step = _failed_step(build, announcement.added_steps if announcement else 0)
+        status["reason"] = {"message": build.error or "It was cancelled.", "step": step}
+    return status
+
+
+def _upload_name(files_hash: str) -> str:
+    """The client's hash is not of the tar, so it is kept apart from those that are."""
+    return hashlib.sha256(f"e2b files {files_hash}".encode()).hexdigest()
+
+
+async def _find_announcement(services: Services, caller: Caller, build_id: str) -> Announcement:
+    if found := await announced.find(services.database, build_id, caller.project_id):
+        return found
+    raise NotFoundError(Code.NOT_FOUND, f"There is no build {names.as_uuid(build_id)}.")
+
+
+async def _find_parent(
+    services: Services, caller: Caller, asked: Start
+) -> TemplateVersionRow | None:
+    """E2B's base image is the shared base template."""
+    if (asked.from_image is None) == (asked.from_template is None):
+        raise invalid("fromImage", "give it or fromTemplate")
+    if asked.from_template:
+        reference = names.to_reference(asked.from_template, "fromTemplate")
+        if parent := await names.find_release(services, caller, reference):
+            return parent
+        raise names.no_template(reference)
+    if asked.from_image in _BASE_IMAGES and (
+        base := await templates.resolve(services.database, DEFAULT_TEMPLATE)
+    ):
+        return base.model_copy(update={"name": f"{DEFAULT_TEMPLATE}@{base.id}"})
+    return None
+
+
+def _logins_of(asked: Start) -> dict[str, Login]:
+    registry = registry_of(asked.from_image or "")
+    match asked.from_image_registry:
+        case _Password(username=username, password=password):
+            return {registry: Login(username=username, password=password)}
+        case _ServiceAccount(service_account_json=key):
+            return {registry: Login(username="_json_key", password=key)}
+    return {}
+
+
+def _failed_step(build: BuildRow, added_steps: int) -> str:
+    if build.failed_step and build.failed_step > added_steps:
+        return str(build.failed_step - added_steps)
+    return "finalize" if str(build.error).startswith("The template does not start") else "base"
+
+
+def _status(name: str, build_uuid: UUID, status: str, log: list[LogEntry]) -> Json:
+    entries = [{"timestamp": e.at, "level": "info", "message": e.text.rstrip("\n")} for e in log]
+    return {
+        "templateID": name,
+        "buildID": build_uuid,
+        "status": status,
+        "logs": [entry["message"] for entry in entries],
+        "logEntries": entries,
+    }

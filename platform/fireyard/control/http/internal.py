@@ -1,0 +1,84 @@
+"""The router by which a worker joins, and stays listed."""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+from fastapi import APIRouter, Request, Response
+
+from fireyard.control.http.shared.dependencies import Bearer, TheServices
+from fireyard.control.sandboxes.inventory import answer_heartbeat
+from fireyard.control.wiring import Services
+from fireyard.control.workers.registration import register_worker
+from fireyard.model.credentials import CredentialInfo
+from fireyard.model.gateway import (
+    CREDENTIALS_PATH,
+    DECISIONS_PATH,
+    SENT_VALUES_PATH,
+    CredentialHeader,
+    DecisionBatch,
+)
+from fireyard.model.hosts import (
+    HEARTBEAT_PATH,
+    REGISTER_PATH,
+    Heartbeat,
+    HeartbeatResponse,
+    Registration,
+    RegistrationResponse,
+)
+from fireyard.store.egress import decisions
+
+RenderRuleWith = Callable[[Services, str, CredentialInfo, str], Awaitable[CredentialHeader]]
+"""A `grants.RenderRule` that takes the services as its first argument."""
+
+worker_router = APIRouter(include_in_schema=False)
+
+
+@worker_router.post(REGISTER_PATH)
+async def register(
+    services: TheServices, bearer: Bearer, registration: Registration
+) -> RegistrationResponse:
+    await services.worker_identity.require(bearer.credentials if bearer else "", registration.host)
+    return await register_worker(
+        services.database,
+        services.rotation,
+        services.worker_ca,
+        services.secrets,
+        services.settings,
+        registration,
+    )
+
+
+@worker_router.post(HEARTBEAT_PATH)
+async def heartbeat(
+    services: TheServices, bearer: Bearer, heartbeat: Heartbeat
+) -> HeartbeatResponse:
+    await services.worker_identity.require(bearer.credentials if bearer else "", heartbeat.host)
+    are_outdated = await services.rotation.finds_outdated(heartbeat)
+    response = await answer_heartbeat(services.database, services.executor, heartbeat)
+    wait = services.heartbeat_interval.hear(heartbeat.host)
+    return response.model_copy(
+        update={"authorities_are_outdated": are_outdated, "wait_seconds": wait}
+    )
+
+
+@worker_router.post(DECISIONS_PATH, status_code=204)
+async def record_decisions(services: TheServices, bearer: Bearer, batch: DecisionBatch) -> None:
+    await services.worker_identity.require(bearer.credentials if bearer else "", batch.host)
+    await decisions.record(services.database, batch)
+
+
+def create_gateway_router(render_rule: RenderRuleWith) -> APIRouter:
+    router = APIRouter(include_in_schema=False)
+
+    @router.post(CREDENTIALS_PATH)
+    async def grant_credentials(services: TheServices, sandbox_id: str, http: Request) -> Response:
+        render = partial(render_rule, services)
+        return Response(await services.grants.answer_gateway(sandbox_id, await http.body(), render))
+
+    @router.post(SENT_VALUES_PATH)
+    async def list_values_to_mask(
+        services: TheServices, sandbox_id: str, http: Request
+    ) -> Response:
+        return Response(await services.grants.list_sent_values(sandbox_id, await http.body()))
+
+    return router
