@@ -75,7 +75,7 @@ def test_a_floor_adds_a_host_and_afterwards_the_emptiest_is_drained_and_ended(pl
 def test_status_shows_the_decision_and_keeps_it_live(platform, fleet):
     eventually(lambda: fleet.status().decision)
     shown = platform.cli("fleet", "status").stdout
-    assert all(word in shown for word in ("headroom", "6144 of 6144 MiB free", "Demand of"))
+    assert all(word in shown for word in ("headroom", "6144 of 6144 MiB free", "Need "))
     assert isinstance(json.loads(platform.cli("fleet", "status", "--json").stdout), list)
 
     command = [*platform.program, "fleet", "status", "--watch", "--json", "--full"]
