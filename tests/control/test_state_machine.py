@@ -49,6 +49,7 @@ async def test_a_sandbox_makes_exactly_the_changes_that_the_table_lists(control)
     await crash(control, box)
     await control.advance(control.settings.failed_retention_seconds + 1)
     await control.reconcile()
+    await control.advance(control.settings.controller_seconds + 1)
     await control.reconcile()
     await box.delete()
     await (await control.create()).delete()
@@ -89,7 +90,7 @@ async def test_an_error_from_the_worker_leaves_the_sandbox_as_it_was(
 
 
 async def test_a_busy_host_is_skipped_without_evicting_its_pooled_vms(start_control):
-    control = await start_control(pools={"warm": {"template": "base", "min": 1}})
+    control = await start_control(pools={"warm": {"min_size": 1, "max_size": 1}})
     busy, other = await control.add_worker(), await control.add_worker()
     await control.reconcile()
     pooled = set(busy.vms)
