@@ -36,7 +36,7 @@ class Dispatcher:
             usage.forget()
             machine.rename(hostname=hostname, machine_id=machine_id)
 
-        self._handlers: dict[str, Handler] = {
+        self.handlers: dict[str, Handler] = {
             "hello": lambda: {"version": PROTOCOL_VERSION},
             "ping": lambda: None,
             "machine.refresh": machine.refresh,
@@ -106,9 +106,9 @@ class Dispatcher:
         method = call.header["method"]
         arguments = call.header.get("arguments", {}) | ({"data": call.data} if call.data else {})
         try:
-            if method not in self._handlers:
+            if method not in self.handlers:
                 raise RefusalError("guest_error", f"This sandbox's agent has no call {method}.")
-            result = self._handlers[method](**arguments)
+            result = self.handlers[method](**arguments)
         except RefusalError as refusal:
             return error_reply(refusal.code, refusal.detail, refusal.field)
         except Exception as error:  # noqa: BLE001 - one failed call must not end the others

@@ -12,6 +12,7 @@ from fireyard.control.guest.streams import Stream
 from fireyard.control.sandboxes.save import save_now
 from fireyard.model.commands import Exit, RunCommand
 from fireyard.model.errors import Code, GuestError, UnavailableError
+from fireyard.model.guest_protocol.machine import MachineFlush
 from fireyard.store.egress import decisions
 from fireyard.store.lifecycle.sandbox_rows import SandboxRow
 from fireyard.system.programs import last_lines
@@ -62,7 +63,7 @@ class Machine:
     async def save(self) -> str:
         """Returns the snapshot's id. Its disk is whole without its memory."""
         guest = await self._services.guests.reach(await self._latest())
-        await guest.call("machine.flush")
+        await guest.call(MachineFlush())
         return str(
             (
                 await save_now(self._services.database, self._services.executor, guest.sandbox)

@@ -11,16 +11,18 @@ from contextlib import asynccontextmanager
 from importlib.resources import files as package_files
 
 from fireyard.control.guest import commands, files
-from fireyard.control.guest.client import Guest, read_refusal, read_reply, senseless_reply
+from fireyard.control.guest.client import Guest, read_refusal
 from fireyard.control.guest.streams import Stream
 from fireyard.control.runtime.background import Background
 from fireyard.guest.archives import BLOCK_BYTES, ERROR_MARK
-from fireyard.guest.framing import WINDOW_BYTES, Message
+from fireyard.guest.framing import WINDOW_BYTES
 from fireyard.model import limits
 from fireyard.model.commands import Exit, RunCommand
 from fireyard.model.errors import Code, FireyardError, GuestError
-from fireyard.model.fields import Model
 from fireyard.model.files import Unpacked
+from fireyard.model.guest_protocol.call import invalid_reply, parse_untrusted
+from fireyard.model.guest_protocol.files import FileResolve
+from fireyard.model.guest_protocol.machine import Ping
 
 _MODULES = ("errors", "contents", "archives", "archive_program")
 _LOADER = """
@@ -41,10 +43,6 @@ _STDERR_BYTES = 16 * limits.KIB
 _BETWEEN_ENTRIES = (Code.FILE_NOT_FOUND, Code.PERMISSION_DENIED, Code.INVALID_PATH)
 
 
-class _Resolved(Model):
-    path: str
-
-
 def program_arguments(action: str, path: bytes, silence_seconds: float) -> list[str]:
     """Return the arguments that make a Python interpreter run `guest/archive_program.py`."""
     return ["-c", _LOADER, action, path.hex(), str(silence_seconds), *_SOURCES]
@@ -56,7 +54,7 @@ class _Program:
     def __init__(self, stream: Stream, command_id: str) -> None:
         self.command_id = command_id
         self.has_exited = False
-        self.result = Message({})
+        self.result: object = None
         self._stream = stream
 
     async def output(self) -> AsyncIterator[bytes]:
@@ -73,7 +71,7 @@ class _Program:
                     self.result = _read_result(event, stderr)
                 case None:
                     if not self._stream.guest.sandbox.is_awake:
-                        await self._stream.guest.call("ping")  # A copy wakes its sandbox.
+                        await self._stream.guest.call(Ping())  # A copy wakes its sandbox.
                 case _:
                     detail = "The sandbox was out of reach for too long. Copy the files again."
                     raise GuestError(Code.STREAM_LOST, detail)
@@ -107,8 +105,8 @@ async def upload(
     async with _running(stream, background, "unpack", folder, user) as program:
         await commands.feed(stream, program.command_id, _in_windows(stream, body))
         async for _ in program.output():
-            raise senseless_reply()
-        return read_reply(Unpacked, program.result)
+            raise invalid_reply()
+        return parse_untrusted(Unpacked, program.result)
 
 
 @asynccontextmanager
@@ -133,9 +131,9 @@ async def _running(
 async def _absolute(guest: Guest, path: bytes, user: str | None) -> bytes:
     located = guest.locate(path.decode(errors="surrogateescape"))
     if not located.startswith("/"):
-        reply = await guest.call("file.resolve", path="~", user=guest.user_or_default(user))
+        home = await guest.call(FileResolve(path="~", user=guest.user_or_default(user)))
         relative = located[2:] if located.split("/")[0] == "~" else located
-        located = f"{read_reply(_Resolved, reply).path[: limits.PATH_BYTES]}/{relative or '.'}"
+        located = f"{home.path[: limits.PATH_BYTES]}/{relative or '.'}"
     return located.encode(errors="surrogateescape")
 
 
@@ -150,7 +148,7 @@ async def _in_windows(stream: Stream, body: AsyncIterator[bytes]) -> AsyncIterat
     yield bytes(unsent)
 
 
-def _read_result(ending: Exit, stderr: bytes) -> Message:
+def _read_result(ending: Exit, stderr: bytes) -> object:
     last_line = stderr.rstrip().rpartition(b"\n")[2]
     try:
         fields = json.loads(last_line)
@@ -160,4 +158,4 @@ def _read_result(ending: Exit, stderr: bytes) -> Message:
         raise GuestError(Code.GUEST_ERROR, detail.strip()) from None
     if ending.exit_code:
         raise read_refusal(fields)
-    return Message(fields)
+    return fields

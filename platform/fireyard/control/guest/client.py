@@ -8,9 +8,7 @@ import asyncio
 import posixpath
 import time
 from contextlib import suppress
-from typing import TypeVar
-
-from pydantic import BaseModel, ValidationError
+from typing import Any, overload
 
 from fireyard.control.sandboxes.checks import require_alive
 from fireyard.control.sandboxes.executor import Executor
@@ -31,10 +29,9 @@ from fireyard.model.errors import (
     UnavailableError,
 )
 from fireyard.model.fields import Model
+from fireyard.model.guest_protocol.call import Call, ReplyT, invalid_reply, parse_untrusted
 from fireyard.model.ids import derived_id, new_id
 from fireyard.store.lifecycle.sandbox_rows import SandboxRow
-
-Result = TypeVar("Result", bound=BaseModel)
 
 _RETRY_SECONDS = 0.2
 _ASLEEP_SECONDS = 0.5
@@ -96,31 +93,61 @@ class Guest:
         workdir = self.sandbox.release.workdir
         return posixpath.join(workdir, path) if workdir and path.split("/")[0] != "~" else path
 
-    async def call(self, method: str, data: bytes = b"", **arguments: object) -> Message:
-        """Make a call that does no harm if it is repeated."""
-        return await self._exchange(Message({"method": method, "arguments": arguments}, data))
+    @overload
+    async def call(self, call: Call[ReplyT]) -> ReplyT: ...
+    @overload
+    async def call(self, call: str, data: bytes = b"", **arguments: object) -> Message: ...
+    async def call(self, call: Call[Any] | str, data: bytes = b"", **arguments: object) -> Any:
+        """Make a call that is safe to repeat, waking the sandbox if necessary."""
+        if isinstance(call, str):
+            return await self._exchange(Message({"method": call, "arguments": arguments}, data))
+        reply = await self._exchange(Message(*call.to_wire()))
+        return call.parse_reply(reply.header, reply.data)
 
+    @overload
+    async def call_once(self, call: Call[ReplyT], idempotency_key: str | None = None) -> ReplyT: ...
+    @overload
     async def call_once(
-        self, method: str, idempotency_key: str | None, data: bytes = b"", **arguments: object
-    ) -> Message:
-        """Make a call that takes effect once, however often we or the client repeat it."""
-        once = derived_id(idempotency_key or new_id(), method, repr(arguments))
-        header = {"method": method, "arguments": arguments, "once": once}
-        return await self._exchange(Message(header, data))
+        self, call: str, idempotency_key: str | None, data: bytes = b"", **arguments: object
+    ) -> Message: ...
+    async def call_once(
+        self,
+        call: Call[Any] | str,
+        idempotency_key: str | None = None,
+        data: bytes = b"",
+        **arguments: object,
+    ) -> Any:
+        """Make a call that takes effect once, however often control or the client repeats it."""
+        header: dict[str, Any] = {"method": call, "arguments": arguments}
+        if not isinstance(call, str):
+            header, data = call.to_wire()
+        once = derived_id(idempotency_key or new_id(), header["method"], repr(header["arguments"]))
+        reply = await self._exchange(Message(header | {"once": once}, data))
+        return reply if isinstance(call, str) else call.parse_reply(reply.header, reply.data)
 
-    async def call_if_awake(self, method: str, **arguments: object) -> Message | None:
-        """A client that was only waiting for news does not undo its sandbox's suspension."""
+    @overload
+    async def call_if_awake(self, call: Call[ReplyT]) -> ReplyT | None: ...
+    @overload
+    async def call_if_awake(self, call: str, **arguments: object) -> Message | None: ...
+    async def call_if_awake(self, call: Call[Any] | str, **arguments: object) -> Any:
+        """Make a call without waking the sandbox. If it is asleep, wait briefly and return None."""
+        wire = (
+            ({"method": call, "arguments": arguments}, b"")
+            if isinstance(call, str)
+            else call.to_wire()
+        )
         try:
-            return await self._exchange(Message({"method": method, "arguments": arguments}), False)
+            reply = await self._exchange(Message(*wire), may_wake=False)
         except _AsleepError:
             await asyncio.sleep(_ASLEEP_SECONDS)
             return None
+        return reply if isinstance(call, str) else call.parse_reply(reply.header, reply.data)
 
     async def _exchange(self, call: Message, may_wake: bool = True) -> Message:
         try:
             reply = Message.decode(await self._deliver(call.encode(), may_wake))
         except FramingError as error:
-            raise senseless_reply() from error
+            raise invalid_reply() from error
         if isinstance(result := reply.header.get("result"), dict):
             return Message(result, reply.data)
         raise read_refusal(reply.header.get("error"))
@@ -179,26 +206,17 @@ class Guest:
         self.sandbox = latest
 
 
-def read_reply(kind: type[Result], reply: Message) -> Result:
-    return _parse(kind, reply.header)
+def read_reply(kind: type[ReplyT], reply: Message) -> ReplyT:
+    return parse_untrusted(kind, reply.header)
 
 
 def read_refusal(fields: object) -> FireyardError:
     """Return the error that a guest reported, limited to the errors that a guest may raise."""
-    refusal = _parse(_Refusal, fields)
+    refusal = parse_untrusted(_Refusal, fields)
     code = refusal.code if refusal.code in _REFUSALS else Code.GUEST_ERROR
     field = refusal.field and refusal.field[:64]
     return _REFUSALS.get(code, GuestError)(code, refusal.detail[:_DETAIL_CHARACTERS], field)
 
 
 def senseless_reply() -> GuestError:
-    return GuestError(Code.GUEST_ERROR, "The sandbox's agent gave a reply that makes no sense.")
-
-
-def _parse(kind: type[Result], fields: object) -> Result:
-    try:
-        parsed = kind.model_validate(fields)
-        parsed.model_dump_json()  # A lone surrogate passes validation, and cannot be sent on.
-    except (ValidationError, ValueError) as error:
-        raise senseless_reply() from error
-    return parsed
+    return invalid_reply()

@@ -3,11 +3,9 @@
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Any, Literal
 
-from pydantic import Field, NonNegativeInt
-
-from fireyard.control.guest.client import Guest, read_reply, senseless_reply
+from fireyard.control.guest.client import Guest
 from fireyard.control.guest.streams import Stream
 from fireyard.guest.framing import WINDOW_BYTES
 from fireyard.model.commands import (
@@ -30,7 +28,18 @@ from fireyard.model.errors import (
     RateLimitError,
     TooLargeError,
 )
-from fireyard.model.fields import Model, Page, fingerprint
+from fireyard.model.fields import Page, fingerprint
+from fireyard.model.guest_protocol.call import invalid_reply
+from fireyard.model.guest_protocol.commands import (
+    CommandDescribe,
+    CommandInput,
+    CommandIsKeepingAwake,
+    CommandList,
+    CommandRead,
+    CommandResize,
+    CommandSignal,
+    CommandStart,
+)
 from fireyard.model.ids import derived_id, new_id
 
 _DRIVE = "/.fireyard"
@@ -42,14 +51,6 @@ DRIVE_PYTHON = (
 """Starts the Python on the agent's drive, without the image's environment variables."""
 
 _STDIN_WAIT_SECONDS = 5
-
-
-class _Excerpt(Model):
-    offset: NonNegativeInt
-    chunks: Annotated[
-        list[tuple[Literal["stdout", "stderr"], NonNegativeInt]], Field(max_length=4096)
-    ]
-    exit: Exit | None
 
 
 @dataclass(frozen=True)
@@ -64,18 +65,16 @@ async def start(
     placeholders: dict[str, str],
     idempotency_key: str | None,
     reader: Stream | None = None,
-    **extras: object,
+    note: dict[str, Any] | None = None,
 ) -> CommandInfo:
     """Start a command. A `reader` is attached before it writes, and so misses nothing."""
     stdin = request.stdin
     if reader:
         reader.is_held_by_agent = True
-    reply = await guest.call(
-        "command.start",
-        stdin.encode() if isinstance(stdin, str) else b"",
+    call = CommandStart(
         command_id=derived_id(guest.sandbox.id, idempotency_key) if idempotency_key else new_id(),
         fingerprint=fingerprint(request),
-        program=request.argv or request.command,
+        program=request.argv or request.command or "",
         user=guest.user_or_default(request.user),
         cwd=guest.locate(request.cwd) if request.cwd else guest.sandbox.release.workdir,
         env=(guest.sandbox.release.env or {}) | placeholders | guest.sandbox.env | request.env,
@@ -86,9 +85,10 @@ async def start(
         keep_awake=request.keep_awake,
         stream=reader.id if reader else None,
         lease_seconds=reader.lease_seconds if reader else 0,
-        **extras,
+        note=note,
+        data=stdin.encode() if isinstance(stdin, str) else b"",
     )
-    return read_reply(CommandInfo, reply)
+    return await guest.call(call)
 
 
 async def follow(
@@ -102,31 +102,31 @@ async def follow(
     while True:
         stream.require_authorised()
         try:
-            reply = await stream.guest.call_if_awake(
-                "command.read",
-                command_id=command_id,
-                stream=stream.id,
-                lease_seconds=stream.lease_seconds,
-                offset=offset,
-                wait=stream.wait_seconds,
+            excerpt = await stream.guest.call_if_awake(
+                CommandRead(
+                    command_id=command_id,
+                    stream=stream.id,
+                    lease_seconds=stream.lease_seconds,
+                    offset=offset,
+                    wait=stream.wait_seconds,
+                )
             )
         except NotFoundError as error:
             if error.code != Code.COMMAND_NOT_FOUND:
                 raise
             detail = "The sandbox's agent restarted while this command ran."
             raise GuestError(Code.COMMAND_LOST, detail) from error
-        if reply is None:
+        if excerpt is None:
             yield offset, None
             continue
-        excerpt = read_reply(_Excerpt, reply)
-        if excerpt.offset < offset or sum(size for _, size in excerpt.chunks) != len(reply.data):
-            raise senseless_reply()
+        if excerpt.offset < offset or sum(size for _, size in excerpt.chunks) != len(excerpt.data):
+            raise invalid_reply()
         if excerpt.offset > offset:
             yield excerpt.offset, Gap(dropped_bytes=excerpt.offset - offset)
         offset = excerpt.offset
         for source, size in excerpt.chunks:
             start_at, offset = offset - excerpt.offset, offset + size
-            yield offset, Chunk(source, reply.data[start_at : start_at + size])
+            yield offset, Chunk(source, excerpt.data[start_at : start_at + size])
         if excerpt.exit:
             stream.is_held_by_agent = False
             yield offset, excerpt.exit
@@ -158,31 +158,27 @@ async def collect(
 
 
 async def describe(guest: Guest, command_id: str) -> CommandInfo:
-    return read_reply(CommandInfo, await guest.call("command.describe", command_id=command_id))
+    return await guest.call(CommandDescribe(command_id=command_id))
 
 
 async def list_all(guest: Guest) -> Page[CommandInfo]:
     """List the user's commands. The platform's own, such as tree copies, are left out."""
-    page = read_reply(Page[CommandInfo], await guest.call("command.list"))
+    page = await guest.call(CommandList())
     items = [item for item in page.items if not item.command.startswith(" ".join(DRIVE_PYTHON))]
     return Page(items=items, next_cursor=None)
 
 
 async def is_keeping_awake(guest: Guest) -> bool:
-    reply = await guest.call_if_awake("command.is_keeping_awake")
-    return reply is not None and reply.header.get("is_keeping_awake") is True
+    reply = await guest.call_if_awake(CommandIsKeepingAwake())
+    return reply is not None and reply.is_keeping_awake
 
 
 async def write_stdin(
     guest: Guest, command_id: str, data: bytes, close: bool, idempotency_key: str | None
 ) -> None:
     await guest.call_once(
-        "command.input",
+        CommandInput(command_id=command_id, close=close, wait=_STDIN_WAIT_SECONDS, data=data),
         idempotency_key,
-        data,
-        command_id=command_id,
-        close=close,
-        wait=_STDIN_WAIT_SECONDS,
     )
 
 
@@ -208,8 +204,8 @@ async def feed(stream: Stream, command_id: str, parts: AsyncIterator[bytes]) -> 
 async def send_signal(
     guest: Guest, command_id: str, name: SignalName, idempotency_key: str | None
 ) -> None:
-    await guest.call_once("command.signal", idempotency_key, command_id=command_id, name=name)
+    await guest.call_once(CommandSignal(command_id=command_id, name=name), idempotency_key)
 
 
 async def resize(guest: Guest, command_id: str, size: TerminalSize) -> None:
-    await guest.call("command.resize", command_id=command_id, cols=size.cols, rows=size.rows)
+    await guest.call(CommandResize(command_id=command_id, cols=size.cols, rows=size.rows))

@@ -1,23 +1,12 @@
 """Whether a guest is doing work that nobody is attached to."""
 
-from fireyard.control.guest.client import Guest, read_reply
+from fireyard.control.guest.client import Guest
 from fireyard.control.runtime.clock import Clock
 from fireyard.model.errors import FireyardError
-from fireyard.model.fields import Model
+from fireyard.model.guest_protocol.machine import MachineUsage
 
 _WINDOW_SECONDS = 60
 _BUSY_PERCENT_OF_ONE_VCPU = 10
-
-
-class _Sample(Model):
-    at: float
-    cpu_percent: float
-    """Of all the guest's vCPUs together."""
-
-
-class _Usage(Model):
-    now: float
-    samples: list[_Sample]
 
 
 async def is_busy(guest: Guest, clock: Clock) -> bool:
@@ -32,7 +21,6 @@ async def is_busy(guest: Guest, clock: Clock) -> bool:
 
 
 async def _recent_percentages(guest: Guest) -> list[float]:
-    if (reply := await guest.call_if_awake("machine.usage")) is None:
+    if (usage := await guest.call_if_awake(MachineUsage())) is None:
         return []
-    usage = read_reply(_Usage, reply)
     return [each.cpu_percent for each in usage.samples if usage.now - each.at < _WINDOW_SECONDS]

@@ -17,6 +17,7 @@ from fireyard.model.errors import (
     RateLimitError,
     UnavailableError,
 )
+from fireyard.model.guest_protocol.streams import StreamRelease, StreamRenew
 from fireyard.model.ids import new_id
 from fireyard.store.database import Database
 from fireyard.store.lifecycle import activity
@@ -87,7 +88,7 @@ class Streams:
                 if stream.is_held_by_agent:
                     linger = self._settings.reattach_seconds if stream.is_resumable else 0
                     release = guest.call_if_awake(
-                        "stream.release", stream=stream.id, linger_seconds=linger
+                        StreamRelease(stream=stream.id, linger_seconds=linger)
                     )
                     self._background.start(release)
 
@@ -110,7 +111,7 @@ class Streams:
             with suppress(FireyardError):  # The request meets the same error, and reports it.
                 if stream.guest.sandbox.is_awake:
                     latest = await activity.note(self._database, latest.id) or latest
-                await stream.guest.call_if_awake("stream.renew", stream=stream.id)
+                await stream.guest.call_if_awake(StreamRenew(stream=stream.id))
             try:
                 await authorise()
             except UnavailableError:

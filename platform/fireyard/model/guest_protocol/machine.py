@@ -1,0 +1,118 @@
+"""Calls that act on the whole VM."""
+
+from dataclasses import dataclass, field
+from typing import Annotated
+
+from pydantic import Field
+
+from fireyard.model.fields import Model
+from fireyard.model.guest_protocol.call import Call, EmptyReply
+
+_Amount = Annotated[float, Field(ge=0, lt=2**53)]
+_Timestamp = Annotated[float, Field(ge=0, lt=2**36)]
+
+
+class AgentVersion(Model):
+    """The version of the protocol that an agent speaks."""
+
+    version: int
+
+
+class UsageSample(Model):
+    """The guest's resource use at one time. Memory and disk are in bytes."""
+
+    at: _Timestamp
+    cpu_percent: _Amount
+    """Of all the guest's vCPUs together."""
+    memory_total: _Amount
+    memory_used: _Amount
+    memory_cached: _Amount
+    disk_total: _Amount
+    disk_used: _Amount
+
+
+class UsageHistory(Model):
+    """Recent samples, oldest first. All times are by the guest's clock."""
+
+    now: _Timestamp
+    samples: list[UsageSample]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hello(Call[AgentVersion], method="hello"):
+    """Ask for the protocol version. This is the first call on every connection."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ping(Call[EmptyReply], method="ping"):
+    """Check that the agent answers."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class MachineRefresh(Call[EmptyReply], method="machine.refresh"):
+    """Set the clock, reseed the kernel's random generator with `data`, and thaw user processes."""
+
+    time_ns: int
+    data: bytes = field(repr=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MachineBecome(Call[EmptyReply], method="machine.become"):
+    """Give a clone its own identity, and drop the streams and finished commands of its parent."""
+
+    hostname: str
+    machine_id: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class MachineFlush(Call[EmptyReply], method="machine.flush"):
+    """Write out every filesystem. The call fails if a write to a drive was lost."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class MachineFreeze(Call[EmptyReply], method="machine.freeze"):
+    """Freeze user processes until `MachineRefresh`, or until the VM has run for `lease_seconds`."""
+
+    lease_seconds: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class MachineGrow(Call[EmptyReply], method="machine.grow"):
+    """Grow the root filesystem to fill its disk."""
+
+    size_bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class MachineUseGateway(Call[EmptyReply], method="machine.use_gateway"):
+    """Make the guest resolve names through the gateway and trust the egress CA."""
+
+    resolver: str
+    authority: str
+    """One or more egress CA certificates, as PEM."""
+    is_renewal: bool = False
+    """Replace only the certificates."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class MachineUsage(Call[UsageHistory], method="machine.usage"):
+    """Read resource usage. The agent starts sampling when it first gets this call."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class MachineWarmUp(Call[EmptyReply], method="machine.warm_up"):
+    """Load what a first command needs into the page cache, before a boot snapshot is taken."""
+
+    user: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class VolumeMount(Call[EmptyReply], method="volume.mount"):
+    """Mount the volume in drive `slot`, once the guest's kernel sees that it has `size_bytes`."""
+
+    slot: int
+    path: str
+    size_bytes: int
+    read_only: bool
+    owner: str | None
+    """The user who gets the root folder. Given only for a volume that has never been used."""
