@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fireyard.model.sandboxes import VmmName
-from fireyard.system.firecracker_dir import HostError
+from fireyard.system.programs import HostError
 
 
 @dataclass(frozen=True)
