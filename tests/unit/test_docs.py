@@ -22,7 +22,7 @@ def table(page, key_pattern):
 def test_the_checked_in_contract_is_current():
     written = json.loads((DOCS / "openapi.json").read_text())
 
-    assert written == create_app().openapi(), "run scripts/openapi"
+    assert written == create_app().openapi(), "run scripts/generate-docs"
 
 
 def test_every_limit_is_stated_with_its_value():

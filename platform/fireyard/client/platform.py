@@ -48,6 +48,10 @@ class AsyncClient:
     `fireyard up` started on this machine. If the server is busy or unreachable, a request is
     retried for up to `retry_seconds`.
 
+    More calls are grouped under the attributes `templates`, `volumes`, `credentials`, `pools` and
+    `fleet`. A method that needs an admin's or an operator's key raises `ForbiddenError` for any
+    other key.
+
     Raises `AuthenticationError` (`not_configured`) if no URL and key are found.
     """
 

@@ -1,0 +1,1 @@
+"""Generates the reference documents from the code. Run it with `scripts/generate-docs`."""
