@@ -8,7 +8,6 @@ SANDBOX_HEADER = "E2b-Sandbox-Id"
 PORT_HEADER = "E2b-Sandbox-Port"
 TRAFFIC_TOKEN_HEADER = "E2b-Traffic-Access-Token"
 DAEMON_PORT = 49983
-INTERPRETER_PORT = 49999
 DEFAULT_TIMEOUT_SECONDS = 300
 
 DAEMON_PATHS = ("/health", "/files", "/process.Process/*", "/filesystem.Filesystem/*")

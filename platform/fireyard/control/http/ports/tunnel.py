@@ -4,26 +4,15 @@ import asyncio
 import time
 from typing import Self
 
-from pydantic import NonNegativeInt
-
-from fireyard.control.guest.client import read_reply, senseless_reply
 from fireyard.control.guest.streams import Stream
 from fireyard.guest.framing import WINDOW_BYTES
 from fireyard.model import limits
 from fireyard.model.errors import Code, GuestError
-from fireyard.model.fields import Model
 from fireyard.model.gateway import GUEST_ADDRESS
+from fireyard.model.guest_protocol.call import invalid_reply
+from fireyard.model.guest_protocol.ports import PortOpen, PortRead, PortWrite
 
 _LISTENING_ADDRESSES = ["127.0.0.1", "::1", GUEST_ADDRESS]
-
-
-class _Read(Model):
-    has_ended: bool
-
-
-class _Written(Model):
-    offset: NonNegativeInt
-    is_closed: bool
 
 
 class Tunnel:
@@ -39,12 +28,13 @@ class Tunnel:
     async def open(cls, stream: Stream, port: int) -> Self:
         stream.is_held_by_agent = True
         await stream.guest.call(
-            "port.open",
-            most=limits.PORT_CONNECTIONS_IN_ALL,
-            stream=stream.id,
-            lease_seconds=stream.lease_seconds,
-            port=port,
-            addresses=_LISTENING_ADDRESSES,
+            PortOpen(
+                most=limits.PORT_CONNECTIONS_IN_ALL,
+                stream=stream.id,
+                lease_seconds=stream.lease_seconds,
+                port=port,
+                addresses=_LISTENING_ADDRESSES,
+            )
         )
         return cls(stream, port)
 
@@ -52,12 +42,9 @@ class Tunnel:
         """Whatever comes next; or nothing, once the server has closed."""
         while True:
             reply = await self._stream.guest.call_if_awake(
-                "port.read",
-                stream=self._stream.id,
-                offset=self._read,
-                wait=self._stream.wait_seconds,
+                PortRead(stream=self._stream.id, offset=self._read, wait=self._stream.wait_seconds)
             )
-            if reply and (reply.data or read_reply(_Read, reply).has_ended):
+            if reply and (reply.data or reply.has_ended):
                 self._read += len(reply.data)
                 return reply.data
 
@@ -70,16 +57,16 @@ class Tunnel:
                 if time.monotonic() - progressed_at > self._stream.stall_seconds:
                     detail = f"The server on port {self._port} has stopped reading."
                     raise GuestError(Code.PORT_NOT_ANSWERING, detail)
-                reply = await self._stream.guest.call(
-                    "port.write",
-                    data[:WINDOW_BYTES],
-                    stream=self._stream.id,
-                    offset=self._written,
-                    wait=self._stream.wait_seconds,
+                written = await self._stream.guest.call(
+                    PortWrite(
+                        stream=self._stream.id,
+                        offset=self._written,
+                        wait=self._stream.wait_seconds,
+                        data=data[:WINDOW_BYTES],
+                    )
                 )
-                written = read_reply(_Written, reply)
                 if not self._written <= written.offset <= self._written + len(data):
-                    raise senseless_reply()
+                    raise invalid_reply()
                 data = b"" if written.is_closed else data[written.offset - self._written :]
                 if written.offset > self._written:
                     self._written, progressed_at = written.offset, time.monotonic()

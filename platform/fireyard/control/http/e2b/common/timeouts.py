@@ -13,6 +13,7 @@ from fireyard.control.sandboxes.checks import deleted_error
 from fireyard.control.sandboxes.lookup import find_sandbox
 from fireyard.control.wiring import Services
 from fireyard.model.errors import Code, FireyardError, NotFoundError
+from fireyard.model.guest_protocol.machine import MachineFlush
 from fireyard.model.sandboxes import ResumeSandbox, State, UpdateSandbox
 from fireyard.store.e2b import sandboxes
 from fireyard.store.lifecycle.sandbox_rows import SandboxRow
@@ -103,7 +104,7 @@ def unless_deleted(sandbox: SandboxRow, changed: SandboxRow | None) -> SandboxRo
 
 async def _suspend(services: Services, sandbox: SandboxRow, flushes: bool) -> SandboxRow:
     if flushes and sandbox.is_awake:
-        await services.guests.client_for(sandbox).call_if_awake("machine.flush")
+        await services.guests.client_for(sandbox).call_if_awake(MachineFlush())
     return await services.suspender.suspend(sandbox)
 
 

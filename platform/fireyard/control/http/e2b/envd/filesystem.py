@@ -33,13 +33,13 @@ class Move(Body):
 @router.post("/Stat")
 async def stat_file(visit: TheVisit, asked: AtPath) -> Json:
     entry = await entries.describe(visit.guest, asked.path, visit.file_user)
-    return {"entry": entry.as_message()}
+    return {"entry": entries.to_message(entry)}
 
 
 @router.post("/ListDir")
 async def list_directory(visit: TheVisit, asked: ListDir) -> Json:
     found = await entries.walk(visit.guest, asked.path, visit.file_user, asked.depth)
-    return {"entries": [entry.as_message() for entry in found]}
+    return {"entries": [entries.to_message(entry) for entry in found]}
 
 
 @router.post("/MakeDir")

@@ -4,6 +4,7 @@ from fireyard.control.http.e2b.common import timeouts
 from fireyard.control.http.e2b.envd.dependencies import AccessToken, find_by_token
 from fireyard.control.http.shared.dependencies import TheServices
 from fireyard.model.errors import Code, ConflictError
+from fireyard.model.guest_protocol.machine import Ping
 
 router = APIRouter()
 
@@ -13,4 +14,4 @@ async def check_health(services: TheServices, http: Request, token: AccessToken 
     _, sandbox = await find_by_token(services, http, token)
     if timeouts.is_paused(sandbox) and not sandbox.has_lapsed:
         raise ConflictError(Code.SANDBOX_ASLEEP, f"Sandbox {sandbox.id} is {sandbox.state}.")
-    await (await timeouts.reach(services, sandbox)).call("ping")
+    await (await timeouts.reach(services, sandbox)).call(Ping())

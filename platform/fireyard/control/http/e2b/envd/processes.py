@@ -5,21 +5,23 @@ import json
 import signal
 import time
 from collections.abc import AsyncIterator
-from typing import Annotated, Literal
+from typing import Literal
 
 from fastapi import APIRouter, Request, Response
-from pydantic import Base64Bytes, Field, NonNegativeInt
+from pydantic import Base64Bytes
 
 from fireyard.control.egress.credential_choice import placeholders
 from fireyard.control.guest import commands
-from fireyard.control.guest.client import Guest, read_reply
+from fireyard.control.guest.client import Guest
 from fireyard.control.guest.streams import Stream
 from fireyard.control.http.e2b.common import connect
 from fireyard.control.http.e2b.common.wire import Body, Json, invalid, translating
 from fireyard.control.http.e2b.envd.dependencies import AStream, TheVisit
 from fireyard.model.commands import CommandInfo, Exit, Gap, RunCommand, TerminalSize
 from fireyard.model.errors import Code, GuestError, RateLimitError
-from fireyard.model.fields import Label, Model, Page
+from fireyard.model.fields import Label, Model
+from fireyard.model.guest_protocol.call import parse_untrusted
+from fireyard.model.guest_protocol.commands import CommandListRunning, CommandSelect, RunningCommand
 
 router = APIRouter(prefix="/process.Process")
 
@@ -88,12 +90,6 @@ class _Note(Model):
     tag: str | None = None
 
 
-class _Running(CommandInfo):
-    pid: Annotated[int, Field(ge=1, lt=2**32)]
-    note: _Note
-    written: NonNegativeInt
-
-
 @router.post("/Start")
 async def start_process(
     http: Request, visit: TheVisit, stream: AStream, timeout_ms: connect.TimeoutMs = None
@@ -130,7 +126,7 @@ async def connect_to_process(
 
 @router.post("/List")
 async def list_processes(visit: TheVisit) -> Json:
-    running = read_reply(Page[_Running], await visit.guest.call("command.list_running"))
+    running = await visit.guest.call(CommandListRunning())
     return {"processes": list(map(_describe, running.items))}
 
 
@@ -177,8 +173,8 @@ async def close_stdin(visit: TheVisit, asked: About) -> Json:
     return {}
 
 
-async def _select(guest: Guest, asked: About) -> _Running:
-    return read_reply(_Running, await guest.call("command.select", **asked.process.model_dump()))
+async def _select(guest: Guest, asked: About) -> RunningCommand:
+    return await guest.call(CommandSelect(pid=asked.process.pid, tag=asked.process.tag))
 
 
 async def _write(guest: Guest, command: CommandInfo, given: _Input) -> None:
@@ -232,7 +228,8 @@ def _summary_of(program: _Program) -> Json | None:
     return None
 
 
-def _describe(command: _Running) -> Json:
-    config = command.note.config or _Program(cmd=command.command)
+def _describe(command: RunningCommand) -> Json:
+    note = parse_untrusted(_Note, command.note)
+    config = note.config or _Program(cmd=command.command)
     described = {"pid": command.pid, "config": config.model_dump(exclude_none=True)}
-    return described | ({"tag": command.note.tag} if command.note.tag else {})
+    return described | ({"tag": note.tag} if note.tag else {})

@@ -7,22 +7,20 @@ from typing import Annotated
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
-from fireyard.control.guest.client import read_reply
 from fireyard.control.http.e2b.common import connect
 from fireyard.control.http.e2b.common.wire import Body, Json
 from fireyard.control.http.e2b.envd import entries
 from fireyard.control.http.e2b.envd.dependencies import AStream, TheVisit, Visit
 from fireyard.control.http.e2b.envd.filesystem import AtPath
-from fireyard.guest.framing import Message
 from fireyard.model import limits
 from fireyard.model.errors import Code, GuestError, NotFoundError
-from fireyard.model.fields import Model
+from fireyard.model.guest_protocol.files import WatchEvents, WatchOpen, WatchRead, WatchTake
+from fireyard.model.guest_protocol.streams import StreamRelease
 from fireyard.model.ids import new_id
 
 router = APIRouter(prefix="/filesystem.Filesystem")
 
 _UNPOLLED_SECONDS = 24 * 3600
-_MOST_CHANGES = 10_000
 _ENTRIES_BYTES = 16 * limits.MIB
 # An upload arrives here in one step, and is reported in the steps that E2B takes for it.
 _EVENT_TYPES = {
@@ -48,16 +46,6 @@ class AboutWatcher(Body):
     watcher_id: Annotated[str, Field(max_length=64)]
 
 
-class _Change(Model):
-    cause: str
-    path: str
-
-
-class _Changes(Model):
-    root: str
-    events: Annotated[list[_Change], Field(max_length=_MOST_CHANGES)]
-
-
 @router.post("/WatchDir")
 async def watch_directory(
     http: Request, visit: TheVisit, stream: AStream, timeout_ms: connect.TimeoutMs = None
@@ -71,12 +59,12 @@ async def watch_directory(
         offset = 0
         while True:
             stream.require_authorised()
-            reply = await stream.guest.call_if_awake(
-                "watch.read", stream=stream.id, offset=offset, wait=stream.wait_seconds
+            changes = await stream.guest.call_if_awake(
+                WatchRead(stream=stream.id, offset=offset, wait=stream.wait_seconds)
             )
-            if reply:
-                offset += len(read_reply(_Changes, reply).events)
-                for event in await _translate(visit, reply, asked.include_entry):
+            if changes:
+                offset += len(changes.events)
+                for event in await _translate(visit, changes, asked.include_entry):
                     yield {"filesystem": event}
             yield None
 
@@ -94,34 +82,34 @@ async def create_watcher(visit: TheVisit, asked: Watch) -> Json:
 @router.post("/GetWatcherEvents")
 async def poll_watcher(visit: TheVisit, asked: AboutWatcher) -> Json:
     try:
-        reply = await visit.guest.call_once("watch.take", None, stream=asked.watcher_id)
+        changes = await visit.guest.call_once(WatchTake(stream=asked.watcher_id))
     except GuestError as error:
         if error.code != Code.STREAM_LOST:
             raise
         raise NotFoundError(Code.STREAM_LOST, "There is no such watcher.") from error
-    return {"events": await _translate(visit, reply, asked.watcher_id.startswith("e"))}
+    return {"events": await _translate(visit, changes, asked.watcher_id.startswith("e"))}
 
 
 @router.post("/RemoveWatcher")
 async def remove_watcher(visit: TheVisit, asked: AboutWatcher) -> Json:
-    await visit.guest.call("stream.release", stream=asked.watcher_id, linger_seconds=0)
+    await visit.guest.call(StreamRelease(stream=asked.watcher_id, linger_seconds=0))
     return {}
 
 
 async def _open(visit: Visit, asked: Watch, name: str, lease_seconds: float) -> None:
     await visit.guest.call_once(
-        "watch.open",
-        None,
-        stream=name,
-        lease_seconds=lease_seconds,
-        path=visit.guest.locate(asked.path),
-        user=visit.file_user,
-        recursive=asked.recursive,
+        WatchOpen(
+            stream=name,
+            lease_seconds=lease_seconds,
+            path=visit.guest.locate(asked.path),
+            user=visit.file_user,
+            recursive=asked.recursive,
+        )
     )
 
 
-async def _translate(visit: Visit, reply: Message, with_entries: bool) -> list[Json]:
-    changes, events = read_reply(_Changes, reply), []
+async def _translate(visit: Visit, changes: WatchEvents, with_entries: bool) -> list[Json]:
+    events: list[Json] = []
     room = _ENTRIES_BYTES
     for change in changes.events:
         if change.cause not in _EVENT_TYPES:
@@ -131,7 +119,7 @@ async def _translate(visit: Visit, reply: Message, with_entries: bool) -> list[J
         if with_entries and room > 0 and change.cause not in ("deleted", "moved_out"):
             path = posixpath.join(changes.root, change.path)
             if entry := await entries.find(visit.guest, path, visit.file_user):
-                event["entry"] = entry.as_message()
+                event["entry"] = entries.to_message(entry)
                 room -= len(entry.model_dump_json()) * len(_EVENT_TYPES[change.cause])
         events += [event | {"type": f"EVENT_TYPE_{kind}"} for kind in _EVENT_TYPES[change.cause]]
     return events

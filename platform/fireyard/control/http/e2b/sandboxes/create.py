@@ -27,6 +27,7 @@ from fireyard.model import limits
 from fireyard.model.e2b import DEFAULT_TIMEOUT_SECONDS, E2bSettings
 from fireyard.model.errors import FireyardError
 from fireyard.model.fields import Environment, Metadata
+from fireyard.model.guest_protocol.machine import MachineUsage
 from fireyard.model.sandboxes import CreateSandbox, MemoryMib, SetIdle, Vcpus
 from fireyard.model.volumes import MountVolume
 from fireyard.store.e2b import sandboxes
@@ -164,5 +165,5 @@ async def _put_on_terms(
     changed = await sandboxes.set_terms(services.database, sandbox.id, terms, timeout)
     sandbox = timeouts.unless_deleted(sandbox, changed)
     # Its agent takes samples once it has been asked for them.
-    services.background.start(services.guests.client_for(sandbox).call_if_awake("machine.usage"))
+    services.background.start(services.guests.client_for(sandbox).call_if_awake(MachineUsage()))
     return sandbox

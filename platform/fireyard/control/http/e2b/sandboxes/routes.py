@@ -27,6 +27,7 @@ from fireyard.model import limits
 from fireyard.model.e2b import DEFAULT_TIMEOUT_SECONDS
 from fireyard.model.errors import Code, ConflictError
 from fireyard.model.fields import Metadata
+from fireyard.model.guest_protocol.machine import Ping
 from fireyard.store.e2b import sandboxes
 from fireyard.store.lifecycle.sandbox_rows import SandboxRow
 
@@ -146,7 +147,7 @@ async def pause_sandbox(
     if not asked.memory:
         _require_terms(sandbox, "memory")
     if asked.require_healthy_guest and not was_paused:
-        await services.guests.client_for(sandbox).call_if_awake("ping")
+        await services.guests.client_for(sandbox).call_if_awake(Ping())
     await timeouts.pause(services, sandbox, keeps_memory=asked.memory)
     if sandbox.has_lapsed or (was_paused and sandbox.e2b is None):
         raise ConflictError(Code.SANDBOX_ASLEEP, f"Sandbox {sandbox.id} is already paused.")

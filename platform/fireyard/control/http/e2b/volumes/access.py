@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from anyio import CancelScope
 
-from fireyard.control.guest.client import Guest, read_reply
+from fireyard.control.guest.client import Guest
 from fireyard.control.http.e2b.common import timeouts
 from fireyard.control.http.e2b.common.guest import Daemon
 from fireyard.control.http.e2b.common.wire import invalid
@@ -21,7 +21,7 @@ from fireyard.control.sandboxes.volumes import find_volume
 from fireyard.control.wiring import Services
 from fireyard.guest.framing import UNBOUND
 from fireyard.model.errors import Code, ConflictError
-from fireyard.model.fields import Model
+from fireyard.model.guest_protocol.files import FileResolve
 from fireyard.model.network import SetNetwork
 from fireyard.model.sandboxes import CreateSandbox, SetIdle, State
 from fireyard.model.volumes import MountVolume
@@ -35,10 +35,6 @@ _OWN_PATH = "/volume"
 _ABANDONED_SECONDS = 120
 _TURN_SECONDS = 50
 _RETRY_SECONDS = 0.2
-
-
-class _Resolved(Model):
-    path: str
 
 
 @dataclass(frozen=True)
@@ -122,4 +118,4 @@ async def _make_sandbox(
 
 
 async def _resolve(guest: Guest, path: str) -> str:
-    return read_reply(_Resolved, await guest.call("file.resolve", path=path, user="root")).path
+    return (await guest.call(FileResolve(path=path, user="root"))).path

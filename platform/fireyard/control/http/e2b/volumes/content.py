@@ -22,6 +22,7 @@ from fireyard.control.wiring import Services
 from fireyard.model.errors import AuthenticationError, Code, ConflictError
 from fireyard.model.fields import GuestPath
 from fireyard.model.files import MakeDirectory
+from fireyard.model.guest_protocol.files import DetailedFileEntry
 from fireyard.store.tenancy.keys import Caller
 
 router = APIRouter(prefix="/volumecontent/{volume_id}")
@@ -163,7 +164,7 @@ async def _change(volume: Mounted, path: str, asked: Ownership) -> Json:
     return _describe(volume, await entries.describe(guest, path, user))
 
 
-def _describe(volume: Mounted, entry: entries.Entry) -> Json:
+def _describe(volume: Mounted, entry: DetailedFileEntry) -> Json:
     path = volume.within(entry.path)
     return {
         "name": posixpath.basename(path) or "/",
