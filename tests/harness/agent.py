@@ -72,6 +72,6 @@ class RunningVm:
 
     async def snapshot(self):
         folder = self.vm.folder.parents[2] / "snapshots" / new_id()
-        await self.machines.freeze(self.channel)
+        await self.machines.freeze_processes(self.channel)
         await self.machines.snapshot(self.vm, self.channel, folder)
         return folder

@@ -30,7 +30,7 @@ from fireyard.objects import open_object_store, put_if_absent
 from fireyard.store.database import open_database
 from fireyard.store.tenancy import keys
 from fireyard.system.programs import HostError
-from fireyard.worker.templates import fetch_disk
+from fireyard.worker.storage.templates import fetch_disk
 from harness import servers
 from harness.autoscaling import mock_aws
 from harness.bucket import CREDENTIALS, minio

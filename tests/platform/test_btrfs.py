@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from fireyard.system.btrfs import Volume
+from fireyard.system.btrfs import DataDisk
 
 
 @pytest.fixture
@@ -21,16 +21,16 @@ def mounted(tmp_path):
 
 
 def test_a_volume_whose_chunks_are_all_taken_has_little_metadata_left(mounted):
-    volume = Volume(mounted)
-    at_first = volume.room()
+    data_disk = DataDisk(mounted)
+    at_first = data_disk.space()
     with (mounted / "unflushed").open("wb") as file:
         file.write(bytes(100 << 20))
-    assert at_first.free_mib - volume.room().free_mib >= 100
+    assert at_first.free_mib - data_disk.space().free_mib >= 100
 
     subprocess.run(
-        ["fallocate", "-l", f"{volume.room().free_mib - 20}M", mounted / "all"], check=True
+        ["fallocate", "-l", f"{data_disk.space().free_mib - 20}M", mounted / "all"], check=True
     )
-    volume.commit()
+    data_disk.commit()
 
     said = subprocess.check_output(["btrfs", "filesystem", "usage", "-b", mounted], text=True)
     size, used = map(int, re.search(r"Metadata,DUP: Size:(\d+), Used:(\d+)", said).groups())
@@ -38,7 +38,7 @@ def test_a_volume_whose_chunks_are_all_taken_has_little_metadata_left(mounted):
     by_btrfs = (size - used + unallocated // 2) >> 20
     assert (
         by_btrfs - 16
-        <= volume.room().free_metadata_mib
+        <= data_disk.space().free_metadata_mib
         <= by_btrfs
         < at_first.free_metadata_mib / 2
     )

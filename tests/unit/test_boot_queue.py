@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from fireyard import UnavailableError
-from fireyard.worker.boot_queue import BOOT_SLOTS, WAITING_BOOTS_PER_TENANT, BootQueue
+from fireyard.worker.boot.queue import BOOT_SLOTS, WAITING_BOOTS_PER_TENANT, BootQueue
 
 
 class Boots:

@@ -7,7 +7,7 @@ import pytest
 
 from fireyard.gateway.journal import Attempt, Journal
 from fireyard.model.network import EgressDecision
-from fireyard.worker.decision_queue import DecisionQueue
+from fireyard.worker.egress.decision_queue import DecisionQueue
 
 
 @pytest.fixture
@@ -75,7 +75,7 @@ def hosts_in(taken):
 
 
 def test_a_noisy_sandbox_neither_delays_nor_displaces_a_quiet_ones_decisions():
-    queue = DecisionQueue(most=6)
+    queue = DecisionQueue(limit=6)
     queue.add({"noisy": decisions(*"abc"), "quiet": decisions("q")})
     queue.add({"noisy": decisions(*"defg")})
 

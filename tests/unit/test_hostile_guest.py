@@ -12,7 +12,7 @@ from fireyard.control.guest.client import Guest
 from fireyard.control.guest.streams import Stream
 from fireyard.control.settings import ControlTuning
 from fireyard.guest.framing import ESCAPE, FrameDecoder, Message, encode_frame
-from fireyard.worker.channel import GuestChannel
+from fireyard.worker.agent.channel import GuestChannel
 
 
 @pytest.fixture

@@ -8,9 +8,9 @@ import pytest
 from fireyard.guest.framing import FrameDecoder, Message, encode_frame
 from fireyard.model.sandboxes import MachineSize
 from fireyard.system.cgroups import Cgroup
-from fireyard.worker import quiesce
-from fireyard.worker.channel import GuestChannel
-from fireyard.worker.quiesce import QuiesceError
+from fireyard.worker.agent import quiesce
+from fireyard.worker.agent.channel import GuestChannel
+from fireyard.worker.agent.quiesce import QuiesceError
 from fireyard.worker.vmm.vm import ROOT_DISK_FILE, VOLUME_FILES, Vm
 from harness.waiting import until
 

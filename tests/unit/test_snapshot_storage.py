@@ -15,7 +15,7 @@ from fireyard.model.templates import TemplateVersion
 from fireyard.system.files import remove_tree, sha256_of
 from fireyard.worker.settings import WorkerSettings
 from fireyard.worker.storage.manifests import BaseManifest, SnapshotManifest
-from fireyard.worker.storage.snapshots import Snapshots
+from fireyard.worker.storage.snapshots import LocalSnapshots
 from fireyard.worker.vmm import vm
 
 TRAITS = SnapshotTraits(
@@ -32,7 +32,7 @@ class Worker:
         settings = WorkerSettings.model_construct(
             host_name="host", worker_dir=self.folder, object_store=str(self.objects)
         )
-        self.snapshots = Snapshots(settings)
+        self.snapshots = LocalSnapshots(settings)
         disk, packed = folder / "disk", folder / "packed"
         disk.write_bytes(random.Random(1).randbytes(20_000).hex().encode())
         with disk.open("rb") as raw, packed.open("wb") as out:

@@ -8,14 +8,14 @@ from fireyard.images.cache import BuildCache, default_cache_dir
 from fireyard.images.firecracker import firecracker_release
 from fireyard.images.pins import pins
 from fireyard.images.template import base_template
+from fireyard.local.data_disk import mount_data_disk, unmount_data_disk
 from fireyard.local.layout import DataDir
-from fireyard.local.volume import mount_volume, unmount_volume
 from fireyard.model.ids import new_id
 from fireyard.objects import put_if_absent
 from fireyard.objects.folder import FolderStore
 from fireyard.system.cgroups import Cgroup
 from fireyard.system.files import disable_copy_on_write
-from fireyard.worker.base_snapshots import BaseSnapshots
+from fireyard.worker.boot.snapshots import BootSnapshots
 from fireyard.worker.machines import Machines, load_driver
 from fireyard.worker.settings import WorkerSettings
 from harness.agent import AUTHORITY, SIZE, RunningVm
@@ -36,7 +36,7 @@ def worker_settings(tmp_path_factory, template):
     programs = os.environ.get("FIREYARD_FIRECRACKER_DIR")
     if VMM == "firecracker" and not programs:
         programs = firecracker_release(cache, pins().firecracker)
-    mount_volume(data, size_gib=16)
+    mount_data_disk(data, size_gib=16)
     try:
         data.worker_dir(1).mkdir()
         disable_copy_on_write(data.worker_dir(1))
@@ -56,7 +56,7 @@ def worker_settings(tmp_path_factory, template):
         )
     finally:
         Cgroup(data.cgroup_parent(1)).destroy()
-        unmount_volume(data)
+        unmount_data_disk(data)
         (data.root / "volume.btrfs").unlink(missing_ok=True)
 
 
@@ -67,7 +67,7 @@ def machines(worker_settings):
 
 @pytest.fixture
 async def base(machines, worker_settings, template):
-    return await BaseSnapshots(machines, worker_settings, AUTHORITY).get(template.release, SIZE)
+    return await BootSnapshots(machines, worker_settings, AUTHORITY).get(template.release, SIZE)
 
 
 @pytest.fixture

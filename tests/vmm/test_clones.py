@@ -6,8 +6,8 @@ import shlex
 import pytest
 
 from fireyard.model.templates import Start
-from fireyard.worker import start_command
-from fireyard.worker.base_snapshots import BaseSnapshots
+from fireyard.worker.agent import start_command
+from fireyard.worker.boot.snapshots import BootSnapshots
 from harness.agent import AUTHORITY, SIZE
 
 # It draws until it is told to stop, and then writes out each value with the time of its draw.
@@ -69,7 +69,7 @@ async def test_a_start_command_does_not_draw_from_its_templates_generator(
 ):
     start = Start(command=spinner("start"), ready="test -e /dev/shm/start.started")
     release = template.release.model_copy(update={"start": start})
-    base = await BaseSnapshots(machines, worker_settings, AUTHORITY).get(release, SIZE)
+    base = await BootSnapshots(machines, worker_settings, AUTHORITY).get(release, SIZE)
 
     first, second = await restore(base), await restore(base)
 

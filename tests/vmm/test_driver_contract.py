@@ -17,7 +17,7 @@ from fireyard.model.volumes import Drive
 from fireyard.system.ext4 import make_ext4
 from fireyard.system.files import sha256_of
 from fireyard.system.programs import run
-from fireyard.worker.base_snapshots import BaseSnapshots
+from fireyard.worker.boot.snapshots import BootSnapshots
 from fireyard.worker.machines import Machines, load_driver
 from fireyard.worker.network import listeners_in, namespace_of
 from fireyard.worker.vmm import drives, jail
@@ -161,8 +161,8 @@ async def test_a_new_driver_adopts_a_vm_even_if_it_was_left_paused(base, restore
 
     successor = Machines(load_driver(worker_settings), worker_settings)
     vm = successor.locate(guest.vm.id, guest.vm.size, guest.vm.uid)
-    await successor.settle(vm, is_paused=False)
-    adopted = RunningVm(successor, vm, successor.adopt(vm))
+    await successor.set_paused(vm, is_paused=False)
+    adopted = RunningVm(successor, vm, successor.open_channel(vm))
     try:
         assert await adopted.sh("cat /dev/shm/note") == "kept"
     finally:
@@ -307,7 +307,7 @@ async def test_a_large_vm_is_saved_whole_and_its_disk_grows_without_being_writte
 ):
     # Memory beyond 3 GiB lies above the hole that x86 keeps for devices, and is used first.
     size = SIZE.model_copy(update={"memory_mib": 4096, "disk_mib": 65_536})
-    large = await BaseSnapshots(machines, worker_settings, AUTHORITY).get(template.release, size)
+    large = await BootSnapshots(machines, worker_settings, AUTHORITY).get(template.release, size)
     guest = await restore(large, size)
     written = await guest.sh("head -c 8M /dev/urandom | tee /dev/shm/data | md5sum")
 

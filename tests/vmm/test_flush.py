@@ -13,11 +13,11 @@ from fireyard.model.network import NetworkPolicy
 from fireyard.model.snapshots import CaptureRequest
 from fireyard.model.volumes import Drive
 from fireyard.system.programs import run
-from fireyard.worker.base_snapshots import BaseSnapshots
-from fireyard.worker.gateway_link import GatewayLink
-from fireyard.worker.host import Host
+from fireyard.worker.boot.snapshots import BootSnapshots
+from fireyard.worker.egress.gateway_link import GatewayLink
 from fireyard.worker.machines import Machines, load_driver
-from fireyard.worker.origins import Origins
+from fireyard.worker.sandboxes.host import SandboxHost
+from fireyard.worker.sandboxes.restore_sources import RestoreSources
 from fireyard.worker.vmm import drives
 from fireyard.worker.vmm.vm import ROOT_DISK_FILE, VmmError
 from harness.agent import AUTHORITY, SIZE, RunningVm
@@ -50,7 +50,7 @@ class Box:
         tuning = {"flush_stall_seconds": PATIENCE_SECONDS} | tuning
         settings = self._settings.model_copy(update=tuning)
         self.machines = Machines(load_driver(settings), settings)
-        self.host = Host(self.machines, GatewayLink(settings), settings)
+        self.host = SandboxHost(self.machines, GatewayLink(settings), settings)
 
     async def sh(self, text):
         return await RunningVm(self.machines, self.hosted.vm, self.hosted._live.channel).sh(text)
@@ -68,11 +68,11 @@ class Box:
         await self.restart_worker()
 
     async def capture(self, **options):
-        order = CaptureRequest(
+        request = CaptureRequest(
             snapshot_id=new_id(), is_durable=True, **{"stays_paused": True} | options
         )
-        folder = self.host.snapshots.folder_of(order.snapshot_id)
-        return await self.hosted.capture(0, order, folder), folder
+        folder = self.host.snapshots.folder_of(request.snapshot_id)
+        return await self.hosted.capture(0, request, folder), folder
 
 
 def on_disk(image, path="/file"):
@@ -89,7 +89,7 @@ def on_disk(image, path="/file"):
 @pytest.fixture
 async def box(worker_settings, template):
     box = Box(worker_settings)
-    placement = StartVmRequest(
+    request = StartVmRequest(
         generation=1,
         release=template.release,
         size=SIZE,
@@ -98,9 +98,11 @@ async def box(worker_settings, template):
         ),
         drives=[Drive(path="/data", size_mib=64, read_only=False, version=None)],
     )
-    origins = Origins(BaseSnapshots(box.machines, worker_settings, AUTHORITY), box.host.snapshots)
+    sources = RestoreSources(
+        BootSnapshots(box.machines, worker_settings, AUTHORITY), box.host.snapshots
+    )
     try:
-        await box.host.start(box.id, placement, origins)
+        await box.host.start(box.id, request, sources)
         yield box
     finally:
         await box.host.remove(box.id, 1)
@@ -114,7 +116,7 @@ async def test_no_save_succeeds_until_the_flush_does(box, path):
         with pytest.raises(UnavailableError, match="did not finish flushing"):
             await box.capture(stays_paused=stays_paused)
     with pytest.raises(VmmError, match="did not finish flushing"):
-        await box.hosted.park()
+        await box.hosted.hibernate()
 
     await box.unthrottle()
     captured, snapshot = await box.capture()
@@ -166,7 +168,7 @@ async def test_a_save_completes_the_flush_that_a_pause_gave_up_on(box):
 
 
 @pytest.mark.slow
-async def test_a_guest_that_never_flushes_cannot_block_a_rescue_or_a_delete(box):
+async def test_a_guest_that_never_flushes_cannot_block_a_forced_save_or_a_delete(box):
     await box.write_throttled("/data/file", STUCK)
 
     captured, _ = await box.capture(is_forced=True)

@@ -20,7 +20,7 @@ from fireyard.model.hosts import VmReport
 from fireyard.model.ids import new_id
 from fireyard.serving.process import prepare_process
 from fireyard.store.database import open_database
-from fireyard.worker.roll_call import RollCall
+from fireyard.worker.control_plane.inventory import InventorySchedule
 from fireyard.worker.settings import WorkerTuning
 
 log = logging.getLogger(__name__)
@@ -37,13 +37,13 @@ _FILL = f"""INSERT INTO sandboxes (
 async def _send_heartbeats(worker: SimulatedWorker) -> None:
     interval = WorkerTuning.model_fields["heartbeat_seconds"].default
     await asyncio.sleep(random.uniform(0, interval))
-    roll_call = RollCall()
+    inventory = InventorySchedule()
     while True:
         pause = interval
         changes = {"written_memory_mib": random.randrange(2**16)}
         worker.usage = worker.usage.model_copy(update=changes)
         try:
-            pause = max(pause, (await worker.send_heartbeat(roll_call)).wait_seconds)
+            pause = max(pause, (await worker.send_heartbeat(inventory)).wait_seconds)
         except (aiohttp.ClientError, OSError) as error:
             log.warning("heartbeat failed: %s", error)
         await asyncio.sleep(pause)

@@ -32,7 +32,7 @@ from fireyard.model.volumes import StoredVersions, Versions
 from fireyard.serving.certificates import certificate_request, new_private_key
 from fireyard.serving.process import listen
 from fireyard.serving.tls import configure_mutual_tls
-from fireyard.worker.roll_call import RollCall
+from fireyard.worker.control_plane.inventory import InventorySchedule
 
 Answer = TypeVar("Answer", bound=BaseModel)
 
@@ -100,9 +100,9 @@ class SimulatedWorker:
         configure_mutual_tls(self.tls, key, registered.certificate, registered.authority)
         self._authorities = authorities_id(registered.authority, registered.guest_authority)
 
-    async def send_heartbeat(self, roll_call: RollCall | None = None) -> HeartbeatResponse:
+    async def send_heartbeat(self, inventory: InventorySchedule | None = None) -> HeartbeatResponse:
         """Send one heartbeat, and remove the VMs and snapshots that the response lists."""
-        roll_call = roll_call or RollCall()
+        inventory = inventory or InventorySchedule()
         heartbeat = Heartbeat(
             host=self.name,
             vms=self.vms,
@@ -112,8 +112,8 @@ class SimulatedWorker:
             authorities=self._authorities,
             collected_after=self._last_reply_time,
         )
-        response = await self._post(HEARTBEAT_PATH, roll_call.shorten(heartbeat), HeartbeatResponse)
-        roll_call.note_answer(response)
+        response = await self._post(HEARTBEAT_PATH, inventory.trim(heartbeat), HeartbeatResponse)
+        inventory.record_response(response)
         self._last_reply_time = response.time
         for vm_id, generation in response.remove.items():
             self._forget(vm_id, generation)

@@ -10,6 +10,7 @@ from fireyard.images.template import base_template
 
 
 def main(destination: str) -> None:
+    """Build the guest bundle and the `base` template into `destination`, with no shared cache."""
     folder = Path(destination)
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:

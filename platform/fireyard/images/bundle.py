@@ -36,6 +36,7 @@ _BOOT_MODULES = (
 
 
 def guest_bundle(cache: BuildCache) -> Path:
+    """Return the folder with the kernel, initramfs and agent drive, building it if needed."""
     runtime = guest_runtime(cache)
     inputs: list[Path | str] = [runtime.name, Path(__file__), _INIT]
     inputs += _DRIVE_SCRIPTS + _AGENT_SOURCES
@@ -73,7 +74,7 @@ def _modules_folder(runtime_drive: Path) -> Path:
 
 
 def _in_loading_order(modules: Path) -> list[Path]:
-    """The boot modules and all that they need, each after what it needs."""
+    """List the boot modules and their dependencies, each after the modules that it needs."""
     needs = {}
     for line in (modules / "modules.dep").read_text().splitlines():
         module, _, dependencies = line.partition(":")

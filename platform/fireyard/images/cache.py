@@ -13,11 +13,14 @@ Progress = Callable[[str], AbstractContextManager[object]]
 
 
 def default_cache_dir() -> Path:
+    """Return FIREYARD_CACHE_DIR, or /var/cache/fireyard if that is not set."""
     return Path(os.environ.get("FIREYARD_CACHE_DIR") or "/var/cache/fireyard")
 
 
 @dataclass(frozen=True)
 class BuildCache:
+    """A folder of build results. `progress` wraps each build, and gets its description."""
+
     root: Path
     progress: Progress = nullcontext
 

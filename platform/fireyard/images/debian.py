@@ -1,4 +1,4 @@
-"""Debian roots, made without mounting anything on the host."""
+"""Building Debian root filesystems without mounting anything on the host."""
 
 import os
 from pathlib import Path
@@ -10,6 +10,7 @@ KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
 
 
 def bootstrap(root: Path, variant: str, packages: list[str], *options: str) -> None:
+    """Install the pinned Debian suite and `packages` into `root`, with mmdebstrap."""
     mirrors = os.environ.get("FIREYARD_DEBIAN_MIRROR", "").splitlines()
     # In a mount namespace of its own, an interrupted build leaves no /proc or /dev mounted.
     # Inside a container's build nothing may be mounted, and mmdebstrap does without.

@@ -1,4 +1,4 @@
-"""Firecracker's official release, checked against its pin before anything in it is read."""
+"""Downloading Firecracker's official release. The pinned hash is checked before unpacking."""
 
 import hashlib
 import io
@@ -17,6 +17,7 @@ _DOWNLOAD_SECONDS = 60
 
 
 def firecracker_release(cache: BuildCache, pin: DownloadPin) -> Path:
+    """Return the folder with `firecracker` and `jailer`, downloading them if needed."""
     doing = f"Downloading Firecracker {pin.version}"
     return cache.get("firecracker", [pin.sha256], doing, partial(_download, pin))
 

@@ -21,16 +21,18 @@ _EXTENSIONS = ("_ctypes", "_json", "_queue", "_typing", "resource", "termios")
 
 
 def guest_runtime(cache: BuildCache) -> Path:
+    """Return the folder with the kernel and the agent drive's files, building it if needed."""
     inputs: list[Path | str] = [pins().debian.model_dump_json(), Path(__file__)]
     return cache.get("runtime", inputs, "Building the guest kernel and runtime", _build)
 
 
 def standard_library(drive: Path) -> Path:
+    """Return the folder of Python's standard library on the agent drive."""
     return drive / "lib" / pins().debian.python
 
 
 def compile_python(drive: Path, folder: Path) -> None:
-    """Compile with the drive's own Python. The drive is read-only, so the guest cannot."""
+    """Compile `folder` with the drive's own Python. The guest cannot: the drive is read-only."""
     run(
         *(drive / "lib" / _LOADER, "--library-path", drive / "lib", drive / "bin/python"),
         *("-I", "-S", "-B", "-m", "compileall", "-q", "-f", "-s", drive, "-p", "/.fireyard"),
@@ -56,7 +58,7 @@ def _build(folder: Path) -> None:
 
 
 def _loader_of(root: Path) -> tuple[Path, str, str]:
-    """The start of a command that runs a program of `root` on that root's own libraries."""
+    """Return the command prefix that runs a program of `root` with that root's libraries."""
     search_path = f"{root / _LIBRARIES}:{root / 'usr' / _LIBRARIES}"
     return root / _LIBRARIES / _LOADER, "--library-path", search_path
 

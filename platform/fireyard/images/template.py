@@ -1,4 +1,4 @@
-"""The `base` template."""
+"""Building the template named `base`, which sandboxes use by default."""
 
 import shlex
 import tomllib
@@ -19,6 +19,7 @@ _SETUP = DATA / "base.sh"
 
 
 def base_template(cache: BuildCache) -> BuiltTemplate:
+    """Return the `base` template's disk and description, building them if needed."""
     inputs: list[Path | str] = [pins().debian.suite, _RECIPE, _SETUP]
     inputs += [Path(__file__), Path(debian.__file__), Path(ext4.__file__)]
     return BuiltTemplate.read(cache.get("base", inputs, "Building the base template", _build))
@@ -35,7 +36,7 @@ def _build(folder: Path) -> None:
         "--dpkgopt=path-exclude=/usr/share/locale/*",
         f'--customize-hook=chroot "$1" sh <{shlex.quote(str(_SETUP))}',
     )
-    # The smallest size that a sandbox may have. Its guest grows it from there.
+    # This is the smallest disk that a sandbox may have. The guest grows the filesystem.
     ext4.make_ext4(root, image, limits.MIN_DISK_MIB)
     remove_tree(root)
     with image.open("rb") as raw, (folder / PACKED_DISK_FILE).open("wb") as packed:

@@ -1,4 +1,4 @@
-"""The object store: what must outlive any one host. It is S3, or a folder on one machine."""
+"""The object store, for data that must outlive a host: S3, or a folder on one machine."""
 
 import shutil
 from io import BufferedIOBase
@@ -12,20 +12,22 @@ from fireyard.objects.versions import ObjectVersion
 
 
 class ObjectStore(Protocol):
-    """An object appears whole or not at all, and is streamed. Failures are OSErrors."""
+    """Streams objects by key. Writes are atomic, calls block, and failures are `OSError`s."""
 
-    def exists(self, key: str) -> bool: ...
+    def exists(self, key: str) -> bool:
+        """Return whether there is an object with this key."""
 
     def version_of(self, key: str) -> ObjectVersion | None:
-        """Return None if there is no such object."""
+        """Return the object's size and tag, or None if there is no such object."""
 
     def open(self, key: str) -> BufferedIOBase:
-        """Raises FileNotFoundError if there is no such object."""
+        """Open the object for reading. Raise `FileNotFoundError` if there is no such object."""
 
-    def put(self, key: str, source: BufferedIOBase) -> None: ...
+    def put(self, key: str, source: BufferedIOBase) -> None:
+        """Create or replace the object with the content of `source`."""
 
     def delete(self, key: str) -> None:
-        """It is no error if there is no such object."""
+        """Delete the object, if it exists."""
 
 
 def open_object_store(location: str, part_bytes: int = 40 * limits.MIB) -> ObjectStore:
@@ -42,11 +44,13 @@ def open_object_store(location: str, part_bytes: int = 40 * limits.MIB) -> Objec
 
 
 def put_if_absent(objects: ObjectStore, key: str, file: Path) -> None:
+    """Upload `file`, unless the key already has an object."""
     if not objects.exists(key):
         with file.open("rb") as source:
             objects.put(key, source)
 
 
 def download(objects: ObjectStore, key: str, new_file: Path) -> None:
+    """Copy an object to a file that does not exist yet."""
     with objects.open(key) as source, new_file.open("xb") as copy:
         shutil.copyfileobj(source, copy, limits.MIB)

@@ -1,3 +1,5 @@
+"""An object store in a local folder."""
+
 import fcntl
 import os
 import shutil
@@ -11,15 +13,17 @@ from fireyard.objects.versions import ObjectVersion
 
 
 class FolderStore:
-    """Objects as files, for a platform on one machine."""
+    """An `ObjectStore` that keeps objects as files, for a platform on one machine."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
 
     def exists(self, key: str) -> bool:
+        """Return whether the object's file exists."""
         return (self._root / key).exists()
 
     def version_of(self, key: str) -> ObjectVersion | None:
+        """Return the file's size, tagged with its inode and change time, or None if missing."""
         try:
             found = (self._root / key).stat()
         except FileNotFoundError:
@@ -27,12 +31,14 @@ class FolderStore:
         return ObjectVersion(found.st_size, f"{found.st_ino}-{found.st_ctime_ns}")
 
     def open(self, key: str) -> BufferedIOBase:
+        """Open the object's file for reading."""
         return (self._root / key).open("rb")
 
     def put(self, key: str, source: BufferedIOBase) -> None:
+        """Write a temporary file, sync it, and rename it over the object's file."""
         path = self._root / key
         path.parent.mkdir(parents=True, exist_ok=True)
-        # It has a fixed name, so that whatever a crash leaves goes with the object.
+        # The temporary file has a fixed name, so that `delete` finds it after a crash.
         partial = _partial_of(path)
         with _sole_writer(partial) as new:
             try:
@@ -50,6 +56,7 @@ class FolderStore:
             os.close(folder)
 
     def delete(self, key: str) -> None:
+        """Remove the object's file, and any temporary file that a crash left."""
         for path in (self._root / key, _partial_of(self._root / key)):
             with suppress(FileNotFoundError):
                 path.unlink()

@@ -1,3 +1,5 @@
+"""An object store in an S3 bucket."""
+
 import io
 from collections.abc import Callable
 from functools import partial
@@ -12,7 +14,7 @@ from botocore.response import StreamingBody
 from urllib3.exceptions import HTTPError
 
 from fireyard.model import limits
-from fireyard.objects.stalls import StallWatch
+from fireyard.objects.stalls import StallTimeout
 from fireyard.objects.versions import ObjectVersion
 
 Result = TypeVar("Result")
@@ -43,9 +45,11 @@ class S3Store:
         self._s3 = boto3.Session().client("s3", config=_CLIENT)
 
     def exists(self, key: str) -> bool:
+        """Return whether the bucket has the object."""
         return self.version_of(key) is not None
 
     def version_of(self, key: str) -> ObjectVersion | None:
+        """Return the object's size and ETag, or None if there is no such object."""
         try:
             found = self._call(key, lambda: self._s3.head_object(Bucket=self._bucket, Key=key))
         except FileNotFoundError:
@@ -53,6 +57,7 @@ class S3Store:
         return ObjectVersion(found["ContentLength"], found["ETag"])
 
     def open(self, key: str) -> io.BufferedIOBase:
+        """Start a download, which resumes from its offset if the connection fails."""
         first = self._call(key, lambda: self._s3.get_object(Bucket=self._bucket, Key=key))
 
         def reopen(offset: int) -> StreamingBody:
@@ -64,19 +69,21 @@ class S3Store:
         return io.BufferedReader(download, limits.MIB)
 
     def put(self, key: str, source: io.BufferedIOBase) -> None:
-        watch = StallWatch(self._stall_seconds)
+        """Upload the object, in parts if it is large."""
+        stall = StallTimeout(self._stall_seconds)
 
         def upload() -> None:
             self._s3.upload_fileobj(
-                cast(IO[bytes], _Upload(source, watch)),
+                cast(IO[bytes], _Upload(source, stall)),
                 *(self._bucket, key),
-                Callback=lambda _: watch.note_progress(),
+                Callback=lambda _: stall.note_progress(),
                 Config=self._uploads,
             )
 
-        self._call(key, upload, watch=watch)
+        self._call(key, upload, stall=stall)
 
     def delete(self, key: str) -> None:
+        """Delete the object, if it exists."""
         self._call(key, lambda: self._s3.delete_object(Bucket=self._bucket, Key=key))
 
     def _call(
@@ -84,11 +91,11 @@ class S3Store:
         key: str,
         call: Callable[[], Result],
         after_stall: Callable[[], object] | None = None,
-        watch: StallWatch | None = None,
+        stall: StallTimeout | None = None,
     ) -> Result:
         """Run a request, and turn its failure or stall into an OSError that names the object."""
         try:
-            return (watch or StallWatch(self._stall_seconds)).run(call, after_stall)
+            return (stall or StallTimeout(self._stall_seconds)).run(call, after_stall)
         except (Boto3Error, BotoCoreError, ClientError, HTTPError, TimeoutError) as error:
             code = error.response["Error"].get("Code") if isinstance(error, ClientError) else None
             kind = FileNotFoundError if code in ("404", "NoSuchKey") else OSError
@@ -98,12 +105,12 @@ class S3Store:
 class _Upload:
     """An upload's source. Time spent waiting for the source is not a stall of the store."""
 
-    def __init__(self, source: io.BufferedIOBase, watch: StallWatch) -> None:
+    def __init__(self, source: io.BufferedIOBase, stall: StallTimeout) -> None:
         self._source = source
-        self._watch = watch
+        self._stall = stall
 
     def read(self, size: int = -1) -> bytes:
-        with self._watch.excused():
+        with self._stall.paused():
             return self._source.read(size)
 
 

@@ -1,6 +1,6 @@
-"""Giving up on a blocking call that has stopped making progress.
+"""A timeout for a blocking call that has stopped making progress.
 
-A socket's timeout is not enough, because every byte of a trickle restarts it.
+A socket's timeout is not enough, because every byte of a trickle restarts that timeout.
 """
 
 import threading
@@ -13,13 +13,13 @@ from typing import TypeVar
 Result = TypeVar("Result")
 
 
-class StallWatch:
+class StallTimeout:
     """Runs one blocking call, and fails it after `seconds` without progress."""
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
         self._progressed_at = time.monotonic()
-        self._is_excused = False
+        self._is_paused = False
         self._has_stalled = False
 
     def run(self, call: Callable[[], Result], after_stall: Callable[[], object] | None) -> Result:
@@ -38,7 +38,7 @@ class StallWatch:
 
         threading.Thread(target=work, daemon=True).start()
         while not wait([outcome], self._seconds / 4).done:
-            if not self._is_excused and time.monotonic() - self._progressed_at > self._seconds:
+            if not self._is_paused and time.monotonic() - self._progressed_at > self._seconds:
                 self._has_stalled = True
                 if after_stall:
                     outcome.add_done_callback(lambda _: after_stall())
@@ -46,20 +46,21 @@ class StallWatch:
         return outcome.result()
 
     def note_progress(self) -> None:
+        """Restart the timeout. Raise `TimeoutError` if the call has already been abandoned."""
         if self._has_stalled:
             raise self._stalled()
         self._progressed_at = time.monotonic()
 
     @contextmanager
-    def excused(self) -> Iterator[None]:
+    def paused(self) -> Iterator[None]:
         """Stop the clock while the call waits for something that is not being watched."""
         self.note_progress()
-        self._is_excused = True
+        self._is_paused = True
         try:
             yield
         finally:
             self._progressed_at = time.monotonic()
-            self._is_excused = False
+            self._is_paused = False
 
     def _stalled(self) -> TimeoutError:
         return TimeoutError(f"the transfer made no progress for {self._seconds:g} seconds")

@@ -1,8 +1,10 @@
+"""The value that identifies one version of an object."""
+
 from typing import NamedTuple
 
 
 class ObjectVersion(NamedTuple):
-    """What the store says about an object without reading it."""
+    """An object's metadata, which the store gives without reading the object."""
 
     size: int
     tag: str

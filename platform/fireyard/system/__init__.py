@@ -1,1 +1,1 @@
-"""Thin, typed access to the Linux host, for the worker, the image builder and the launcher."""
+"""Typed wrappers around the Linux host, for the worker, the image builder and `fireyard up`."""

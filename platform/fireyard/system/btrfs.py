@@ -1,4 +1,4 @@
-"""How much room a btrfs volume really has. It can run out of metadata with data blocks to spare."""
+"""Free space on a host's data disk. btrfs can run out of metadata while data blocks are free."""
 
 import fcntl
 import os
@@ -15,22 +15,27 @@ _SECTOR_BYTES = 512
 
 
 @dataclass(frozen=True)
-class Room:
+class DiskSpace:
+    """The size of a btrfs filesystem, and how much is free for data and for metadata."""
+
     total_mib: int
     free_mib: int
     free_metadata_mib: int
 
 
-class Volume:
+class DataDisk:
+    """The btrfs filesystem that contains a folder."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        facts = bytearray(_FS_INFO_BYTES)
-        self._control(_FS_INFO, facts)
-        self._sysfs = Path("/sys/fs/btrfs", str(uuid.UUID(bytes=bytes(facts[16:32]))))
+        info = bytearray(_FS_INFO_BYTES)
+        self._control(_FS_INFO, info)
+        self._sysfs = Path("/sys/fs/btrfs", str(uuid.UUID(bytes=bytes(info[16:32]))))
 
-    def room(self) -> Room:
+    def space(self) -> DiskSpace:
+        """Measure the free space, counting writes that are still in the page cache."""
         usage = shutil.disk_usage(self._folder)
-        # What is written, and still only in the page cache, is not yet in `usage`.
+        # `usage` does not include writes that are still only in the page cache.
         free = usage.free - self._read("data/bytes_may_use")
         devices = sum(int(size.read_text()) for size in self._sysfs.glob("devices/*/size"))
         chunks = sum(self._read(f"{kind}/disk_total") for kind in ("data", "metadata", "system"))
@@ -39,10 +44,13 @@ class Volume:
         metadata = (
             in_chunks - self._read("global_rsv_size") + (devices * _SECTOR_BYTES - chunks) // 2
         )
-        return Room(*(max(0, size) // limits.MIB for size in (usage.total, free, metadata)))
+        return DiskSpace(*(max(0, size) // limits.MIB for size in (usage.total, free, metadata)))
 
     def commit(self) -> None:
-        """What was deleted is free only after the next commit, which may be half a minute away."""
+        """Commit the filesystem's transaction, which frees the space of deleted files.
+
+        The next automatic commit may be half a minute away.
+        """
         self._control(_SYNC, bytearray(1))
 
     def _read(self, name: str) -> int:

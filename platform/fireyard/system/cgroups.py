@@ -1,7 +1,8 @@
 """Control groups, v1 or v2.
 
-A VMM's group is also how it is found and ended. Unlike a process id, a group cannot come to mean
-another process, and it exists before the VMM does, so no crash can leave one unaccounted for.
+The worker also uses a VMM's cgroup to find and kill the VMM. Unlike a process id, a cgroup is never
+reused for another process. The cgroup exists before the VMM does, so no crash can leave a VMM
+untracked.
 """
 
 import errno
@@ -26,6 +27,8 @@ _JOIN = 'set -e; while [ "$1" != -- ]; do echo $$ >"$1"; shift; done; shift; exe
 
 @dataclass(frozen=True)
 class CgroupLimits:
+    """The most CPU, memory and threads that a cgroup's processes may use together."""
+
     cpus: float
     memory_bytes: int
     tasks: int
@@ -33,12 +36,15 @@ class CgroupLimits:
 
 @dataclass(frozen=True)
 class Hierarchies:
+    """The host's cgroup version, and the mount point of each controller."""
+
     version: int
     roots: dict[str, Path]
 
 
 @cache
 def find_hierarchies() -> Hierarchies:
+    """Find the cgroup mounts, preferring v2. Raise `HostError` if a controller is missing."""
     legacy: dict[str, Path] = {}
     for mount in mounts():
         if mount.filesystem == "cgroup2":
@@ -54,25 +60,30 @@ def find_hierarchies() -> Hierarchies:
 
 @dataclass(frozen=True)
 class Cgroup:
+    """A cgroup, named by its path below each hierarchy's root. The cgroup need not exist."""
+
     name: str
 
     def child(self, name: str) -> "Cgroup":
+        """Return the cgroup `name` below this cgroup, without creating anything."""
         return Cgroup(f"{self.name}/{name}")
 
     def children(self) -> list["Cgroup"]:
+        """List the cgroups that exist directly below this cgroup."""
         below = (path for folder in self._folders() for path in folder.glob("*"))
         return [self.child(name) for name in {path.name for path in below if path.is_dir()}]
 
     @property
     def member_files(self) -> list[Path]:
-        """A process joins by writing its id to each."""
+        """The files to which a process writes its id in order to join."""
         return [folder / "cgroup.procs" for folder in self._folders()]
 
     def joining(self, command: list[str]) -> list[str]:
-        """The shell joins before it runs the command, which is thus in from its start."""
+        """Wrap `command` in a shell that joins the cgroup before the command starts."""
         return ["/bin/sh", "-c", _JOIN, "sh", *map(str, self.member_files), "--", *command]
 
     def create(self, limits: CgroupLimits) -> None:
+        """Create the cgroup if it is missing, and set its limits."""
         for folder in self._folders():
             folder.mkdir(parents=True, exist_ok=True)
         quota = int(limits.cpus * _CPU_PERIOD_MICROSECONDS)
@@ -88,9 +99,11 @@ class Cgroup:
         self._write("pids.max", limits.tasks)
 
     def pids(self) -> list[int]:
+        """List the cgroup's processes. A missing cgroup has none."""
         return [int(pid) for pid in self._read("cgroup.procs")]
 
     def ran_out_of_memory(self) -> bool:
+        """Return whether the kernel's OOM killer has killed a process in the cgroup."""
         name = "memory.events" if find_hierarchies().version == 2 else "memory.oom_control"
         return dict(line.split() for line in self._read(name)).get("oom_kill", "0") != "0"
 
@@ -101,7 +114,7 @@ class Cgroup:
         return sum(int(counters.get(prefix + name, 0)) for name in ("dirty", "writeback"))
 
     def destroy(self) -> None:
-        """Kill every process in this group and those below it, and remove them all."""
+        """Kill every process in this cgroup and its descendants, and remove the cgroups."""
         for child in self.children():
             child.destroy()
         deadline = time.monotonic() + _KILL_SECONDS
@@ -126,7 +139,7 @@ class Cgroup:
 
     def _folders(self) -> list[Path]:
         roots = find_hierarchies().roots
-        # The one that `pids` reads comes first: it is the first joined.
+        # The pids hierarchy is joined first, because `pids` reads that hierarchy.
         ordered = dict.fromkeys([roots["pids"], *roots.values()])
         return [root / self.name for root in ordered]
 

@@ -1,4 +1,4 @@
-"""Making ext4 images, with nothing mounted."""
+"""Making ext4 images without mounting them."""
 
 from pathlib import Path
 
@@ -15,6 +15,7 @@ _FEATURES = (
 
 
 def mkfs_command(root: Path | None, image: Path, size_mib: int, *options: str) -> list[str]:
+    """Return the command that makes an ext4 image, filled from the folder `root` if given."""
     return [
         *("mkfs.ext4", "-q", "-b", str(BLOCK_BYTES), "-I", "256", "-i", str(BYTES_PER_INODE)),
         *("-m", "0", "-O", _FEATURES, *options),
@@ -24,5 +25,6 @@ def mkfs_command(root: Path | None, image: Path, size_mib: int, *options: str) -
 
 
 def make_ext4(root: Path | None, image: Path, size_mib: int, *options: str) -> None:
+    """Make an ext4 image, filled from the folder `root` if given. This blocks."""
     program, *arguments = mkfs_command(root, image, size_mib, *options)
     run(program, *arguments)

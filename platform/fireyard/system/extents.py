@@ -1,4 +1,4 @@
-"""Where two files may differ, found without reading them: reflinked files share their extents."""
+"""Finding where two files may differ without reading them: reflinked files share their extents."""
 
 import fcntl
 import struct
@@ -17,13 +17,16 @@ _EVERYTHING = 2**63
 
 @dataclass(frozen=True)
 class Extent:
+    """A range of a file that has blocks on the disk."""
+
     start: int
     end: int
     displacement: int | None
-    """From its place in the file to its place on the disk. None if that is not known for sure."""
+    """The offset on the disk minus the offset in the file. None if that is not certain."""
 
 
 def extents_of(descriptor: int) -> Iterator[Extent]:
+    """Flush an open file, and yield its extents in order."""
     position = 0
     while True:
         header = _REQUEST.pack(position, _EVERYTHING - position, _FLUSH_FIRST, 0, _PER_CALL, 0)
@@ -33,7 +36,7 @@ def extents_of(descriptor: int) -> Iterator[Extent]:
         found = buffer[_REQUEST.size : _REQUEST.size + count * _EXTENT.size]
         for start, physical, length, flags in _EXTENT.iter_unpack(found):
             is_plain = not flags & ~(_LAST | _SHARED)
-            if flags & ~(_LAST | _SHARED) != _UNWRITTEN:  # That reads as a hole does.
+            if flags & ~(_LAST | _SHARED) != _UNWRITTEN:  # An unwritten extent reads as a hole.
                 yield Extent(
                     max(start, position), start + length, physical - start if is_plain else None
                 )
@@ -43,7 +46,7 @@ def extents_of(descriptor: int) -> Iterator[Extent]:
 
 
 def unshared_ranges(ours: Iterator[Extent], theirs: Iterator[Extent]) -> Iterator[tuple[int, int]]:
-    """Every range but those where both files have a hole, or both have the same blocks."""
+    """Yield every range except those where both files have a hole, or have the same blocks."""
     end_of_file = Extent(_EVERYTHING, _EVERYTHING + 1, None)
     position, pair = 0, (next(ours, end_of_file), next(theirs, end_of_file))
     while (position := max(position, min(extent.start for extent in pair))) < _EVERYTHING:
@@ -59,5 +62,6 @@ def unshared_ranges(ours: Iterator[Extent], theirs: Iterator[Extent]) -> Iterato
 
 
 def share_all_blocks(one: Path, other: Path) -> bool:
+    """Return whether two files use the same disk blocks throughout, and so are identical."""
     with one.open("rb") as ours, other.open("rb") as theirs:
         return not any(unshared_ranges(extents_of(ours.fileno()), extents_of(theirs.fileno())))

@@ -1,4 +1,7 @@
-"""Writing files and folders so that a crash leaves the old one or the new one, never half."""
+"""File operations: crash-safe writes, reflinks, hashes and locks.
+
+After a crash, a file or folder that was being written is either the old version or the new.
+"""
 
 import fcntl
 import hashlib
@@ -18,7 +21,7 @@ _PARTIAL_SUFFIX = ".partial"
 
 
 def write_atomically(path: Path, text: str, durable: bool = True) -> None:
-    """Replace `path`. Only its owner can read the new file."""
+    """Replace `path` with a file that only its owner can read. `durable` adds an fsync."""
     partial = path.with_name(path.name + _PARTIAL_SUFFIX)
     with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
         file.write(text)
@@ -30,7 +33,7 @@ def write_atomically(path: Path, text: str, durable: bool = True) -> None:
 
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
-    """Yield a folder to fill. It takes the name `path` only when it is whole and on the disk."""
+    """Yield a folder to fill, which is renamed to `path` once it is complete and synced."""
     partial = begin_folder(path)
     try:
         yield partial
@@ -40,6 +43,7 @@ def new_folder(path: Path) -> Iterator[Path]:
 
 
 def begin_folder(path: Path) -> Path:
+    """Create and return an empty temporary folder, for `commit_folder` to rename to `path`."""
     partial = path.with_name(path.name + _PARTIAL_SUFFIX)
     remove_tree(partial)
     partial.mkdir(parents=True)
@@ -47,6 +51,7 @@ def begin_folder(path: Path) -> Path:
 
 
 def commit_folder(partial: Path, path: Path) -> None:
+    """Sync the temporary folder's files to disk, and rename the folder to `path`."""
     for file in partial.iterdir():
         _sync(file)
     partial.rename(path)
@@ -54,21 +59,23 @@ def commit_folder(partial: Path, path: Path) -> None:
 
 
 def discard_folder(path: Path) -> Path:
-    """Take its name away at once. The caller removes what this returns."""
+    """Rename a folder to a temporary name, and return that path for the caller to remove."""
     return path.rename(path.with_name(f"{path.name}.{secrets.token_hex(4)}{_PARTIAL_SUFFIX}"))
 
 
 def is_partial(path: Path) -> bool:
+    """Return whether the path is temporary: still being written, or about to be removed."""
     return path.name.endswith(_PARTIAL_SUFFIX)
 
 
 def remove_tree(path: Path) -> None:
+    """Remove a folder and its contents, if the folder exists."""
     if path.exists():
         shutil.rmtree(path)
 
 
 def open_untrusted(path: Path, flags: int) -> int:
-    """Open a name in a folder that a VMM can write, where it may have put a link or a pipe."""
+    """Open a file in a folder where a VMM may have put a symbolic link or a pipe instead."""
     return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK)
 
 
@@ -79,7 +86,7 @@ def reflink(source: Path, destination: Path) -> None:
 
 
 def reflink_over(source: Path, destination: Path) -> None:
-    """Like `reflink`, onto a shorter file that another process may have open."""
+    """Reflink `source` onto an existing, shorter file that another process may have open."""
     with source.open("rb") as old, open(open_untrusted(destination, os.O_WRONLY), "wb") as new:
         fcntl.ioctl(new, _FICLONE, old.fileno())
 
@@ -95,18 +102,20 @@ def disable_copy_on_write(folder: Path) -> None:
 
 
 def make_sparse_file(path: Path, size: int) -> None:
+    """Create a file of `size` zero bytes that takes no space."""
     with path.open("xb") as file:
         file.truncate(size)
 
 
 def sha256_of(path: Path) -> str:
+    """Return the SHA-256 of a file's content, in hexadecimal."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
-    """Wait until no other process is inside a block on the same path."""
+    """Hold an exclusive lock on `path` for the block, waiting for any other holder."""
     with path.open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield

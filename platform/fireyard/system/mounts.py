@@ -1,3 +1,5 @@
+"""The mount table of this process."""
+
 import os
 import re
 from dataclasses import dataclass
@@ -6,12 +8,15 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class Mount:
+    """One line of /proc/self/mounts."""
+
     path: Path
     filesystem: str
     options: frozenset[str]
 
 
 def mounts() -> list[Mount]:
+    """List the mounts, oldest first."""
     found = []
     for line in Path("/proc/self/mounts").read_bytes().splitlines():
         _, escaped, filesystem, options, *_ = line.split(b" ")
@@ -27,6 +32,7 @@ def mounts() -> list[Mount]:
 
 
 def mount_holding(path: Path) -> Mount:
+    """Return the mount that contains `path`."""
     path = path.resolve()
     # Of two mounts at one place, the later hides the earlier.
     holding = [mount for mount in reversed(mounts()) if path.is_relative_to(mount.path)]
@@ -34,5 +40,8 @@ def mount_holding(path: Path) -> Mount:
 
 
 def is_mount_point(path: Path) -> bool:
-    """Unlike `os.path.ismount`, this also sees a folder bound from the same filesystem."""
+    """Return whether something is mounted at `path`.
+
+    Unlike `os.path.ismount`, this also detects a bind mount from the same filesystem.
+    """
     return mount_holding(path).path == path.resolve()

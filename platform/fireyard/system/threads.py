@@ -1,3 +1,5 @@
+"""Running blocking work from asyncio."""
+
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import Executor
@@ -7,7 +9,11 @@ Result = TypeVar("Result")
 
 
 async def in_thread(work: Callable[[], Result], executor: Executor | None = None) -> Result:
-    """Like `asyncio.to_thread`, but a cancelled caller waits, so its clean-up cannot outrun it."""
+    """Run `work` in a thread, and return its result.
+
+    Unlike with `asyncio.to_thread`, a cancelled caller waits for the work to end. The caller's
+    clean-up therefore never runs at the same time as the work.
+    """
     running = asyncio.get_running_loop().run_in_executor(executor, work)
     try:
         return await asyncio.shield(running)

@@ -1,4 +1,8 @@
-"""The routes that control calls. TLS has already shown that the caller is control."""
+"""The routes that control calls. Mutual TLS has already proved that the caller is control.
+
+`generation` rises each time that a sandbox gets a new VM, and `sequence` with each operation on a
+VM. The worker rejects a request with an older number, so control can safely repeat any request.
+"""
 
 from typing import Annotated
 
@@ -19,28 +23,29 @@ from fireyard.model.templates import TemplateVersion
 from fireyard.model.volumes import StoredVersions, Versions
 from fireyard.serving.problems import answer_errors_with_problems
 from fireyard.serving.requests import ObserveRequests
-from fireyard.worker.decisions import DecisionCourier
-from fireyard.worker.host import Host
-from fireyard.worker.origins import Origins
+from fireyard.worker.egress.decision_sender import DecisionSender
+from fireyard.worker.sandboxes.host import SandboxHost
+from fireyard.worker.sandboxes.restore_sources import RestoreSources
 
 Id = Annotated[str, Path(pattern=r"^[a-z0-9]{1,64}$")]
-# The id of the organisation whose turn a transfer uses.
-Tenant = Annotated[str | None, Query()]
+# The id of the organisation whose share of the transfer queue a request uses.
+TenantId = Annotated[str | None, Query()]
 
-# These are polled, or come with every command.
+# These routes are polled, or are called for every command.
 _ROUTINE = r"/(guest|decisions|resolve-image|import-image|pack-snapshot)$"
 
 
-def create_app(host: Host, origins: Origins, courier: DecisionCourier) -> FastAPI:
+def create_app(host: SandboxHost, sources: RestoreSources, decisions: DecisionSender) -> FastAPI:
+    """Return the app with the routes for sandboxes, snapshots and template disks."""
     app = FastAPI(openapi_url=None)
     answer_errors_with_problems(app)
     app.add_middleware(ObserveRequests, routine=_ROUTINE)
 
-    # A worker that would ignore a placement's volumes or start command lacks the second.
+    # During an upgrade from fc98081, old control starts most sandboxes through /v1.
     @app.put("/v1/sandboxes/{sandbox_id}", status_code=204)
     @app.put("/v2/sandboxes/{sandbox_id}", status_code=204)
-    async def start(sandbox_id: Id, placement: StartVmRequest) -> None:
-        await host.start(sandbox_id, placement, origins)
+    async def start(sandbox_id: Id, request: StartVmRequest) -> None:
+        await host.start(sandbox_id, request, sources)
 
     @app.put("/v1/sandboxes/{sandbox_id}/egress")
     async def set_egress(
@@ -58,15 +63,15 @@ def create_app(host: Host, origins: Origins, courier: DecisionCourier) -> FastAP
 
     @app.post("/v1/sandboxes/{sandbox_id}/capture")
     async def capture(
-        sandbox_id: Id, generation: int, sequence: int, order: CaptureRequest
+        sandbox_id: Id, generation: int, sequence: int, request: CaptureRequest
     ) -> Captured:
-        return await host.capture(sandbox_id, generation, sequence, order)
+        return await host.capture(sandbox_id, generation, sequence, request)
 
     @app.post("/v1/sandboxes/{sandbox_id}/capture-left-disk")
     async def capture_left_disk(
-        sandbox_id: Id, generation: int, order: CaptureLeftDisk
+        sandbox_id: Id, generation: int, request: CaptureLeftDisk
     ) -> Captured:
-        return await host.capture_left_disk(sandbox_id, generation, order)
+        return await host.capture_left_disk(sandbox_id, generation, request)
 
     @app.post("/v1/sandboxes/{sandbox_id}/stop", status_code=204)
     async def stop(sandbox_id: Id, generation: int) -> None:
@@ -79,19 +84,19 @@ def create_app(host: Host, origins: Origins, courier: DecisionCourier) -> FastAP
 
     @app.put("/v1/sandboxes/{sandbox_id}/volumes")
     async def store_detached(
-        sandbox_id: Id, generation: int, order: Versions, tenant: Tenant = None
+        sandbox_id: Id, generation: int, request: Versions, tenant: TenantId = None
     ) -> StoredVersions:
         folder = await host.detach_volumes(sandbox_id, generation)
         if folder is None:
             raise ConflictError(Code.STALE_GENERATION, "The sandbox was already removed.")
-        return StoredVersions(bytes=await host.snapshots.store_volumes(folder, order.ids, tenant))
+        return StoredVersions(bytes=await host.snapshots.store_volumes(folder, request.ids, tenant))
 
     @app.put("/v1/snapshots/{snapshot_id}/volumes")
     async def store_volumes(
-        snapshot_id: Id, order: Versions, tenant: Tenant = None
+        snapshot_id: Id, request: Versions, tenant: TenantId = None
     ) -> StoredVersions:
         folder = host.snapshots.folder_of(snapshot_id)
-        return StoredVersions(bytes=await host.snapshots.store_volumes(folder, order.ids, tenant))
+        return StoredVersions(bytes=await host.snapshots.store_volumes(folder, request.ids, tenant))
 
     @app.delete("/v1/sandboxes/{sandbox_id}", status_code=204)
     async def remove(sandbox_id: Id, generation: int) -> None:
@@ -99,25 +104,25 @@ def create_app(host: Host, origins: Origins, courier: DecisionCourier) -> FastAP
 
     @app.post("/v1/sandboxes/{sandbox_id}/guest")
     async def call_guest(sandbox_id: Id, generation: int, request: Request) -> Response:
-        """Pass one call to the agent unread, so that new calls need no new worker."""
+        """Relay one call to the agent without parsing it, so that new calls need no new worker."""
         call = await request.body()
         return Response(await host.require(sandbox_id, generation).relay(call))
 
     @app.put("/v1/snapshots/{snapshot_id}")
-    async def store(snapshot_id: Id, order: StoreSnapshot, tenant: Tenant = None) -> Stored:
-        return await host.snapshots.store(snapshot_id, order.base_object, order.release, tenant)
+    async def store(snapshot_id: Id, request: StoreSnapshot, tenant: TenantId = None) -> Stored:
+        return await host.snapshots.store(snapshot_id, request.base_object, request.release, tenant)
 
     @app.post("/v1/snapshots/fetch", status_code=204)
-    async def fetch(order: FetchSnapshot, tenant: Tenant = None) -> None:
-        async with host.snapshots.fetched(order.source, order.release, tenant):
+    async def fetch(request: FetchSnapshot, tenant: TenantId = None) -> None:
+        async with host.snapshots.fetched(request.source, request.release, tenant):
             pass
 
     @app.post("/v1/templates/fetch", status_code=204)
-    async def fetch_template(release: TemplateVersion, tenant: Tenant = None) -> None:
-        await host.snapshots.template_disk(release, tenant)
+    async def fetch_template(template: TemplateVersion, tenant: TenantId = None) -> None:
+        await host.snapshots.template_disk(template, tenant)
 
     @app.post("/v1/decisions", status_code=204)
     async def deliver_decisions() -> None:
-        await courier.deliver()
+        await decisions.deliver()
 
     return app

@@ -1,11 +1,11 @@
-"""A sandbox's network: a namespace that holds `lo` and one tap, and leads nowhere.
+"""A sandbox's network: a namespace with `lo` and one tap device, and no route out.
 
-Every namespace has the same addresses, so a snapshot restores anywhere. None has a name or a
-mount: only the VMM and the gateway's listeners keep it alive, so none can be left behind.
+Every namespace has the same addresses, so a snapshot restores anywhere. A namespace has no name or
+mount. Only the VMM and the gateway's listeners keep it alive, so it cannot leak.
 
-Every address is local to the namespace, so nothing could be forwarded even if there were somewhere
-to send it. Packets are handed to the listeners unchanged, which needs no connection tracking, and
-so leaves a guest no table to fill.
+Every address is local to the namespace, so no packet could be forwarded even if there were a route.
+Packets reach the listeners unchanged. That needs no connection tracking, so a guest has no table to
+fill.
 """
 
 import ctypes
@@ -56,14 +56,14 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def enter_empty_network() -> None:
-    """Move the calling thread, for good, into a new namespace that has only `lo`."""
+    """Move the calling thread permanently into a new namespace that has only `lo`."""
     _require(_libc.unshare(_CLONE_NEWNET), "make")
     with IPRoute() as links:
         links.link("set", index=_LOOPBACK_INDEX, state="up")
 
 
 def enter_new_network(tap_owner: int) -> None:
-    """Move the calling thread, for good, into a new sandbox namespace."""
+    """Move the calling thread permanently into a new sandbox namespace."""
     _require(_libc.unshare(_CLONE_NEWNET), "make")
     # A new namespace copies the host's IPv4 settings.
     Path("/proc/sys/net/ipv4/ip_forward").write_text("0")
@@ -80,7 +80,11 @@ def enter_new_network(tap_owner: int) -> None:
 
 
 def namespace_of(vm: Vm) -> Path:
-    """KVM puts kernel threads in a VM's cgroup too, and they are in the host's namespace."""
+    """Return the path of the VM's network namespace.
+
+    The VMM is found by its uid. KVM also puts kernel threads in a VM's cgroup, and those threads
+    are in the host's namespace.
+    """
     for pid in vm.cgroup.pids():
         if f"\nUid:\t{vm.uid}\t" in Path(f"/proc/{pid}/status").read_text():
             return Path(f"/proc/{pid}/ns/net")
@@ -89,12 +93,12 @@ def namespace_of(vm: Vm) -> Path:
 
 @contextmanager
 def listeners_in(namespace: Path) -> Iterator[list[socket.socket]]:
-    """Open the sockets that the ruleset delivers to. It fails while a gateway holds them."""
+    """Yield the DNS and TCP sockets for guest traffic. This fails while a gateway has them."""
     with ExitStack() as stack:
         with inside(namespace):
             queries = stack.enter_context(socket.socket(type=socket.SOCK_DGRAM))
             connections = stack.enter_context(socket.socket(type=socket.SOCK_STREAM))
-            socket.if_nametoindex(TAP_NAME)  # The process id may have come to mean another.
+            socket.if_nametoindex(TAP_NAME)  # Fails if the process id has been reused.
         connections.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         for listener, port in ((queries, _DNS_PORT), (connections, _TCP_PORT)):
             listener.setsockopt(socket.IPPROTO_IP, socket.IP_TRANSPARENT, 1)
@@ -105,7 +109,7 @@ def listeners_in(namespace: Path) -> Iterator[list[socket.socket]]:
 
 @contextmanager
 def inside(namespace: Path) -> Iterator[None]:
-    """Move this thread there for the block, which must therefore never await."""
+    """Move this thread into the namespace for the block, which must therefore never await."""
     with open("/proc/thread-self/ns/net") as home, namespace.open() as away:
         _require(_libc.setns(away.fileno(), _CLONE_NEWNET), "enter")
         try:

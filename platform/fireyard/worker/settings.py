@@ -1,3 +1,5 @@
+"""The worker's settings, which come from FIREYARD_* environment variables."""
+
 from pathlib import Path
 from typing import Annotated
 
@@ -10,7 +12,7 @@ from fireyard.serving.settings import Listed, Settings
 
 
 class WorkerTuning(Settings):
-    """What an operator may adjust, on one machine or in a stack."""
+    """The settings that an operator may adjust, on one machine or in a stack."""
 
     max_sandboxes: PositiveInt = 1000
     host_memory_mib: PositiveInt | None = None
@@ -34,23 +36,27 @@ class WorkerTuning(Settings):
 
 
 class Registries(Settings):
+    """The settings for pulling OCI images."""
+
     private_registries: Listed[Registry] = []
-    """Those that images may come from though their addresses are not public."""
+    """Registries that images may come from even though their addresses are not public."""
 
 
 class WorkerSettings(WorkerTuning, Registries):
+    """All of a worker's settings, including the paths and addresses that its launcher sets."""
+
     listen_address: str = "127.0.0.1"
     worker_port: int = 0
     host_name: Name
     worker_release: str | None = None
-    """What it tells control that it runs. By default, the package's version."""
+    """The software version reported to control. The default is the package's version."""
     control_url: str
     worker_token_file: Path
     worker_dir: Path
     object_store: str
     guest_bundle_dir: Path
     gateway_socket: str
-    """Where it listens for its gateway: a path, or `@` and an abstract name."""
+    """Where the worker listens for its gateway: a path, or `@` and an abstract socket name."""
     gateway_uid: PositiveInt
     vmm: VmmName = "firecracker"
     firecracker_dir: Path | None = None

@@ -6,7 +6,7 @@ import time
 from fireyard.guest.framing import WINDOW_BYTES
 from fireyard.model.commands import AGENT_LIMITS
 from fireyard.model.ids import new_id
-from fireyard.worker.channel import GuestChannel
+from fireyard.worker.agent.channel import GuestChannel
 
 _USER = "user"
 _LEASE_SECONDS = 3600

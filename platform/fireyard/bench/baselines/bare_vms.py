@@ -1,6 +1,7 @@
-"""VMs with no control, worker or gateway: the VMM, and a channel straight to the agent.
+"""The baseline of bare VMs: a VMM and a direct channel to the agent, with no other component.
 
-The clock starts when the VMM does. Making its jail, cgroup and network is Fireyard's own cost.
+The clock starts when the VMM starts. Making the jail, cgroup and network counts as Fireyard's
+overhead.
 """
 
 import asyncio
@@ -9,6 +10,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+from unittest.mock import patch
 
 import uvloop
 
@@ -19,14 +22,17 @@ from fireyard.model.local_hosts import MAX_WORKERS
 from fireyard.system.files import disable_copy_on_write, remove_tree
 from fireyard.system.programs import HostError
 from fireyard.worker.machines import Machines, load_driver
-from fireyard.worker.records import VmRecord
+from fireyard.worker.sandboxes.records import VmRecord
 from fireyard.worker.settings import WorkerSettings
+from fireyard.worker.vmm import launch
 from fireyard.worker.vmm.vm import BASE_MEMORY_FILE, MEMORY_FILE, Vm, VmmError
 
 _PREPARING_SECONDS = 120
 
 
 class BareVms:
+    """Times restores and forks from the same boot snapshot as the sandbox in folder `like`."""
+
     def __init__(self, runner: asyncio.Runner, settings: WorkerSettings, like: Path) -> None:
         self._runner = runner
         self._settings = settings
@@ -39,12 +45,12 @@ class BareVms:
         )
 
     def restore(self) -> float:
-        """The seconds to restore the base snapshot, and give it a clock, entropy and a name."""
+        """Time a restore of the boot snapshot, with setting its clock, entropy and hostname."""
         with self._restored(self._base, 1) as (seconds, _):
             return seconds
 
     def fork(self, count: int) -> float:
-        """The seconds for one snapshot, and then for that many restores of it at once."""
+        """Time one snapshot, followed by `count` concurrent restores of that snapshot."""
         snapshot = self._settings.worker_dir / new_id()
         snapshot.mkdir()
         with self._restored(self._base, 1) as (_, [(parent, _)]):
@@ -55,6 +61,7 @@ class BareVms:
 
     @contextmanager
     def agent(self) -> Iterator[BareAgent]:
+        """Yield the agent of a restored VM that lasts for the block."""
         with self._restored(self._base, 1) as (_, [(_, agent)]):
             yield agent
 
@@ -66,7 +73,13 @@ class BareVms:
         together = threading.Barrier(
             count, lambda: began.append(time.perf_counter()), _PREPARING_SECONDS
         )
-        machines.driver.when_prepared = together.wait
+        spawn = launch.spawn
+
+        def spawn_together(*arguments: Any) -> None:
+            # No VMM starts, and the clock does not, until every VM has its cgroup and network.
+            together.wait()
+            spawn(*arguments)
+
         uids = range(self._settings.first_uid, self._settings.first_uid + count)
         vms = [machines.locate(new_id(), self._size, uid) for uid in uids]
 
@@ -79,7 +92,8 @@ class BareVms:
 
         agents = []
         try:
-            agents = self._runner.run(restore_all())
+            with patch.object(launch, "spawn", spawn_together):
+                agents = self._runner.run(restore_all())
             yield time.perf_counter() - began[0], list(zip(vms, agents, strict=True))
         except (VmmError, threading.BrokenBarrierError) as error:
             raise HostError(f"A bare VM failed: {error!r}") from error
@@ -99,7 +113,7 @@ class BareVms:
 
 @contextmanager
 def open_bare_vms(data: DataDir, config: LocalConfig, like: Path) -> Iterator[BareVms]:
-    """`like` is a sandbox's folder. They come from the same base snapshot as it did."""
+    """Yield a `BareVms` on the platform's data disk. `like` is a sandbox's folder."""
     settings = WorkerSettings(
         host_name="bench",
         worker_dir=data.volume / "bench",

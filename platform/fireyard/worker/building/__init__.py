@@ -1,1 +1,1 @@
-"""A worker's part in building templates: making disks, of images and of finished steps."""
+"""The worker's part of a template build: making disks from OCI images and from snapshots."""

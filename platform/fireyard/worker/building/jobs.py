@@ -1,4 +1,4 @@
-"""Work that may outlast a call from control, which repeats its order until there is a result."""
+"""Jobs that may outlast one call from control. Control repeats its request until a job ends."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -12,66 +12,73 @@ from fireyard.serving.fair_queue import FairQueue
 from fireyard.system.cgroups import Cgroup
 from fireyard.system.programs import HostError, run
 from fireyard.system.threads import in_thread
-from fireyard.worker.building.workshop import Workshop
+from fireyard.worker.building.workspace import Workspace
 from fireyard.worker.settings import WorkerSettings
 
 Result = TypeVar("Result")
 
-_AT_ONCE = 4
-_AT_ONCE_PER_TENANT = 2  # A tenant's registry decides how long a job takes.
-_ANSWER_SECONDS = 10
+_CONCURRENT_JOBS = 4
+_CONCURRENT_JOBS_PER_TENANT = 2  # A tenant's registry decides how long a job takes.
+_POLL_SECONDS = 10
 _ABANDONED_SECONDS = 30
 
 
-class Jobs:
+class JobRunner:
+    """Runs image jobs in a fair queue, each in its own workspace."""
+
     def __init__(self, settings: WorkerSettings) -> None:
         self._folder = settings.worker_dir / "jobs"
         self._cgroup = Cgroup(settings.cgroup_parent).child("fireyard-jobs")
         self._reserve_bytes = 2 * settings.disk_reserve_mib * limits.MIB
-        self._turns = FairQueue(
-            _AT_ONCE,
-            slots_per_tenant=_AT_ONCE_PER_TENANT,
+        self._queue = FairQueue(
+            _CONCURRENT_JOBS,
+            slots_per_tenant=_CONCURRENT_JOBS_PER_TENANT,
             waiting_per_tenant=4 * limits.RUNNING_BUILDS,
             when_full=lambda: UnavailableError(
-                Code.NO_CAPACITY,
+                Code.HOST_BUSY,
                 "The host has too many image jobs waiting for this organisation. Retry later.",
             ),
         )
         self._running: dict[str, asyncio.Task[Any]] = {}
-        self._endings: dict[str, asyncio.TimerHandle] = {}
-        _clear_away(self._cgroup, self._folder)
+        self._cancel_timers: dict[str, asyncio.TimerHandle] = {}
+        _clean_up(self._cgroup, self._folder)
 
-    async def ask(
-        self, job_id: str, tenant: str, work: Callable[[Workshop], Awaitable[Result]]
+    async def poll(
+        self, job_id: str, tenant: str, work: Callable[[Workspace], Awaitable[Result]]
     ) -> JobStatus[Result]:
-        """A job that nobody asks about any longer is ended."""
+        """Start the job unless it is running, and wait briefly for its result.
+
+        A job is cancelled, and its result forgotten, 30 seconds after the last call for it.
+        """
         if job_id in self._running:
-            self._endings[job_id].cancel()
+            self._cancel_timers[job_id].cancel()
         else:
             self._running[job_id] = asyncio.create_task(self._run(job_id, tenant, work))
         job, loop = self._running[job_id], asyncio.get_running_loop()
-        self._endings[job_id] = loop.call_later(_ABANDONED_SECONDS, self._end, job_id)
-        await asyncio.wait([job], timeout=_ANSWER_SECONDS)
+        self._cancel_timers[job_id] = loop.call_later(_ABANDONED_SECONDS, self._cancel, job_id)
+        await asyncio.wait([job], timeout=_POLL_SECONDS)
         return JobStatus(result=job.result() if job.done() else None)
 
-    def _end(self, job_id: str) -> None:
-        del self._endings[job_id]
+    def _cancel(self, job_id: str) -> None:
+        del self._cancel_timers[job_id]
         self._running.pop(job_id).cancel()
 
     async def _run(
-        self, job_id: str, tenant: str, work: Callable[[Workshop], Awaitable[Result]]
+        self, job_id: str, tenant: str, work: Callable[[Workspace], Awaitable[Result]]
     ) -> Result:
-        workshop = Workshop(self._folder / job_id, self._cgroup.child(job_id), self._reserve_bytes)
-        async with self._turns.slot(tenant):
+        workspace = Workspace(
+            self._folder / job_id, self._cgroup.child(job_id), self._reserve_bytes
+        )
+        async with self._queue.slot(tenant):
             try:
-                workshop.folder.mkdir(mode=0o700, parents=True)
-                return await work(workshop)
+                workspace.folder.mkdir(mode=0o700, parents=True)
+                return await work(workspace)
             except (HostError, OSError) as error:
                 raise UnavailableError(Code.STORAGE_FAILED, str(error)) from error
             finally:
-                await in_thread(lambda: _clear_away(workshop.cgroup, workshop.folder))
+                await in_thread(lambda: _clean_up(workspace.cgroup, workspace.folder))
 
 
-def _clear_away(cgroup: Cgroup, folder: Path) -> None:
+def _clean_up(cgroup: Cgroup, folder: Path) -> None:
     cgroup.destroy()
     run("rm", "-rf", folder)  # An image may be nested deeper than Python can follow.

@@ -1,7 +1,7 @@
-"""A network from which only public addresses can be reached.
+"""A network namespace from which only public addresses can be reached.
 
-A registry says where its tokens and layers are, so checking its own address would not be enough.
-The namespace holds nothing but a proxy, which checks each address as it dials.
+A registry can redirect to other hosts for tokens and layers, so checking the registry's own address
+is not enough. The namespace contains only a proxy, which checks each address that it connects to.
 """
 
 import asyncio
@@ -18,7 +18,7 @@ import h11
 from fireyard.model import limits
 from fireyard.model.address_space import AddressSpace
 from fireyard.system.threads import in_thread
-from fireyard.worker.building.workshop import Network
+from fireyard.worker.building.workspace import ToolNetwork
 from fireyard.worker.network import enter_empty_network
 
 _CONNECT_SECONDS = 30
@@ -26,7 +26,9 @@ _ADVICE = "an operator can list the registry in FIREYARD_PRIVATE_REGISTRIES"
 
 
 @asynccontextmanager
-async def public_network() -> AsyncIterator[Network]:
+async def public_network() -> AsyncIterator[ToolNetwork]:
+    """Yield a new namespace and its proxy, which last for the block."""
+
     def make() -> tuple[int, socket.socket]:
         enter_empty_network()
         return os.open("/proc/thread-self/ns/net", os.O_RDONLY), socket.create_server(
@@ -38,13 +40,14 @@ async def public_network() -> AsyncIterator[Network]:
     proxy = f"http://127.0.0.1:{listener.getsockname()[1]}"
     server = await asyncio.start_server(_serve, sock=listener, limit=limits.MIB)
     try:
-        yield Network(Path(f"/proc/{os.getpid()}/fd/{namespace}"), proxy)
+        yield ToolNetwork(Path(f"/proc/{os.getpid()}/fd/{namespace}"), proxy)
     finally:
         server.close()
         os.close(namespace)
 
 
 async def resolve_public(host: str) -> str:
+    """Return an IPv4 address of `host`. Raise `PermissionError` if any address is not public."""
     found = await asyncio.get_running_loop().getaddrinfo(host, None, family=socket.AF_INET)
     addresses = [str(address[0]) for *_, address in found]
     if any(AddressSpace().find_bar(IPv4Address(address)) for address in addresses):

@@ -1,10 +1,10 @@
-"""The format of a stored snapshot or base: some files, each as its differences from another.
+"""The format of a stored snapshot or base: files, each as a diff against a reference file.
 
     object = zstd(header length, JSON header, record..., end record, SHA-256 of all before it)
     record = file number (1 byte), offset (8), length (4), data
 
-It is written and read in one pass. The header has the format's version, what the object is, and
-each file's name and size.
+An archive is written and read in one pass. The header has the format's version, the archive's id,
+and each file's name and size.
 """
 
 import hashlib
@@ -27,7 +27,7 @@ from fireyard.system.extents import extents_of, unshared_ranges
 from fireyard.system.files import reflink
 
 References = Mapping[str, Path | None]
-"""For each file of an archive, the file that it is laid over, if any."""
+"""For each file of an archive, the file that its diff applies to, if any."""
 
 _LENGTH = struct.Struct(">I")
 _RECORD = struct.Struct(">BQI")
@@ -37,7 +37,7 @@ _PAGE = mmap.PAGESIZE
 
 
 class DamagedError(Exception):
-    """The object is not what was written."""
+    """An object's content differs from what was written."""
 
 
 class _Header(Model):
@@ -47,7 +47,7 @@ class _Header(Model):
 
 
 class Packer(io.RawIOBase):
-    """The archive of some files, made as it is read."""
+    """A readable stream of the archive of some files. The archive is produced as it is read."""
 
     def __init__(self, archive_id: str, files: Mapping[str, Path], references: References) -> None:
         self.size = 0
@@ -57,12 +57,15 @@ class Packer(io.RawIOBase):
 
     @property
     def sha256(self) -> str:
+        """The SHA-256 of the uncompressed records. It is final once the stream has been read."""
         return self._digest.hexdigest()
 
     def readable(self) -> bool:
+        """Return True, as `io.BufferedReader` requires."""
         return True
 
     def readinto(self, buffer: Any) -> int:
+        """Fill `buffer` with the next compressed bytes, and return their count."""
         while not self._unread and (part := next(self._parts, None)) is not None:
             self._unread = memoryview(part)
         count = min(len(buffer), len(self._unread))
@@ -71,6 +74,7 @@ class Packer(io.RawIOBase):
         return count
 
     def close(self) -> None:
+        """Close the stream, and any source file that is open."""
         self._parts.close()
         super().close()
 
@@ -85,7 +89,7 @@ class Packer(io.RawIOBase):
 def unpack(
     source: io.BufferedIOBase, archive_id: str, files: Mapping[str, Path], references: References
 ) -> str:
-    """Make the files, and return the archive's SHA-256. If this raises, they are not to be used."""
+    """Write the archive's files, and return its SHA-256. If this raises, discard the files."""
     with ExitStack() as stack:
         archive = _Reader(stack, source, archive_id, files)
         targets = [
@@ -140,7 +144,7 @@ class _Reader:
         except zstandard.ZstdError as error:
             raise DamagedError("it cannot be decompressed") from error
         if len(data) != length:
-            raise DamagedError("it is cut short")
+            raise DamagedError("it is truncated")
         self._digest.update(data)
         return data
 

@@ -1,4 +1,4 @@
-"""The small files that say what a snapshot's folder, or a base's, is."""
+"""The JSON files that describe a snapshot's folder, and the snapshot's base."""
 
 import os
 from pathlib import Path
@@ -13,7 +13,7 @@ _SNAPSHOT_FILE = "snapshot.json"
 
 
 class BaseManifest(Model):
-    """Two boots never give the same memory, so each base has an id of its own."""
+    """The content of base.json. Two boots never give the same memory, so each has its own id."""
 
     format_version: Literal[1] = 1
     id: str
@@ -22,26 +22,32 @@ class BaseManifest(Model):
 
     @classmethod
     def read(cls, folder: Path) -> Self:
+        """Read the manifest in a VM's, snapshot's or base's folder."""
         return cls.model_validate_json((folder / BASE_FILE).read_bytes())
 
     def write(self, folder: Path) -> None:
+        """Write the manifest into `folder`, without syncing it to disk."""
         write_atomically(folder / BASE_FILE, self.model_dump_json(), durable=False)
 
-    def found_on(self, folder: Path, memory: Path, disk: Path) -> None:
-        """Make these files the base of whatever is restored from the folder."""
+    def set_base(self, folder: Path, memory: Path, disk: Path) -> None:
+        """Make `memory` and `disk` the base of every VM that is restored from `folder`."""
         os.link(memory, folder / BASE_MEMORY_FILE)
         os.link(disk, folder / BASE_DISK_FILE)
         self.write(folder)
 
 
 class SnapshotManifest(Model):
+    """The content of snapshot.json. `stored` is set once the snapshot has been uploaded."""
+
     format_version: Literal[1] = 1
     captured: Captured
     stored: Stored | None = None
 
     @classmethod
     def read(cls, folder: Path) -> Self:
+        """Read the manifest in a snapshot's folder."""
         return cls.model_validate_json((folder / _SNAPSHOT_FILE).read_bytes())
 
     def write(self, folder: Path) -> None:
+        """Write the manifest into `folder`, and sync it to disk."""
         write_atomically(folder / _SNAPSHOT_FILE, self.model_dump_json())

@@ -1,4 +1,4 @@
-"""The snapshots on this host. Once one is stored, its folder here is only a cache."""
+"""The snapshots on this host. Once a snapshot is uploaded, its local folder is only a cache."""
 
 import asyncio
 import os
@@ -25,10 +25,10 @@ from fireyard.system.threads import in_thread
 from fireyard.worker.metrics import SNAPSHOT_BYTES, SNAPSHOT_SECONDS
 from fireyard.worker.settings import WorkerSettings
 from fireyard.worker.storage.manifests import BaseManifest, SnapshotManifest
-from fireyard.worker.storage.transfer import Transfer
+from fireyard.worker.storage.templates import cached_disk, fetch_disk, repair_disk
+from fireyard.worker.storage.transfer import ArchiveTransfer
 from fireyard.worker.storage.verified import VerifiedObjects
 from fireyard.worker.storage.volumes import VolumeImages
-from fireyard.worker.templates import cached_disk, fetch_disk, repair_disk
 from fireyard.worker.vmm import drives
 from fireyard.worker.vmm.vm import BASE_FILE
 
@@ -39,12 +39,16 @@ _TRANSFERS = 6
 _TRANSFERS_PER_TENANT = 4
 _KEPT_SNAPSHOTS = 256
 _KEPT_BASES = 16
-# One that is not stored is waited for, unless control has lost all memory of it.
+# A snapshot that was never uploaded is kept this long, in case control still asks for it.
 _UNSTORED_SECONDS = 24 * 3600
 
 
-class Snapshots:
-    """A `tenant` is the id of the organisation whose turn a transfer uses; None is the platform."""
+class LocalSnapshots:
+    """Uploads, downloads and evicts this host's snapshots, and the objects they depend on.
+
+    Transfers share a fair queue. `tenant` is the id of the organisation whose share of the queue a
+    transfer uses, or None for the platform.
+    """
 
     def __init__(self, settings: WorkerSettings) -> None:
         self._settings = settings
@@ -52,7 +56,7 @@ class Snapshots:
         self._bases = settings.worker_dir / "fetched-bases" / f"v{SNAPSHOT_FORMAT}"
         self._objects = open_object_store(settings.object_store)
         self._verified = VerifiedObjects(self._objects, settings.worker_dir)
-        self._transfer = Transfer(self._verified)
+        self._transfer = ArchiveTransfer(self._verified)
         self._volumes = VolumeImages(settings.worker_dir, self._transfer)
         self._transfers = FairQueue(
             _TRANSFERS,
@@ -62,55 +66,57 @@ class Snapshots:
         )
         # Transfers would fill the default executor, which every other operation needs.
         self._threads = ThreadPoolExecutor(_TRANSFERS, "transfer")
-        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._in_use: Counter[Path] = Counter()
         for folder in (self._folder, self._bases):
             for partial_folder in filter(is_partial, folder.glob("*")):
                 remove_tree(partial_folder)
 
     def folder_of(self, snapshot_id: str) -> Path:
+        """Return the folder that has, or will have, the snapshot."""
         return self._folder / snapshot_id
 
     def ids(self) -> list[str]:
-        return [folder.name for folder in _whole(self._folder)]
+        """List the complete snapshots on this host."""
+        return [folder.name for folder in _complete_folders(self._folder)]
 
     async def store(
-        self, snapshot_id: str, base_object: str, release: TemplateVersion, tenant: str | None
+        self, snapshot_id: str, base_object: str, template: TemplateVersion, tenant: str | None
     ) -> Stored:
         """Store the snapshot, after verifying or repairing every object that it depends on."""
         folder = self.folder_of(snapshot_id)
         with self._using(folder):
-            async with self._turn(snapshot_id):
+            async with self._lock_of(snapshot_id):
                 if not folder.exists():
                     raise _gone(snapshot_id)
                 manifest = SnapshotManifest.read(folder)
                 if manifest.stored:
                     return manifest.stored
                 await self._store_dependencies(
-                    folder, manifest.captured, base_object, release, tenant
+                    folder, manifest.captured, base_object, template, tenant
                 )
                 with SNAPSHOT_SECONDS.labels("store").time():
                     stored = await self._run(
                         tenant, partial(self._transfer.store_snapshot, folder, snapshot_id)
                     )
                 SNAPSHOT_BYTES.inc(stored.bytes)
-                with suppress(OSError):  # Then a repeated order only stores it again.
+                with suppress(OSError):  # Without the note, a repeated request uploads again.
                     noted = manifest.model_copy(update={"stored": stored})
                     await in_thread(partial(noted.write, folder))
                 return stored
 
     @asynccontextmanager
     async def fetched(
-        self, source: SnapshotSource, release: TemplateVersion, tenant: str | None = None
+        self, source: SnapshotSource, template: TemplateVersion, tenant: str | None = None
     ) -> AsyncIterator[Path]:
-        """Yield the snapshot's folder, which is checked and whole, and stays for the block."""
+        """Yield the snapshot's verified folder for the block, downloading it if needed."""
         folder = self.folder_of(source.id)
         with self._using(folder):
             if not folder.exists():  # A cached snapshot does not wait for its own upload.
-                async with self._turn(source.id):
+                async with self._lock_of(source.id):
                     if not folder.exists():
                         with SNAPSHOT_SECONDS.labels("fetch").time():
-                            await self._fetch(source, release, folder, tenant)
+                            await self._fetch(source, template, folder, tenant)
             os.utime(folder)
             yield folder
 
@@ -131,7 +137,7 @@ class Snapshots:
     async def store_volumes(
         self, folder: Path, versions: list[str], tenant: str | None
     ) -> dict[str, int]:
-        """Store or repair versions from a snapshot's folder or a VM's, and return their sizes."""
+        """Upload or repair volume versions from a snapshot's or VM's folder. Return their sizes."""
         sizes = {}
         with self._using(folder):
             for version in versions:
@@ -141,27 +147,32 @@ class Snapshots:
                 sizes[version] = await self._run(tenant, store, version)
         return sizes
 
-    async def template_disk(self, release: TemplateVersion, tenant: str | None) -> Path:
-        sha256, worker_dir = release.disk_sha256, self._settings.worker_dir
-        with _explaining_template():
+    async def template_disk(self, template: TemplateVersion, tenant: str | None) -> Path:
+        """Return the template's disk, downloading it if this host does not have it."""
+        sha256, worker_dir = template.disk_sha256, self._settings.worker_dir
+        with _translating_template_errors():
             return cached_disk(sha256, worker_dir) or await self._run(
                 tenant, partial(fetch_disk, sha256, self._objects, worker_dir)
             )
 
-    async def tidy(
-        self, unwanted: list[str], keeps_no_cache: bool, in_transit: set[str | None]
+    async def clean_up(
+        self, unwanted: list[str], evict_all: bool, in_transit: set[str | None]
     ) -> None:
-        """Remove those that control no longer needs, and the least used of any surplus."""
-        by_age = sorted(_whole(self._folder), key=lambda folder: folder.stat().st_mtime)
+        """Remove the snapshots that control no longer needs, and evict the least recently used.
+
+        `evict_all` evicts everything that can be downloaded again, except the snapshots in
+        `in_transit`.
+        """
+        by_age = sorted(_complete_folders(self._folder), key=lambda folder: folder.stat().st_mtime)
         for count, folder in zip(range(len(by_age), 0, -1), by_age, strict=True):
-            is_surplus = keeps_no_cache or count > _KEPT_SNAPSHOTS or self._is_short_of_disk()
-            is_surplus &= folder.name not in in_transit
-            if folder.name in unwanted or (is_surplus and _is_only_a_cache(folder)):
+            is_evictable = evict_all or count > _KEPT_SNAPSHOTS or self._is_short_of_disk()
+            is_evictable &= folder.name not in in_transit
+            if folder.name in unwanted or (is_evictable and _is_only_a_cache(folder)):
                 await self._discard(folder)
-        bases = sorted(_whole(self._bases), key=lambda folder: folder.stat().st_mtime)
-        for folder in bases if keeps_no_cache or self._is_short_of_disk() else bases[:-_KEPT_BASES]:
+        bases = sorted(_complete_folders(self._bases), key=lambda folder: folder.stat().st_mtime)
+        for folder in bases if evict_all or self._is_short_of_disk() else bases[:-_KEPT_BASES]:
             await self._discard(folder)
-        for folder in self._volumes.list_surplus(keeps_no_cache or self._is_short_of_disk()):
+        for folder in self._volumes.list_evictable(evict_all or self._is_short_of_disk()):
             await self._discard(folder)
 
     async def _store_dependencies(
@@ -169,25 +180,27 @@ class Snapshots:
         folder: Path,
         captured: Captured,
         base_object: str,
-        release: TemplateVersion,
+        template: TemplateVersion,
         tenant: str | None,
     ) -> None:
-        disk = await self.template_disk(release, tenant)
-        with _explaining_template():
-            await self._run(tenant, partial(repair_disk, release.disk_sha256, disk, self._verified))
+        disk = await self.template_disk(template, tenant)
+        with _translating_template_errors():
+            await self._run(
+                tenant, partial(repair_disk, template.disk_sha256, disk, self._verified)
+            )
         store_base = partial(self._transfer.store_base, folder, base_object, disk)
         await self._run(tenant, store_base, captured.base_id)
         await self.store_volumes(folder, captured.volumes, tenant)
 
     async def _fetch(
-        self, source: SnapshotSource, release: TemplateVersion, folder: Path, tenant: str | None
+        self, source: SnapshotSource, template: TemplateVersion, folder: Path, tenant: str | None
     ) -> None:
         if source.sha256 is None:
             raise _gone(source.id)
         with self._using(self._bases / source.base_id):
             base = self._find_base(source.base_id)
             if not base.exists():
-                disk = await self.template_disk(release, tenant)
+                disk = await self.template_disk(template, tenant)
 
                 def fetch_base() -> None:
                     if not base.exists():
@@ -195,9 +208,9 @@ class Snapshots:
 
                 await self._run(tenant, fetch_base, source.base_id)
             os.utime(base)
-            async with AsyncExitStack() as held:
+            async with AsyncExitStack() as stack:
                 volumes = [
-                    await held.enter_async_context(self.volume(version, tenant))
+                    await stack.enter_async_context(self.volume(version, tenant))
                     for version in source.volumes
                 ]
                 await self._run(
@@ -205,7 +218,7 @@ class Snapshots:
                 )
 
     def _find_base(self, base_id: str) -> Path:
-        """Where it is, if this host booted it; and otherwise where a fetched copy belongs."""
+        """Return the base's folder if this host booted it, or else the folder for a download."""
         for manifest in self._settings.worker_dir.glob(f"base-snapshots/*/*/{BASE_FILE}"):
             if not is_partial(manifest.parent) and BaseManifest.read(manifest.parent).id == base_id:
                 return manifest.parent
@@ -214,16 +227,19 @@ class Snapshots:
     async def _run(
         self, tenant: str | None, work: Callable[[], Result], subject: str | None = None
     ) -> Result:
-        """Run a transfer in one of the tenant's slots, and alone among those on `subject`.
+        """Run a transfer in one of the tenant's slots, one at a time for each `subject`.
 
-        The slot comes first. Otherwise a tenant could hold a shared base's lock while it waits
-        behind its own transfers.
+        The slot is taken before the lock. Otherwise a tenant could hold a shared base's lock while
+        waiting behind its own transfers.
         """
-        async with self._transfers.slot(tenant), self._turn(subject) if subject else nullcontext():
+        async with (
+            self._transfers.slot(tenant),
+            self._lock_of(subject) if subject else nullcontext(),
+        ):
             return await in_thread(work, self._threads)
 
-    def _turn(self, name: str) -> asyncio.Lock:
-        return self._turns.setdefault(name, asyncio.Lock())
+    def _lock_of(self, name: str) -> asyncio.Lock:
+        return self._locks.setdefault(name, asyncio.Lock())
 
     @contextmanager
     def _using(self, folder: Path) -> Iterator[None]:
@@ -242,7 +258,7 @@ class Snapshots:
         return free < 2 * self._settings.disk_reserve_mib * limits.MIB
 
 
-def _whole(parent: Path) -> list[Path]:
+def _complete_folders(parent: Path) -> list[Path]:
     return [folder for folder in parent.glob("*") if not is_partial(folder)]
 
 
@@ -252,7 +268,7 @@ def _is_only_a_cache(folder: Path) -> bool:
 
 
 @contextmanager
-def _explaining_template() -> Iterator[None]:
+def _translating_template_errors() -> Iterator[None]:
     try:
         yield
     except HostError as error:
@@ -263,7 +279,7 @@ def _explaining_template() -> Iterator[None]:
 
 def _too_many_transfers(host: str) -> UnavailableError:
     detail = f"Your organisation has too many transfers waiting on host {host}. Try again."
-    return UnavailableError(Code.NO_CAPACITY, detail)
+    return UnavailableError(Code.HOST_BUSY, detail)
 
 
 def _gone(snapshot_id: str) -> UnavailableError:

@@ -1,4 +1,4 @@
-"""Moving snapshots, bases and volumes between folders and the object store. All of it blocks."""
+"""Copying snapshots, bases and volumes between folders and the object store. Every call blocks."""
 
 import errno
 import io
@@ -33,7 +33,9 @@ from fireyard.worker.vmm.vm import (
 VOLUME_IMAGE = "image"
 
 
-class Transfer:
+class ArchiveTransfer:
+    """Packs local files into archive objects, and unpacks archive objects into new folders."""
+
     def __init__(self, objects: VerifiedObjects) -> None:
         self._objects = objects
 
@@ -44,38 +46,42 @@ class Transfer:
         self._put_unless_intact(base_object(object_id), base_id, files, references)
 
     def store_snapshot(self, folder: Path, snapshot_id: str) -> Stored:
+        """Upload the snapshot's differences from its base."""
         key = snapshot_object(snapshot_id)
-        with _explaining(key):
+        with _translating_errors(key):
             references = _snapshot_references(folder)
             return self._put(key, snapshot_id, _files_in(folder, references), references)
 
     def fetch_base(self, source: SnapshotSource, template_disk: Path, folder: Path) -> None:
+        """Download a snapshot's base into the new `folder`."""
         key = base_object(str(source.base_object))
-        with _explaining(key), new_folder(folder) as partial:
+        with _translating_errors(key), new_folder(folder) as partial:
             self._get(key, source.base_id, partial, _base_references(template_disk))
             BaseManifest(id=source.base_id, guest_bundle=source.traits.guest_bundle).write(partial)
-            jail.seal(partial)
+            jail.make_read_only(partial)
 
     def store_volume(self, key: str, version: str, image: Path) -> int:
         """Store a volume version, unless its object is already intact. Return the object's size."""
         return self._put_unless_intact(key, version, {VOLUME_IMAGE: image}, {VOLUME_IMAGE: None})
 
     def fetch_volume(self, key: str, version: str, folder: Path) -> None:
-        with _explaining(key), new_folder(folder) as partial:
+        """Download a volume version into the new `folder`."""
+        with _translating_errors(key), new_folder(folder) as partial:
             self._get(key, version, partial, {VOLUME_IMAGE: None})
 
     def fetch_snapshot(
         self, source: SnapshotSource, base: Path, volumes: list[Path], folder: Path
     ) -> None:
+        """Download a snapshot into the new `folder`. Its base and volumes must be local."""
         key = snapshot_object(source.id)
-        with _explaining(key), new_folder(folder) as partial:
+        with _translating_errors(key), new_folder(folder) as partial:
             jail.link_base(base, partial)
             os.link(base / AGENT_DRIVE_FILE, partial / AGENT_DRIVE_FILE)
             if self._get(key, source.id, partial, _snapshot_references(partial)) != source.sha256:
                 raise DamagedError("its checksum is not the one that was recorded")
             for slot, image in enumerate(volumes):
                 drives.link_image(image, partial, slot, source.volumes[slot])
-            jail.seal(partial)
+            jail.make_read_only(partial)
             captured = Captured(**vars(source))
             stored = Stored(sha256=str(source.sha256), bytes=source.bytes)
             SnapshotManifest(captured=captured, stored=stored).write(partial)
@@ -83,7 +89,7 @@ class Transfer:
     def _put_unless_intact(
         self, key: str, archive_id: str, files: Mapping[str, Path], references: References
     ) -> int:
-        with _explaining(key):
+        with _translating_errors(key):
             size = self._objects.size_if_intact(key, lambda data: verify(data, archive_id, files))
             return size or self._put(key, archive_id, files, references).bytes
 
@@ -121,7 +127,7 @@ def _files_in(folder: Path, references: References) -> Mapping[str, Path]:
 
 
 @contextmanager
-def _explaining(key: str) -> Iterator[None]:
+def _translating_errors(key: str) -> Iterator[None]:
     try:
         yield
     except DamagedError as error:
@@ -129,5 +135,7 @@ def _explaining(key: str) -> Iterator[None]:
         raise ConflictError(Code.SNAPSHOT_DAMAGED, detail) from error
     except OSError as error:
         if error.errno == errno.ENOSPC:
-            raise UnavailableError(Code.NO_CAPACITY, f"No disk has room for {key}.") from error
+            raise UnavailableError(
+                Code.NO_CAPACITY, f"The host's data disk has no room for {key}. Try again later."
+            ) from error
         raise UnavailableError(Code.STORAGE_FAILED, f"The object store failed. {error}") from error

@@ -1,8 +1,8 @@
 """The object store, with a record of the objects that this host knows to be intact.
 
-Reading every base, volume and template again at each suspend would be too slow. So the host notes
+Reading every base, volume and template again at each suspend would be too slow. So the host records
 an object's version whenever it writes the object or checks its content, and reads the object again
-only if the store reports another version. All of this blocks.
+only if the store reports another version. Every call blocks.
 """
 
 import logging
@@ -22,6 +22,8 @@ _REMEMBERED = 4096
 
 
 class VerifiedObjects:
+    """Wraps the object store, and keeps a marker file for each verified object version."""
+
     def __init__(self, objects: ObjectStore, worker_dir: Path) -> None:
         self._objects = objects
         self._folder = worker_dir / "verified-objects" / "v1"
@@ -36,6 +38,7 @@ class VerifiedObjects:
             self._remember(key, version)
 
     def put(self, key: str, source: BufferedIOBase) -> None:
+        """Upload an object, and record its new version as intact."""
         self._objects.put(key, source)
         if version := self._objects.version_of(key):
             self._remember(key, version)

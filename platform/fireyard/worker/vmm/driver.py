@@ -1,7 +1,7 @@
-"""What a VMM driver does. One contract suite holds both drivers to it.
+"""The interface of a VMM driver. tests/vmm/test_driver_contract.py checks both drivers.
 
-A driver keeps no state about a VM and no connection to it, so a new worker can drive the VMs
-that an earlier one started.
+A driver keeps no state about a VM and no connection to the VM, so a new worker can drive the VMs
+that an earlier worker started.
 """
 
 import asyncio
@@ -17,8 +17,8 @@ from fireyard.model.sandboxes import MachineSize, VmmName
 from fireyard.system.cgroups import CgroupLimits
 from fireyard.system.threads import in_thread
 from fireyard.worker import network
-from fireyard.worker.progress import stall_timeout
 from fireyard.worker.settings import WorkerTuning
+from fireyard.worker.stall_timeout import stall_timeout
 from fireyard.worker.vmm import jail, logs
 from fireyard.worker.vmm.launch import launch
 from fireyard.worker.vmm.pages import disk_traffic_bytes
@@ -33,28 +33,28 @@ _GUEST_MIB_PER_OVERHEAD_MIB = 64
 
 
 class Driver(ABC):
+    """Boots, pauses, snapshots and restores VMs with one kind of VMM."""
+
     name: ClassVar[VmmName]
-    least_overhead_mib: ClassVar[int]
+    min_overhead_mib: ClassVar[int]
 
     versions: list[str]
-    """Those whose snapshots it can load. New VMs get the first."""
+    """The VMM versions whose snapshots this driver can load. New VMs use the first."""
     snapshot_traits: str
-    """Whatever else of this driver's set-up a snapshot freezes."""
-
-    when_prepared: Callable[[], object] = staticmethod(lambda: None)
-    """Called, on a thread of its own, once a VMM's surroundings are made and before it starts."""
+    """Any other driver configuration that a snapshot depends on."""
 
     def __init__(self, tuning: WorkerTuning) -> None:
         self._stall_seconds = tuning.save_stall_seconds
 
     @property
     def version(self) -> str:
+        """The VMM version that new VMs use."""
         return self.versions[0]
 
     @classmethod
     def overhead_mib(cls, size: MachineSize) -> int:
         """Return what the VMM, its page tables and its page cache may use beyond guest memory."""
-        return max(cls.least_overhead_mib, size.memory_mib // _GUEST_MIB_PER_OVERHEAD_MIB)
+        return max(cls.min_overhead_mib, size.memory_mib // _GUEST_MIB_PER_OVERHEAD_MIB)
 
     async def boot(self, vm: Vm, bundle: Path, disk: Path) -> None:
         """Start the kernel in `bundle` on a private copy of `disk`."""
@@ -62,9 +62,12 @@ class Driver(ABC):
         await self._boot(vm)
 
     async def restore(self, vm: Vm, snapshot: Path) -> None:
-        """Run a copy of the VM in the `snapshot` folder, which is left as it is."""
+        """Run a copy of the VM in the `snapshot` folder. The snapshot is not changed."""
         if vm.vmm_version not in self.versions:
-            raise VmmError(f"It needs {self.name} {vm.vmm_version}, which this host lacks.")
+            raise VmmError(
+                f"The snapshot needs {self.name} {vm.vmm_version}, which this host lacks. "
+                "Run `fireyard fleet snapshots` to see which hosts can load it."
+            )
         await in_thread(lambda: jail.fill_from_snapshot(vm, snapshot))
         await self._restore(vm)
 
@@ -74,6 +77,7 @@ class Driver(ABC):
         await in_thread(lambda: jail.finish_snapshot(vm, destination))
 
     def is_running(self, vm: Vm) -> bool:
+        """Return whether the VMM's process exists. A paused VM counts as running."""
         return bool(vm.cgroup.pids())
 
     async def connect(self, vm: Vm) -> Connection:
@@ -82,10 +86,12 @@ class Driver(ABC):
             return await asyncio.open_unix_connection(path, limit=limits.MIB)
 
     @abstractmethod
-    async def pause(self, vm: Vm) -> None: ...
+    async def pause(self, vm: Vm) -> None:
+        """Stop the VM's vCPUs."""
 
     @abstractmethod
-    async def resume(self, vm: Vm) -> None: ...
+    async def resume(self, vm: Vm) -> None:
+        """Let the VM's vCPUs run."""
 
     @abstractmethod
     async def announce_size(self, vm: Vm, drive_file: str) -> None:
@@ -109,13 +115,14 @@ class Driver(ABC):
             memory_bytes=(vm.size.memory_mib + self.overhead_mib(vm.size)) * limits.MIB,
             tasks=_VMM_TASKS,
         )
-        await launch(vm, command, cgroup_limits, console, stdin, self.when_prepared)
+        await launch(vm, command, cgroup_limits, console, stdin)
 
     @asynccontextmanager
     async def _while_working(self, vm: Vm) -> AsyncIterator[None]:
-        """Wait for the VMM for as long as it is writing a snapshot or flushing one to disk.
+        """Raise `VmmError` if the VMM neither answers nor makes progress writing a snapshot.
 
-        Any request may have to wait for a snapshot, if the worker that asked for that has died.
+        Any request may have to wait for a snapshot, if the worker that asked for the snapshot has
+        died.
         """
         first: int | None = None
 
@@ -145,6 +152,7 @@ class Driver(ABC):
 
 
 def kernel_arguments(channel: str) -> str:
+    """Return the guest's kernel command line. `channel` is `vsock` or `serial`."""
     return (
         # A panic reboots, and a reboot ends the VMM, which is how the worker learns of either.
         "console=ttyS0 quiet panic=-1 pci=off i8042.noaux i8042.nomux i8042.dumbkbd "

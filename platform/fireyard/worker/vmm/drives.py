@@ -1,8 +1,8 @@
-"""What is on a VM's volume drives.
+"""The volume versions on a VM's drives.
 
-Beside the jail, and in a snapshot, each drive that is in use has a file named `<drive>.<version>`.
-It is an immutable image of what the drive last held. While the drive still shares all its blocks
-with that, it is the same version, and need not be stored again.
+For each drive in use, the VM's folder and each snapshot have a file named `<drive>.<version>`. That
+file is an immutable image of the drive's last known content. While the drive shares all its blocks
+with the image, the version is unchanged and need not be stored again.
 """
 
 import os
@@ -15,51 +15,57 @@ from fireyard.worker.vmm.vm import VOLUME_FILES, Vm
 
 
 def images_in(folder: Path) -> dict[str, Path]:
-    """By version."""
+    """Map each volume version in a VM's or snapshot's folder to its image."""
     return {image.suffix[1:]: image for image in list_images(folder)}
 
 
 def list_images(folder: Path) -> list[Path]:
+    """List the volume images in a VM's or snapshot's folder, in drive order."""
     return [image for name in VOLUME_FILES for image in folder.glob(f"{name}.*")]
 
 
 def versions_in(folder: Path) -> list[str]:
+    """List the volume versions in a VM's or snapshot's folder, in drive order."""
     return [image.suffix[1:] for image in list_images(folder)]
 
 
 def link_image(image: Path, folder: Path, slot: int, version: str) -> None:
+    """Record in `folder` that the drive in `slot` has this version and image."""
     os.link(image, folder / f"{VOLUME_FILES[slot]}.{version}")
 
 
 def load(vm: Vm, slot: int, version: str, image: Path) -> None:
-    """A VMM that is already running must then be told that the drive has grown."""
+    """Put a volume's image on a drive. A running VMM then needs `Driver.announce_size`."""
     reflink_over(image, vm.jail / VOLUME_FILES[slot])
     link_image(image, vm.folder, slot, version)
 
 
 def load_all(vm: Vm, snapshot: Path) -> None:
+    """Put each of a snapshot's volumes on its drive."""
     for slot, image in enumerate(list_images(snapshot)):
         load(vm, slot, image.suffix[1:], image)
 
 
-def note_changes(vm: Vm) -> None:
-    """Give each drive that has been written a new version. The VM must be paused, or ended."""
+def version_changed_drives(vm: Vm) -> None:
+    """Give a new version to each drive that was written. The VM must be paused or stopped."""
     present = vm.folder / "volume.partial"
     for known in list_images(vm.folder):
         present.unlink(missing_ok=True)
         reflink(vm.jail / known.stem, present)
         if not share_all_blocks(present, known):
-            # Cut off between these, it has a version that nobody has heard of, and so is harmless.
+            # A crash between the two renames is harmless: nothing refers to the new version yet.
             present.replace(known.rename(known.with_suffix(f".{new_id()}")))
     present.unlink(missing_ok=True)
 
 
 def save_all(vm: Vm, snapshot: Path) -> None:
-    note_changes(vm)
+    """Link the current version of each drive into a snapshot. The VM must not be running."""
+    version_changed_drives(vm)
     for image in list_images(vm.folder):
         os.link(image, snapshot / image.name)
 
 
 def forget_all(vm: Vm) -> None:
+    """Remove the VM's volume images, so that the VM has no volume versions to save."""
     for image in list_images(vm.folder):
         image.unlink()

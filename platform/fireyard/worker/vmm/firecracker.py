@@ -1,4 +1,4 @@
-"""Firecracker under its jailer, with its default seccomp filter."""
+"""The driver for Firecracker, run under its jailer with the default seccomp filter."""
 
 import asyncio
 from pathlib import Path
@@ -33,8 +33,10 @@ _DISK_BURST_SECONDS = 30
 
 
 class Firecracker(Driver):
+    """Drives Firecracker through its API socket. `releases` maps versions to their folders."""
+
     name = "firecracker"
-    least_overhead_mib = 128
+    min_overhead_mib = 128
 
     def __init__(self, releases: dict[str, Path], tuning: WorkerTuning) -> None:
         super().__init__(tuning)
@@ -51,17 +53,21 @@ class Firecracker(Driver):
         self.snapshot_traits = ""
 
     async def pause(self, vm: Vm) -> None:
+        """Stop the VM's vCPUs."""
         await self._request(vm, "PATCH", {"/vm": {"state": "Paused"}})
 
     async def resume(self, vm: Vm) -> None:
+        """Let the VM's vCPUs run."""
         await self._request(vm, "PATCH", {"/vm": {"state": "Resumed"}})
 
     async def announce_size(self, vm: Vm, drive_file: str) -> None:
+        """Make Firecracker reopen the drive's file, and tell the guest the new size."""
         drive = f"drive{DRIVE_FILES.index(drive_file)}"
         change = {"drive_id": drive, "path_on_host": drive_file}
         await self._request(vm, "PATCH", {f"/drives/{drive}": change})
 
     async def connect(self, vm: Vm) -> Connection:
+        """Open a stream to the agent's vsock port."""
         reader, writer = await super().connect(vm)
         try:
             writer.write(f"CONNECT {VSOCK_PORT}\n".encode())
@@ -79,7 +85,7 @@ class Firecracker(Driver):
             f"/drives/drive{number}": {
                 "drive_id": f"drive{number}",
                 "path_on_host": name,
-                "is_root_device": False,  # The initramfs mounts it.
+                "is_root_device": False,  # The initramfs mounts the root disk.
                 "is_read_only": name == AGENT_DRIVE_FILE,
                 # A VM does not outlive its host, so a flush to the host's disk would save nothing.
                 "cache_type": "Unsafe",
@@ -113,7 +119,7 @@ class Firecracker(Driver):
         await self._request(vm, "PUT", configuration)
 
     async def _restore(self, vm: Vm) -> None:
-        # A user's code runs from here on, and could fill any file that its console went to.
+        # A user's code runs from here on, and could fill any file that received the console.
         await self._start_jailer(vm, console=None)
         load = {
             "snapshot_path": STATE_FILE,
@@ -122,7 +128,7 @@ class Firecracker(Driver):
             "resume_vm": True,
         }
         await self._request(vm, "PUT", {"/snapshot/load": load})
-        # A snapshot holds the rate limits of the host that first booted it.
+        # A snapshot has the rate limits of the host that first booted the VM.
         drives = (f"drive{number}" for number in range(len(DRIVE_FILES)))
         rate_limits = {
             f"/drives/{drive}": {"drive_id": drive, "rate_limiter": self._disk_limiter}
@@ -132,8 +138,8 @@ class Firecracker(Driver):
         await self._request(vm, "PATCH", {**rate_limits, "/network-interfaces/eth0": interface})
 
     async def _save(self, vm: Vm, destination: Path) -> None:
-        # Firecracker writes only the pages changed since its last snapshot. They accumulate on a
-        # private copy of the first memory file, which is therefore always a whole image.
+        # Firecracker writes only the pages changed since its last snapshot. Those pages accumulate
+        # on a private copy of the first memory file, so the copy is always a complete image.
         accumulated = jail.accumulated_memory(vm)
         if not accumulated.exists():
             await in_thread(lambda: jail.begin_accumulating(vm))
@@ -147,7 +153,7 @@ class Firecracker(Driver):
         try:
             await self._request(vm, "PUT", {"/snapshot/create": create})
         except BaseException:
-            jail.stop_accumulating(vm)  # It may be what has filled the disk.
+            jail.stop_accumulating(vm)  # The accumulated file may be what filled the disk.
             raise
         unfinished.unlink()
         await asyncio.to_thread(reflink, accumulated, destination / MEMORY_FILE)
@@ -156,7 +162,7 @@ class Firecracker(Driver):
     async def _start_jailer(self, vm: Vm, console: Path | None) -> None:
         programs = self._releases[vm.vmm_version]
         largest_file = max(vm.size.disk_mib, vm.size.memory_mib, vm.largest_volume_mib) * limits.MIB
-        # It inherits its cgroup and network namespace, so it needs no option for either.
+        # The jailer inherits its cgroup and network namespace, so it needs no option for either.
         command = [
             str(programs / "jailer"),
             *("--id", vm.id, "--exec-file", str(programs / "firecracker")),
@@ -165,7 +171,7 @@ class Firecracker(Driver):
             *("--chroot-base-dir", str(vm.folder.parents[1])),
             *("--resource-limit", f"fsize={largest_file}", "--new-pid-ns"),
             *("--", "--api-sock", API_SOCKET, "--level", "Warning"),
-            *("--log-path", logs.open_in_jail(vm)),  # By default it logs to the guest's console.
+            *("--log-path", logs.open_in_jail(vm)),  # The default is the guest's console.
         ]
         await self._launch(vm, command, console)
 
@@ -198,8 +204,8 @@ class Firecracker(Driver):
 async def _send(api: aiohttp.ClientSession, method: str, path: str, body: object) -> None:
     async with api.request(method, f"http://vmm{path}", json=body) as response:
         if not response.ok:
-            said = (await response.content.read(_FAULT_BYTES)).decode(errors="replace")
-            raise VmmError(f"Firecracker refused {method} {path}: {said}")
+            message = (await response.content.read(_FAULT_BYTES)).decode(errors="replace")
+            raise VmmError(f"Firecracker refused {method} {path}: {message}")
 
 
 def _per_second(tokens: int, burst_seconds: int = 1) -> dict[str, int]:

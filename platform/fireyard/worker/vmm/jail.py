@@ -1,7 +1,7 @@
-"""The files in a VM's jail.
+"""The files in a VM's jail, which is the only folder that the VMM can see.
 
-What a VM writes is reflinked. What it only reads is hardlinked, because a reflink is a new inode
-with a page cache of its own, and clones should share one.
+Files that a VM writes are reflinked. Files that a VM only reads are hardlinked, because a reflink
+is a new inode with its own page cache, and clones should share one page cache.
 """
 
 import os
@@ -33,66 +33,77 @@ _READ_ONLY = 0o444
 
 
 def fill_for_boot(vm: Vm, bundle: Path, disk: Path) -> None:
+    """Make the jail for a cold boot, from the guest bundle and a root disk."""
     _make(vm, disk)
     os.truncate(vm.jail / ROOT_DISK_FILE, vm.size.disk_mib * limits.MIB)
     for name in BUNDLE_FILES:
         os.link(bundle / name, vm.jail / name)
     make_sparse_file(vm.jail / MEMORY_FILE, vm.size.memory_mib * limits.MIB)
     (vm.jail / MEMORY_FILE).chmod(_READ_ONLY)
-    _hand_over(vm)
+    _give_to_vmm(vm)
 
 
 def fill_from_snapshot(vm: Vm, snapshot: Path) -> None:
+    """Make the jail for a restore, from a snapshot's folder."""
     _make(vm, snapshot / ROOT_DISK_FILE)
     for name in (MEMORY_FILE, STATE_FILE, AGENT_DRIVE_FILE):
         os.link(snapshot / name, vm.jail / name)
     drives.load_all(vm, snapshot)
-    if (snapshot / BASE_FILE).exists():  # A parked VM's folder has kept its own.
+    if (snapshot / BASE_FILE).exists():  # A hibernated VM's folder still has its base.
         link_base(snapshot, vm.folder)
-    _hand_over(vm)
+    _give_to_vmm(vm)
 
 
 def finish_snapshot(vm: Vm, snapshot: Path) -> None:
-    """Add the drives to the memory and device state that the VMM saved, and seal them all."""
+    """Add the drives to the memory and device state that the VMM saved, all read-only."""
     reflink(vm.jail / ROOT_DISK_FILE, snapshot / ROOT_DISK_FILE)
     os.link(vm.folder / AGENT_DRIVE_FILE, snapshot / AGENT_DRIVE_FILE)
     drives.save_all(vm, snapshot)
-    seal(snapshot)
+    make_read_only(snapshot)
 
 
-def seal(snapshot: Path) -> None:
+def make_read_only(snapshot: Path) -> None:
+    """Make every file in a snapshot's folder read-only."""
     for file in snapshot.iterdir():
         file.chmod(_READ_ONLY)
 
 
 def link_base(source: Path, destination: Path) -> None:
+    """Link the base files of one VM's or snapshot's folder into another folder."""
     for name in (BASE_FILE, BASE_MEMORY_FILE, BASE_DISK_FILE):
         (destination / name).unlink(missing_ok=True)
         os.link(source / name, destination / name)
 
 
 def original_memory(vm: Vm) -> Path:
-    """The memory file that the VM started from, under a name that its VMM cannot replace."""
+    """Return the memory file that the VM started from, by a path that the VMM cannot change."""
     return vm.folder / MEMORY_FILE
 
 
 def accumulated_memory(vm: Vm) -> Path:
-    """Where a VMM that saves only changes has them add up, from one snapshot to the next."""
+    """Return the file in which a VMM's incremental memory snapshots accumulate."""
     return vm.folder / SAVED_MEMORY_FILE
 
 
 def unfinished_save(vm: Vm) -> Path:
-    """It exists if a save was cut off. The VMM may then have lost track of what has changed."""
+    """Return the marker file that exists if a save was interrupted.
+
+    After an interrupted save, the VMM may have lost track of which pages changed.
+    """
     return vm.folder / _UNFINISHED_SAVE_FILE
 
 
 def stop_accumulating(vm: Vm) -> None:
+    """Remove the accumulated memory file."""
     for path in (accumulated_memory(vm), vm.jail / SAVED_MEMORY_FILE):
         path.unlink(missing_ok=True)
 
 
 def begin_accumulating(vm: Vm) -> None:
-    """It gets its name last. Cut off half-way, it would later pass for a whole image."""
+    """Create the accumulated memory file, as a reflink of the original memory.
+
+    The file is renamed last, so that a half-made file is never taken for a complete image.
+    """
     partial = accumulated_memory(vm).with_suffix(".partial")
     for path in (partial, vm.jail / SAVED_MEMORY_FILE):
         path.unlink(missing_ok=True)
@@ -103,6 +114,7 @@ def begin_accumulating(vm: Vm) -> None:
 
 
 def empty(vm: Vm) -> None:
+    """Remove the jail, and the VM's links to its memory, agent drive and volumes."""
     remove_tree(vm.jail)
     for name in (MEMORY_FILE, SAVED_MEMORY_FILE, _UNFINISHED_SAVE_FILE, AGENT_DRIVE_FILE):
         (vm.folder / name).unlink(missing_ok=True)
@@ -111,7 +123,7 @@ def empty(vm: Vm) -> None:
 
 @contextmanager
 def socket_path(vm: Vm, name: str) -> Iterator[str]:
-    """A path to one of the VMM's sockets that follows no link, and is short enough to connect."""
+    """Yield a path to a VMM's socket that follows no symlink, and fits a socket address."""
     descriptor = open_untrusted(vm.jail / name, os.O_PATH)
     try:
         if not stat.S_ISSOCK(os.fstat(descriptor).st_mode):
@@ -129,7 +141,7 @@ def _make(vm: Vm, disk: Path) -> None:
         make_sparse_file(vm.jail / name, limits.MIB)
 
 
-def _hand_over(vm: Vm) -> None:
+def _give_to_vmm(vm: Vm) -> None:
     for name in (MEMORY_FILE, AGENT_DRIVE_FILE):
         os.link(vm.jail / name, vm.folder / name)
     for name in (ROOT_DISK_FILE, *VOLUME_FILES, "."):

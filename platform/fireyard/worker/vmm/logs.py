@@ -1,4 +1,4 @@
-"""What a VMM has logged. A guest can provoke messages, so their size is limited."""
+"""A VMM's log files. A guest can provoke log messages, so the files' size is limited."""
 
 import os
 from contextlib import suppress
@@ -13,9 +13,9 @@ _BLOCK_BYTES = 512
 
 
 def open_in_jail(vm: Vm) -> str:
-    """Give the VMM an empty log, and return its name in the jail.
+    """Give the VMM an empty log, and return the log's name in the jail.
 
-    The host reads it through a link outside the jail, which the VMM cannot replace.
+    The host reads the log through a link outside the jail, which the VMM cannot replace.
     """
     vm.vmm_messages.unlink(missing_ok=True)
     vm.vmm_messages.touch(mode=0o600)

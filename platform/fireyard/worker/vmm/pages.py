@@ -1,4 +1,4 @@
-"""What a process has written: how much, and which pages of its private mapping of a file."""
+"""Reading from /proc how much a process has written, and which memory pages it has changed."""
 
 import mmap
 import os
@@ -20,7 +20,7 @@ _CHANGED_RUN = re.compile(b"\x01{1,%d}" % _PAGES_PER_COPY)
 
 
 def written_bytes(pid: int) -> int:
-    """At least the size of the pages that it has changed: they are anonymous memory."""
+    """Return a process's anonymous memory, which includes every mapped page that it changed."""
     status = Path(f"/proc/{pid}/status").read_text()
     return 1024 * sum(map(int, re.findall(r"^(?:RssAnon|VmSwap):\s*(\d+) kB", status, re.M)))
 
@@ -40,6 +40,7 @@ def released_bytes(vm: Vm) -> int:
 
 
 def disk_traffic_bytes(pid: int) -> int:
+    """Return how many bytes a process has written to storage since it started."""
     counts = dict(line.split(": ") for line in Path(f"/proc/{pid}/io").read_text().splitlines())
     return int(counts["write_bytes"])
 

@@ -36,8 +36,10 @@ PROGRAM = "qemu-system-x86_64"
 
 
 class Qemu(Driver):
+    """Drives QEMU through its QMP socket."""
+
     name = "qemu"
-    least_overhead_mib = 384
+    min_overhead_mib = 384
 
     def __init__(self, tuning: WorkerTuning) -> None:
         super().__init__(tuning)
@@ -46,14 +48,17 @@ class Qemu(Driver):
         self.snapshot_traits = ""
 
     async def pause(self, vm: Vm) -> None:
+        """Stop the VM's vCPUs."""
         async with self._monitor(vm) as monitor:
             await monitor.execute("stop")
 
     async def resume(self, vm: Vm) -> None:
+        """Let the VM's vCPUs run."""
         async with self._monitor(vm) as monitor:
             await monitor.execute("cont")
 
     async def announce_size(self, vm: Vm, drive_file: str) -> None:
+        """Resize the drive to the current size of its file."""
         size = (vm.jail / drive_file).lstat().st_size
         async with self._monitor(vm) as monitor:
             await monitor.execute("block_resize", {"device": drive_file, "size": size})
@@ -111,7 +116,7 @@ class Qemu(Driver):
             finally:
                 await monitor.disconnect()
         except (QMPError, OSError, EOFError) as error:
-            raise VmmError(f"QEMU did not do as asked: {error}") from error
+            raise VmmError(f"A QEMU monitor command failed: {error}") from error
 
     def _command(self, vm: Vm) -> list[str]:
         memory = f"{vm.size.memory_mib}M"
@@ -143,7 +148,7 @@ class Qemu(Driver):
         ]
 
     def _confinement(self, vm: Vm) -> list[str]:
-        """Once its files are open, QEMU gives up root and all but its jail."""
+        """Return the options that make QEMU drop root and enter the jail after opening files."""
         release = tuple(map(int, self.version.split(".")))
         user = f"{vm.uid}:{vm.uid}"
         return [
@@ -153,5 +158,8 @@ class Qemu(Driver):
 
 
 def clock_arguments() -> str:
-    """On a busy machine an emulated kernel cannot calibrate its clock, and hangs trying."""
+    """Return kernel arguments that skip clock calibration.
+
+    On a busy machine an emulated kernel cannot calibrate its clock, and hangs trying.
+    """
     return f"tsc_early_khz={round(float(cpu_fact('cpu MHz')) * 1000)} tsc=reliable no_timer_check"

@@ -1,4 +1,4 @@
-"""Where one VM lives on its host. It is a plain value, so adopting a VM is only recomputing it."""
+"""A VM's identity and paths on its host."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,11 +11,12 @@ from fireyard.system.cgroups import Cgroup
 ROOT_DISK_FILE = "root.ext4"
 MEMORY_FILE = "memory"
 STATE_FILE = "state"
-# A snapshot freezes the list of devices, so volumes must have their drives from the first boot.
+# A snapshot fixes the list of devices, so the drives for volumes must exist from the first boot.
 VOLUME_FILES = tuple(f"volume{number}" for number in range(4))
 DRIVE_FILES = (ROOT_DISK_FILE, AGENT_DRIVE_FILE, *VOLUME_FILES)
 
-# Links to the base that a VM or snapshot descends from. Stored snapshots are differences from it.
+# Links to the base: the boot snapshot that a VM or snapshot descends from. A stored snapshot
+# contains only its differences from the base.
 BASE_FILE, BASE_MEMORY_FILE, BASE_DISK_FILE = "base.json", "base.memory", "base.ext4"
 
 CHANNEL_SOCKET = "channel.sock"
@@ -24,6 +25,8 @@ API_SOCKET = "api.sock"
 
 @dataclass(frozen=True)
 class Vm:
+    """Where a VM lives. This is a plain value, so a new worker recomputes it to adopt the VM."""
+
     id: str
     size: MachineSize
     uid: int
@@ -34,22 +37,24 @@ class Vm:
 
     @property
     def jail(self) -> Path:
-        """All that the VMM can see. It can write here, so the host trusts no name in it."""
+        """The only folder that the VMM can see. The VMM can write here, so trust no name in it."""
         return self.folder / "root"
 
     @property
     def vmm_log(self) -> Path:
+        """The file that receives the VMM's stderr."""
         return self.folder / "vmm.log"
 
     @property
     def vmm_messages(self) -> Path:
-        """The log of a VMM that does not log to stderr, which is `vmm_log`."""
+        """The log of a VMM that does not log to stderr."""
         return self.folder / "vmm-messages.log"
 
     @property
     def console_log(self) -> Path:
+        """The file that receives the guest's console during a cold boot."""
         return self.folder / "console.log"
 
 
 class VmmError(Exception):
-    """A VMM did not do what it was asked."""
+    """A VMM or its guest failed to carry out a request."""

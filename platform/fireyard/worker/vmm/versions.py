@@ -1,4 +1,4 @@
-"""The versions of Firecracker that a host can run. Only its own version loads a snapshot."""
+"""The Firecracker versions on this host. A snapshot loads only in the version that made it."""
 
 import os
 import shutil
@@ -10,10 +10,11 @@ from fireyard.system.programs import HostError, run
 _PROGRAMS = ("firecracker", "jailer")
 
 
-def keep_releases(programs: Path, kept: Path) -> dict[str, Path]:
-    """Each version's folder, the current one first.
+def install_versions(programs: Path, kept: Path) -> dict[str, Path]:
+    """Copy each Firecracker version into `kept`, and return every version's folder.
 
-    They are the one in `programs`, any in its `earlier` folder, and all that were ever there.
+    The current version, in `programs`, comes first. The others are those in `programs/earlier`, and
+    all that were copied into `kept` before.
     """
     offered = [programs, *sorted(programs.glob("earlier/*"))]
     versions = [_version_in(folder) for folder in offered]

@@ -1,4 +1,4 @@
-"""What a worker writes beside each VM, so that the next worker can adopt it."""
+"""The record that a worker writes beside each VM, so that the next worker can adopt the VM."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -13,7 +13,11 @@ _RECORD_FILE = "record.json"
 
 
 class VmRecord(Model):
-    """A VM's folder has no record until the VM is ready, so one without is a cut-off start."""
+    """The content of record.json. A VM's folder without a record is an interrupted start.
+
+    The status `parked` means hibernated. `is_spare` marks a standby VM: a pooled VM, or the
+    unfinished copy of a move.
+    """
 
     format_version: Literal[1] = 1
     generation: int
@@ -31,23 +35,26 @@ class VmRecord(Model):
     """When control first asked for the VM's volumes, as a Unix time."""
     is_spare: bool = False
     sequence: int = 0
-    """That of the last order to pause, unpause or save."""
+    """The sequence number of the last request to pause, unpause or save."""
     last_snapshot: str | None = None
     template_disk: str | None = None
     largest_volume_mib: int = 0
     host_boot: str | None = None
-    """If the host has restarted since, only some of what the VM wrote has reached its disks."""
+    """The host's boot id. After a host restart, the VM's disks may lack some of its writes."""
 
     @classmethod
     def read(cls, folder: Path) -> Self:
+        """Read the record in a VM's folder."""
         return cls.model_validate_json((folder / _RECORD_FILE).read_bytes())
 
     @staticmethod
     def is_in(folder: Path) -> bool:
+        """Return whether the folder has a record, which means that the VM finished starting."""
         return (folder / _RECORD_FILE).exists()
 
     def write(self, folder: Path) -> None:
-        # Only a parked VM outlives its host's memory, so only its record must reach the disk.
+        """Replace the record in a VM's folder."""
+        # Only a hibernated VM survives a host restart, so only its record needs an fsync.
         durable = self.status == "parked"
         write_atomically(folder / _RECORD_FILE, self.model_dump_json(), durable)
 
@@ -72,12 +79,13 @@ class RecordKeeper:
         self.record = record
 
     def write_eventually(self, **changes: object) -> None:
-        """Record something that has already happened, even if the disk is too full to say so."""
+        """Record something that has already happened. If the disk is full, `catch_up` retries."""
         self.change(**changes)
         self._is_behind = True
         self.catch_up()
 
     def catch_up(self) -> None:
+        """Retry a write that `write_eventually` could not complete."""
         if self._is_behind:
             with suppress(OSError):
                 self.write()

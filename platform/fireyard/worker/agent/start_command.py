@@ -1,4 +1,4 @@
-"""Commands that run in a VM before anyone has it: a template's start command, and the like."""
+"""Commands that run before a VM has a user: the start command, readiness checks and warm-up."""
 
 import asyncio
 import time
@@ -12,7 +12,7 @@ from fireyard.model.errors import Code, GuestError
 from fireyard.model.ids import new_id
 from fireyard.model.templates import Start, TemplateVersion
 from fireyard.system.programs import last_lines
-from fireyard.worker.channel import GuestChannel
+from fireyard.worker.agent.channel import GuestChannel
 
 _POLL_SECONDS = 0.2
 _SETTLING_SECONDS = 1
@@ -20,26 +20,30 @@ _SHOWN_BYTES = 1500
 _WARM_UP_SECONDS = 10
 
 
-async def begin(channel: GuestChannel, release: TemplateVersion) -> str | None:
-    """Returns the command's id."""
-    command = release.start and release.start.command
-    return await _spawn(channel, release, command, None) if command else None
+async def begin(channel: GuestChannel, template: TemplateVersion) -> str | None:
+    """Start the template's start command and return its id, or None if there is no command."""
+    command = template.start and template.start.command
+    return await _spawn(channel, template, command, None) if command else None
 
 
-async def run_until_ready(channel: GuestChannel, release: TemplateVersion, start: Start) -> None:
-    """A start command may exit with 0, having left a daemon. With no check, it only must last."""
+async def run_until_ready(channel: GuestChannel, template: TemplateVersion, start: Start) -> None:
+    """Run the start command and wait for the readiness checks, or raise `GuestError`.
+
+    The command may exit with 0 after starting a daemon. With no readiness check, the command must
+    only avoid failing for one second.
+    """
     deadline = time.monotonic() + start.ready_seconds
-    server = await begin(channel, release)
+    server = await begin(channel, template)
     if not (start.ready or start.ready_port):
         await asyncio.sleep(_SETTLING_SECONDS)
     while True:
-        complaint = await _find_complaint(channel, release, start, deadline)
-        ending = await _exit_of(channel, server) if server else None
-        if ending and ending.exit_code:
-            cause = f"The start command exited with {ending.exit_code}."
-        elif complaint and time.monotonic() > deadline:
-            cause = f"It was not ready within {start.ready_seconds} seconds. {complaint}"
-        elif complaint:
+        failure = await _check_readiness(channel, template, start, deadline)
+        exited = await _exit_of(channel, server) if server else None
+        if exited and exited.exit_code:
+            cause = f"The start command exited with {exited.exit_code}."
+        elif failure and time.monotonic() > deadline:
+            cause = f"The template was not ready within {start.ready_seconds} seconds. {failure}"
+        elif failure:
             await asyncio.sleep(_POLL_SECONDS)
             continue
         else:
@@ -49,23 +53,24 @@ async def run_until_ready(channel: GuestChannel, release: TemplateVersion, start
         raise GuestError(Code.GUEST_ERROR, cause)
 
 
-async def warm_up(channel: GuestChannel, release: TemplateVersion) -> None:
+async def warm_up(channel: GuestChannel, template: TemplateVersion) -> None:
     """Run a throwaway command, because a restored VM's first command is by far its slowest."""
-    with suppress(GuestError, TimeoutError):  # Its image may have no shell.
+    with suppress(GuestError, TimeoutError):  # The image may have no shell.
         async with asyncio.timeout(_WARM_UP_SECONDS):
             await channel.call(
                 "command.warm_up",
                 command_id=new_id(),
-                user=release.user,
-                cwd=release.workdir,
+                user=template.user,
+                cwd=template.workdir,
                 timeout=_WARM_UP_SECONDS,
                 limits=AGENT_LIMITS,
             )
 
 
-async def _find_complaint(
-    channel: GuestChannel, release: TemplateVersion, start: Start, deadline: float
+async def _check_readiness(
+    channel: GuestChannel, template: TemplateVersion, start: Start, deadline: float
 ) -> str | None:
+    """Run the readiness checks once. Return why one failed, or None if all passed."""
     if start.ready_port:
         try:
             await channel.call(
@@ -80,17 +85,20 @@ async def _find_complaint(
             return f"Nothing listens on port {start.ready_port}."
     if start.ready:
         seconds = max(deadline - time.monotonic(), _SETTLING_SECONDS)
-        check = await _spawn(channel, release, start.ready, seconds)
-        while (ending := await _exit_of(channel, check)) is None:
+        check = await _spawn(channel, template, start.ready, seconds)
+        while (exited := await _exit_of(channel, check)) is None:
             await asyncio.sleep(_POLL_SECONDS / 4)
-        if ending.exit_code:
+        if exited.exit_code:
             printed = await _output_of(channel, check)
-            return f"The check exited with {ending.exit_code}.\n{printed}".strip()
+            return f"The check exited with {exited.exit_code}.\n{printed}".strip()
     return None
 
 
 async def _spawn(
-    channel: GuestChannel, release: TemplateVersion, program: str | list[str], timeout: float | None
+    channel: GuestChannel,
+    template: TemplateVersion,
+    program: str | list[str],
+    timeout: float | None,
 ) -> str:
     command_id = new_id()
     await channel.call(
@@ -98,9 +106,9 @@ async def _spawn(
         command_id=command_id,
         fingerprint="",
         program=program,
-        user=release.user,
-        cwd=release.workdir,
-        env=release.env or {},
+        user=template.user,
+        cwd=template.workdir,
+        env=template.env or {},
         timeout=timeout,
         stdin="none",
         pty=None,
@@ -110,15 +118,15 @@ async def _spawn(
 
 
 async def _exit_of(channel: GuestChannel, command_id: str) -> Exit | None:
-    ending = (await channel.call("command.describe", command_id=command_id)).header.get("exit")
+    exited = (await channel.call("command.describe", command_id=command_id)).header.get("exit")
     try:
-        return None if ending is None else Exit.model_validate(ending)
+        return None if exited is None else Exit.model_validate(exited)
     except ValidationError as error:
         raise GuestError(Code.GUEST_ERROR, "The guest's reply makes no sense.") from error
 
 
 async def _output_of(channel: GuestChannel, command_id: str) -> str:
-    """The end of it."""
+    """Return the last lines of a command's output."""
     stream, offset, tail = new_id(), 0, b""
     while True:
         read: Message = await channel.call(

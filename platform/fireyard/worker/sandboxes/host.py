@@ -1,4 +1,4 @@
-"""The sandboxes on this host: who is admitted, and whose orders still count."""
+"""The set of sandboxes on this host: admission, generation checks and clean-up."""
 
 import asyncio
 import logging
@@ -17,25 +17,25 @@ from fireyard.model.gateway import EgressSettings
 from fireyard.model.hosts import POOLED_GENERATION, HeartbeatResponse, StartVmRequest, VmReport
 from fireyard.model.snapshots import Captured, CaptureLeftDisk, CaptureRequest
 from fireyard.model.volumes import Versions
-from fireyard.system.btrfs import Volume
+from fireyard.system.btrfs import DataDisk
 from fireyard.system.hardware import boot_id, default_memory_mib
 from fireyard.system.programs import HostError
 from fireyard.system.threads import in_thread
-from fireyard.worker.gateway_link import GatewayLink
+from fireyard.worker.egress.gateway_link import GatewayLink
 from fireyard.worker.machines import Machines
 from fireyard.worker.metrics import SNAPSHOT_SECONDS
-from fireyard.worker.origins import Origins
-from fireyard.worker.pressure import Budget
-from fireyard.worker.records import VmRecord
-from fireyard.worker.sandbox import HostedSandbox
+from fireyard.worker.sandboxes.records import VmRecord
+from fireyard.worker.sandboxes.restore_sources import RestoreSources
+from fireyard.worker.sandboxes.sandbox_vm import SandboxVm
 from fireyard.worker.settings import WorkerSettings
-from fireyard.worker.storage import left_disk
+from fireyard.worker.storage import failed_disk
 from fireyard.worker.storage.manifests import SnapshotManifest
-from fireyard.worker.storage.snapshots import Snapshots
-from fireyard.worker.template_cache import TemplateCache
+from fireyard.worker.storage.snapshots import LocalSnapshots
+from fireyard.worker.storage.template_cache import TemplateCache
+from fireyard.worker.usage.monitor import UsageMonitor
+from fireyard.worker.usage.pressure import HostBudget
 from fireyard.worker.vmm import drives
 from fireyard.worker.vmm.vm import VmmError
-from fireyard.worker.watch import UsageWatch
 
 log = logging.getLogger(__name__)
 
@@ -43,27 +43,29 @@ _REMEMBERED_REMOVALS = 10_000
 _CONCURRENT_SNAPSHOTS = 4
 
 
-class Host:
+class SandboxHost:
+    """Admits sandboxes, and passes each current request from control to its `SandboxVm`."""
+
     def __init__(self, machines: Machines, gateway: GatewayLink, settings: WorkerSettings) -> None:
         self.gateway = gateway
-        self.snapshots = Snapshots(settings)
+        self.snapshots = LocalSnapshots(settings)
         self.templates = TemplateCache(settings)
         real_mib = settings.host_memory_mib or default_memory_mib()
         self.memory_mib = int(real_mib * settings.memory_overcommit)
         self._machines = machines
         self._settings = settings
-        self._sandboxes: dict[str, HostedSandbox] = {}
-        self._origins: dict[str, Origins] = {}
-        self._volume = Volume(settings.worker_dir)
-        budget = Budget(real_mib, self.memory_mib > real_mib, settings.disk_reserve_mib)
-        self.watch = UsageWatch(self._sandboxes, self._volume, budget)
-        # An order to create may arrive after the order to remove, and must not bring it back.
+        self._sandboxes: dict[str, SandboxVm] = {}
+        self._sources: dict[str, RestoreSources] = {}
+        self._data_disk = DataDisk(settings.worker_dir)
+        budget = HostBudget(real_mib, self.memory_mib > real_mib, settings.disk_reserve_mib)
+        self.monitor = UsageMonitor(self._sandboxes, self._data_disk, budget)
+        # A start request may arrive after the remove request, and must not revive the sandbox.
         self._removed: OrderedDict[str, int] = OrderedDict()
-        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._snapshotting = asyncio.Semaphore(_CONCURRENT_SNAPSHOTS)
 
-    async def adopt(self, resume_parked: bool = True) -> None:
-        """Take over what an earlier worker left."""
+    async def adopt(self, resume_hibernated: bool = True) -> None:
+        """Take over the VMs that an earlier worker left, and remove those that never started."""
         for vm_id in self._machines.ids_on_disk():
             try:
                 record = VmRecord.read(self._machines.folder_of(vm_id))
@@ -73,115 +75,129 @@ class Host:
             except ValidationError:
                 log.exception("not adopting %s: its record is unreadable", vm_id)
             else:
-                if resume_parked or record.status != "parked":
-                    self._sandboxes[vm_id] = self._hold(vm_id, record)
+                if resume_hibernated or record.status != "parked":
+                    self._sandboxes[vm_id] = self._new_sandbox(vm_id, record)
 
-        async def adopt_one(sandbox: HostedSandbox) -> None:
+        async def adopt_one(sandbox: SandboxVm) -> None:
             async with self._snapshotting:
                 await sandbox.adopt()
 
         await asyncio.gather(*map(adopt_one, self._sandboxes.values()))
 
-    async def park_all(self) -> list[str]:
-        """Park every running VM, and return a line about each that could not be."""
+    async def hibernate_all(self) -> list[str]:
+        """Hibernate every VM except pooled VMs, which are destroyed. Return a line per failure."""
 
-        async def park_one(sandbox_id: str) -> str | None:
+        async def hibernate_one(sandbox_id: str) -> str | None:
             sandbox = self._sandboxes[sandbox_id]
             is_pooled = sandbox.record.is_spare and sandbox.record.generation == POOLED_GENERATION
             try:
                 async with self._snapshotting:
-                    await (sandbox.destroy() if is_pooled else sandbox.park())
+                    await (sandbox.destroy() if is_pooled else sandbox.hibernate())
             except (VmmError, HostError, OSError) as error:
                 return f"Sandbox {sandbox_id} could not be saved: {error}"
             return None
 
-        return list(filter(None, await asyncio.gather(*map(park_one, self._sandboxes))))
+        return list(filter(None, await asyncio.gather(*map(hibernate_one, self._sandboxes))))
 
     def reports(self) -> dict[str, VmReport]:
+        """Return the state of every VM, by sandbox id, for a heartbeat."""
         return {sandbox_id: sandbox.report() for sandbox_id, sandbox in self._sandboxes.items()}
 
-    async def tidy(self, orders: HeartbeatResponse) -> None:
-        for sandbox_id, generation in orders.remove.items():
-            with suppress(ConflictError):  # It has been placed here again since.
+    async def clean_up(self, response: HeartbeatResponse) -> None:
+        """Remove what control's heartbeat response lists, and evict from the caches."""
+        for sandbox_id, generation in response.remove.items():
+            with suppress(ConflictError):  # The sandbox has since been started here again.
                 await self.remove(sandbox_id, generation)
-        is_short_of_disk = self.watch.usage.short_of in ("disk", "metadata")
+        is_short_of_disk = self.monitor.usage.short_of in ("disk", "metadata")
         records = (sandbox.record for sandbox in self._sandboxes.values())
         in_transit = {record.last_snapshot for record in records if record.is_paused}
-        await self.snapshots.tidy(orders.unwanted_snapshots, is_short_of_disk, in_transit)
-        await self.templates.tidy(self._disks_in_use, orders.shared_disks, is_short_of_disk)
+        await self.snapshots.clean_up(response.unwanted_snapshots, is_short_of_disk, in_transit)
+        await self.templates.clean_up(self._disks_in_use, response.shared_disks, is_short_of_disk)
         if is_short_of_disk:
-            await asyncio.to_thread(self._volume.commit)
+            await asyncio.to_thread(self._data_disk.commit)
         for sandbox in self._sandboxes.values():
             sandbox.catch_up_record()
 
-    async def start(self, sandbox_id: str, placement: StartVmRequest, origins: Origins) -> None:
+    async def start(
+        self, sandbox_id: str, request: StartVmRequest, sources: RestoreSources
+    ) -> None:
+        """Admit a sandbox and start its VM, replacing any VM of an earlier generation.
+
+        A repeated request waits for the same VM.
+        """
         inherited_uid = None
-        async with self._turn_of(sandbox_id):
-            earlier = self._find(sandbox_id, placement.generation)
-            if earlier and earlier.record.generation < placement.generation:
-                # A rollback takes the place of the VM that it ends, so it cannot be refused.
-                if earlier.holds_memory and not (earlier.record.is_spare or placement.is_spare):
+        async with self._lock_of(sandbox_id):
+            earlier = self._find(sandbox_id, request.generation)
+            if earlier and earlier.record.generation < request.generation:
+                # A rollback replaces the VM that it removes, so it skips admission.
+                if earlier.uses_memory and not (earlier.record.is_spare or request.is_spare):
                     inherited_uid = earlier.record.uid
                 await self._remove(sandbox_id, earlier.record.generation)
-        if placement.generation <= self._removed.get(sandbox_id, 0):
+        if request.generation <= self._removed.get(sandbox_id, 0):
             raise ConflictError(Code.STALE_GENERATION, "The sandbox was already removed.")
-        sandbox = self._find(sandbox_id, placement.generation)
+        sandbox = self._find(sandbox_id, request.generation)
         if sandbox is None:
-            restore, version = placement.restore, self._machines.driver.version
+            restore, version = request.restore, self._machines.driver.version
             record = VmRecord(
-                generation=placement.generation,
-                size=placement.size,
-                uid=inherited_uid or self._admit(placement),
-                egress=placement.egress,
+                generation=request.generation,
+                size=request.size,
+                uid=inherited_uid or self._admit(request),
+                egress=request.egress,
                 status="running",
-                is_spare=placement.is_spare,
+                is_spare=request.is_spare,
                 host_boot=boot_id(),
-                template_disk=placement.release.disk_sha256,
-                largest_volume_mib=max((drive.size_mib for drive in placement.drives), default=0),
+                template_disk=request.release.disk_sha256,
+                largest_volume_mib=max((drive.size_mib for drive in request.drives), default=0),
                 vmm_version=version
                 if not restore or restore.from_disk
                 else restore.source.traits.vmm_version,
             )
-            sandbox = self._sandboxes[sandbox_id] = self._hold(sandbox_id, record)
-        origins = self._origins.setdefault(sandbox_id, origins.for_one_sandbox())
-        await sandbox.start(placement, origins)
-        if placement.egress.version > sandbox.record.egress.version:  # The order was repeated.
-            await sandbox.set_egress(placement.egress, stays_spare=True)
+            sandbox = self._sandboxes[sandbox_id] = self._new_sandbox(sandbox_id, record)
+        sources = self._sources.setdefault(sandbox_id, sources.for_one_sandbox())
+        await sandbox.start(request, sources)
+        if request.egress.version > sandbox.record.egress.version:  # This is a repeated request.
+            await sandbox.set_egress(request.egress, stays_standby=True)
 
-    def require(self, sandbox_id: str, generation: int) -> HostedSandbox:
+    def require(self, sandbox_id: str, generation: int) -> SandboxVm:
+        """Return the sandbox's VM of exactly this generation, or raise `ConflictError`."""
         sandbox = self._find(sandbox_id, generation)
         if sandbox and sandbox.record.generation == generation:
             return sandbox
-        raise ConflictError(Code.SANDBOX_FAILED, "Its host no longer has the VM.")
+        raise ConflictError(Code.SANDBOX_FAILED, "The sandbox's host no longer has the VM.")
 
     async def capture(
-        self, sandbox_id: str, generation: int, sequence: int, order: CaptureRequest
+        self, sandbox_id: str, generation: int, sequence: int, request: CaptureRequest
     ) -> Captured:
-        folder = self.snapshots.folder_of(order.snapshot_id)
+        """Save a snapshot of the sandbox on this host's data disk."""
+        folder = self.snapshots.folder_of(request.snapshot_id)
         with SNAPSHOT_SECONDS.labels("capture").time():
-            return await self.require(sandbox_id, generation).capture(sequence, order, folder)
+            return await self.require(sandbox_id, generation).capture(sequence, request, folder)
 
     async def capture_left_disk(
-        self, sandbox_id: str, generation: int, order: CaptureLeftDisk
+        self, sandbox_id: str, generation: int, request: CaptureLeftDisk
     ) -> Captured:
         """Snapshot a failed sandbox's disks. They are usable even if the VM's record is not."""
-        folder = self.snapshots.folder_of(order.snapshot_id)
-        async with self._turn_of(sandbox_id):
+        folder = self.snapshots.folder_of(request.snapshot_id)
+        async with self._lock_of(sandbox_id):
             if not folder.exists():
                 sandbox = self._find(sandbox_id, generation)
-                vm = self._machines.locate(sandbox_id, order.size, self._settings.first_uid)
+                vm = self._machines.locate(sandbox_id, request.size, self._settings.first_uid)
                 is_older = sandbox and sandbox.record.generation != generation
-                if is_older or not left_disk.has_disk(vm):
-                    raise ConflictError(Code.SANDBOX_FAILED, "Its host no longer has its disk.")
+                if is_older or not failed_disk.has_disk(vm):
+                    raise ConflictError(
+                        Code.SANDBOX_FAILED,
+                        f"The host no longer has the disk of sandbox {sandbox_id}.",
+                    )
                 try:
-                    await in_thread(partial(left_disk.capture, vm, self._machines.traits, folder))
+                    await in_thread(partial(failed_disk.capture, vm, self._machines.traits, folder))
                 except OSError as error:
                     detail = f"The disk of sandbox {sandbox_id} could not be saved: {error}."
                     raise UnavailableError(Code.STORAGE_FAILED, detail) from error
             return SnapshotManifest.read(folder).captured
 
     async def detach_volumes(self, sandbox_id: str, generation: int) -> Path | None:
-        async with self._turn_of(sandbox_id):
+        """Stop the VM, and return the folder with its final volumes, or None if there is none."""
+        async with self._lock_of(sandbox_id):
             sandbox = self._find(sandbox_id, generation)
             if sandbox is None or sandbox.record.generation != generation:
                 return None
@@ -189,7 +205,7 @@ class Host:
             try:
                 return await sandbox.detach_volumes()
             except OSError as error:
-                detail = f"Its volumes could not be saved: {error}."
+                detail = f"The volumes of sandbox {sandbox_id} could not be saved: {error}."
                 raise UnavailableError(Code.STORAGE_FAILED, detail) from error
 
     def describe_detached(self, sandbox_id: str, generation: int, folder: Path | None) -> Versions:
@@ -204,17 +220,20 @@ class Host:
         )
 
     async def set_egress(self, sandbox_id: str, generation: int, settings: EgressSettings) -> int:
+        """Apply egress settings, and return the version in force. A missing VM needs no change."""
         sandbox = self._find(sandbox_id, generation)
         return await sandbox.set_egress(settings) if sandbox else settings.version
 
     async def stop(self, sandbox_id: str, generation: int) -> None:
-        async with self._turn_of(sandbox_id):
+        """Kill the sandbox's VM, and keep its disks."""
+        async with self._lock_of(sandbox_id):
             sandbox = self._find(sandbox_id, generation)
             self._abandon_start(sandbox_id)
             await (sandbox.stop() if sandbox else self._machines.stop(sandbox_id))
 
     async def remove(self, sandbox_id: str, generation: int) -> None:
-        async with self._turn_of(sandbox_id):
+        """Kill the sandbox's VM, delete its files, and reject later starts of this generation."""
+        async with self._lock_of(sandbox_id):
             await self._remove(sandbox_id, generation)
 
     async def _remove(self, sandbox_id: str, generation: int) -> None:
@@ -225,45 +244,45 @@ class Host:
         self._abandon_start(sandbox_id)
         await (sandbox.destroy() if sandbox else self._machines.destroy(sandbox_id))
         self._sandboxes.pop(sandbox_id, None)
-        self._origins.pop(sandbox_id, None)
+        self._sources.pop(sandbox_id, None)
 
     def _abandon_start(self, sandbox_id: str) -> None:
         """Make a start that is waiting for a boot or a transfer give up its place in the queue."""
-        if origins := self._origins.get(sandbox_id):
-            origins.abandon()
+        if sources := self._sources.get(sandbox_id):
+            sources.abandon()
 
     def _disks_in_use(self) -> set[str | None]:
         return {sandbox.record.template_disk for sandbox in self._sandboxes.values()}
 
-    def _turn_of(self, sandbox_id: str) -> asyncio.Lock:
-        """Otherwise a slow removal could take the files of the next generation with it."""
-        return self._turns.setdefault(sandbox_id, asyncio.Lock())
+    def _lock_of(self, sandbox_id: str) -> asyncio.Lock:
+        """Return the sandbox's lock, which stops a slow removal deleting a newer VM's files."""
+        return self._locks.setdefault(sandbox_id, asyncio.Lock())
 
-    def _hold(self, sandbox_id: str, record: VmRecord) -> HostedSandbox:
-        return HostedSandbox(sandbox_id, record, self._machines, self.gateway)
+    def _new_sandbox(self, sandbox_id: str, record: VmRecord) -> SandboxVm:
+        return SandboxVm(sandbox_id, record, self._machines, self.gateway)
 
-    def _find(self, sandbox_id: str, generation: int) -> HostedSandbox | None:
+    def _find(self, sandbox_id: str, generation: int) -> SandboxVm | None:
         sandbox = self._sandboxes.get(sandbox_id)
         if sandbox and generation < sandbox.record.generation:
             detail = f"Generation {generation} was superseded by {sandbox.record.generation}."
             raise ConflictError(Code.STALE_GENERATION, detail)
         return sandbox
 
-    def _admit(self, placement: StartVmRequest) -> int:
-        """Check that the sandbox fits, whatever control believes, and choose its uid."""
+    def _admit(self, request: StartVmRequest) -> int:
+        """Check that the sandbox fits, whatever control believes, and return a free uid for it."""
         settings = self._settings
-        resident = [sandbox.record for sandbox in self._sandboxes.values() if sandbox.holds_memory]
+        resident = [sandbox.record for sandbox in self._sandboxes.values() if sandbox.uses_memory]
         used_mib = sum(record.size.memory_mib for record in resident)
         if len(resident) >= settings.max_sandboxes:
             lacking = "room for another sandbox"
-        elif used_mib + placement.size.memory_mib > self.memory_mib:
+        elif used_mib + request.size.memory_mib > self.memory_mib:
             lacking = "free memory"
         elif shutil.disk_usage(settings.worker_dir).free < settings.disk_reserve_mib * limits.MIB:
             lacking = "free disk"
-        elif short_of := self.watch.usage.short_of:
+        elif short_of := self.monitor.usage.short_of:
             lacking = f"free {short_of}"
         else:
-            # Those on either side are for the VMs that make base snapshots.
+            # The uids on either side of this range are for the VMs that make boot snapshots.
             uids = range(settings.first_uid + 1, settings.first_uid + 1 + settings.max_sandboxes)
             return min(set(uids) - {record.uid for record in resident})
         raise UnavailableError(Code.NO_CAPACITY, f"Host {settings.host_name} lacks {lacking}.")

@@ -1,4 +1,4 @@
-"""Keeping this host's templates within their budget, and fetching shared ones ahead of need."""
+"""Evicting template disks that exceed the cache's budget, and prefetching shared templates."""
 
 import asyncio
 import logging
@@ -12,7 +12,7 @@ from fireyard.system.files import discard_folder, is_partial, remove_tree
 from fireyard.system.programs import HostError
 from fireyard.worker.settings import WorkerSettings
 from fireyard.worker.storage.manifests import BaseManifest
-from fireyard.worker.templates import TEMPLATES_FOLDER, fetch_disk
+from fireyard.worker.storage.templates import TEMPLATES_FOLDER, fetch_disk
 from fireyard.worker.vmm.vm import BASE_FILE, ROOT_DISK_FILE
 
 log = logging.getLogger(__name__)
@@ -22,6 +22,8 @@ _BLOCK_BYTES = 512
 
 
 class TemplateCache:
+    """Keeps this host's template disks within `template_cache_mib`."""
+
     def __init__(self, settings: WorkerSettings) -> None:
         self._worker_dir = settings.worker_dir
         self._folder = settings.worker_dir / TEMPLATES_FOLDER
@@ -30,28 +32,32 @@ class TemplateCache:
             _DEFAULT_SHARE * shutil.disk_usage(settings.worker_dir).total
         )
         self._fetching: asyncio.Task[None] | None = None
-        # Each is fetched ahead only once, or two that do not both fit would evict each other.
-        self._fetched_ahead: set[str] = set()
+        # Each disk is prefetched only once, or two disks that do not both fit would evict each
+        # other for ever.
+        self._prefetched: set[str] = set()
 
-    async def tidy(
-        self, in_use: Callable[[], set[str | None]], shared: list[str], keeps_none: bool
+    async def clean_up(
+        self, in_use: Callable[[], set[str | None]], shared: list[str], evict_all: bool
     ) -> None:
-        """The one that was used last stays too: it may be for a sandbox that is on its way."""
-        whole = [folder for folder in self._folder.glob("*/") if not is_partial(folder)]
-        by_last_use = sorted(whole, key=lambda folder: folder.stat().st_mtime)
+        """Evict the least recently used disks that are not in use, and start one prefetch.
+
+        The most recently used disk always stays, because a sandbox that is starting may need it.
+        """
+        complete = [folder for folder in self._folder.glob("*/") if not is_partial(folder)]
+        by_last_use = sorted(complete, key=lambda folder: folder.stat().st_mtime)
         sizes = {f: (f / ROOT_DISK_FILE).stat().st_blocks * _BLOCK_BYTES for f in by_last_use}
         for folder in by_last_use[:-1]:
-            if (keeps_none or sum(sizes.values()) > self._budget) and folder.name not in in_use():
+            if (evict_all or sum(sizes.values()) > self._budget) and folder.name not in in_use():
                 del sizes[folder]
                 await self._evict(folder)
         is_idle = self._fetching is None or self._fetching.done()
-        wanted = [sha256 for sha256 in shared if sha256 not in self._fetched_ahead]
-        if wanted and is_idle and not keeps_none and sum(sizes.values()) < self._budget:
-            self._fetched_ahead.add(wanted[0])
-            self._fetching = asyncio.create_task(self._fetch_ahead(wanted[0]))
+        wanted = [sha256 for sha256 in shared if sha256 not in self._prefetched]
+        if wanted and is_idle and not evict_all and sum(sizes.values()) < self._budget:
+            self._prefetched.add(wanted[0])
+            self._fetching = asyncio.create_task(self._prefetch(wanted[0]))
 
     async def _evict(self, folder: Path) -> None:
-        """Its bases go with it, for they share its blocks."""
+        """Remove a template's disk and its boot snapshots, which share the disk's blocks."""
         log.info("evicting template disk %s", folder.name)
         found = [file.parent for file in self._worker_dir.glob(f"base-snapshots/*/*/{BASE_FILE}")]
         bases = [
@@ -62,8 +68,8 @@ class TemplateCache:
         for discarded in list(map(discard_folder, [*bases, folder])):
             await asyncio.to_thread(remove_tree, discarded)
 
-    async def _fetch_ahead(self, sha256: str) -> None:
+    async def _prefetch(self, sha256: str) -> None:
         try:
             await asyncio.to_thread(fetch_disk, sha256, self._objects, self._worker_dir)
         except (HostError, OSError) as error:
-            log.warning("cannot fetch template disk %s ahead of need: %s", sha256, error)
+            log.warning("cannot prefetch template disk %s: %s", sha256, error)

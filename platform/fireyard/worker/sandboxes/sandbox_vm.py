@@ -1,4 +1,4 @@
-"""One sandbox's VM on this host, through each step of its life."""
+"""The lifecycle of one sandbox's VM on this host."""
 
 import asyncio
 import logging
@@ -18,13 +18,14 @@ from fireyard.system.files import remove_tree
 from fireyard.system.hardware import boot_id
 from fireyard.system.programs import HostError
 from fireyard.system.threads import in_thread
-from fireyard.worker.gateway_link import GatewayLink
-from fireyard.worker.live_vm import PAUSED, LiveVm
+from fireyard.worker.agent.quiesce import QuiesceError, refresh
+from fireyard.worker.egress.gateway_link import GatewayLink
 from fireyard.worker.machines import Machines
-from fireyard.worker.origins import Origins
-from fireyard.worker.quiesce import QuiesceError, refresh
-from fireyard.worker.records import RecordKeeper, VmRecord
-from fireyard.worker.storage.manifests import BaseManifest, SnapshotManifest
+from fireyard.worker.sandboxes.live_vm import PAUSED, LiveVm
+from fireyard.worker.sandboxes.records import RecordKeeper, VmRecord
+from fireyard.worker.sandboxes.restore_sources import RestoreSources
+from fireyard.worker.sandboxes.saver import VmSaver
+from fireyard.worker.storage.manifests import SnapshotManifest
 from fireyard.worker.vmm import drives, jail
 from fireyard.worker.vmm.vm import VmmError
 
@@ -33,7 +34,7 @@ log = logging.getLogger(__name__)
 _FAULTS = (VmmError, HostError, OSError, subprocess.CalledProcessError)
 
 
-class HostedSandbox:
+class SandboxVm:
     """Carries out control's requests for one sandbox, one at a time, and keeps its record."""
 
     def __init__(
@@ -44,23 +45,26 @@ class HostedSandbox:
         self.vm = machines.locate(
             sandbox_id, record.size, record.uid, record.vmm_version, record.largest_volume_mib
         )
-        self._parked_snapshot = self.vm.folder / "parked"
+        self._hibernation_snapshot = self.vm.folder / "parked"
         self._has_vm = False
         self._records = RecordKeeper(record, self.vm.folder)
         self._live = LiveVm(
             self.vm, machines, partial(self._records.write_eventually, has_lost_writes=True)
         )
+        self._saver = VmSaver(self.vm, machines, self._live, self._records)
         self._fault: str | None = None
-        self._why_still_parked: str | None = None
-        self._changing = asyncio.Lock()
+        self._why_still_hibernated: str | None = None
+        self._lock = asyncio.Lock()
         self._are_volumes_final = False
 
     @property
     def record(self) -> VmRecord:
+        """The VM's current record."""
         return self._records.record
 
     @property
-    def holds_memory(self) -> bool:
+    def uses_memory(self) -> bool:
+        """Whether the VM counts against the host's memory and sandbox slots."""
         return self.record.status != "stopped"
 
     @property
@@ -71,6 +75,7 @@ class HostedSandbox:
         return VmRecord.is_in(self.vm.folder) and not self.record.is_flushed
 
     def report(self) -> VmReport:
+        """Return the VM's state, for a heartbeat."""
         fault = self._find_fault()
         status: Literal["starting", "running", "broken", "stopped"]
         if self.record.status == "stopped":
@@ -85,16 +90,17 @@ class HostedSandbox:
         )
 
     def catch_up_record(self) -> None:
+        """Retry a write of the record that failed because the disk was full."""
         self._records.catch_up()
 
-    async def start(self, placement: StartVmRequest, origins: Origins) -> None:
+    async def start(self, request: StartVmRequest, sources: RestoreSources) -> None:
         """Restore the VM, unless that is already done."""
-        async with self._changing:
+        async with self._lock:
             if not (self._has_vm or self._fault) and self.record.status == "running":
                 try:
-                    await self._restore(placement, origins)
-                    if placement.stays_paused:
-                        await self._pause()
+                    await self._restore(request, sources)
+                    if request.stays_paused:
+                        await self._saver.pause()
                     self.record.write(self.vm.folder)
                     self._has_vm = True
                     await self._gateway.attach(self.vm, self.record.egress)
@@ -104,28 +110,32 @@ class HostedSandbox:
             self._require_vm()
 
     async def adopt(self) -> None:
-        """Take over from an earlier worker."""
+        """Take over the VM from an earlier worker, restoring the VM if it is hibernated."""
         if self.record.status == "parked":
-            await self._unpark()
+            await self._restore_hibernated()
         elif self.record.status == "running":
             self._has_vm = True
-            await self._machines.settle(self.vm, self.record.is_paused)
+            await self._machines.set_paused(self.vm, self.record.is_paused)
             if not self.record.is_paused:
-                self._live.channel = self._machines.adopt(self.vm)
+                self._live.channel = self._machines.open_channel(self.vm)
                 refresh(self._live.channel)  # The earlier worker may have left the guest frozen.
         if self._has_vm:
             await self._gateway.attach(self.vm, self.record.egress)
 
     async def relay(self, message: bytes) -> bytes:
+        """Pass an encoded call to the guest's agent, and return the encoded reply."""
         self._require_vm()
         if self._live.channel is None:
             raise ConflictError(Code.SANDBOX_ASLEEP, PAUSED)
         return await self._live.channel.relay(message)
 
-    async def set_egress(self, settings: EgressSettings, stays_spare: bool = False) -> int:
-        """Returns the version that is then in force, which may be a later one."""
+    async def set_egress(self, settings: EgressSettings, stays_standby: bool = False) -> int:
+        """Apply egress settings unless they are outdated, and return the version in force.
+
+        New settings mean that a standby VM has been claimed, unless `stays_standby` is set.
+        """
         if settings.version >= self.record.egress.version:
-            is_spare = self.record.is_spare and stays_spare
+            is_spare = self.record.is_spare and stays_standby
             self._records.change(egress=settings, is_spare=is_spare)
             if self._has_vm:
                 await self._gateway.attach(self.vm, settings)
@@ -136,120 +146,97 @@ class HostedSandbox:
         return version
 
     async def pause(self, sequence: int) -> None:
-        async with self._obeying(sequence, "paused"):
-            await self._pause()
+        """Pause the VM, whether or not its guest manages to flush its disks."""
+        async with self._request_lock(sequence, "paused"):
+            await self._saver.pause()
 
     async def unpause(self, sequence: int) -> None:
-        async with self._obeying(sequence, "resumed"):
+        """Let a paused VM run again."""
+        async with self._request_lock(sequence, "resumed"):
             if self._live.channel is None:
                 self._records.write_eventually(is_flushed=False)
                 await self._live.unpause()
                 self._records.write_eventually(is_paused=False)
 
-    async def capture(self, sequence: int, order: CaptureRequest, destination: Path) -> Captured:
-        def describe(is_unflushed: bool, folder: Path) -> None:
-            jail.link_base(self.vm.folder, folder)
-            base = BaseManifest.read(folder)
-            traits = self._machines.traits(self.vm, base.guest_bundle)
-            captured = Captured(
-                id=order.snapshot_id,
-                base_id=base.id,
-                traits=traits,
-                volumes=drives.versions_in(folder),
-                is_unflushed=is_unflushed,
-                has_lost_writes=self.record.has_lost_writes,
-            )
-            SnapshotManifest(captured=captured).write(folder)
-
-        # Once taken, a snapshot stands, whatever has become of the VM.
+    async def capture(self, sequence: int, request: CaptureRequest, destination: Path) -> Captured:
+        """Save a snapshot into `destination`. A repeated request returns the same snapshot."""
+        # A finished snapshot stays valid even if the VM has died since.
         if destination.exists() and self._find_fault():
             return SnapshotManifest.read(destination).captured
-        async with self._obeying(sequence, "saved"):
+        async with self._request_lock(sequence, "saved"):
             if not destination.exists():
-                # An id must never come to mean a second moment.
-                if self.record.last_snapshot == order.snapshot_id:
-                    raise ConflictError(Code.STALE_GENERATION, "That snapshot was already taken.")
-                async with self._machines.room_to_save(self.vm), self._live.thawing_on_error():
-                    is_flushed = await self._quiesce(order.is_durable, not order.is_forced)
-                    if order.stays_paused:
-                        await self._pause_quiesced(is_flushed)
-                    describing = partial(describe, order.is_durable and not is_flushed)
-                    await self._machines.snapshot(
-                        self.vm, self._live.channel, destination, describing
-                    )
-                self._records.write(last_snapshot=order.snapshot_id)
+                await self._saver.capture(request, destination)
             return SnapshotManifest.read(destination).captured
 
-    async def hold(self) -> None:
-        """Stop its processors without a word to anyone. Calls to it wait."""
-        if self._changing.locked():
-            self._live.hurry_flush()
+    async def freeze_vcpus(self) -> None:
+        """Stop the vCPUs to relieve the host. Control is not told, and calls to the guest wait.
+
+        If another operation is in progress, this only shortens that operation's flush.
+        """
+        if self._lock.locked():
+            self._live.shorten_flush()
             return
-        async with self._changing:
-            await self._live.hold()
+        async with self._lock:
+            await self._live.freeze_vcpus()
 
-    async def let_go(self) -> None:
-        if self._live.is_held and not self._changing.locked():
-            async with self._changing:
-                await self._live.let_go()
+    async def thaw_vcpus(self) -> None:
+        """Undo `freeze_vcpus`, unless another operation is in progress."""
+        if self._live.is_frozen and not self._lock.locked():
+            async with self._lock:
+                await self._live.thaw_vcpus()
 
-    async def park(self) -> None:
-        """Save the VM on this host's disk and end it. The next worker to start resumes it."""
-        async with self._changing:
+    async def hibernate(self) -> None:
+        """Save the VM on this host's data disk and stop it. The next worker restores the VM."""
+        async with self._lock:
             if not self._has_vm or self._find_fault():
                 return
-            await asyncio.to_thread(remove_tree, self._parked_snapshot)
-            async with self._machines.room_to_save(self.vm), self._live.thawing_on_error():
-                await self._quiesce(flushes=True, is_required=True)
-                try:
-                    await self._machines.driver.pause(self.vm)
-                    await self._machines.snapshot(self.vm, None, self._parked_snapshot)
-                    self._records.write(status="parked", is_flushed=True)
-                except BaseException:
-                    await self._machines.settle(self.vm, self.record.is_paused)
-                    raise
-            await self._halt("The VM is parked.")
+            await asyncio.to_thread(remove_tree, self._hibernation_snapshot)
+            await self._saver.save_for_hibernation(self._hibernation_snapshot)
+            await self._halt("The VM is hibernated.")
             await asyncio.to_thread(jail.empty, self.vm)
 
     async def stop(self) -> None:
-        """End the VM and keep its disk."""
-        self._live.hurry_flush(at_once=True)
-        async with self._changing:
+        """Kill the VM, and keep its disks."""
+        self._live.shorten_flush(at_once=True)
+        async with self._lock:
             await self._halt("The VM was stopped.")
-            if not VmRecord.is_in(self.vm.folder):  # Its volumes were never all there.
+            if not VmRecord.is_in(self.vm.folder):  # The volumes were never fully loaded.
                 drives.forget_all(self.vm)
             self._records.write(status="stopped")
 
     async def detach_volumes(self) -> Path | None:
-        """Flush and end the VM. Return the folder with its volumes, if it ever ran.
+        """Flush and stop the VM. Return the folder with its volumes, if it ever ran.
 
         If the guest does not flush, this raises and the VM stays alive for another attempt.
         """
-        async with self._changing:
+        async with self._lock:
             if self.record.status == "parked":
-                return self._parked_snapshot
+                return self._hibernation_snapshot
             if not VmRecord.is_in(self.vm.folder) or self.record.host_boot != boot_id():
                 return None
             if not self._are_volumes_final:
                 is_flushed = self.record.is_flushed or await self._flush_to_detach()
                 await self._halt("The VM was stopped.")
                 self._records.write_eventually(status="stopped", is_flushed=is_flushed)
-                await in_thread(lambda: drives.note_changes(self.vm))
+                await in_thread(lambda: drives.version_changed_drives(self.vm))
                 self._are_volumes_final = True
             return self.vm.folder
 
     async def destroy(self) -> None:
-        self._live.hurry_flush(at_once=True)
-        async with self._changing:
+        """Kill the VM, and delete its files."""
+        self._live.shorten_flush(at_once=True)
+        async with self._lock:
             await self._halt("The sandbox was deleted.")
             await self._machines.destroy(self.vm.id)
 
     @asynccontextmanager
-    async def _obeying(self, sequence: int, done: str) -> AsyncIterator[None]:
-        """Orders may be repeated, and may overtake each other."""
-        async with self._changing:
+    async def _request_lock(self, sequence: int, done: str) -> AsyncIterator[None]:
+        """Run a request under the lock, unless a later request has overtaken it."""
+        async with self._lock:
             if sequence < self.record.sequence:
-                raise ConflictError(Code.STALE_GENERATION, "A later order has been carried out.")
+                raise ConflictError(
+                    Code.STALE_GENERATION, "A later request for this sandbox has already run."
+                )
             self._require_vm()
             if self.record.is_spare:
                 self._records.write_eventually(is_spare=False)
@@ -260,42 +247,21 @@ class HostedSandbox:
                 self._require_vm()
                 detail = f"The VM could not be {done}: {error}."
                 if isinstance(error, QuiesceError) and not self.record.has_lost_writes:
-                    detail += " The sandbox is as it was. Check its disk activity, and try again."
+                    detail += " The sandbox is unchanged. Check its disk activity, and try again."
                 raise UnavailableError(Code.STORAGE_FAILED, detail) from error
 
-    async def _restore(self, placement: StartVmRequest, origins: Origins) -> None:
-        is_new = not (placement.restore and placement.restore.is_continuation)
+    async def _restore(self, request: StartVmRequest, sources: RestoreSources) -> None:
+        is_new = not (request.restore and request.restore.is_continuation)
         if self._live.channel:  # An earlier attempt could not fetch a volume.
             self._live.channel.close("The VM did not start.")
             await self._machines.stop(self.vm.id)
-        async with origins.open(placement) as origin:
-            to_warm = placement.release if placement.is_spare and not placement.restore else None
+        async with sources.open(request) as snapshot:
+            to_warm = request.release if request.is_spare and not request.restore else None
             self._live.channel = channel = await self._machines.restore(
-                self.vm, origin, is_new, to_warm
+                self.vm, snapshot, is_new, to_warm
             )
-        for slot, drive in enumerate(await origins.load_volumes(self.vm, placement)):
-            await self._machines.mount(self.vm, channel, slot, drive, placement.release.user)
-
-    async def _pause(self) -> None:
-        """Pause the VM whatever its guest does. A later save completes a flush that fails here."""
-        async with self._live.thawing_on_error():
-            await self._pause_quiesced(await self._quiesce(flushes=True, is_required=False))
-
-    async def _pause_quiesced(self, is_flushed: bool) -> None:
-        if self._live.channel:
-            self._records.write(is_paused=True, is_flushed=False)
-        await self._live.pause()
-        self._records.write_eventually(is_flushed=is_flushed)
-
-    async def _quiesce(self, flushes: bool, is_required: bool) -> bool:
-        """Prepare the guest for a snapshot, and return whether its disks are flushed."""
-        is_paused = self._live.channel is None
-        if is_paused and (self.record.is_flushed or not is_required):
-            return self.record.is_flushed
-        is_flushed = await self._live.quiesce(flushes, is_required) and flushes
-        if is_paused:
-            self._records.write_eventually(is_flushed=is_flushed)
-        return is_flushed
+        for slot, drive in enumerate(await sources.load_volumes(self.vm, request)):
+            await self._machines.mount(self.vm, channel, slot, drive, request.release.user)
 
     async def _flush_to_detach(self) -> bool:
         """Return whether the guest flushed. Raise if it has not, but still may."""
@@ -305,10 +271,10 @@ class HostedSandbox:
         self._records.write_eventually(detach_began_at=began_at)
         seconds_left = began_at + self._machines.tuning.delete_flush_seconds - time.time()
         try:
-            await self._live.flush(is_brief=seconds_left <= 0)
+            await self._live.flush(is_urgent=seconds_left <= 0)
         except VmmError as error:
             if seconds_left <= 0 or self._find_fault():
-                log.warning("ending sandbox %s, although %s", self.vm.id, error)
+                log.warning("stopping sandbox %s, although %s", self.vm.id, error)
                 return False
             await self._gateway.detach(self.vm.id)
             detail = (
@@ -318,27 +284,28 @@ class HostedSandbox:
             raise UnavailableError(Code.STORAGE_FAILED, detail) from error
         return True
 
-    async def _unpark(self) -> None:
+    async def _restore_hibernated(self) -> None:
         try:
-            await self._machines.stop(self.vm.id)  # An earlier attempt may have been cut off.
+            await self._machines.stop(self.vm.id)  # An earlier attempt may have been interrupted.
             self._live.channel = await self._machines.restore(
-                self.vm, self._parked_snapshot, as_new_sandbox=False
+                self.vm, self._hibernation_snapshot, as_new_sandbox=False
             )
             if self.record.is_paused:
-                await self._pause()
+                await self._saver.pause()
             is_flushed = self.record.is_paused and self.record.is_flushed
             self._records.write(status="running", host_boot=boot_id(), is_flushed=is_flushed)
         except _FAULTS as error:
             if self._live.channel:
                 self._live.channel.close("The VM did not resume.")
                 self._live.channel = None
-            # The cause may pass, and the snapshot is the only copy, so it stays parked.
+            # The error may be temporary and the snapshot is the only copy, so the VM stays
+            # hibernated.
             log.error("sandbox %s did not resume: %s", self.vm.id, error)
-            self._why_still_parked = f"The sandbox is saved, but did not resume: {error}"
+            self._why_still_hibernated = f"The sandbox is saved, but did not resume: {error}"
             await self._machines.stop(self.vm.id)
         else:
             self._has_vm = True
-            await asyncio.to_thread(remove_tree, self._parked_snapshot)
+            await asyncio.to_thread(remove_tree, self._hibernation_snapshot)
 
     async def _halt(self, reason: str) -> None:
         self._fault = self._find_fault() or reason
@@ -352,7 +319,7 @@ class HostedSandbox:
         return self._fault if self._fault or not self._has_vm else self._live.find_fault()
 
     def _require_vm(self) -> None:
-        if self._why_still_parked and not self._fault:
-            raise ConflictError(Code.SANDBOX_NOT_RESUMED, self._why_still_parked)
+        if self._why_still_hibernated and not self._fault:
+            raise ConflictError(Code.SANDBOX_NOT_RESUMED, self._why_still_hibernated)
         if (fault := self._find_fault()) or not self._has_vm:
             raise ConflictError(Code.SANDBOX_FAILED, fault or "The VM is not running.")

@@ -1,4 +1,4 @@
-"""The calls that prepare a guest for a snapshot, and that let it run on afterwards."""
+"""The guest calls that prepare for a snapshot, and that let the guest continue afterwards."""
 
 import asyncio
 import secrets
@@ -8,8 +8,8 @@ from functools import partial
 
 from fireyard.guest.framing import WRITES_LOST
 from fireyard.model.errors import FireyardError, GuestError
-from fireyard.worker.channel import GuestChannel
-from fireyard.worker.progress import stall_timeout
+from fireyard.worker.agent.channel import GuestChannel
+from fireyard.worker.stall_timeout import stall_timeout
 from fireyard.worker.vmm.vm import ROOT_DISK_FILE, VOLUME_FILES, Vm, VmmError
 
 _ENTROPY_BYTES = 64
@@ -51,7 +51,7 @@ async def freeze(channel: GuestChannel, seconds: float, lease_seconds: float) ->
         detail = f"its guest did not freeze its processes within {seconds:g} seconds"
         raise QuiesceError(detail) from None
     except FireyardError as error:
-        # A snapshot keeps its agent, and the first release's agent cannot freeze.
+        # A snapshot keeps its agent, and the agent of fc98081 cannot freeze.
         if not (isinstance(error, GuestError) and "has no call" in error.detail):
             detail = f"its guest did not freeze its processes: {_cause(error)}"
             raise QuiesceError(detail) from error

@@ -1,8 +1,8 @@
 """The host's end of the channel to one guest's agent.
 
-Every call is safe to repeat, so the channel holds nothing but the calls that await a reply: when
-the connection drops it makes another and sends them again. The guest is hostile. It may speak
-only when spoken to, and anything else costs it the connection.
+Every call is idempotent, so the channel's only state is the calls that await a reply. When the
+connection drops, the channel reconnects and sends those calls again. The guest is untrusted: if it
+sends anything but a reply to a pending call, the connection is closed.
 """
 
 import asyncio
@@ -34,12 +34,12 @@ _MAX_PENDING_CALLS = 384
 _MAX_PENDING_BYTES = 32 * MAX_MESSAGE_BYTES
 _MAX_BYTES_WITHOUT_REPLY = 2 * MAX_MESSAGE_BYTES
 _READ_BYTES = 128 * 1024
-# Decoding costs the worker time, so a guest waits for what it wasted before it is heard again.
+# Decoding costs the worker time, so reconnection is delayed in proportion to the junk received.
 _WASTED_BYTES_PER_SECOND = 1024 * 1024
 _FIRST_RETRY_SECONDS = 0.002
 _LAST_RETRY_SECONDS = 0.25
-# A snapshot keeps its agent for ever, so no version may ever leave this range.
-_SPOKEN_VERSIONS = range(1, PROTOCOL_VERSION + 1)
+# A snapshot keeps its agent for ever, so no version may be removed from this range.
+_SUPPORTED_VERSIONS = range(1, PROTOCOL_VERSION + 1)
 _HELLO = Message({"method": "hello", "arguments": {}}).encode()
 _PING = Message({"method": "ping", "arguments": {}}).encode()
 
@@ -51,7 +51,7 @@ class _Call:
 
 
 class _Replies:
-    """The frames of one connection."""
+    """Reads and decodes the frames of one connection."""
 
     def __init__(self, reader: asyncio.StreamReader) -> None:
         self._reader = reader
@@ -66,11 +66,16 @@ class _Replies:
             raise ConnectionResetError("the channel closed")
         self.unexplained_bytes += len(received)
         if len(received) == _READ_BYTES:
-            await asyncio.sleep(0)  # A reader that has more does not let anything else run.
+            await asyncio.sleep(0)  # A read of buffered data does not yield to other tasks.
         return self._decoder.feed(received)
 
 
 class GuestChannel:
+    """Sends calls to a guest's agent, and reconnects until the VM dies or stays silent.
+
+    `fault` says why the channel has closed, or is None while it is open.
+    """
+
     def __init__(
         self,
         connect: Callable[[], Awaitable[Connection]],
@@ -81,17 +86,17 @@ class GuestChannel:
         self._connect = connect
         self._find_fault = find_fault
         self._silence_seconds = silence_seconds
-        self._patience = silence_seconds / 4
+        self._step_timeout = silence_seconds / 4
         self._pending: dict[int, _Call] = {}
         self._queues: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._queued: set[asyncio.Task[object]] = set()
         self._writer: asyncio.StreamWriter | None = None
         self._last_heard = time.monotonic()
-        self._is_excused = False
+        self._is_silence_expected = False
         self._wasted_bytes = 0
         self.fault: str | None = None
         self._code = Code.SANDBOX_FAILED
-        self._keeper = asyncio.create_task(self._keep_connected())
+        self._connection_task = asyncio.create_task(self._keep_connected())
 
     async def relay(self, message: bytes) -> bytes:
         """Deliver an encoded call and return the encoded reply, through any reconnection."""
@@ -107,6 +112,7 @@ class GuestChannel:
         raise ConflictError(self._code, str(self.fault))
 
     async def call(self, method: str, data: bytes = b"", **arguments: object) -> Message:
+        """Make a call and return its result. Raise `GuestError` if the agent reports an error."""
         call = Message({"method": method, "arguments": arguments}, data)
         try:
             reply = Message.decode(await self.relay(call.encode()))
@@ -114,8 +120,8 @@ class GuestChannel:
             raise GuestError(Code.GUEST_ERROR, f"The guest's {method} failed: {error}") from error
         if not isinstance(result := reply.header.get("result"), dict):
             refusal = reply.header.get("error")
-            said = repr(refusal.get("detail") if isinstance(refusal, dict) else refusal)[:500]
-            raise GuestError(Code.GUEST_ERROR, f"The guest's {method} failed: {said}")
+            message = repr(refusal.get("detail") if isinstance(refusal, dict) else refusal)[:500]
+            raise GuestError(Code.GUEST_ERROR, f"The guest's {method} failed: {message}")
         return Message(result, reply.data)
 
     def in_order(
@@ -127,11 +133,11 @@ class GuestChannel:
         effect after the call that undoes it, and retries would pile up in the guest.
         """
 
-        async def take_turn() -> Result:
+        async def run_in_order() -> Result:
             async with self._queues[queue]:
                 return await calls()
 
-        task = asyncio.create_task(take_turn())
+        task = asyncio.create_task(run_in_order())
         self._queued.add(task)
         task.add_done_callback(self._queued.discard)
         result = asyncio.shield(task)
@@ -140,21 +146,23 @@ class GuestChannel:
         return result
 
     def reconnect(self) -> None:
+        """Drop the current connection. Pending calls are sent again on the next connection."""
         if self._writer:
             self._writer.transport.abort()
 
     @contextmanager
-    def excusing_silence(self) -> Iterator[None]:
-        """For a block in which the VM is paused."""
-        self._is_excused = True
+    def expecting_silence(self) -> Iterator[None]:
+        """Suspend the silence timeout for a block in which the VM is paused."""
+        self._is_silence_expected = True
         try:
             yield
         finally:
-            self._is_excused, self._last_heard = False, time.monotonic()
+            self._is_silence_expected, self._last_heard = False, time.monotonic()
 
     def close(self, reason: str, code: Code = Code.SANDBOX_FAILED) -> None:
+        """Fail every pending and future call with `reason` and `code`. The first fault wins."""
         self._code = self._code if self.fault else code
-        self._keeper.cancel()
+        self._connection_task.cancel()
         self._give_up(reason)
 
     def _give_up(self, reason: str) -> None:
@@ -174,28 +182,28 @@ class GuestChannel:
         delay = _FIRST_RETRY_SECONDS
         while (fault := self._find_fault()) is None:
             started = time.monotonic()
-            if started - self._last_heard > self._silence_seconds and not self._is_excused:
+            if started - self._last_heard > self._silence_seconds and not self._is_silence_expected:
                 fault = (
                     f"The guest gave no answer for {self._silence_seconds:g} seconds. "
                     "It has halted or hung, or its agent was stopped."
                 )
                 break
             try:
-                await self._converse()
+                await self._serve_connection()
             except (OSError, EOFError, FramingError, asyncio.LimitOverrunError) as error:
                 log.debug("guest channel dropped: %r", error)
             lasted = time.monotonic() - started > _LAST_RETRY_SECONDS * 4
             delay = _FIRST_RETRY_SECONDS if lasted else min(2 * delay, _LAST_RETRY_SECONDS)
             penalty, self._wasted_bytes = self._wasted_bytes / _WASTED_BYTES_PER_SECOND, 0
-            await asyncio.sleep(delay + min(penalty, self._patience))
+            await asyncio.sleep(delay + min(penalty, self._step_timeout))
         self._give_up(fault)
 
-    async def _converse(self) -> None:
-        async with asyncio.timeout(self._patience):
+    async def _serve_connection(self) -> None:
+        async with asyncio.timeout(self._step_timeout):
             reader, writer = await self._connect()
         replies = _Replies(reader)
         try:
-            async with asyncio.timeout(self._patience):
+            async with asyncio.timeout(self._step_timeout):
                 await self._greet(replies, writer)
             self._writer = writer
             for call in self._pending.values():
@@ -206,20 +214,20 @@ class GuestChannel:
             writer.transport.abort()
 
     async def _greet(self, replies: _Replies, writer: asyncio.StreamWriter) -> None:
-        """Skip whatever an earlier connection left in the serial port."""
+        """Exchange `hello`, skipping whatever an earlier connection left in the serial port."""
         hello = _new_call_id()
         writer.write(encode_frame(hello, _HELLO))
         while (reply := dict(await replies.read()).get(hello)) is None:
             pass
         result = Message.decode(reply).header.get("result")
-        if not isinstance(result, dict) or result.get("version") not in _SPOKEN_VERSIONS:
+        if not isinstance(result, dict) or result.get("version") not in _SUPPORTED_VERSIONS:
             raise FramingError("the agent speaks another version of the protocol")
 
     async def _deliver_replies(self, replies: _Replies) -> None:
         has_pinged = False
         while True:
             try:
-                async with asyncio.timeout(self._patience):
+                async with asyncio.timeout(self._step_timeout):
                     while not (frames := await replies.read()):
                         pass
             except TimeoutError:
@@ -237,5 +245,5 @@ class GuestChannel:
 
 
 def _new_call_id() -> int:
-    # Random, so that a reply meant for an earlier worker is never taken for one of ours.
+    # Ids are random, so that a reply to an earlier worker never matches a call of this worker.
     return secrets.randbits(63) + 1

@@ -1,4 +1,4 @@
-"""Where tools work on a stranger's image. They see the system's programs, and one folder."""
+"""Running tools on an untrusted image, confined to the system's programs and one folder."""
 
 import asyncio
 import os
@@ -20,30 +20,36 @@ INSIDE = Path("/work")
 _LIMITS = CgroupLimits(cpus=2, memory_bytes=2 * limits.GIB, tasks=512)
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib64")
 _NETWORK_FILES = ("/etc/resolv.conf", "/etc/hosts", "/etc/nsswitch.conf")
-# What it takes to make files as an image describes them.
+# The capabilities needed to create files with the owners and modes that an image gives.
 _CAPABILITIES = ("CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "MKNOD", "SETFCAP")
 _WATCH_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
-class Network:
-    """The host's own, unless it names a namespace."""
+class ToolNetwork:
+    """The network that a tool may use: the host's, unless `namespace` is set."""
 
     namespace: Path | None = None
     proxy: str | None = None
 
 
 @dataclass(frozen=True)
-class Workshop:
+class Workspace:
+    """One job's folder and cgroup, in which tools run under bubblewrap."""
+
     folder: Path
     cgroup: Cgroup
     reserve_bytes: int
-    """What must stay free on the volume, which VMs' disks share."""
+    """How much must stay free on the data disk, which VMs' disks share."""
 
     async def run(
-        self, command: Sequence[str], most_bytes: int, network: Network | None = None
+        self, command: Sequence[str], most_bytes: int, network: ToolNetwork | None = None
     ) -> bytes:
-        """Returns its output. It is killed once it has written more than `most_bytes`."""
+        """Run a tool and return its stdout. The tool has no network unless `network` is given.
+
+        This raises once the tool has written more than `most_bytes`. The job's clean-up then kills
+        the tool.
+        """
         require_program(command[0])
         (self.folder / "inside/tmp").mkdir(parents=True, exist_ok=True)
         self.cgroup.create(_LIMITS)
@@ -56,31 +62,31 @@ class Workshop:
                 stderr=stderr,
                 env=_environment(network),
             )
-        ending = asyncio.ensure_future(process.wait())
-        while not (await asyncio.wait([ending], timeout=_WATCH_SECONDS))[0]:
+        exited = asyncio.ensure_future(process.wait())
+        while not (await asyncio.wait([exited], timeout=_WATCH_SECONDS))[0]:
             if self._written_bytes() > most_bytes:
                 raise too_large(most_bytes)
             if shutil.disk_usage(self.folder).free < self.reserve_bytes:
-                raise HostError("The host's disk has no room to unpack the image.")
+                raise HostError("The host's data disk has no room to unpack the image.")
         if process.returncode != 0:
             raise unusable(log_tail(errors) or f"{command[0]} was killed.")
         if output.stat().st_size > 4 * limits.MIB:
-            raise unusable("Its description is too long.")
+            raise unusable("The image's manifest or configuration is too long.")
         return output.read_bytes()
 
     def path(self, name: str) -> Path:
-        """Of what the tools know as `INSIDE / name`."""
+        """Return the host's path to the file that tools see as `INSIDE / name`."""
         (self.folder / "inside").mkdir(exist_ok=True)
         return self.folder / "inside" / name
 
-    def _confinement(self, network: Network | None) -> list[str]:
+    def _confinement(self, network: ToolNetwork | None) -> list[str]:
         command = [require_program("bwrap"), "--die-with-parent", "--new-session"]
         command += ["--unshare-pid", "--unshare-ipc", "--cap-drop", "ALL"]
         for capability in () if network else _CAPABILITIES:
             command += ["--cap-add", f"CAP_{capability}"]
         for path in (*_SYSTEM, *(_NETWORK_FILES if network else ())):
             command += ["--ro-bind-try", path, path]
-        command += ["--ro-bind-try", _trusted_authorities(), "/etc/ssl/cert.pem"]
+        command += ["--ro-bind-try", _ca_bundle(), "/etc/ssl/cert.pem"]
         command += ["--proc", "/proc", "--remount-ro", "/proc", "--dev", "/dev"]
         command += ["--bind", str(self.folder / "inside"), str(INSIDE), "--chdir", str(INSIDE)]
         command += ["--bind", str(self.path("tmp")), "/var/tmp"]
@@ -93,20 +99,22 @@ class Workshop:
     def _written_bytes(self) -> int:
         written = 0
         for pid in self.cgroup.pids():
-            with suppress(OSError):  # It has just ended.
+            with suppress(OSError):  # The process has just exited.
                 written = max(written, disk_traffic_bytes(pid))
         return written
 
 
 def unusable(cause: str) -> InvalidRequestError:
+    """Return the error for an image that cannot become a template."""
     return InvalidRequestError(Code.IMAGE_UNUSABLE, cause)
 
 
 def too_large(most_bytes: int) -> InvalidRequestError:
-    return unusable(f"It does not fit in {most_bytes // limits.MIB} MiB. Raise `disk_mib`.")
+    """Return the error for an image that does not fit on the template's disk."""
+    return unusable(f"The image does not fit in {most_bytes // limits.MIB} MiB. Raise `disk_mib`.")
 
 
-def _environment(network: Network | None) -> dict[str, str]:
+def _environment(network: ToolNetwork | None) -> dict[str, str]:
     environment = {
         "PATH": "/usr/sbin:/usr/bin:/sbin:/bin",
         "TMPDIR": "/var/tmp",
@@ -115,7 +123,7 @@ def _environment(network: Network | None) -> dict[str, str]:
     return environment | ({"HTTPS_PROXY": network.proxy} if network and network.proxy else {})
 
 
-def _trusted_authorities() -> str:
+def _ca_bundle() -> str:
     default = ssl.get_default_verify_paths().openssl_cafile
     found = (os.environ.get("SSL_CERT_FILE"), "/etc/ssl/certs/ca-certificates.crt")
     return next((path for path in found if path and os.path.exists(path)), default)

@@ -7,26 +7,27 @@ from fireyard.model.network import EgressDecision
 
 Decisions = dict[str, list[EgressDecision]]
 
-_MOST_DECISIONS = 100_000
+_MAX_DECISIONS = 100_000
 
 
 class DecisionQueue:
-    """A queue for each sandbox. When there are too many, the longest queue loses its oldest."""
+    """A queue for each sandbox. Over the limit, the longest queue drops its oldest decisions."""
 
-    def __init__(self, most: int = _MOST_DECISIONS) -> None:
-        self._most = most
+    def __init__(self, limit: int = _MAX_DECISIONS) -> None:
+        self._limit = limit
         self._queues: dict[str, deque[EgressDecision]] = {}
 
     def __len__(self) -> int:
         return sum(map(len, self._queues.values()))
 
     def add(self, decisions: Decisions) -> None:
+        """Append new decisions, given by sandbox id."""
         for sandbox_id, new in decisions.items():
             self._queue_of(sandbox_id).extend(new)
         self._trim()
 
     def put_back(self, decisions: Decisions) -> None:
-        """Undo a `take`."""
+        """Return decisions from `take` to the front of their queues, as far as there is room."""
         for sandbox_id, older in decisions.items():
             queue = self._queue_of(sandbox_id)
             room = limits.KEPT_DECISIONS - len(queue)
@@ -34,7 +35,7 @@ class DecisionQueue:
         self._trim()
 
     def take(self, count: int) -> Decisions:
-        """Remove up to `count` decisions. Sandboxes take turns."""
+        """Remove and return up to `count` decisions, round-robin across sandboxes."""
         taken: Decisions = {}
         while self._queues and count:
             sandbox_id = next(iter(self._queues))
@@ -49,7 +50,7 @@ class DecisionQueue:
         return self._queues.setdefault(sandbox_id, deque(maxlen=limits.KEPT_DECISIONS))
 
     def _trim(self) -> None:
-        excess = len(self) - self._most
+        excess = len(self) - self._limit
         while excess > 0:
             sandbox_id = max(self._queues, key=lambda name: len(self._queues[name]))
             queue = self._queues[sandbox_id]

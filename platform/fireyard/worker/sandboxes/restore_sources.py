@@ -1,4 +1,4 @@
-"""What a sandbox's VM is restored from: its template's base, a snapshot, or a snapshot's disk."""
+"""What a sandbox's VM is restored from: a boot snapshot, a saved snapshot, or a snapshot's disk."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -11,24 +11,24 @@ from fireyard.model.hosts import StartVmRequest
 from fireyard.model.ids import new_id
 from fireyard.model.volumes import Drive
 from fireyard.system.threads import in_thread
-from fireyard.worker.base_snapshots import BaseSnapshots
-from fireyard.worker.storage.snapshots import Snapshots
+from fireyard.worker.boot.snapshots import BootSnapshots
+from fireyard.worker.storage.snapshots import LocalSnapshots
 from fireyard.worker.vmm import drives
 from fireyard.worker.vmm.vm import ROOT_DISK_FILE, Vm
 
 
-class Origins:
-    """The boots and transfers that a start waits for."""
+class RestoreSources:
+    """Prepares the snapshot and volumes that a start needs, by booting or downloading."""
 
-    def __init__(self, bases: BaseSnapshots, snapshots: Snapshots) -> None:
-        self._bases = bases
+    def __init__(self, boot_snapshots: BootSnapshots, snapshots: LocalSnapshots) -> None:
+        self._boot_snapshots = boot_snapshots
         self._snapshots = snapshots
         self._is_abandoned = False
         self._waits: set[asyncio.Timeout] = set()
 
-    def for_one_sandbox(self) -> "Origins":
+    def for_one_sandbox(self) -> "RestoreSources":
         """Return an instance that can be abandoned without affecting other sandboxes."""
-        return Origins(self._bases, self._snapshots)
+        return RestoreSources(self._boot_snapshots, self._snapshots)
 
     def abandon(self) -> None:
         """Fail the start's present and future waits, because the sandbox is being removed."""
@@ -38,39 +38,45 @@ class Origins:
                 wait.reschedule(0)
 
     @asynccontextmanager
-    async def open(self, placement: StartVmRequest) -> AsyncIterator[Path]:
-        async with AsyncExitStack() as held:
+    async def open(self, request: StartVmRequest) -> AsyncIterator[Path]:
+        """Yield the folder of the snapshot to restore, which stays for the block."""
+        async with AsyncExitStack() as stack:
             async with self._until_abandoned():
-                origin = await self._prepare(placement, held)
-            yield origin
+                snapshot = await self._prepare(request, stack)
+            yield snapshot
 
-    async def load_volumes(self, vm: Vm, placement: StartVmRequest) -> list[Drive]:
-        """Returns those that are then to be mounted. A snapshot's memory has them mounted."""
-        if placement.restore and not placement.restore.from_disk:
+    async def load_volumes(self, vm: Vm, request: StartVmRequest) -> list[Drive]:
+        """Put the volumes on the VM's drives, and return the volumes that the guest must mount.
+
+        A VM that is restored with its memory already has its volumes mounted.
+        """
+        if request.restore and not request.restore.from_disk:
             return []
-        tenant = placement.organisation_id
-        for slot, drive in enumerate(placement.drives):
+        tenant = request.organisation_id
+        for slot, drive in enumerate(request.drives):
             version, blank_mib = drive.version or new_id(), not drive.version and drive.size_mib
             async with (
                 self._until_abandoned(),
                 self._snapshots.volume(version, tenant, blank_mib) as image,
             ):
                 await in_thread(partial(drives.load, vm, slot, version, image))
-        return placement.drives
+        return request.drives
 
-    async def _prepare(self, placement: StartVmRequest, held: AsyncExitStack) -> Path:
-        release, size, restore = placement.release, placement.size, placement.restore
-        tenant = placement.organisation_id
-        template = partial(self._snapshots.template_disk, release, tenant)
+    async def _prepare(self, request: StartVmRequest, stack: AsyncExitStack) -> Path:
+        template, size, restore = request.release, request.size, request.restore
+        tenant = request.organisation_id
+        template_disk = partial(self._snapshots.template_disk, template, tenant)
         if restore is None:
-            return await self._bases.get(release, size, tenant, template)
-        fetched = self._snapshots.fetched(restore.source, release, tenant)
-        snapshot = await held.enter_async_context(fetched)
+            return await self._boot_snapshots.get(template, size, tenant, template_disk)
+        fetched = self._snapshots.fetched(restore.source, template, tenant)
+        snapshot = await stack.enter_async_context(fetched)
         if not restore.from_disk:
             return snapshot
         disk = snapshot / ROOT_DISK_FILE
-        booted = self._bases.booted_from(disk, await template(), release, size, tenant)
-        return await held.enter_async_context(booted)
+        booted = self._boot_snapshots.booted_from(
+            disk, await template_disk(), template, size, tenant
+        )
+        return await stack.enter_async_context(booted)
 
     @asynccontextmanager
     async def _until_abandoned(self) -> AsyncIterator[None]:

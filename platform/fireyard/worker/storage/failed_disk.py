@@ -1,4 +1,4 @@
-"""Turning the disks that a failed sandbox left into a snapshot, which any host can boot."""
+"""Turning a failed sandbox's disks into a snapshot, which any host can cold-boot."""
 
 import os
 from collections.abc import Callable
@@ -19,12 +19,12 @@ from fireyard.worker.vmm.vm import (
 
 
 def has_disk(vm: Vm) -> bool:
-    """Return False if the VM's files are gone, or its start never got as far as making them."""
+    """Return whether the VM's disk exists. A start that failed early leaves no disk."""
     return (vm.jail / ROOT_DISK_FILE).exists() and (vm.folder / BASE_FILE).exists()
 
 
 def capture(vm: Vm, traits: Callable[[Vm, str], SnapshotTraits], destination: Path) -> None:
-    """Make a snapshot of an ended VM's root disk and volumes. This blocks.
+    """Make a snapshot of a stopped VM's root disk and volumes. This blocks.
 
     The snapshot has no device state and no memory beyond its base's, so it can only be booted.
     """

@@ -35,7 +35,7 @@ class BootQueue:
                 f"Your organisation already has {WAITING_BOOTS_PER_TENANT} boots waiting on host "
                 f"{host_name}. Try again when they have finished."
             )
-            return UnavailableError(Code.NO_CAPACITY, detail)
+            return UnavailableError(Code.HOST_BUSY, detail)
 
         self._plain, self._tenant_code = (
             FairQueue(
@@ -52,7 +52,7 @@ class BootQueue:
 
     @asynccontextmanager
     async def slot(self, tenant: str | None, runs_tenant_code: bool) -> AsyncIterator[int]:
-        """Wait for the tenant's turn, and yield the uid to boot with."""
+        """Wait for a slot in the tenant's share of the queue, and yield the uid to boot with."""
         async with (self._tenant_code if runs_tenant_code else self._plain).slot(tenant):
             uid = self._free_uids.pop()
             try:
@@ -91,5 +91,5 @@ class BootQueue:
             if not shared.waiters:
                 del self._boots[key, tenant]
                 if shared.task.cancel():
-                    # The boot VM must be gone before its caller's memory is given to another.
+                    # The boot VM must be gone before its memory goes to another sandbox.
                     await asyncio.wait([shared.task])

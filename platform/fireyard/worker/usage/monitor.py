@@ -1,7 +1,7 @@
-"""Measuring what guests use. If that is nearly all there is, those that still grow are held.
+"""Measuring what guests use, and freezing the growing VMs when pressure is critical.
 
-Control relieves a host by moving or suspending sandboxes. Holding them gives it the time, and
-needs neither control nor the database.
+Control relieves a host by moving or suspending sandboxes. Freezing gives control the time to do so,
+and needs neither control nor the database.
 """
 
 import asyncio
@@ -12,10 +12,10 @@ from contextlib import suppress
 
 from fireyard.model import limits
 from fireyard.model.hosts import HostUsage
-from fireyard.system.btrfs import Volume
-from fireyard.worker.metrics import note_usage
-from fireyard.worker.pressure import Budget, Footprint, assess, has_grown
-from fireyard.worker.sandbox import HostedSandbox
+from fireyard.system.btrfs import DataDisk
+from fireyard.worker.metrics import record_usage
+from fireyard.worker.sandboxes.sandbox_vm import SandboxVm
+from fireyard.worker.usage.pressure import HostBudget, VmFootprint, assess, has_grown
 from fireyard.worker.vmm import logs
 from fireyard.worker.vmm.pages import disk_traffic_bytes, released_bytes, written_bytes
 from fireyard.worker.vmm.vm import BASE_DISK_FILE, ROOT_DISK_FILE, Vm
@@ -27,19 +27,22 @@ _INSPECTION_SECONDS = 10
 _BLOCK_BYTES = 512
 
 
-class UsageWatch:
+class UsageMonitor:
+    """Samples the host's usage twice a second. `usage` is the latest result."""
+
     def __init__(
-        self, sandboxes: Mapping[str, HostedSandbox], volume: Volume, budget: Budget
+        self, sandboxes: Mapping[str, SandboxVm], data_disk: DataDisk, budget: HostBudget
     ) -> None:
         self.usage = HostUsage()
         self._sandboxes = sandboxes
-        self._volume = volume
+        self._data_disk = data_disk
         self._budget = budget
-        self._before_critical: dict[str, Footprint] = {}
+        self._before_critical: dict[str, VmFootprint] = {}
         self._released_mib: dict[str, int] = {}
         self._next_inspection = 0.0
 
     async def run(self) -> None:
+        """Sample, and freeze or thaw VMs as the pressure changes, until cancelled."""
         while True:
             try:
                 await self._sample()
@@ -48,22 +51,22 @@ class UsageWatch:
             await asyncio.sleep(_SAMPLE_SECONDS)
 
     async def _sample(self) -> None:
-        resident = [sandbox for sandbox in self._sandboxes.values() if sandbox.holds_memory]
+        resident = [sandbox for sandbox in self._sandboxes.values() if sandbox.uses_memory]
         if time.monotonic() >= self._next_inspection:
             running = [sandbox.vm for sandbox in resident if sandbox.report().status == "running"]
             self._released_mib = await asyncio.to_thread(_inspect, running)
             self._next_inspection = time.monotonic() + _INSPECTION_SECONDS
         vms = [sandbox.vm for sandbox in resident]
         footprints = await asyncio.to_thread(_measure, vms, self._released_mib)
-        room = self._volume.room()
-        usage = assess(footprints, room, self._budget)
-        note_usage(usage, room, len(resident))
+        space = self._data_disk.space()
+        usage = assess(footprints, space, self._budget)
+        record_usage(usage, space, len(resident))
         if usage.pressure != self.usage.pressure:
             log.warning("pressure is now %s (%s)", usage.pressure, usage.short_of or "relieved")
         self.usage = usage
         if usage.pressure != "critical":
             self._before_critical = footprints
-            await asyncio.gather(*(sandbox.let_go() for sandbox in resident))
+            await asyncio.gather(*(sandbox.thaw_vcpus() for sandbox in resident))
             return
         growing = [
             sandbox
@@ -71,7 +74,7 @@ class UsageWatch:
             if (now := footprints.get(sandbox.vm.id))
             and has_grown(self._before_critical.setdefault(sandbox.vm.id, now), now, usage.short_of)
         ]
-        await asyncio.gather(*(sandbox.hold() for sandbox in growing))
+        await asyncio.gather(*(sandbox.freeze_vcpus() for sandbox in growing))
 
 
 def _inspect(vms: list[Vm]) -> dict[str, int]:
@@ -79,19 +82,19 @@ def _inspect(vms: list[Vm]) -> dict[str, int]:
     released_mib = {}
     for vm in vms:
         logs.trim(vm)
-        with suppress(FileNotFoundError, ProcessLookupError):  # It has just ended.
+        with suppress(FileNotFoundError, ProcessLookupError):  # The VMM has just exited.
             released_mib[vm.id] = released_bytes(vm) // limits.MIB
     return released_mib
 
 
-def _measure(vms: list[Vm], released_mib: dict[str, int]) -> dict[str, Footprint]:
+def _measure(vms: list[Vm], released_mib: dict[str, int]) -> dict[str, VmFootprint]:
     footprints = {}
     for vm in vms:
-        with suppress(FileNotFoundError, ProcessLookupError):  # It has just ended.
+        with suppress(FileNotFoundError, ProcessLookupError):  # The VMM has just exited.
             pids = vm.cgroup.pids()
             traffic_mib = sum(map(disk_traffic_bytes, pids)) // limits.MIB
-            footprints[vm.id] = Footprint(
-                promised_mib=vm.size.memory_mib,
+            footprints[vm.id] = VmFootprint(
+                allocated_mib=vm.size.memory_mib,
                 memory_mib=min(vm.size.memory_mib, sum(map(written_bytes, pids)) // limits.MIB),
                 disk_mib=min(vm.size.disk_mib, max(traffic_mib, _growth_of_disk_mib(vm))),
                 disk_traffic_mib=traffic_mib,
@@ -101,6 +104,6 @@ def _measure(vms: list[Vm], released_mib: dict[str, int]) -> dict[str, Footprint
 
 
 def _growth_of_disk_mib(vm: Vm) -> int:
-    """Unlike its VMM's traffic, this includes what it wrote before it was last restored."""
+    """Return how much the root disk has grown, including before the VM's last restore."""
     own, base = (vm.jail / ROOT_DISK_FILE).lstat(), (vm.folder / BASE_DISK_FILE).stat()
     return (own.st_blocks - base.st_blocks) * _BLOCK_BYTES // limits.MIB

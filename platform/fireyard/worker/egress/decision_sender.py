@@ -1,4 +1,4 @@
-"""Carrying the gateway's decisions to control."""
+"""Sending the gateway's egress decisions to control."""
 
 import asyncio
 import logging
@@ -6,8 +6,8 @@ import logging
 import aiohttp
 
 from fireyard.model.gateway import DECISIONS_PATH, DecisionBatch
-from fireyard.worker.control_client import ControlClient
-from fireyard.worker.gateway_link import GatewayLink
+from fireyard.worker.control_plane.client import ControlClient
+from fireyard.worker.egress.gateway_link import GatewayLink
 from fireyard.worker.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
@@ -15,7 +15,9 @@ log = logging.getLogger(__name__)
 _PER_REQUEST = 200
 
 
-class DecisionCourier:
+class DecisionSender:
+    """Collects decisions from the gateway, and posts them to control in batches."""
+
     def __init__(
         self, gateway: GatewayLink, control: ControlClient, settings: WorkerSettings
     ) -> None:
@@ -25,11 +27,13 @@ class DecisionCourier:
         self._delivering = asyncio.Lock()
 
     async def deliver_forever(self) -> None:
+        """Deliver the decisions every `heartbeat_seconds`, until cancelled."""
         while True:
             await asyncio.sleep(self._settings.heartbeat_seconds)
             await self.deliver()
 
     async def deliver(self) -> None:
+        """Send the waiting decisions. A failed batch is kept, unless control found it invalid."""
         await self._gateway.synchronise()
         waiting = self._gateway.decisions
         async with self._delivering:

@@ -1,4 +1,7 @@
-"""This host's copies of what VMs start from. They are on the btrfs volume, to be linked."""
+"""This host's copies of template disks and the guest bundle.
+
+The copies are on the data disk, so that VMs can link to them.
+"""
 
 import hashlib
 import os
@@ -26,7 +29,10 @@ _ZEROS = bytes(_BLOCK_BYTES)
 
 
 def install_bundle(source: Path, worker_dir: Path) -> Path:
-    """Copy the guest bundle to the volume. VMs on an older one keep it through their own links."""
+    """Copy the guest bundle to the data disk, and return its folder.
+
+    Older bundles are removed. A VM that uses an older bundle has its own links to the files.
+    """
     folder = worker_dir / "bundles" / GuestBundle.read(source).digest
     if not folder.exists():
         remove_tree(folder.parent)
@@ -48,6 +54,7 @@ def cached_disk(sha256: str, worker_dir: Path) -> Path | None:
 
 
 def fetch_disk(sha256: str, objects: ObjectStore, worker_dir: Path) -> Path:
+    """Return a template's disk, downloading and verifying it if needed. This blocks."""
     folder, key = worker_dir / TEMPLATES_FOLDER / sha256, disk_object(sha256)
     folder.parent.mkdir(exist_ok=True)
     with locked(folder.with_suffix(".lock")):
@@ -96,7 +103,7 @@ def repair_disk(sha256: str, disk: Path, objects: VerifiedObjects) -> None:
 
 
 def publish_disk(disk: Path, scratch: Path, objects: ObjectStore, worker_dir: Path) -> PackedDisk:
-    """Store it under the hash of its content, and keep a copy here."""
+    """Upload a new template disk under the hash of its content, and cache it on this host."""
     packed = scratch / "packed"
     _pack(disk, packed)
     sha256 = sha256_of(packed)

@@ -1,4 +1,4 @@
-"""This worker's standing with control: its certificate, and the heartbeats that keep it listed."""
+"""Registering this worker with control, and sending the heartbeats that keep the host ready."""
 
 import asyncio
 import logging
@@ -25,12 +25,12 @@ from fireyard.serving.certificates import certificate_request, new_private_key, 
 from fireyard.serving.tls import configure_mutual_tls
 from fireyard.system.files import write_atomically
 from fireyard.system.programs import HostError
-from fireyard.worker.base_snapshots import BaseSnapshots
-from fireyard.worker.control_client import ControlClient
-from fireyard.worker.guest_trust import GuestTrust
-from fireyard.worker.host import Host
+from fireyard.worker.boot.snapshots import BootSnapshots
+from fireyard.worker.control_plane.client import ControlClient
+from fireyard.worker.control_plane.inventory import InventorySchedule
+from fireyard.worker.egress.guest_trust import GuestTrust
 from fireyard.worker.machines import Machines
-from fireyard.worker.roll_call import RollCall
+from fireyard.worker.sandboxes.host import SandboxHost
 from fireyard.worker.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
@@ -39,9 +39,11 @@ _FIRST_RETRY_SECONDS = 0.1
 
 
 class Membership:
+    """Gets this worker's certificates from control, and reports the host's state."""
+
     def __init__(
         self,
-        host: Host,
+        host: SandboxHost,
         machines: Machines,
         settings: WorkerSettings,
         url: str,
@@ -51,7 +53,7 @@ class Membership:
         self._host = host
         self._settings = settings
         self._control = control
-        self._tidying: asyncio.Task[None] | None = None
+        self._cleaning: asyncio.Task[None] | None = None
         self._key = new_private_key()
         self._gateway_key = new_private_key()
         self._registration = Registration(
@@ -61,7 +63,7 @@ class Membership:
             gateway_certificate_request=certificate_request(self._gateway_key),
             vmm=machines.driver.name,
             vmm_version=machines.driver.version,
-            loads=machines.loads,
+            loads=machines.compatibility,
             worker_release=settings.worker_release or version("fireyard"),
             memory_mib=host.memory_mib,
             max_sandboxes=settings.max_sandboxes,
@@ -69,7 +71,10 @@ class Membership:
         )
 
     async def register(self) -> RegistrationResponse:
-        """Keep asking until control admits this host. Its VMs run on meanwhile."""
+        """Register, retrying until control answers, and install the certificates.
+
+        The host's VMs keep running meanwhile.
+        """
         delay = _FIRST_RETRY_SECONDS
         while True:
             try:
@@ -79,22 +84,29 @@ class Membership:
                 await asyncio.sleep(delay)
                 delay = min(1.5 * delay, self._settings.heartbeat_seconds)
                 continue
-            admission = RegistrationResponse.model_validate_json(reply)
-            configure_mutual_tls(self.tls, self._key, admission.certificate, admission.authority)
-            await self._host.gateway.set_authority(
+            registration = RegistrationResponse.model_validate_json(reply)
+            configure_mutual_tls(
+                self.tls, self._key, registration.certificate, registration.authority
+            )
+            await self._host.gateway.set_ca(
                 HostCa(
-                    certificate=admission.gateway_certificate,
+                    certificate=registration.gateway_certificate,
                     private_key=private_key_pem(self._gateway_key),
                 )
             )
             log.info("registered as %s at %s", self._registration.host, self._registration.url)
-            return admission
+            return registration
 
     async def send_heartbeats(
-        self, admission: RegistrationResponse, bases: BaseSnapshots, trust: GuestTrust
+        self, registration: RegistrationResponse, boot_snapshots: BootSnapshots, trust: GuestTrust
     ) -> None:
-        authorities = authorities_id(admission.authority, admission.guest_authority)
-        last_reply_time, roll_call = None, RollCall()
+        """Send heartbeats and act on the responses, until cancelled or a CA is rotated.
+
+        Control can lengthen the interval with `wait_seconds`. `InventorySchedule` decides which
+        heartbeats list the VMs.
+        """
+        authorities = authorities_id(registration.authority, registration.guest_authority)
+        last_reply_time, inventory = None, InventorySchedule()
         while True:
             pause = self._settings.heartbeat_seconds
             heartbeat = Heartbeat(
@@ -102,40 +114,44 @@ class Membership:
                 vms=self._host.reports(),
                 snapshots=self._host.snapshots.ids(),
                 has_gateway=self._host.gateway.is_connected,
-                usage=self._host.watch.usage.model_copy(update={"bases": bases.shapes()}),
+                usage=self._host.monitor.usage.model_copy(
+                    update={"bases": boot_snapshots.shapes()}
+                ),
                 authorities=authorities,
-                is_telling_guests=trust.is_telling,
+                is_telling_guests=trust.is_updating,
                 collected_after=last_reply_time,
             )
             try:
-                orders = HeartbeatResponse.model_validate_json(
-                    await self._control.post(HEARTBEAT_PATH, roll_call.shorten(heartbeat))
+                response = HeartbeatResponse.model_validate_json(
+                    await self._control.post(HEARTBEAT_PATH, inventory.trim(heartbeat))
                 )
-                if orders.authorities_are_outdated:
-                    # No key, TLS session or connection under the old ones outlives the process.
-                    log.info("an authority was rotated; ending, to be started again")
+                if response.authorities_are_outdated:
+                    # Restarting drops every key, TLS session and connection under the old CAs.
+                    log.info("a CA was rotated; exiting so that the worker is restarted")
                     return signal.raise_signal(signal.SIGTERM)
-                last_reply_time, pause = orders.time, max(pause, orders.wait_seconds)
-                roll_call.note_answer(orders)
+                last_reply_time, pause = response.time, max(pause, response.wait_seconds)
+                inventory.record_response(response)
                 # Slow work on the disk must not make this host seem silent.
-                self._tidying = asyncio.create_task(self._tidy(orders, after=self._tidying))
+                self._cleaning = asyncio.create_task(self._clean_up(response, after=self._cleaning))
             except (aiohttp.ClientError, OSError, FireyardError, HostError) as error:
                 log.warning("heartbeat failed: %s", error)
                 if isinstance(error, aiohttp.ClientResponseError) and error.status == 404:
                     await self.register()
             await asyncio.sleep(pause)
 
-    async def _tidy(self, orders: HeartbeatResponse, after: asyncio.Task[None] | None) -> None:
+    async def _clean_up(
+        self, response: HeartbeatResponse, after: asyncio.Task[None] | None
+    ) -> None:
         if after:
             await asyncio.wait([after])
         try:
-            await self._host.tidy(orders)
+            await self._host.clean_up(response)
         except (OSError, FireyardError, HostError) as error:
-            log.warning("tidying failed: %s", error)
+            log.warning("clean-up failed: %s", error)
 
 
 def _volume_id(worker_dir: Path) -> str:
-    """It tells this host from an earlier one of the same name."""
+    """Return the data disk's id, which tells this host from an earlier host of the same name."""
     file = worker_dir / "volume-id"
     if not file.exists():
         write_atomically(file, new_id())

@@ -1,3 +1,5 @@
+"""The HTTP client for the control plane's internal routes."""
+
 import aiohttp
 from pydantic import BaseModel
 
@@ -7,12 +9,15 @@ _REQUEST_SECONDS = 30
 
 
 class ControlClient:
+    """Posts to control, authenticated with the worker's token."""
+
     def __init__(self, settings: WorkerSettings, session: aiohttp.ClientSession) -> None:
         self._settings = settings
         self._session = session
 
     async def post(self, path: str, body: BaseModel) -> bytes:
-        # Read each time, because whoever provides the token may rotate it.
+        """Send `body` as JSON, and return the response's body. Raise on an HTTP error."""
+        # The token is read for each request, because its provider may rotate it.
         token = self._settings.worker_token_file.read_text().strip()
         async with self._session.post(
             self._settings.control_url + path,

@@ -1,0 +1,1 @@
+"""Calls from the worker to the agent in a guest."""

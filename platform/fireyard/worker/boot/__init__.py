@@ -1,0 +1,1 @@
+"""Cold boots, and the boot snapshots from which new sandboxes are restored."""

@@ -1,0 +1,198 @@
+"""Boot snapshots: a template booted once at one size, from which new sandboxes are restored."""
+
+import asyncio
+import logging
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from itertools import filterfalse
+from pathlib import Path
+
+from fireyard.model import limits
+from fireyard.model.errors import GuestError
+from fireyard.model.gateway import GATEWAY_ADDRESS
+from fireyard.model.hosts import base_shape
+from fireyard.model.ids import derived_id, new_id
+from fireyard.model.sandboxes import MachineSize
+from fireyard.model.templates import TemplateVersion
+from fireyard.objects import open_object_store
+from fireyard.system.files import discard_folder, is_partial, make_sparse_file, remove_tree
+from fireyard.system.threads import in_thread
+from fireyard.worker.agent import start_command
+from fireyard.worker.agent.channel import GuestChannel
+from fireyard.worker.agent.quiesce import refresh
+from fireyard.worker.boot.queue import BOOT_SLOTS, BootQueue
+from fireyard.worker.machines import Machines
+from fireyard.worker.settings import WorkerSettings
+from fireyard.worker.storage.manifests import BaseManifest
+from fireyard.worker.storage.templates import TEMPLATES_FOLDER, fetch_disk, install_bundle
+from fireyard.worker.vmm.vm import BASE_DISK_FILE, BASE_MEMORY_FILE, MEMORY_FILE, ROOT_DISK_FILE, Vm
+
+log = logging.getLogger(__name__)
+
+# Raise this whenever a driver's devices or a snapshot folder's files change.
+_FORMAT_VERSION = 1
+_KEPT = 16
+
+
+class BootSnapshots:
+    """Makes boot snapshots on demand, and keeps the most recently used.
+
+    They are kept in the folder `base-snapshots`.
+    """
+
+    def __init__(self, machines: Machines, settings: WorkerSettings, egress_ca: str) -> None:
+        self._egress_ca = egress_ca
+        self._machines = machines
+        self._settings = settings
+        self._folder = settings.worker_dir / "base-snapshots" / f"v{_FORMAT_VERSION}"
+        self._objects = open_object_store(settings.object_store)
+        self._bundle = install_bundle(settings.guest_bundle_dir, settings.worker_dir)
+        driver = machines.driver
+        self._host_traits = (
+            *(self._bundle.name, driver.name, driver.version, driver.snapshot_traits),
+            *(machines.compatibility.cpu_model, machines.compatibility.host_kernel, egress_ca),
+        )
+        # Sandboxes use the uids between `first_uid` and `above`.
+        above = settings.first_uid + settings.max_sandboxes + 1
+        uids = [*range(above, above + BOOT_SLOTS - 1), settings.first_uid]
+        self._queue = BootQueue(settings.host_name, uids)
+        self._default: Path | None = None
+        self._shapes: dict[Path, str] = {}
+        for unfinished in filter(is_partial, self._folder.glob("*")):
+            remove_tree(unfinished)
+
+    async def prepare_default(self, template: TemplateVersion) -> None:
+        """Make the default template's boot snapshot, which is never evicted for other sizes."""
+        self._default = self._folder_for(template, template.size)
+        await self.get(template, template.size)
+
+    async def get(
+        self,
+        template: TemplateVersion,
+        size: MachineSize,
+        tenant: str | None = None,
+        fetch_template: Callable[[], Awaitable[Path]] | None = None,
+    ) -> Path:
+        """Return the boot snapshot's folder, queueing a boot for `tenant` if there is none.
+
+        `fetch_template` lets the caller put the template's download in the tenant's queue too.
+        """
+        folder = self._folder_for(template, size)
+        while not folder.exists():
+            disk = await (fetch_template() if fetch_template else self._template_disk(template))
+            make = partial(self._make, disk, template, size, folder)
+            await self._queue.share(folder, tenant, template.start is not None, make)
+        os.utime(folder)
+        with suppress(FileNotFoundError):  # This also counts as a use of the template.
+            os.utime(self._settings.worker_dir / TEMPLATES_FOLDER / template.disk_sha256)
+        self._shapes[folder] = base_shape(template, size)
+        return folder
+
+    def shapes(self) -> list[str]:
+        """List the `base_shape` of each boot snapshot that this process has used and still has."""
+        self._shapes = {folder: shape for folder, shape in self._shapes.items() if folder.exists()}
+        return list(self._shapes.values())
+
+    @asynccontextmanager
+    async def booted_from(
+        self,
+        disk: Path,
+        template_disk: Path,
+        template: TemplateVersion,
+        size: MachineSize,
+        tenant: str | None,
+    ) -> AsyncIterator[Path]:
+        """Cold-boot a sandbox's own disk, and yield a snapshot that lasts for the block.
+
+        The tenant controls both the disk and what the boot puts in memory, and no quota counts
+        bases. So this snapshot's base is the template's disk with empty memory, and the rest is
+        stored with each of the sandbox's snapshots. Every host makes the same empty base, with the
+        same id.
+        """
+        folder = self._folder / f"{new_id()}.partial"
+        base_id = derived_id("empty", self._bundle.name, template.disk_sha256, str(size.memory_mib))
+
+        def describe(snapshot: Path) -> None:
+            make_sparse_file(snapshot / BASE_MEMORY_FILE, size.memory_mib * limits.MIB)
+            os.link(template_disk, snapshot / BASE_DISK_FILE)
+            self._manifest(base_id, template).write(snapshot)
+
+        try:
+            async with (
+                self._queue.slot(tenant, runs_tenant_code=True) as uid,
+                self._booted(disk, template, size, uid) as (vm, channel),
+            ):
+                # The owner may have removed the start command's program, and still needs the files.
+                with suppress(GuestError):
+                    await start_command.begin(channel, template)
+                await self._save(vm, channel, folder, describe)
+            yield folder
+        finally:
+            await in_thread(partial(remove_tree, folder))
+
+    def _folder_for(self, template: TemplateVersion, size: MachineSize) -> Path:
+        key = derived_id(template.boot_id, size.model_dump_json(), *self._host_traits)
+        return self._folder / key
+
+    async def _make(
+        self, disk: Path, template: TemplateVersion, size: MachineSize, folder: Path, uid: int
+    ) -> None:
+        def describe(snapshot: Path) -> None:
+            manifest = self._manifest(new_id(), template)
+            manifest.set_base(snapshot, snapshot / MEMORY_FILE, snapshot / ROOT_DISK_FILE)
+
+        # Another tenant may have made this snapshot meanwhile, or the disk may have been evicted.
+        if folder.exists() or not disk.exists():
+            return
+        log.info("making boot snapshot %s (%s)", folder.name, size)
+        async with self._booted(disk, template, size, uid) as (vm, channel):
+            await channel.call("machine.grow", size_bytes=size.disk_mib * limits.MIB)
+            await channel.call(
+                "machine.use_gateway", resolver=GATEWAY_ADDRESS, authority=self._egress_ca
+            )
+            await channel.call("machine.warm_up", user=template.user)
+            if template.start:
+                await start_command.run_until_ready(channel, template, template.start)
+            await self._save(vm, channel, folder, describe)
+        log.info("boot snapshot %s is ready", folder.name)
+        for evicted in self._discard_least_used():
+            await asyncio.to_thread(remove_tree, evicted)
+
+    @asynccontextmanager
+    async def _booted(
+        self, disk: Path, template: TemplateVersion, size: MachineSize, uid: int
+    ) -> AsyncIterator[tuple[Vm, GuestChannel]]:
+        seconds = self._settings.boot_seconds + (
+            template.start.ready_seconds if template.start else 0
+        )
+        vm = self._machines.locate(f"base-{new_id()}", size, uid)
+        async with self._machines.booted(vm, self._bundle, disk, seconds) as channel:
+            await refresh(channel)
+            yield vm, channel
+
+    async def _save(
+        self, vm: Vm, channel: GuestChannel, folder: Path, describe: Callable[[Path], None]
+    ) -> None:
+        await self._machines.freeze_processes(channel)
+        await self._machines.driver.pause(vm)
+        await self._machines.snapshot(vm, None, folder, describe)
+
+    async def _template_disk(self, template: TemplateVersion) -> Path:
+        return await asyncio.to_thread(
+            fetch_disk, template.disk_sha256, self._objects, self._settings.worker_dir
+        )
+
+    def _manifest(self, base_id: str, template: TemplateVersion) -> BaseManifest:
+        bundle, disk = self._bundle.name, template.disk_sha256
+        return BaseManifest(id=base_id, guest_bundle=bundle, template_disk=disk)
+
+    def _discard_least_used(self) -> list[Path]:
+        """Rename the least recently used snapshots away, and return them for removal.
+
+        Any snapshot may go, because a running VM has its own links to the files.
+        """
+        others = set(filterfalse(is_partial, self._folder.iterdir())) - {self._default}
+        by_last_use = sorted(others, key=lambda folder: folder.stat().st_mtime)
+        return list(map(discard_folder, by_last_use[:-_KEPT]))

@@ -1,0 +1,1 @@
+"""The worker's calls to the control plane: registration and heartbeats."""

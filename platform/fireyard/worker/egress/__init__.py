@@ -1,0 +1,1 @@
+"""The worker's part in egress: configuring the gateway, its decisions, and guests' CAs."""
