@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from fireyard.model.guest_protocol.commands import CommandRead, CommandStart
 from fireyard.model.ids import new_id
 from fireyard.model.sandboxes import MachineSize
 from fireyard.serving.certificates import Issuer, new_private_key
@@ -32,19 +33,20 @@ class RunningVm:
     async def start(self, text):
         command_id = new_id()
         await self.channel.call(
-            "command.start",
-            command_id=command_id,
-            fingerprint="",
-            program=text,
-            user="root",
-            cwd=None,
-            env={},
-            timeout=None,
-            stdin="none",
-            pty=None,
-            limits=_LIMITS,
-            stream=command_id,
-            lease_seconds=PATIENCE_SECONDS,
+            CommandStart(
+                command_id=command_id,
+                fingerprint="",
+                program=text,
+                user="root",
+                cwd=None,
+                env={},
+                timeout=None,
+                stdin="none",
+                pty=None,
+                limits=_LIMITS,
+                stream=command_id,
+                lease_seconds=PATIENCE_SECONDS,
+            )
         )
         return command_id
 
@@ -52,18 +54,19 @@ class RunningVm:
         offset = 0
         while True:
             reply = await self.channel.call(
-                "command.read",
-                command_id=command_id,
-                stream=command_id,
-                lease_seconds=PATIENCE_SECONDS,
-                offset=offset,
-                wait=5,
+                CommandRead(
+                    command_id=command_id,
+                    stream=command_id,
+                    lease_seconds=PATIENCE_SECONDS,
+                    offset=offset,
+                    wait=5,
+                )
             )
-            assert reply.header["offset"] == offset, "output was dropped"
+            assert reply.offset == offset, "output was dropped"
             offset += len(reply.data)
             yield reply.data
-            if ending := reply.header["exit"]:
-                assert ending["exit_code"] == 0, reply.data
+            if ending := reply.exit:
+                assert ending.exit_code == 0, reply.data
                 return
 
     async def sh(self, text):

@@ -12,6 +12,7 @@ from fireyard.control.guest.client import Guest
 from fireyard.control.guest.streams import Stream
 from fireyard.control.settings import ControlTuning
 from fireyard.guest.framing import ESCAPE, FrameDecoder, Message, encode_frame
+from fireyard.model.guest_protocol.machine import Ping
 from fireyard.worker.agent.channel import GuestChannel
 
 
@@ -59,12 +60,12 @@ async def channel_to():
 )
 async def test_a_guest_that_never_answers_properly_is_given_up_on(channel_to, misbehave):
     with pytest.raises(ConflictError, match="no answer"):
-        await channel_to(misbehave, silence_seconds=0.5).call("ping")
+        await channel_to(misbehave, silence_seconds=0.5).call(Ping())
 
 
 async def test_calls_that_a_guest_leaves_unanswered_cannot_pile_up(channel_to):
     channel = channel_to(lambda call_id: b"", silence_seconds=600)
-    calls = [asyncio.ensure_future(channel.call("ping")) for _ in range(1000)]
+    calls = [asyncio.ensure_future(channel.call(Ping())) for _ in range(1000)]
 
     with pytest.raises(RateLimitError):
         await calls[-1]

@@ -5,6 +5,8 @@ import shlex
 
 import pytest
 
+from fireyard.model.guest_protocol.commands import CommandList
+from fireyard.model.guest_protocol.machine import MachineFreeze
 from fireyard.model.templates import Start
 from fireyard.worker.agent import start_command
 from fireyard.worker.boot.snapshots import BootSnapshots
@@ -80,7 +82,7 @@ async def test_a_guest_that_is_left_frozen_thaws_by_itself(base, restore):
     guest = await restore(base)
     before = float(await guest.sh("cut -d' ' -f1 /proc/uptime"))
 
-    await guest.channel.call("machine.freeze", lease_seconds=2)
+    await guest.channel.call(MachineFreeze(lease_seconds=2))
 
     assert float(await guest.sh("cut -d' ' -f1 /proc/uptime")) - before >= 2
 
@@ -98,7 +100,7 @@ async def test_a_warm_up_that_is_still_running_is_not_among_the_commands(base, r
     async for _ in guest.output(gate):  # This ends once the warm-up is blocked on the gate.
         pass
 
-    listed = (await guest.channel.call("command.list")).header["items"]
-    assert "echo" not in [command["command"] for command in listed]
+    listed = (await guest.channel.call(CommandList())).items
+    assert "echo" not in [command.command for command in listed]
     await guest.sh("kill $(pidof sleep)")
     await warming

@@ -13,6 +13,7 @@ import aiohttp
 import pytest
 
 from fireyard import ConflictError, GuestError
+from fireyard.model.guest_protocol.machine import MachineFlush
 from fireyard.model.volumes import Drive
 from fireyard.system.ext4 import make_ext4
 from fireyard.system.files import sha256_of
@@ -298,7 +299,7 @@ async def test_a_write_that_the_disk_lost_fails_the_flush(base, restore, machine
     await guest.sh("head -c 8M /dev/zero >'/my data/second'")
 
     with pytest.raises(GuestError, match="writes were lost on /my data"):
-        await guest.channel.call("machine.flush")
+        await guest.channel.call(MachineFlush())
 
 
 @pytest.mark.slow

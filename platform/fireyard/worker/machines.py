@@ -10,6 +10,7 @@ from pathlib import Path
 
 from fireyard.model import limits
 from fireyard.model.errors import FireyardError
+from fireyard.model.guest_protocol.machine import MachineBecome, Ping, VolumeMount
 from fireyard.model.hosts import SnapshotCompatibility
 from fireyard.model.sandboxes import MachineSize
 from fireyard.model.snapshots import SNAPSHOT_FORMAT, SnapshotTraits
@@ -92,7 +93,7 @@ class Machines:
                 await self.driver.boot(vm, bundle, disk)
                 channel = self._new_channel(vm, silence_seconds=seconds)
                 try:
-                    await channel.call("ping")
+                    await channel.call(Ping())
                     yield channel
                 finally:
                     channel.close("The VM was only booted for a moment.")
@@ -114,7 +115,7 @@ class Machines:
                 if as_new_sandbox:
                     # Derived from the VM's id, so that the machine id survives a rollback.
                     machine_id = hashlib.sha256(vm.id.encode()).hexdigest()[:32]
-                    await channel.call("machine.become", hostname=vm.id, machine_id=machine_id)
+                    await channel.call(MachineBecome(hostname=vm.id, machine_id=machine_id))
                 await refresh(channel)  # User processes run from here on.
                 if to_warm:
                     await warm_up(channel, to_warm)
@@ -130,12 +131,13 @@ class Machines:
         async with self._starting(vm, self.tuning.boot_seconds):
             await self.driver.announce_size(vm, VOLUME_FILES[slot])
             await channel.call(
-                "volume.mount",
-                slot=slot,
-                path=drive.path,
-                size_bytes=drive.size_mib * limits.MIB,
-                read_only=drive.read_only,
-                owner=None if drive.version else user,
+                VolumeMount(
+                    slot=slot,
+                    path=drive.path,
+                    size_bytes=drive.size_mib * limits.MIB,
+                    read_only=drive.read_only,
+                    owner=None if drive.version else user,
+                )
             )
 
     def open_channel(self, vm: Vm) -> GuestChannel:

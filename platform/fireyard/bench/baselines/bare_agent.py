@@ -5,6 +5,15 @@ import time
 
 from fireyard.guest.framing import WINDOW_BYTES
 from fireyard.model.commands import AGENT_LIMITS
+from fireyard.model.guest_protocol.commands import CommandRead, CommandStart
+from fireyard.model.guest_protocol.files import (
+    DownloadOpen,
+    DownloadRead,
+    UploadCommit,
+    UploadOpen,
+    UploadWrite,
+)
+from fireyard.model.guest_protocol.streams import StreamRelease
 from fireyard.model.ids import new_id
 from fireyard.worker.agent.channel import GuestChannel
 
@@ -44,59 +53,62 @@ class BareAgent:
         call, started = self._channel.call, time.perf_counter()
         command_id, stream = new_id(), new_id()
         await call(
-            "command.start",
-            command_id=command_id,
-            fingerprint="",
-            program=command,
-            user=_USER,
-            cwd=None,
-            env={},
-            timeout=None,
-            stdin="none",
-            pty=None,
-            limits=AGENT_LIMITS,
-            stream=stream,
-            lease_seconds=_LEASE_SECONDS,
+            CommandStart(
+                command_id=command_id,
+                fingerprint="",
+                program=command,
+                user=_USER,
+                cwd=None,
+                env={},
+                timeout=None,
+                stdin="none",
+                pty=None,
+                limits=AGENT_LIMITS,
+                stream=stream,
+                lease_seconds=_LEASE_SECONDS,
+            )
         )
         offset, times = 0, []
         while True:
             reply = await call(
-                "command.read",
-                command_id=command_id,
-                stream=stream,
-                lease_seconds=_LEASE_SECONDS,
-                offset=offset,
-                wait=10,
+                CommandRead(
+                    command_id=command_id,
+                    stream=stream,
+                    lease_seconds=_LEASE_SECONDS,
+                    offset=offset,
+                    wait=10,
+                )
             )
             offset += len(reply.data)
             times += [time.perf_counter() - started] if reply.data else []
-            if reply.header["exit"]:
+            if reply.exit:
                 return times
 
     async def _upload(self, path: str, content: bytes) -> float:
         call, started, stream = self._channel.call, time.perf_counter(), new_id()
         await call(
-            "upload.open",
-            stream=stream,
-            lease_seconds=_LEASE_SECONDS,
-            path=path,
-            user=_USER,
-            mode=None,
-            size=len(content),
+            UploadOpen(
+                stream=stream,
+                lease_seconds=_LEASE_SECONDS,
+                path=path,
+                user=_USER,
+                mode=None,
+                size=len(content),
+            )
         )
         for offset in range(0, len(content), WINDOW_BYTES):
             window = content[offset : offset + WINDOW_BYTES]
-            await call("upload.write", window, stream=stream, offset=offset)
-        await call("upload.commit", stream=stream, offset=len(content))
+            await call(UploadWrite(stream=stream, offset=offset, data=window))
+        await call(UploadCommit(stream=stream, offset=len(content)))
         return time.perf_counter() - started
 
     async def _download(self, path: str) -> float:
         call, started, stream = self._channel.call, time.perf_counter(), new_id()
         opened = await call(
-            "download.open", stream=stream, lease_seconds=_LEASE_SECONDS, path=path, user=_USER
+            DownloadOpen(stream=stream, lease_seconds=_LEASE_SECONDS, path=path, user=_USER)
         )
-        for offset in range(0, opened.header["size"], WINDOW_BYTES):
-            await call("download.read", stream=stream, offset=offset, length=WINDOW_BYTES)
+        for offset in range(0, opened.size, WINDOW_BYTES):
+            await call(DownloadRead(stream=stream, offset=offset, length=WINDOW_BYTES))
         seconds = time.perf_counter() - started
-        await call("stream.release", stream=stream, linger_seconds=0)
+        await call(StreamRelease(stream=stream, linger_seconds=0))
         return seconds

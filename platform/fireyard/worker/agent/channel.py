@@ -24,6 +24,8 @@ from fireyard.guest.framing import (
     encode_frame,
 )
 from fireyard.model.errors import Code, ConflictError, GuestError, RateLimitError
+from fireyard.model.guest_protocol.call import Call, ReplyT
+from fireyard.model.guest_protocol.machine import Hello, Ping
 from fireyard.worker.vmm.driver import Connection
 
 log = logging.getLogger(__name__)
@@ -40,8 +42,25 @@ _FIRST_RETRY_SECONDS = 0.002
 _LAST_RETRY_SECONDS = 0.25
 # A snapshot keeps its agent for ever, so no version may be removed from this range.
 _SUPPORTED_VERSIONS = range(1, PROTOCOL_VERSION + 1)
-_HELLO = Message({"method": "hello", "arguments": {}}).encode()
-_PING = Message({"method": "ping", "arguments": {}}).encode()
+
+
+def encode_call(call: Call[ReplyT]) -> bytes:
+    """Return a call in the form that `GuestChannel.relay` takes."""
+    return Message(*call.to_wire()).encode()
+
+
+def decode_reply(call: Call[ReplyT], encoded: bytes) -> ReplyT:
+    """Validate the reply to `call`. Raise `GuestError` if it is invalid or reports an error."""
+    failed = f"The guest's {call.method} failed"
+    try:
+        reply = Message.decode(encoded)
+    except FramingError as error:
+        raise GuestError(Code.GUEST_ERROR, f"{failed}: {error}") from error
+    if not isinstance(result := reply.header.get("result"), dict):
+        reported = reply.header.get("error")
+        detail = reported.get("detail") if isinstance(reported, dict) else reported
+        raise GuestError(Code.GUEST_ERROR, f"{failed}: {detail!r:.500}")
+    return call.parse_reply(result, reply.data)
 
 
 @dataclass(frozen=True)
@@ -111,18 +130,9 @@ class GuestChannel:
                 return reply
         raise ConflictError(self._code, str(self.fault))
 
-    async def call(self, method: str, data: bytes = b"", **arguments: object) -> Message:
-        """Make a call and return its result. Raise `GuestError` if the agent reports an error."""
-        call = Message({"method": method, "arguments": arguments}, data)
-        try:
-            reply = Message.decode(await self.relay(call.encode()))
-        except FramingError as error:
-            raise GuestError(Code.GUEST_ERROR, f"The guest's {method} failed: {error}") from error
-        if not isinstance(result := reply.header.get("result"), dict):
-            refusal = reply.header.get("error")
-            message = repr(refusal.get("detail") if isinstance(refusal, dict) else refusal)[:500]
-            raise GuestError(Code.GUEST_ERROR, f"The guest's {method} failed: {message}")
-        return Message(result, reply.data)
+    async def call(self, call: Call[ReplyT]) -> ReplyT:
+        """Make a call and return its validated reply, or raise `GuestError` if the call fails."""
+        return decode_reply(call, await self.relay(encode_call(call)))
 
     def in_order(
         self, queue: str, calls: Callable[[], Awaitable[Result]]
@@ -216,7 +226,7 @@ class GuestChannel:
     async def _greet(self, replies: _Replies, writer: asyncio.StreamWriter) -> None:
         """Exchange `hello`, skipping whatever an earlier connection left in the serial port."""
         hello = _new_call_id()
-        writer.write(encode_frame(hello, _HELLO))
+        writer.write(encode_frame(hello, encode_call(Hello())))
         while (reply := dict(await replies.read()).get(hello)) is None:
             pass
         result = Message.decode(reply).header.get("result")
@@ -234,7 +244,7 @@ class GuestChannel:
                 if has_pinged:
                     raise
                 has_pinged = True
-                self._send(_PING)
+                self._send(encode_call(Ping()))
                 continue
             for call_id, reply in frames:
                 if call_id not in self._pending:

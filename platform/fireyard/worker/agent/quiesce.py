@@ -8,6 +8,7 @@ from functools import partial
 
 from fireyard.guest.framing import WRITES_LOST
 from fireyard.model.errors import FireyardError, GuestError
+from fireyard.model.guest_protocol.machine import MachineFlush, MachineFreeze, MachineRefresh, Ping
 from fireyard.worker.agent.channel import GuestChannel
 from fireyard.worker.stall_timeout import stall_timeout
 from fireyard.worker.vmm.vm import ROOT_DISK_FILE, VOLUME_FILES, Vm, VmmError
@@ -30,7 +31,7 @@ async def flush(vm: Vm, channel: GuestChannel, stall_seconds: float) -> None:
     """
     try:
         async with stall_timeout(partial(_last_disk_write, vm), stall_seconds):
-            await channel.in_order("flush", partial(channel.call, "machine.flush"))
+            await channel.in_order("flush", partial(channel.call, MachineFlush()))
     except TimeoutError:
         raise QuiesceError(
             f"its guest did not finish flushing its disks, and wrote nothing for {stall_seconds:g} "
@@ -43,7 +44,7 @@ async def flush(vm: Vm, channel: GuestChannel, stall_seconds: float) -> None:
 
 async def freeze(channel: GuestChannel, seconds: float, lease_seconds: float) -> None:
     """Stop the guest's user processes until `refresh`, or until it has run for `lease_seconds`."""
-    call = partial(channel.call, "machine.freeze", lease_seconds=lease_seconds)
+    call = partial(channel.call, MachineFreeze(lease_seconds=lease_seconds))
     try:
         async with asyncio.timeout(seconds):
             await channel.in_order("freezer", call)
@@ -65,9 +66,9 @@ def refresh(channel: GuestChannel) -> asyncio.Future[None]:
 
     async def send() -> None:
         # The first call after a restore is slow, and would deliver a time that is already old.
-        await channel.call("ping")
+        await channel.call(Ping())
         entropy = secrets.token_bytes(_ENTROPY_BYTES)
-        await channel.call("machine.refresh", entropy, time_ns=time.time_ns())
+        await channel.call(MachineRefresh(time_ns=time.time_ns(), data=entropy))
 
     return channel.in_order("freezer", send)
 

@@ -4,11 +4,15 @@ import asyncio
 import time
 from contextlib import suppress
 
-from pydantic import ValidationError
-
-from fireyard.guest.framing import Message
 from fireyard.model.commands import AGENT_LIMITS, Exit
 from fireyard.model.errors import Code, GuestError
+from fireyard.model.guest_protocol.commands import (
+    CommandDescribe,
+    CommandRead,
+    CommandStart,
+    CommandWarmUp,
+)
+from fireyard.model.guest_protocol.ports import PortOpen
 from fireyard.model.ids import new_id
 from fireyard.model.templates import Start, TemplateVersion
 from fireyard.system.programs import last_lines
@@ -58,12 +62,13 @@ async def warm_up(channel: GuestChannel, template: TemplateVersion) -> None:
     with suppress(GuestError, TimeoutError):  # The image may have no shell.
         async with asyncio.timeout(_WARM_UP_SECONDS):
             await channel.call(
-                "command.warm_up",
-                command_id=new_id(),
-                user=template.user,
-                cwd=template.workdir,
-                timeout=_WARM_UP_SECONDS,
-                limits=AGENT_LIMITS,
+                CommandWarmUp(
+                    command_id=new_id(),
+                    user=template.user,
+                    cwd=template.workdir,
+                    timeout=_WARM_UP_SECONDS,
+                    limits=AGENT_LIMITS,
+                )
             )
 
 
@@ -74,12 +79,13 @@ async def _check_readiness(
     if start.ready_port:
         try:
             await channel.call(
-                "port.open",
-                stream=new_id(),
-                lease_seconds=0,
-                port=start.ready_port,
-                addresses=["127.0.0.1", "::1"],
-                most=AGENT_LIMITS["running_commands"],
+                PortOpen(
+                    stream=new_id(),
+                    lease_seconds=0,
+                    port=start.ready_port,
+                    addresses=["127.0.0.1", "::1"],
+                    most=AGENT_LIMITS["running_commands"],
+                )
             )
         except GuestError:
             return f"Nothing listens on port {start.ready_port}."
@@ -102,42 +108,36 @@ async def _spawn(
 ) -> str:
     command_id = new_id()
     await channel.call(
-        "command.start",
-        command_id=command_id,
-        fingerprint="",
-        program=program,
-        user=template.user,
-        cwd=template.workdir,
-        env=template.env or {},
-        timeout=timeout,
-        stdin="none",
-        pty=None,
-        limits=AGENT_LIMITS,
+        CommandStart(
+            command_id=command_id,
+            fingerprint="",
+            program=program,
+            user=template.user,
+            cwd=template.workdir,
+            env=template.env or {},
+            timeout=timeout,
+            stdin="none",
+            pty=None,
+            limits=AGENT_LIMITS,
+        )
     )
     return command_id
 
 
 async def _exit_of(channel: GuestChannel, command_id: str) -> Exit | None:
-    exited = (await channel.call("command.describe", command_id=command_id)).header.get("exit")
-    try:
-        return None if exited is None else Exit.model_validate(exited)
-    except ValidationError as error:
-        raise GuestError(Code.GUEST_ERROR, "The guest's reply makes no sense.") from error
+    return (await channel.call(CommandDescribe(command_id=command_id))).exit
 
 
 async def _output_of(channel: GuestChannel, command_id: str) -> str:
     """Return the last lines of a command's output."""
     stream, offset, tail = new_id(), 0, b""
     while True:
-        read: Message = await channel.call(
-            "command.read",
-            command_id=command_id,
-            stream=stream,
-            lease_seconds=0,
-            offset=offset,
-            wait=0,
+        read = await channel.call(
+            CommandRead(
+                command_id=command_id, stream=stream, lease_seconds=0, offset=offset, wait=0
+            )
         )
-        tail, start_at = (tail + read.data)[-_SHOWN_BYTES:], read.header.get("offset")
-        if len(read.data) < _SHOWN_BYTES or not isinstance(start_at, int):
+        tail = (tail + read.data)[-_SHOWN_BYTES:]
+        if len(read.data) < _SHOWN_BYTES:
             return last_lines(tail)
-        offset = start_at + len(read.data)
+        offset = read.offset + len(read.data)

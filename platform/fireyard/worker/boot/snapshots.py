@@ -12,6 +12,7 @@ from pathlib import Path
 from fireyard.model import limits
 from fireyard.model.errors import GuestError
 from fireyard.model.gateway import GATEWAY_ADDRESS
+from fireyard.model.guest_protocol.machine import MachineGrow, MachineUseGateway, MachineWarmUp
 from fireyard.model.hosts import base_shape
 from fireyard.model.ids import derived_id, new_id
 from fireyard.model.sandboxes import MachineSize
@@ -148,11 +149,11 @@ class BootSnapshots:
             return
         log.info("making boot snapshot %s (%s)", folder.name, size)
         async with self._booted(disk, template, size, uid) as (vm, channel):
-            await channel.call("machine.grow", size_bytes=size.disk_mib * limits.MIB)
+            await channel.call(MachineGrow(size_bytes=size.disk_mib * limits.MIB))
             await channel.call(
-                "machine.use_gateway", resolver=GATEWAY_ADDRESS, authority=self._egress_ca
+                MachineUseGateway(resolver=GATEWAY_ADDRESS, authority=self._egress_ca)
             )
-            await channel.call("machine.warm_up", user=template.user)
+            await channel.call(MachineWarmUp(user=template.user))
             if template.start:
                 await start_command.run_until_ready(channel, template, template.start)
             await self._save(vm, channel, folder, describe)

@@ -11,10 +11,11 @@ from urllib.parse import parse_qs
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from fireyard.guest.framing import FramingError, Message
-from fireyard.model.errors import FireyardError
+from fireyard.model.errors import FireyardError, GuestError
 from fireyard.model.gateway import GATEWAY_ADDRESS
+from fireyard.model.guest_protocol.machine import MachineUseGateway
 from fireyard.model.hosts import RegistrationResponse
+from fireyard.worker.agent.channel import decode_reply, encode_call
 from fireyard.worker.sandboxes.host import SandboxHost
 from fireyard.worker.settings import WorkerSettings
 
@@ -58,22 +59,15 @@ class GuestTrust:
         await asyncio.shield(self._updates[vm])
 
     async def _update(self, sandbox_id: str, generation: int) -> None:
+        call = MachineUseGateway(resolver=GATEWAY_ADDRESS, authority=self._ca, is_renewal=True)
         try:
             async with asyncio.timeout(self._settings.guest_silence_seconds / 4):
-                refusal = await self._call(sandbox_id, generation, is_renewal=True)
+                sandbox = self._host.require(sandbox_id, generation)
+                decode_reply(call, await sandbox.relay(encode_call(call)))
+        except (GuestError, TimeoutError) as error:
+            log.warning("sandbox %s has not confirmed the egress CAs: %.300r", sandbox_id, error)
         except FireyardError:  # The VM is paused, or still starting.
             self._updates.pop((sandbox_id, generation), None)
-            return
-        except (TimeoutError, FramingError) as error:
-            refusal = error
-        if refusal:
-            log.warning("sandbox %s has not confirmed the egress CAs: %.300r", sandbox_id, refusal)
-
-    async def _call(self, sandbox_id: str, generation: int, **options: bool) -> object:
-        arguments = {"resolver": GATEWAY_ADDRESS, "authority": self._ca, **options}
-        call = Message({"method": "machine.use_gateway", "arguments": arguments})
-        reply = await self._host.require(sandbox_id, generation).relay(call.encode())
-        return Message.decode(reply).header.get("error")
 
 
 class UpdateTrustFirst:
@@ -87,6 +81,7 @@ class UpdateTrustFirst:
         self._trust = trust
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Handle one ASGI request."""
         if self._trust.is_needed and (call := _CALL_TO_GUEST.fullmatch(scope.get("path", ""))):
             (generation,) = parse_qs(scope["query_string"])[b"generation"]
             await self._trust.update(call[1], int(generation))
