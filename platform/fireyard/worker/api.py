@@ -4,11 +4,12 @@
 VM. The worker rejects a request with an older number, so control can safely repeat any request.
 """
 
+from collections.abc import AsyncIterator
 from typing import Annotated
 
-from fastapi import FastAPI, Path, Query, Request, Response
+from fastapi import Depends, FastAPI, Path, Query, Request, Response
 
-from fireyard.model.errors import Code, ConflictError
+from fireyard.model.errors import Code, ConflictError, UnavailableError
 from fireyard.model.gateway import EgressInForce, EgressSettings
 from fireyard.model.hosts import StartVmRequest
 from fireyard.model.snapshots import (
@@ -35,9 +36,23 @@ TenantId = Annotated[str | None, Query()]
 _ROUTINE = r"/(guest|decisions|resolve-image|import-image|pack-snapshot)$"
 
 
+async def report_busy_to_old_control(request: Request) -> AsyncIterator[None]:
+    """Turn `host_busy` into `no_capacity` for a request that names no tenant.
+
+    Control of fc98081 never names a tenant, and tries another host only after `no_capacity`.
+    Current control omits the tenant only for a standby VM, where it treats both codes alike.
+    """
+    try:
+        yield
+    except UnavailableError as error:
+        if error.code == Code.HOST_BUSY and "tenant" not in request.query_params:
+            raise UnavailableError(Code.NO_CAPACITY, error.detail) from error
+        raise
+
+
 def create_app(host: SandboxHost, sources: RestoreSources, decisions: DecisionSender) -> FastAPI:
     """Return the app with the routes for sandboxes, snapshots and template disks."""
-    app = FastAPI(openapi_url=None)
+    app = FastAPI(openapi_url=None, dependencies=[Depends(report_busy_to_old_control)])
     answer_errors_with_problems(app)
     app.add_middleware(ObserveRequests, routine=_ROUTINE)
 

@@ -32,7 +32,7 @@ Result = TypeVar("Result")
 Message = TypeVar("Message", bound=BaseModel)
 
 _RETRY_SECONDS = 2
-_PASSING = (Code.NO_CAPACITY, Code.HOST_UNREACHABLE)
+_PASSING = (Code.NO_CAPACITY, Code.HOST_BUSY, Code.HOST_UNREACHABLE)
 
 
 @dataclass(frozen=True)
