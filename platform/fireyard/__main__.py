@@ -1,3 +1,5 @@
+"""Runs the CLI as `python -m fireyard`."""
+
 from fireyard.cli.main import main
 
 main()

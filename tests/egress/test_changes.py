@@ -98,9 +98,9 @@ def test_an_organisations_default_and_ceiling(platform, internet):
         assert said[0] == "hello"
         assert "no entry of the organisation's maximum policy allows it" in said[1]
         for above in ({"mode": "internet"}, {"allow": ["a.test", "b.test"]}):
-            with pytest.raises(ForbiddenError, match="above the organisation's ceiling"):
+            with pytest.raises(ForbiddenError, match="maximum network policy"):
                 box.update(network=above)
-            with pytest.raises(ForbiddenError, match="above the organisation's ceiling"):
+            with pytest.raises(ForbiddenError, match="maximum network policy"):
                 Sandbox.create(client=user, network=above)
 
 

@@ -43,7 +43,7 @@ class Call:
 @dataclass
 class _Group:
     settings: GroupSettings
-    ceiling: int
+    size_limit: int
     desired: int
     is_spot: bool
     version: str = "1"
@@ -327,7 +327,7 @@ class MockAws:
         found = self._scaling.describe_auto_scaling_groups(**request)["AutoScalingGroups"]
         for described in found:
             group = self._groups[described["AutoScalingGroupName"]]
-            described["MinSize"], described["MaxSize"] = group.settings.min_size, group.ceiling
+            described["MinSize"], described["MaxSize"] = group.settings.min_size, group.size_limit
             described["DesiredCapacity"] = group.desired
             for member in described["Instances"]:
                 machine = self._machines[member["InstanceId"]]
@@ -341,8 +341,8 @@ class MockAws:
 
     def _set_desired_capacity(self, **request):
         group, desired = self._groups[request["AutoScalingGroupName"]], request["DesiredCapacity"]
-        if not group.settings.min_size <= desired <= group.ceiling:
-            bounds = f"{group.settings.min_size} and {group.ceiling}"
+        if not group.settings.min_size <= desired <= group.size_limit:
+            bounds = f"{group.settings.min_size} and {group.size_limit}"
             raise refusal("ValidationError", f"The value {desired} is not between {bounds}.")
         group.desired = desired
         self._settle(group)

@@ -38,11 +38,11 @@ def aws(server):
 
 
 async def look(cloud):
-    (group,) = await cloud.survey()
+    (group,) = await cloud.list_groups()
     return group, {instance.id: instance for instance in group.instances}
 
 
-async def test_a_survey_reads_every_page_and_keeps_the_order_of_preference(aws):
+async def test_listing_groups_reads_every_page_and_keeps_the_order_of_preference(aws):
     last = aws.create_group("last", min_size=0, max_size=5, surge=2)
     first = aws.create_group("first", desired=3)
     named = aws.instances(first)[0]
@@ -50,9 +50,9 @@ async def test_a_survey_reads_every_page_and_keeps_the_order_of_preference(aws):
     aws.age(named, 3600)
     aws.page_size = 1
 
-    groups = await AutoScaling([first, last]).survey()
+    groups = await AutoScaling([first, last]).list_groups()
 
-    assert [(g.settings, g.desired, g.ceiling) for g in groups] == [(first, 3, 4), (last, 0, 7)]
+    assert [(g.settings, g.desired, g.size_limit) for g in groups] == [(first, 3, 4), (last, 0, 7)]
     instances = {instance.id: instance for instance in groups[0].instances}
     assert set(instances) == set(aws.instances(first))
     old = instances.pop(named)
@@ -63,16 +63,16 @@ async def test_a_survey_reads_every_page_and_keeps_the_order_of_preference(aws):
         assert not any((instance.notice, instance.is_outdated, instance.is_terminating))
 
 
-async def test_a_survey_takes_three_calls_and_never_asks_for_the_whole_account(aws):
+async def test_listing_groups_takes_three_calls_and_never_asks_for_the_whole_account(aws):
     groups = [aws.create_group(name, desired=2) for name in ("a", "b")]
-    await AutoScaling(groups).survey()
+    await AutoScaling(groups).list_groups()
     assert len(aws.calls) == 3
 
     aws.calls.clear()
     empty = AutoScaling([aws.create_group(min_size=0)])
-    await empty.survey()
-    assert await empty.find_ended([]) == set()
-    assert await AutoScaling([]).survey() == []
+    await empty.list_groups()
+    assert await empty.find_terminated([]) == set()
+    assert await AutoScaling([]).list_groups() == []
     assert [call.operation for call in aws.calls] == ["DescribeAutoScalingGroups"]
 
 
@@ -130,7 +130,9 @@ async def test_each_notice_reaches_only_its_own_instance(aws):
     }
     assert well in instances
     assert "instance-retirement is scheduled for 20" in instances[retiring].notice.detail
-    assert [key for key, it in instances.items() if it.is_held and it.is_terminating] == [held]
+    assert [
+        key for key, it in instances.items() if it.is_in_lifecycle_hook and it.is_terminating
+    ] == [held]
 
 
 async def test_an_instance_that_died_is_listed_until_its_place_is_freed(aws):
@@ -148,7 +150,7 @@ async def test_an_instance_that_died_is_listed_until_its_place_is_freed(aws):
     assert {key for key, it in instances.items() if it.notice} == {dead, forgotten}
     assert (await look(cloud))[1][just_launched] == instances[just_launched]
     await cloud.terminate(group, instances[dead])
-    await cloud.release(group, instances[dead])
+    await cloud.complete_hook(group, instances[dead])
     assert set((await look(cloud))[1]) == {forgotten, just_launched}
 
 
@@ -182,7 +184,7 @@ async def test_a_resize_ends_no_instance_even_one_that_is_not_yet_protected(aws)
 
     assert (aws.instances(settings), aws.desired(settings)) == (launched, 3)
     with pytest.raises(CloudError, match=r"SetDesiredCapacity was refused \(ValidationError\)"):
-        await cloud.resize(stale, stale.ceiling + 1)
+        await cloud.resize(stale, stale.size_limit + 1)
 
 
 async def test_a_termination_ends_that_instance_once_however_often_it_is_asked_for(aws):
@@ -198,16 +200,16 @@ async def test_a_termination_ends_that_instance_once_however_often_it_is_asked_f
     await cloud.terminate(group, instance)
     assert (await look(cloud))[1][chosen].is_terminating
     aws.set_lifecycle(chosen, "Terminating:Wait")
-    await cloud.hold(group, instance)
+    await cloud.extend_hook(group, instance)
     assert aws.requests("RecordLifecycleActionHeartbeat")[0]["InstanceId"] == chosen
-    assert await cloud.find_ended([chosen]) == set()
+    assert await cloud.find_terminated([chosen]) == set()
 
-    await cloud.release(group, instance)
-    for repeat in (cloud.release, cloud.hold, cloud.terminate):
+    await cloud.complete_hook(group, instance)
+    for repeat in (cloud.complete_hook, cloud.extend_hook, cloud.terminate):
         await repeat(group, instance)
 
     assert (aws.instances(settings), aws.desired(settings)) == ([first, last], 2)
-    assert await cloud.find_ended([first, chosen, last]) == {chosen}
+    assert await cloud.find_terminated([first, chosen, last]) == {chosen}
     assert len(aws.requests(TERMINATE)) == 1
 
 
@@ -237,7 +239,7 @@ async def test_at_the_minimum_size_a_terminated_instance_is_replaced(aws):
 
 async def test_an_instance_of_another_group_is_never_terminated(aws):
     cloud = AutoScaling([aws.create_group(name, desired=2) for name in ("a", "b")])
-    one, other = await cloud.survey()
+    one, other = await cloud.list_groups()
 
     await cloud.terminate(one, other.instances[0])
 
@@ -251,7 +253,7 @@ async def test_only_a_terminated_or_stopped_instance_has_certainly_ended(aws):
     for instance, state in state_of.items():
         aws.set_state(instance, state)
 
-    ended = await AutoScaling([settings]).find_ended([*state_of, "i-0123456789abcdef0"])
+    ended = await AutoScaling([settings]).find_terminated([*state_of, "i-0123456789abcdef0"])
 
     assert {state_of[instance] for instance in ended} == {"stopped", "terminated"}
 
@@ -265,17 +267,17 @@ async def test_an_id_that_ec2_does_not_know_has_ended_only_once_that_has_lasted(
     aws.fail_status_check(flickering)
     for instance in ids:
         aws.set_state(instance, None)
-    assert await cloud.find_ended(ids) == await elsewhere.find_ended(ids) == set()
+    assert await cloud.find_terminated(ids) == await elsewhere.find_terminated(ids) == set()
 
     now += timedelta(minutes=9)
     aws.set_state(flickering, "running")
-    assert await cloud.find_ended(ids) == set()
+    assert await cloud.find_terminated(ids) == set()
     now += timedelta(minutes=2)
     aws.set_state(flickering, None)
 
-    assert await cloud.find_ended([gone, flickering, vouched_for]) == {gone}
+    assert await cloud.find_terminated([gone, flickering, vouched_for]) == {gone}
     with pytest.raises(CloudError, match="found no group named no"):
-        await elsewhere.find_ended(ids)
+        await elsewhere.find_terminated(ids)
 
 
 async def test_every_refusal_is_an_error_that_names_its_call(aws):
@@ -287,15 +289,15 @@ async def test_every_refusal_is_an_error_that_names_its_call(aws):
     await cloud.resize(group, 3)
 
     for operation, attempt in {
-        "DescribeAutoScalingGroups": cloud.survey,
-        "DescribeInstanceStatus": cloud.survey,
-        "DescribeSpotInstanceRequests": cloud.survey,
-        "DescribeScalingActivities": cloud.survey,
-        "DescribeInstances": lambda: cloud.find_ended([instance.id]),
+        "DescribeAutoScalingGroups": cloud.list_groups,
+        "DescribeInstanceStatus": cloud.list_groups,
+        "DescribeSpotInstanceRequests": cloud.list_groups,
+        "DescribeScalingActivities": cloud.list_groups,
+        "DescribeInstances": lambda: cloud.find_terminated([instance.id]),
         "SetDesiredCapacity": lambda: cloud.resize(group, 4),
         TERMINATE: lambda: cloud.terminate(group, instance),
-        "RecordLifecycleActionHeartbeat": lambda: cloud.hold(group, instance),
-        "CompleteLifecycleAction": lambda: cloud.release(group, instance),
+        "RecordLifecycleActionHeartbeat": lambda: cloud.extend_hook(group, instance),
+        "CompleteLifecycleAction": lambda: cloud.complete_hook(group, instance),
     }.items():
         aws.fail(operation, "ValidationError")
         with pytest.raises(CloudError, match=rf"^{operation} was refused \(ValidationError\): The"):
@@ -307,10 +309,10 @@ async def test_a_throttled_call_is_tried_three_times(aws, monkeypatch):
     cloud = AutoScaling([aws.create_group(min_size=0)])
 
     aws.fail("DescribeAutoScalingGroups", "Throttling", times=2)
-    assert await cloud.survey()
+    assert await cloud.list_groups()
     aws.fail("DescribeAutoScalingGroups", "Throttling", times=3)
     with pytest.raises(CloudError, match="Throttling"):
-        await cloud.survey()
+        await cloud.list_groups()
 
 
 async def test_a_missing_region_is_an_error_of_the_first_call(aws, monkeypatch):
@@ -318,4 +320,4 @@ async def test_a_missing_region_is_an_error_of_the_first_call(aws, monkeypatch):
     monkeypatch.delenv("AWS_DEFAULT_REGION")
 
     with pytest.raises(CloudError, match=r"DescribeAutoScalingGroups failed: .*region"):
-        await cloud.survey()
+        await cloud.list_groups()

@@ -219,9 +219,9 @@ async def test_control_may_make_the_fleets_calls_and_no_others_and_change_only_i
             monkeypatch.setenv(variable, value)
         settings = mock.create_group(scaling_group=name, spot=True)
         cloud = AutoScaling([settings])
-        (group,) = await cloud.survey()
+        (group,) = await cloud.list_groups()
         await cloud.resize(group, 2)
-        for change in (cloud.terminate, cloud.hold, cloud.release):
+        for change in (cloud.terminate, cloud.extend_hook, cloud.complete_hook):
             await change(group, group.instances[0])
         in_the_source = aws_calls_in(FLEET_SOURCES, boto3.Session())
 

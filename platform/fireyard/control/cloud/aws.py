@@ -39,11 +39,11 @@ class AutoScaling:
         self._stale_launch: dict[str, Record | None] = {}
         """By group, the latest launch activity from before the group was last asked to grow."""
 
-    async def survey(self) -> list[Group]:
+    async def list_groups(self) -> list[Group]:
         """Describe every group, with its instances and their notices."""
-        return await asyncio.to_thread(self._survey)
+        return await asyncio.to_thread(self._list_groups)
 
-    async def find_ended(self, instance_ids: list[str]) -> set[str]:
+    async def find_terminated(self, instance_ids: list[str]) -> set[str]:
         """Return the instances that EC2 reports as terminated or stopped, or has long forgotten."""
         return await asyncio.to_thread(self._find_ended, instance_ids)
 
@@ -55,15 +55,15 @@ class AutoScaling:
         """Terminate the instance, and lower the desired capacity to match."""
         await asyncio.to_thread(self._terminate, group.settings, instance.id)
 
-    async def hold(self, group: Group, instance: Instance) -> None:
+    async def extend_hook(self, group: Group, instance: Instance) -> None:
         """Send a heartbeat for the instance's termination hook."""
         await asyncio.to_thread(self._aws.extend_hook, group.settings.scaling_group, instance.id)
 
-    async def release(self, group: Group, instance: Instance) -> None:
+    async def complete_hook(self, group: Group, instance: Instance) -> None:
         """Complete the instance's termination hook."""
         await asyncio.to_thread(self._aws.complete_hook, group.settings.scaling_group, instance.id)
 
-    def _survey(self) -> list[Group]:
+    def _list_groups(self) -> list[Group]:
         described = self._describe_groups()
         ids = [member["InstanceId"] for found in described.values() for member in _members(found)]
         machines = self._aws.machines(ids)
@@ -90,7 +90,7 @@ class AutoScaling:
                 launched_at=launched_at[key],
                 is_outdated=_is_outdated(member, described[settings.scaling_group]),
                 is_terminating=is_terminating(member) or key in self._terminated[settings.name],
-                is_held=member["LifecycleState"] == "Terminating:Wait",
+                is_in_lifecycle_hook=member["LifecycleState"] == "Terminating:Wait",
                 notice=find_notice(member, machine, statuses.get(key), spot_request, now),
             )
 
@@ -101,7 +101,7 @@ class AutoScaling:
                 settings=settings,
                 version=_version(found),
                 desired=found["DesiredCapacity"],
-                ceiling=found["MaxSize"],
+                size_limit=found["MaxSize"],
                 instances=[read_instance(settings, member) for member in _members(found)],
                 launch_error=self._launch_error(settings) if is_short else None,
             )

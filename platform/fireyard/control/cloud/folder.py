@@ -14,7 +14,7 @@ class FolderCloud:
         self._settings = settings
         self._folder = Path(settings.scaling_group)
 
-    async def survey(self) -> list[Group]:
+    async def list_groups(self) -> list[Group]:
         """Return the one group, with an instance for each file."""
         instances = [
             Instance(
@@ -28,10 +28,10 @@ class FolderCloud:
             for host in self._read()
         ]
         leaving = sum(instance.is_terminating for instance in instances)
-        desired, ceiling = len(instances) - leaving, MAX_WORKERS - leaving
-        return [Group(self._settings, "", desired, ceiling, instances)]
+        desired, size_limit = len(instances) - leaving, MAX_WORKERS - leaving
+        return [Group(self._settings, "", desired, size_limit, instances)]
 
-    async def find_ended(self, instance_ids: list[str]) -> set[str]:
+    async def find_terminated(self, instance_ids: list[str]) -> set[str]:
         """Return the instances whose files are gone."""
         return set(instance_ids) - {host.id for host in self._read()}
 
@@ -51,10 +51,10 @@ class FolderCloud:
             if host.id == instance.id and not host.is_terminating:
                 self._write(host.model_copy(update={"is_terminating": True}))
 
-    async def hold(self, group: Group, instance: Instance) -> None:
+    async def extend_hook(self, group: Group, instance: Instance) -> None:
         """Do nothing: a local host has no lifecycle hook."""
 
-    async def release(self, group: Group, instance: Instance) -> None:
+    async def complete_hook(self, group: Group, instance: Instance) -> None:
         """Do nothing: a local host has no lifecycle hook."""
 
     def _read(self) -> list[LocalHost]:

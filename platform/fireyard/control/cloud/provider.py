@@ -46,7 +46,7 @@ class Instance:
     """The group's launch template has changed since this instance was launched."""
     is_terminating: bool = False
     """The instance no longer counts towards its group's size."""
-    is_held: bool = False
+    is_in_lifecycle_hook: bool = False
     """The instance is terminating, and waits in its lifecycle hook."""
     notice: Notice | None = None
 
@@ -59,7 +59,7 @@ class Group:
     version: str
     """Identifies the launch template that new instances get."""
     desired: int
-    ceiling: int
+    size_limit: int
     """The largest size for `resize`. It exceeds `max_size`, so a replacement can start first."""
     instances: list[Instance]
     launch_error: str | None = None
@@ -69,14 +69,14 @@ class Group:
 class Cloud(Protocol):
     """A provider of hosts."""
 
-    async def survey(self) -> list[Group]:
+    async def list_groups(self) -> list[Group]:
         """Return every group and its instances, in order of preference.
 
         A dead instance may stay in its group until `terminate`. It has a notice, and may have no
         `host`.
         """
 
-    async def find_ended(self, instance_ids: list[str]) -> set[str]:
+    async def find_terminated(self, instance_ids: list[str]) -> set[str]:
         """Return the instances on which it is certain that nothing runs or will run again."""
 
     async def resize(self, group: Group, desired: int) -> None:
@@ -89,8 +89,8 @@ class Cloud(Protocol):
         completed.
         """
 
-    async def hold(self, group: Group, instance: Instance) -> None:
+    async def extend_hook(self, group: Group, instance: Instance) -> None:
         """Extend the lifecycle hook of a terminating instance, so that its drain can continue."""
 
-    async def release(self, group: Group, instance: Instance) -> None:
+    async def complete_hook(self, group: Group, instance: Instance) -> None:
         """Complete the lifecycle hook of a terminating instance, so that it shuts down."""

@@ -51,7 +51,7 @@ async def _run_cycle(services: Services, cloud: Cloud) -> None:
 
 async def _read_state(services: Services, cloud: Cloud) -> FleetState:
     """Read the cloud, then the database. The database is last because it guards every change."""
-    database, groups = services.database, await cloud.survey()
+    database, groups = services.database, await cloud.list_groups()
     instances = {i.host: i for group in groups for i in group.instances if i.host}
     hosts = await services.scheduler.list_hosts()
     unlinked = [host for host in hosts if _may_link(host, instances.get(host.name))]

@@ -46,7 +46,10 @@ class UnconfirmedChangeError(UnavailableError):
 def require_within(ceiling: NetworkPolicy | None, policy: NetworkPolicy, field: str) -> None:
     """Raise if `policy` allows more than the organisation's maximum network policy."""
     if ceiling and (excess := EgressRules(ceiling).find_excess(policy)):
-        detail = f"{field}: {excess} is above the organisation's ceiling. An admin can raise that."
+        detail = (
+            f"{field}: {excess} is outside the organisation's maximum network policy. "
+            "An admin can widen that policy with `fireyard org network ceiling`."
+        )
         raise ForbiddenError(Code.ABOVE_NETWORK_CEILING, detail, field)
 
 

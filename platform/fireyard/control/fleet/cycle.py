@@ -73,7 +73,7 @@ class ReconcileCycle:
     async def grow(self, group: Group, count: int, purpose: str) -> None:
         """Launch up to `count` hosts in the group, unless this pass has already resized it."""
         name = group.settings.name
-        count = min(count, group.ceiling - group.desired)
+        count = min(count, group.size_limit - group.desired)
         if count <= 0 or name in self.changed_groups:
             return
         detail = f"Launch {count} host(s) in {name}, {purpose}."

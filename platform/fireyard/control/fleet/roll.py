@@ -160,7 +160,7 @@ async def _begin_batch(cycle: ReconcileCycle, roll: RollRow, old: list[Member]) 
     state = cycle.state
     if cycle.changed_groups:
         return f"{len(old)} host(s) to go."
-    room = {group.settings.name: group.ceiling - group.desired for group in state.groups}
+    room = {group.settings.name: group.size_limit - group.desired for group in state.groups}
     # An interrupted batch can leave a group above its maximum. Those hosts need no replacement.
     surplus = {
         group.settings.name: max(0, _count_serving(state, group) - group.settings.max_size)

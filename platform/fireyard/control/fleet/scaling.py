@@ -84,7 +84,7 @@ def _view_of_group(state: FleetState, group: Group) -> GroupView:
         booting=state.booting(group),
         unfilled=state.unfilled(group),
         launch_error=group.launch_error,
-        room=max(0, group.ceiling - group.desired),
+        room=max(0, group.size_limit - group.desired),
     )
 
 

@@ -53,7 +53,7 @@ async def _finalize_terminated(cycle: ReconcileCycle) -> None:
     database, settings = cycle.database, cycle.settings
     silent = [host for host in cycle.state.hosts if not host.is_ready]
     ids = [host.instance_id for host in silent if host.instance_id]
-    ended = await cycle.cloud.find_ended(ids) if ids else set()
+    ended = await cycle.cloud.find_terminated(ids) if ids else set()
     for host in silent:
         is_forgettable = not (host.instance_id or _holdings(host)) and _is_long_lost(cycle, host)
         if not (host.instance_id in ended or is_forgettable):
@@ -74,10 +74,12 @@ async def _finalize_terminated(cycle: ReconcileCycle) -> None:
 
 async def _terminate_if_never_joined(cycle: ReconcileCycle, member: Member) -> None:
     instance = member.instance
-    if instance.is_held:
+    if instance.is_in_lifecycle_hook:
         # This instance may belong to a live host that is not yet matched with an instance.
         is_unmatched = any(host.is_ready and not host.instance_id for host in cycle.state.hosts)
-        await (cycle.cloud.hold if is_unmatched else cycle.cloud.release)(member.group, instance)
+        await (cycle.cloud.extend_hook if is_unmatched else cycle.cloud.complete_hook)(
+            member.group, instance
+        )
     elif not instance.is_terminating:
         waited = cycle.state.seconds_since(instance.launched_at)
         has_failed = instance.notice is not None and instance.notice.cause == "unhealthy"
@@ -102,8 +104,8 @@ async def _terminate_if_lost(cycle: ReconcileCycle, member: Member, host: HostRo
         and await host_status.give_up(cycle.database, host)
     ):
         await _terminate(cycle, member)
-    elif instance.is_held:
-        await cycle.cloud.hold(member.group, instance)
+    elif instance.is_in_lifecycle_hook:
+        await cycle.cloud.extend_hook(member.group, instance)
 
 
 async def _drain_on_notice(cycle: ReconcileCycle, member: Member, host: HostRow) -> None:
@@ -139,8 +141,8 @@ async def _terminate_if_drained(cycle: ReconcileCycle, member: Member, host: Hos
     ):
         await cycle.record("terminate", f"Terminate {host.name}, which is empty ({host.cause}).")
         await _terminate(cycle, member)
-    elif member.instance.is_held:
-        await cycle.cloud.hold(member.group, member.instance)
+    elif member.instance.is_in_lifecycle_hook:
+        await cycle.cloud.extend_hook(member.group, member.instance)
 
 
 def _may_terminate(cycle: ReconcileCycle, host: HostRow) -> bool:
@@ -150,8 +152,8 @@ def _may_terminate(cycle: ReconcileCycle, host: HostRow) -> bool:
 
 
 async def _terminate(cycle: ReconcileCycle, member: Member) -> None:
-    if member.instance.is_held:
-        await cycle.cloud.release(member.group, member.instance)
+    if member.instance.is_in_lifecycle_hook:
+        await cycle.cloud.complete_hook(member.group, member.instance)
     elif not member.instance.is_terminating:
         cycle.changed_groups.add(member.group.settings.name)
         await cycle.cloud.terminate(member.group, member.instance)

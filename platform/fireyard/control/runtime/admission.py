@@ -44,6 +44,7 @@ class OpenRequest:
 
     @property
     def is_anonymous(self) -> bool:
+        """Whether the request has not yet been charged to a tenant."""
         return self.tenant == _ANONYMOUS
 
     def charge_to(self, tenant: str) -> None:
@@ -68,6 +69,7 @@ class OpenRequest:
             self._budget.charge(self, self._cost)
 
     def close(self) -> None:
+        """Release the request's charge."""
         if self._budget:
             self._budget.release(self)
             self._budget = None
@@ -93,9 +95,11 @@ def open_request(scope: Scope) -> Iterator[None]:
 
 
 def current_request() -> OpenRequest:
+    """Return the request that this task is serving."""
     return _REQUEST.get()
 
 
 def current_tenant() -> str:
+    """Return the tenant that this task works for."""
     request = _REQUEST.get(None)
     return request.tenant if request else _CONTROL
