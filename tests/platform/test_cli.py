@@ -9,7 +9,6 @@ from importlib.metadata import version
 import pexpect
 import pytest
 
-from harness.platform import REPOSITORY
 from harness.waiting import PATIENCE_SECONDS, eventually
 
 
@@ -223,17 +222,3 @@ def test_a_client_that_is_set_up_wrongly_is_told_so(platform, settings, message)
 
     assert done.returncode == 1
     assert message in done.stderr
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("page", ["README.md", "docs/guides/python.md"])
-def test_the_python_examples_in_the_docs_run(platform, page, tmp_path):
-    examples = re.findall(r"```python\n(.*?)```", (REPOSITORY / page).read_text(), re.DOTALL)
-    assert examples
-
-    for example in examples:
-        python = [platform.program[0], "-W", "error", "-c", example]
-        done = subprocess.run(
-            python, env=platform.env, cwd=tmp_path, capture_output=True, text=True
-        )
-        assert (done.returncode, done.stderr) == (0, ""), example

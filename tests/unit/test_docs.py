@@ -11,6 +11,11 @@ from fireyard.model.pools import DEFAULT_POOLS
 from harness.platform import REPOSITORY
 
 DOCS = REPOSITORY / "docs"
+PAGES = [
+    page
+    for pattern in ("*.md", "docs/**/*.md", "examples/*.md", "runbooks/*.md")
+    for page in REPOSITORY.glob(pattern)
+]
 UNITS = {"": 1, "KiB": limits.KIB, "MiB": limits.MIB, "days": 24 * 3600}
 
 
@@ -42,7 +47,7 @@ def test_every_error_code_is_explained():
 def test_every_setting_is_stated_with_its_default():
     stated = table("reference/settings.md", "FIREYARD_[A-Z_]+")
 
-    policy = table("guides/simulation.md", "[a-z_]+")
+    policy = table("reference/settings.md", "[a-z_]+")
     stated |= {f"FIREYARD_{name.upper()}": default for name, default in policy.items()}
 
     for name, field in LocalSettings.model_fields.items():
@@ -50,7 +55,29 @@ def test_every_setting_is_stated_with_its_default():
         assert field.default in (None, [], DEFAULT_POOLS) or default == str(field.default)
 
 
-def test_every_link_leads_somewhere():
-    for page in [*REPOSITORY.glob("*.md"), *DOCS.rglob("*.md")]:
-        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+def prose_of(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def anchors_of(page):
+    """Return the anchors that GitHub makes from a page's headings."""
+    headings = re.findall(r"^#+ (.+)", prose_of(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    broken = []
+    for page in PAGES:
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose_of(page)):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors_of(target)):
+                broken.append(f"{page.relative_to(REPOSITORY)}: {path}#{anchor}")
+
+    assert broken == []
+
+
+def test_the_manuals_index_lists_every_page():
+    index = (DOCS / "README.md").read_text()
+    pages = {str(page.relative_to(DOCS)) for page in DOCS.rglob("*.md")} - {"README.md"}
+
+    assert [page for page in pages if f"({page})" not in index] == []
