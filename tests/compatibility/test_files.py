@@ -74,7 +74,7 @@ def test_an_upload_that_is_cut_short_leaves_the_old_file(create, anyone):
         anyone.post(url, content=gzip.compress(b"new")[:-4], headers={"Content-Encoding": "gzip"}),
     ]
 
-    assert [(it.status_code, "cut short" in it.text) for it in replies] == [(400, True)] * 2
+    assert [(it.status_code, "truncated" in it.text) for it in replies] == [(400, True)] * 2
     assert sandbox.files.read("kept") == "old"
 
 

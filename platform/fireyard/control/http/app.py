@@ -1,3 +1,5 @@
+"""The control plane's ASGI application: its routers and the order of its middleware."""
+
 from importlib.metadata import version
 from typing import Any
 
@@ -30,7 +32,7 @@ from fireyard.control.http.e2b.network.ports import E2bPorts
 from fireyard.control.http.ports.routing import RoutePorts
 from fireyard.control.http.shared import health
 from fireyard.control.http.shared.body_limit import LimitBodies
-from fireyard.control.http.shared.dependencies import recognise_caller
+from fireyard.control.http.shared.dependencies import identify_caller
 from fireyard.control.http.shared.request_tracking import TrackRequests
 from fireyard.model.errors import PROBLEM_MEDIA_TYPE, Problem
 from fireyard.serving.problems import answer_errors_with_problems, as_problem_document
@@ -50,7 +52,7 @@ class _Api(FastAPI):
 
 
 def create_app() -> FastAPI:
-    """The caller puts the `Services` in `app.state.services`."""
+    """Create the application. The caller must put the `Services` in `app.state.services`."""
     app = _Api(
         title="Fireyard",
         version=version("fireyard"),
@@ -86,7 +88,7 @@ def create_app() -> FastAPI:
         app.include_router(module.router)
     app.include_router(internal.create_gateway_router(render_rule=fill_in))
     # The middleware that is added last sees a request first.
-    app.add_middleware(LimitBodies, _FILE_UPLOADS, recognise_caller, as_problem_document)
+    app.add_middleware(LimitBodies, _FILE_UPLOADS, identify_caller, as_problem_document)
     app.add_middleware(health.MeasureResponses)
     app.add_middleware(RoutePorts, extension=E2bPorts())
     app.add_middleware(RouteE2b, e2b=create_e2b_app(app.state))

@@ -1,4 +1,4 @@
-"""The router by which a worker joins, and stays listed."""
+"""The routes that workers and gateways call. They are not part of the public API."""
 
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -37,6 +37,7 @@ worker_router = APIRouter(include_in_schema=False)
 async def register(
     services: TheServices, bearer: Bearer, registration: Registration
 ) -> RegistrationResponse:
+    """Register a worker, and return its certificates and settings."""
     await services.worker_identity.require(bearer.credentials if bearer else "", registration.host)
     return await register_worker(
         services.database,
@@ -52,6 +53,7 @@ async def register(
 async def heartbeat(
     services: TheServices, bearer: Bearer, heartbeat: Heartbeat
 ) -> HeartbeatResponse:
+    """Record a worker's heartbeat, and reconcile its inventory with the database."""
     await services.worker_identity.require(bearer.credentials if bearer else "", heartbeat.host)
     are_outdated = await services.rotation.finds_outdated(heartbeat)
     response = await answer_heartbeat(services.database, services.executor, heartbeat)
@@ -63,11 +65,13 @@ async def heartbeat(
 
 @worker_router.post(DECISIONS_PATH, status_code=204)
 async def record_decisions(services: TheServices, bearer: Bearer, batch: DecisionBatch) -> None:
+    """Store a batch of a gateway's egress decisions."""
     await services.worker_identity.require(bearer.credentials if bearer else "", batch.host)
     await decisions.record(services.database, batch)
 
 
 def create_gateway_router(render_rule: RenderRuleWith) -> APIRouter:
+    """Create the routes from which gateways fetch credentials and the values to mask."""
     router = APIRouter(include_in_schema=False)
 
     @router.post(CREDENTIALS_PATH)

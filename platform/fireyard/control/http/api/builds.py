@@ -1,3 +1,5 @@
+"""Routes for template builds, their uploads and the build cache."""
+
 import asyncio
 from typing import Annotated
 
@@ -32,15 +34,20 @@ _POLL_SECONDS = 0.2
 
 
 class BuildQuery(NewestFirstQuery):
+    """The filters for listing builds."""
+
     template: Name | None = None
 
 
 class LogQuery(NumberedQuery):
+    """The position in a build's log, and whether to wait for new entries."""
+
     cursor: Annotated[int, Field(ge=0, le=LAST_NUMBER)] | None = None
     wait: bool = Field(False, description="Wait a few seconds for an entry, if there is none yet.")
 
 
 async def find_build(services: TheServices, caller: TheCaller, build_id: Name) -> BuildRow:
+    """Return the build, or raise if the caller may not see it."""
     build = await builds.find(services.database, build_id)
     if build is None or not caller.may_see(build.organisation_id, build.project_id):
         raise NotFoundError(Code.NOT_FOUND, f"There is no build {build_id!r}.")
@@ -54,14 +61,14 @@ TheBuild = Annotated[BuildRow, Depends(find_build)]
 async def put_upload(
     http: Request, services: TheServices, caller: TheCaller, sha256: Sha256
 ) -> UploadInfo:
-    """A build's context or an image's archive, under the SHA-256 of its bytes."""
+    """Upload a build context or an image archive, named by the SHA-256 of its bytes."""
     size = int(http.headers.get("content-length", 0))
     return await services.uploads.put(caller, sha256, size, http.stream())
 
 
 @router.get("/uploads/{sha256}")
 async def show_upload(services: TheServices, caller: TheCaller, sha256: Sha256) -> UploadInfo:
-    """If it is there, it need not be sent again."""
+    """Get an upload. Use this route to avoid sending the same bytes twice."""
     return await services.uploads.find(caller.project_id, sha256)
 
 
@@ -72,7 +79,11 @@ async def start_build(
     request: BuildTemplate,
     idempotency_key: IdempotencyKey = None,
 ) -> BuildInfo:
-    """The name moves to the new release only once a sandbox has been seen to start from it."""
+    """Start a template build.
+
+    The template's name moves to the new version only after a test sandbox has started from that
+    version.
+    """
     return await runner.begin_build(services, caller, request, idempotency_key)
 
 
@@ -80,7 +91,7 @@ async def start_build(
 async def list_builds(
     services: TheServices, caller: TheCaller, query: Annotated[BuildQuery, Query()]
 ) -> Page[BuildInfo]:
-    """The project's, newest first."""
+    """List the project's builds, newest first."""
     found = await builds.list_visible(
         services.database, caller, query.template, query.before, query.limit + 1
     )
@@ -89,6 +100,7 @@ async def list_builds(
 
 @router.get("/builds/{build_id}")
 async def show_build(build: TheBuild) -> BuildInfo:
+    """Get a build and its status."""
     return build
 
 
@@ -96,7 +108,11 @@ async def show_build(build: TheBuild) -> BuildInfo:
 async def read_build_log(
     services: TheServices, build: TheBuild, query: Annotated[LogQuery, Query()]
 ) -> Page[LogEntry]:
-    """With `wait`, there is a `next_cursor` until the build has ended and all has been read."""
+    """Read a build's log.
+
+    With `wait`, the response has a `next_cursor` until the build has ended and the whole log has
+    been read.
+    """
     database, after = services.database, query.cursor or 0
     deadline = asyncio.get_running_loop().time() + services.settings.stream_heartbeat_seconds
     while True:
@@ -112,12 +128,12 @@ async def read_build_log(
 
 @router.post("/builds/{build_id}/cancel")
 async def cancel_build(services: TheServices, caller: TheCaller, build: TheBuild) -> BuildInfo:
-    """One that has ended stays as it is."""
+    """Cancel a build. A build that has already ended is not changed."""
     await runner.cancel_build(services, build)
     return await find_build(services, caller, build.id)
 
 
 @router.delete("/build-cache", status_code=204)
 async def prune_build_cache(services: TheServices, caller: TheCaller) -> None:
-    """Forget the project's cached steps, images and uploads. Templates are not affected."""
+    """Delete the project's cached steps, images and uploads. Templates are not affected."""
     await prune_cache(services.database, caller)

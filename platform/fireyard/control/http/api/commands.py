@@ -1,3 +1,5 @@
+"""Routes that run and control commands in a sandbox."""
+
 from collections.abc import AsyncIterator
 from typing import Annotated
 
@@ -33,6 +35,8 @@ CommandId = Annotated[str, Path(max_length=64)]
 
 
 class StdinQuery(QueryString):
+    """Whether to close stdin after the write."""
+
     close: bool = False
 
 
@@ -51,7 +55,12 @@ async def run_command(
     request: RunCommand,
     idempotency_key: IdempotencyKey = None,
 ) -> CommandResult | Response:
-    """Waits for the result; or, with `Accept: text/event-stream`, sends events as they happen."""
+    """Run a command.
+
+    By default the request waits for the result. With `Accept: text/event-stream`, the response
+    streams the output as events. With `background`, the response is 202 once the command has
+    started.
+    """
     reader = None if request.background else stream
     if request.keep_awake:
         await activity.note(services.database, stream.guest.sandbox.id, keeps_awake=True)
@@ -68,12 +77,13 @@ async def run_command(
 
 @router.get("")
 async def list_commands(guest: TheGuest) -> Page[CommandInfo]:
-    """Running commands and recently finished ones, oldest first."""
+    """List running and recently finished commands, oldest first."""
     return await commands.list_all(guest)
 
 
 @router.get("/{command_id}")
 async def show_command(guest: TheGuest, command_id: CommandId) -> CommandInfo:
+    """Get a command's status."""
     return await commands.describe(guest, command_id)
 
 
@@ -83,6 +93,7 @@ async def attach_to_command(
     command_id: CommandId,
     offset: Annotated[int, Header(alias="Last-Event-ID", ge=0, lt=2**63)] = 0,
 ) -> Response:
+    """Stream a command's output as events. Send `Last-Event-ID` to resume a stream."""
     command = await commands.describe(stream.guest, command_id)
     return event_response(stream, _events(stream, command, offset))
 
@@ -95,6 +106,7 @@ async def write_stdin(
     query: Annotated[StdinQuery, Query()],
     idempotency_key: IdempotencyKey = None,
 ) -> None:
+    """Write the request body to a command's stdin. Set `close` to close stdin afterwards."""
     await commands.write_stdin(guest, command_id, await http.body(), query.close, idempotency_key)
 
 
@@ -105,12 +117,13 @@ async def signal_command(
     request: SendSignal,
     idempotency_key: IdempotencyKey = None,
 ) -> None:
-    """Signals every process of the command, even those that outlived it."""
+    """Send a signal to every process of a command, including those that outlived the command."""
     await commands.send_signal(guest, command_id, request.signal, idempotency_key)
 
 
 @router.post("/{command_id}/resize", status_code=204)
 async def resize_terminal(guest: TheGuest, command_id: CommandId, size: TerminalSize) -> None:
+    """Resize a command's terminal."""
     await commands.resize(guest, command_id, size)
 
 

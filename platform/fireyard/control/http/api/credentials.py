@@ -1,3 +1,5 @@
+"""Routes for the credentials that the gateway adds to sandboxes' requests."""
+
 from typing import Annotated
 
 from fastapi import APIRouter, Query
@@ -25,7 +27,9 @@ router = APIRouter(
 
 
 class CredentialQuery(PageQuery):
-    revoked: bool = Field(False, description="Include those that were revoked.")
+    """The filters for listing credentials."""
+
+    revoked: bool = Field(False, description="Include revoked credentials.")
 
 
 @router.post("", status_code=201)
@@ -35,7 +39,11 @@ async def create_credential(
     request: CreateCredential,
     idempotency_key: IdempotencyKey = None,
 ) -> CredentialInfo:
-    """Its value can never be read again. It applies to running sandboxes too."""
+    """Create a credential.
+
+    The credential also applies to sandboxes that are already running. The API never returns its
+    value.
+    """
     return await services.credentials.create(caller, request, idempotency_key)
 
 
@@ -43,6 +51,7 @@ async def create_credential(
 async def list_credentials(
     services: TheServices, caller: TheCaller, query: Annotated[CredentialQuery, Query()]
 ) -> Page[CredentialInfo]:
+    """List credentials, without their values."""
     found = await credentials.list_visible(
         services.database, caller, query.revoked, query.cursor or "", query.limit + 1
     )
@@ -53,6 +62,7 @@ async def list_credentials(
 async def show_credential(
     services: TheServices, caller: TheCaller, credential_id: str
 ) -> CredentialInfo:
+    """Get a credential, without its value."""
     return await services.credentials.find(caller, credential_id)
 
 
@@ -60,13 +70,20 @@ async def show_credential(
 async def update_credential(
     services: TheServices, caller: TheCaller, credential_id: str, changes: UpdateCredential
 ) -> CredentialInfo:
-    """Rotate it, or change its rate limit. The next request from any sandbox gets the change."""
+    """Rotate a credential or change its rate limit.
+
+    The change applies to the next request from any sandbox.
+    """
     return await services.credentials.update(caller, credential_id, changes)
 
 
 @router.delete("/{credential_id}", status_code=204)
 async def revoke_credential(services: TheServices, caller: TheCaller, credential_id: str) -> None:
-    """Erase its value, and cut the connections that have used it. Its audit record stays."""
+    """Revoke a credential.
+
+    The value is erased, and connections that have used the credential are closed. The record of its
+    uses is kept.
+    """
     await services.credentials.revoke(caller, credential_id)
 
 
@@ -77,7 +94,7 @@ async def list_credential_uses(
     credential_id: str,
     query: Annotated[NumberedQuery, Query()],
 ) -> Page[CredentialUse]:
-    """Newest first. A user's key sees those of its own project."""
+    """List a credential's uses, newest first. A user key sees only its own project's uses."""
     credential = await services.credentials.find(caller, credential_id)
     found = await credentials.list_uses(
         services.database, credential.id, caller, query.cursor or LAST_NUMBER, query.limit + 1

@@ -1,3 +1,5 @@
+"""Routes for a sandbox's files."""
+
 from collections.abc import AsyncIterator
 from contextlib import aclosing
 from typing import Annotated
@@ -32,19 +34,27 @@ _BYTES = {"content": RAW_BODY["requestBody"]["content"]}
 
 
 class PathQuery(QueryString):
-    path: GuestPath = Field(description="Absolute, or relative to where commands start.")
+    """A path in the guest, and the user who accesses it."""
+
+    path: GuestPath = Field(description="Absolute, or relative to the default working directory.")
     user: UserName | None = None
 
 
 class WriteQuery(PathQuery):
+    """The path and mode of a file to write."""
+
     mode: OctalMode | None = None
 
 
 class TreeQuery(PathQuery):
+    """A path, and whether to include everything under it."""
+
     recursive: bool = False
 
 
 class ListQuery(PathQuery):
+    """A directory, and the page to list."""
+
     cursor: Annotated[int, Field(ge=0, lt=2**63)] = 0
     limit: Limit = limits.PAGE_ITEMS
 
@@ -53,7 +63,10 @@ class ListQuery(PathQuery):
 async def write_file(
     http: Request, stream: AStream, query: Annotated[WriteQuery, Query()]
 ) -> FileEntry:
-    """Acts as the user's `cat > path` once the whole body has arrived. Makes missing parents."""
+    """Write the request body to a file, and create any missing parent directories.
+
+    Once the whole body has arrived, the effect is that of `cat > path` run by the user.
+    """
     size = int(http.headers.get("content-length", 0))
     return await files.upload(stream, query.path, query.user, query.mode, size, http.stream())
 
@@ -62,15 +75,19 @@ async def write_file(
 async def read_file(
     stream: AStream,
     query: Annotated[PathQuery, Query()],
-    wanted: Annotated[str, Header(alias="Range")] = "",
+    range_header: Annotated[str, Header(alias="Range")] = "",
 ) -> Response:
-    return download_response(await files.open_download(stream, query.path, query.user), wanted)
+    """Download a file. Send a `Range` header to download part of the file."""
+    return download_response(
+        await files.open_download(stream, query.path, query.user), range_header
+    )
 
 
 @router.delete("", status_code=204)
 async def remove_file(
     guest: TheGuest, query: Annotated[TreeQuery, Query()], idempotency_key: IdempotencyKey = None
 ) -> None:
+    """Remove a file or directory. A directory that is not empty needs `recursive`."""
     await files.remove(guest, query.path, query.user, query.recursive, idempotency_key)
 
 
@@ -78,7 +95,7 @@ async def remove_file(
 async def write_archive(
     http: Request, services: TheServices, stream: AStream, query: Annotated[PathQuery, Query()]
 ) -> Unpacked:
-    """Unpacks an uncompressed tar archive into the directory `path`, which is made if missing."""
+    """Unpack an uncompressed tar archive into the directory `path`, creating it if necessary."""
     folder = _exact_path(http)
     return await archives.upload(stream, services.background, folder, query.user, http.stream())
 
@@ -87,7 +104,7 @@ async def write_archive(
 async def read_archive(
     http: Request, services: TheServices, stream: AStream, query: Annotated[PathQuery, Query()]
 ) -> Response:
-    """Streams a file or a tree as a tar archive. A failure cuts the stream before its end."""
+    """Download a file or directory as a tar archive. A failure leaves the response unfinished."""
     parts = archives.download(stream, services.background, _exact_path(http), query.user)
     first = await anext(parts, b"")  # An error at the start gets its own status.
 
@@ -102,13 +119,13 @@ async def read_archive(
 
 @router.get("/stat")
 async def stat_file(guest: TheGuest, query: Annotated[PathQuery, Query()]) -> FileEntry:
-    """Describes a symbolic link itself, not its target."""
+    """Get a file's metadata. A symbolic link is not followed."""
     return await files.describe(guest, query.path, query.user)
 
 
 @router.get("/list")
 async def list_directory(guest: TheGuest, query: Annotated[ListQuery, Query()]) -> Page[FileEntry]:
-    """Each page is sorted by name. Pages follow the directory's own order."""
+    """List a directory. Each page is sorted by name, but pages follow the directory's order."""
     return await files.list_directory(guest, query.path, query.user, query.cursor, query.limit)
 
 
@@ -116,23 +133,28 @@ async def list_directory(guest: TheGuest, query: Annotated[ListQuery, Query()]) 
 async def move_file(
     guest: TheGuest, request: MoveFile, idempotency_key: IdempotencyKey = None
 ) -> FileEntry:
+    """Move or rename a file or directory."""
     return await files.move(guest, request, idempotency_key)
 
 
 @router.post("/mkdir")
 async def make_directory(guest: TheGuest, request: MakeDirectory) -> FileEntry:
-    """Like `mkdir -p`."""
+    """Create a directory and any missing parents, like `mkdir -p`."""
     return await files.make_directory(guest, request)
 
 
 @router.post("/symlink")
 async def make_symlink(guest: TheGuest, request: MakeSymlink) -> FileEntry:
+    """Create a symbolic link."""
     return await files.make_symlink(guest, request)
 
 
 @router.get("/watch", response_class=Response, responses={200: DOCUMENTED_EVENTS})
 async def watch_directory(stream: AStream, query: Annotated[TreeQuery, Query()]) -> Response:
-    """Sends `start` once the watch is in place, and then a `change` for each change."""
+    """Stream a directory's changes as events.
+
+    The stream sends `start` once the watch is active, and then a `change` event for each change.
+    """
     changes = await files.watch(stream, query.path, query.user, query.recursive)
 
     async def events() -> AsyncIterator[bytes]:

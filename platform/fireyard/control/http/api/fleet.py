@@ -1,3 +1,5 @@
+"""Operators' routes for the fleet's size, host replacement and the platform's keys."""
+
 from fastapi import APIRouter
 
 from fireyard.control.http.shared.dependencies import AnOperator, TheActions, TheServices
@@ -11,6 +13,7 @@ router = APIRouter(prefix="/v1/fleet", tags=["fleet"])
 
 @router.get("")
 async def show_fleet(services: TheServices, _: AnOperator) -> FleetStatus:
+    """Get the fleet's hosts, pools, free capacity and the autoscaler's latest decision."""
     database = services.database
     row, hosts = await autoscaler.read(database), await services.scheduler.list_hosts()
     serving = [host for host in hosts if host.takes_sandboxes]
@@ -38,7 +41,7 @@ async def show_fleet(services: TheServices, _: AnOperator) -> FleetStatus:
 async def scale_fleet(
     services: TheServices, actions: TheActions, operator: AnOperator, changes: ScaleFleet
 ) -> FleetStatus:
-    """Set a floor, or the autoscaler's switches. No deployment changes these."""
+    """Set the fleet's minimum size or the autoscaler's switches. Deployments do not reset these."""
     await actions.scale(changes)
     return await show_fleet(services, operator)
 
@@ -47,18 +50,22 @@ async def scale_fleet(
 async def start_roll(
     actions: TheActions, _: AnOperator, request: StartRoll | None = None
 ) -> RollInfo:
-    """Begin to replace every host."""
+    """Start a roll, which replaces every host."""
     return await actions.start_roll(request or StartRoll())
 
 
 @router.patch("/roll")
 async def change_roll(actions: TheActions, _: AnOperator, changes: ChangeRoll) -> RollInfo:
-    """A pause begins nothing more. A drain that is under way goes on."""
+    """Change the current roll.
+
+    A paused roll starts no new replacement, but a drain that is in progress continues.
+    """
     return await actions.change_roll(changes)
 
 
 @router.get("/keys")
 async def show_platform_keys(services: TheServices, _: AnOperator) -> KeyStatus:
+    """Get the rotation status of the platform's keys."""
     return await services.rotation.status()
 
 
@@ -66,6 +73,6 @@ async def show_platform_keys(services: TheServices, _: AnOperator) -> KeyStatus:
 async def rotate_platform_key(
     services: TheServices, _: AnOperator, name: PlatformKey, request: RotateKey | None = None
 ) -> KeyStatus:
-    """Replace one of the platform's own secrets. Hosts take it up afterwards."""
+    """Rotate one of the platform's keys. Hosts pick up the new key after the response."""
     await services.rotation.rotate(name, (request or RotateKey()).step)
     return await services.rotation.status()

@@ -1,4 +1,4 @@
-"""Hosts, as operators see and steer them."""
+"""Operators' routes for hosts."""
 
 from typing import Annotated
 
@@ -25,6 +25,7 @@ router = APIRouter(tags=["hosts"])
 async def list_hosts(
     services: TheServices, _: AnOperator, query: Annotated[PageQuery, Query()]
 ) -> Page[HostInfo]:
+    """List hosts, by name."""
     silence = services.settings.host_silence_seconds
     found = await hosts.list_after(services.database, silence, query.cursor or "", query.limit + 1)
     return page(found, query.limit, lambda host: host.name)
@@ -32,6 +33,7 @@ async def list_hosts(
 
 @router.get("/v1/hosts/{name}")
 async def show_host(actions: TheActions, _: AnOperator, name: Name) -> HostInfo:
+    """Get a host."""
     return await actions.find_host(name)
 
 
@@ -43,7 +45,7 @@ async def list_hosted_sandboxes(
     name: Name,
     query: Annotated[PageQuery, Query()],
 ) -> Page[HostedSandbox]:
-    """Those of every organisation."""
+    """List the sandboxes on a host, from every organisation."""
     await actions.find_host(name)
     found = await sandboxes.list_on_host(
         services.database, name, query.cursor or "", query.limit + 1
@@ -53,13 +55,16 @@ async def list_hosted_sandboxes(
 
 @router.post("/v1/hosts/{name}/cordon")
 async def cordon_host(actions: TheActions, _: AnOperator, name: Name) -> HostInfo:
-    """Put nothing more on it. This also stops a drain, unless the cloud is taking the host."""
+    """Stop placing sandboxes on a host.
+
+    Cordoning also stops a drain, unless the cloud provider is reclaiming the host.
+    """
     return await actions.cordon(name)
 
 
 @router.post("/v1/hosts/{name}/uncordon")
 async def uncordon_host(actions: TheActions, _: AnOperator, name: Name) -> HostInfo:
-    """Put it in service, whether it was cordoned, draining or on trial."""
+    """Put a host in service, whether it was `cordoned`, `draining` or `on_trial`."""
     return await actions.uncordon(name)
 
 
@@ -67,25 +72,28 @@ async def uncordon_host(actions: TheActions, _: AnOperator, name: Name) -> HostI
 async def drain_host(
     actions: TheActions, _: AnOperator, name: Name, request: DrainHost | None = None
 ) -> HostInfo:
-    """Begin to move its sandboxes to other hosts. Once it is empty, it is `cordoned`, or ended."""
+    """Start moving a host's sandboxes to other hosts.
+
+    The empty host becomes `cordoned`. With `retire`, the empty host is terminated.
+    """
     return await actions.drain(name, (request or DrainHost()).retire)
 
 
 @router.post("/v1/hosts/{name}/fence")
 async def fence_host(actions: TheActions, _: AnOperator, name: Name) -> Fenced:
-    """Declare that nothing runs on a silent host, so that its sandboxes may run elsewhere."""
+    """Declare that nothing runs on an unresponsive host, so its sandboxes can run elsewhere."""
     return await actions.fence_silent_host(name)
 
 
 @router.delete("/v1/hosts/{name}/unknown-vms/{vm_id}", status_code=204)
 async def discard_unknown_vm(actions: TheActions, _: AnOperator, name: Name, vm_id: Name) -> None:
-    """End a VM that the database has no record of, and remove its disk, for good."""
+    """Terminate a VM that the database has no record of, and permanently delete its disk."""
     await actions.discard_unknown_vm(name, vm_id)
 
 
 @router.get("/v1/snapshot-groups")
 async def list_snapshot_groups(services: TheServices, _: AnOperator) -> Page[SnapshotGroup]:
-    """The kinds of host that stored snapshots need, and how many of each there are."""
+    """List the kinds of host that stored snapshots need, and how many such hosts are ready."""
     fleet = await services.scheduler.list_hosts()
     groups = [
         SnapshotGroup(

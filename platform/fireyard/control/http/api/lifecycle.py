@@ -1,4 +1,4 @@
-"""What becomes of a sandbox's state: pausing, suspending, forking and checkpoints."""
+"""Routes that pause, suspend, resume, fork, checkpoint and roll back sandboxes."""
 
 from typing import Annotated
 
@@ -21,18 +21,24 @@ router = APIRouter(prefix="/v1", tags=["state"])
 
 
 class CheckpointQuery(NewestFirstQuery):
+    """The filters for listing checkpoints."""
+
     sandbox: Name | None = None
 
 
 @router.post("/sandboxes/{sandbox_id}/pause")
 async def pause_sandbox(services: TheServices, sandbox: TheSandbox) -> SandboxInfo:
-    """It keeps its host and its memory there, and is lost if that host is."""
+    """Pause a sandbox. Its memory stays on its host, so that memory is lost if the host fails."""
     return await services.pauser.pause(sandbox)
 
 
 @router.post("/sandboxes/{sandbox_id}/suspend")
 async def suspend_sandbox(services: TheServices, sandbox: TheSandbox) -> SandboxInfo:
-    """Replies once it is in the object store. If that fails, it is left as it was."""
+    """Suspend a sandbox to the object store.
+
+    The response comes once the snapshot is stored. If the upload fails, the sandbox keeps its
+    previous state.
+    """
     return await services.suspender.suspend(sandbox)
 
 
@@ -40,6 +46,7 @@ async def suspend_sandbox(services: TheServices, sandbox: TheSandbox) -> Sandbox
 async def resume_sandbox(
     services: TheServices, sandbox: TheSandbox, request: ResumeSandbox | None = None
 ) -> SandboxInfo:
+    """Resume a paused or suspended sandbox."""
     return await services.resumer.resume(sandbox, request or ResumeSandbox())
 
 
@@ -50,7 +57,7 @@ async def fork_sandbox(
     request: ForkSandbox | None = None,
     idempotency_key: IdempotencyKey = None,
 ) -> Forked:
-    """All the children are made, with its memory and processes, or none is."""
+    """Fork a sandbox, with its memory and processes. Either every child is created, or none is."""
     children = await services.forks.fork(sandbox, (request or ForkSandbox()).count, idempotency_key)
     return Forked(items=list(children))
 
@@ -62,6 +69,7 @@ async def create_checkpoint(
     request: CreateCheckpoint | None = None,
     idempotency_key: IdempotencyKey = None,
 ) -> CheckpointInfo:
+    """Save a sandbox's memory and disk as a checkpoint."""
     name = request.name if request else None
     return await services.checkpoints.create(sandbox, name, idempotency_key)
 
@@ -74,7 +82,11 @@ async def roll_back_sandbox(
     request: RollBack,
     idempotency_key: IdempotencyKey = None,
 ) -> SandboxInfo:
-    """It keeps its id and its settings. All that it has done since the checkpoint is lost."""
+    """Roll a sandbox back to a checkpoint.
+
+    The sandbox keeps its id and settings, and loses everything that it has done since the
+    checkpoint.
+    """
     checkpoint = await find_checkpoint(
         services.database, caller, request.checkpoint, prefer_sandbox=sandbox.id
     )
@@ -85,7 +97,7 @@ async def roll_back_sandbox(
 async def list_checkpoints(
     services: TheServices, caller: TheCaller, query: Annotated[CheckpointQuery, Query()]
 ) -> Page[CheckpointInfo]:
-    """Newest first."""
+    """List checkpoints, newest first."""
     found = await checkpoints.list_visible(
         services.database, caller, query.sandbox, query.before, query.limit + 1
     )
@@ -96,11 +108,12 @@ async def list_checkpoints(
 async def show_checkpoint(
     services: TheServices, caller: TheCaller, checkpoint: Name
 ) -> CheckpointInfo:
+    """Get a checkpoint by its id or name."""
     return await find_checkpoint(services.database, caller, checkpoint)
 
 
 @router.delete("/checkpoints/{checkpoint}", status_code=204)
 async def delete_checkpoint(services: TheServices, caller: TheCaller, checkpoint: Name) -> None:
-    """Sandboxes that came from it are not affected."""
+    """Delete a checkpoint. Sandboxes that were created from the checkpoint are not affected."""
     found = await find_checkpoint(services.database, caller, checkpoint)
     await checkpoints.delete(services.database, found.id)

@@ -1,4 +1,4 @@
-"""An organisation's bounds on its sandboxes' networks, and what the gateways decided."""
+"""Routes for an organisation's network policies and the gateways' egress decisions."""
 
 from contextlib import suppress
 from typing import Annotated
@@ -21,14 +21,20 @@ router = APIRouter(prefix="/v1", tags=["network"])
 
 
 class DecisionQuery(NumberedQuery):
-    allowed: bool | None = Field(None, description="Only those that were allowed, or refused.")
+    """The filters for listing egress decisions."""
+
+    allowed: bool | None = Field(None, description="List only allowed, or only denied, traffic.")
 
 
 @router.patch("/organisations/{name}/network")
 async def change_organisation_network(
     services: TheServices, caller: AnAdmin, name: Name, changes: SetOrganisationNetwork
 ) -> Organisation:
-    """A new ceiling binds running sandboxes too, and cuts the flows that it does not allow."""
+    """Change an organisation's default or maximum network policy.
+
+    A new maximum (`ceiling`) also applies to running sandboxes, and closes the connections that it
+    does not allow.
+    """
     organisation = await find_organisation(services.database, caller, name)
     return await change_network_policies(services.database, services.egress, organisation, changes)
 
@@ -40,12 +46,15 @@ async def list_egress_decisions(
     sandbox_id: str,
     query: Annotated[DecisionQuery, Query()],
 ) -> Page[EgressDecision]:
-    """Oldest first. They can be read for as long as a deleted sandbox is remembered."""
+    """List a sandbox's allowed and denied connections, oldest first.
+
+    A deleted sandbox's decisions stay available for as long as its record is kept.
+    """
     sandbox = await find_sandbox(
         services.database, caller, sandbox_id, or_deleted=True, as_operator=True
     )
     if query.cursor is None:
-        with suppress(UnavailableError):  # Then its last few seconds come later.
+        with suppress(UnavailableError):  # The worker delivers the newest decisions later.
             await services.workers.deliver_decisions(sandbox)
     found = await decisions.list_after(
         services.database, sandbox.id, query.allowed, query.cursor or 0, query.limit + 1

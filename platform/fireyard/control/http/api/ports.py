@@ -1,3 +1,5 @@
+"""Routes that expose and close a sandbox's ports."""
+
 from typing import Annotated
 
 from fastapi import APIRouter, Path
@@ -19,20 +21,21 @@ Port = Annotated[int, Path(ge=1, le=65_535)]
 async def expose_port(
     services: TheServices, sandbox: TheSandbox, port: Port, request: ExposePort | None = None
 ) -> PortInfo:
-    """A port that is already exposed keeps its token."""
+    """Expose a sandbox's port. A port that is already exposed keeps its token."""
     is_public = (request or ExposePort()).public
     return _describe(services, await expose(services.database, sandbox.id, port, is_public))
 
 
 @router.get("")
 async def list_ports(services: TheServices, sandbox: TheSandbox) -> Page[PortInfo]:
+    """List a sandbox's exposed ports."""
     found = await ports.list_all(services.database, sandbox.id)
     return Page(items=[_describe(services, exposed) for exposed in found])
 
 
 @router.delete("/{port}", status_code=204)
 async def close_port(services: TheServices, sandbox: TheSandbox, port: Port) -> None:
-    """Its token is void at once. Open connections end within two heartbeats."""
+    """Close a port. Its token stops working at once, and connections end within two heartbeats."""
     await ports.close(services.database, sandbox.id, port)
 
 

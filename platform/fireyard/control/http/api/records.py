@@ -1,4 +1,4 @@
-"""A sandbox's timeline, the audit log, and usage."""
+"""Routes for a sandbox's events, the audit log and usage."""
 
 from typing import Annotated, Self
 
@@ -18,16 +18,20 @@ router = APIRouter(prefix="/v1", tags=["operations"])
 
 
 class AuditQuery(NumberedQuery):
-    key: Name | None = Field(None, description="Only what was done with the key of this id.")
+    """The filters for listing audit entries."""
+
+    key: Name | None = Field(None, description="List only the actions of the key with this id.")
 
 
 class UsageQuery(QueryString):
-    organisation: Name | None = Field(None, description="For operators; otherwise the caller's.")
-    since: AwareDatetime | None = Field(None, description="By default, from the beginning.")
-    until: AwareDatetime | None = Field(None, description="By default, now.")
+    """The organisation and the period to report."""
+
+    organisation: Name | None = Field(None, description="Operators only. Defaults to your own.")
+    since: AwareDatetime | None = Field(None, description="Defaults to the earliest record.")
+    until: AwareDatetime | None = Field(None, description="Defaults to the current time.")
 
     @model_validator(mode="after")
-    def _runs_forwards(self) -> Self:
+    def _check_period(self) -> Self:
         if any(time and not 2000 <= time.year < 3000 for time in (self.since, self.until)):
             raise ValueError("a time must be in the years 2000 to 2999")
         if self.since and self.until and self.until < self.since:
@@ -42,7 +46,10 @@ async def list_sandbox_events(
     sandbox_id: str,
     query: Annotated[NumberedQuery, Query()],
 ) -> Page[SandboxEvent]:
-    """Newest first. They can be read for as long as a deleted sandbox is remembered."""
+    """List a sandbox's events, newest first.
+
+    A deleted sandbox's events stay available for as long as its record is kept.
+    """
     sandbox = await find_sandbox(
         services.database, caller, sandbox_id, or_deleted=True, as_operator=True
     )
@@ -57,7 +64,10 @@ async def list_sandbox_events(
 async def list_audit_entries(
     services: TheServices, caller: AnAdmin, query: Annotated[AuditQuery, Query()]
 ) -> Page[AuditEntry]:
-    """Newest first. An admin sees what its organisation's keys did, and an operator all."""
+    """List audit entries, newest first.
+
+    An admin sees the actions of the organisation's keys. An operator sees every entry.
+    """
     within = None if caller.is_operator else caller.organisation_id
     found = await audit.list_before(
         services.database, within, query.key, query.cursor or LAST_NUMBER, query.limit + 1
@@ -70,7 +80,10 @@ async def list_audit_entries(
 async def show_usage(
     services: TheServices, caller: AnAdmin, query: Annotated[UsageQuery, Query()]
 ) -> Usage:
-    """Show the usage in a period. Each end moves forward to a whole minute, or to now."""
+    """Get an organisation's usage in a period.
+
+    `since` and `until` are rounded up to a whole minute, but never past the current time.
+    """
     organisation = await find_organisation(services.database, caller, query.organisation)
     usage = await meters.between(services.database, organisation.name, query.since, query.until)
     assert usage is not None, "organisations are never removed"

@@ -1,3 +1,5 @@
+"""Routes that create, list, update and delete sandboxes."""
+
 from typing import Annotated
 
 from fastapi import APIRouter, Query
@@ -27,7 +29,9 @@ def _check_pair(pair: str) -> str:
 
 
 class SandboxQuery(NewestFirstQuery):
-    state: list[State] = Field([], description="Any of these. By default, all but `deleted`.")
+    """The filters for listing sandboxes."""
+
+    state: list[State] = Field([], description="The states to list. Defaults to all but `deleted`.")
     metadata: list[Annotated[str, AfterValidator(_check_pair)]] = Field(
         [], max_length=limits.METADATA_ENTRIES, description="`name=value`; all must match."
     )
@@ -40,7 +44,7 @@ async def create_sandbox(
     request: CreateSandbox | None = None,
     idempotency_key: IdempotencyKey = None,
 ) -> SandboxInfo:
-    """Replies once the sandbox is ready for commands."""
+    """Create a sandbox. The response comes once the sandbox is ready for commands."""
     return await services.creator.create(caller, request or CreateSandbox(), idempotency_key)
 
 
@@ -48,7 +52,10 @@ async def create_sandbox(
 async def list_sandboxes(
     services: TheServices, caller: TheCaller, query: Annotated[SandboxQuery, Query()]
 ) -> Page[SandboxInfo]:
-    """Newest first. A user's key sees its project's; an admin's sees its organisation's."""
+    """List sandboxes, newest first.
+
+    A user key sees its project's sandboxes. An admin key sees its organisation's sandboxes.
+    """
     found = await sandboxes.list_visible(
         services.database,
         caller,
@@ -62,6 +69,7 @@ async def list_sandboxes(
 
 @router.get("/{sandbox_id}")
 async def show_sandbox(sandbox: TheSandbox) -> SandboxInfo:
+    """Get a sandbox."""
     return sandbox
 
 
@@ -69,15 +77,19 @@ async def show_sandbox(sandbox: TheSandbox) -> SandboxInfo:
 async def update_sandbox(
     services: TheServices, sandbox: TheSandbox, changes: UpdateSandbox
 ) -> SandboxInfo:
-    """Replies once every flow that a new network policy does not allow is cut."""
+    """Change a sandbox's settings.
+
+    With a new network policy, the response comes once every connection that the policy does not
+    allow is closed.
+    """
     return await services.updater.update(sandbox, changes)
 
 
 @router.delete("/{sandbox_id}", status_code=204)
 async def delete_sandbox(services: TheServices, caller: TheCaller, sandbox_id: str) -> None:
-    """Works in any state, and may be repeated.
+    """Delete a sandbox in any state. The request is safe to repeat.
 
-    409 `volume_data_lost` means that the sandbox is deleted, but that a volume lost some writes.
+    A 409 with `volume_data_lost` means that the sandbox is deleted, but a volume lost some writes.
     """
     sandbox = await find_sandbox(services.database, caller, sandbox_id, or_deleted=True)
     await services.deleter.delete(sandbox)

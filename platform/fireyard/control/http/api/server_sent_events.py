@@ -23,13 +23,13 @@ DOCUMENTED_EVENTS: dict[str, Any] = {"content": {EVENT_STREAM: {"schema": _ONE_E
 
 
 def event(name: str, body: BaseModel, offset: int | None = None) -> bytes:
-    """Its JSON is one line. `ServerSentEvent` would search it for more, which is slow."""
+    """Encode one event. `ServerSentEvent` is slower, as it searches the JSON for line breaks."""
     head = f"event: {name}" if offset is None else f"id: {offset}\nevent: {name}"
     return b"%b\ndata: %b\n\n" % (head.encode(), body.model_dump_json().encode())
 
 
 def event_response(stream: Stream, events: AsyncIterator[bytes]) -> EventSourceResponse:
-    """Send `events` with heartbeats between them. A failure ends them with an `error` event."""
+    """Stream `events`, with heartbeats. A failure ends the stream with an `error` event."""
 
     async def ending_in_errors() -> AsyncIterator[bytes]:
         try:

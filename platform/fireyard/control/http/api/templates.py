@@ -1,3 +1,5 @@
+"""Routes that list, tag and delete templates."""
+
 from typing import Annotated
 
 from fastapi import APIRouter, Query
@@ -16,12 +18,16 @@ router = APIRouter(prefix="/v1/templates", tags=["templates"], dependencies=[AUD
 
 
 class TemplateQuery(QueryString):
+    """The filters for listing templates."""
+
     name: Name | None = None
     cursor: TaggedName | None = None
     limit: Limit = 100
 
 
 class ScopeQuery(QueryString):
+    """Whether a request is for a shared template or for the project's own template."""
+
     shared: bool = False
 
 
@@ -29,7 +35,10 @@ class ScopeQuery(QueryString):
 async def list_templates(
     services: TheServices, caller: TheCaller, query: Annotated[TemplateQuery, Query()]
 ) -> Page[TemplateInfo]:
-    """One item for each tag: the project's own, and the shared ones that those do not hide."""
+    """List the project's templates and the shared templates, with one item for each tag.
+
+    A project's template hides a shared template that has the same name.
+    """
     found = await templates.list_after(
         services.database, caller.project_id, query.name, query.cursor or "", query.limit + 1
     )
@@ -41,6 +50,7 @@ async def list_templates(
 async def show_template(
     services: TheServices, caller: TheCaller, reference: TemplateReference
 ) -> TemplateInfo:
+    """Get the template version that a reference resolves to."""
     return (await find_template(services.database, reference, caller.project_id)).info
 
 
@@ -48,7 +58,7 @@ async def show_template(
 async def tag_template(
     services: TheServices, caller: TheCaller, reference: TaggedName, request: TagTemplate
 ) -> TemplateInfo:
-    """Sandboxes that exist keep the release that they have."""
+    """Point a tag at a template version. Existing sandboxes keep their version."""
     database, scope = services.database, scope_of(caller.project_id, request.shared)
     await require_may_name(database, caller, [reference], request.shared)
     target = await find_template(database, request.target, caller.project_id, "target")
@@ -63,10 +73,14 @@ async def delete_template(
     reference: TaggedName,
     query: Annotated[ScopeQuery, Query()],
 ) -> None:
-    """One tag; or, by a bare name, all of them. Sandboxes and checkpoints are not affected."""
+    """Delete one tag, or every tag if the reference is a bare name.
+
+    Sandboxes and checkpoints are not affected.
+    """
     database, scope = services.database, scope_of(caller.project_id, query.shared)
     require_may_change(caller, reference, query.shared)
     if not await templates.delete(database, scope, reference):
         owner = "There is no shared" if query.shared else "The project has no"
-        raise NotFoundError(Code.TEMPLATE_NOT_FOUND, f"{owner} template named {reference!r}.")
+        detail = f"{owner} template named {reference!r}. Run `fireyard template list`."
+        raise NotFoundError(Code.TEMPLATE_NOT_FOUND, detail)
     await stored_objects.note_disuse(database, caller.organisation_id)

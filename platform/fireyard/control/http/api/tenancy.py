@@ -1,3 +1,5 @@
+"""Routes for organisations, projects and API keys."""
+
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request
@@ -34,12 +36,14 @@ router = APIRouter(prefix="/v1", tags=["tenancy"])
 
 
 class OrganisationQuery(PageQuery):
+    """The organisation to list. Only an operator may name another organisation."""
+
     organisation: Name | None = None
 
 
 @router.get("/identity")
 async def show_identity(caller: TheCaller) -> Identity:
-    """The key that made this request."""
+    """Get the organisation, project and role of the API key that made this request."""
     return Identity(**caller.model_dump(), is_operator=caller.is_operator)
 
 
@@ -47,7 +51,7 @@ async def show_identity(caller: TheCaller) -> Identity:
 async def create_organisation(
     services: TheServices, _: AnOperator, request: CreateOrganisation
 ) -> Organisation:
-    """It comes with a project named `default`."""
+    """Create an organisation, with a project named `default`."""
     if created := await organisations.create(services.database, request):
         return created
     detail = f"There is already an organisation named {request.name!r}."
@@ -58,12 +62,14 @@ async def create_organisation(
 async def list_organisations(
     services: TheServices, _: AnOperator, query: Annotated[PageQuery, Query()]
 ) -> Page[Organisation]:
+    """List organisations, by name."""
     found = await organisations.list_after(services.database, query.cursor or "", query.limit + 1)
     return page(found, query.limit, lambda organisation: organisation.name)
 
 
 @router.get("/organisations/{name}")
 async def show_organisation(services: TheServices, caller: TheCaller, name: Name) -> Organisation:
+    """Get an organisation."""
     return await find_organisation(services.database, caller, name)
 
 
@@ -71,6 +77,7 @@ async def show_organisation(services: TheServices, caller: TheCaller, name: Name
 async def change_quota(
     services: TheServices, _: AnOperator, name: Name, changes: Quota
 ) -> Organisation:
+    """Change an organisation's quota."""
     if changed := await organisations.change_quota(services.database, name, changes):
         return changed
     raise no_such_organisation(name)
@@ -78,6 +85,7 @@ async def change_quota(
 
 @router.post("/projects", status_code=201)
 async def create_project(services: TheServices, caller: AnAdmin, request: CreateProject) -> Project:
+    """Create a project."""
     owner = await find_organisation(services.database, caller, request.organisation)
     if created := await organisations.create_project(services.database, owner.name, request.name):
         return created
@@ -89,6 +97,7 @@ async def create_project(services: TheServices, caller: AnAdmin, request: Create
 async def list_projects(
     services: TheServices, caller: AnAdmin, query: Annotated[OrganisationQuery, Query()]
 ) -> Page[Project]:
+    """List an organisation's projects, by name."""
     owner = await find_organisation(services.database, caller, query.organisation)
     found = await organisations.list_projects_after(
         services.database, owner.name, query.cursor or "", query.limit + 1
@@ -98,6 +107,7 @@ async def list_projects(
 
 @router.post("/keys", status_code=201)
 async def create_key(services: TheServices, caller: AnAdmin, request: CreateKey) -> NewApiKey:
+    """Create an API key. Only this response contains the key's value."""
     owner = await find_organisation(services.database, caller, request.organisation)
     if created := await keys.create(services.database, owner.name, request):
         return created
@@ -109,6 +119,7 @@ async def create_key(services: TheServices, caller: AnAdmin, request: CreateKey)
 async def list_keys(
     services: TheServices, caller: AnAdmin, query: Annotated[OrganisationQuery, Query()]
 ) -> Page[ApiKey]:
+    """List an organisation's API keys, without their values."""
     owner = await find_organisation(services.database, caller, query.organisation)
     found = await keys.list_after(
         services.database, owner.name, query.cursor or "", query.limit + 1
@@ -120,7 +131,10 @@ async def list_keys(
 async def revoke_key_by_id_or_value(
     services: TheServices, caller: AnUnauditedAdmin, http: Request, request: RevokeKey
 ) -> ApiKey:
-    """Revoke a key, and say whose it was. Use this route for a value, which no URL should hold."""
+    """Revoke an API key by its id or value, and return the key's details.
+
+    Use this route when you have the value, which must never appear in a URL.
+    """
     return await _revoke(services, caller, http, request.key)
 
 
@@ -128,12 +142,12 @@ async def revoke_key_by_id_or_value(
 async def revoke_key(
     services: TheServices, caller: AnUnauditedAdmin, http: Request, key_id: str
 ) -> None:
-    """Revoke a key. New requests are refused at once, and streams end within two heartbeats."""
+    """Revoke an API key. New requests fail at once, and open streams end within two heartbeats."""
     await _revoke(services, caller, http, key_id)
 
 
 async def _revoke(services: Services, caller: Caller, http: Request, id_or_key: str) -> ApiKey:
-    """The audit entry names the key by its id, and never holds what the caller sent."""
+    """Revoke a key. The audit entry holds the key's id, and never what the caller sent."""
     database, within = services.database, None if caller.is_operator else caller.organisation_id
     key = await keys.find(database, id_or_key, within)
     path = f"{router.prefix}/keys/{key.id if key else 'unknown'}"

@@ -1,3 +1,5 @@
+"""Routes for volumes."""
+
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, Query
@@ -27,7 +29,7 @@ async def create_volume(
     request: CreateVolume,
     idempotency_key: IdempotencyKey = None,
 ) -> VolumeInfo:
-    """An empty one, or a clone. Neither copies any data."""
+    """Create an empty volume, or clone a volume. Cloning copies no data."""
     return await services.volumes.create(caller, request, idempotency_key)
 
 
@@ -35,7 +37,7 @@ async def create_volume(
 async def list_volumes(
     services: TheServices, caller: TheCaller, query: Annotated[PageQuery, Query()]
 ) -> Page[VolumeInfo]:
-    """The project's, by name."""
+    """List the project's volumes, by name."""
     found = await volumes.list_after(
         services.database, caller.project_id, query.cursor or "", query.limit + 1
     )
@@ -44,16 +46,17 @@ async def list_volumes(
 
 @router.get("/{name}")
 async def show_volume(volume: TheVolume) -> VolumeInfo:
+    """Get a volume."""
     return volume
 
 
 @router.post("/{name}/save")
 async def save_volume(services: TheServices, caller: TheCaller, volume: TheVolume) -> VolumeInfo:
-    """Replies once all that its writer has written is in the object store."""
+    """Save a volume. The response comes once all writes so far are in the object store."""
     return await services.volumes.save(caller, volume)
 
 
 @router.delete("/{name}", status_code=204)
 async def delete_volume(services: TheServices, caller: TheCaller, volume: TheVolume) -> None:
-    """Its clones are not affected."""
+    """Delete a volume. Its clones are not affected."""
     await services.volumes.delete(caller, volume)

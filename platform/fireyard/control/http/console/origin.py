@@ -1,7 +1,7 @@
-"""Only the console may be a page of the API's origin, where a browser keeps its key.
+"""Keeps guests' content from running in the API's origin, where the console stores its key.
 
-Guests answer there too: a port that is reached by header, and a file that is downloaded. Rather
-than list those routes, this confines every response but the console's own.
+Guests also answer in that origin, through ports that are addressed by header and through file
+downloads. The middleware sandboxes every response except the console's, so no route can be missed.
 """
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -21,10 +21,13 @@ _NO_SNIFFING = (b"x-content-type-options", b"nosniff")
 
 
 class GuardOrigin:
+    """Middleware that adds a sandboxing Content-Security-Policy to responses."""
+
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Sandbox the response, unless it is the console's or comes from a port's own origin."""
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         services: Services = scope["app"].state.services
@@ -32,7 +35,9 @@ class GuardOrigin:
             return await self._app(scope, receive, send)
 
         async def confining(message: Message) -> None:
-            if message["type"] == "http.response.start" and not _is_the_consoles(scope, message):
+            if message["type"] == "http.response.start" and not _is_console_response(
+                scope, message
+            ):
                 kept = without(message.get("headers", ()), {_NO_SNIFFING[0]})
                 message = {**message, "headers": [*kept, _NO_SNIFFING, _CONFINED]}
             await send(message)
@@ -40,6 +45,6 @@ class GuardOrigin:
         return await self._app(scope, receive, confining)
 
 
-def _is_the_consoles(scope: Scope, start: Message) -> bool:
-    """Known by the route that answered, since a port may be asked for any path."""
+def _is_console_response(scope: Scope, start: Message) -> bool:
+    """Decide by the route that answered, because a request to a port may have any path."""
     return scope.get("endpoint") is serve_console and start["status"] == 200

@@ -1,4 +1,4 @@
-"""Serving the console's files. They hold no data, so they take no key."""
+"""The console's static files. They hold no data, so they need no API key."""
 
 from functools import cache
 from pathlib import Path
@@ -41,8 +41,9 @@ _HEADERS = {
 @router.get("")
 @router.get("/{name:path}")
 async def serve_console(http: Request) -> Response:
+    """Serve one of the console's files, or `index.html` by default."""
     if (found := _files().get(http.path_params.get("name") or "index.html")) is None:
-        raise NotFoundError(Code.NOT_FOUND, "The console has no such file. It is at /console.")
+        raise NotFoundError(Code.NOT_FOUND, "The console has no such file. Open /console.")
     content, media_type = found
     return Response(content, headers=_HEADERS, media_type=media_type)
 

@@ -1,1 +1,1 @@
-"""E2B's API, as a translation onto the services that the native one uses."""
+"""The E2B-compatible API, which translates requests to the services that the native API uses."""

@@ -1,4 +1,4 @@
-"""E2B's routes are an application of their own, so that none leads to a native route."""
+"""The E2B API's application. It is separate, so that no E2B request can reach a native route."""
 
 import fnmatch
 import re
@@ -8,7 +8,7 @@ from starlette.datastructures import State
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from fireyard.control.http.e2b.common.dependencies import recognise_caller
+from fireyard.control.http.e2b.common.dependencies import identify_caller
 from fireyard.control.http.e2b.common.errors import render_error
 from fireyard.control.http.e2b.common.wire import NEXT_PAGE_HEADER, PORT_HEADERS
 from fireyard.control.http.e2b.envd import filesystem, health, processes, transfers, watches
@@ -36,9 +36,12 @@ _STREAMED = (
 
 
 def create_e2b_app(state: State) -> FastAPI:
+    """Create the E2B application, which shares the native application's state."""
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     app.state = state
-    answer_errors_with_problems(app, render_error, "Fireyard has those that E2B's SDKs call.")
+    answer_errors_with_problems(
+        app, render_error, "Fireyard serves the routes that E2B's SDKs call."
+    )
     for module in (
         *(create, sandbox_routes, metrics, snapshots),
         *(network_routes, secrets),
@@ -47,7 +50,7 @@ def create_e2b_app(state: State) -> FastAPI:
         *(health, processes, filesystem, watches, transfers),
     ):
         app.include_router(module.router)
-    app.add_middleware(LimitBodies, _STREAMED, recognise_caller, render_error)
+    app.add_middleware(LimitBodies, _STREAMED, identify_caller, render_error)
     app.add_middleware(MeasureResponses)
     # For pages that use a signed URL. No route here takes a cookie.
     app.add_middleware(
@@ -61,13 +64,16 @@ def create_e2b_app(state: State) -> FastAPI:
 
 
 class RouteE2b:
+    """Middleware that sends E2B's requests to the E2B application."""
+
     def __init__(self, app: ASGIApp, e2b: ASGIApp) -> None:
         self._app = app
         self._e2b = e2b
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        is_ours = scope["type"] == "http" and await _is_for_e2b(scope["app"].state.services, scope)
-        await (self._e2b if is_ours else self._app)(scope, receive, send)
+        """Pass the request to the E2B application or to the native application."""
+        is_e2b = scope["type"] == "http" and await _is_for_e2b(scope["app"].state.services, scope)
+        await (self._e2b if is_e2b else self._app)(scope, receive, send)
 
 
 async def _is_for_e2b(services: Services, scope: Scope) -> bool:
@@ -80,5 +86,5 @@ async def _is_for_e2b(services: Services, scope: Scope) -> bool:
             request.address_headers == PORT_HEADERS
             or not await ports.find(services.database, request.sandbox_id, request.port)
         )
-    except FireyardError:  # The ports' own router meets the same, and answers.
+    except FireyardError:  # `RoutePorts` gets the same error, and reports it.
         return False

@@ -1,1 +1,1 @@
-"""Exposed ports: HTTP and WebSocket from outside, carried to a guest over its channel."""
+"""Exposed ports: forwards HTTP and WebSocket traffic to servers in a guest."""

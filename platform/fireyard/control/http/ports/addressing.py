@@ -1,4 +1,4 @@
-"""Which port a request is for, and what of it the guest may see. Pure functions."""
+"""Pure functions that find the port that a request is for, and filter what the guest sees."""
 
 import re
 from dataclasses import dataclass
@@ -73,16 +73,18 @@ class PortRequest:
         return cls(match[2].decode(), int(match[1]), is_by_name, scope, used, known)
 
     def header(self, name: str) -> bytes:
-        """Return the value of one of the request's headers, or nothing."""
+        """Return the value of a request header, or empty bytes if the header is missing."""
         value: bytes = dict(self.scope["headers"]).get(_key(name), b"")
         return value
 
     @property
     def token_in_query(self) -> bytes | None:
+        """The port token in the query string, if there is one."""
         return next(iter(_tokens(self.scope["query_string"].split(b"&"))), None)
 
     @property
     def tokens(self) -> list[bytes]:
+        """Every port token that the request offers, by header, query string or cookie."""
         given = [self.header(TOKEN_HEADER), self.token_in_query]
         in_cookies = _tokens(self._cookies) if self.is_by_name and self._may_use_cookies else []
         return [*filter(None, given), *in_cookies]
@@ -95,7 +97,7 @@ class PortRequest:
 
     @property
     def host(self) -> bytes:
-        """Development servers refuse a host that they do not know, such as the API's."""
+        """The Host header for the guest. Development servers reject unknown hosts."""
         if self.host_mask:
             return self.host_mask.replace("${PORT}", str(self.port)).encode()
         given: bytes = dict(self.scope["headers"]).get(b"host", b"")
@@ -103,7 +105,7 @@ class PortRequest:
 
     @property
     def headers(self) -> Headers:
-        """No token or key of the platform's reaches the guest."""
+        """The headers for the guest, without the platform's tokens and keys."""
         hidden = {
             _key(name) for api in self.known_headers for name in (api.sandbox, api.port, api.token)
         }
@@ -119,7 +121,7 @@ class PortRequest:
         All ports are one site to a browser, so SameSite does not keep their cookies apart. Such a
         request therefore carries no cookies, and its response sets none.
         """
-        if not self.is_by_name or self._is_visit:
+        if not self.is_by_name or self._is_navigation:
             return False
         headers = dict(self.scope["headers"])
         source = headers.get(b"origin") or headers.get(b"referer") or b""
@@ -136,17 +138,17 @@ class PortRequest:
         return bool(is_a_port and match and match[2].decode() != self.sandbox_id)
 
     @property
-    def _is_visit(self) -> bool:
+    def _is_navigation(self) -> bool:
         """Whether a browser is loading this address as its page."""
         destination = dict(self.scope["headers"]).get(b"sec-fetch-dest")
         return (self.scope.get("method"), destination) == ("GET", b"document")
 
     @property
     def _may_use_cookies(self) -> bool:
-        """Other sandboxes' pages are of the same site, so a browser sends cookies for them too."""
+        """Whether to accept a token cookie. Browsers also send it for other sandboxes' pages."""
         headers = dict(self.scope["headers"])
         if site := headers.get(b"sec-fetch-site"):
-            return self._is_visit or site in (b"same-origin", b"none")
+            return self._is_navigation or site in (b"same-origin", b"none")
         origin = headers.get(b"origin")
         return bool(origin is None or origin.partition(b"://")[2] == headers.get(b"host"))
 
@@ -157,11 +159,12 @@ class PortRequest:
 
 
 def port_url(ports_url: str | None, sandbox_id: str, port: int) -> str | None:
+    """Return a port's URL, or None if the deployment has no domain for ports."""
     return ports_url and ports_url.rstrip("/").replace("://", f"://{port}-{sandbox_id}.", 1)
 
 
 def is_under_ports_domain(scope: Scope, ports_url: str | None) -> bool:
-    """If so, its origin is a port's own, and never the API's."""
+    """Return whether the request's origin is a port's own origin, and so is not the API's."""
     return _label_in_host(scope, ports_url) is not None
 
 

@@ -1,4 +1,4 @@
-"""A template's server was started before the sandbox had variables, so it can ask for them."""
+"""The file that gives a sandbox's variables to a server that was started with the template."""
 
 import json
 
@@ -11,6 +11,7 @@ from fireyard.model.files import MoveFile
 
 
 async def refresh_env_file(stream: Stream, egress: Egress) -> None:
+    """Write the sandbox's variables to `FIREYARD_ENV_FILE`, if the template sets that path."""
     sandbox = stream.guest.sandbox
     if path := (sandbox.release.env or {}).get("FIREYARD_ENV_FILE"):
         variables = placeholders(await egress.credentials_of(sandbox)) | sandbox.env

@@ -1,4 +1,4 @@
-"""One HTTP request to an exposed port."""
+"""Forwards one HTTP request to an exposed port."""
 
 import asyncio
 import re
@@ -17,14 +17,15 @@ from fireyard.serving.headers import Headers, end_to_end, values_of, without
 _CONTROL_CHARACTER = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
 _COOKIE_DOMAIN = re.compile(rb";\s*domain\s*=[^;]*", re.IGNORECASE)
 _BODILESS = (204, 304)
-# Under the API's own name, a guest's headers would speak for the whole origin.
-_ABOUT_THE_ORIGIN = {
+# Under the API's host name, these headers would let a guest configure the API's whole origin.
+_ORIGIN_WIDE_HEADERS = {
     *(b"alt-svc", b"strict-transport-security", b"clear-site-data"),
     *(b"nel", b"report-to", b"service-worker-allowed"),
 }
 
 
 async def forward_http(request: PortRequest, tunnel: Tunnel, receive: Receive, send: Send) -> None:
+    """Send a request through the tunnel, and stream the guest's response to the client."""
     connection = h11.Connection(h11.CLIENT, max_incomplete_event_size=limits.HTTP_HEAD_BYTES)
     headers = [(b"host", request.host), *without(request.headers, {b"expect"})]
     if values_of(request.scope["headers"], b"transfer-encoding"):
@@ -36,7 +37,7 @@ async def forward_http(request: PortRequest, tunnel: Tunnel, receive: Receive, s
                 method=request.scope["method"], target=request.target, headers=headers
             )
             unsent = connection.send(head)
-            # After the body, the next message comes when the client leaves.
+            # After the body, the next message comes when the client disconnects.
             seconds: float | None = tunnel.stall_seconds
             while (message := await _receive_within(seconds, receive))["type"] == "http.request":
                 if message["body"]:
@@ -86,6 +87,7 @@ async def _receive_within(seconds: float | None, receive: Receive) -> Message:
 
 
 def response_headers(request: PortRequest, status: int, headers: Headers) -> Headers:
+    """Return a guest's response headers, without those that could affect other sandboxes."""
     unwanted = {b"date", *([b"content-length"] if status in _BODILESS else [])}
     # Clearing cookies would clear them for the whole site, which holds every sandbox's ports.
     headers = [
@@ -95,7 +97,7 @@ def response_headers(request: PortRequest, status: int, headers: Headers) -> Hea
     if request.is_from_another_sandbox:
         unwanted.add(b"set-cookie")
     kept = without(
-        end_to_end(headers), unwanted if request.is_by_name else unwanted | _ABOUT_THE_ORIGIN
+        end_to_end(headers), unwanted if request.is_by_name else unwanted | _ORIGIN_WIDE_HEADERS
     )
     if not request.is_by_name:
         names = request.address_headers

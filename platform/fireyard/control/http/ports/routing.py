@@ -1,4 +1,4 @@
-"""Taking exposed ports' traffic out from among the API's, before any route sees it."""
+"""The middleware that separates port traffic from API requests, before any route runs."""
 
 import asyncio
 import hmac
@@ -28,19 +28,22 @@ from fireyard.store.lifecycle import ports
 
 
 class RoutePorts:
+    """Middleware that authorises requests for exposed ports and forwards them to the guest."""
+
     def __init__(self, app: ASGIApp, extension: PortExtension) -> None:
         self._app = app
         self._extension = extension
         self._websockets = WebSockets()
-        self._rooms: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
+        self._slots: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Forward a request that addresses a port, and pass on any other request."""
         if scope["type"] == "lifespan":
             return await self._app(scope, receive, send)
         services: Services = scope["app"].state.services
         has_answered = False
 
-        async def noting(message: Message) -> None:
+        async def send_and_record(message: Message) -> None:
             nonlocal has_answered
             has_answered = True
             await send(message)
@@ -48,9 +51,9 @@ class RoutePorts:
         try:
             ports_url = services.settings.ports_url
             if request := PortRequest.recognise(scope, ports_url, self._extension.headers):
-                return await self._serve(services, request, receive, noting)
+                return await self._serve(services, request, receive, send_and_record)
         except FireyardError as error:
-            # A response that is left unfinished is cut, so it cannot be taken for a whole one.
+            # Leaving a started response unfinished closes the connection, so the client sees it.
             return None if has_answered else await problem_response(error)(scope, receive, send)
         return await self._app(scope, receive, send)
 
@@ -62,7 +65,9 @@ class RoutePorts:
         if request.is_by_name and request.token_in_query and request.scope.get("method") == "GET":
             return await _move_token_to_cookie(services, request)(request.scope, receive, send)
         forward = forward_http if request.scope["type"] == "http" else self._websockets.forward
-        async with self._room_in(request.sandbox_id, services.settings.worker_outage_seconds):
+        async with self._connection_slot(
+            request.sandbox_id, services.settings.worker_outage_seconds
+        ):
             guest = await self._reach(services, request.sandbox_id)
             request = replace(request, host_mask=self._extension.host_mask(guest.sandbox))
 
@@ -82,18 +87,21 @@ class RoutePorts:
         return await services.guests.reach(await services.executor.get(sandbox_id))
 
     @asynccontextmanager
-    async def _room_in(self, sandbox_id: str, patience: float) -> AsyncIterator[None]:
-        """A page may ask for hundreds of files at once, so the excess waits rather than fails."""
-        room = self._rooms.setdefault(sandbox_id, asyncio.Semaphore(limits.PORT_CONNECTIONS))
+    async def _connection_slot(self, sandbox_id: str, timeout: float) -> AsyncIterator[None]:
+        """Wait for a free connection slot. A page may request hundreds of files at once."""
+        slots = self._slots.setdefault(sandbox_id, asyncio.Semaphore(limits.PORT_CONNECTIONS))
         try:
-            await asyncio.wait_for(room.acquire(), patience)
+            await asyncio.wait_for(slots.acquire(), timeout)
         except TimeoutError:
-            detail = f"The sandbox's ports have {limits.PORT_CONNECTIONS} connections, the limit."
+            detail = (
+                f"The sandbox's ports have {limits.PORT_CONNECTIONS} connections, the limit. "
+                "Close some connections, and retry."
+            )
             raise RateLimitError(Code.TOO_MANY_STREAMS, detail) from None
         try:
             yield
         finally:
-            room.release()
+            slots.release()
 
 
 async def _require_admitted(
@@ -103,7 +111,10 @@ async def _require_admitted(
     if await extension.admits(services, request, is_exposed=exposed is not None):
         return
     if exposed is None:
-        detail = f"Port {request.port} of sandbox {request.sandbox_id} is not exposed."
+        detail = (
+            f"Port {request.port} of sandbox {request.sandbox_id} is not exposed. "
+            f"Run `fireyard sandbox expose {request.sandbox_id} {request.port}`."
+        )
         raise NotFoundError(Code.PORT_NOT_EXPOSED, detail)
     expected = services.secrets.port_token(exposed.nonce).encode()
     is_public = exposed.is_public and may_be_public(exposed.port)
@@ -113,7 +124,7 @@ async def _require_admitted(
 
 
 def _move_token_to_cookie(services: Services, request: PortRequest) -> Response:
-    """A browser then has it for the page's other requests, and the page itself cannot read it."""
+    """Redirect, and store the token in a cookie that the page's scripts cannot read."""
     response = RedirectResponse("/" + request.target.decode("latin-1").lstrip("/\\"), 303)
     response.set_cookie(
         TOKEN_PARAMETER,

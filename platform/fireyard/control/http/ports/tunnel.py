@@ -16,6 +16,8 @@ _LISTENING_ADDRESSES = ["127.0.0.1", "::1", GUEST_ADDRESS]
 
 
 class Tunnel:
+    """A TCP connection to a guest's port, carried by calls to the guest agent."""
+
     def __init__(self, stream: Stream, port: int) -> None:
         self._stream = stream
         self._port = port
@@ -26,6 +28,7 @@ class Tunnel:
 
     @classmethod
     async def open(cls, stream: Stream, port: int) -> Self:
+        """Connect to a port in the stream's guest."""
         stream.is_held_by_agent = True
         await stream.guest.call(
             PortOpen(
@@ -39,7 +42,7 @@ class Tunnel:
         return cls(stream, port)
 
     async def read(self) -> bytes:
-        """Whatever comes next; or nothing, once the server has closed."""
+        """Return the server's next bytes, or empty bytes once the server has closed."""
         while True:
             reply = await self._stream.guest.call_if_awake(
                 PortRead(stream=self._stream.id, offset=self._read, wait=self._stream.wait_seconds)
@@ -49,11 +52,11 @@ class Tunnel:
                 return reply.data
 
     async def write(self, data: bytes) -> None:
-        """If the server has stopped reading this is dropped, and `read` says what became of it."""
+        """Send bytes to the server. If the server has closed, drop the bytes; `read` reports it."""
         async with self._writing:
             progressed_at = time.monotonic()
             while data:
-                # Meanwhile nothing reads from the client, which may have left long ago.
+                # While this loop waits, a client's disconnection goes unnoticed.
                 if time.monotonic() - progressed_at > self._stream.stall_seconds:
                     detail = f"The server on port {self._port} has stopped reading."
                     raise GuestError(Code.PORT_NOT_ANSWERING, detail)
@@ -72,5 +75,6 @@ class Tunnel:
                     self._written, progressed_at = written.offset, time.monotonic()
 
     def broken(self, protocol: str) -> GuestError:
+        """Return the error for a server that closed early or does not speak `protocol`."""
         detail = f"The server on port {self._port} closed, or did not answer in {protocol}."
         return GuestError(Code.PORT_NOT_ANSWERING, detail)

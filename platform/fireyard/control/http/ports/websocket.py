@@ -1,4 +1,4 @@
-"""One WebSocket to an exposed port."""
+"""Forwards WebSockets to exposed ports."""
 
 from collections import defaultdict
 from collections.abc import AsyncIterator
@@ -17,12 +17,15 @@ from fireyard.model.errors import Code, FireyardError, InvalidRequestError
 from fireyard.serving.headers import Headers
 
 _NORMAL, _GOING_AWAY, _TOO_BIG, _SERVER_ERROR = 1000, 1001, 1009, 1011
-# These describe an ending, and must not be sent as one.
+# RFC 6455 reserves these close codes for local use, so they must not be sent.
 _UNSENDABLE = {1005: _NORMAL, 1006: _GOING_AWAY}
 
 
 class WebSockets:
-    """A message must be whole before it is sent on, and a guest may never finish one."""
+    """Forwards WebSockets, and limits the memory of each organisation's partial messages.
+
+    A message is buffered until it is complete, and a guest may never complete a message.
+    """
 
     def __init__(self) -> None:
         self._unfinished: defaultdict[str, dict[Tunnel, bytearray]] = defaultdict(dict)
@@ -30,6 +33,7 @@ class WebSockets:
     async def forward(
         self, request: PortRequest, tunnel: Tunnel, receive: Receive, send: Send
     ) -> None:
+        """Relay one WebSocket until either side closes."""
         of_organisation = self._unfinished[tunnel.organisation_id]
         try:
             await _forward(request, tunnel, receive, send, of_organisation)
@@ -51,13 +55,13 @@ async def _forward(
             host=request.host.decode(),
             target=request.target.decode(),
             subprotocols=request.scope["subprotocols"],
-            extra_headers=_not_of_the_handshake(request.headers),
+            extra_headers=_without_handshake_headers(request.headers),
         )
         await tunnel.write(server.send(handshake))
     except (ValueError, LocalProtocolError) as error:
         raise InvalidRequestError(Code.INVALID_REQUEST, "The request is malformed.") from error
 
-    async def upward() -> None:
+    async def to_guest() -> None:
         with suppress(LocalProtocolError):  # The server has closed first.
             while (message := await receive())["type"] == "websocket.receive":
                 data = message["bytes"] if message.get("text") is None else message["text"]
@@ -65,8 +69,8 @@ async def _forward(
             code = _UNSENDABLE.get(message["code"]) or int(message["code"])
             await tunnel.write(server.send(events.CloseConnection(code, message.get("reason"))))
 
-    async def downward() -> None:
-        async for event in heard:
+    async def to_client() -> None:
+        async for event in server_events:
             if isinstance(event, events.Ping):
                 await tunnel.write(server.send(event.response()))
             elif isinstance(event, events.CloseConnection):
@@ -81,7 +85,7 @@ async def _forward(
                     len(content) > limits.WEBSOCKET_MESSAGE_BYTES
                     or held > limits.UNFINISHED_MESSAGE_BYTES
                 ):
-                    return await close(_TOO_BIG, "The message is past the platform's limit.")
+                    return await close(_TOO_BIG, "The message is over the platform's size limit.")
                 if event.message_finished:
                     is_text = isinstance(event, events.TextMessage)
                     whole = {"text": content.decode()} if is_text else {"bytes": bytes(content)}
@@ -92,21 +96,21 @@ async def _forward(
     async def close(code: int, reason: str | None) -> None:
         await send({"type": "websocket.close", "code": code, "reason": reason or ""})
 
-    heard = _events_of(server, tunnel)
-    with suppress(OSError):  # The client has left.
-        if await _answer_handshake(request, tunnel, heard, send):
+    server_events = _events_of(server, tunnel)
+    with suppress(OSError):  # The client has disconnected.
+        if await _answer_handshake(request, tunnel, server_events, send):
             try:
-                await until_first_ends(upward(), downward())
+                await until_first_ends(to_guest(), to_client())
             except FireyardError as error:
                 await close(_SERVER_ERROR, error.code)
 
 
 async def _answer_handshake(
-    request: PortRequest, tunnel: Tunnel, heard: AsyncIterator[events.Event], send: Send
+    request: PortRequest, tunnel: Tunnel, server_events: AsyncIterator[events.Event], send: Send
 ) -> bool:
-    answer = await anext(heard)
+    answer = await anext(server_events)
     if isinstance(answer, events.AcceptConnection):
-        headers = response_headers(request, 101, _not_of_the_handshake(answer.extra_headers))
+        headers = response_headers(request, 101, _without_handshake_headers(answer.extra_headers))
         await send(
             {"type": "websocket.accept", "subprotocol": answer.subprotocol, "headers": headers}
         )
@@ -117,7 +121,7 @@ async def _answer_handshake(
     await send(
         {"type": "websocket.http.response.start", "status": answer.status_code, "headers": headers}
     )
-    while isinstance(part := await anext(heard), events.RejectData):
+    while isinstance(part := await anext(server_events), events.RejectData):
         has_more = not part.body_finished
         await send(
             {"type": "websocket.http.response.body", "body": part.data, "more_body": has_more}
@@ -136,5 +140,5 @@ async def _events_of(server: WSConnection, tunnel: Tunnel) -> AsyncIterator[even
     raise tunnel.broken("WebSocket")
 
 
-def _not_of_the_handshake(headers: Headers) -> Headers:
+def _without_handshake_headers(headers: Headers) -> Headers:
     return [pair for pair in headers if not pair[0].lower().startswith(b"sec-websocket-")]

@@ -1,3 +1,5 @@
+"""Audit log entries for requests that change something."""
+
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from urllib.parse import quote
@@ -18,7 +20,7 @@ from fireyard.store.tenancy.keys import Caller
 async def audited(
     database: Database, caller: Caller, request: Request, with_body: bool
 ) -> AsyncIterator[None]:
-    """Record a request that would change something, and then how it ended."""
+    """Audit a request and its outcome. GET and HEAD requests are not audited."""
     if request.method in ("GET", "HEAD") or hasattr(request.state, "is_audited"):
         yield
         return
@@ -33,7 +35,7 @@ async def audited(
 async def audited_as(
     database: Database, caller: Caller, action: str, path: str, body: str | None = None
 ) -> AsyncIterator[None]:
-    """Record the block as that action, and then how it ended."""
+    """Write an audit entry for `action` before the block, and add the outcome afterwards."""
     number = await audit.begin(
         database, caller, logs.request_id(), action, _storable(path), body and _storable(body)
     )
@@ -50,6 +52,9 @@ async def audited_as(
 
 
 def _storable(text: str) -> str:
-    """A trigger removes keys too, but only after PostgreSQL has had the chance to log them."""
+    """Redact API keys and truncate.
+
+    A database trigger also redacts keys, but PostgreSQL may log a statement before triggers run.
+    """
     kept = redact_api_keys(text)[: limits.AUDITED_BODY_CHARACTERS]
     return kept.replace("\0", "\N{REPLACEMENT CHARACTER}")

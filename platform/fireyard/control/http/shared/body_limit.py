@@ -1,4 +1,4 @@
-"""Limits on the request bodies that control reads whole."""
+"""Limits on the request bodies that the control plane reads into memory."""
 
 import asyncio
 import re
@@ -12,29 +12,30 @@ from fireyard.model import limits
 from fireyard.model.errors import Code, RequestTimeoutError, TooLargeError
 from fireyard.serving.problems import Render
 
-Recognise = Callable[[Request], Awaitable[None]]
+Identify = Callable[[Request], Awaitable[None]]
 """Charges a request to its tenant by its headers, or raises AuthenticationError."""
 
-# A body is held as it arrived, as parsed, and as sent on to the database or a worker.
+# A body is in memory three times: raw, parsed, and encoded for the database or a worker.
 _COPIES = 3
 _JSON_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 
 
 class LimitBodies:
-    """Limits a body's size and the time that it takes, and reads none from an unknown caller.
+    """Middleware that limits a body's size and read time, and reads no unknown caller's body.
 
     FastAPI parses a JSON body before it runs the dependencies that authenticate the caller, so
-    `recognise` runs first. `streamed` matches the method and path of the requests that have limits
-    of their own. Their routes authenticate before they read.
+    `identify` runs first. `streamed` matches the method and path of the requests that have their
+    own limits. Those routes authenticate before they read.
     """
 
-    def __init__(self, app: ASGIApp, streamed: str, recognise: Recognise, render: Render) -> None:
+    def __init__(self, app: ASGIApp, streamed: str, identify: Identify, render: Render) -> None:
         self._app = app
         self._streamed = re.compile(streamed)
-        self._recognise = recognise
+        self._identify = identify
         self._render = render
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Reject a declared size that is too large, and limit the body when a route reads it."""
         if scope["type"] != "http" or self._streamed.fullmatch(
             f"{scope['method']} {scope['path']}"
         ):
@@ -43,8 +44,8 @@ class LimitBodies:
         if declared == 0:
             return await self._app(scope, receive, send)
         if declared and declared > limits.BODY_BYTES:
-            refusal = self._render(Request(scope), too_large().to_problem(), {})
-            return await refusal(scope, receive, send)
+            response = self._render(Request(scope), too_large().to_problem(), {})
+            return await response(scope, receive, send)
         current_request().hold_body(_COPIES * (declared or limits.BODY_BYTES))
         has_read = False
 
@@ -60,7 +61,7 @@ class LimitBodies:
     async def _read(self, http: Request, receive: Receive) -> Message:
         request = current_request()
         if is_for_fastapi := request.is_anonymous:
-            await self._recognise(http)
+            await self._identify(http)
         message = await _read_whole(receive, http.app.state.services.settings.request_read_seconds)
         body = message.get("body", b"")
         request.hold_body(_COPIES * len(body))
@@ -70,12 +71,13 @@ class LimitBodies:
 
 
 def too_large() -> TooLargeError:
+    """Return the error for a body that is over the size limit."""
     detail = f"body: the limit is {limits.BODY_BYTES} bytes. Send large data as a file."
     return TooLargeError(Code.BODY_TOO_LARGE, detail, "body")
 
 
 def require_few_json_values(text: bytes | bytearray) -> None:
-    """Refuse JSON with very many values, which would take 25 times its size once parsed."""
+    """Reject JSON with too many values, which would take 25 times its size once parsed."""
 
     def has_too_many(punctuated: bytes | bytearray) -> bool:
         return sum(map(punctuated.count, b",[{")) > limits.JSON_VALUES

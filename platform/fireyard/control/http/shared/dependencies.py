@@ -1,4 +1,4 @@
-"""What routes ask for: the services, the caller, and the guest or stream concerned."""
+"""FastAPI dependencies that supply the services, the caller, and a sandbox, guest or stream."""
 
 from collections.abc import AsyncIterator
 from typing import Annotated
@@ -38,16 +38,16 @@ IdempotencyKey = Annotated[
         alias="Idempotency-Key",
         pattern=r"^[ -~]+$",
         max_length=limits.IDEMPOTENCY_KEY_CHARACTERS,
-        description="A repeat of this request with the same key takes effect once.",
+        description="Makes retries safe: requests with the same key take effect only once.",
     ),
 ]
 
 
-async def recognise_caller(http: Request) -> None:
-    """Charge the request to its sender before its body is read, or refuse it."""
+async def identify_caller(http: Request) -> None:
+    """Charge the request to its sender before the body is read. Raise if the sender is unknown."""
     services, bearer, path = await _services(http), await read_bearer(http), http.scope["path"]
     if path.startswith(_FOR_GATEWAYS):
-        return  # The body itself is the proof, so the anonymous budget pays for it.
+        return  # The body authenticates a gateway, so the anonymous budget pays for the body.
     if path.startswith(_FOR_WORKERS):
         await services.worker_identity.require_worker(bearer.credentials if bearer else "")
         current_request().charge_to(WORKERS)
@@ -71,7 +71,7 @@ TheCaller = Annotated[Caller, Depends(_caller)]
 
 async def _unaudited_admin(caller: TheCaller) -> Caller:
     if not caller.is_admin:
-        raise ForbiddenError(Code.FORBIDDEN, "This needs a key with the admin role.")
+        raise ForbiddenError(Code.FORBIDDEN, "This request needs an API key with the admin role.")
     return caller
 
 
@@ -90,7 +90,7 @@ async def _operator(
     services: TheServices, caller: TheCaller, http: Request
 ) -> AsyncIterator[Caller]:
     if not caller.is_operator:
-        detail = "This needs an admin key of the organisation that operates the platform."
+        detail = "This request needs an admin key of the organisation that operates the platform."
         raise ForbiddenError(Code.FORBIDDEN, detail)
     async with audited(services.database, caller, http, with_body=True):
         yield caller
@@ -138,7 +138,7 @@ TheGuest = Annotated[Guest, Depends(_guest)]
 async def _stream(
     services: TheServices, caller: TheCaller, guest: TheGuest
 ) -> AsyncIterator[Stream]:
-    """Open until the last byte of the response is sent, or the client leaves."""
+    """Keep a stream open until the response is sent or the client disconnects."""
     async with services.streams.open(guest, caller) as stream:
         yield stream
 

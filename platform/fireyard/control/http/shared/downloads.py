@@ -1,3 +1,5 @@
+"""Responses that stream a guest's files, with support for the Range header."""
+
 import re
 
 from fastapi import Response
@@ -15,28 +17,29 @@ NO_SNIFFING = {"X-Content-Type-Options": "nosniff"}
 
 
 class GuestBytesResponse(StreamingResponse):
-    """A body from a guest. An error leaves the response unfinished, so the client sees a cut."""
+    """A response body that is streamed from a guest."""
 
     media_type = "application/octet-stream"
 
     async def stream_response(self, send: Send) -> None:
+        """Send the body. An error leaves the response unfinished, so the client detects it."""
         try:
             await super().stream_response(send)
         except FireyardError as error:
             logs.bind(code=error.code)
 
 
-def download_response(download: files.Download, wanted: str) -> Response:
-    """`wanted` is the request's Range header."""
+def download_response(download: files.Download, range_header: str) -> Response:
+    """Return a response with the file, or with the part that `range_header` selects."""
     size = download.entry.size
     headers = {"Accept-Ranges": "bytes", **NO_SNIFFING}
-    part = parse_range(wanted, size)
+    part = parse_range(range_header, size)
     start, end = part or (0, size)
     if part and start >= end:
         detail = f"Range: the file has {size} bytes."
-        refusal = problem_response(RangeError(Code.RANGE_NOT_SATISFIABLE, detail, "Range"))
-        refusal.headers["Content-Range"] = f"bytes */{size}"
-        return refusal
+        response = problem_response(RangeError(Code.RANGE_NOT_SATISFIABLE, detail, "Range"))
+        response.headers["Content-Range"] = f"bytes */{size}"
+        return response
     if part:
         headers["Content-Range"] = f"bytes {start}-{end - 1}/{size}"
     headers["Content-Length"] = str(end - start)
@@ -44,7 +47,10 @@ def download_response(download: files.Download, wanted: str) -> Response:
 
 
 def parse_range(header: str, size: int) -> tuple[int, int] | None:
-    """The half-open range asked for. HTTP lets a server ignore all but one well-formed range."""
+    """Return the requested half-open range, or None for the whole file.
+
+    HTTP lets a server ignore a Range header, so only a single well-formed range is honoured.
+    """
     match = _ONE_RANGE.fullmatch(header.strip().lower())
     first, last = match.groups() if match else ("", "")
     if not first:

@@ -1,3 +1,5 @@
+"""Health checks, metrics, and the middleware that measures requests."""
+
 from fastapi import APIRouter, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -16,19 +18,23 @@ _ROUTINE = r"^/(internal/|healthz$|readyz$|metrics$|console)"
 
 @router.get("/healthz")
 async def is_alive() -> str:
+    """Check that the process is running."""
     return "ok"
 
 
 @router.get("/readyz")
 async def is_ready(services: TheServices) -> str:
-    """Ready means that the database answers."""
+    """Check that the control plane can reach its database."""
     await services.database.value("SELECT 1")
     return "ok"
 
 
 @router.get("/metrics")
 async def show_metrics(services: TheServices, bearer: Bearer) -> Response:
-    """Control's metrics. Unless control listens only on loopback, this needs an operator's key."""
+    """Get the control plane's Prometheus metrics.
+
+    This route needs an operator's key, unless the control plane listens only on loopback.
+    """
     if services.settings.listen_address != "127.0.0.1":
         if bearer is None:
             raise AuthenticationError(Code.UNAUTHENTICATED, _NEEDS_OPERATOR)
@@ -38,5 +44,7 @@ async def show_metrics(services: TheServices, bearer: Bearer) -> Response:
 
 
 class MeasureResponses(ObserveRequests):
+    """Middleware that logs and counts the control plane's requests."""
+
     def __init__(self, app: ASGIApp) -> None:
         super().__init__(app, _ROUTINE, count_request)

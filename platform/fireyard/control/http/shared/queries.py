@@ -1,4 +1,4 @@
-"""Query strings, raw bodies, and the paging that lists share."""
+"""Query strings, raw bodies and pagination, as the routes share them."""
 
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime, timedelta
@@ -26,35 +26,45 @@ _FIRST_PAGE = f"{'9' * 17}.0"
 
 
 class QueryString(BaseModel):
+    """The base of query models. An unknown parameter is an error."""
+
     model_config = ConfigDict(extra="forbid")
 
 
 class PageQuery(QueryString):
+    """Pagination for a list that is sorted by name or id."""
+
     cursor: Name | None = None
     limit: Limit = 100
 
 
 class NumberedQuery(QueryString):
+    """Pagination for a list that is sorted by sequence number."""
+
     cursor: Annotated[int, Field(ge=1, le=LAST_NUMBER)] | None = None
     limit: Limit = 100
 
 
 class NewestFirstQuery(QueryString):
+    """Pagination for a list that is sorted by creation time, newest first."""
+
     cursor: Annotated[str, Field(pattern=r"^[0-9]{1,17}\.[a-z0-9]{1,64}$")] | None = None
     limit: Limit = 100
 
     @property
     def before(self) -> tuple[datetime, str]:
+        """The creation time and id of the previous page's last item."""
         microseconds, _, last_id = (self.cursor or _FIRST_PAGE).partition(".")
         return _EPOCH + int(microseconds) * _MICROSECOND, last_id
 
 
 def cursor_after(created_at: datetime, last_id: str) -> str:
+    """Return the `NewestFirstQuery` cursor for the page that follows an item."""
     return f"{(created_at - _EPOCH) // _MICROSECOND}.{last_id}"
 
 
 def page(items: Sequence[Item], limit: int, cursor_of: Callable[[Item], str]) -> Page[Item]:
-    """`items` is fetched with one to spare, which shows whether another page follows."""
+    """Build a page. Fetch `limit + 1` items, since the extra item shows that more follow."""
     if isinstance(items, ShortPage):
         limit = len(items) - 1
     cursor = cursor_of(items[limit - 1]) if len(items) > limit else None

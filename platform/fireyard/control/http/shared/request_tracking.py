@@ -12,6 +12,7 @@ class TrackRequests:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Track the request until it ends."""
         if scope["type"] == "lifespan":
             return await self._app(scope, receive, send)
         with open_request(scope):

@@ -1,4 +1,4 @@
-"""The Connect protocol, with its JSON codec: all that E2B's clients speak to their daemon."""
+"""The Connect RPC protocol with its JSON codec, which E2B's clients use to call envd."""
 
 import asyncio
 import json
@@ -48,8 +48,8 @@ _BY_CODE = {
 }
 
 
-def as_the_daemon_would(problem: Problem) -> Problem:
-    """Clients know a sandbox that is not running by this status and these words."""
+def to_envd_problem(problem: Problem) -> Problem:
+    """Give a problem the status and text that envd would. E2B's clients match on both."""
     if problem.code in _GONE:
         detail = f"A running sandbox was not found. {problem.detail}"
         return problem.model_copy(update={"status": 502, "detail": detail})
@@ -59,20 +59,24 @@ def as_the_daemon_would(problem: Problem) -> Problem:
 
 
 def error_of(problem: Problem) -> Json:
+    """Return a problem as a Connect error."""
     code = _BY_CODE.get(problem.code) or _BY_STATUS.get(problem.status, "internal")
     return {"code": code, "message": problem.detail}
 
 
 def frame(message: Json, flags: int = 0) -> bytes:
+    """Encode a message as one frame of a stream."""
     encoded = json.dumps(message, separators=(",", ":")).encode()
     return _PREFIX.pack(flags, len(encoded)) + encoded
 
 
 def last_frame(error: Json | None = None) -> bytes:
+    """Encode the frame that ends a stream, with an optional error."""
     return frame({"error": error} if error else {}, _IS_LAST)
 
 
 async def read_messages(http: Request, kind: type[Message]) -> AsyncIterator[Message]:
+    """Parse a streaming request's frames as they arrive."""
     unread = bytearray()
     async for part in http.stream():
         unread += part
@@ -90,10 +94,11 @@ async def read_messages(http: Request, kind: type[Message]) -> AsyncIterator[Mes
             del unread[:end]
             yield message
     if unread:
-        raise invalid("body", "it ends in the middle of a message")
+        raise invalid("body", "the stream ends in the middle of a message")
 
 
 async def read_message(http: Request, kind: type[Message]) -> Message:
+    """Parse a streaming request that must hold exactly one message."""
     messages = read_messages(http, kind)
     if (message := await anext(messages, None)) is None or await anext(messages, None) is not None:
         raise invalid("body", "send exactly one message")
@@ -103,7 +108,11 @@ async def read_message(http: Request, kind: type[Message]) -> Message:
 def stream_response(
     stream: Stream, messages: AsyncIterator[Json | None], keepalive: Json, timeout_ms: int | None
 ) -> StreamingResponse:
-    """None among the `messages` is a spell of silence. TimeoutError ends them as a deadline."""
+    """Stream `messages` as Connect frames.
+
+    A None among the messages means that nothing happened, and sends `keepalive` when a keepalive is
+    due. TimeoutError ends the stream with `deadline_exceeded`.
+    """
     deadline = asyncio.get_running_loop().time() + timeout_ms / 1000 if timeout_ms else None
 
     async def frames() -> AsyncIterator[bytes]:
@@ -118,9 +127,9 @@ def stream_response(
         except StopAsyncIteration:
             yield last_frame()
         except TimeoutError:
-            yield last_frame({"code": "deadline_exceeded", "message": "Its time is up"})
+            yield last_frame({"code": "deadline_exceeded", "message": "The request timed out"})
         except FireyardError as error:
             count_broken_stream(error.status)
-            yield last_frame(error_of(as_the_daemon_would(error.to_problem())))
+            yield last_frame(error_of(to_envd_problem(error.to_problem())))
 
     return StreamingResponse(frames(), media_type=STREAM_TYPE)

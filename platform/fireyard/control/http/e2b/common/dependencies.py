@@ -1,4 +1,4 @@
-"""What E2B's routes ask for: the caller, and the sandbox that a key or a token leads to."""
+"""FastAPI dependencies that supply the caller and the sandbox to E2B's routes."""
 
 from typing import Annotated
 
@@ -13,8 +13,8 @@ from fireyard.store.lifecycle.sandbox_rows import SandboxRow
 from fireyard.store.tenancy.keys import Caller
 
 
-async def recognise_caller(http: Request) -> None:
-    """Charge the request to its sender before its body is read, or refuse it."""
+async def identify_caller(http: Request) -> None:
+    """Charge the request to its sender before the body is read. Raise if the sender is unknown."""
     services: Services = http.app.state.services
     bearer, path = await read_bearer(http), http.scope["path"]
     if path.startswith(connect.SERVICES):
@@ -45,6 +45,7 @@ TheCaller = Annotated[Caller, Depends(_caller)]
 async def find_usable_sandbox(
     services: TheServices, caller: TheCaller, sandbox_id: str
 ) -> SandboxRow:
+    """Return the sandbox, or raise if it has ended or the caller may not use it."""
     sandbox = await timeouts.find(services, caller, sandbox_id)
     await require_may_use(services.database, caller, sandbox)
     return sandbox

@@ -1,4 +1,4 @@
-"""Errors as E2B's clients read them: three forms, by the route."""
+"""Errors in the formats that E2B's clients parse."""
 
 from fnmatch import fnmatchcase
 
@@ -11,9 +11,10 @@ from fireyard.model.errors import Code, Problem
 
 
 def render_error(request: Request, problem: Problem, headers: dict[str, str]) -> Response:
+    """Render a problem in its route's format: Connect, volume content or plain JSON."""
     path = request.scope["path"]
     if any(fnmatchcase(path, pattern) for pattern in DAEMON_PATHS):
-        problem = connect.as_the_daemon_would(problem)
+        problem = connect.to_envd_problem(problem)
     message = problem.detail.replace(": no such field.", ": Fireyard does not support this.")
     if path.startswith(connect.SERVICES):
         error = connect.error_of(problem.model_copy(update={"detail": message}))

@@ -1,22 +1,25 @@
-"""A sandbox's agent, with the manners of E2B's daemon."""
+"""A guest client that behaves like E2B's envd."""
 
 from fireyard.control.guest.client import Guest
 from fireyard.model.errors import Code, ConflictError
 from fireyard.store.lifecycle.sandbox_rows import SandboxRow
 
 
-class Daemon(Guest):
+class EnvdGuest(Guest):
+    """A `Guest` with envd's rules for relative paths and paused sandboxes."""
+
     def locate(self, path: str) -> str:
-        """A relative path starts at the user's home. Only an empty one means the template's."""
+        """Resolve a path. A relative path starts at the user's home, and "" is the workdir."""
         return path or self.sandbox.release.workdir or "."
 
     async def _wake(self) -> None:
-        """A request that is under way does not undo a pause."""
+        """Wake the sandbox, unless it is paused. A request in progress must not undo a pause."""
         if self.sandbox.has_lapsed:
-            raise paused(self.sandbox)
+            raise paused_error(self.sandbox)
         await super()._wake()
 
 
-def paused(sandbox: SandboxRow) -> ConflictError:
+def paused_error(sandbox: SandboxRow) -> ConflictError:
+    """Return the error for a request to a paused sandbox."""
     detail = f"Sandbox {sandbox.id} is paused. Connect to it to resume it."
     return ConflictError(Code.SANDBOX_ASLEEP, detail)

@@ -1,14 +1,16 @@
-"""E2B's time-outs and pauses, in terms of lifetimes and suspension.
+"""E2B's timeouts and pauses, implemented as lifetimes and suspension.
 
-A pause is a suspension, so it is durable. A deadline takes effect here the moment that it passes,
-and the controller deletes or suspends the sandbox soon after. A sandbox that the native API made
-has no terms: its time-out is its lifetime, and its own idle policy says what wakes it.
+An E2B pause suspends the sandbox, so a pause is durable. This API enforces a deadline as soon as it
+passes, and a controller deletes or suspends the sandbox shortly afterwards.
+
+A sandbox that was created through the native API has no E2B settings. Its timeout is its lifetime,
+and its idle policy decides what wakes it.
 """
 
 from datetime import UTC, datetime, timedelta
 
 from fireyard.control.guest.client import Guest
-from fireyard.control.http.e2b.common.guest import Daemon, paused
+from fireyard.control.http.e2b.common.guest import EnvdGuest, paused_error
 from fireyard.control.sandboxes.checks import deleted_error
 from fireyard.control.sandboxes.lookup import find_sandbox
 from fireyard.control.wiring import Services
@@ -21,82 +23,91 @@ from fireyard.store.tenancy.keys import Caller
 
 
 def is_paused(sandbox: SandboxRow) -> bool:
+    """Return whether E2B's clients should see the sandbox as paused."""
     return sandbox.has_lapsed or sandbox.state in (State.PAUSED, State.SUSPENDED)
 
 
 def deadline_of(sandbox: SandboxRow) -> datetime | None:
+    """Return when the sandbox times out, or None if it never does."""
     return sandbox.suspends_at or sandbox.expires_at
 
 
 async def find(services: Services, caller: Caller, sandbox_id: str) -> SandboxRow:
-    return _unless_ended(await find_sandbox(services.database, caller, sandbox_id))
+    """Return the sandbox, or raise if it has failed or expired."""
+    return _require_not_ended(await find_sandbox(services.database, caller, sandbox_id))
 
 
 async def reach(services: Services, sandbox: SandboxRow) -> Guest:
-    terms = _unless_ended(sandbox).e2b
-    if terms and sandbox.has_lapsed:
-        if terms.boots or not terms.wakes:
-            raise paused(sandbox)
-        sandbox = await resume(services, sandbox, terms.timeout)
-    return await services.guests.reach(sandbox, Daemon)
+    """Return the sandbox's guest. A paused E2B sandbox is resumed only with `autoResume`."""
+    settings = _require_not_ended(sandbox).e2b
+    if settings and sandbox.has_lapsed:
+        if settings.boots or not settings.wakes:
+            raise paused_error(sandbox)
+        sandbox = await resume(services, sandbox, settings.timeout)
+    return await services.guests.reach(sandbox, EnvdGuest)
 
 
 async def require_time_left(services: Services, sandbox: SandboxRow) -> None:
-    """For streams, which end at a time-out rather than keep the sandbox from it."""
-    if sandbox.e2b and _unless_ended(await services.executor.get(sandbox.id)).has_lapsed:
-        raise paused(sandbox)
+    """Raise if the sandbox has timed out. Streams call this, so they cannot delay a timeout."""
+    if sandbox.e2b and _require_not_ended(await services.executor.get(sandbox.id)).has_lapsed:
+        raise paused_error(sandbox)
 
 
 async def set_timeout(
     services: Services, sandbox: SandboxRow, seconds: int, resumes: bool = False
 ) -> SandboxRow:
+    """Make the sandbox time out in `seconds`. A paused sandbox needs `resumes`."""
     if sandbox.e2b is None:
         return await services.updater.update(sandbox, UpdateSandbox(lifetime=max(seconds, 1)))
     database = services.database
     if changed := await sandboxes.set_deadline(database, sandbox.id, sandbox.e2b, seconds, resumes):
         return changed
-    raise NotFoundError(Code.SANDBOX_ASLEEP, f"Sandbox {sandbox.id} is not running.")
+    detail = f"Sandbox {sandbox.id} is not running. Connect to the sandbox to resume it."
+    raise NotFoundError(Code.SANDBOX_ASLEEP, detail)
 
 
 async def resume(
     services: Services, sandbox: SandboxRow, seconds: int, from_disk: bool = False
 ) -> SandboxRow:
-    """It has at least `seconds` from then on."""
-    deadline, has_lapsed = deadline_of(sandbox), sandbox.has_lapsed
+    """Resume the sandbox, and make sure that at least `seconds` remain before its timeout."""
+    deadline, has_timed_out = deadline_of(sandbox), sandbox.has_lapsed
     boots = is_paused(sandbox) and (
-        from_disk or bool(has_lapsed and sandbox.e2b and sandbox.e2b.boots)
+        from_disk or bool(has_timed_out and sandbox.e2b and sandbox.e2b.boots)
     )
     if boots:
         sandbox = await _suspend(services, sandbox, flushes=True)
     sandbox = await services.resumer.resume(sandbox, ResumeSandbox(from_disk=boots))
-    if has_lapsed or (deadline and deadline < datetime.now(UTC) + timedelta(seconds=seconds)):
+    if has_timed_out or (deadline and deadline < datetime.now(UTC) + timedelta(seconds=seconds)):
         sandbox = await set_timeout(services, sandbox, seconds, resumes=True)
-    # The controller may have begun to suspend it for the old deadline.
+    # The controller may have begun to suspend the sandbox for the old deadline.
     return await services.resumer.resume(sandbox, ResumeSandbox())
 
 
 async def pause(services: Services, sandbox: SandboxRow, keeps_memory: bool) -> None:
-    """Returns once it is stored. If that fails, it goes on to its old deadline."""
-    database, terms, deadline = services.database, sandbox.e2b, deadline_of(sandbox)
-    if terms is None:
+    """Suspend the sandbox. If that fails, the sandbox keeps running until its old deadline."""
+    database, settings, deadline = services.database, sandbox.e2b, deadline_of(sandbox)
+    if settings is None:
         await services.suspender.suspend(sandbox)
         return
     if sandbox.has_lapsed:
-        await _suspend(services, sandbox, flushes=terms.boots)
+        await _suspend(services, sandbox, flushes=settings.boots)
         return
-    lapsed = unless_deleted(sandbox, await sandboxes.lapse(database, sandbox.id, not keeps_memory))
+    timed_out = require_not_deleted(
+        sandbox, await sandboxes.lapse(database, sandbox.id, not keeps_memory)
+    )
     try:
-        suspended = await _suspend(services, lapsed, flushes=not keeps_memory)
+        suspended = await _suspend(services, timed_out, flushes=not keeps_memory)
     except FireyardError:
         await sandboxes.set_deadline(
-            database, sandbox.id, terms, deadline or terms.timeout, resumes=True
+            database, sandbox.id, settings, deadline or settings.timeout, resumes=True
         )
         raise
-    if not suspended.has_lapsed:  # It was connected to meanwhile, but the pause came last.
+    if not suspended.has_lapsed:  # A client connected meanwhile, but the pause finished last.
         await sandboxes.lapse(database, sandbox.id, not keeps_memory)
 
 
-def unless_deleted(sandbox: SandboxRow, changed: SandboxRow | None) -> SandboxRow:
+def require_not_deleted(sandbox: SandboxRow, changed: SandboxRow | None) -> SandboxRow:
+    """Return the row that an update returned, or raise if the sandbox was deleted meanwhile."""
     if changed is None:
         raise deleted_error(sandbox.id)
     return changed
@@ -108,7 +119,7 @@ async def _suspend(services: Services, sandbox: SandboxRow, flushes: bool) -> Sa
     return await services.suspender.suspend(sandbox)
 
 
-def _unless_ended(sandbox: SandboxRow) -> SandboxRow:
+def _require_not_ended(sandbox: SandboxRow) -> SandboxRow:
     if sandbox.state == State.FAILED:
         detail = f"Sandbox {sandbox.id} failed. {sandbox.reason}"
         raise NotFoundError(Code.SANDBOX_NOT_FOUND, detail)

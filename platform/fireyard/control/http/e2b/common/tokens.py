@@ -1,4 +1,4 @@
-"""Tokens that stand for an API key, for one purpose and one thing. They die with the key."""
+"""Tokens that act as an API key for one purpose and one subject, until the key is revoked."""
 
 import hmac
 import re
@@ -15,13 +15,14 @@ _TOKEN = re.compile(r"fy1\.([a-z0-9]{1,128})\.([a-z0-9]{1,64})\.[0-9a-f]{64}")
 
 
 def issue(services: Services, purpose: Purpose, subject: str, key_id: str) -> str:
+    """Return the token for a purpose, a subject and an API key."""
     return f"fy1.{subject}.{key_id}.{services.secrets.digest('e2b', purpose, subject, key_id)}"
 
 
-async def find_bearer(
+async def find_token_owner(
     services: Services, purpose: Purpose, token: str
 ) -> tuple[Caller, str] | None:
-    """Whose key it stands for, and what it is for."""
+    """Return a token's API key and subject, or None if the token is invalid or revoked."""
     try:
         subject, key_id = check(services, purpose, token)
     except AuthenticationError:
@@ -37,7 +38,7 @@ async def redeem(services: Services, purpose: Purpose, token: str) -> tuple[Call
 
 
 def check(services: Services, purpose: Purpose, token: str) -> tuple[str, str]:
-    """Return the subject and the key's id of a genuine token. The key may have been revoked."""
+    """Verify a token, and return its subject and key id. The key may have been revoked."""
     parts = _TOKEN.fullmatch(token)
     if parts and hmac.compare_digest(token, issue(services, purpose, parts[1], parts[2])):
         return parts[1], parts[2]

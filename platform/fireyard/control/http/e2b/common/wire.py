@@ -1,4 +1,4 @@
-"""What E2B's requests and replies have in common."""
+"""Types and helpers for E2B's request and response formats."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,14 +16,14 @@ from fireyard.model.fields import Name, Page, describe_invalid
 Item = TypeVar("Item")
 Json = dict[str, Any]
 
-DAEMON_VERSION = "0.6.4"
-"""Clients choose what to ask for by the version of E2B's daemon."""
+ENVD_VERSION = "0.6.4"
+"""The envd version to report. Clients use it to decide which features to request."""
 NEXT_PAGE_HEADER = "X-Next-Token"
 PORT_HEADERS = AddressHeaders(SANDBOX_HEADER, PORT_HEADER, TRAFFIC_TOKEN_HEADER, DAEMON_PORT)
 
 
 class Body(BaseModel):
-    """A field that is not declared is refused by name, so no option is ever ignored."""
+    """The base of E2B's request bodies. An unknown field is an error, so no option is ignored."""
 
     model_config = ConfigDict(
         extra="forbid", frozen=True, alias_generator=to_camel, allow_inf_nan=False
@@ -31,7 +31,7 @@ class Body(BaseModel):
 
 
 def only(*honoured: object) -> AfterValidator:
-    """For an option of which Fireyard can honour no more than these values."""
+    """Return a validator for an option that Fireyard supports only with these values."""
 
     def check(value: object) -> object:
         if value is not None and value not in honoured:
@@ -56,7 +56,7 @@ CommaJoined = Annotated[list[str], AfterValidator(_split)]
 
 @contextmanager
 def translating(field: str = "") -> Iterator[None]:
-    """What a native request refuses is the fault of the request that it was made from."""
+    """Report an invalid native request as an error in the E2B request that it was built from."""
     try:
         yield
     except ValidationError as error:
@@ -66,10 +66,12 @@ def translating(field: str = "") -> Iterator[None]:
 
 
 def invalid(field: str, cause: str) -> InvalidRequestError:
+    """Return the error for an invalid field."""
     return InvalidRequestError(Code.INVALID_REQUEST, f"{field}: {cause}.", field)
 
 
 def items_of(listed: Page[Item], response: Response) -> list[Item]:
+    """Return a page's items, and put the next cursor in the response's headers."""
     if listed.next_cursor:
         response.headers[NEXT_PAGE_HEADER] = listed.next_cursor
     return listed.items

@@ -1,1 +1,1 @@
-"""The routes of envd, E2B's in-sandbox daemon. Control serves them through the guest agent."""
+"""The routes of envd, E2B's in-sandbox daemon. The control plane serves them via the agent."""

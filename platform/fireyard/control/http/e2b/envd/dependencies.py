@@ -1,3 +1,5 @@
+"""FastAPI dependencies that authenticate an envd request and reach its guest."""
+
 import base64
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager
@@ -28,8 +30,8 @@ _USER_NAME: TypeAdapter[str] = TypeAdapter(UserName)
 
 
 @dataclass(frozen=True)
-class Visit:
-    """A request to what E2B calls a sandbox's daemon."""
+class EnvdRequest:
+    """An authenticated request to a sandbox's envd, and the guest user that it acts as."""
 
     services: Services
     caller: Caller
@@ -38,42 +40,49 @@ class Visit:
 
     @property
     def file_user(self) -> str:
-        """E2B reads and writes anywhere, and only gives the user what it makes."""
+        """The user for file calls. As in envd, the user owns new files but may access any file."""
         return UNBOUND + self.user
 
     def stream(self) -> AbstractAsyncContextManager[Stream]:
+        """Open a stream that ends when the key is revoked or the sandbox times out."""
         in_time = partial(timeouts.require_time_left, self.services, self.guest.sandbox)
         return self.services.streams.open(self.guest, self.caller, in_time)
 
 
 def named_sandbox(services: Services, http: Request) -> str | None:
-    """Some clients name it by host or header, and some send only its token."""
+    """Return the sandbox id in the host name or headers. Some clients send only a token."""
     request = PortRequest.recognise(http.scope, services.settings.ports_url, PORT_HEADERS)
     return request.sandbox_id if request else None
 
 
 async def find_by_token(services: Services, http: Request, token: str) -> tuple[Caller, SandboxRow]:
+    """Return the caller and the sandbox that an access token stands for."""
     caller, sandbox_id = await tokens.redeem(services, "sandbox", token)
     if named_sandbox(services, http) not in (None, sandbox_id):
         raise AuthenticationError(Code.UNAUTHENTICATED, "The token is for another sandbox.")
     return caller, await find_usable_sandbox(services, caller, sandbox_id)
 
 
-async def begin_visit(services: Services, http: Request, token: str, user: str | None) -> Visit:
+async def open_envd_request(
+    services: Services, http: Request, token: str, user: str | None
+) -> EnvdRequest:
+    """Authenticate an envd request, and reach the sandbox's guest."""
     caller, sandbox = await find_by_token(services, http, token)
     guest = await timeouts.reach(services, sandbox)
-    return Visit(services, caller, guest, guest.user_or_default(user))
+    return EnvdRequest(services, caller, guest, guest.user_or_default(user))
 
 
-async def _visit(services: TheServices, http: Request, token: AccessToken = "") -> Visit:
-    return await begin_visit(services, http, token, _basic_user(http))
+async def _envd_request(
+    services: TheServices, http: Request, token: AccessToken = ""
+) -> EnvdRequest:
+    return await open_envd_request(services, http, token, _basic_user(http))
 
 
-TheVisit = Annotated[Visit, Depends(_visit)]
+TheEnvdRequest = Annotated[EnvdRequest, Depends(_envd_request)]
 
 
-async def _stream(visit: TheVisit) -> AsyncIterator[Stream]:
-    async with visit.stream() as stream:
+async def _stream(envd: TheEnvdRequest) -> AsyncIterator[Stream]:
+    async with envd.stream() as stream:
         yield stream
 
 
@@ -87,6 +96,6 @@ def _basic_user(http: Request) -> str | None:
     try:
         name = base64.b64decode(encoded, validate=True).decode().partition(":")[0]
     except ValueError:
-        raise invalid("Authorization", "it is not a user's name in base64") from None
+        raise invalid("Authorization", "the value is not a user name in base64") from None
     with translating("user"):
         return _USER_NAME.validate_python(name)

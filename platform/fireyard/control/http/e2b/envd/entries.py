@@ -1,4 +1,4 @@
-"""Files, with the details that only E2B's API tells."""
+"""File metadata, with the extra details that E2B's API reports."""
 
 import stat
 
@@ -39,10 +39,12 @@ def to_message(entry: DetailedFileEntry) -> Json:
 
 
 async def describe(guest: Guest, path: str, user: str) -> DetailedFileEntry:
+    """Return a file's metadata, or raise if the file does not exist."""
     return await guest.call(FileDescribeInDetail(path=guest.locate(path), user=user))
 
 
 async def find(guest: Guest, path: str, user: str) -> DetailedFileEntry | None:
+    """Return a file's metadata, or None if the file does not exist."""
     try:
         return await describe(guest, path, user)
     except NotFoundError as error:
@@ -61,6 +63,7 @@ async def change(
     mode: int | None = None,
     labels: dict[str, str] | None = None,
 ) -> None:
+    """Change a file's owner or mode, or add labels."""
     path = guest.locate(path)
     await guest.call(
         FileChange(path=path, user=user, uid=uid, gid=gid, mode=mode, labels=labels or {})
@@ -68,7 +71,7 @@ async def change(
 
 
 async def walk(guest: Guest, top: str, user: str, depth: int) -> list[DetailedFileEntry]:
-    """By name, each folder followed by what is in it. Links below the top are not followed."""
+    """List a tree to `depth`, in path order. Symbolic links below `top` are not followed."""
     found: list[DetailedFileEntry] = []
     pending: list[tuple[str, int, int]] = [(guest.locate(top), 0, 1)]
     size = 0
@@ -85,7 +88,7 @@ async def walk(guest: Guest, top: str, user: str, depth: int) -> list[DetailedFi
         found += listing.items
         size += len(listing.model_dump_json())
         if len(found) > limits.LISTED_FILES or size > _LISTED_BYTES:
-            raise invalid("path", f"a listing may have {limits.LISTED_FILES} entries")
+            raise invalid("path", f"a listing may have at most {limits.LISTED_FILES} entries")
         if listing.position is not None:
             if not listing.items:
                 raise invalid_reply()

@@ -1,4 +1,4 @@
-"""`process.Process`: commands and terminals, which E2B knows by their process ids."""
+"""envd's `process.Process` service: commands and terminals, identified by process id."""
 
 import base64
 import json
@@ -16,7 +16,7 @@ from fireyard.control.guest.client import Guest
 from fireyard.control.guest.streams import Stream
 from fireyard.control.http.e2b.common import connect
 from fireyard.control.http.e2b.common.wire import Body, Json, invalid, translating
-from fireyard.control.http.e2b.envd.dependencies import AStream, TheVisit
+from fireyard.control.http.e2b.envd.dependencies import AStream, TheEnvdRequest
 from fireyard.model.commands import CommandInfo, Exit, Gap, RunCommand, TerminalSize
 from fireyard.model.errors import Code, GuestError, RateLimitError
 from fireyard.model.fields import Label, Model
@@ -28,7 +28,7 @@ router = APIRouter(prefix="/process.Process")
 _KEEPALIVE: Json = {"event": {"keepalive": {}}}
 # All the running commands' notes must fit in one of the agent's replies.
 _NOTE_CHARACTERS = 4096
-_INPUT_PATIENCE_SECONDS = 60
+_INPUT_TIMEOUT_SECONDS = 60
 
 
 class _Program(Body):
@@ -53,21 +53,29 @@ class _Input(Body):
 
 
 class Start(Body):
+    """A request to start a process."""
+
     process: _Program
     pty: _Terminal | None = None
     tag: Label | None = None
     stdin: bool = True
 
 
-class About(Body):
+class SelectProcess(Body):
+    """A request about one process, selected by its process id or tag."""
+
     process: _Selector
 
 
-class Update(About):
+class Update(SelectProcess):
+    """A request to resize a process's terminal."""
+
     pty: _Terminal | None = None
 
 
-class SendSignal(About):
+class SendSignal(SelectProcess):
+    """A request to signal a process."""
+
     signal: Literal["SIGNAL_SIGKILL", "SIGNAL_SIGTERM"]
 
 
@@ -75,12 +83,14 @@ class _Data(Body):
     input: _Input
 
 
-class SendInput(About, _Data):
-    pass
+class SendInput(SelectProcess, _Data):
+    """A request to write to a process's stdin or terminal."""
 
 
 class InputEvent(Body):
-    start: About | None = None
+    """One message of a `StreamInput` request."""
+
+    start: SelectProcess | None = None
     data: _Data | None = None
     keepalive: Body | None = None
 
@@ -92,22 +102,26 @@ class _Note(Model):
 
 @router.post("/Start")
 async def start_process(
-    http: Request, visit: TheVisit, stream: AStream, timeout_ms: connect.TimeoutMs = None
+    http: Request, envd: TheEnvdRequest, stream: AStream, timeout_ms: connect.TimeoutMs = None
 ) -> Response:
-    """The call's deadline is the process's too. A client that leaves does not end it."""
-    asked = await connect.read_message(http, Start)
-    program = asked.process
+    """Start a process and stream its events.
+
+    The call's deadline is also the process's timeout. The process survives a client's
+    disconnection.
+    """
+    body = await connect.read_message(http, Start)
+    program = body.process
     with translating("process"):
         request = RunCommand(
             argv=[program.cmd, *program.args],
             env=program.envs,
             cwd=program.cwd or None,
             timeout=timeout_ms / 1000 if timeout_ms else None,
-            stdin=asked.stdin or asked.pty is not None,
-            pty=asked.pty.size if asked.pty else None,
-        ).model_copy(update={"user": visit.user})
-    credentials = await visit.services.egress.credentials_of(stream.guest.sandbox)
-    note = {"tag": asked.tag, "config": _summary_of(program)}
+            stdin=body.stdin or body.pty is not None,
+            pty=body.pty.size if body.pty else None,
+        ).model_copy(update={"user": envd.user})
+    credentials = await envd.services.egress.credentials_of(stream.guest.sandbox)
+    note = {"tag": body.tag, "config": _summary_of(program)}
     command = await commands.start(
         stream.guest, request, placeholders(credentials), None, stream, note=note
     )
@@ -118,42 +132,47 @@ async def start_process(
 async def connect_to_process(
     http: Request, stream: AStream, timeout_ms: connect.TimeoutMs = None
 ) -> Response:
-    """Only what it writes from now on is sent."""
-    command = await _select(stream.guest, await connect.read_message(http, About))
+    """Stream a running process's events. Earlier output is not sent."""
+    command = await _select(stream.guest, await connect.read_message(http, SelectProcess))
     events = _events(stream, command, command.written)
     return connect.stream_response(stream, events, _KEEPALIVE, timeout_ms)
 
 
 @router.post("/List")
-async def list_processes(visit: TheVisit) -> Json:
-    running = await visit.guest.call(CommandListRunning())
+async def list_processes(envd: TheEnvdRequest) -> Json:
+    """List the running processes that were started as commands."""
+    running = await envd.guest.call(CommandListRunning())
     return {"processes": list(map(_describe, running.items))}
 
 
 @router.post("/Update")
-async def resize_terminal(visit: TheVisit, asked: Update) -> Json:
-    command = await _select(visit.guest, asked)
-    if asked.pty:
-        await commands.resize(visit.guest, command.id, asked.pty.size)
+async def resize_terminal(envd: TheEnvdRequest, body: Update) -> Json:
+    """Resize a process's terminal."""
+    command = await _select(envd.guest, body)
+    if body.pty:
+        await commands.resize(envd.guest, command.id, body.pty.size)
     return {}
 
 
 @router.post("/SendSignal")
-async def signal_process(visit: TheVisit, asked: SendSignal) -> Json:
-    command = await _select(visit.guest, asked)
-    is_kill = asked.signal == "SIGNAL_SIGKILL"
-    await commands.send_signal(visit.guest, command.id, "SIGKILL" if is_kill else "SIGTERM", None)
+async def signal_process(envd: TheEnvdRequest, body: SendSignal) -> Json:
+    """Send SIGKILL or SIGTERM to a process."""
+    command = await _select(envd.guest, body)
+    is_kill = body.signal == "SIGNAL_SIGKILL"
+    await commands.send_signal(envd.guest, command.id, "SIGKILL" if is_kill else "SIGTERM", None)
     return {}
 
 
 @router.post("/SendInput")
-async def send_input(visit: TheVisit, asked: SendInput) -> Json:
-    await _write(visit.guest, await _select(visit.guest, asked), asked.input)
+async def send_input(envd: TheEnvdRequest, body: SendInput) -> Json:
+    """Write to a process's stdin or terminal."""
+    await _write(envd.guest, await _select(envd.guest, body), body.input)
     return {}
 
 
 @router.post("/StreamInput")
 async def stream_input(http: Request, stream: AStream) -> Response:
+    """Write a stream of input to a process, in order."""
     command = None
     async for event in connect.read_messages(http, InputEvent):
         stream.require_authorised()
@@ -167,19 +186,20 @@ async def stream_input(http: Request, stream: AStream) -> Response:
 
 
 @router.post("/CloseStdin")
-async def close_stdin(visit: TheVisit, asked: About) -> Json:
-    command = await _select(visit.guest, asked)
-    await commands.write_stdin(visit.guest, command.id, b"", close=True, idempotency_key=None)
+async def close_stdin(envd: TheEnvdRequest, body: SelectProcess) -> Json:
+    """Close a process's stdin."""
+    command = await _select(envd.guest, body)
+    await commands.write_stdin(envd.guest, command.id, b"", close=True, idempotency_key=None)
     return {}
 
 
-async def _select(guest: Guest, asked: About) -> RunningCommand:
-    return await guest.call(CommandSelect(pid=asked.process.pid, tag=asked.process.tag))
+async def _select(guest: Guest, body: SelectProcess) -> RunningCommand:
+    return await guest.call(CommandSelect(pid=body.process.pid, tag=body.process.tag))
 
 
 async def _write(guest: Guest, command: CommandInfo, given: _Input) -> None:
-    """E2B's clients expect to be kept waiting by a full pipe, and do not retry."""
-    deadline = time.monotonic() + _INPUT_PATIENCE_SECONDS
+    """Write input, and wait while the pipe is full, because E2B's clients do not retry."""
+    deadline = time.monotonic() + _INPUT_TIMEOUT_SECONDS
     while True:
         try:
             return await commands.write_stdin(
@@ -193,7 +213,7 @@ async def _write(guest: Guest, command: CommandInfo, given: _Input) -> None:
 async def _events(stream: Stream, command: CommandInfo, offset: int) -> AsyncIterator[Json | None]:
     yield {"event": {"start": {"pid": command.pid}}}
     async for _, item in commands.follow(stream, command.id, offset):
-        stream.is_resumable = False  # No client of E2B's comes back for the rest.
+        stream.is_resumable = False  # E2B's clients never resume a stream.
         match item:
             case commands.Chunk(source, data):
                 output = {"pty" if command.pty else source: base64.b64encode(data).decode()}
@@ -204,12 +224,12 @@ async def _events(stream: Stream, command: CommandInfo, offset: int) -> AsyncIte
             case Exit(reason="timed_out"):
                 raise TimeoutError
             case Exit():
-                yield {"event": {"end": _ending(item)}}
+                yield {"event": {"end": _end_event(item)}}
             case None:
                 yield None
 
 
-def _ending(ending: Exit) -> Json:
+def _end_event(ending: Exit) -> Json:
     code, has_exited = ending.exit_code, ending.reason == "exited"
     status = f"exit status {code}"
     if ending.reason == "signalled" and code - 128 in signal.valid_signals():

@@ -1,4 +1,4 @@
-"""Signed URLs for files. A client signs with its sandbox's token, and names no sandbox."""
+"""Signed file URLs. A client signs with its sandbox's token, and the URL may name no sandbox."""
 
 import asyncio
 import base64
@@ -13,11 +13,11 @@ from fireyard.model import limits
 from fireyard.model.errors import AuthenticationError, Code, RateLimitError
 from fireyard.store.e2b.tokens import list_latest
 
-# Anyone can make us search, so the searches take turns, and most end among the newest tokens.
+# Anyone can trigger a search, so full searches run one at a time. Most match a recent token.
 _searching = asyncio.Lock()
-_room_to_wait = asyncio.Semaphore(8)
-_FIRST_TRIED = 100
-_BETWEEN_PAUSES = 200
+_queue_slots = asyncio.Semaphore(8)
+_RECENT_TOKENS = 100
+_TOKENS_PER_YIELD = 200
 
 
 async def find_signer(
@@ -27,7 +27,7 @@ async def find_signer(
     signed: tuple[str, Literal["read", "write"], str],
     expiry: int | None,
 ) -> str:
-    """The token that signed that path, operation and user."""
+    """Return the access token that signed a path, operation and user."""
     if expiry is not None and expiry < time.time():
         raise AuthenticationError(Code.UNAUTHENTICATED, "signature is already expired")
     # A link that was copied without its escapes has a space for each plus.
@@ -40,15 +40,17 @@ async def find_signer(
             digest = hashlib.sha256(":".join(parts).encode()).digest()
             if hmac.compare_digest(given, b"v1_" + base64.b64encode(digest).rstrip(b"=")):
                 return token
-            if count % _BETWEEN_PAUSES == 0:
+            if count % _TOKENS_PER_YIELD == 0:
                 await asyncio.sleep(0)
         return None
 
-    if not (found := await search(_FIRST_TRIED)) and sandbox_id is None:
-        if _room_to_wait.locked():
-            raise RateLimitError(Code.RATE_LIMITED, "Too many signatures are being looked up.")
-        async with _room_to_wait, _searching:
+    if not (found := await search(_RECENT_TOKENS)) and sandbox_id is None:
+        if _queue_slots.locked():
+            detail = "Too many signatures are being looked up. Retry in a few seconds."
+            raise RateLimitError(Code.RATE_LIMITED, detail)
+        async with _queue_slots, _searching:
             found = await search(limits.SIGNING_TOKENS)
     if found is None:
-        raise AuthenticationError(Code.UNAUTHENTICATED, "The signature is no running sandbox's.")
+        detail = "The signature does not match any running sandbox. Create a new signed URL."
+        raise AuthenticationError(Code.UNAUTHENTICATED, detail)
     return found

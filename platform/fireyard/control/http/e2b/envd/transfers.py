@@ -1,4 +1,4 @@
-"""`/files`: a file's bytes, for whoever has the sandbox's token or a URL signed with it."""
+"""envd's `/files`: downloads and uploads, authenticated by access token or signed URL."""
 
 from collections.abc import AsyncIterator
 from typing import Annotated
@@ -13,9 +13,9 @@ from fireyard.control.http.e2b.common.wire import Json, invalid, translating
 from fireyard.control.http.e2b.envd import entries
 from fireyard.control.http.e2b.envd.dependencies import (
     AccessToken,
-    Visit,
-    begin_visit,
+    EnvdRequest,
     named_sandbox,
+    open_envd_request,
 )
 from fireyard.control.http.e2b.envd.signatures import find_signer
 from fireyard.control.http.e2b.envd.upload_bodies import Form, decoded
@@ -32,6 +32,8 @@ _PATH: TypeAdapter[str] = TypeAdapter(GuestPath)
 
 
 class FileQuery(QueryString):
+    """The file, the user, and the signature of a signed URL."""
+
     path: GuestPath | None = None
     username: UserName | None = None
     signature: str | None = None
@@ -41,9 +43,9 @@ class FileQuery(QueryString):
 TheQuery = Annotated[FileQuery, Query()]
 
 
-async def _visit(
+async def _envd_request(
     services: TheServices, http: Request, query: TheQuery, token: AccessToken = ""
-) -> Visit:
+) -> EnvdRequest:
     if query.signature and not token:
         token = await find_signer(
             services,
@@ -52,57 +54,59 @@ async def _visit(
             (query.path or "", "read" if http.method == "GET" else "write", query.username or ""),
             query.signature_expiration,
         )
-    return await begin_visit(services, http, token, query.username)
+    return await open_envd_request(services, http, token, query.username)
 
 
-TheVisit = Annotated[Visit, Depends(_visit)]
+TheEnvdRequest = Annotated[EnvdRequest, Depends(_envd_request)]
 
 
-async def _stream(visit: TheVisit) -> AsyncIterator[Stream]:
-    async with visit.stream() as stream:
+async def _stream(envd: TheEnvdRequest) -> AsyncIterator[Stream]:
+    async with envd.stream() as stream:
         yield stream
 
 
 @router.get("")
 async def download_file(
-    visit: TheVisit,
+    envd: TheEnvdRequest,
     stream: Annotated[Stream, Depends(_stream)],
     query: TheQuery,
-    wanted: Annotated[str, Header(alias="Range")] = "",
+    range_header: Annotated[str, Header(alias="Range")] = "",
 ) -> Response:
-    download = await files.open_download(stream, _checked(query.path), visit.file_user)
-    response = download_response(download, wanted)
+    """Download a file, or a range of it."""
+    download = await files.open_download(stream, _checked(query.path), envd.file_user)
+    response = download_response(download, range_header)
     name = quote(download.entry.name, safe="")
     response.headers["Content-Disposition"] = f"attachment; filename*=utf-8''{name}"
     return response
 
 
 @router.post("")
-async def upload_files(http: Request, visit: TheVisit, query: TheQuery) -> list[Json]:
-    """A URL that is signed for a path writes only there."""
+async def upload_files(http: Request, envd: TheEnvdRequest, query: TheQuery) -> list[Json]:
+    """Write a raw body or a form's files. A URL that is signed for a path writes only there."""
     labels = _labels_of(http)
     body = decoded(http.stream(), http.headers.get("content-encoding", ""))
     content_type = http.headers.get("content-type", "")
     if not content_type.lower().startswith("multipart/form-data"):
-        return [await _write(visit, _checked(query.path), body, labels)]
+        return [await _write(envd, _checked(query.path), body, labels)]
     form, written = Form(body, content_type), list[Json]()
     while (name := await form.next_file()) is not None:
         if written and query.path:
-            raise invalid("body", "with a `path` it may hold one file. The first has been written")
-        written.append(await _write(visit, _checked(query.path or name), form.content(), labels))
+            cause = "with a `path`, the form may hold only one file. The first has been written"
+            raise invalid("body", cause)
+        written.append(await _write(envd, _checked(query.path or name), form.content(), labels))
     if not written:
         raise invalid("body", "the form has no part named `file`")
     return written
 
 
 async def _write(
-    visit: Visit, path: str, content: AsyncIterator[bytes], labels: dict[str, str]
+    envd: EnvdRequest, path: str, content: AsyncIterator[bytes], labels: dict[str, str]
 ) -> Json:
-    async with visit.stream() as stream:
-        entry = await files.upload(stream, path, visit.file_user, None, None, content)
+    async with envd.stream() as stream:
+        entry = await files.upload(stream, path, envd.file_user, None, None, content)
     written: Json = {"name": entry.name, "type": "file", "path": entry.path}
-    if labels:  # The oldest clients fail on any other key, and never send these.
-        await entries.change(visit.guest, entry.path, visit.file_user, labels=labels)
+    if labels:  # The oldest clients fail on any other key, but never send labels.
+        await entries.change(envd.guest, entry.path, envd.file_user, labels=labels)
         written["metadata"] = labels
     return written
 

@@ -1,4 +1,4 @@
-"""Reading uploads as they arrive: gzip, and forms of several files."""
+"""Streaming parsers for upload bodies: gzip and multipart forms."""
 
 import asyncio
 import re
@@ -24,6 +24,7 @@ _Event = tuple[Literal["header", "head_end", "data", "part_end", "end"], bytes]
 
 
 async def decoded(body: AsyncIterator[bytes], encoding: str) -> AsyncIterator[bytes]:
+    """Decode a body according to its Content-Encoding."""
     if encoding.lower() in ("", "identity"):
         async for part in body:
             yield part
@@ -37,21 +38,21 @@ async def decoded(body: AsyncIterator[bytes], encoding: str) -> AsyncIterator[by
                 if member.eof:
                     member = zlib.decompressobj(wbits=31)
                 yield member.decompress(part, WINDOW_BYTES)
-                await asyncio.sleep(0)  # A little may inflate to a lot, and others are waiting.
+                await asyncio.sleep(0)  # A small input can inflate hugely, so let other tasks run.
                 part = member.unused_data if member.eof else member.unconsumed_tail
         yield member.flush()
     except zlib.error as error:
-        raise invalid("body", f"it is not gzip ({error})") from None
+        raise invalid("body", f"the data is not gzip ({error})") from None
     if not member.eof:
-        raise invalid("body", "its gzip is cut short")
+        raise invalid("body", "the gzip data is truncated")
 
 
 class Form:
-    """Each file's content must be read to its end before the next file is asked for."""
+    """A streaming multipart form. Read each file's content fully before calling `next_file`."""
 
     def __init__(self, body: AsyncIterator[bytes], content_type: str) -> None:
         if not (boundary := parse_options_header(content_type)[1].get(b"boundary")):
-            raise invalid("Content-Type", "it gives no boundary")
+            raise invalid("Content-Type", "the header has no boundary")
         self._body = body
         # Browsers, Node and curl follow HTML, and begin a boundary with dashes. httpx does neither.
         self._escapes_backslashes = not boundary.startswith(b"-")
@@ -75,14 +76,15 @@ class Form:
             raise invalid("Content-Type", str(error)) from None
 
     async def next_file(self) -> str | None:
-        """Its name, which may be empty; or None after the last. Other fields are passed over."""
+        """Return the next file's name, which may be empty, or None at the end of the form."""
         options: dict[bytes, bytes] = {}
         while (event := await self._next())[0] != "end":
             kind, data = event
             self._parts += kind == "head_end"
             if self._parts > limits.FILES_PER_UPLOAD:
                 most = limits.FILES_PER_UPLOAD
-                raise invalid("body", f"it may have {most} parts. Those have been written")
+                cause = f"the limit is {most} parts. The first {most} have been written"
+                raise invalid("body", cause)
             if kind == "header" and data.lower().startswith(b"content-disposition"):
                 options = parse_options_header(data[len("content-disposition") :])[1]
                 # That parser takes a name such as `C:\x` for a Windows path, and shortens it.
@@ -95,6 +97,7 @@ class Form:
         return None
 
     async def content(self) -> AsyncIterator[bytes]:
+        """Yield the current file's bytes."""
         while (event := await self._next())[0] == "data":
             yield event[1]
 
@@ -106,11 +109,11 @@ class Form:
     async def _next(self) -> _Event:
         while not self._events:
             if (part := await anext(self._body, None)) is None:
-                raise invalid("body", "the form is cut short")
+                raise invalid("body", "the form is truncated")
             try:
                 self._parser.write(part)
             except FormParserError as error:
-                raise invalid("body", f"it is not a form ({error})") from None
+                raise invalid("body", f"the data is not a multipart form ({error})") from None
         return self._events.popleft()
 
     def _note_header(self, data: bytes, start: int, end: int) -> None:

@@ -1,4 +1,4 @@
-"""`filesystem.Filesystem`: watches, as a stream or by polling."""
+"""envd's `filesystem.Filesystem` service: directory watches, streamed or polled."""
 
 import posixpath
 from collections.abc import AsyncIterator
@@ -10,7 +10,7 @@ from pydantic import Field
 from fireyard.control.http.e2b.common import connect
 from fireyard.control.http.e2b.common.wire import Body, Json
 from fireyard.control.http.e2b.envd import entries
-from fireyard.control.http.e2b.envd.dependencies import AStream, TheVisit, Visit
+from fireyard.control.http.e2b.envd.dependencies import AStream, EnvdRequest, TheEnvdRequest
 from fireyard.control.http.e2b.envd.filesystem import AtPath
 from fireyard.model import limits
 from fireyard.model.errors import Code, GuestError, NotFoundError
@@ -37,22 +37,27 @@ _EVENT_TYPES = {
 
 
 class Watch(AtPath):
+    """A request to watch a directory."""
+
     recursive: bool = False
     include_entry: bool = False
-    allow_network_mounts: bool = Field(False, description="Volumes are disks, so none is refused.")
+    allow_network_mounts: bool = Field(False, description="Ignored: volumes are local disks.")
 
 
-class AboutWatcher(Body):
+class SelectWatcher(Body):
+    """A request about a polled watcher."""
+
     watcher_id: Annotated[str, Field(max_length=64)]
 
 
 @router.post("/WatchDir")
 async def watch_directory(
-    http: Request, visit: TheVisit, stream: AStream, timeout_ms: connect.TimeoutMs = None
+    http: Request, envd: TheEnvdRequest, stream: AStream, timeout_ms: connect.TimeoutMs = None
 ) -> Response:
-    asked = await connect.read_message(http, Watch)
+    """Stream a directory's changes."""
+    body = await connect.read_message(http, Watch)
     stream.is_held_by_agent = True
-    await _open(visit, asked, stream.id, stream.lease_seconds)
+    await _open(envd, body, stream.id, stream.lease_seconds)
 
     async def events() -> AsyncIterator[Json | None]:
         yield {"start": {}}
@@ -64,7 +69,7 @@ async def watch_directory(
             )
             if changes:
                 offset += len(changes.events)
-                for event in await _translate(visit, changes, asked.include_entry):
+                for event in await _translate(envd, changes, body.include_entry):
                     yield {"filesystem": event}
             yield None
 
@@ -72,54 +77,58 @@ async def watch_directory(
 
 
 @router.post("/CreateWatcher")
-async def create_watcher(visit: TheVisit, asked: Watch) -> Json:
-    """Only the agent remembers it, so its id says whether entries are wanted."""
-    watcher_id = ("e" if asked.include_entry else "w") + new_id()
-    await _open(visit, asked, watcher_id, _UNPOLLED_SECONDS)
+async def create_watcher(envd: TheEnvdRequest, body: Watch) -> Json:
+    """Create a polled watcher. Only the agent stores it, so its id encodes `include_entry`."""
+    watcher_id = ("e" if body.include_entry else "w") + new_id()
+    await _open(envd, body, watcher_id, _UNPOLLED_SECONDS)
     return {"watcherId": watcher_id}
 
 
 @router.post("/GetWatcherEvents")
-async def poll_watcher(visit: TheVisit, asked: AboutWatcher) -> Json:
+async def poll_watcher(envd: TheEnvdRequest, body: SelectWatcher) -> Json:
+    """Return the changes since the last poll."""
     try:
-        changes = await visit.guest.call_once(WatchTake(stream=asked.watcher_id))
+        changes = await envd.guest.call_once(WatchTake(stream=body.watcher_id))
     except GuestError as error:
         if error.code != Code.STREAM_LOST:
             raise
-        raise NotFoundError(Code.STREAM_LOST, "There is no such watcher.") from error
-    return {"events": await _translate(visit, changes, asked.watcher_id.startswith("e"))}
+        raise NotFoundError(
+            Code.STREAM_LOST, "There is no such watcher. Create a new one."
+        ) from error
+    return {"events": await _translate(envd, changes, body.watcher_id.startswith("e"))}
 
 
 @router.post("/RemoveWatcher")
-async def remove_watcher(visit: TheVisit, asked: AboutWatcher) -> Json:
-    await visit.guest.call(StreamRelease(stream=asked.watcher_id, linger_seconds=0))
+async def remove_watcher(envd: TheEnvdRequest, body: SelectWatcher) -> Json:
+    """Remove a polled watcher."""
+    await envd.guest.call(StreamRelease(stream=body.watcher_id, linger_seconds=0))
     return {}
 
 
-async def _open(visit: Visit, asked: Watch, name: str, lease_seconds: float) -> None:
-    await visit.guest.call_once(
+async def _open(envd: EnvdRequest, body: Watch, name: str, lease_seconds: float) -> None:
+    await envd.guest.call_once(
         WatchOpen(
             stream=name,
             lease_seconds=lease_seconds,
-            path=visit.guest.locate(asked.path),
-            user=visit.file_user,
-            recursive=asked.recursive,
+            path=envd.guest.locate(body.path),
+            user=envd.file_user,
+            recursive=body.recursive,
         )
     )
 
 
-async def _translate(visit: Visit, changes: WatchEvents, with_entries: bool) -> list[Json]:
+async def _translate(envd: EnvdRequest, changes: WatchEvents, with_entries: bool) -> list[Json]:
     events: list[Json] = []
-    room = _ENTRIES_BYTES
+    bytes_left = _ENTRIES_BYTES
     for change in changes.events:
         if change.cause not in _EVENT_TYPES:
             detail = "Changes came too fast, and some were missed. List the directory again."
             raise GuestError(Code.GUEST_ERROR, detail)
         event: Json = {"name": change.path}
-        if with_entries and room > 0 and change.cause not in ("deleted", "moved_out"):
+        if with_entries and bytes_left > 0 and change.cause not in ("deleted", "moved_out"):
             path = posixpath.join(changes.root, change.path)
-            if entry := await entries.find(visit.guest, path, visit.file_user):
+            if entry := await entries.find(envd.guest, path, envd.file_user):
                 event["entry"] = entries.to_message(entry)
-                room -= len(entry.model_dump_json()) * len(_EVENT_TYPES[change.cause])
+                bytes_left -= len(entry.model_dump_json()) * len(_EVENT_TYPES[change.cause])
         events += [event | {"type": f"EVENT_TYPE_{kind}"} for kind in _EVENT_TYPES[change.cause]]
     return events

@@ -1,4 +1,4 @@
-"""E2B's header rules. Each header is a credential of its sandbox, so the guest never sees it."""
+"""E2B's header rules. Each header is stored as a credential, so the guest never sees its value."""
 
 import re
 from dataclasses import dataclass
@@ -40,7 +40,7 @@ def _check_content(text: str) -> str:
     if "${e2b." in literal:
         raise ValueError("Fireyard supports no reference but ${e2b.secrets.NAME}")
     if references > _MOST_REFERENCES:
-        raise ValueError(f"may refer to {_MOST_REFERENCES} secrets")
+        raise ValueError(f"may refer to at most {_MOST_REFERENCES} secrets")
     return text.strip()
 
 
@@ -57,20 +57,24 @@ Rules = dict[str, list[_Rule]]
 
 @dataclass(frozen=True)
 class Header:
+    """A header that the gateway adds to a sandbox's requests to `host`."""
+
     host: str
     name: str
     content: str
 
 
 @dataclass(frozen=True)
-class SealedHeader:
+class EncryptedHeader:
+    """A header rule that is ready to store as a credential."""
+
     id: str
     binding: CreateCredential
-    sealed: Encrypted
+    encrypted: Encrypted
 
 
 def headers_of(rules: Rules) -> list[Header]:
-    """Of two with one host and name, the later counts."""
+    """Validate and flatten rules. If a host and header appear twice, the later rule wins."""
     found = {
         (host.lower(), name.lower()): Header(host, name, content)
         for host, listed in rules.items()
@@ -78,37 +82,44 @@ def headers_of(rules: Rules) -> list[Header]:
         for name, content in rule.transform.headers.items()
     }
     if len(found) > limits.CREDENTIALS_PER_SCOPE:
-        raise invalid("network.rules", f"they may set {limits.CREDENTIALS_PER_SCOPE} headers")
+        raise invalid("network.rules", f"the limit is {limits.CREDENTIALS_PER_SCOPE} headers")
     for header in found.values():
         _binding(header, rank=0)
     return list(found.values())
 
 
 async def read_headers(services: Services, sandbox: SandboxRow) -> list[Header]:
+    """Return a sandbox's header rules, decrypted."""
     return [
         Header(rule.hosts[0], rule.header, await services.vault.unseal(rule.id, rule.sealed))
         for rule in await credentials.list_rules(services.database, sandbox.id)
     ]
 
 
-async def seal(services: Services, headers: list[Header]) -> list[SealedHeader]:
-    """Credentials are preferred by name: so exact hosts come first, then the longest wildcards."""
+async def encrypt(services: Services, headers: list[Header]) -> list[EncryptedHeader]:
+    """Encrypt header rules, and name them in order of precedence.
+
+    The gateway prefers credentials by name, so exact hosts come first and then the longest
+    wildcards.
+    """
     ranked = sorted(headers, key=lambda header: (header.host.startswith("*"), -len(header.host)))
-    sealed = []
+    encrypted = []
     for rank, header in enumerate(ranked):
         rule_id = new_id()
         content = await services.vault.seal(rule_id, header.content)
-        sealed.append(SealedHeader(rule_id, _binding(header, rank), content))
-    return sealed
+        encrypted.append(EncryptedHeader(rule_id, _binding(header, rank), content))
+    return encrypted
 
 
-async def replace(database: Database, sandbox: SandboxRow, headers: list[SealedHeader]) -> None:
-    """`database` must be in a transaction that has already changed the sandbox's row."""
+async def replace(database: Database, sandbox: SandboxRow, headers: list[EncryptedHeader]) -> None:
+    """Replace a sandbox's header rules, in a transaction that has already updated its row."""
     await credentials.revoke_rules(database, sandbox.id)
     owner = Owner(sandbox.id, sandbox.organisation_id, sandbox.project_id)
     for header in headers:
         binding = header.binding.model_copy(update={"sandbox": sandbox.id})
-        if not await credentials.create(database, header.id, owner, binding, header.sealed, True):
+        if not await credentials.create(
+            database, header.id, owner, binding, header.encrypted, True
+        ):
             most = f"{limits.CREDENTIALS_PER_SCOPE} credentials and headers"
             raise invalid("network.rules", f"a sandbox may have {most} in all")
 
@@ -132,7 +143,7 @@ async def fill_in(
 
 
 def secret_parts(header: str, content: str) -> set[str]:
-    """Return the parts of a rule's text to mask. Text as plain as `v1` must stay in replies."""
+    """Return the parts of a header to mask in responses. Short text such as `v1` is not masked."""
     parts = set()
     if is_for_a_secret := bool(_FOR_A_SECRET.search(header)):
         parts.add(content.rpartition(" ")[2])
@@ -148,6 +159,6 @@ def _binding(header: Header, rank: int) -> CreateCredential:
             name=f"e2b-rule-{rank:02}",
             hosts=[header.host],
             header=header.name,
-            value="sealed apart",
+            value="encrypted separately",
             uses_per_minute=limits.CREDENTIAL_USES_PER_MINUTE,
         )

@@ -1,4 +1,4 @@
-"""From E2B's network options to a policy. Pure functions."""
+"""Pure functions that translate E2B's network options to a network policy."""
 
 from collections.abc import Iterator
 from ipaddress import IPv4Network, ip_network
@@ -20,6 +20,8 @@ _Entries = Annotated[list[_Entry], Field(max_length=limits.POLICY_ENTRIES)]
 
 
 class Egress(Body):
+    """E2B's options for outbound traffic."""
+
     allow_out: _Entries = []
     deny_out: _Entries = []
     rules: Rules = {}
@@ -28,6 +30,8 @@ class Egress(Body):
 
 
 class NetworkOptions(Egress):
+    """The network options of a new sandbox."""
+
     allow_public_traffic: bool | None = None
     mask_request_host: Annotated[str, Field(pattern=r"^[!-~]{0,255}$")] | None = None
     expose_localhost_ports: Annotated[bool | None, only(True)] = None
@@ -35,47 +39,52 @@ class NetworkOptions(Egress):
 
 
 class NetworkChange(Egress):
+    """A request to replace a sandbox's options for outbound traffic."""
+
     allow_internet_access: bool = Field(True, alias="allow_internet_access")
 
 
-def to_policy(asked: Egress, has_internet: bool, ceiling: NetworkPolicy | None) -> SetNetwork:
-    """With E2B everything is open unless it is denied, and to allow beats to deny."""
-    denied = [_range_of(entry) or _not_a_range(entry) for entry in asked.deny_out]
-    ranges = [found for entry in asked.allow_out if (found := _range_of(entry))]
-    names = [entry for entry in asked.allow_out if _range_of(entry) is None]
+def to_policy(options: Egress, has_internet: bool, maximum: NetworkPolicy | None) -> SetNetwork:
+    """Translate E2B's options to a policy that stays within the maximum network policy.
+
+    In E2B, traffic is allowed unless it is denied, and `allowOut` takes precedence over `denyOut`.
+    """
+    denied = [_range_of(entry) or _not_a_range(entry) for entry in options.deny_out]
+    ranges = [found for entry in options.allow_out if (found := _range_of(entry))]
+    names = [entry for entry in options.allow_out if _range_of(entry) is None]
     with translating("network"):
         allowed = SetNetwork(allow=[*map(str, ranges), *names])
         named = [entry for entry in allowed.allow if entry != str(_EVERYWHERE)]
-        require_within(ceiling, NetworkPolicy(allow=named), "network.allowOut")
+        require_within(maximum, NetworkPolicy(allow=named), "network.allowOut")
         if _EVERYWHERE in ranges:
-            return _all_under(ceiling, [])
+            return _all_under(maximum, [])
         if _EVERYWHERE in denied or not has_internet:
             return allowed if allowed.allow else SetNetwork(mode="none")
         if names and denied:
             cause = f"a name can be allowed only against a denyOut of {_EVERYWHERE}, or of nothing"
             raise invalid("network.allowOut", cause)
-        for spared in ranges:
-            denied = [part for whole in denied for part in _without(whole, spared)]
+        for excluded in ranges:
+            denied = [part for whole in denied for part in _without(whole, excluded)]
             if len(denied) > limits.POLICY_ENTRIES:
                 most = f"{limits.POLICY_ENTRIES} ranges"
                 raise invalid("network.denyOut", f"without allowOut it comes to over {most}")
-        return _all_under(ceiling, list(map(str, denied)))
+        return _all_under(maximum, list(map(str, denied)))
 
 
-def _all_under(ceiling: NetworkPolicy | None, deny: list[str]) -> SetNetwork:
-    if ceiling is None or ceiling.mode == "internet":
+def _all_under(maximum: NetworkPolicy | None, deny: list[str]) -> SetNetwork:
+    if maximum is None or maximum.mode == "internet":
         return SetNetwork(mode="internet", deny=deny)
-    rules = EgressRules(ceiling)
-    allow = [e for e in ceiling.allow if not rules.find_excess(NetworkPolicy(allow=[e]))]
-    return SetNetwork(mode=ceiling.mode, allow=allow, deny=deny)
+    rules = EgressRules(maximum)
+    allow = [e for e in maximum.allow if not rules.find_excess(NetworkPolicy(allow=[e]))]
+    return SetNetwork(mode=maximum.mode, allow=allow, deny=deny)
 
 
-def _without(whole: Network, spared: Network) -> Iterator[Network]:
-    if not whole.overlaps(spared):
+def _without(whole: Network, excluded: Network) -> Iterator[Network]:
+    if not whole.overlaps(excluded):
         yield whole
-    elif whole.prefixlen < spared.prefixlen:
+    elif whole.prefixlen < excluded.prefixlen:
         for half in whole.subnets():
-            yield from _without(half, spared)
+            yield from _without(half, excluded)
 
 
 def _range_of(entry: str) -> Network | None:

@@ -1,4 +1,4 @@
-"""Who may reach a sandbox's ports, as E2B has it: anyone, or whoever has its traffic token."""
+"""E2B's access rules for ports: open to anyone, or only with the sandbox's traffic token."""
 
 from fireyard.control.guest.client import Guest
 from fireyard.control.http.e2b.common import timeouts, tokens
@@ -47,12 +47,15 @@ class E2bPorts:
 
 async def _has_token(services: Services, request: PortRequest) -> bool:
     token = request.header(TRAFFIC_TOKEN_HEADER).decode("latin-1")
-    bearer = await tokens.find_bearer(services, "traffic", token)
+    bearer = await tokens.find_token_owner(services, "traffic", token)
     return bearer is not None and bearer[1] == request.sandbox_id and request.port <= _LAST_PORT
 
 
 async def _is_public(services: Services, request: PortRequest) -> bool:
-    """False if it is none of E2B's business. The interpreter runs code, so it is never public."""
+    """Return whether an E2B sandbox's port is public, or False for any other sandbox.
+
+    A private port of an E2B sandbox raises an error that names E2B's token header.
+    """
     sandbox = await sandboxes.find(services.database, request.sandbox_id)
     if sandbox is None or sandbox.e2b is None or request.port > _LAST_PORT:
         return False

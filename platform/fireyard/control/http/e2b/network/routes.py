@@ -1,3 +1,5 @@
+"""The route that changes a sandbox's network options."""
+
 from fastapi import APIRouter
 
 from fireyard.control.egress.enforcement import require_within
@@ -14,20 +16,23 @@ router = APIRouter()
 
 
 @router.put("/sandboxes/{sandbox_id}/network", status_code=204)
-async def change_network(services: TheServices, sandbox: TheSandbox, asked: NetworkChange) -> None:
-    network = to_policy(asked, asked.allow_internet_access, sandbox.network_ceiling)
+async def change_network(services: TheServices, sandbox: TheSandbox, body: NetworkChange) -> None:
+    """Replace a sandbox's egress options and header rules, and apply them before responding."""
+    network = to_policy(body, body.allow_internet_access, sandbox.network_ceiling)
     require_within(sandbox.network_ceiling, network.policy, "network")
-    headers = await header_rules.seal(services, header_rules.headers_of(asked.rules))
-    async with services.database.transaction() as together:
-        changed = await native.update(together, sandbox.id, UpdateSandbox(network=network))
-        await header_rules.replace(together, timeouts.unless_deleted(sandbox, changed), headers)
-        await sandboxes.amend_terms(
-            together,
-            sandbox.id,
-            allows_internet=asked.allow_internet_access,
-            allow_out=asked.allow_out,
-            deny_out=asked.deny_out,
+    headers = await header_rules.encrypt(services, header_rules.headers_of(body.rules))
+    async with services.database.transaction() as transaction:
+        changed = await native.update(transaction, sandbox.id, UpdateSandbox(network=network))
+        await header_rules.replace(
+            transaction, timeouts.require_not_deleted(sandbox, changed), headers
         )
-    # One that is resuming is doing so with the old settings.
+        await sandboxes.amend_terms(
+            transaction,
+            sandbox.id,
+            allows_internet=body.allow_internet_access,
+            allow_out=body.allow_out,
+            deny_out=body.deny_out,
+        )
+    # A resume that is in progress uses the old settings, so wait for it before enforcing.
     latest = await services.executor.wait_until_idle(await services.executor.get(sandbox.id))
     await services.egress.enforce(latest)

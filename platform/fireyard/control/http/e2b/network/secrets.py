@@ -1,4 +1,4 @@
-"""Named secrets, for header rules. A value can never be read again."""
+"""Routes for the named secrets that header rules refer to. The API never returns a value."""
 
 from typing import Annotated
 
@@ -25,16 +25,22 @@ _Name = Annotated[str, Field(pattern=_NAME), AfterValidator(str.lower)]
 
 
 class NewValue(Body):
+    """A secret's value and metadata."""
+
     value: Value = Field(repr=False)
     metadata: Metadata | None = None
 
 
 class NewSecret(NewValue):
+    """A request to create a secret."""
+
     name: _Name
     randomized_placeholder: Annotated[bool, only(False)] = False
 
 
 class SecretQuery(QueryString):
+    """Pagination for listing secrets."""
+
     cursor: _Name | None = Field(None, alias="nextToken")
     limit: Limit = 100
 
@@ -42,7 +48,7 @@ class SecretQuery(QueryString):
 async def _secret(
     services: TheServices, caller: TheCaller, name: Annotated[str, Path(pattern=_NAME)]
 ) -> SecretRow:
-    return _unless_missing(name, await secrets.find(services.database, caller.project_id, name))
+    return _require_found(name, await secrets.find(services.database, caller.project_id, name))
 
 
 TheSecret = Annotated[SecretRow, Depends(_secret)]
@@ -50,19 +56,20 @@ TheSecret = Annotated[SecretRow, Depends(_secret)]
 
 @router.post("", status_code=201)
 async def create_secret(
-    services: TheServices, caller: TheCaller, asked: NewSecret, key: IdempotencyKey = None
+    services: TheServices, caller: TheCaller, body: NewSecret, key: IdempotencyKey = None
 ) -> Json:
-    if asked.name.startswith(_ID_PREFIX):
+    """Create a secret."""
+    if body.name.startswith(_ID_PREFIX):
         raise invalid("name", f"only ids begin with {_ID_PREFIX}")
     database, project_id = services.database, caller.project_id
-    repeat = services.secrets.digest(project_id, key or new_id(), asked.model_dump_json())
+    repeat = services.secrets.digest(project_id, key or new_id(), body.model_dump_json())
     secret_id = _ID_PREFIX + derived_id(repeat)
-    sealed = await services.vault.seal(secret_id, asked.value)
-    await secrets.add(database, secret_id, project_id, asked.name, sealed, asked.metadata or {})
-    if (found := await secrets.find(database, project_id, asked.name)) is None:
+    encrypted = await services.vault.seal(secret_id, body.value)
+    await secrets.add(database, secret_id, project_id, body.name, encrypted, body.metadata or {})
+    if (found := await secrets.find(database, project_id, body.name)) is None:
         raise invalid("name", f"the project has {limits.SECRETS_PER_PROJECT} secrets, the limit")
     if found.id != secret_id:
-        detail = f"The project already has a secret named {asked.name!r}."
+        detail = f"The project already has a secret named {body.name!r}."
         raise ConflictError(Code.ALREADY_EXISTS, detail, "name")
     return _describe(found)
 
@@ -74,6 +81,7 @@ async def list_secrets(
     query: Annotated[SecretQuery, Query()],
     response: Response,
 ) -> list[Json]:
+    """List the project's secrets, by name."""
     after, limit = query.cursor or "", query.limit
     found = await secrets.list_after(services.database, caller.project_id, after, limit + 1)
     return list(map(_describe, items_of(page(found, limit, lambda last: last.name), response)))
@@ -81,23 +89,25 @@ async def list_secrets(
 
 @router.get("/{name}")
 async def show_secret(secret: TheSecret) -> Json:
+    """Get a secret, without its value."""
     return _describe(secret)
 
 
 @router.post("/{name}")
-async def rotate_secret(services: TheServices, secret: TheSecret, asked: NewValue) -> Json:
-    """The next request from any sandbox gets the new value."""
-    sealed = await services.vault.seal(secret.id, asked.value)
-    rotated = await secrets.rotate(services.database, secret.id, sealed, asked.metadata)
-    return _describe(_unless_missing(secret.name, rotated))
+async def rotate_secret(services: TheServices, secret: TheSecret, body: NewValue) -> Json:
+    """Replace a secret's value. The next request from any sandbox uses the new value."""
+    encrypted = await services.vault.seal(secret.id, body.value)
+    rotated = await secrets.rotate(services.database, secret.id, encrypted, body.metadata)
+    return _describe(_require_found(secret.name, rotated))
 
 
 @router.delete("/{name}", status_code=204)
 async def delete_secret(services: TheServices, secret: TheSecret) -> None:
+    """Delete a secret."""
     await secrets.delete(services.database, secret.id)
 
 
-def _unless_missing(name: str, secret: SecretRow | None) -> SecretRow:
+def _require_found(name: str, secret: SecretRow | None) -> SecretRow:
     if secret is None:
         raise NotFoundError(Code.CREDENTIAL_NOT_FOUND, f"There is no secret {name!r}.")
     return secret

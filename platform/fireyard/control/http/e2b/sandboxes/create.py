@@ -1,4 +1,4 @@
-"""Making sandboxes: from a template or a snapshot, and by forking."""
+"""Routes that create sandboxes from a template or a snapshot, or by forking."""
 
 import asyncio
 from typing import Annotated
@@ -35,7 +35,7 @@ from fireyard.store.lifecycle.sandbox_rows import SandboxRow
 
 router = APIRouter()
 
-# Its time-out runs from when it is ready. Until then this ends it, should the request die.
+# The timeout starts once the sandbox is ready. This lifetime cleans up if the request dies first.
 _STARTING_SECONDS = 3600
 _FORK_TIMEOUT_SECONDS = 15
 
@@ -50,6 +50,8 @@ class _Mount(Body):
 
 
 class NewSandbox(Body):
+    """A request to create a sandbox."""
+
     template: str = Field(alias="templateID", max_length=255)
     timeout: Timeout = DEFAULT_TIMEOUT_SECONDS
     cpu_count: Vcpus | None = None
@@ -63,12 +65,13 @@ class NewSandbox(Body):
     paused_retention_seconds: Retention | None = None
     allow_internet_access: bool = Field(True, alias="allow_internet_access")
     network: NetworkOptions = NetworkOptions()
-    secure: bool = Field(True, description="Every sandbox is; clients work the same either way.")
+    secure: bool = Field(True, description="Ignored: every sandbox requires its access token.")
     mcp: Unsupported = None
     iam: Unsupported = None
 
     @property
-    def terms(self) -> E2bSettings:
+    def settings(self) -> E2bSettings:
+        """The E2B settings to store with the sandbox."""
         wakes = self.auto_resume is not None and self.auto_resume.enabled
         boots = self.auto_pause and not self.auto_pause_memory
         if wakes and boots:
@@ -89,6 +92,8 @@ class NewSandbox(Body):
 
 
 class Fork(Body):
+    """A request to fork a sandbox."""
+
     count: Annotated[int, Field(ge=1, le=limits.FORK_CHILDREN)] = 1
     timeout: Timeout = _FORK_TIMEOUT_SECONDS
 
@@ -96,28 +101,29 @@ class Fork(Body):
 @router.post("/sandboxes", status_code=201)
 @router.post("/v2/sandboxes", status_code=201)
 async def create_sandbox(
-    services: TheServices, caller: TheCaller, asked: NewSandbox, key: IdempotencyKey = None
+    services: TheServices, caller: TheCaller, body: NewSandbox, key: IdempotencyKey = None
 ) -> Json:
-    terms = asked.terms
-    network = to_policy(asked.network, asked.allow_internet_access, caller.network_ceiling)
-    headers = await header_rules.seal(services, header_rules.headers_of(asked.network.rules))
-    source = await find_source(services, caller, asked.template)
+    """Create a sandbox from a template or a snapshot."""
+    settings = body.settings
+    network = to_policy(body.network, body.allow_internet_access, caller.network_ceiling)
+    headers = await header_rules.encrypt(services, header_rules.headers_of(body.network.rules))
+    source = await find_source(services, caller, body.template)
     with translating():
         request = CreateSandbox(
             **source,
-            vcpus=asked.cpu_count,
-            memory_mib=asked.memory_mib,
-            env=asked.env_vars,
-            metadata=asked.metadata,
+            vcpus=body.cpu_count,
+            memory_mib=body.memory_mib,
+            env=body.env_vars,
+            metadata=body.metadata,
             network=network,
-            volumes=[MountVolume(**vars(mount)) for mount in asked.volume_mounts],
+            volumes=[MountVolume(**vars(mount)) for mount in body.volume_mounts],
             idle=SetIdle(suspend_after=None),
             lifetime=_STARTING_SECONDS,
         )
     sandbox = await services.creator.create(caller, request, key)
     if sandbox.e2b is None:  # Otherwise this request is a repeat.
         try:
-            sandbox = await _put_on_terms(services, sandbox, terms, asked.timeout, headers)
+            sandbox = await _apply_e2b_settings(services, sandbox, settings, body.timeout, headers)
         except FireyardError:
             await services.deleter.delete(sandbox)
             raise
@@ -129,20 +135,20 @@ async def fork_sandbox(
     services: TheServices,
     caller: TheCaller,
     parent: TheSandbox,
-    asked: Fork | None = None,
+    body: Fork | None = None,
     key: IdempotencyKey = None,
 ) -> list[Json]:
-    """All the children are made, or none is."""
-    asked = asked or Fork()
+    """Fork a sandbox. Either every child is created, or none is."""
+    body = body or Fork()
     headers = await header_rules.read_headers(services, parent)
-    sealed = [await header_rules.seal(services, headers) for _ in range(asked.count)]
-    children = await services.forks.fork(parent, asked.count, key)
-    terms = parent.e2b or E2bSettings(is_public=False)
-    terms = terms.model_copy(update={"boots": terms.boots_after_timeout})
+    encrypted = [await header_rules.encrypt(services, headers) for _ in range(body.count)]
+    children = await services.forks.fork(parent, body.count, key)
+    settings = parent.e2b or E2bSettings(is_public=False)
+    settings = settings.model_copy(update={"boots": settings.boots_after_timeout})
     try:
         children = [
-            await _put_on_terms(services, child, terms, asked.timeout, own)
-            for child, own in zip(children, sealed, strict=True)
+            await _apply_e2b_settings(services, child, settings, body.timeout, own)
+            for child, own in zip(children, encrypted, strict=True)
         ]
     except FireyardError:
         await asyncio.gather(*map(services.deleter.delete, children))
@@ -150,20 +156,20 @@ async def fork_sandbox(
     return [{"sandbox": await describe_with_tokens(services, caller, child)} for child in children]
 
 
-async def _put_on_terms(
+async def _apply_e2b_settings(
     services: Services,
     sandbox: SandboxRow,
-    terms: E2bSettings,
+    settings: E2bSettings,
     timeout: int,
-    headers: list[header_rules.SealedHeader],
+    headers: list[header_rules.EncryptedHeader],
 ) -> SandboxRow:
     if headers:
-        async with services.database.transaction() as together:
-            await sandboxes.amend_terms(together, sandbox.id)
-            await header_rules.replace(together, sandbox, headers)
+        async with services.database.transaction() as transaction:
+            await sandboxes.amend_terms(transaction, sandbox.id)
+            await header_rules.replace(transaction, sandbox, headers)
         await services.egress.require_in_force(await services.executor.get(sandbox.id))
-    changed = await sandboxes.set_terms(services.database, sandbox.id, terms, timeout)
-    sandbox = timeouts.unless_deleted(sandbox, changed)
-    # Its agent takes samples once it has been asked for them.
+    changed = await sandboxes.set_terms(services.database, sandbox.id, settings, timeout)
+    sandbox = timeouts.require_not_deleted(sandbox, changed)
+    # The agent starts sampling usage when it first gets this call.
     services.background.start(services.guests.client_for(sandbox).call_if_awake(MachineUsage()))
     return sandbox

@@ -1,10 +1,10 @@
-"""A sandbox, as E2B's replies describe it."""
+"""Sandboxes in E2B's response format."""
 
 from datetime import timedelta
 from urllib.parse import urlsplit
 
 from fireyard.control.http.e2b.common import timeouts, tokens
-from fireyard.control.http.e2b.common.wire import DAEMON_VERSION, Json
+from fireyard.control.http.e2b.common.wire import ENVD_VERSION, Json
 from fireyard.control.wiring import Services
 from fireyard.model import limits
 from fireyard.model.templates import bare_name
@@ -16,19 +16,20 @@ _NEVER = timedelta(seconds=limits.IDLE_SECONDS)
 
 
 def describe(services: Services, sandbox: SandboxRow) -> Json:
-    terms, is_paused = sandbox.e2b, timeouts.is_paused(sandbox)
+    """Return a sandbox in E2B's format, without tokens."""
+    settings, is_paused = sandbox.e2b, timeouts.is_paused(sandbox)
     return {
         "sandboxID": sandbox.id,
         "templateID": bare_name(sandbox.template),
         "alias": bare_name(sandbox.template),
         "clientID": "fireyard",
-        "envdVersion": DAEMON_VERSION,
+        "envdVersion": ENVD_VERSION,
         "domain": urlsplit(services.settings.ports_url or "").netloc or None,
         "state": "paused" if is_paused else "running",
         "startedAt": sandbox.created_at,
         "endAt": timeouts.deadline_of(sandbox) or sandbox.created_at + _NEVER,
         "expiresAt": sandbox.expires_at if is_paused else None,
-        "pausedRetentionSeconds": terms.paused_retention if terms else None,
+        "pausedRetentionSeconds": settings.paused_retention if settings else None,
         "cpuCount": sandbox.vcpus,
         "memoryMB": sandbox.memory_mib,
         "diskSizeMB": sandbox.disk_mib,
@@ -39,6 +40,7 @@ def describe(services: Services, sandbox: SandboxRow) -> Json:
 
 
 async def describe_with_tokens(services: Services, caller: Caller, sandbox: SandboxRow) -> Json:
+    """Return a sandbox in E2B's format, with access tokens for the caller's key."""
     await note_issued(services.database, sandbox.id, caller.id)
     return describe(services, sandbox) | {
         "envdAccessToken": tokens.issue(services, "sandbox", sandbox.id, caller.id),
@@ -47,17 +49,21 @@ async def describe_with_tokens(services: Services, caller: Caller, sandbox: Sand
 
 
 def _settings_of(sandbox: SandboxRow) -> Json:
-    """Header rules are left out: like any credential, they cannot be read again."""
-    if (terms := sandbox.e2b) is None:
+    """Return the network and lifecycle settings. Header rules are secret, so they are omitted."""
+    if (settings := sandbox.e2b) is None:
         return {"allowInternetAccess": sandbox.network.mode == "internet"}
     network = {
-        "allowOut": terms.allow_out,
-        "denyOut": terms.deny_out,
-        "allowPublicTraffic": terms.is_public,
+        "allowOut": settings.allow_out,
+        "denyOut": settings.deny_out,
+        "allowPublicTraffic": settings.is_public,
     }
     return {
-        "allowInternetAccess": terms.allows_internet,
-        "network": network | ({"maskRequestHost": terms.host_mask} if terms.host_mask else {}),
-        "lifecycle": {"onTimeout": "pause" if terms.pauses else "kill", "autoResume": terms.wakes},
-        **({"pauseMode": "filesystem" if terms.boots else "full"} if sandbox.has_lapsed else {}),
+        "allowInternetAccess": settings.allows_internet,
+        "network": network
+        | ({"maskRequestHost": settings.host_mask} if settings.host_mask else {}),
+        "lifecycle": {
+            "onTimeout": "pause" if settings.pauses else "kill",
+            "autoResume": settings.wakes,
+        },
+        **({"pauseMode": "filesystem" if settings.boots else "full"} if sandbox.has_lapsed else {}),
     }

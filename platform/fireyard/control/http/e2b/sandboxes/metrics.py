@@ -1,3 +1,5 @@
+"""The route for a sandbox's CPU, memory and disk usage."""
+
 from datetime import UTC, datetime
 
 from fastapi import APIRouter
@@ -15,7 +17,7 @@ router = APIRouter()
 async def list_metrics(
     services: TheServices, sandbox: TheSandbox, start: int = 0, end: int | None = None
 ) -> list[Json]:
-    """They are the guest's own word, and a paused one has nothing to say."""
+    """List the usage samples that the guest reports. A paused sandbox has none."""
     guest = services.guests.client_for(sandbox)
     usage = None if timeouts.is_paused(sandbox) else await guest.call_if_awake(MachineUsage())
     if usage is None:

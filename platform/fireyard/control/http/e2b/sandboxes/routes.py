@@ -1,4 +1,4 @@
-"""Finding, pausing, changing and killing sandboxes."""
+"""Routes that list, connect to, pause and kill sandboxes, and change their timeouts."""
 
 from typing import Annotated, Literal
 from urllib.parse import parse_qsl, unquote
@@ -41,12 +41,16 @@ _METADATA: TypeAdapter[dict[str, str]] = TypeAdapter(Metadata)
 
 
 class NewestFirst(NewestFirstQuery):
+    """Newest-first pagination, with E2B's name for the cursor."""
+
     cursor: Annotated[str, Field(pattern=r"^[0-9]{1,17}\.[a-z0-9]{1,64}$")] | None = Field(
         None, alias="nextToken"
     )
 
 
 class SandboxQuery(NewestFirst):
+    """The filters for listing sandboxes."""
+
     state: CommaJoined = []
     metadata: str = ""
     order: Literal["asc", "desc"] = "desc"
@@ -55,6 +59,8 @@ class SandboxQuery(NewestFirst):
 
 
 class Connect(Body):
+    """A request to connect to a sandbox."""
+
     timeout: Timeout = DEFAULT_TIMEOUT_SECONDS
     memory: bool = True
     cpu_count: int | None = None
@@ -62,14 +68,20 @@ class Connect(Body):
 
 
 class SetTimeout(Body):
+    """A sandbox's new timeout, in seconds from now."""
+
     timeout: Timeout
 
 
 class SetRetention(Body):
+    """How long to keep a paused sandbox."""
+
     paused_retention_seconds: Retention | None
 
 
 class Pause(Body):
+    """A request to pause a sandbox."""
+
     memory: bool = True
     require_healthy_guest: bool = False
 
@@ -81,6 +93,7 @@ async def list_sandboxes(
     query: Annotated[SandboxQuery, Query()],
     response: Response,
 ) -> list[Json]:
+    """List sandboxes, except those that the platform runs for builds and volume access."""
     if set(query.state) - set(_STATES):
         raise invalid("state", "give `running`, `paused` or both")
     # Clients escape each name and value, and then the whole.
@@ -103,56 +116,62 @@ async def list_sandboxes(
 
 @router.get("/sandboxes/{sandbox_id}")
 async def show_sandbox(services: TheServices, caller: TheCaller, sandbox: TheSandbox) -> Json:
+    """Get a sandbox, with its access tokens."""
     return await describe_with_tokens(services, caller, sandbox)
 
 
 @router.delete("/sandboxes/{sandbox_id}", status_code=204)
 async def kill_sandbox(services: TheServices, caller: TheCaller, sandbox_id: str) -> None:
+    """Delete a sandbox."""
     await services.deleter.delete(await find_sandbox(services.database, caller, sandbox_id))
 
 
 @router.post("/sandboxes/{sandbox_id}/connect")
 @router.post("/v2/sandboxes/{sandbox_id}/connect")
 async def connect_to_sandbox(
-    services: TheServices, caller: TheCaller, sandbox: TheSandbox, asked: Connect | None = None
+    services: TheServices, caller: TheCaller, sandbox: TheSandbox, body: Connect | None = None
 ) -> Json:
-    asked = asked or Connect()
+    """Resume a sandbox if it is paused, extend its timeout, and return its access tokens."""
+    body = body or Connect()
     for field, wanted, actual in (
-        ("cpuCount", asked.cpu_count, sandbox.vcpus),
-        ("memoryMB", asked.memory_mib, sandbox.memory_mib),
+        ("cpuCount", body.cpu_count, sandbox.vcpus),
+        ("memoryMB", body.memory_mib, sandbox.memory_mib),
     ):
         if wanted not in (None, actual):
             raise invalid(field, f"Fireyard does not resize a sandbox. This one has {actual}")
-    resumed = await timeouts.resume(services, sandbox, asked.timeout, from_disk=not asked.memory)
+    resumed = await timeouts.resume(services, sandbox, body.timeout, from_disk=not body.memory)
     return await describe_with_tokens(services, caller, resumed)
 
 
 @router.post("/sandboxes/{sandbox_id}/timeout", status_code=204)
-async def set_timeout(services: TheServices, sandbox: TheSandbox, asked: SetTimeout) -> None:
-    await timeouts.set_timeout(services, sandbox, asked.timeout)
+async def set_timeout(services: TheServices, sandbox: TheSandbox, body: SetTimeout) -> None:
+    """Set a sandbox's timeout."""
+    await timeouts.set_timeout(services, sandbox, body.timeout)
 
 
 @router.put("/sandboxes/{sandbox_id}/paused-retention", status_code=204)
-async def set_retention(services: TheServices, sandbox: TheSandbox, asked: SetRetention) -> None:
-    _require_terms(sandbox, "pausedRetentionSeconds")
-    seconds = asked.paused_retention_seconds
+async def set_retention(services: TheServices, sandbox: TheSandbox, body: SetRetention) -> None:
+    """Set how long a sandbox is kept while it is paused."""
+    _require_e2b_sandbox(sandbox, "pausedRetentionSeconds")
+    seconds = body.paused_retention_seconds
     await sandboxes.amend_terms(services.database, sandbox.id, paused_retention=seconds)
 
 
 @router.post("/sandboxes/{sandbox_id}/pause", status_code=204)
 async def pause_sandbox(
-    services: TheServices, sandbox: TheSandbox, asked: Pause | None = None
+    services: TheServices, sandbox: TheSandbox, body: Pause | None = None
 ) -> None:
-    asked, was_paused = asked or Pause(), timeouts.is_paused(sandbox)
-    if not asked.memory:
-        _require_terms(sandbox, "memory")
-    if asked.require_healthy_guest and not was_paused:
+    """Pause a sandbox. The response is 409 if the sandbox is already paused."""
+    body, was_paused = body or Pause(), timeouts.is_paused(sandbox)
+    if not body.memory:
+        _require_e2b_sandbox(sandbox, "memory")
+    if body.require_healthy_guest and not was_paused:
         await services.guests.client_for(sandbox).call_if_awake(Ping())
-    await timeouts.pause(services, sandbox, keeps_memory=asked.memory)
+    await timeouts.pause(services, sandbox, keeps_memory=body.memory)
     if sandbox.has_lapsed or (was_paused and sandbox.e2b is None):
         raise ConflictError(Code.SANDBOX_ASLEEP, f"Sandbox {sandbox.id} is already paused.")
 
 
-def _require_terms(sandbox: SandboxRow, field: str) -> None:
+def _require_e2b_sandbox(sandbox: SandboxRow, field: str) -> None:
     if sandbox.e2b is None:
-        raise invalid(field, "this is only for a sandbox that was made through E2B's API")
+        raise invalid(field, "this option needs a sandbox that was created through E2B's API")

@@ -1,4 +1,4 @@
-"""E2B's snapshots, which are checkpoints."""
+"""Routes for E2B's snapshots, which Fireyard stores as checkpoints."""
 
 from typing import Annotated
 
@@ -27,11 +27,15 @@ _Name = Annotated[Name, BeforeValidator(_plain)]
 
 
 class NewSnapshot(Body):
+    """A request to take a snapshot."""
+
     name: _Name | None = None
     memory: Annotated[bool, only(True)] = True
 
 
 class SnapshotQuery(NewestFirst):
+    """The filters for listing snapshots."""
+
     sandbox: Name | None = Field(None, alias="sandboxID")
     name: _Name | None = None
 
@@ -40,19 +44,19 @@ class SnapshotQuery(NewestFirst):
 async def create_snapshot(
     services: TheServices,
     sandbox: TheSandbox,
-    asked: NewSnapshot | None = None,
+    body: NewSnapshot | None = None,
     key: IdempotencyKey = None,
 ) -> Json:
-    """A name that is used again means the newer snapshot."""
-    database, name = services.database, asked.name if asked else None
+    """Take a snapshot. A name that is already in use moves to the new snapshot."""
+    database, name = services.database, body.name if body else None
     if name and (
         name == PERIODIC_CHECKPOINT or await templates.resolve(database, name, sandbox.project_id)
     ):
-        raise invalid("name", f"{name!r} is a template's, or is reserved")
+        raise invalid("name", f"{name!r} is reserved or names a template. Choose another name")
     made = await services.checkpoints.create(sandbox, None, key)
     if name:
-        async with database.transaction() as together:
-            await checkpoints.take_name(together, made, name)
+        async with database.transaction() as transaction:
+            await checkpoints.take_name(transaction, made, name)
     return _describe(made.id, name or made.id)
 
 
@@ -63,6 +67,7 @@ async def list_snapshots(
     query: Annotated[SnapshotQuery, Query()],
     response: Response,
 ) -> list[Json]:
+    """List snapshots, newest first."""
     found = await checkpoints.list_visible(
         services.database, caller, query.sandbox, query.before, query.limit + 1, query.name
     )

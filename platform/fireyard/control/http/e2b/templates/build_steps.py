@@ -1,4 +1,4 @@
-"""From E2B's description of a template to a native build's steps. Pure functions."""
+"""Pure functions that translate an E2B template's steps to native build steps."""
 
 import re
 from typing import Annotated, Literal
@@ -33,22 +33,25 @@ _KEEP_PATH = r"""! test -f /etc/profile || sed -i 's/^\( *\)PATH=".*"$/\1:/' /et
 
 
 class Step(Body):
+    """One instruction of an E2B template."""
+
     type: Literal["COPY", "ENV", "RUN", "WORKDIR", "USER"]
     args: Annotated[list[str], Field(min_length=1)]
     files_hash: Sha256 | None = None
     force: bool = False
-    # These are for the client's own packing.
+    # These options affect only how the client packs its upload.
     force_upload: bool | None = None
     resolve_symlinks: bool | None = None
     gzip: bool | None = None
 
 
 def in_login_shell(command: str) -> list[str]:
+    """Return the argv that runs a command as E2B does, in a Bash login shell."""
     return ["/bin/bash", "-l", "-c", command]
 
 
 def preparation(parent: TemplateVersion | None, steps: list[Step]) -> list[BuildStep]:
-    """E2B's steps run as `user`, in its home, whatever the image says."""
+    """Return the steps that prepare an image for E2B, whose steps run as `user` in its home."""
     if parent and not steps:
         return []
     sets_path = any(step.type == "ENV" and "PATH" in step.args[::2] for step in steps)
@@ -63,7 +66,7 @@ def preparation(parent: TemplateVersion | None, steps: list[Step]) -> list[Build
 
 
 def translate(steps: list[Step], user: str, contexts: dict[str, str]) -> list[BuildStep]:
-    """`contexts` has the upload for each hash of files."""
+    """Translate E2B's steps. `contexts` maps each `filesHash` to the name of its upload."""
     translated = []
     for number, step in enumerate(steps):
         with translating(f"steps.{number}"):
@@ -98,6 +101,6 @@ def _translate(step: Step, field: str, user: str, contexts: dict[str, str]) -> B
 
 
 def _above_wildcards(source: str) -> str:
-    """The upload holds only what the pattern matched, so the folder above it copies just that."""
+    """Return the directory above the first wildcard. The upload holds only the matching files."""
     wildcard = _WILDCARD.search(source)
     return (source[: wildcard.start()].rpartition("/")[0] or ".") if wildcard else source

@@ -1,4 +1,4 @@
-"""`Template.build`: it is announced, its files are sent, it is started, and then it is polled."""
+"""Routes for `Template.build`, which announces a build, uploads files, starts it and polls it."""
 
 import hashlib
 import time
@@ -50,6 +50,8 @@ _MOST_LOG_ENTRIES = limits.BUILD_LOG_BYTES
 
 
 class Announce(Body):
+    """A request that reserves a build's id, and gives the template's name and size."""
+
     name: str = Field(max_length=255)
     tags: Annotated[list[Tag], Field(max_length=16)] = []
     cpu_count: Vcpus | None = None
@@ -71,6 +73,8 @@ class _ServiceAccount(Body):
 
 
 class Start(Body):
+    """A request to start an announced build."""
+
     from_image: str | None = Field(None, max_length=500)
     from_template: str | None = Field(None, max_length=255)
     from_image_registry: _Password | _ServiceAccount | None = Field(None, discriminator="type")
@@ -82,21 +86,22 @@ class Start(Body):
 
 @router.post("/v3/templates", status_code=202)
 async def announce_build(
-    services: TheServices, caller: TheCaller, asked: Announce, key: IdempotencyKey = None
+    services: TheServices, caller: TheCaller, body: Announce, key: IdempotencyKey = None
 ) -> Json:
-    reference = names.to_reference(asked.name, "name")
+    """Record a build's name, tags and size, and return the build's id."""
+    reference = names.to_reference(body.name, "name")
     if "@" in reference:
         raise invalid("name", "write it as name, or name:tag")
-    name, own_tag = bare_name(reference), asked.name.partition(":")[2]
-    tags = list(dict.fromkeys(map(names.to_tag, filter(None, [own_tag, *asked.tags]))))
+    name, own_tag = bare_name(reference), body.name.partition(":")[2]
+    tags = list(dict.fromkeys(map(names.to_tag, filter(None, [own_tag, *body.tags]))))
     tags = tags or [DEFAULT_TAG]
     await require_may_name(services.database, caller, [f"{name}:{tag}" for tag in tags], False)
     announcement = Announcement(
-        idempotency_key=derived_id(key or new_id(), asked.model_dump_json()),
+        idempotency_key=derived_id(key or new_id(), body.model_dump_json()),
         name=name,
         tags=tags,
-        vcpus=asked.cpu_count,
-        memory_mib=asked.memory_mib,
+        vcpus=body.cpu_count,
+        memory_mib=body.memory_mib,
     )
     build_id = runner.build_id_for(caller, announcement.idempotency_key)
     await announced.announce(services.database, build_id, caller.project_id, announcement)
@@ -114,7 +119,7 @@ async def announce_build(
 async def offer_upload(
     http: Request, services: TheServices, caller: TheCaller, files_hash: Sha256
 ) -> Json:
-    """The client sends no key with its files, so the URL carries a token."""
+    """Return an upload URL. The URL holds a token, because clients upload without an API key."""
     subject = f"{files_hash}{int(time.time()) + _UPLOAD_URL_SECONDS}"
     token = tokens.issue(services, "upload", subject, caller.id)
     scheme = "https" if http.headers.get("x-forwarded-proto") == "https" else http.url.scheme
@@ -125,10 +130,12 @@ async def offer_upload(
 
 @router.put("/templates/files")
 async def take_upload(http: Request, services: TheServices, token: str = "") -> Json:
+    """Store the files for a COPY step."""
     caller, subject = await tokens.redeem(services, "upload", token)
     files_hash, expiry = subject[:64], int(subject[64:])
     if expiry < time.time():
-        raise AuthenticationError(Code.UNAUTHENTICATED, "The upload's URL has expired.")
+        detail = "The upload's URL has expired. Start the build again."
+        raise AuthenticationError(Code.UNAUTHENTICATED, detail)
     size = int(http.headers.get("content-length", 0))
     name = _upload_name(files_hash)
     await services.uploads.put(caller, name, size, http.stream(), is_only_a_name=True)
@@ -137,13 +144,14 @@ async def take_upload(http: Request, services: TheServices, token: str = "") -> 
 
 @router.post("/v2/templates/{template}/builds/{build_uuid}", status_code=202)
 async def start_build(
-    services: TheServices, caller: TheCaller, build_uuid: UUID, asked: Start
+    services: TheServices, caller: TheCaller, build_uuid: UUID, body: Start
 ) -> Json:
+    """Translate the template's steps, and start the announced build."""
     build_id = names.from_uuid(build_uuid)
     announcement = await _find_announcement(services, caller, build_id)
-    parent = await _find_parent(services, caller, asked)
-    prepared = build_steps.preparation(parent.release if parent else None, asked.steps)
-    contexts = {s.files_hash: _upload_name(s.files_hash) for s in asked.steps if s.files_hash}
+    parent = await _find_parent(services, caller, body)
+    prepared = build_steps.preparation(parent.release if parent else None, body.steps)
+    contexts = {s.files_hash: _upload_name(s.files_hash) for s in body.steps if s.files_hash}
     user = next((step.user for step in reversed(prepared) if step.user), "root")
     first_tag, *tags = announcement.tags
     with translating():
@@ -151,16 +159,16 @@ async def start_build(
             name=f"{announcement.name}:{first_tag}".removesuffix(f":{DEFAULT_TAG}"),
             tags=tags,
             parent=parent.name if parent else None,
-            image=None if parent else asked.from_image,
-            logins=_logins_of(asked),
-            steps=[*prepared, *build_steps.translate(asked.steps, user, contexts)],
-            start=build_steps.in_login_shell(asked.start_cmd) if asked.start_cmd else None,
-            ready=build_steps.in_login_shell(asked.ready_cmd) if asked.ready_cmd else None,
+            image=None if parent else body.from_image,
+            logins=_logins_of(body),
+            steps=[*prepared, *build_steps.translate(body.steps, user, contexts)],
+            start=build_steps.in_login_shell(body.start_cmd) if body.start_cmd else None,
+            ready=build_steps.in_login_shell(body.ready_cmd) if body.ready_cmd else None,
             ready_seconds=limits.READY_SECONDS,
             vcpus=announcement.vcpus,
             memory_mib=announcement.memory_mib,
-            network=to_policy(Egress(), has_internet=True, ceiling=caller.network_ceiling),
-            no_cache=asked.force or any(step.force for step in asked.steps),
+            network=to_policy(Egress(), has_internet=True, maximum=caller.network_ceiling),
+            no_cache=body.force or any(step.force for step in body.steps),
         )
     counted = announcement.model_copy(update={"added_steps": len(prepared)})
     await announced.announce(services.database, build_id, caller.project_id, counted)
@@ -175,7 +183,7 @@ async def show_build(
     build_uuid: UUID,
     offset: Annotated[int, Query(alias="logsOffset", ge=0, lt=2**31)] = 0,
 ) -> Json:
-    """Some clients stop at the first final status, so it comes with all the rest of the log."""
+    """Get a build's status and all its remaining log, since clients stop at a final status."""
     build_id = names.from_uuid(build_uuid)
     announcement = await announced.find(services.database, build_id, caller.project_id)
     build = await builds.find(services.database, build_id)
@@ -186,12 +194,12 @@ async def show_build(
     status = _status(bare_name(build.name), build_uuid, STATUSES[build.status], log)
     if build.status in ("failed", "cancelled"):
         step = _failed_step(build, announcement.added_steps if announcement else 0)
-        status["reason"] = {"message": build.error or "It was cancelled.", "step": step}
+        status["reason"] = {"message": build.error or "The build was cancelled.", "step": step}
     return status
 
 
 def _upload_name(files_hash: str) -> str:
-    """The client's hash is not of the tar, so it is kept apart from those that are."""
+    """Return an upload's name. The client's hash is not the tar's, so it gets its own namespace."""
     return hashlib.sha256(f"e2b files {files_hash}".encode()).hexdigest()
 
 
@@ -202,26 +210,26 @@ async def _find_announcement(services: Services, caller: Caller, build_id: str) 
 
 
 async def _find_parent(
-    services: Services, caller: Caller, asked: Start
+    services: Services, caller: Caller, body: Start
 ) -> TemplateVersionRow | None:
-    """E2B's base image is the shared base template."""
-    if (asked.from_image is None) == (asked.from_template is None):
-        raise invalid("fromImage", "give it or fromTemplate")
-    if asked.from_template:
-        reference = names.to_reference(asked.from_template, "fromTemplate")
-        if parent := await names.find_release(services, caller, reference):
+    """Return the template to build on, if any. E2B's base image maps to the shared `base`."""
+    if (body.from_image is None) == (body.from_template is None):
+        raise invalid("fromImage", "give exactly one of fromImage and fromTemplate")
+    if body.from_template:
+        reference = names.to_reference(body.from_template, "fromTemplate")
+        if parent := await names.find_version(services, caller, reference):
             return parent
-        raise names.no_template(reference)
-    if asked.from_image in _BASE_IMAGES and (
+        raise names.template_not_found(reference)
+    if body.from_image in _BASE_IMAGES and (
         base := await templates.resolve(services.database, DEFAULT_TEMPLATE)
     ):
         return base.model_copy(update={"name": f"{DEFAULT_TEMPLATE}@{base.id}"})
     return None
 
 
-def _logins_of(asked: Start) -> dict[str, Login]:
-    registry = registry_of(asked.from_image or "")
-    match asked.from_image_registry:
+def _logins_of(body: Start) -> dict[str, Login]:
+    registry = registry_of(body.from_image or "")
+    match body.from_image_registry:
         case _Password(username=username, password=password):
             return {registry: Login(username=username, password=password)}
         case _ServiceAccount(service_account_json=key):

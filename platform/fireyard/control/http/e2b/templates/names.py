@@ -1,4 +1,4 @@
-"""E2B's names for templates, tags and builds, and ours."""
+"""Translation between E2B's and Fireyard's names for templates, tags and builds."""
 
 import base64
 from uuid import UUID
@@ -24,32 +24,36 @@ _ID_LENGTH = 20
 
 
 def to_tag(tag: str) -> str:
+    """Return the native tag for an E2B tag."""
     return DEFAULT_TAG if tag == E2B_DEFAULT_TAG else tag
 
 
 def from_tag(tag: str | None) -> str:
+    """Return the E2B tag for a native tag."""
     return E2B_DEFAULT_TAG if tag in (None, DEFAULT_TAG) else str(tag)
 
 
 def to_reference(text: str, field: str) -> str:
+    """Validate an E2B template name, and return the native template reference."""
     name, colon, tag = text.partition(":")
     with translating(field):
         return without_default_tag(_REFERENCE.validate_python(name.lower() + colon + to_tag(tag)))
 
 
-def as_uuid(our_id: str) -> UUID:
-    """Clients parse a build's id as one. Ours have 100 bits, so they fit and come back."""
-    return UUID(bytes=base64.b32decode(our_id.upper().ljust(26, "A") + "======"))
+def as_uuid(build_id: str) -> UUID:
+    """Encode a build's id as the UUID that clients expect. The id's 100 bits fit without loss."""
+    return UUID(bytes=base64.b32decode(build_id.upper().ljust(26, "A") + "======"))
 
 
 def from_uuid(uuid: UUID) -> str:
+    """Decode a build's id from the UUID that `as_uuid` returned."""
     return base64.b32encode(uuid.bytes).decode().lower()[:_ID_LENGTH]
 
 
-async def find_release(
+async def find_version(
     services: Services, caller: Caller, reference: str
 ) -> TemplateVersionRow | None:
-    """A build's id may stand for the tag."""
+    """Return the template version for a reference, whose tag may be a build's UUID."""
     database = services.database
     if found := await templates.resolve(database, reference, caller.project_id):
         return found
@@ -64,21 +68,22 @@ async def find_release(
 
 
 async def find_snapshot(services: Services, caller: Caller, reference: str) -> CheckpointRow | None:
-    """By its id; or by its name, the newest."""
+    """Return the snapshot with this id, or the newest snapshot with this name."""
     return next(iter(await checkpoints.find_candidates(services.database, caller, reference)), None)
 
 
 async def find_source(services: Services, caller: Caller, text: str) -> Json:
-    """What a native request says to start from what E2B calls a template."""
+    """Return the `CreateSandbox` field for a `templateID`, which names a template or snapshot."""
     reference = to_reference(text, "templateID")
-    if template := await find_release(services, caller, reference):
+    if template := await find_version(services, caller, reference):
         return {"template": template.name}
     if snapshot := await find_snapshot(services, caller, reference):
         return {"checkpoint": snapshot.id}
-    raise no_template(reference)
+    raise template_not_found(reference)
 
 
-def no_template(reference: str) -> NotFoundError:
+def template_not_found(reference: str) -> NotFoundError:
+    """Return the error for a missing template, with the build command if a recipe exists."""
     detail = f"There is no template or snapshot named {reference!r}."
     if reference in list_recipes():
         detail += f" Build it with `fireyard template build {reference} --recipe {reference}`."

@@ -1,4 +1,4 @@
-"""Finding, tagging and deleting templates. A template's id is its name."""
+"""Routes that list, tag and delete templates. A template's E2B id is its name."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,7 +11,7 @@ from fireyard.control.builds.access import BUILD_LABEL
 from fireyard.control.builds.template_names import require_may_name
 from fireyard.control.http.e2b.common.dependencies import TheCaller
 from fireyard.control.http.e2b.common.wire import (
-    DAEMON_VERSION,
+    ENVD_VERSION,
     Body,
     CommaJoined,
     Json,
@@ -43,21 +43,29 @@ _NEVER_USED = Use(count=0, latest=None)
 
 
 class AssignTags(Body):
+    """A request to point tags at a template version."""
+
     target: _Text
     tags: _Tags
 
 
 class RemoveTags(Body):
+    """A request to remove tags from a template."""
+
     name: _Text
     tags: _Tags
 
 
 class TemplateQuery(QueryString):
+    """Pagination for listing templates."""
+
     cursor: Name | None = Field(None, alias="nextToken")
     limit: Limit = 100
 
 
 class BuildQuery(TemplateQuery):
+    """The filters for listing a template's builds."""
+
     statuses: CommaJoined = []
     tags: CommaJoined = []
 
@@ -69,7 +77,7 @@ class _Template:
     builds: list[PastBuild]
 
     def build_of(self, stored: TemplateVersionRow) -> PastBuild:
-        """A release whose build is forgotten, or is another project's, stands for it."""
+        """Return a version's build, or a stand-in if the build is purged or another project's."""
         return self._latest_builds.get(stored.id) or PastBuild(
             id=stored.id,
             status="ready",
@@ -120,7 +128,7 @@ async def _load(services: Services, caller: Caller, name: str) -> _Template:
     tagged = await templates.list_outlines(database, project_id, name)
     past = await builds.list_past(database, project_id, name, limits.PAGE_ITEMS)
     if not (tagged or any(build.status == "building" for build in past)):
-        raise names.no_template(name)
+        raise names.template_not_found(name)
     return _Template(name, tagged, past)
 
 
@@ -133,11 +141,12 @@ TheTemplate = Annotated[_Template, Depends(_template)]
 
 @router.get("/templates/aliases/{name}")
 async def find_template(services: TheServices, caller: TheCaller, name: str) -> Json:
+    """Resolve a name to a template's or a snapshot's id."""
     reference = names.to_reference(name, "name")
     if snapshot := await names.find_snapshot(services, caller, reference):
         return {"templateID": snapshot.id, "public": False}
-    if ":" in name and not await names.find_release(services, caller, reference):
-        raise names.no_template(reference)
+    if ":" in name and not await names.find_version(services, caller, reference):
+        raise names.template_not_found(reference)
     template = await _load(services, caller, bare_name(reference))
     return {"templateID": template.name, "public": any(s.shared for s in template.tagged)}
 
@@ -149,6 +158,7 @@ async def list_templates(
     query: Annotated[TemplateQuery, Query()],
     response: Response,
 ) -> list[Json]:
+    """List templates, by name."""
     database, project_id = services.database, caller.project_id
     tagged = await templates.list_outlines(database, project_id, None)
     every = sorted({bare_name(stored.name) for stored in tagged})
@@ -162,6 +172,7 @@ async def list_templates(
 
 @router.get("/v2/templates/{name}")
 async def show_template(services: TheServices, caller: TheCaller, template: TheTemplate) -> Json:
+    """Get a template."""
     uses = await builds.count_uses(services.database, caller.project_id, BUILD_LABEL)
     return template.describe(uses.get(template.name, _NEVER_USED))
 
@@ -170,6 +181,7 @@ async def show_template(services: TheServices, caller: TheCaller, template: TheT
 async def list_builds(
     template: TheTemplate, query: Annotated[BuildQuery, Query()], response: Response
 ) -> list[Json]:
+    """List a template's builds."""
     ids = [build.id for build in template.builds]
     start = ids.index(query.cursor) + 1 if query.cursor in ids else len(ids) if query.cursor else 0
     wanted = [
@@ -184,6 +196,7 @@ async def list_builds(
 
 @router.get("/templates/{name}/tags")
 async def list_tags(template: TheTemplate) -> list[Json]:
+    """List a template's tags."""
     return [
         {
             "tag": names.from_tag(stored.info.tag),
@@ -195,31 +208,33 @@ async def list_tags(template: TheTemplate) -> list[Json]:
 
 
 @router.post("/templates/tags", status_code=201)
-async def assign_tags(services: TheServices, caller: TheCaller, asked: AssignTags) -> Json:
-    reference = names.to_reference(asked.target, "target")
-    if (target := await names.find_release(services, caller, reference)) is None:
-        raise names.no_template(reference)
+async def assign_tags(services: TheServices, caller: TheCaller, body: AssignTags) -> Json:
+    """Point tags at a template version."""
+    reference = names.to_reference(body.target, "target")
+    if (target := await names.find_version(services, caller, reference)) is None:
+        raise names.template_not_found(reference)
     name = bare_name(reference)
-    tagged = _tagged_names(name, asked.tags)
+    tagged = _tagged_names(name, body.tags)
     await require_may_name(services.database, caller, tagged, shared=False)
     for each in tagged:
         await templates.tag(services.database, caller.project_id, each, target.id)
     build = (await _load(services, caller, name)).build_of(target)
-    tags = [tag.rpartition(":")[2] for tag in asked.tags]
+    tags = [tag.rpartition(":")[2] for tag in body.tags]
     return {"tags": tags, "buildID": names.as_uuid(build.id)}
 
 
 @router.delete("/templates/tags", status_code=204)
-async def remove_tags(services: TheServices, caller: TheCaller, asked: RemoveTags) -> None:
-    template = await _template(services, caller, asked.name)
-    for each in _tagged_names(template.name, asked.tags):
+async def remove_tags(services: TheServices, caller: TheCaller, body: RemoveTags) -> None:
+    """Remove tags from a template."""
+    template = await _template(services, caller, body.name)
+    for each in _tagged_names(template.name, body.tags):
         await templates.delete(services.database, caller.project_id, each)
     await stored_objects.note_disuse(services.database, caller.organisation_id)
 
 
 @router.delete("/templates/{name}", status_code=204)
 async def delete_template(services: TheServices, caller: TheCaller, name: str) -> None:
-    """Or a snapshot. Only the native API deletes shared templates."""
+    """Delete a template or a snapshot. Only the native API deletes shared templates."""
     reference = names.to_reference(name, "name")
     whole = f"{reference}:{DEFAULT_TAG}" if ":" in name and ":" not in reference else reference
     if await templates.delete(services.database, caller.project_id, whole):
@@ -227,15 +242,15 @@ async def delete_template(services: TheServices, caller: TheCaller, name: str) -
     elif snapshot := await names.find_snapshot(services, caller, reference):
         await checkpoints.delete(services.database, snapshot.id)
     else:
-        raise names.no_template(reference)
+        raise names.template_not_found(reference)
 
 
 def _tagged_names(name: str, tags: list[str]) -> list[str]:
-    """A tag may be written with its template's name."""
+    """Return `name:tag` for each tag. A tag may already include its template's name."""
     tagged = [tag if ":" in tag else f"{name}:{tag}" for tag in tags]
     references = [names.to_reference(each, "tags") for each in tagged]
     if any(bare_name(reference) != name for reference in references):
-        raise invalid("tags", f"they must all be of {name}")
+        raise invalid("tags", f"every tag must belong to the template {name}")
     return [each if ":" in each else f"{each}:{DEFAULT_TAG}" for each in references]
 
 
@@ -247,7 +262,7 @@ def _describe_build(build: PastBuild) -> Json:
         "cpuCount": size.vcpus,
         "memoryMB": size.memory_mib,
         "diskSizeMB": size.disk_mib,
-        "envdVersion": DAEMON_VERSION,
+        "envdVersion": ENVD_VERSION,
         "createdAt": build.created_at,
         "updatedAt": build.finished_at or build.created_at,
         **({"finishedAt": build.finished_at} if build.finished_at else {}),

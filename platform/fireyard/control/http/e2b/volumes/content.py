@@ -1,4 +1,4 @@
-"""`/volumecontent`: a volume's files, for whoever has its token."""
+"""`/volumecontent`: a volume's files, authenticated by the volume's token."""
 
 import posixpath
 from collections.abc import AsyncIterator
@@ -15,7 +15,7 @@ from fireyard.control.guest.streams import Stream
 from fireyard.control.http.e2b.common import tokens
 from fireyard.control.http.e2b.common.wire import Body, Json, invalid
 from fireyard.control.http.e2b.envd import entries
-from fireyard.control.http.e2b.volumes.access import Mounted, mounted
+from fireyard.control.http.e2b.volumes.access import MountedVolume, mounted
 from fireyard.control.http.shared.dependencies import Bearer, TheServices
 from fireyard.control.http.shared.queries import QueryString
 from fireyard.control.wiring import Services
@@ -31,20 +31,28 @@ _Id = Annotated[int, Field(ge=0, lt=2**32 - 1)]
 
 
 class Ownership(Body):
+    """The owner and mode to give a file. None leaves a value unchanged."""
+
     uid: _Id | None = None
     gid: _Id | None = None
     mode: Annotated[int, Field(ge=0, le=0o7777)] | None = None
 
 
 class PathQuery(QueryString):
+    """A path in the volume."""
+
     path: GuestPath
 
 
 class ListQuery(PathQuery):
+    """A directory, and the depth to list."""
+
     depth: PositiveInt = 1
 
 
 class WriteQuery(Ownership):
+    """The path, owner and mode of a new file or directory."""
+
     path: GuestPath
     force: bool | None = None
 
@@ -55,10 +63,10 @@ class _Grant:
     caller: Caller
     volume_id: str
 
-    def open(self, writes: bool = False) -> AbstractAsyncContextManager[Mounted]:
+    def open(self, writes: bool = False) -> AbstractAsyncContextManager[MountedVolume]:
         return mounted(self.services, self.caller, self.volume_id, writes)
 
-    def stream(self, volume: Mounted) -> AbstractAsyncContextManager[Stream]:
+    def stream(self, volume: MountedVolume) -> AbstractAsyncContextManager[Stream]:
         return self.services.streams.open(volume.guest, self.caller)
 
 
@@ -74,8 +82,10 @@ TheGrant = Annotated[_Grant, Depends(_grant)]
 
 @router.get("/file")
 async def read_file(grant: TheGrant, query: Annotated[PathQuery, Query()]) -> Response:
+    """Download a file."""
+
     async def content() -> AsyncIterator[bytes]:
-        """First its length. Its last bytes wait until the volume is free for what comes next."""
+        """Yield the length, then the bytes. The last bytes wait until the volume is released."""
         held = b""
         async with grant.open() as volume, grant.stream(volume) as stream:
             path = await volume.locate(query.path)
@@ -96,7 +106,7 @@ async def read_file(grant: TheGrant, query: Annotated[PathQuery, Query()]) -> Re
 
 @router.put("/file", status_code=201)
 async def write_file(http: Request, grant: TheGrant, query: Annotated[WriteQuery, Query()]) -> Json:
-    """It replaces a file unless `force` is false."""
+    """Write a file. An existing file is replaced unless `force` is false."""
     async with grant.open(writes=True) as volume:
         path = await volume.locate(query.path)
         if query.force is False:
@@ -109,6 +119,7 @@ async def write_file(http: Request, grant: TheGrant, query: Annotated[WriteQuery
 
 @router.get("/dir")
 async def list_directory(grant: TheGrant, query: Annotated[ListQuery, Query()]) -> list[Json]:
+    """List a directory, to the requested depth."""
     async with grant.open() as volume:
         top = await volume.locate(query.path)
         found = await entries.walk(volume.guest, top, volume.user, query.depth)
@@ -119,7 +130,7 @@ async def list_directory(grant: TheGrant, query: Annotated[ListQuery, Query()]) 
 
 @router.post("/dir", status_code=201)
 async def make_directory(grant: TheGrant, query: Annotated[WriteQuery, Query()]) -> Json:
-    """With `force` it makes parents, and may exist already."""
+    """Create a directory. With `force`, parents are created and the directory may exist."""
     async with grant.open(writes=True) as volume:
         path = await volume.locate(query.path)
         if not query.force:
@@ -132,6 +143,7 @@ async def make_directory(grant: TheGrant, query: Annotated[WriteQuery, Query()])
 
 @router.get("/path")
 async def stat_path(grant: TheGrant, query: Annotated[PathQuery, Query()]) -> Json:
+    """Get a file's metadata. A final symbolic link is not followed."""
     async with grant.open() as volume:
         path = await volume.locate(query.path, follows=False)
         return _describe(volume, await entries.describe(volume.guest, path, volume.user))
@@ -139,32 +151,34 @@ async def stat_path(grant: TheGrant, query: Annotated[PathQuery, Query()]) -> Js
 
 @router.patch("/path")
 async def change_path(
-    grant: TheGrant, query: Annotated[PathQuery, Query()], asked: Ownership
+    grant: TheGrant, query: Annotated[PathQuery, Query()], body: Ownership
 ) -> Json:
+    """Change a file's owner or mode."""
     async with grant.open(writes=True) as volume:
-        return await _change(volume, await volume.locate(query.path), asked)
+        return await _change(volume, await volume.locate(query.path), body)
 
 
 @router.delete("/path", status_code=204)
 async def remove_path(grant: TheGrant, query: Annotated[PathQuery, Query()]) -> None:
+    """Remove a file or a directory tree."""
     async with grant.open(writes=True) as volume:
         if (path := await volume.locate(query.path, follows=False)) == volume.root:
-            raise invalid("path", "the top of a volume cannot be removed")
+            raise invalid("path", "the root of a volume cannot be removed")
         await files.remove(volume.guest, path, volume.user, True, None)
 
 
-async def _require_absent(volume: Mounted, path: str) -> None:
+async def _require_absent(volume: MountedVolume, path: str) -> None:
     if await entries.find(volume.guest, path, volume.user):
         raise ConflictError(Code.FILE_EXISTS, f"{volume.within(path)} already exists.")
 
 
-async def _change(volume: Mounted, path: str, asked: Ownership) -> Json:
+async def _change(volume: MountedVolume, path: str, body: Ownership) -> Json:
     guest, user = volume.guest, volume.user
-    await entries.change(guest, path, user, uid=asked.uid, gid=asked.gid, mode=asked.mode)
+    await entries.change(guest, path, user, uid=body.uid, gid=body.gid, mode=body.mode)
     return _describe(volume, await entries.describe(guest, path, user))
 
 
-def _describe(volume: Mounted, entry: DetailedFileEntry) -> Json:
+def _describe(volume: MountedVolume, entry: DetailedFileEntry) -> Json:
     path = volume.within(entry.path)
     return {
         "name": posixpath.basename(path) or "/",

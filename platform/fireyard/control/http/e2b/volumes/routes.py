@@ -1,4 +1,4 @@
-"""Making, finding and deleting volumes."""
+"""Routes that create, list and delete volumes."""
 
 from fastapi import APIRouter
 
@@ -15,23 +15,27 @@ from fireyard.store.tenancy.keys import Caller
 
 router = APIRouter(prefix="/volumes")
 
-_SIZE_MIB = 10 * 1024  # E2B's have none. Only what is written is stored.
+_SIZE_MIB = 10 * 1024  # E2B's volumes have no size. Only written blocks use storage.
 
 
 class NewVolume(Body):
+    """A request to create a volume."""
+
     name: AnyCaseName
 
 
 @router.post("", status_code=201)
 async def create_volume(
-    services: TheServices, caller: TheCaller, asked: NewVolume, key: IdempotencyKey = None
+    services: TheServices, caller: TheCaller, body: NewVolume, key: IdempotencyKey = None
 ) -> Json:
-    request = CreateVolume(name=asked.name, size_mib=_SIZE_MIB)
+    """Create a volume, and return it with a token for its files."""
+    request = CreateVolume(name=body.name, size_mib=_SIZE_MIB)
     return _with_token(services, caller, await services.volumes.create(caller, request, key))
 
 
 @router.get("")
 async def list_volumes(services: TheServices, caller: TheCaller) -> list[Json]:
+    """List the project's volumes."""
     most = limits.VOLUMES_PER_PROJECT
     return list(
         map(_describe, await volumes.list_after(services.database, caller.project_id, "", most))
@@ -40,11 +44,13 @@ async def list_volumes(services: TheServices, caller: TheCaller) -> list[Json]:
 
 @router.get("/{name}")
 async def show_volume(services: TheServices, caller: TheCaller, name: AnyCaseName) -> Json:
+    """Get a volume, with a token for its files."""
     return _with_token(services, caller, await find_volume(services.database, caller, name))
 
 
 @router.delete("/{name}", status_code=204)
 async def delete_volume(services: TheServices, caller: TheCaller, name: AnyCaseName) -> None:
+    """Delete a volume."""
     await services.volumes.delete(caller, await find_volume(services.database, caller, name))
 
 
