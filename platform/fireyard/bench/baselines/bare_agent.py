@@ -99,7 +99,7 @@ class BareAgent:
         for offset in range(0, len(content), WINDOW_BYTES):
             window = content[offset : offset + WINDOW_BYTES]
             await call(UploadWrite(stream=stream, offset=offset, data=window))
-        await call(UploadCommit(stream=stream, offset=len(content)))
+        await call(UploadCommit(stream=stream, offset=len(content), data=b""))
         return time.perf_counter() - started
 
     async def _download(self, path: str) -> float:
