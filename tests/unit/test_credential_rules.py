@@ -47,7 +47,7 @@ async def test_a_sealed_value_opens_only_under_its_own_key_and_context(tmp_path)
 
     assert await decrypt(ours, sealed, {"id": "a"}) == SECRET
     for key, context in ((other, {"id": "a"}), (ours, {"id": "b"})):
-        with pytest.raises(UnavailableError, match="does not open"):
+        with pytest.raises(UnavailableError, match="Cannot decrypt a stored secret"):
             await decrypt(key, sealed, context)
 
 

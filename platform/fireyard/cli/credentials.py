@@ -3,7 +3,6 @@
 A value is never an argument, because other users and the shell's history would see it.
 """
 
-import json
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -13,6 +12,7 @@ import typer
 import fireyard
 from fireyard.cli.display import show, show_table
 from fireyard.cli.options import AsJson, new_group, split_lists
+from fireyard.model.text import decode_unicode
 
 if TYPE_CHECKING:
     from fireyard.client.credentials import CredentialChanges
@@ -212,7 +212,7 @@ def _source(file: Path | None, secret_id: str | None, key: str | None) -> "Crede
     with file.open("rb") if file else sys.stdin.buffer as source:
         raw = source.read(_FILE_BYTES)  # Enough for the server to reject a value as too long.
     try:
-        return {"value": raw.decode(json.detect_encoding(raw))}  # PowerShell writes UTF-16.
+        return {"value": decode_unicode(raw)}
     except UnicodeDecodeError:
         raise typer.BadParameter(
             "the value is not UTF-8 or UTF-16 text. Save it as UTF-8"

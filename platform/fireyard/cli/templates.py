@@ -253,15 +253,23 @@ def _read_login(login: str, image: str | None) -> dict[str, dict[str, str]]:
 
     With --image, the registry is the image's, so any other @ is part of the user name.
     """
+    from fireyard.model.destinations import trim
     from fireyard.model.images import registry_of
+    from fireyard.model.text import decode_unicode
 
     username, _, registry = login.rpartition("@")
     if image and registry.lower() != registry_of(image):
         username, registry = login, registry_of(image)
     if not username:
         raise typer.BadParameter("write it as USER@REGISTRY", param_hint="--login")
-    password = os.environ.get(PASSWORD_VARIABLE) or ("" if sys.stdin.isatty() else sys.stdin.read())
-    if not (password := password.removeprefix("\ufeff").strip()):
+    password = os.environ.get(PASSWORD_VARIABLE, "")
+    if not password and not sys.stdin.isatty():
+        try:
+            password = decode_unicode(sys.stdin.buffer.read())
+        except UnicodeDecodeError:
+            advice = "the password is not UTF-8 or UTF-16 text. Save it as UTF-8"
+            raise typer.BadParameter(advice, param_hint="--login") from None
+    if not (password := trim(password)):
         advice = f"put its password in {PASSWORD_VARIABLE}, or on stdin"
         raise typer.BadParameter(advice, param_hint="--login")
     return {registry.lower(): {"username": username, "password": password}}

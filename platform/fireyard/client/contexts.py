@@ -1,7 +1,6 @@
 """Reads a Dockerfile, and packs its build context. These functions block."""
 
 import gzip
-import json
 import os
 import posixpath
 import re
@@ -14,6 +13,7 @@ from typing import IO
 
 from fireyard.model import limits
 from fireyard.model.errors import Code, InvalidRequestError
+from fireyard.model.text import decode_unicode
 
 IGNORE_FILE = ".dockerignore"
 
@@ -35,7 +35,7 @@ def read_text(path: Path) -> str:
     if len(data) > 4 * limits.DOCKERFILE_BYTES:
         raise _invalid(f"{path} is longer than {limits.DOCKERFILE_BYTES} bytes, the limit.")
     try:
-        text = data.decode(json.detect_encoding(data))
+        text = decode_unicode(data)
     except UnicodeDecodeError:
         raise _invalid(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
     return re.sub(r"\r\n?", "\n", text)

@@ -16,8 +16,8 @@ from fireyard.simulation.scenario import invalid_input
 DecimalMark = Literal["point", "comma"]
 DateOrder = Literal["dmy", "mdy"]
 
-# Thousands separators. A no-break space in a legacy code page is decoded as U+FFFD.
-_GROUPING = " '\u2019\ufffd"
+# Thousands separators, besides the point and the comma.
+_GROUPING = " '\u2019"
 _NUMBERS = {
     mark: re.compile(
         rf"\+?(?P<whole>\d{{0,20}}|[1-9]\d{{0,2}}(?:[{other}{_GROUPING}]\d{{2,3}}){{0,6}}[{other}{_GROUPING}]\d{{3}})"

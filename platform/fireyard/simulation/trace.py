@@ -2,12 +2,13 @@
 
 import csv
 import io
-import json
 import re
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
+
+import chardet
 
 from fireyard.model import limits
 from fireyard.model.errors import InvalidRequestError
@@ -23,6 +24,11 @@ from fireyard.simulation.cells import (
 from fireyard.simulation.patterns import Curve, Point
 from fireyard.simulation.scenario import invalid_input
 
+# With more candidates, a short file in Windows-1252 is often taken for another code page.
+_ENCODINGS = (
+    *("utf-8", "utf-8-sig", "cp1252"),
+    *("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
+)
 _DELIMITERS = "\t;|,"
 _SAMPLED_LINES = 200
 _SHORTEST_SECONDS = 60
@@ -67,10 +73,11 @@ def read_trace(
 def _parse(content: bytes, decimal: DecimalMark | None, date_order: DateOrder | None) -> Curve:
     if len(content) > limits.TRACE_BYTES:
         raise invalid_input(f"a trace may have {limits.TRACE_BYTES // limits.MIB} MiB at most.")
-    # Only ASCII carries meaning in a trace, so a title in a legacy code page does no harm.
-    text = content.decode(json.detect_encoding(content), errors="replace")
-    if "\0" in text:
-        raise invalid_input("this is not a text file; save it as CSV.")
+    detected = chardet.detect(content, include_encodings=_ENCODINGS, max_bytes=limits.TRACE_BYTES)
+    if detected["encoding"] is None:
+        raise invalid_input("this is not a text file; save it as CSV in UTF-8.")
+    # A damaged character does no harm in a title, and is reported with its line in a number.
+    text = content.decode(detected["encoding"], errors="replace")
     delimiter = _find_delimiter(text)
     times, counts, unit_seconds = _find_columns(list(_rows(text, delimiter)))
     # Spreadsheets put commas between cells only where the decimal mark is a point.
