@@ -95,7 +95,7 @@ def raw(header, data=b""):
         raw(b'{"error": {"code": "file_not_found", "detail": "\\ud800", "field": null}}'),
     ],
 )
-async def test_control_passes_on_no_senseless_reply_and_no_forged_error(reply):
+async def test_control_passes_on_no_invalid_reply_and_no_forged_error(reply):
     with pytest.raises(GuestError) as failure:
         await files.describe(guest_that_replies(reply), "/", None)
 

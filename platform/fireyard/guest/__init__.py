@@ -1,6 +1,8 @@
 """The agent inside each VM.
 
-It is copied to a read-only drive as a top-level package and runs on that drive's own Python, so
-it uses relative imports and the standard library only. Handlers are plain blocking functions on
-threads: file calls need a thread each anyway, to act as the caller's user.
+The package is copied to a read-only drive as a top-level package, and runs on that drive's own
+Python. It therefore uses only relative imports and the standard library. Handlers are blocking
+functions on threads, because a file call needs its own thread to act as the caller's user.
+
+`model/guest_protocol` describes every call.
 """

@@ -1,3 +1,5 @@
+"""The agent's entry point."""
+
 import gc
 import os
 import resource
@@ -12,6 +14,7 @@ _OPEN_FILES = (65_536, 1_048_576)
 
 
 def main(transport: str) -> None:
+    """Set up the agent's limits and cgroups, and serve the host over vsock or a serial port."""
     os.umask(0o022)
     resource.setrlimit(resource.RLIMIT_NOFILE, _OPEN_FILES)
     threading.stack_size(_THREAD_STACK_BYTES)

@@ -1,4 +1,4 @@
-"""The image's users, read from its files: its C library and name services are not ours to load."""
+"""The image's users and groups, parsed from /etc. The agent cannot load the image's C library."""
 
 import os
 from collections.abc import Iterator
@@ -6,12 +6,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from . import linux
-from .errors import RefusalError, refusing_os_errors
+from .errors import CallError, translating_os_errors
 from .framing import UNBOUND
 
 
 @dataclass(frozen=True)
 class Account:
+    """A user of the image. With `is_unbound`, file access bypasses permission checks."""
+
     name: str
     uid: int
     gid: int
@@ -28,6 +30,7 @@ class Account:
 
     @contextmanager
     def accessing_files(self) -> Iterator[None]:
+        """Make the current thread access files as this user, until the block ends."""
         linux.set_thread_file_identity(self.uid, self.gid, self.groups)
         try:
             if self.is_unbound:
@@ -41,7 +44,7 @@ _ROOT = Account("root", 0, 0, (0,), "/", "/bin/sh")
 
 
 def find_account(name: str) -> Account:
-    """As for a Dockerfile's USER: a name or a number, perhaps with `:group`."""
+    """Look up a user written as in a Dockerfile: a name or uid, with an optional `:group`."""
     user, _, group = name.removeprefix(UNBOUND).partition(":")
     account = replace(_find_user(user), is_unbound=name.startswith(UNBOUND))
     if not group:
@@ -51,12 +54,13 @@ def find_account(name: str) -> Account:
 
 
 def find_group(name: str) -> int:
+    """Return the gid for a group's name or number."""
     for entry, _, gid, _ in _read_table("/etc/group", columns=4):
         if entry == name:
             return int(gid)
     if (number := 0 if name == _ROOT.name else _as_number(name)) is not None:
         return number
-    raise RefusalError("user_not_found", f"The sandbox has no group named {name!r}.", "user")
+    raise CallError("user_not_found", f"The sandbox has no group named {name!r}.", "user")
 
 
 def _find_user(name: str) -> Account:
@@ -72,7 +76,7 @@ def _find_user(name: str) -> Account:
         return _ROOT
     if (number := _as_number(name)) is not None:
         return replace(_ROOT, name=name, uid=number)
-    raise RefusalError("user_not_found", f"The sandbox has no user named {name!r}.", "user")
+    raise CallError("user_not_found", f"The sandbox has no user named {name!r}.", "user")
 
 
 def _as_number(name: str) -> int | None:
@@ -81,18 +85,20 @@ def _as_number(name: str) -> int | None:
 
 @contextmanager
 def accessing(path: str, user: str, field: str = "path") -> Iterator[str]:
-    """Act on `path` as `user`: yields its absolute form, and names it in any error."""
+    """Access `path` as `user`. Yield the absolute path, and name that path in any error."""
     account = find_account(user)
     absolute = account.resolve(path)
-    with refusing_os_errors(absolute, field), account.accessing_files():
+    with translating_os_errors(absolute, field), account.accessing_files():
         yield absolute
 
 
 def user_names() -> dict[int, str]:
+    """Return the user name for each uid."""
     return {int(row[2]): row[0] for row in reversed(_read_table("/etc/passwd", columns=7))}
 
 
 def group_names() -> dict[int, str]:
+    """Return the group name for each gid."""
     return {int(row[2]): row[0] for row in reversed(_read_table("/etc/group", columns=4))}
 
 

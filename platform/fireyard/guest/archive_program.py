@@ -16,7 +16,7 @@ from typing import Any
 
 from .archives import ArchiveError, Entry, Folders, Reader, naming, pack, parts_of, set_time
 from .contents import StagedWrite, write_at
-from .errors import RefusalError, printable, refusal_of
+from .errors import CallError, printable, translate_os_error
 
 _BUFFER_BYTES = 256 * 1024
 
@@ -42,7 +42,7 @@ def send(path: str) -> dict[str, int]:
         try:
             output.writelines(pack(path, "." if name in ("", "..") else name, lambda *_: None))
         except ArchiveError as error:
-            raise RefusalError("stream_lost", str(error)) from error
+            raise CallError("stream_lost", str(error)) from error
     return {}
 
 
@@ -93,20 +93,21 @@ def _write_file(path: str, entry: Entry, reader: Reader) -> None:
 
 
 def main(action: str, path_in_hex: str, silence_seconds: str) -> None:
+    """Pack or unpack a path, and report the result or the error on stderr."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # Exiting removes a staged file.
     path = os.fsdecode(bytes.fromhex(path_in_hex))
     try:
         counts = send(path) if action == "pack" else receive(path, float(silence_seconds))
     except OSError as error:
-        refusal = refusal_of(error, _shortened(error.filename or path))
+        failure = translate_os_error(error, _shortened(error.filename or path))
     except ArchiveError as error:
-        refusal = RefusalError("invalid_request", str(error), "body")
-    except RefusalError as error:
-        refusal = error
+        failure = CallError("invalid_request", str(error), "body")
+    except CallError as error:
+        failure = error
     else:
         return print(json.dumps(counts), file=sys.stderr)
-    detail = printable(_shortened(refusal.detail))
-    sys.exit(json.dumps({"code": refusal.code, "detail": detail, "field": refusal.field}))
+    detail = printable(_shortened(failure.detail))
+    sys.exit(json.dumps({"code": failure.code, "detail": detail, "field": failure.field}))
 
 
 def _shortened(text: str) -> str:

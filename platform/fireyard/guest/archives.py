@@ -45,6 +45,8 @@ class ReportedError(Exception):
 
 @dataclass(frozen=True)
 class Entry:
+    """One file, directory or link in an archive."""
+
     name: str
     """A relative path, with no `..` in it."""
     kind: str
@@ -96,7 +98,7 @@ def pack(root: str, name: str, note: Callable[[str, Entry], None]) -> Generator[
 def _pack_file(path: str, name: str) -> Generator[bytes, None, Entry]:
     with io.FileIO(os.open(path, _OPEN_FLAGS)) as file:
         status = os.fstat(file.fileno())
-        # Files under /proc and /sys state a small size, whatever they hold.
+        # Files under /proc and /sys state a small size, whatever they contain.
         is_small = status.st_size <= _CHUNK_BYTES
         content = read_unsized(file) if is_small else b""
         size = len(content) if is_small else status.st_size
@@ -246,6 +248,7 @@ class Folders:
         return self._open[-1][0]
 
     def close(self) -> None:
+        """Set the mode and time of every new folder that is still open."""
         self._leave_until(0)
 
     def _make(self, path: str, entry: Entry | None) -> bool:

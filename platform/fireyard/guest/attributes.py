@@ -1,4 +1,4 @@
-"""A file's owner, mode and labels, and where it really is."""
+"""A file's owner, mode, labels and real path."""
 
 import os
 import stat
@@ -12,6 +12,7 @@ _LABEL_PREFIX = "user.e2b."
 
 
 def details_of(path: str, status: os.stat_result) -> dict[str, Any]:
+    """Return the extra fields of a detailed file entry."""
     is_link = stat.S_ISLNK(status.st_mode)
     return {
         "uid": status.st_uid,
@@ -25,7 +26,7 @@ def details_of(path: str, status: os.stat_result) -> dict[str, Any]:
 
 
 def resolve(*, path: str, user: str) -> dict[str, Any]:
-    """It need not exist."""
+    """Resolve `~` and symbolic links in a path, which need not exist."""
     with accessing(path, user) as path:
         return {"path": printable(os.path.realpath(path))}
 
@@ -39,6 +40,7 @@ def change(
     mode: int | None,
     labels: dict[str, str],
 ) -> None:
+    """Change a file's owner and mode, and add labels. None leaves a value as it is."""
     with accessing(path, user) as path:
         os.stat(path)
         if (uid, gid) != (None, None):
@@ -54,7 +56,7 @@ def _kind_at(path: str) -> str | None:
 
 
 def _labels_of(path: str) -> dict[str, str]:
-    with suppress(OSError):  # Not every filesystem has them.
+    with suppress(OSError):  # Not every filesystem has extended attributes.
         return {
             printable(name.removeprefix(_LABEL_PREFIX)): os.getxattr(path, name).decode(
                 errors="replace"

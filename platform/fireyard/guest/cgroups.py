@@ -1,4 +1,4 @@
-"""A cgroup for each command: to find all its processes, and to keep it from starving the agent."""
+"""A cgroup for each command, to find its processes and to stop them from starving the agent."""
 
 import os
 import signal
@@ -31,7 +31,7 @@ def prepare() -> None:
     (_COMMANDS / "cgroup.subtree_control").write_text(_CONTROLLERS)
     (_COMMANDS / "memory.max").write_text(str(_memory_bytes() - _AGENT_RESERVE_BYTES))
     _OTHERS.mkdir(exist_ok=True)
-    thaw(_top_level_groups())  # An earlier agent may have died while they were frozen.
+    thaw(_top_level_groups())  # An earlier agent may have died during a freeze.
 
 
 def find_user_groups() -> list[Path]:
@@ -48,6 +48,7 @@ def find_user_groups() -> list[Path]:
 
 
 def freeze(groups: list[Path]) -> None:
+    """Freeze the cgroups, and wait briefly for their processes to stop."""
     _set_frozen(groups, "1")
     # A process that is blocked in the kernel is not reported as frozen, but runs no more code of
     # its own. So this only waits for system calls, such as `getrandom`, that are about to return.
@@ -58,6 +59,7 @@ def freeze(groups: list[Path]) -> None:
 
 
 def thaw(groups: list[Path]) -> None:
+    """Let the cgroups' processes run again."""
     _set_frozen(groups, "0")
 
 
@@ -90,33 +92,39 @@ def _memory_bytes() -> int:
 
 
 class CommandGroup:
+    """The cgroup that holds every process of one command."""
+
     def __init__(self, command_id: str) -> None:
-        """Raises FileExistsError if an earlier agent started this command."""
+        """Create the cgroup. Raise FileExistsError if an earlier agent started this command."""
         self._path = _COMMANDS / command_id
         self._path.mkdir()
         (self._path / "pids.max").write_text(str(_memory_bytes() // _MIB))
 
     @property
     def members_file(self) -> str:
+        """The file that a process writes to in order to join the cgroup."""
         return str(self._path / "cgroup.procs")
 
     def is_populated(self) -> bool:
+        """Return whether any process is still in the cgroup."""
         return "populated 1" in _read(self._path / "cgroup.events")
 
     def is_busy(self) -> bool:
         """Return whether any thread is running, or is waiting for a disk."""
         for thread in _read(self._path / "cgroup.threads"):
-            with suppress(FileNotFoundError, ProcessLookupError):  # It has ended.
+            with suppress(FileNotFoundError, ProcessLookupError):  # The thread has ended.
                 status = Path("/proc", thread, "stat").read_bytes()
                 if status.rpartition(b") ")[2].startswith((b"R", b"D")):
                     return True
         return False
 
     def ran_out_of_memory(self) -> bool:
+        """Return whether the OOM killer has killed any process in the cgroup."""
         counters = dict(line.split() for line in _read(self._path / "memory.events"))
         return counters.get("oom_kill", "0") != "0"
 
     def send(self, number: int) -> None:
+        """Send a signal to every process in the cgroup."""
         if number == signal.SIGKILL:
             # One atomic kill, which a fork bomb cannot outrun.
             with suppress(OSError):  # The group has just been removed, so it was empty.
@@ -127,5 +135,6 @@ class CommandGroup:
                 os.kill(int(pid), number)
 
     def remove_if_empty(self) -> None:
+        """Remove the cgroup, unless it still has processes."""
         with suppress(OSError):
             self._path.rmdir()

@@ -10,7 +10,7 @@ import time
 from typing import Any
 
 from .cgroups import CommandGroup
-from .errors import RefusalError
+from .errors import CallError
 from .output import OutputLog, split_unfinished_character
 from .spawn import Process, resize_terminal
 from .stdin import Input
@@ -27,6 +27,8 @@ _IDLE_CHECKS = 2
 
 
 class Command:
+    """A started process, with a thread that records its output and its exit."""
+
     def __init__(
         self,
         summary: dict[str, Any],
@@ -54,16 +56,19 @@ class Command:
         threading.Thread(target=self._follow, daemon=True).start()
 
     def describe(self) -> dict[str, Any]:
+        """Return the command's status, in the form of `CommandInfo`."""
         return self._summary | {"exit": self.exit}
 
     def write_input(self, data: bytes, close: bool, wait_seconds: float) -> None:
+        """Queue data for the command's stdin, waiting up to `wait_seconds` for room."""
         if self._input is None:
-            raise RefusalError("stdin_closed", "The command was started without `stdin: true`.")
+            raise CallError("stdin_closed", "The command was started without `stdin: true`.")
         self._input.write(data, close, wait_seconds)
 
     def resize(self, cols: int, rows: int) -> None:
+        """Resize the command's terminal."""
         if not self._summary["pty"]:
-            raise RefusalError("no_terminal", "The command was started without `pty`.")
+            raise CallError("no_terminal", "The command was started without `pty`.")
         with self._closing_pipe:
             for master in self._pipes:
                 resize_terminal(master, cols, rows)

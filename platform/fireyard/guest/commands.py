@@ -9,7 +9,7 @@ from typing import Any
 from .accounts import find_account
 from .cgroups import CommandGroup
 from .command import Command
-from .errors import RefusalError
+from .errors import CallError
 from .framing import Message
 from .freezer import FREEZER
 from .output import OutputLog
@@ -29,6 +29,8 @@ class _Reader:
 
 
 class Commands:
+    """The running and recently finished commands."""
+
     def __init__(self, streams: Streams) -> None:
         self._streams = streams
         self._commands: dict[str, Command] = {}
@@ -55,19 +57,19 @@ class Commands:
         lease_seconds: float = 0,
         data: bytes = b"",
     ) -> dict[str, Any]:
-        """Start a command, unless this id was started before. `stream` reads it from byte 0."""
+        """Start a command, unless this id was started before. `stream` reads from byte 0."""
         with FREEZER.thawed(), self._starting:
             if command := self._commands.get(command_id):
                 if self._fingerprints[command_id] != fingerprint:
                     detail = "This Idempotency-Key was already used for a different command."
-                    raise RefusalError("idempotency_key_reused", detail, "Idempotency-Key")
+                    raise CallError("idempotency_key_reused", detail, "Idempotency-Key")
                 return command.describe()
             self._make_room(limits)
             account = find_account(user)
             try:
                 group = CommandGroup(command_id)
             except FileExistsError:
-                raise RefusalError(
+                raise CallError(
                     "command_lost", "The sandbox's agent restarted while this command ran."
                 ) from None
             try:
@@ -80,7 +82,7 @@ class Commands:
                     open_input=stdin != "none",
                     terminal=pty,
                 )
-            except (RefusalError, OSError):
+            except (CallError, OSError):
                 group.remove_if_empty()
                 raise
             output = OutputLog(limits["retained_output_bytes"])
@@ -109,7 +111,7 @@ class Commands:
         command = self._find(command_id)
         if offset > command.output.end:
             detail = f"The command has written only {command.output.end} bytes."
-            raise RefusalError("invalid_request", detail, "Last-Event-ID")
+            raise CallError("invalid_request", detail, "Last-Event-ID")
         self._attach(command.output, stream, offset, lease_seconds)
         excerpt = command.output.read(stream, offset, wait)
         if excerpt.is_last:
@@ -124,9 +126,9 @@ class Commands:
     def warm_up(
         self, *, command_id: str, user: str, cwd: str | None, timeout: float, limits: dict[str, int]
     ) -> None:
-        """Run a trivial command, so that all that a real one needs is in memory.
+        """Run a trivial command, to load everything that a real command needs into memory.
 
-        It goes in a table of its own. However long it takes, no client can see it.
+        The command goes in a separate table, so no client can see it, however long it takes.
         """
         hidden = Commands(self._streams)
         hidden.start(
@@ -153,13 +155,15 @@ class Commands:
             offset, ending = reply.header["offset"] + len(reply.data), reply.header["exit"]
 
     def describe(self, *, command_id: str) -> dict[str, Any]:
+        """Return a command's status."""
         return self._find(command_id).describe()
 
     def list_all(self) -> dict[str, Any]:
+        """List running and recently finished commands."""
         return {"items": [command.describe() for command in list(self._commands.values())]}
 
     def list_running(self) -> dict[str, Any]:
-        """Each has the note that it was started with, and the length of its output so far."""
+        """List running commands, each with its note and the length of its output so far."""
         return {
             "items": [
                 command.describe() | {"note": command.note, "written": command.output.end}
@@ -169,39 +173,44 @@ class Commands:
         }
 
     def select(self, *, pid: int | None, tag: str | None) -> dict[str, Any]:
+        """Find a running command by its process id, or by the `tag` in its note."""
         for command in self.list_running()["items"]:
             if command["pid"] == pid or (tag and command["note"].get("tag") == tag):
                 return dict(command)
-        raise RefusalError("command_not_found", f"No command is running as {pid or tag}.")
+        raise CallError("command_not_found", f"No command is running as {pid or tag}.")
 
     def is_keeping_awake(self) -> dict[str, Any]:
-        """Processes that such a command has left behind count too."""
+        """Report whether a `keep_awake` command, or any process that it left, is running."""
         with self._starting:
             self._keeping_awake = [group for group in self._keeping_awake if group.is_populated()]
             return {"is_keeping_awake": bool(self._keeping_awake)}
 
     def write_input(self, *, command_id: str, close: bool, wait: float, data: bytes = b"") -> None:
+        """Write to a command's stdin, and optionally close it."""
         self._find(command_id).write_input(data, close, wait)
 
     def send_signal(self, *, command_id: str, name: str) -> None:
+        """Send a signal to every process of a command."""
         self._find(command_id).group.send(signal.Signals[name])
 
     def resize(self, *, command_id: str, cols: int, rows: int) -> None:
+        """Resize a command's terminal."""
         self._find(command_id).resize(cols, rows)
 
     def forget_finished(self) -> None:
+        """Drop every finished command that has no reader and no live process."""
         with self._starting:
             self._forget_beyond(count=0, output_bytes=0)
 
     def _find(self, command_id: str) -> Command:
         if command := self._commands.get(command_id):
             return command
-        raise RefusalError("command_not_found", f"The sandbox has no command {command_id}.")
+        raise CallError("command_not_found", f"The sandbox has no command {command_id}.")
 
     def _attach(self, output: OutputLog, stream: str, offset: int, lease_seconds: float) -> None:
         is_new = stream not in output.readers
         output.attach(stream, offset)
-        if is_new:  # This is the client that a lingering reader was keeping the place for.
+        if is_new:  # A client has reattached, so lingering readers are no longer needed.
             for reader in filter(self._streams.is_lingering, output.readers):
                 self._streams.close(reader)
         self._streams.open(stream, _Reader(output, stream), lease_seconds)
@@ -210,7 +219,7 @@ class Commands:
         running = sum(command.exit is None for command in self._commands.values())
         if running >= limits["running_commands"]:
             detail = f"The sandbox already runs {running} commands, the limit. End one first."
-            raise RefusalError("too_many_commands", detail)
+            raise CallError("too_many_commands", detail)
         self._forget_beyond(limits["finished_commands"], limits["finished_output_bytes"])
 
     def _forget_beyond(self, count: int, output_bytes: int) -> None:

@@ -86,6 +86,7 @@ class StagedWrite:
         return self._rename()
 
     def close(self) -> None:
+        """Close and remove the staging file. Content that was not committed is discarded."""
         self.file.close()
         if self._staging_path:
             with suppress(OSError):  # The file was renamed, or its folder was removed.

@@ -1,8 +1,8 @@
 """Both ends of a build's COPY: `python -m fireyard_agent.copying pack|unpack|mkdir JSON`.
 
-It is a program of its own, so that the agent need not load it. What passes between the ends is a
-tar whose names are relative to the destination. A cached step keeps this program as it was, so
-its arguments may only ever be added to.
+This is a separate program, so that the agent need not load it. The two ends exchange a tar whose
+names are relative to the destination. A cached step's snapshot keeps its version of this program,
+so never rename or remove an argument.
 """
 
 import glob
@@ -15,7 +15,7 @@ import tarfile
 from collections.abc import Callable
 
 from .accounts import find_account, find_group
-from .errors import RefusalError
+from .errors import CallError
 from .framing import IS_A_SOURCE
 
 _ATTRIBUTE = "SCHILY.xattr."
@@ -25,6 +25,7 @@ Ids = tuple[int, int]
 
 
 def pack(sources: list[str]) -> None:
+    """Write a tar of the files that `sources` match to stdout."""
     with tarfile.open(fileobj=sys.stdout.buffer, mode="w|", bufsize=_BUFFER_BYTES) as archive:
         for pattern in sources:
             pattern = os.path.join("/", pattern)
@@ -40,6 +41,7 @@ def pack(sources: list[str]) -> None:
 
 
 def unpack(destination: str, owner: str | None, mode: int | None) -> None:
+    """Unpack the tar on stdin at `destination`, with Docker's rules for COPY."""
     ids = _ids_of(owner) if owner else None
     folders = []
     placed: dict[str, str] = {}
@@ -61,12 +63,13 @@ def unpack(destination: str, owner: str | None, mode: int | None) -> None:
             if member.isdir():
                 folders.append((member, path))
             elif not member.islnk():
-                _describe(member, path, ids, mode)
+                _set_metadata(member, path, ids, mode)
     for member, path in reversed(folders):
-        _describe(member, os.path.realpath(path), ids, mode)
+        _set_metadata(member, os.path.realpath(path), ids, mode)
 
 
 def mkdir(path: str, user: str) -> None:
+    """Create a folder and its parents, owned by `user`, unless the folder exists."""
     if not os.path.isdir(path):
         account = find_account(user)
         _make_folders(path, (account.uid, account.gid))
@@ -77,9 +80,9 @@ def _matches(pattern: str) -> list[str]:
 
 
 def _add(archive: tarfile.TarFile, path: str, name: str, device: int | None) -> None:
-    """Without a `device` it is a source in its own right. With one, it stays on that device."""
+    """Add a named file if `device` is None. Otherwise add a tree, without leaving that device."""
     member = archive.gettarinfo(path, name)
-    if member is None or path == "/.fireyard":  # A socket, or no part of the stage.
+    if member is None or path == "/.fireyard":  # A socket, or the agent's drive.
         return None
     headers = {IS_A_SOURCE: "1"} if device is None else {}
     for attribute in os.listxattr(path, follow_symlinks=False):
@@ -101,7 +104,7 @@ def _is_for_a_folder(destination: str) -> bool:
 
 
 def _ids_of(owner: str) -> Ids:
-    """As Docker has it, a user who is given alone is the group too."""
+    """Parse `--chown`. As in Docker, a user with no group also determines the group."""
     user, _, group = owner.partition(":")
     account = find_account(user)
     if group:
@@ -139,8 +142,8 @@ def _make(
             shutil.copyfileobj(content, file, _BUFFER_BYTES)
 
 
-def _describe(member: tarfile.TarInfo, path: str, ids: Ids | None, mode: int | None) -> None:
-    os.lchown(path, *(ids or (member.uid, member.gid)))  # First, for it clears capabilities.
+def _set_metadata(member: tarfile.TarInfo, path: str, ids: Ids | None, mode: int | None) -> None:
+    os.lchown(path, *(ids or (member.uid, member.gid)))  # First, as chown clears capabilities.
     if member.issym():
         return
     os.chmod(path, member.mode if mode is None else mode)
@@ -154,5 +157,5 @@ if __name__ == "__main__":
     actions: dict[str, Callable[..., None]] = {"pack": pack, "unpack": unpack, "mkdir": mkdir}
     try:
         actions[sys.argv[1]](**json.loads(sys.argv[2]))
-    except (OSError, RefusalError, tarfile.TarError) as error:
+    except (OSError, CallError, tarfile.TarError) as error:
         raise SystemExit(str(error)) from None

@@ -1,4 +1,4 @@
-"""From a call's name to its handler, and from what that returns or raises to a reply."""
+"""Routing each call to its handler, and turning the result or the error into a reply."""
 
 import threading
 import traceback
@@ -9,7 +9,7 @@ from typing import Any
 
 from . import attributes, files, machine, trust, volumes
 from .commands import Commands
-from .errors import RefusalError, printable
+from .errors import CallError, printable
 from .framing import PROTOCOL_VERSION, Message
 from .freezer import FREEZER
 from .ports import Ports
@@ -24,13 +24,15 @@ Handler = Callable[..., Message | dict[str, Any] | None]
 
 
 class Dispatcher:
+    """Owns the agent's state. `handlers` maps each call's name to its function."""
+
     def __init__(self) -> None:
         streams = Streams()
         commands, transfers, watches = Commands(streams), Transfers(streams), Watches(streams)
         ports, usage = Ports(streams), Usage()
 
         def become(*, hostname: str, machine_id: str) -> None:
-            """A clone inherits neither its parent's name nor its clients."""
+            """Give a clone its own identity, and drop the state of its parent's clients."""
             streams.close_all()
             commands.forget_finished()
             usage.forget()
@@ -85,7 +87,7 @@ class Dispatcher:
         self._replies_lock = threading.Lock()
 
     def answer(self, call: Message) -> Message:
-        """Calls that carry the same `once` key take effect once, and share a reply."""
+        """Run a call. Calls with the same `once` key take effect once, and share a reply."""
         key = call.header.get("once")
         if key is None:
             return self._run(call)
@@ -107,10 +109,10 @@ class Dispatcher:
         arguments = call.header.get("arguments", {}) | ({"data": call.data} if call.data else {})
         try:
             if method not in self.handlers:
-                raise RefusalError("guest_error", f"This sandbox's agent has no call {method}.")
+                raise CallError("guest_error", f"This sandbox's agent has no call {method}.")
             result = self.handlers[method](**arguments)
-        except RefusalError as refusal:
-            return error_reply(refusal.code, refusal.detail, refusal.field)
+        except CallError as failure:
+            return error_reply(failure.code, failure.detail, failure.field)
         except Exception as error:  # noqa: BLE001 - one failed call must not end the others
             traceback.print_exc()
             return error_reply("guest_error", f"The sandbox's agent failed in {method}: {error!r}")
@@ -120,4 +122,5 @@ class Dispatcher:
 
 
 def error_reply(code: str, detail: str, field: str | None = None) -> Message:
+    """Return the reply for a call that failed."""
     return Message({"error": {"code": code, "detail": printable(detail), "field": field}})

@@ -1,4 +1,4 @@
-"""Refusals that travel back to the host, under the codes of the public API."""
+"""Errors that the agent reports to the host, with the codes of the public API."""
 
 import errno
 import os
@@ -18,7 +18,9 @@ _CODES = {
 }
 
 
-class RefusalError(Exception):
+class CallError(Exception):
+    """A call failed for an expected reason. `field` names the argument at fault."""
+
     def __init__(self, code: str, detail: str, field: str | None = None) -> None:
         super().__init__(detail)
         self.code = code
@@ -27,19 +29,20 @@ class RefusalError(Exception):
 
 
 @contextmanager
-def refusing_os_errors(path: str, field: str = "path") -> Iterator[None]:
+def translating_os_errors(path: str, field: str = "path") -> Iterator[None]:
+    """Raise any OSError in the block as a `CallError` about `path`."""
     try:
         yield
     except OSError as error:
-        raise refusal_of(error, path, field) from error
+        raise translate_os_error(error, path, field) from error
 
 
-def refusal_of(error: OSError, path: str, field: str = "path") -> RefusalError:
+def translate_os_error(error: OSError, path: str, field: str = "path") -> CallError:
     """Translate an error about `path` into the API's terms."""
     code = _CODES.get(error.errno or 0, "invalid_path")
-    return RefusalError(code, f"{printable(path)}: {error.strerror or error}.", field)
+    return CallError(code, f"{printable(path)}: {error.strerror or error}.", field)
 
 
 def printable(name: str) -> str:
-    """Spell the bytes of a name that are not UTF-8 as escapes, which JSON can carry."""
+    """Escape the bytes of a name that are not UTF-8, so that JSON can carry the name."""
     return os.fsencode(name).decode(errors="backslashreplace")

@@ -10,19 +10,22 @@ from . import linux
 from .accounts import accessing, group_names, user_names
 from .attributes import details_of
 from .contents import STAGING_PREFIX
-from .errors import RefusalError, printable
+from .errors import CallError, printable
 from .framing import WINDOW_BYTES
 
 _TYPES = {stat.S_IFREG: "file", stat.S_IFDIR: "directory", stat.S_IFLNK: "symlink"}
 
 
 class Describer:
+    """Builds file entries. The user and group tables are read once, for all entries."""
+
     def __init__(self, in_detail: bool = False) -> None:
         self._in_detail = in_detail
         self._users = user_names()
         self._groups = group_names()
 
     def __call__(self, path: str, status: os.stat_result) -> dict[str, Any]:
+        """Return the entry for a path, in the form of `FileEntry`."""
         kind = _TYPES.get(stat.S_IFMT(status.st_mode), "other")
         return {
             "path": printable(os.path.normpath(path)),
@@ -38,6 +41,7 @@ class Describer:
 
 
 def describe(*, path: str, user: str, in_detail: bool = False) -> dict[str, Any]:
+    """Return a file's entry, without following a final symbolic link."""
     with accessing(path, user) as path:
         return Describer(in_detail)(path, os.lstat(path))
 
@@ -45,7 +49,7 @@ def describe(*, path: str, user: str, in_detail: bool = False) -> dict[str, Any]
 def list_directory(
     *, path: str, user: str, position: int, limit: int, in_detail: bool = False
 ) -> dict[str, Any]:
-    """Page by the directory's own positions, so that a page costs the same in any size of it."""
+    """List one page. Positions are the kernel's, so a page costs the same in any directory."""
     describe_entry = Describer(in_detail)
     entries: list[dict[str, Any]] = []
     text_length = 0
@@ -73,6 +77,7 @@ def list_directory(
 
 
 def make_directory(*, path: str, user: str, mode: int | None) -> dict[str, Any]:
+    """Create a directory and its parents, unless they exist."""
     with accessing(path, user) as path:
         os.makedirs(path, exist_ok=True)
         if mode is not None:
@@ -81,6 +86,7 @@ def make_directory(*, path: str, user: str, mode: int | None) -> dict[str, Any]:
 
 
 def make_symlink(*, path: str, target: str, user: str) -> dict[str, Any]:
+    """Create or replace a symbolic link."""
     with accessing(path, user) as path:
         make_parents(path)
         if os.path.islink(path):
@@ -90,6 +96,7 @@ def make_symlink(*, path: str, target: str, user: str) -> dict[str, Any]:
 
 
 def move(*, source: str, destination: str, user: str) -> dict[str, Any]:
+    """Move a file or directory, across filesystems if necessary."""
     with accessing(source, user, "source") as source:
         os.lstat(source)
     with accessing(destination, user, "destination") as destination:
@@ -104,11 +111,12 @@ def move(*, source: str, destination: str, user: str) -> dict[str, Any]:
 
 
 def remove(*, path: str, user: str, recursive: bool) -> None:
+    """Remove a file or directory. A symbolic link is removed, and never followed."""
     with accessing(path, user) as path:
         path = path.rstrip("/")  # With a slash, a link would stand for what it points to.
         if os.path.basename(path) in ("", ".", ".."):
             detail = "The root directory, `~`, `.` and `..` cannot be removed."
-            raise RefusalError("invalid_path", detail, "path")
+            raise CallError("invalid_path", detail, "path")
         if _is_directory(path) and not recursive:
             os.rmdir(path)
         else:
@@ -116,11 +124,9 @@ def remove(*, path: str, user: str, recursive: bool) -> None:
 
 
 def _move_across_filesystems(source: str, destination: str) -> None:
-    """Touch neither end until a whole copy is ready to take the destination's place."""
+    """Copy and then delete. Neither path changes until the copy is complete."""
     if not os.access(os.path.dirname(source), os.W_OK, effective_ids=True):
-        raise RefusalError(
-            "permission_denied", f"{printable(source)}: Permission denied.", "source"
-        )
+        raise CallError("permission_denied", f"{printable(source)}: Permission denied.", "source")
     staging = os.path.join(os.path.dirname(destination), STAGING_PREFIX + os.urandom(8).hex())
     try:
         if _is_directory(source):
@@ -143,6 +149,7 @@ def _remove_all(path: str) -> None:
 
 
 def make_parents(path: str) -> None:
+    """Create the missing directories above `path`."""
     parent = os.path.dirname(path.rstrip("/")) or "/"
     if not os.path.lexists(parent):
         os.makedirs(parent, exist_ok=True)

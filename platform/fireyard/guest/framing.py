@@ -20,11 +20,11 @@ PROTOCOL_VERSION = 1
 VSOCK_PORT = 1024
 SERIAL_PORT_NAME = "fireyard.agent"
 IS_A_SOURCE = "FIREYARD.source"
-"""In the tar of a COPY, this header marks a file that was named, and not found in a folder."""
+"""In a COPY's tar, this header marks a file that was named directly, not through its folder."""
 WRITES_LOST = "Some writes were lost"
 """The start of the error with which a flush reports a disk's write error."""
 UNBOUND = "+"
-"""Before a user's name, in a call about files: it owns what is made, and no permission binds it."""
+"""A prefix for the user in a file call. The user owns new files, but has no permission checks."""
 
 WINDOW_BYTES = 256 * 1024
 MAX_MESSAGE_BYTES = 2 * 1024 * 1024
@@ -42,15 +42,19 @@ class FramingError(Exception):
 
 @dataclass(frozen=True)
 class Message:
+    """A call or a reply: a JSON header, and optional raw data."""
+
     header: dict[str, Any]
     data: bytes = b""
 
     def encode(self) -> bytes:
+        """Return the message's bytes, without framing."""
         header = json.dumps(self.header, ensure_ascii=False, separators=(",", ":")).encode()
         return b"".join((_HEADER_LENGTH.pack(len(header)), header, self.data))
 
     @classmethod
     def decode(cls, encoded: bytes) -> "Message":
+        """Parse a message. Raise `FramingError` if its header is not a JSON object."""
         try:
             end = _HEADER_LENGTH.size + _HEADER_LENGTH.unpack_from(encoded)[0]
             header = json.loads(encoded[_HEADER_LENGTH.size : end])
@@ -62,6 +66,7 @@ class Message:
 
 
 def encode_frame(call_id: int, message: bytes) -> bytes:
+    """Wrap an encoded message in a frame."""
     body = (_CALL_ID.pack(call_id) + message).replace(ESCAPE, ESCAPE + _LITERAL)
     return b"".join((ESCAPE, _BEGIN, body, ESCAPE, _END))
 
@@ -74,6 +79,7 @@ class FrameDecoder:
         self._body: bytearray | None = None  # None between frames
 
     def feed(self, received: bytes) -> list[tuple[int, bytes]]:
+        """Consume bytes, and return the frames that they complete."""
         buffer = self._unread + received
         frames = []
         position = 0

@@ -15,6 +15,8 @@ _TICK_SECONDS = 1
 
 
 class Freezer:
+    """Freezes user processes under a lease, and delays new commands until the thaw."""
+
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._frozen: list[Path] | None = None
@@ -23,7 +25,7 @@ class Freezer:
     def freeze(self, *, lease_seconds: float) -> None:
         """Stop all user processes, or renew the lease if they are stopped.
 
-        They thaw when the lease runs out, so a worker that dies cannot leave them frozen.
+        The processes thaw when the lease runs out, so a dead worker cannot leave them frozen.
         """
         with self._changed:
             self._lease_seconds = lease_seconds
@@ -34,6 +36,7 @@ class Freezer:
             cgroups.freeze(self._frozen)
 
     def thaw(self) -> None:
+        """Let user processes run again, if they are frozen."""
         if self._frozen is None:  # A command that is slow to start may be holding the lock.
             return
         with self._changed:

@@ -32,7 +32,7 @@ def _syscall(number: int, *arguments: object) -> int:
 
 
 def set_thread_file_identity(uid: int, gid: int, groups: Sequence[int]) -> None:
-    """Change who owns and may open files, for this thread alone (libc would change them all)."""
+    """Set the identity for file access in this thread only. libc would set every thread's."""
     _syscall(_SETRESUID, -1, 0, -1)
     _syscall(_SETGROUPS, len(groups), (ctypes.c_uint * len(groups))(*groups))
     _syscall(_SETFSGID, gid)
@@ -41,7 +41,7 @@ def set_thread_file_identity(uid: int, gid: int, groups: Sequence[int]) -> None:
 
 
 def regain_thread_capabilities() -> None:
-    """A change of file identity drops those that override permissions."""
+    """Restore the capabilities that a change of file identity drops from this thread."""
     header, sets = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION_3, 0), (ctypes.c_uint32 * 6)()
     _syscall(_CAPGET, header, sets)
     sets[0], sets[3] = sets[1], sets[4]  # Two words, each of effective, permitted and inheritable.
@@ -64,6 +64,7 @@ def read_directory(descriptor: int, position: int) -> Iterator[tuple[str, int]]:
 
 
 def mount_ext4(device: str, path: str, flags: int, options: str) -> None:
+    """Mount or remount an ext4 filesystem."""
     _syscall(_MOUNT, device.encode(), os.fsencode(path), b"ext4", flags, options.encode())
 
 
@@ -73,12 +74,15 @@ def sync_filesystem(descriptor: int) -> None:
 
 
 def inotify_init() -> int:
+    """Return a new, non-blocking inotify descriptor."""
     return _syscall(_INOTIFY_INIT1, os.O_NONBLOCK | os.O_CLOEXEC)
 
 
 def inotify_add_watch(descriptor: int, path: str, mask: int) -> int:
+    """Watch a path, and return the watch's number."""
     return _syscall(_INOTIFY_ADD_WATCH, descriptor, os.fsencode(path), mask)
 
 
 def inotify_remove_watch(descriptor: int, watch: int) -> None:
+    """Remove a watch."""
     _syscall(_INOTIFY_RM_WATCH, descriptor, watch)

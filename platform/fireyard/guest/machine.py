@@ -1,4 +1,4 @@
-"""The `machine.*` calls, which make a restored VM a machine of its own."""
+"""The `machine.*` calls, which prepare a VM before a snapshot and after a restore."""
 
 import fcntl
 import os
@@ -12,7 +12,7 @@ from pathlib import Path
 
 from . import linux
 from .accounts import find_account
-from .errors import RefusalError
+from .errors import CallError
 from .framing import WRITES_LOST
 from .freezer import FREEZER
 from .spawn import shell_argv
@@ -39,18 +39,19 @@ def flush() -> None:
     for path in _mounted_drives():
         try:
             folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-        except (FileNotFoundError, NotADirectoryError):  # Another mount hides it.
+        except (FileNotFoundError, NotADirectoryError):  # Another mount hides the drive.
             continue
         try:
             linux.sync_filesystem(folder)
         except OSError as error:
             detail = f"{WRITES_LOST} on {path}: {error.strerror}."
-            raise RefusalError("guest_error", detail) from error
+            raise CallError("guest_error", detail) from error
         finally:
             os.close(folder)
 
 
 def rename(*, hostname: str, machine_id: str) -> None:
+    """Set the hostname and the machine id."""
     socket.sethostname(hostname)
     _overwrite(Path("/etc/hostname"), f"{hostname}\n".encode())
     _overwrite(Path("/etc/machine-id"), f"{machine_id}\n".encode())
@@ -62,7 +63,7 @@ def rename(*, hostname: str, machine_id: str) -> None:
 
 
 def grow_root_filesystem(*, size_bytes: int) -> None:
-    """Fill the root disk. The guest does it, because the host never parses a filesystem."""
+    """Grow the filesystem to fill the root disk. The host never parses a guest's filesystem."""
     root = os.open("/", os.O_RDONLY)
     try:
         blocks = size_bytes // os.fstatvfs(root).f_bsize
@@ -101,7 +102,7 @@ def _mounted_drives() -> list[str]:
 
 
 def _overwrite(path: Path, content: bytes) -> None:
-    """In place, which needs no free block. A guest that forbids even that is still forked."""
+    """Write in place, which needs no free block. Errors are ignored, so that a fork succeeds."""
     with suppress(OSError), open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o644), "wb") as file:
         file.write(content)
         file.truncate()

@@ -1,8 +1,8 @@
 """A command's output: one bounded log of stdout and stderr, addressed by byte offset.
 
-An attached reader holds the writer to one window ahead of it. What it has already read stays
-until the log is full, so that a client can resume a little behind. With no reader the oldest
-bytes are dropped, and a later reader is told where the log now starts.
+An attached reader applies backpressure to the writer. Output that has been read stays until the log
+is full, so that a client can resume from slightly earlier. With no reader, the oldest bytes are
+dropped, and a later reader is told where the log now starts.
 """
 
 import codecs
@@ -31,12 +31,16 @@ class _Chunk:
 
 @dataclass(frozen=True)
 class Excerpt:
+    """Consecutive output from `offset`. `is_last` means that no more output will follow."""
+
     offset: int
     chunks: list[tuple[str, bytes]]
     is_last: bool
 
 
 class OutputLog:
+    """A thread-safe log with one writer and any number of readers."""
+
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         self._chunks: deque[_Chunk] = deque()
@@ -48,13 +52,16 @@ class OutputLog:
 
     @property
     def readers(self) -> list[str]:
+        """The ids of the attached readers."""
         return list(self._readers)
 
     def wait_for_room(self, timeout: float) -> bool:
+        """Wait for the slowest reader to catch up. Return False after `timeout` seconds."""
         with self._changed:
             return self._changed.wait_for(self._has_room, timeout)
 
     def append(self, source: str, data: bytes) -> None:
+        """Add output from `source`, which is `stdout` or `stderr`."""
         if not data:
             return
         with self._changed:
@@ -70,17 +77,20 @@ class OutputLog:
             self._changed.notify_all()
 
     def finish(self) -> None:
+        """Mark the end of the output."""
         with self._changed:
             self._finished = True
             self._changed.notify_all()
 
     def attach(self, reader: str, offset: int) -> None:
+        """Add or advance a reader. Output from `offset` on is kept for that reader."""
         with self._changed:
             self._readers[reader] = offset
             self._trim()
             self._changed.notify_all()
 
     def detach(self, reader: str) -> None:
+        """Remove a reader."""
         with self._changed:
             self._readers.pop(reader, None)
             self._trim()

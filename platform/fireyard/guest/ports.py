@@ -6,7 +6,7 @@ import threading
 from contextlib import suppress
 from typing import Any
 
-from .errors import RefusalError
+from .errors import CallError
 from .framing import WINDOW_BYTES, Message
 from .streams import Streams
 
@@ -47,7 +47,7 @@ class _Tunnel:
 
     def close(self) -> None:
         with suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)  # It wakes any call that is waiting.
+            self._socket.shutdown(socket.SHUT_RDWR)  # This wakes any call that is waiting.
         with self._reading, self._writing:
             self._socket.close()
 
@@ -58,6 +58,8 @@ class _Tunnel:
 
 
 class Ports:
+    """Opens, reads and writes TCP connections. Each connection is a stream."""
+
     def __init__(self, streams: Streams) -> None:
         self._streams = streams
         self._opening = threading.Lock()
@@ -65,6 +67,7 @@ class Ports:
     def open(
         self, *, stream: str, lease_seconds: float, port: int, addresses: list[str], most: int
     ) -> None:
+        """Connect to `port` on the first address that accepts, unless `most` are connected."""
         connection = _connect(port, addresses)
         with self._opening:
             existing = self._streams.of_kind(_Tunnel)
@@ -73,13 +76,15 @@ class Ports:
         connection.close()
         if stream not in existing:  # Otherwise the call was repeated.
             detail = f"The sandbox's ports have {most} connections, the limit."
-            raise RefusalError("too_many_streams", detail)
+            raise CallError("too_many_streams", detail)
         return None
 
     def read(self, *, stream: str, offset: int, wait: float) -> Message:
+        """Acknowledge the bytes before `offset`, and wait up to `wait` seconds for more."""
         return self._streams.get(stream, _Tunnel).read(offset, wait)
 
     def write(self, *, stream: str, offset: int, wait: float, data: bytes) -> dict[str, Any]:
+        """Write `data` at `offset`, skipping any bytes that an earlier call already wrote."""
         return self._streams.get(stream, _Tunnel).write(offset, data, wait)
 
 
@@ -87,8 +92,8 @@ def _connect(port: int, addresses: list[str]) -> socket.socket:
     for address in addresses:
         connection = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
         connection.settimeout(_CONNECT_SECONDS)
-        # Dialling a free port of one's own machine can end in a connection to oneself.
+        # Connecting to an unused local port can connect the socket to itself.
         if connection.connect_ex((address, port)) == 0 and connection.getsockname()[1] != port:
             return connection
         connection.close()
-    raise RefusalError("port_not_answering", f"Nothing in the sandbox listens on port {port}.")
+    raise CallError("port_not_answering", f"Nothing in the sandbox listens on port {port}.")

@@ -29,7 +29,7 @@ Send = Callable[[bytes], None]
 
 
 class _Session:
-    """The calls since one `hello`. Once the host says it again, their replies go nowhere."""
+    """The calls since one `hello`. Their replies are discarded after the next `hello`."""
 
     def __init__(self, send: Send, sending: threading.Lock) -> None:
         self._send = send
@@ -48,11 +48,14 @@ class _Session:
 
 
 class Server:
+    """Reads calls from the host, and answers each call on a thread."""
+
     def __init__(self) -> None:
         self._dispatcher = Dispatcher()
         self._threads = ThreadPoolExecutor(_THREADS)
 
     def serve_vsock(self) -> None:
+        """Serve the host's vsock connections forever."""
         listener = socket.socket(socket.AF_VSOCK, socket.SOCK_STREAM)
         listener.bind((socket.VMADDR_CID_ANY, VSOCK_PORT))
         listener.listen()
@@ -65,6 +68,7 @@ class Server:
                 threading.Thread(target=self._serve_socket, args=(connection,)).start()
 
     def serve_serial(self) -> None:
+        """Serve the virtio serial port forever."""
         port = os.open(_find_serial_port(), os.O_RDWR)
         # With no host connected the port reads as empty at once, so wait for a change instead.
         changes = select.epoll()
@@ -81,7 +85,7 @@ class Server:
                 remaining = remaining[os.write(port, remaining) :]
 
         # A serial port stays connected through a restart of the agent. A frame that answers no
-        # call makes the host start afresh.
+        # call makes the host reconnect.
         send(encode_frame(_UNSOLICITED, b""))
         self._serve(receive, send)
 
@@ -99,7 +103,7 @@ class Server:
                 if call.header["method"] == "hello":
                     session.is_current = False
                     session = _Session(send, sending)
-                # With no memory for another thread, the call waits for one that exists.
+                # With no memory for another thread, the call waits for an existing thread.
                 with suppress(RuntimeError):
                     self._threads.submit(self._answer, session, call_id, call)
 

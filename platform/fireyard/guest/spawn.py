@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from .accounts import Account
 from .cgroups import CommandGroup
-from .errors import RefusalError
+from .errors import CallError
 from .trust import TRUST_ENVIRONMENT
 
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -21,12 +21,15 @@ _IUTF8 = 0o40000
 
 @dataclass(frozen=True)
 class Process:
+    """A child process, and the agent's ends of its pipes or terminal."""
+
     child: subprocess.Popen[bytes]
     outputs: dict[int, str]  # descriptor -> "stdout" or "stderr"
     input: int | None
 
 
 def shell_argv(command: str) -> list[str]:
+    """Return the argv that runs a command in bash, or in sh if the image has no bash."""
     return ["/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh", "-c", command]
 
 
@@ -40,6 +43,8 @@ def spawn(
     open_input: bool,
     terminal: dict[str, int] | None,
 ) -> Process:
+    """Start a process as `account`, in its own session and in the command's cgroup."""
+
     def become_the_command() -> None:
         # This runs between fork and exec, so it takes no lock that another thread might hold.
         for path in (group.members_file, "/proc/self/oom_score_adj"):
@@ -58,7 +63,7 @@ def spawn(
             ours.callback(os.close, our_end)
             theirs.callback(os.close, their_end)
             os.set_blocking(our_end, False)
-            # Otherwise the user could not reopen it as /dev/stdout.
+            # Otherwise the user could not reopen the descriptor as /dev/stdout.
             os.fchown(their_end, account.uid, -1)
             return our_end, their_end
 
@@ -91,12 +96,13 @@ def spawn(
                 raise
             detail = f"Cannot run {argv[0][:200]!r}: {error.strerror}."
             code = "program_not_found" if error.errno == errno.ENOENT else "program_not_runnable"
-            raise RefusalError(code, detail, "argv") from error
+            raise CallError(code, detail, "argv") from error
         ours.pop_all()
     return Process(child, outputs, writer)
 
 
 def resize_terminal(descriptor: int, cols: int, rows: int) -> None:
+    """Set a terminal's size."""
     fcntl.ioctl(descriptor, termios.TIOCSWINSZ, struct.pack("HHHH", rows, cols, 0, 0))
 
 
@@ -115,7 +121,7 @@ def _working_directory(account: Account, cwd: str | None) -> str:
             os.stat(os.path.join(directory, "."))
     except OSError as error:
         detail = f"Cannot work in {directory}: {error.strerror}."
-        raise RefusalError("invalid_path", detail, "cwd") from error
+        raise CallError("invalid_path", detail, "cwd") from error
     return directory
 
 

@@ -5,7 +5,7 @@ import select
 import threading
 from collections import deque
 
-from .errors import RefusalError
+from .errors import CallError
 from .framing import WINDOW_BYTES
 
 _END_OF_TRANSMISSION = b"\x04"
@@ -13,6 +13,8 @@ _POLL_MILLISECONDS = 1000
 
 
 class Input:
+    """Queues a command's input, and writes the input from a separate thread."""
+
     def __init__(self, descriptor: int, is_terminal: bool) -> None:
         self._descriptor = descriptor
         self._is_terminal = is_terminal
@@ -30,9 +32,9 @@ class Input:
             if not self._changed.wait_for(
                 lambda: self._queued_bytes < WINDOW_BYTES or self._closing, wait_seconds
             ):
-                raise RefusalError("stdin_full", "The command is not reading its input.")
+                raise CallError("stdin_full", "The command is not reading its input.")
             if self._closing and data:
-                raise RefusalError("stdin_closed", "The command's input is closed.")
+                raise CallError("stdin_closed", "The command's input is closed.")
             if data:
                 self._is_mid_line = not data.endswith((b"\n", b"\r"))
             if close and self._is_terminal:
@@ -45,6 +47,7 @@ class Input:
             self._changed.notify_all()
 
     def abandon(self) -> None:
+        """Close the input, and discard any data that is still queued."""
         with self._changed:
             self._closing = self._abandoned = True
             self._changed.notify_all()

@@ -1,7 +1,7 @@
-"""What the agent holds open for the host: output readers, transfers and watches.
+"""What the agent holds open for the host: output readers, transfers, watches and connections.
 
-A stream is leased rather than tied to a connection. It therefore outlives a dropped channel or a
-restarted worker, and still ends when whoever opened it has gone for good.
+A stream is leased, and not tied to a connection. It therefore survives a dropped channel or a
+worker restart, but still closes when the host stops renewing the lease.
 """
 
 import threading
@@ -9,11 +9,14 @@ import time
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
-from .errors import RefusalError
+from .errors import CallError
 
 
 class Closeable(Protocol):
-    def close(self) -> None: ...
+    """A resource that a stream can hold."""
+
+    def close(self) -> None:
+        """Release the resource."""
 
 
 Resource = TypeVar("Resource", bound=Closeable)
@@ -28,37 +31,43 @@ class _Lease:
 
 
 class Streams:
+    """The open streams, with a thread that closes each stream when its lease runs out."""
+
     def __init__(self) -> None:
         self._leases: dict[str, _Lease] = {}
         self._changed = threading.Condition()
         threading.Thread(target=self._expire_forever, daemon=True).start()
 
     def open(self, stream: str, resource: Closeable, lease_seconds: float) -> None:
+        """Hold a resource under the id `stream`, and start its lease."""
         with self._changed:
             self._leases[stream] = _Lease(resource, lease_seconds, time.monotonic())
             self._changed.notify()
 
     def get(self, stream: str, kind: type[Resource]) -> Resource:
+        """Return a stream's resource, or raise `stream_lost`."""
         lease = self._leases.get(stream)
         if lease is None or not isinstance(lease.resource, kind):
-            raise RefusalError(
+            raise CallError(
                 "stream_lost",
-                "The sandbox's agent restarted or was out of reach for too long. Try again.",
+                "The sandbox's agent restarted or was unreachable for too long. Try again.",
             )
         return lease.resource
 
     def of_kind(self, kind: type[Closeable]) -> list[str]:
+        """Return the ids of the streams that hold this kind of resource."""
         with self._changed:
             return [
                 name for name, lease in self._leases.items() if isinstance(lease.resource, kind)
             ]
 
     def renew(self, stream: str) -> None:
+        """Restart a stream's lease. An unknown stream is ignored."""
         if lease := self._leases.get(stream):
             lease.renewed_at = time.monotonic()
 
     def release(self, stream: str, linger_seconds: float) -> None:
-        """Close it after a while, because the host is done with it."""
+        """Close a stream after `linger_seconds`, during which a client may reattach."""
         with self._changed:
             if lease := self._leases.get(stream):
                 self._leases[stream] = _Lease(
@@ -67,15 +76,18 @@ class Streams:
                 self._changed.notify()
 
     def is_lingering(self, stream: str) -> bool:
+        """Return whether a stream has been released but is not yet closed."""
         return (lease := self._leases.get(stream)) is not None and lease.is_lingering
 
     def close(self, stream: str) -> None:
+        """Close a stream now. An unknown stream is ignored."""
         with self._changed:
             lease = self._leases.pop(stream, None)
         if lease:
             lease.resource.close()
 
     def close_all(self) -> None:
+        """Close every stream."""
         for stream in list(self._leases):
             self.close(stream)
 

@@ -1,4 +1,4 @@
-"""Making an image use the gateway: as its resolver, and as an authority that it trusts."""
+"""Making an image resolve names through the gateway, and trust the egress CA."""
 
 import json
 import os
@@ -8,9 +8,9 @@ from pathlib import Path
 _BUNDLE = Path("/etc/ssl/certs/ca-certificates.crt")
 _OTHER_BUNDLES = (Path("/etc/ssl/cert.pem"), Path("/etc/pki/tls/certs/ca-bundle.crt"))
 # A distribution rebuilds its bundle from these whenever its certificates are updated.
-_AUTHORITY = Path("/usr/local/share/ca-certificates/fireyard.crt")
+_EGRESS_CA = Path("/usr/local/share/ca-certificates/fireyard.crt")
 _RED_HAT_ANCHORS = Path("/etc/pki/ca-trust/source/anchors")
-# Chromium reads none of them.
+# Chromium ignores the system's bundles.
 _CHROMIUM_SETTINGS = (Path("/etc/chromium"), Path("/etc/opt/chrome"))
 _CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----\n[^-]+-----END CERTIFICATE-----\n")
 
@@ -21,14 +21,18 @@ TRUST_ENVIRONMENT = {
     "CURL_CA_BUNDLE": str(_BUNDLE),
     "AWS_CA_BUNDLE": str(_BUNDLE),
     "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH": str(_BUNDLE),
-    "NODE_EXTRA_CA_CERTS": str(_AUTHORITY),
-    "DENO_CERT": str(_AUTHORITY),
+    "NODE_EXTRA_CA_CERTS": str(_EGRESS_CA),
+    "DENO_CERT": str(_EGRESS_CA),
 }
 
 
 def use_gateway(*, resolver: str, authority: str, is_renewal: bool = False) -> None:
-    """`authority` may hold several. A renewal leaves all else as the sandbox's owner has set it."""
-    earlier = _AUTHORITY.read_bytes() if _AUTHORITY.exists() else b""
+    """Install the resolver and the egress CA certificates in `authority`.
+
+    A renewal replaces only the certificates, and keeps any other change that the sandbox's owner
+    has made.
+    """
+    earlier = _EGRESS_CA.read_bytes() if _EGRESS_CA.exists() else b""
     if not (is_renewal and earlier == authority.encode()):
         _trust(_CERTIFICATE.findall(authority.encode()), instead_of=_CERTIFICATE.findall(earlier))
     if is_renewal:
@@ -50,17 +54,17 @@ def _trust(certificates: list[bytes], instead_of: list[bytes]) -> None:
         if (renewed := b"".join([others.rstrip(), b"\n", *certificates])) != content:
             _replace(bundle, renewed)
     if _RED_HAT_ANCHORS.is_dir():
-        _replace(_RED_HAT_ANCHORS / _AUTHORITY.name, b"".join(certificates))
+        _replace(_RED_HAT_ANCHORS / _EGRESS_CA.name, b"".join(certificates))
     for folder in filter(Path.is_dir, _CHROMIUM_SETTINGS):
         encoded = ["".join(pem.decode().splitlines()[1:-1]) for pem in certificates]
         policy = json.dumps({"CACertificates": encoded})
         _replace(folder / "policies/managed/fireyard.json", policy.encode())
-    # Last, because it is the record of what the next renewal must take out.
-    _replace(_AUTHORITY, b"".join(certificates))
+    # Last, because this file records which certificates the next renewal must remove.
+    _replace(_EGRESS_CA, b"".join(certificates))
 
 
 def _replace(path: Path, content: bytes, mode: int = 0o644) -> None:
-    """A program may be reading it, the disk may be full, and it may be a link to nowhere."""
+    """Replace a file atomically: it may be in use or a broken link, and the disk may be full."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
     try:

@@ -1,4 +1,4 @@
-"""Samples of what the machine uses. None is taken until the host first asks."""
+"""Samples of the VM's CPU, memory and disk use. Sampling starts when the host first asks."""
 
 import os
 import threading
@@ -13,12 +13,15 @@ _KEPT_SAMPLES = 720
 
 
 class Usage:
+    """Keeps the last hour of samples."""
+
     def __init__(self) -> None:
         self._samples: deque[dict[str, float]] = deque(maxlen=_KEPT_SAMPLES)
         self._ticks: tuple[int, int] | None = None
         self._lock = threading.Lock()
 
     def read(self) -> dict[str, Any]:
+        """Return the samples, starting the sampling thread if necessary."""
         with self._lock:
             if self._ticks is None:
                 self._ticks = _busy_and_all_ticks()
@@ -29,6 +32,7 @@ class Usage:
             return {"now": time.time(), "samples": list(self._samples)}
 
     def forget(self) -> None:
+        """Drop the samples taken so far."""
         with self._lock:
             self._samples.clear()
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from . import linux
 from .accounts import find_account
-from .errors import RefusalError, refusing_os_errors
+from .errors import CallError, translating_os_errors
 
 _DEVICES = ("vdc", "vdd", "vde", "vdf")
 _SECTOR_BYTES = 512
@@ -16,12 +16,12 @@ _POLL_SECONDS = 0.005
 
 
 def mount(*, slot: int, path: str, size_bytes: int, read_only: bool, owner: str | None) -> None:
-    """`owner` is given for a volume that has never been used."""
+    """Mount the volume in drive `slot`. `owner` is given only for a volume's first use."""
     device = _DEVICES[slot]
     sectors = Path("/sys/block", device, "size")
-    while int(sectors.read_text()) * _SECTOR_BYTES != size_bytes:  # The kernel has yet to hear.
+    while int(sectors.read_text()) * _SECTOR_BYTES != size_bytes:  # Wait for the drive's new size.
         time.sleep(_POLL_SECONDS)
-    with refusing_os_errors(path):
+    with translating_os_errors(path):
         os.makedirs(path, exist_ok=True)
         if os.stat(path).st_dev != os.stat(f"/dev/{device}").st_rdev:  # A call may be repeated.
             _require_unused(os.path.realpath(path))
@@ -35,11 +35,11 @@ def mount(*, slot: int, path: str, size_bytes: int, read_only: bool, owner: str 
 
 
 def _require_unused(folder: str) -> None:
-    """A process that is already there would go on writing to the root disk, under the volume."""
+    """Fail if a process is using the folder, as its writes would still go to the root disk."""
     for process in Path("/proc").glob("[0-9]*"):
-        with suppress(OSError):  # It has ended.
+        with suppress(OSError):  # The process has ended.
             for link in (process / "cwd", *(process / "fd").iterdir()):
                 if f"{os.readlink(link)}/".startswith(f"{folder}/"):
                     name = (process / "comm").read_text().strip()
                     detail = f"{name}, which the template started, is using {folder}."
-                    raise RefusalError("invalid_path", f"{detail} Mount the volume elsewhere.")
+                    raise CallError("invalid_path", f"{detail} Mount the volume elsewhere.")

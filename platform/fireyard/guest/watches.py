@@ -1,7 +1,7 @@
 """The `watch.*` calls.
 
-Events wait in the kernel's bounded inotify queue until the host asks for them, so a slow reader
-costs no memory here, and the kernel's own overflow marker tells it that it missed some.
+Events wait in the kernel's bounded inotify queue until the host asks for them. A slow reader
+therefore costs the agent no memory, and gets the kernel's overflow event if it missed changes.
 """
 
 import errno
@@ -16,7 +16,7 @@ from typing import Any
 from . import linux
 from .accounts import Account, accessing, find_account
 from .contents import REPLACING_SUFFIX, STAGING_PREFIX
-from .errors import RefusalError, printable
+from .errors import CallError, printable
 from .framing import WINDOW_BYTES
 from .streams import Streams
 
@@ -59,14 +59,14 @@ class _Watch:
             if not self._unacknowledged:
                 if not self._directories:
                     detail = f"{printable(self.root)}: the watched directory was removed."
-                    raise RefusalError("file_not_found", detail, "path")
+                    raise CallError("file_not_found", detail, "path")
                 if self._has_records(wait) and not self._inotify.closed:
                     with self._account.accessing_files():
                         self._translate(self._inotify.read(_READ_BYTES) or b"")
             return self._unacknowledged[:_EVENTS_PER_READ]
 
     def take(self) -> list[dict[str, str]]:
-        """What has happened since the last time, for a reader that keeps no offset."""
+        """Remove and return the pending events, for a reader that keeps no offset."""
         taken: list[dict[str, str]] = []
         for _ in range(_READS_PER_TAKE):
             if sum(len(event["path"]) for event in taken) > WINDOW_BYTES or (
@@ -129,12 +129,12 @@ class _Watch:
         try:
             self._add_tree(top, found)
         except (FileNotFoundError, NotADirectoryError, PermissionError):
-            pass  # It changed again, and an event says how; or it is not this user's to see.
+            pass  # Either a later event reports the change, or the user may not read the folder.
         except OSError:  # The kernel's limit on watched directories.
             self._unacknowledged.append(_OVERFLOW_EVENT)
 
     def _add_tree(self, top: str, found: list[dict[str, str]] | None) -> None:
-        """Watch `top` and all below it. What appeared before its watch did goes to `found`."""
+        """Watch `top` and its subdirectories. Report entries that already exist in `found`."""
         self._add(top)
         pending = [top] if self._recursive else []
         while pending:
@@ -166,17 +166,20 @@ class _Watch:
 
     def _remove(self, watch: int) -> None:
         self._directories.pop(watch, None)
-        with suppress(OSError):  # The kernel has already dropped it.
+        with suppress(OSError):  # The kernel has already dropped the watch.
             linux.inotify_remove_watch(self._inotify.fileno(), watch)
 
 
 class Watches:
+    """Opens and reads directory watches. Each watch is a stream."""
+
     def __init__(self, streams: Streams) -> None:
         self._streams = streams
 
     def open(
         self, *, stream: str, lease_seconds: float, path: str, user: str, recursive: bool
     ) -> None:
+        """Start watching a directory as `user`."""
         account = find_account(user)
         with accessing(path, user) as path:
             try:
@@ -185,14 +188,16 @@ class Watches:
                 if error.errno not in (errno.ENOSPC, errno.EMFILE):
                     raise
                 detail = "The sandbox watches too many directories. Watch a smaller tree."
-                raise RefusalError("invalid_path", detail, "path") from error
+                raise CallError("invalid_path", detail, "path") from error
         self._streams.open(stream, watch, lease_seconds)
 
     def read(self, *, stream: str, offset: int, wait: float) -> dict[str, Any]:
+        """Acknowledge the events before `offset`, and wait up to `wait` seconds for more."""
         watch = self._streams.get(stream, _Watch)
         return {"root": printable(watch.root), "events": watch.read(offset, wait)}
 
     def take(self, *, stream: str) -> dict[str, Any]:
+        """Remove and return a watch's events, and renew its lease."""
         self._streams.renew(stream)
         watch = self._streams.get(stream, _Watch)
         return {"root": printable(watch.root), "events": watch.take()}

@@ -10,6 +10,7 @@ from fireyard.control.guest.client import Guest
 from fireyard.control.guest.load import is_busy
 from fireyard.control.wiring import Services
 from fireyard.model.errors import Code, FireyardError
+from fireyard.model.guest_protocol.machine import MachineFlush
 from fireyard.model.ids import new_id
 from fireyard.model.sandboxes import DEFAULT_SUSPEND_SECONDS, State
 from fireyard.model.snapshots import PERIODIC_CHECKPOINT
@@ -76,7 +77,7 @@ async def _ask_first(services: Services, sandbox: DueSandbox) -> None:
     if _must_flush(sandbox):
         with suppress(FireyardError, TimeoutError):
             async with asyncio.timeout(seconds):
-                await guest.call_if_awake("machine.flush")
+                await guest.call_if_awake(MachineFlush())
     if (await services.executor.get(sandbox.id)).idle == sandbox.idle:
         await _apply(services, sandbox)
 

@@ -11,7 +11,7 @@ from contextlib import asynccontextmanager
 from importlib.resources import files as package_files
 
 from fireyard.control.guest import commands, files
-from fireyard.control.guest.client import Guest, read_refusal
+from fireyard.control.guest.client import Guest, parse_guest_error
 from fireyard.control.guest.streams import Stream
 from fireyard.control.runtime.background import Background
 from fireyard.guest.archives import BLOCK_BYTES, ERROR_MARK
@@ -73,7 +73,7 @@ class _Program:
                     if not self._stream.guest.sandbox.is_awake:
                         await self._stream.guest.call(Ping())  # A copy wakes its sandbox.
                 case _:
-                    detail = "The sandbox was out of reach for too long. Copy the files again."
+                    detail = "The sandbox was unreachable for too long. Copy the files again."
                     raise GuestError(Code.STREAM_LOST, detail)
 
 
@@ -148,14 +148,14 @@ async def _in_windows(stream: Stream, body: AsyncIterator[bytes]) -> AsyncIterat
     yield bytes(unsent)
 
 
-def _read_result(ending: Exit, stderr: bytes) -> object:
+def _read_result(exit_status: Exit, stderr: bytes) -> object:
     last_line = stderr.rstrip().rpartition(b"\n")[2]
     try:
         fields = json.loads(last_line)
     except (ValueError, RecursionError):
-        cause = f"{ending.reason[:20]}, code {ending.exit_code}"
+        cause = f"{exit_status.reason[:20]}, code {exit_status.exit_code}"
         detail = f"The copy stopped in the sandbox ({cause}). {last_line.decode(errors='replace')}"
         raise GuestError(Code.GUEST_ERROR, detail.strip()) from None
-    if ending.exit_code:
-        raise read_refusal(fields)
+    if exit_status.exit_code:
+        raise parse_guest_error(fields)
     return fields

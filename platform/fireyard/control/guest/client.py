@@ -1,6 +1,6 @@
-"""Calls to one sandbox's agent, carried through a restart of its worker or a move to another.
+"""Calls to one sandbox's agent. A call survives a worker restart, or a move to another host.
 
-The guest is hostile: its replies are checked like any user's input, and it can raise only the
+The guest is untrusted: its replies are validated like any user input, and it can raise only the
 errors listed here.
 """
 
@@ -8,7 +8,6 @@ import asyncio
 import posixpath
 import time
 from contextlib import suppress
-from typing import Any, overload
 
 from fireyard.control.sandboxes.checks import require_alive
 from fireyard.control.sandboxes.executor import Executor
@@ -36,7 +35,7 @@ from fireyard.store.lifecycle.sandbox_rows import SandboxRow
 _RETRY_SECONDS = 0.2
 _ASLEEP_SECONDS = 0.5
 _DETAIL_CHARACTERS = 5000
-_REFUSALS: dict[str, type[FireyardError]] = {
+_GUEST_ERRORS: dict[str, type[FireyardError]] = {
     Code.INVALID_REQUEST: InvalidRequestError,
     Code.INVALID_PATH: InvalidRequestError,
     Code.USER_NOT_FOUND: InvalidRequestError,
@@ -60,7 +59,7 @@ _REFUSALS: dict[str, type[FireyardError]] = {
 }
 
 
-class _Refusal(Model):
+class _ReportedError(Model):
     code: str
     detail: str
     field: str | None
@@ -71,6 +70,8 @@ class _AsleepError(Exception):
 
 
 class Guest:
+    """A client for one sandbox's agent. `sandbox` is the latest row that the client has seen."""
+
     def __init__(
         self,
         sandbox: SandboxRow,
@@ -86,77 +87,51 @@ class Guest:
         self._outage_seconds = outage_seconds
 
     def user_or_default(self, user: str | None) -> str:
+        """Return `user`, or else the template's default user."""
         return user or self.sandbox.release.user
 
     def locate(self, path: str) -> str:
-        """A relative path starts where commands do. The agent knows only the user's home."""
+        """Resolve a relative path against the template's working directory, if it has one.
+
+        The agent resolves any path that is still relative against the user's home.
+        """
         workdir = self.sandbox.release.workdir
         return posixpath.join(workdir, path) if workdir and path.split("/")[0] != "~" else path
 
-    @overload
-    async def call(self, call: Call[ReplyT]) -> ReplyT: ...
-    @overload
-    async def call(self, call: str, data: bytes = b"", **arguments: object) -> Message: ...
-    async def call(self, call: Call[Any] | str, data: bytes = b"", **arguments: object) -> Any:
+    async def call(self, call: Call[ReplyT]) -> ReplyT:
         """Make a call that is safe to repeat, waking the sandbox if necessary."""
-        if isinstance(call, str):
-            return await self._exchange(Message({"method": call, "arguments": arguments}, data))
-        reply = await self._exchange(Message(*call.to_wire()))
-        return call.parse_reply(reply.header, reply.data)
+        return await self._exchange(call, Message(*call.to_wire()))
 
-    @overload
-    async def call_once(self, call: Call[ReplyT], idempotency_key: str | None = None) -> ReplyT: ...
-    @overload
-    async def call_once(
-        self, call: str, idempotency_key: str | None, data: bytes = b"", **arguments: object
-    ) -> Message: ...
-    async def call_once(
-        self,
-        call: Call[Any] | str,
-        idempotency_key: str | None = None,
-        data: bytes = b"",
-        **arguments: object,
-    ) -> Any:
+    async def call_once(self, call: Call[ReplyT], idempotency_key: str | None = None) -> ReplyT:
         """Make a call that takes effect once, however often control or the client repeats it."""
-        header: dict[str, Any] = {"method": call, "arguments": arguments}
-        if not isinstance(call, str):
-            header, data = call.to_wire()
-        once = derived_id(idempotency_key or new_id(), header["method"], repr(header["arguments"]))
-        reply = await self._exchange(Message(header | {"once": once}, data))
-        return reply if isinstance(call, str) else call.parse_reply(reply.header, reply.data)
+        header, data = call.to_wire()
+        once = derived_id(idempotency_key or new_id(), call.method, repr(header["arguments"]))
+        return await self._exchange(call, Message(header | {"once": once}, data))
 
-    @overload
-    async def call_if_awake(self, call: Call[ReplyT]) -> ReplyT | None: ...
-    @overload
-    async def call_if_awake(self, call: str, **arguments: object) -> Message | None: ...
-    async def call_if_awake(self, call: Call[Any] | str, **arguments: object) -> Any:
+    async def call_if_awake(self, call: Call[ReplyT]) -> ReplyT | None:
         """Make a call without waking the sandbox. If it is asleep, wait briefly and return None."""
-        wire = (
-            ({"method": call, "arguments": arguments}, b"")
-            if isinstance(call, str)
-            else call.to_wire()
-        )
         try:
-            reply = await self._exchange(Message(*wire), may_wake=False)
+            return await self._exchange(call, Message(*call.to_wire()), may_wake=False)
         except _AsleepError:
             await asyncio.sleep(_ASLEEP_SECONDS)
             return None
-        return reply if isinstance(call, str) else call.parse_reply(reply.header, reply.data)
 
-    async def _exchange(self, call: Message, may_wake: bool = True) -> Message:
+    async def _exchange(
+        self, call: Call[ReplyT], message: Message, may_wake: bool = True
+    ) -> ReplyT:
         try:
-            reply = Message.decode(await self._deliver(call.encode(), may_wake))
+            reply = Message.decode(await self._deliver(message.encode(), may_wake))
         except FramingError as error:
             raise invalid_reply() from error
         if isinstance(result := reply.header.get("result"), dict):
-            return Message(result, reply.data)
-        raise read_refusal(reply.header.get("error"))
+            return call.parse_reply(result, reply.data)
+        raise parse_guest_error(reply.header.get("error"))
 
     async def _deliver(self, encoded: bytes, may_wake: bool) -> bytes:
         deadline = None
         while True:
             if not self.sandbox.is_awake:
-                await self._look_again()
+                await self._refresh()
             if not self.sandbox.is_awake:
                 if not may_wake:
                     raise _AsleepError
@@ -165,58 +140,50 @@ class Guest:
             try:
                 return await self._workers.relay(sent_to, encoded)
             except ConflictError as error:
-                await self._explain(sent_to, error)
+                await self._handle_conflict(sent_to, error)
             except HostSilentError:
-                await self._look_again()
-                if self.sandbox.sequence == sent_to.sequence:  # It has not moved meanwhile.
+                await self._refresh()
+                if self.sandbox.sequence == sent_to.sequence:  # The sandbox has not moved.
                     raise
             except UnavailableError:
                 deadline = deadline or time.monotonic() + self._outage_seconds
                 if time.monotonic() > deadline:
                     raise
                 await asyncio.sleep(_RETRY_SECONDS)
-                await self._look_again()
+                await self._refresh()
 
     async def _wake(self) -> None:
-        self._follow(await self._resumer.wake(self.sandbox))
+        self._update(await self._resumer.wake(self.sandbox))
 
-    async def _explain(self, sent_to: SandboxRow, refusal: ConflictError) -> None:
-        """Return if the sandbox has only moved on, and the call is worth making again."""
-        if refusal.code == Code.SANDBOX_FAILED:
-            await self._executor.fail(sent_to, refusal.detail)
-        self._follow(latest := await self._executor.get(sent_to.id))
+    async def _handle_conflict(self, sent_to: SandboxRow, error: ConflictError) -> None:
+        """Return if the sandbox has changed state and the call should be retried. Else raise."""
+        if error.code == Code.SANDBOX_FAILED:
+            await self._executor.fail(sent_to, error.detail)
+        self._update(latest := await self._executor.get(sent_to.id))
         if latest.sequence != sent_to.sequence:
             return
-        if refusal.code != Code.SANDBOX_ASLEEP:
-            raise refusal
-        # It was paused later than the backup that this database came from.
-        self._follow(
+        if error.code != Code.SANDBOX_ASLEEP:
+            raise error
+        # The database was restored from a backup that is older than the sandbox's pause.
+        self._update(
             await self._resumer.pauser.unpause(await self._executor.wait_until_idle(latest))
         )
 
-    async def _look_again(self) -> None:
-        with suppress(UnavailableError):  # With the database away, the old address may still do.
-            self._follow(await self._executor.get(self.sandbox.id))
+    async def _refresh(self) -> None:
+        with suppress(UnavailableError):  # In a database outage, try the last known host.
+            self._update(await self._executor.get(self.sandbox.id))
 
-    def _follow(self, latest: SandboxRow) -> None:
+    def _update(self, latest: SandboxRow) -> None:
         require_alive(latest)
         if latest.timeline != self.sandbox.timeline:
-            detail = "The sandbox went back to an earlier state while this was under way."
+            detail = "The sandbox went back to an earlier state during this request."
             raise GuestError(Code.COMMAND_LOST, detail)
         self.sandbox = latest
 
 
-def read_reply(kind: type[ReplyT], reply: Message) -> ReplyT:
-    return parse_untrusted(kind, reply.header)
-
-
-def read_refusal(fields: object) -> FireyardError:
+def parse_guest_error(fields: object) -> FireyardError:
     """Return the error that a guest reported, limited to the errors that a guest may raise."""
-    refusal = parse_untrusted(_Refusal, fields)
-    code = refusal.code if refusal.code in _REFUSALS else Code.GUEST_ERROR
-    field = refusal.field and refusal.field[:64]
-    return _REFUSALS.get(code, GuestError)(code, refusal.detail[:_DETAIL_CHARACTERS], field)
-
-
-def senseless_reply() -> GuestError:
-    return invalid_reply()
+    reported = parse_untrusted(_ReportedError, fields)
+    code = reported.code if reported.code in _GUEST_ERRORS else Code.GUEST_ERROR
+    field = reported.field and reported.field[:64]
+    return _GUEST_ERRORS.get(code, GuestError)(code, reported.detail[:_DETAIL_CHARACTERS], field)

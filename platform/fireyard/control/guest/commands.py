@@ -55,6 +55,8 @@ _STDIN_WAIT_SECONDS = 5
 
 @dataclass(frozen=True)
 class Chunk:
+    """A piece of a command's output."""
+
     source: Literal["stdout", "stderr"]
     data: bytes
 
@@ -67,7 +69,7 @@ async def start(
     reader: Stream | None = None,
     note: dict[str, Any] | None = None,
 ) -> CommandInfo:
-    """Start a command. A `reader` is attached before it writes, and so misses nothing."""
+    """Start a command. A `reader` is attached before the command writes, so no output is lost."""
     stdin = request.stdin
     if reader:
         reader.is_held_by_agent = True
@@ -94,9 +96,10 @@ async def start(
 async def follow(
     stream: Stream, command_id: str, offset: int
 ) -> AsyncIterator[tuple[int, Chunk | Gap | Exit | None]]:
-    """Yield what the command does from `offset` on, each with the offset that follows it.
+    """Yield the command's events from `offset`, each with the offset that follows the event.
 
-    None marks a spell of silence. The last item is always the exit; otherwise this raises.
+    None means that a wait ended with no output. The last event is the exit, unless an error is
+    raised.
     """
     stream.is_held_by_agent = stream.is_resumable = True
     while True:
@@ -138,7 +141,7 @@ async def follow(
 async def collect(
     stream: Stream, command_id: str, has_client_left: Callable[[], Awaitable[bool]]
 ) -> CommandResult:
-    """Wait for the command and gather its output. If the client leaves, the command goes on."""
+    """Wait for the command and gather its output. The command outlives a disconnected client."""
     buffer = OutputBuffer(command_id)
     try:
         async for _, event in follow(stream, command_id, offset=0):
@@ -154,10 +157,11 @@ async def collect(
     except TooLargeError:
         await send_signal(stream.guest, command_id, "SIGKILL", idempotency_key=None)
         raise
-    raise InvalidRequestError(Code.INVALID_REQUEST, "The client left.")
+    raise InvalidRequestError(Code.INVALID_REQUEST, "The client disconnected.")
 
 
 async def describe(guest: Guest, command_id: str) -> CommandInfo:
+    """Return the status of a running or recently finished command."""
     return await guest.call(CommandDescribe(command_id=command_id))
 
 
@@ -169,6 +173,7 @@ async def list_all(guest: Guest) -> Page[CommandInfo]:
 
 
 async def is_keeping_awake(guest: Guest) -> bool:
+    """Return whether any process of a `keep_awake` command is still running."""
     reply = await guest.call_if_awake(CommandIsKeepingAwake())
     return reply is not None and reply.is_keeping_awake
 
@@ -176,6 +181,7 @@ async def is_keeping_awake(guest: Guest) -> bool:
 async def write_stdin(
     guest: Guest, command_id: str, data: bytes, close: bool, idempotency_key: str | None
 ) -> None:
+    """Write to a command's stdin. Raise `RateLimitError` if the command is not reading."""
     await guest.call_once(
         CommandInput(command_id=command_id, close=close, wait=_STDIN_WAIT_SECONDS, data=data),
         idempotency_key,
@@ -204,8 +210,10 @@ async def feed(stream: Stream, command_id: str, parts: AsyncIterator[bytes]) -> 
 async def send_signal(
     guest: Guest, command_id: str, name: SignalName, idempotency_key: str | None
 ) -> None:
+    """Send a signal to every process of a command."""
     await guest.call_once(CommandSignal(command_id=command_id, name=name), idempotency_key)
 
 
 async def resize(guest: Guest, command_id: str, size: TerminalSize) -> None:
+    """Resize a command's terminal."""
     await guest.call(CommandResize(command_id=command_id, cols=size.cols, rows=size.rows))

@@ -30,11 +30,14 @@ from fireyard.model.guest_protocol.files import (
 
 @dataclass(frozen=True)
 class Download:
+    """A file that is open for reading."""
+
     entry: FileEntry
     _stream: Stream
     _whole_content: bytes | None
 
     async def read(self, start: int, end: int) -> AsyncIterator[bytes]:
+        """Yield the bytes from `start` up to, but not including, `end`."""
         if self._whole_content is not None:
             yield self._whole_content[start:end]
             return
@@ -52,7 +55,7 @@ class Download:
                 yield data
         finally:
             if ahead:
-                ahead.cancel()  # This also excuses one that has failed.
+                ahead.cancel()  # This also silences the error of a window that has failed.
 
     async def _window(self, offset: int, length: int) -> bytes:
         reply = await self._stream.guest.call(
@@ -64,6 +67,7 @@ class Download:
 
 
 async def open_download(stream: Stream, path: str, user: str | None) -> Download:
+    """Open a file for reading. A small file's content arrives in the same call."""
     guest = stream.guest
     stream.is_held_by_agent = True
     reply = await guest.call_once(
@@ -91,7 +95,7 @@ async def upload(
     size: int | None,
     body: AsyncIterator[bytes],
 ) -> FileEntry:
-    """Replace the file with `body`. If that does not arrive whole, the old file stays."""
+    """Replace the file with `body`. If the body is cut short, the old file is unchanged."""
     guest = stream.guest
     stream.is_held_by_agent = True
     await guest.call_once(
@@ -118,13 +122,14 @@ async def upload(
 
 
 async def all_at_once(content: bytes) -> AsyncIterator[bytes]:
+    """Wrap bytes as an upload body with one part."""
     yield content
 
 
 async def watch(
     stream: Stream, path: str, user: str | None, recursive: bool
 ) -> AsyncIterator[FileEvent]:
-    """Begin to watch, and return the changes from now on."""
+    """Start watching a directory, and return an iterator of later changes."""
     guest = stream.guest
     stream.is_held_by_agent = True
     await guest.call_once(
@@ -152,12 +157,14 @@ async def watch(
 
 
 async def describe(guest: Guest, path: str, user: str | None) -> FileEntry:
+    """Return a file's metadata, without following a final symbolic link."""
     return await guest.call(FileDescribe(path=guest.locate(path), user=guest.user_or_default(user)))
 
 
 async def list_directory(
     guest: Guest, path: str, user: str | None, position: int, limit: int
 ) -> Page[FileEntry]:
+    """Return one page of a directory. The first page is at `position` 0."""
     listing = await guest.call(
         FileList(
             path=guest.locate(path),
@@ -171,6 +178,7 @@ async def list_directory(
 
 
 async def make_directory(guest: Guest, request: MakeDirectory) -> FileEntry:
+    """Create a directory and its parents, unless they exist."""
     return await guest.call(
         FileMakeDirectory(
             path=guest.locate(request.path),
@@ -181,6 +189,7 @@ async def make_directory(guest: Guest, request: MakeDirectory) -> FileEntry:
 
 
 async def make_symlink(guest: Guest, request: MakeSymlink) -> FileEntry:
+    """Create or replace a symbolic link."""
     return await guest.call(
         FileMakeSymlink(
             path=guest.locate(request.path),
@@ -191,6 +200,7 @@ async def make_symlink(guest: Guest, request: MakeSymlink) -> FileEntry:
 
 
 async def move(guest: Guest, request: MoveFile, idempotency_key: str | None) -> FileEntry:
+    """Move a file or directory."""
     return await guest.call_once(
         FileMove(
             source=guest.locate(request.source),
@@ -204,6 +214,7 @@ async def move(guest: Guest, request: MoveFile, idempotency_key: str | None) -> 
 async def remove(
     guest: Guest, path: str, user: str | None, recursive: bool, idempotency_key: str | None
 ) -> None:
+    """Remove a file or directory."""
     await guest.call_once(
         FileRemove(path=guest.locate(path), user=guest.user_or_default(user), recursive=recursive),
         idempotency_key,

@@ -1,4 +1,4 @@
-"""Whether a guest is doing work that nobody is attached to."""
+"""Detecting whether a guest is busy, even though no client is attached."""
 
 from fireyard.control.guest.client import Guest
 from fireyard.control.runtime.clock import Clock
@@ -10,7 +10,7 @@ _BUSY_PERCENT_OF_ONE_VCPU = 10
 
 
 async def is_busy(guest: Guest, clock: Clock) -> bool:
-    """Watch the guest's CPU for a minute. A guest that gives no figures is not busy."""
+    """Watch the guest's CPU for a minute. A guest that reports no samples is not busy."""
     try:
         await _recent_percentages(guest)  # The agent takes no samples until it is first asked.
         await clock.sleep(_WINDOW_SECONDS)

@@ -1,4 +1,4 @@
-"""Long-lived requests to a guest: counted against a cap, and leased from its agent."""
+"""Long-lived requests to a guest. Each counts against a limit, and holds a lease in the agent."""
 
 import asyncio
 from collections import Counter
@@ -27,6 +27,12 @@ Authorise = Callable[[], Awaitable[None]]
 
 
 class Stream:
+    """One long-lived request, such as following output, a transfer or a watch.
+
+    Set `is_held_by_agent` while the agent holds something that must be released afterwards. Set
+    `is_resumable` if the agent should then wait briefly for a client to reattach.
+    """
+
     def __init__(self, guest: Guest, settings: ControlSettings) -> None:
         self.id = new_id()
         self.guest = guest
@@ -39,19 +45,24 @@ class Stream:
         self._is_revoked = asyncio.Event()
 
     def revoke(self, reason: FireyardError) -> None:
+        """Make the stream's next authorisation check raise `reason`."""
         self._revocation = reason
         self._is_revoked.set()
 
     def require_authorised(self) -> None:
+        """Raise if the stream has been revoked."""
         if self._revocation:
             raise self._revocation
 
     async def raise_when_revoked(self) -> None:
+        """Wait until the stream is revoked, and raise the reason."""
         await self._is_revoked.wait()
         self.require_authorised()
 
 
 class Streams:
+    """Opens streams, enforces this replica's limits on them, and renews their leases."""
+
     def __init__(
         self, database: Database, background: Background, settings: ControlSettings
     ) -> None:
@@ -64,6 +75,8 @@ class Streams:
     async def open(
         self, guest: Guest, caller: keys.Caller, also: Authorise | None = None
     ) -> AsyncIterator[Stream]:
+        """Open a stream that is revoked when the caller's API key is, or when `also` raises."""
+
         async def require_valid_key() -> None:
             if await keys.is_revoked(self._database, caller.id):
                 raise AuthenticationError(Code.UNAUTHENTICATED, "The API key was revoked.")
@@ -76,15 +89,18 @@ class Streams:
 
     @asynccontextmanager
     async def lease(self, guest: Guest, authorise: Authorise) -> AsyncIterator[Stream]:
-        """`authorise` is asked at each heartbeat, and raises if the stream must end."""
+        """Open a stream that counts against only the organisation's limit.
+
+        `authorise` is called at each heartbeat, and raises if the stream must end.
+        """
         organisation_id = guest.sandbox.organisation_id
         with self._counting(organisation_id, "organisation", limits.STREAMS_PER_ORGANISATION):
             stream = Stream(guest, self._settings)
-            keeper = self._background.start(self._keep(stream, authorise))
+            renewal = self._background.start(self._keep_alive(stream, authorise))
             try:
                 yield stream
             finally:
-                keeper.cancel()
+                renewal.cancel()
                 if stream.is_held_by_agent:
                     linger = self._settings.reattach_seconds if stream.is_resumable else 0
                     release = guest.call_if_awake(
@@ -93,9 +109,9 @@ class Streams:
                     self._background.start(release)
 
     @contextmanager
-    def _counting(self, owner: str, kind: str, cap: int) -> Iterator[None]:
-        if self._open[owner] >= cap:
-            detail = f"The {kind} has {cap} open streams, the limit. Close one first."
+    def _counting(self, owner: str, kind: str, limit: int) -> Iterator[None]:
+        if self._open[owner] >= limit:
+            detail = f"The {kind} has {limit} open streams, the limit. Close one first."
             raise RateLimitError(Code.TOO_MANY_STREAMS, detail)
         self._open[owner] += 1
         try:
@@ -103,7 +119,7 @@ class Streams:
         finally:
             self._open -= Counter([owner])
 
-    async def _keep(self, stream: Stream, authorise: Authorise) -> None:
+    async def _keep_alive(self, stream: Stream, authorise: Authorise) -> None:
         """Renew the lease even while a slow client keeps the request itself from making calls."""
         latest = stream.guest.sandbox
         while True:

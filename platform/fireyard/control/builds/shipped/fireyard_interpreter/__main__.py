@@ -1,3 +1,5 @@
+"""Starts the interpreter's HTTP server."""
+
 from aiohttp import web
 
 from .routes import create_app

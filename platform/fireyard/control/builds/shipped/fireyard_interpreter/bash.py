@@ -25,6 +25,8 @@ _ON_INTERRUPT = "trap 'return 130 2>/dev/null' INT\n"
 
 
 class BashKernel:
+    """A `Kernel` that runs cells in one long-lived Bash process."""
+
     def __init__(self) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="kernel-")
         self._sandbox = SandboxWatch()
@@ -34,6 +36,7 @@ class BashKernel:
         self._count = 0
 
     async def start(self, cwd: str) -> None:
+        """Start the shell in `cwd`."""
         self._shell = await asyncio.to_thread(
             subprocess.Popen,
             ["bash", "--norc", "--noprofile"],
@@ -46,9 +49,11 @@ class BashKernel:
         self._commands.sendall(_ON_INTERRUPT.encode())
 
     async def is_alive(self) -> bool:
+        """Return whether the shell is running."""
         return self._shell is not None and self._shell.poll() is None
 
     async def run(self, code: str, env: dict[str, str], send: Send) -> None:
+        """Source one cell, and send its output and any non-zero exit status."""
         self._count += 1
         await send(events.count(self._count))
         cell, status = Path(self._folder.name, "cell"), Path(self._folder.name, "status")
@@ -62,7 +67,7 @@ class BashKernel:
         await asyncio.to_thread(self._commands.sendall, script.encode())
         while True:
             ending, is_alive = status.read_text().strip(), await self.is_alive()
-            had_output = [await output.pass_on(send) for output in self._outputs.values()]
+            had_output = [await output.forward(send) for output in self._outputs.values()]
             if ending:
                 break
             if not is_alive:
@@ -73,10 +78,12 @@ class BashKernel:
             await send(events.error("ExitStatus", ending))
 
     async def signal(self, number: int) -> None:
+        """Send a signal to the shell's process group."""
         if self._shell and await self.is_alive():
             os.killpg(self._shell.pid, number)
 
     async def close(self) -> None:
+        """Kill the shell, and release its pipes and files."""
         await self.signal(signal.SIGKILL)
         if self._shell:
             await asyncio.to_thread(self._shell.wait)
@@ -105,8 +112,8 @@ class _Output:
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         os.set_blocking(self._our_end, False)
 
-    async def pass_on(self, send: Send) -> bool:
-        """Send all that it holds now. Returns whether there was any."""
+    async def forward(self, send: Send) -> bool:
+        """Send everything that is in the pipe. Return whether there was any output."""
         data = b""
         with suppress(BlockingIOError):
             data = os.read(self._our_end, fcntl.fcntl(self._our_end, fcntl.F_GETPIPE_SZ))

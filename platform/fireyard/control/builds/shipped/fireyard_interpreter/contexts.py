@@ -1,4 +1,4 @@
-"""A context: a kernel whose cells take turns, and which is started again if it ends."""
+"""Contexts: named kernels that keep their state between cells."""
 
 import asyncio
 import signal
@@ -12,12 +12,14 @@ from .python import PythonKernel
 
 LANGUAGES: dict[str, Callable[[], Kernel]] = {"python": PythonKernel, "bash": BashKernel}
 
-# A kernel ignores an interrupt that comes just before its cell begins, so they are repeated.
+# A kernel ignores an interrupt that comes just before its cell begins, so interrupts repeat.
 _INTERRUPTS = 10
 _INTERRUPT_SECONDS = 3
 
 
 class Context:
+    """Runs cells one at a time in a kernel, and starts a new kernel if the old kernel ends."""
+
     def __init__(self, name: str, language: str, cwd: str, kernel: Kernel | None = None) -> None:
         self.id = name
         self.language = language
@@ -28,10 +30,11 @@ class Context:
         self._interrupters: set[asyncio.Task[None]] = set()
 
     def describe(self) -> dict[str, str]:
+        """Return the context as the API shows it."""
         return {"id": self.id, "language": self.language, "cwd": self.cwd}
 
     async def execute(self, code: str, env: dict[str, str], send: Send) -> None:
-        """If this is cancelled, the cell is interrupted, or never begins."""
+        """Run a cell. Cancelling this call interrupts the cell, or stops it from starting."""
         await self._turn.acquire()
         try:
             kernel = await self._live_kernel()
@@ -48,11 +51,13 @@ class Context:
             raise
 
     async def restart(self) -> None:
+        """Replace the kernel, which discards its state."""
         await self._end_kernel()
         async with self._turn:
             await self._live_kernel()
 
     async def close(self) -> None:
+        """End the kernel permanently."""
         self._is_closed = True
         await self._end_kernel()
 

@@ -25,10 +25,12 @@ _FIELD_OF_TYPE = {
 
 
 def output(stream: str, text: str) -> Event:
+    """Return the event for text on stdout or stderr."""
     return {"type": stream, "text": text, "timestamp": time.time_ns()}
 
 
 def result(by_type: dict[str, Any], is_main: bool) -> Event:
+    """Return the event for a value, given its representation in each MIME type."""
     extra = dict(by_type)
     fields = {field: extra.pop(kind) for kind, field in _FIELD_OF_TYPE.items() if kind in extra}
     fields |= extra.pop(FIELDS_TYPE, {})
@@ -36,8 +38,10 @@ def result(by_type: dict[str, Any], is_main: bool) -> Event:
 
 
 def error(name: str, value: str, traceback: str = "") -> Event:
+    """Return the event for a cell that failed."""
     return {"type": "error", "name": name, "value": value, "traceback": traceback}
 
 
 def count(executions: int) -> Event:
+    """Return the event that gives a cell's execution number."""
     return {"type": "number_of_executions", "execution_count": executions}

@@ -11,6 +11,7 @@ from .sandbox import SandboxWatch
 
 
 def load_ipython_extension(shell: Any) -> None:
+    """Register the hooks and result formats. IPython calls this function."""
     sandbox = SandboxWatch()
     hidden: dict[str, str | None] = {}
 

@@ -11,6 +11,7 @@ _MOST_TABLE_CELLS = 1_000_000
 
 
 def register(formatter: Any) -> None:
+    """Add the extra result fields to IPython's formatter."""
     # By name, so that a kernel imports neither library until a cell does.
     formatter.for_type_by_name("matplotlib.figure", "Figure", _field("chart", _chart))
     formatter.for_type_by_name("pandas", "DataFrame", _field("data", _columns))
@@ -24,7 +25,7 @@ def _field(name: str, convert: Callable[[Any], object]) -> Callable[[Any], dict[
         try:
             with warnings.catch_warnings(action="ignore"):
                 converted = convert(value)
-        except Exception:  # noqa: BLE001 - Whatever fails, the cell did not, and has other formats.
+        except Exception:  # noqa: BLE001 - The cell succeeded, and its result has other formats.
             return {}
         return {} if converted is None else {FIELDS_TYPE: {name: converted}}
 
@@ -49,7 +50,7 @@ def _strictly_json(value: object) -> object:
 
 
 def _loosely_json(value: object) -> object:
-    """JavaScript's parser refuses NaN, so that becomes null."""
+    """Convert a value to JSON types. NaN becomes null, because JavaScript cannot parse NaN."""
     return json.loads(json.dumps(value, default=_simpler), parse_constant=lambda _: None)
 
 

@@ -1,4 +1,4 @@
-"""What a language provides: a process that runs one cell at a time, and keeps its state."""
+"""The interface that each language implements."""
 
 from typing import Protocol
 
@@ -6,18 +6,23 @@ from .events import Send
 
 
 class KernelEndedError(Exception):
-    """Its process is gone, or never came up."""
+    """The kernel's process has ended, or failed to start."""
 
 
 class Kernel(Protocol):
-    async def start(self, cwd: str) -> None: ...
+    """A process that runs one cell at a time, and keeps its state between cells."""
 
-    async def is_alive(self) -> bool: ...
+    async def start(self, cwd: str) -> None:
+        """Start the process in `cwd`."""
+
+    async def is_alive(self) -> bool:
+        """Return whether the process is running."""
 
     async def run(self, code: str, env: dict[str, str], send: Send) -> None:
-        """`env` is for this cell alone."""
+        """Run a cell and send its events. `env` applies only to this cell."""
 
     async def signal(self, number: int) -> None:
-        """To its process group, if it has one. This alone may be called during another call."""
+        """Signal the process group, if any. Only this method may overlap another call."""
 
-    async def close(self) -> None: ...
+    async def close(self) -> None:
+        """End the process, and release its resources."""

@@ -1,4 +1,4 @@
-"""Python, as an IPython kernel that is spoken to in Jupyter's protocol."""
+"""Python, as an IPython kernel that is driven through Jupyter's protocol."""
 
 import queue
 import subprocess
@@ -21,6 +21,8 @@ _ARGUMENTS = [
 
 
 class PythonKernel:
+    """A `Kernel` that runs cells in IPython."""
+
     def __init__(self) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="kernel-")
         self._manager = AsyncKernelManager(
@@ -31,6 +33,7 @@ class PythonKernel:
         self._client: Any = None
 
     async def start(self, cwd: str) -> None:
+        """Start IPython in `cwd`, and wait until it is ready."""
         await self._manager.start_kernel(
             cwd=cwd, extra_arguments=_ARGUMENTS, stdout=subprocess.DEVNULL
         )
@@ -44,13 +47,15 @@ class PythonKernel:
             raise KernelEndedError(f"Python did not start: {error}.") from error
 
     async def is_alive(self) -> bool:
+        """Return whether IPython is running."""
         return bool(await self._manager.is_alive())
 
     async def run(self, code: str, env: dict[str, str], send: Send) -> None:
+        """Run a cell and send its events."""
         await self._execute(code, env, send, is_counted=True)
 
     async def warm_up(self) -> None:
-        """Load all that a first table and chart need, and leave no name behind."""
+        """Load what a first table and chart need, without defining any variable."""
 
         async def require_success(event: Event) -> None:
             if event["type"] == "error":
@@ -60,10 +65,12 @@ class PythonKernel:
         await self._execute(code, {}, require_success, is_counted=False)
 
     async def signal(self, number: int) -> None:
+        """Send a signal to IPython, if it is running."""
         if await self.is_alive():
             await self._manager.signal_kernel(number)
 
     async def close(self) -> None:
+        """Kill IPython, and remove its sockets."""
         if self._client:
             self._client.stop_channels()
         if self._manager.has_kernel:

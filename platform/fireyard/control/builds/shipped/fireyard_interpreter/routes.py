@@ -1,4 +1,4 @@
-"""The HTTP interface. The clients show a refusal's body as it is, so each is plain text."""
+"""The HTTP interface. Errors are plain text, because the clients show an error's body as it is."""
 
 import asyncio
 import json
@@ -40,6 +40,7 @@ class _CreateContext(BaseModel):
 
 
 def create_app() -> web.Application:
+    """Return the application, which starts a default Python context before it serves."""
     app = web.Application(client_max_size=_BODY_BYTES)
     app.cleanup_ctx.append(_with_contexts)
     app.router.add_post("/execute", _execute)
