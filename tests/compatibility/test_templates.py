@@ -53,7 +53,7 @@ def test_a_failed_step_is_blamed_by_the_clients_own_number(e2b, name):
         time.sleep(0.5)
 
     assert (status.status.value, status.reason.step) == ("error", "2")
-    assert status.reason.message.endswith("It exited with 1.\nno")
+    assert status.reason.message.endswith("The command exited with 1.\nno")
     assert not e2b.Template.exists(name)
 
 

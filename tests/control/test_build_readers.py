@@ -93,7 +93,7 @@ async def test_inputs_that_expand_fail_their_build_with_the_cause(start_control)
 
     assert "expands to over 4 MiB" in large["error"]
     assert (missing["failed_line"], "b is not in the context" in missing["error"]) == (3, True)
-    assert (unknown["failed_line"], "no template has it" in unknown["error"]) == (2, True)
+    assert (unknown["failed_line"], "no template has that name" in unknown["error"]) == (2, True)
     assert "over 384 MiB of memory" in words["error"]
     assert (unpacked["failed_line"], "over 384 MiB of memory" in unpacked["error"]) == (2, True)
 

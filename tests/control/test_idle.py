@@ -6,6 +6,7 @@ import pytest
 
 from fireyard import ConflictError
 from fireyard.control.controllers.idle import apply_idle_policies
+from fireyard.model.guest_protocol.machine import UsageSample
 from harness.rows import copy_sandbox
 from harness.waiting import until
 
@@ -34,7 +35,8 @@ async def test_by_default_a_sandbox_is_suspended_after_six_hours_until_it_is_use
 ])  # fmt: skip
 async def test_the_default_suspend_spares_a_guest_that_is_computing(control, vcpus, percent, state):
     box, host = await control.create(vcpus=vcpus), control.workers["host-1"]
-    samples = [{"at": 0, "cpu_percent": 100}, {"at": 990, "cpu_percent": percent}]
+    sizes = dict.fromkeys(UsageSample.model_fields, 0)
+    samples = [sizes | {"at": 0, "cpu_percent": 100}, sizes | {"at": 990, "cpu_percent": percent}]
     host.guest_results["machine.usage"] = {"now": 1000, "samples": samples}
     await control.advance(6 * HOUR)
 

@@ -10,7 +10,7 @@ from fireyard.model.destinations import PRESETS
 def test_a_step_reaches_only_what_its_build_allows(platform, internet):
     templates, steps = platform.client.templates, [{"run": "curl -fsS https://allowed.test >/page"}]
 
-    with pytest.raises(BuildFailedError, match=r"The gateway refused allowed\.test"):
+    with pytest.raises(BuildFailedError, match=r"The gateway denied allowed\.test"):
         templates.build("fetched", parent="base", steps=steps)
     assert internet.web.requests == []
     templates.build("fetched", parent="base", steps=steps, network={"allow": ["allowed.test"]})

@@ -99,7 +99,8 @@ def test_a_failure_names_its_line_and_its_output_after_streaming_it(platform, te
     (machine,) = platform.client.list_sandboxes(metadata={"fireyard-build": build.id})
     Sandbox.connect(machine.id, client=platform.client).files.write("/go", "", user="root")
 
-    with pytest.raises(BuildFailedError, match=r"line 3: RUN echo.*\nIt exited with 3.\nearly\nno"):
+    expected = r"line 3: RUN echo.*\nThe command exited with 3.\nearly\nno"
+    with pytest.raises(BuildFailedError, match=expected):
         templates.wait(build.id)
     assert templates.get_build(build.id).failed_line == 3
     assert list(templates.list("broken")) == []

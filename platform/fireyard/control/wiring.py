@@ -7,7 +7,12 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
+from fireyard.control.builds.jobs import HostJobs
 from fireyard.control.builds.readers import Readers
+from fireyard.control.builds.runner import BuildRunner
+from fireyard.control.builds.sandboxes import BuildSandboxes
+from fireyard.control.builds.steps import StepRunner
+from fireyard.control.builds.submit import BuildSubmitter
 from fireyard.control.builds.uploads import UPLOAD_PART_BYTES, Uploads
 from fireyard.control.cloud import open_cloud
 from fireyard.control.cloud.provider import Cloud
@@ -98,6 +103,8 @@ class Services:
     canary: Canary
     uploads: Uploads
     readers: Readers
+    build_runner: BuildRunner
+    build_submitter: BuildSubmitter
 
 
 @asynccontextmanager
@@ -136,6 +143,17 @@ async def open_services(
         guests = GuestAccess(database, executor, resumer, workers, egress, settings)
         streams = Streams(database, background, settings)
         sent_values = SentValues(database, vault, secrets, egress)
+        uploads = Uploads(database, objects, settings)
+        build_runner = BuildRunner(
+            database,
+            background,
+            vault,
+            uploads,
+            readers,
+            HostJobs(scheduler, workers),
+            BuildSandboxes(database, creator, deleter),
+            StepRunner(database, executor, workers, egress, guests, streams),
+        )
         background.start(rotation.follow())
         try:
             yield Services(
@@ -174,8 +192,12 @@ async def open_services(
                 credentials=Credentials(database, vault, secrets, egress),
                 grants=Grants(database, vault, secrets, egress, sent_values),
                 canary=Canary(database, scheduler, creator, deleter, checkpoints, guests, streams),
-                uploads=Uploads(database, objects, settings),
+                uploads=uploads,
                 readers=readers,
+                build_runner=build_runner,
+                build_submitter=BuildSubmitter(
+                    database, vault, egress, uploads, readers, build_runner
+                ),
             )
         finally:
             await background.cancel_all()

@@ -1,6 +1,9 @@
 """Building templates.
 
-A request becomes instructions, and those become stages of steps, each with a key that sums up all
-before it. Steps run in an ordinary sandbox, which is saved after each; a later build starts from
-the last snapshot whose key it has too. The last snapshot's disk becomes the release.
+`submit` checks and records a request, and `runner` runs the build in the background. `plan` turns
+the request into stages of steps. Each step has a cache key that covers every step before it.
+
+`builder` runs the steps in an ordinary sandbox, and takes a snapshot after each step. A later build
+starts from the last snapshot whose key matches. The final snapshot's disk becomes the template
+version.
 """

@@ -10,10 +10,10 @@ BUILD_LABEL = "fireyard-build"
 
 
 async def require_may_use(database: Database, caller: Caller, sandbox: SandboxRow) -> None:
-    """Keep a user's key out of a build's sandbox, even if that key started the build.
+    """Deny a non-admin key access to a build's sandbox, even if that key started the build.
 
-    Whatever is done there enters the project's cache, and through it other callers' templates,
-    shared ones included.
+    Changes in that sandbox enter the project's cache, and from there other callers' templates,
+    including shared templates.
     """
     if caller.is_admin or (build_id := sandbox.metadata.get(BUILD_LABEL)) is None:
         return

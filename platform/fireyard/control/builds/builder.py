@@ -1,38 +1,57 @@
-"""Carrying out a stage's steps, from the last that is cached, and making a release of it."""
+"""Turning a plan into a template version, reusing as many cached steps as possible."""
 
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
-from fireyard.control.builds.attempt import Site
+from fireyard.control.builds.attempt import BuildAttempt
+from fireyard.control.builds.cache import BuildCache
 from fireyard.control.builds.context import pack_written
 from fireyard.control.builds.inputs import BuildInputs
 from fireyard.control.builds.instructions import BuildError
-from fireyard.control.builds.machine import Machine
+from fireyard.control.builds.jobs import HostJobs
+from fireyard.control.builds.sandboxes import BuildSandbox, BuildSandboxes
 from fireyard.control.builds.stages import Copy, MakeFolder, Run, Stage, Step
+from fireyard.control.builds.steps import StepRunner
 from fireyard.control.guest.files import all_at_once
 from fireyard.model.builds import BuildTemplate
 from fireyard.model.errors import Code, ConflictError, FireyardError
 from fireyard.model.ids import derived_id
 from fireyard.model.images import PackedDisk, PackSnapshot
 from fireyard.model.templates import Start, TemplateVersion
-from fireyard.store.images import build_cache, builds
+from fireyard.store.database import Database
+from fireyard.store.images import builds
 from fireyard.store.images.build_cache import Cached
 from fireyard.store.storage import snapshots
 
-_UNLOADABLE = (Code.NO_COMPATIBLE_HOST, Code.SNAPSHOT_DAMAGED)
+_UNRESTORABLE = (Code.NO_COMPATIBLE_HOST, Code.SNAPSHOT_DAMAGED)
 
 
 class Builder:
-    def __init__(self, site: Site) -> None:
-        self._site = site
-        self._database = site.services.database
-        self._inputs = BuildInputs(site)
+    """Does the work of one build attempt."""
+
+    def __init__(
+        self,
+        attempt: BuildAttempt,
+        database: Database,
+        inputs: BuildInputs,
+        jobs: HostJobs,
+        sandboxes: BuildSandboxes,
+        steps: StepRunner,
+    ) -> None:
+        self._attempt = attempt
+        self._database = database
+        self._inputs = inputs
+        self._jobs = jobs
+        self._sandboxes = sandboxes
+        self._steps = steps
+        self._cache = BuildCache(database, attempt)
         self._reported: set[str] = set()
 
     async def build(self) -> TemplateVersion:
+        """Build the template version, and check that a sandbox starts from it."""
         stage = await self._inputs.plan()
-        disk = await self._disk_of(stage) if stage.steps else stage.base
-        release = TemplateVersion(
+        disk = await self._build_disk(stage) if stage.steps else stage.base
+        version = TemplateVersion(
             disk_sha256=disk.disk_sha256,
             filesystem_mib=disk.filesystem_mib,
             user=stage.user or stage.base.user,
@@ -41,89 +60,93 @@ class Builder:
             env=stage.env or None,
             workdir=stage.workdir,
             entrypoint=list(stage.entrypoint) or None,
-            start=choose_start(stage, self._site.request),
+            start=choose_start(stage, self._attempt.request),
         )
-        await self._site.log.step("Starting a sandbox from it")
+        await self._attempt.log.step("Starting a sandbox from the template")
         try:
-            async with self._site.sandbox(release):
-                return release
+            async with self._sandboxes.open(self._attempt, version):
+                return version
         except ConflictError as error:
             raise BuildError(None, f"The template does not start. {error}") from error
 
-    async def _disk_of(self, stage: Stage) -> TemplateVersion:
-        site, key = self._site, derived_id("disk", stage.key)
-        if cached := await site.find_cached([key]):
-            await site.find_cached([step.key for step in stage.steps])  # They stay as long.
+    async def _build_disk(self, stage: Stage) -> TemplateVersion:
+        """Return the stage's base, with the disk that the stage's steps produce."""
+        key = derived_id("disk", stage.key)
+        if cached := await self._cache.find([key]):
+            await self._cache.find([step.key for step in stage.steps])  # Postpones their expiry.
             await self._report_cached(stage.steps)
             return cached[key].release
-        async with self._machine_at(stage):
-            snapshot_id = (await site.find_cached([stage.key]))[stage.key].snapshot_id
-        await site.log.step("Making the release")
+        async with self._run_stage(stage):
+            snapshot_id = (await self._cache.find([stage.key]))[stage.key].snapshot_id
+        await self._attempt.log.step("Packing the template's disk")
         source = await snapshots.find(self._database, snapshot_id)
-        assert source is not None, "the cache holds it for as long as the project is building"
-        order = PackSnapshot(source=source, release=stage.base)
-        disk = await site.run_job("pack-snapshot", order, PackedDisk, near=source.host)
+        assert source is not None, "the cache keeps a snapshot while its project is building"
+        request = PackSnapshot(source=source, release=stage.base)
+        disk = await self._jobs.run(
+            self._attempt, "pack-snapshot", request, PackedDisk, preferred_host=source.host
+        )
         changes = {"disk_sha256": disk.sha256, "filesystem_mib": stage.base.size.disk_mib}
-        release = stage.base.model_copy(update=changes)
-        await site.keep(Cached(key=key, release=release), disk)
-        return release
+        version = stage.base.model_copy(update=changes)
+        await self._cache.put(Cached(key=key, release=version), disk)
+        return version
 
     @asynccontextmanager
-    async def _machine_at(self, stage: Stage) -> AsyncIterator[Machine]:
-        """A sandbox in which all its steps have been done."""
+    async def _run_stage(self, stage: Stage) -> AsyncIterator[BuildSandbox]:
+        """Yield a sandbox in which every step of the stage is done."""
         async with AsyncExitStack() as stack:
-            machine, done = await self._resume(stage, stack)
+            sandbox, done = await self._open_from_cache(stage, stack)
             await self._report_cached(stage.steps[:done])
             for step in stage.steps[done:]:
-                await self._do(machine, step)
+                await self._run_step(sandbox, step)
                 if step is stage.steps[-1] or not isinstance(step.action, MakeFolder):
-                    snapshot_id = await machine.save()
-                    await self._site.keep(
+                    snapshot_id = await self._steps.save(sandbox)
+                    await self._cache.put(
                         Cached(key=step.key, release=stage.base, snapshot_id=snapshot_id)
                     )
-            yield machine
+            yield sandbox
 
-    async def _resume(self, stage: Stage, stack: AsyncExitStack) -> tuple[Machine, int]:
-        """Returns how many of the steps it has done, too."""
-        site = self._site
-        cached = await site.find_cached([step.key for step in stage.steps])
+    async def _open_from_cache(
+        self, stage: Stage, stack: AsyncExitStack
+    ) -> tuple[BuildSandbox, int]:
+        """Return a sandbox at the last usable cached step, and the number of steps done."""
+        cached = await self._cache.find([step.key for step in stage.steps])
         for done in range(len(stage.steps), 0, -1):
             if entry := cached.get(stage.steps[done - 1].key):
                 try:
-                    opening = site.sandbox(entry.release, entry.snapshot_id)
-                    return Machine(site, await stack.enter_async_context(opening)), done
+                    opening = self._sandboxes.open(self._attempt, entry.release, entry.snapshot_id)
+                    return await stack.enter_async_context(opening), done
                 except ConflictError as error:
-                    if error.code not in _UNLOADABLE:
+                    if error.code not in _UNRESTORABLE:
                         raise
-                    await build_cache.forget(self._database, site.build, entry.key)
-        return Machine(site, await stack.enter_async_context(site.sandbox(stage.base))), 0
+                    await self._cache.forget(entry.key)
+        return await stack.enter_async_context(self._sandboxes.open(self._attempt, stage.base)), 0
 
-    async def _do(self, machine: Machine, step: Step) -> None:
+    async def _run_step(self, sandbox: BuildSandbox, step: Step) -> None:
         async with AsyncExitStack() as stack:
-            other = None
+            source = None
             if isinstance(step.copies_from, Stage):
-                other = await stack.enter_async_context(self._machine_at(step.copies_from))
-            await self._site.log.step(str(step.instruction))
+                source = await stack.enter_async_context(self._run_stage(step.copies_from))
+            await self._attempt.log.step(str(step.instruction))
             try:
-                match step.action:
+                match action := step.action:
                     case Run():
-                        await machine.run(step.action)
+                        await self._steps.run(sandbox, action)
                     case MakeFolder():
-                        await machine.make_folder(step.action)
-                    case Copy() if other:
-                        await machine.unpack(step.action, other.pack(step.action))
+                        await self._steps.make_folder(sandbox, action)
+                    case Copy() if source:
+                        await self._steps.unpack(sandbox, action, self._steps.pack(source, action))
                     case Copy() if isinstance(step.copies_from, str):
-                        async with self._inputs.pack(step.copies_from, step.action) as tar:
-                            await machine.unpack(step.action, tar)
+                        async with self._inputs.pack(step.copies_from, action) as tar:
+                            await self._steps.unpack(sandbox, action, tar)
                     case Copy():
-                        written = b"".join(pack_written(step.action))
-                        await machine.unpack(step.action, all_at_once(written))
+                        written = b"".join(pack_written(action))
+                        await self._steps.unpack(sandbox, action, all_at_once(written))
             except FireyardError as error:
                 if error.code == Code.DATABASE_UNAVAILABLE:
                     raise
                 raise BuildError(step.instruction, error.detail) from error
         self._reported.add(step.key)
-        await builds.count_steps(self._database, self._site.build, run=1)
+        await builds.count_steps(self._database, self._attempt.build, run=1)
 
     async def _report_cached(self, steps: tuple[Step, ...]) -> None:
         for step in steps:
@@ -131,12 +154,15 @@ class Builder:
                 if isinstance(step.copies_from, Stage):
                     await self._report_cached(step.copies_from.steps)
                 self._reported.add(step.key)
-                await self._site.log.step(f"{step.instruction} (cached)")
-                await builds.count_steps(self._database, self._site.build, cached=1)
+                await self._attempt.log.step(f"{step.instruction} (cached)")
+                await builds.count_steps(self._database, self._attempt.build, cached=1)
 
 
 def choose_start(stage: Stage, request: BuildTemplate) -> Start | None:
-    """The request's word, then the Dockerfile's, then the parent's. Checks go with commands."""
+    """Choose the start command: the request's, else the Dockerfile's, else the parent's.
+
+    Replacing a command also drops the readiness check that came with that command.
+    """
     start = (stage.parent and stage.parent.start) or Start()
     if stage.command is not None:
         start = Start(command=[*stage.entrypoint, *stage.command] or None)

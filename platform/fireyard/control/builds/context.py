@@ -1,4 +1,4 @@
-"""A build's context: which of its files a COPY means, and the tar that takes them to the guest."""
+"""Selecting the files of a build context that a COPY names, and packing them for the guest."""
 
 import fnmatch
 import hashlib
@@ -16,7 +16,7 @@ from fireyard.guest.framing import IS_A_SOURCE
 from fireyard.model import limits
 from fireyard.model.errors import Code, InvalidRequestError
 
-_MOST_LINKS = 40
+_MAX_LINKS = 40
 _NAMES_BYTES = 32 * limits.MIB
 _END = bytes(2 * tarfile.BLOCKSIZE)
 
@@ -30,11 +30,11 @@ class _Entry:
     """A file's hash, or a link's target."""
     size: int = 0
     place: int = -1
-    """Of the member that holds a file's content."""
+    """The position in the tar of the member that holds a file's content."""
     is_a_source: bool = False
 
     def header(self, name: str) -> tarfile.TarInfo:
-        """Everything belongs to root, as with Docker."""
+        """Return a tar header. As in Docker, root owns every file."""
         member = tarfile.TarInfo(name or ".")
         member.type, member.mode, member.mtime = self.type, self.mode, self.modified
         member.size, member.linkname = self.size, self.content if member.issym() else ""
@@ -43,7 +43,7 @@ class _Entry:
 
 
 class Context:
-    """All of it blocks."""
+    """An index of a context's tar. Every method blocks."""
 
     def __init__(self, open_tar: Callable[[], IO[bytes]]) -> None:
         self._open = open_tar
@@ -52,10 +52,10 @@ class Context:
         self._names_bytes = 0
         with self._open() as source:
             for place, (member, content) in enumerate(tars.read_members(tars.peekable(source))):
-                self._note(member, content, place)
+                self._index(member, content, place)
 
     def fingerprint(self, sources: list[str]) -> str:
-        """Times are no part of it."""
+        """Hash the files that `sources` name, ignoring their modification times."""
         digest = hashlib.sha256()
         for name, entry in sorted(self._select(sources).items()):
             facts = (name, entry.type, entry.mode, entry.content, entry.is_a_source)
@@ -63,6 +63,7 @@ class Context:
         return digest.hexdigest()
 
     def pack(self, copy: Copy) -> Iterator[bytes]:
+        """Yield a tar of the files that the COPY names, and of its here-documents."""
         chosen = self._select(copy.sources)
         wanted: dict[int, list[str]] = defaultdict(list)
         for name, entry in sorted(chosen.items()):
@@ -78,7 +79,7 @@ class Context:
                     break
         yield from pack_written(copy)
 
-    def _note(self, member: tarfile.TarInfo, content: IO[bytes] | None, place: int) -> None:
+    def _index(self, member: tarfile.TarInfo, content: IO[bytes] | None, place: int) -> None:
         entry = _Entry(mode=member.mode & 0o7777, modified=int(member.mtime))
         if content:
             digest = hashlib.sha256()
@@ -94,12 +95,12 @@ class Context:
             self._add(member.name, entry)
 
     def _add(self, name: str, entry: _Entry) -> None:
-        """With any folders above it that the tar has not listed."""
+        """Add an entry, and any parent folders that the tar has not listed."""
         path = name
         while path not in self._entries:
             self._names_bytes += len(path) + len(entry.content)
             if self._names_bytes > _NAMES_BYTES or len(self._entries) > 2 * limits.CONTEXT_ENTRIES:
-                raise _refusal("The context has too many files, or names that are too long.")
+                raise _invalid("The context has too many files, or names that are too long.")
             self._entries[path] = _Entry()
             self._children[posixpath.dirname(path)].append(path)
             path = posixpath.dirname(path)
@@ -107,7 +108,7 @@ class Context:
             self._entries[name] = entry
 
     def _select(self, sources: list[str]) -> dict[str, _Entry]:
-        """By their names below the destination. A folder stands for what is in it."""
+        """Return entries by their path below the destination. A folder selects its contents."""
         chosen: dict[str, _Entry] = {}
         visits = 0
         for source in sources:
@@ -115,7 +116,7 @@ class Context:
                 (m, real) for m in self._match(source) if (real := self._follow(m)) is not None
             ]
             if not found and not set(source) & set("*?["):
-                raise _refusal(f"{source} is not in the context. Is it in .dockerignore?")
+                raise _invalid(f"{source} is not in the context. Is it in .dockerignore?")
             for match, real in found:
                 if self._entries[real].type != tarfile.DIRTYPE:
                     entry = replace(self._entries[real], is_a_source=True)
@@ -126,7 +127,7 @@ class Context:
                     chosen[path[len(real) :].lstrip("/")] = self._entries[path]
                     below += self._children.get(path, ())
                 if (visits := visits + len(below)) > 4 * limits.CONTEXT_ENTRIES:
-                    raise _refusal("Its sources name the same files too many times over.")
+                    raise _invalid("The COPY's sources name the same files too many times over.")
         return chosen
 
     def _match(self, pattern: str) -> list[str]:
@@ -145,11 +146,11 @@ class Context:
         return matches
 
     def _follow(self, path: str) -> str | None:
-        """Where it leads, with the top of the context as the root."""
+        """Resolve links, with the context as the root. Return None if the path does not exist."""
         real, parts, links = "", path.split("/"), 0
         while parts:
             step = tars.clean(posixpath.join(real, parts.pop(0)))
-            if (entry := self._entries.get(step)) is None or links > _MOST_LINKS:
+            if (entry := self._entries.get(step)) is None or links > _MAX_LINKS:
                 return None
             if entry.type == tarfile.SYMTYPE:
                 real, links = "" if entry.content.startswith("/") else real, links + 1
@@ -160,7 +161,7 @@ class Context:
 
 
 def pack_written(copy: Copy) -> Iterator[bytes]:
-    """The files of its here-documents, and the end of the tar."""
+    """Yield the COPY's here-documents as tar members, and then the tar's end marker."""
     for name, text in copy.written.items():
         entry = _Entry(tarfile.REGTYPE, 0o644, size=len(text.encode()), is_a_source=True)
         yield from tars.write_member(entry.header(name), io.BytesIO(text.encode()))
@@ -186,5 +187,5 @@ def _write_file(
         yield from tars.write_member(link, None)
 
 
-def _refusal(detail: str) -> InvalidRequestError:
+def _invalid(detail: str) -> InvalidRequestError:
     return InvalidRequestError(Code.INVALID_REQUEST, detail)

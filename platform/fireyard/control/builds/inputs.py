@@ -6,10 +6,14 @@ from contextlib import asynccontextmanager
 from functools import partial
 
 from fireyard.control.builds import reading
-from fireyard.control.builds.attempt import Site
+from fireyard.control.builds.attempt import BuildAttempt
+from fireyard.control.builds.cache import BuildCache
 from fireyard.control.builds.instructions import BuildError, Instruction
+from fireyard.control.builds.jobs import HostJobs
+from fireyard.control.builds.readers import Readers
 from fireyard.control.builds.stages import Copy, Stage
 from fireyard.control.builds.template_names import scope_of
+from fireyard.control.builds.uploads import Uploads
 from fireyard.control.sandboxes.sources import find_template, size_for
 from fireyard.model import limits
 from fireyard.model.errors import InvalidRequestError, NotFoundError
@@ -24,7 +28,8 @@ from fireyard.model.images import (
 )
 from fireyard.model.sandboxes import MachineSize
 from fireyard.model.templates import TemplateVersion, without_default_tag
-from fireyard.store.images import build_cache, templates
+from fireyard.store.database import Database
+from fireyard.store.images import templates
 from fireyard.store.images.build_cache import Cached
 from fireyard.store.storage import snapshots
 
@@ -35,18 +40,30 @@ _SCRATCH = "scratch"
 
 
 class BuildInputs:
-    def __init__(self, site: Site) -> None:
-        self._site = site
-        self._database = site.services.database
-        self._readers = site.services.readers
+    """Looks up the templates, images and context files that one build attempt needs."""
+
+    def __init__(
+        self,
+        attempt: BuildAttempt,
+        database: Database,
+        uploads: Uploads,
+        readers: Readers,
+        jobs: HostJobs,
+    ) -> None:
+        self._attempt = attempt
+        self._database = database
+        self._uploads = uploads
+        self._readers = readers
+        self._jobs = jobs
+        self._cache = BuildCache(database, attempt)
         self._object_keys: dict[str, str] = {}
 
     async def plan(self) -> Stage:
         """Plan the build in a reader process, and look up each input that the plan needs."""
         known = reading.Known()
-        request = self._site.request.model_copy(update={"logins": {}})
+        request = self._attempt.request.model_copy(update={"logins": {}})
         job = partial(reading.try_to_plan, request, known)
-        owner = self._site.build.organisation_id
+        owner = self._attempt.build.organisation_id
         while True:
             (result,) = await self._readers.read_dockerfile(owner, job, _PLAN_CPU_SECONDS)
             if isinstance(result, Stage):
@@ -65,11 +82,11 @@ class BuildInputs:
     async def pack(self, upload: str, copy: Copy) -> AsyncIterator[AsyncIterator[bytes]]:
         """Yield the tar of the files that `copy` takes from the upload."""
         job = partial(reading.pack_files, *await self._locate(upload), copy)
-        async with self._readers.read_context(self._site.build.organisation_id, job) as tar:
+        async with self._readers.read_context(self._attempt.build.organisation_id, job) as tar:
             yield tar
 
     async def _base(self, name: str, instruction: Instruction) -> Stage:
-        await self._site.log.step(str(instruction) if instruction.keyword == "FROM" else name)
+        await self._attempt.log.step(str(instruction) if instruction.keyword == "FROM" else name)
         if template := await self._find_template(name):
             return self._as_stage(template, tuple(template.entrypoint or ()), parent=template)
         image = await self._import(await self._describe_pull(name, instruction))
@@ -78,42 +95,44 @@ class BuildInputs:
     async def _hash(self, upload: str, copies: list[reading.Sources]) -> list[reading.Fingerprint]:
         try:
             job = partial(reading.fingerprint_files, *await self._locate(upload), copies)
-            async with self._readers.read_context(self._site.build.organisation_id, job) as found:
+            async with self._readers.read_context(
+                self._attempt.build.organisation_id, job
+            ) as found:
                 return [fingerprint async for fingerprint in found]
         except (InvalidRequestError, NotFoundError) as error:
             return [error] * len(copies)  # The plan blames the first COPY from this upload.
 
     async def _locate(self, upload: str) -> tuple[str, str]:
         """Return the object store and the upload's key, which stays the same for the build."""
-        services = self._site.services
         if upload not in self._object_keys:
-            found = await services.uploads.find(self._site.build.project_id, upload)
+            found = await self._uploads.find(self._attempt.build.project_id, upload)
             self._object_keys[upload] = found.key
-        return services.settings.object_store, self._object_keys[upload]
+        return self._uploads.store_location, self._object_keys[upload]
 
     def _as_stage(
         self,
-        release: TemplateVersion,
+        version: TemplateVersion,
         entrypoint: tuple[str, ...] = (),
         parent: TemplateVersion | None = None,
     ) -> Stage:
-        size = size_for(release, self._site.request)
+        size = size_for(version, self._attempt.request)
         return Stage(
-            base=release.model_copy(update={"start": None, "entrypoint": None, "size": size}),
-            env=release.env or {},
-            user=release.build_user,
-            workdir=release.workdir,
+            base=version.model_copy(update={"start": None, "entrypoint": None, "size": size}),
+            env=version.env or {},
+            user=version.build_user,
+            workdir=version.workdir,
             entrypoint=entrypoint,
             parent=parent,
         )
 
     async def _find_template(self, name: str) -> TemplateVersion | None:
-        """A Dockerfile's FROM never means the very template that it is to replace.
+        """Return the template that FROM names, or None if FROM names an image.
 
-        What everyone is to share rests only on what is shared, which only operators can change.
+        FROM never refers to the template that is being built. A shared template is built only on
+        other shared templates, because only operators can change those.
         """
-        request = self._site.request
-        project_id = scope_of(self._site.build.project_id, request.shared)
+        request = self._attempt.request
+        project_id = scope_of(self._attempt.build.project_id, request.shared)
         if request.parent:
             return (await find_template(self._database, name, project_id, "parent")).release
         is_itself = without_default_tag(name) == without_default_tag(request.name)
@@ -123,34 +142,34 @@ class BuildInputs:
         return found.release if found else None
 
     async def _describe_pull(self, name: str, instruction: Instruction) -> PullImage:
-        site, request = self._site, self._site.request
+        attempt, request = self._attempt, self._attempt.request
         most_bytes = (request.disk_mib or 0) * limits.MIB or limits.IMAGE_BYTES
-        order = PullImage(most_bytes=min(most_bytes, limits.IMAGE_BYTES))
+        pull = PullImage(most_bytes=min(most_bytes, limits.IMAGE_BYTES))
         if request.archive:
-            upload = await site.services.uploads.find(site.build.project_id, request.archive)
-            return order.model_copy(update={"upload_object": upload.key})
+            upload = await self._uploads.find(attempt.build.project_id, request.archive)
+            return pull.model_copy(update={"upload_object": upload.key})
         if name == _SCRATCH:
-            return order
+            return pull
         try:
             login = request.logins.get(registry_of(check_reference(name)))
         except ValueError as error:
-            raise BuildError(instruction, f"{error}, and no template has it either.") from error
-        order = order.model_copy(update={"image": name, "login": login})
-        # The registry is asked each time, so the cache grants nothing that it would not.
-        resolved = await site.run_job("resolve-image", order, Digest)
-        return order.model_copy(update={"image": pinned(name, resolved.digest)})
+            raise BuildError(instruction, f"{error}, and no template has that name.") from error
+        pull = pull.model_copy(update={"image": name, "login": login})
+        # Ask the registry every time, so that the cache never bypasses its access control.
+        resolved = await self._jobs.run(attempt, "resolve-image", pull, Digest)
+        return pull.model_copy(update={"image": pinned(name, resolved.digest)})
 
-    async def _import(self, order: PullImage) -> Cached:
-        site = self._site
-        source = site.request.archive or re.sub(".*@", "", order.image or _SCRATCH)
+    async def _import(self, pull: PullImage) -> Cached:
+        attempt = self._attempt
+        source = attempt.request.archive or re.sub(".*@", "", pull.image or _SCRATCH)
         key = derived_id("image", source)
-        if cached := await build_cache.find(self._database, site.build, [key]):
-            return cached[key]
-        await snapshots.require_quota(self._database, site.build.organisation_id)
-        await site.log.note(f"Making a disk of {order.image or source}")
-        image = await site.run_job("import-image", order, ImportedImage)
+        if cached := await self._cache.find_image(key):
+            return cached
+        await snapshots.require_quota(self._database, attempt.build.organisation_id)
+        await attempt.log.note(f"Importing {pull.image or source}")
+        image = await self._jobs.run(attempt, "import-image", pull, ImportedImage)
         disk_mib = max(_IMAGE_SIZE.disk_mib, image.filesystem_mib + limits.MIN_DISK_MIB)
-        release = TemplateVersion(
+        version = TemplateVersion(
             disk_sha256=image.disk.sha256,
             user=image.user or "root",
             size=_IMAGE_SIZE.model_copy(update={"disk_mib": disk_mib}),
@@ -159,6 +178,6 @@ class BuildInputs:
             build_user=image.user,
             filesystem_mib=image.filesystem_mib,
         )
-        entry = Cached(key=key, release=release, entrypoint=image.entrypoint)
-        await site.keep(entry, image.disk)
+        entry = Cached(key=key, release=version, entrypoint=image.entrypoint)
+        await self._cache.put(entry, image.disk)
         return entry

@@ -1,4 +1,4 @@
-"""From a request to a list of instructions, with whatever cannot be built refused at once."""
+"""Parsing a build request into instructions, and rejecting unsupported instructions."""
 
 import re
 import shlex
@@ -9,7 +9,7 @@ from fireyard.model.builds import BuildStep, BuildTemplate
 from fireyard.model.errors import Code, InvalidRequestError
 
 _SHOWN_CHARACTERS = 200
-# Each instruction's flags, and the least and most arguments that it takes.
+# Each instruction's flags, and its minimum and maximum number of arguments.
 _GRAMMAR: dict[str, tuple[tuple[str, ...], int, int | None]] = {
     "FROM": (("platform",), 1, 3),
     "RUN": (("network",), 1, None),
@@ -23,7 +23,7 @@ _GRAMMAR: dict[str, tuple[tuple[str, ...], int, int | None]] = {
     "CMD": ((), 0, None),
     "ENTRYPOINT": ((), 0, None),
     "HEALTHCHECK": (("interval", "timeout", "start-period", "start-interval", "retries"), 1, None),
-    # These say nothing that a sandbox could act on.
+    # These are accepted and ignored, because they have no meaning for a sandbox.
     **dict.fromkeys(("LABEL", "MAINTAINER", "EXPOSE", "VOLUME", "STOPSIGNAL"), ((), 0, None)),
 }
 _ESCAPE_DIRECTIVE = re.compile(r"(?:#\s*\w+\s*=.*\n)*?#\s*escape\s*=\s*`", re.IGNORECASE)
@@ -32,6 +32,8 @@ _HEREDOC_MARK = re.compile(r"<<(-?)([\"']?)([^\s\"'<]+)\2")
 
 @dataclass(frozen=True)
 class Heredoc:
+    """A here-document. Its variables are expanded unless its delimiter was quoted."""
+
     name: str
     content: str
     expands: bool
@@ -39,6 +41,8 @@ class Heredoc:
 
 @dataclass(frozen=True)
 class Instruction:
+    """One Dockerfile instruction or request step, before variables are expanded."""
+
     keyword: str
     values: tuple[str, ...]
     text: str
@@ -48,7 +52,7 @@ class Instruction:
     escape: str = "\\"
     line: int | None = None
     step: int | None = None
-    """Its place among the request's `steps`, if it is one of those."""
+    """The position in the request's `steps`, if the instruction came from there."""
 
     def __str__(self) -> str:
         place = f"line {self.line}" if self.line else f"step {self.step}" if self.step else ""
@@ -57,6 +61,8 @@ class Instruction:
 
 
 class BuildError(Exception):
+    """A build failed. `instruction` is the instruction at fault, if there is one."""
+
     def __init__(self, instruction: Instruction | None, cause: str) -> None:
         super().__init__(f"{instruction}\n{cause}" if instruction else cause)
         self.instruction = instruction
@@ -67,7 +73,7 @@ class BuildError(Exception):
 
 
 def read_instructions(request: BuildTemplate) -> list[Instruction]:
-    """Those of the Dockerfile, or one FROM in its place."""
+    """Return the Dockerfile's instructions, or a single FROM if there is no Dockerfile."""
     if request.dockerfile is None:
         source = request.image or request.parent or "archive"
         return [Instruction("FROM", (source,), f"FROM {source}")]
@@ -79,12 +85,13 @@ def read_instructions(request: BuildTemplate) -> list[Instruction]:
 
 
 def read_steps(request: BuildTemplate) -> list[Instruction]:
+    """Return the request's `steps` as instructions."""
     numbered = enumerate(request.steps, start=1)
     return [replace(_as_instruction(step), step=number) for number, step in numbered]
 
 
 def _parse(text: str) -> list[Instruction]:
-    import dockerfile  # It starts Go's runtime, which only a reader process needs.
+    import dockerfile  # The import starts Go's runtime, which only a reader process needs.
 
     text = re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
     escape = "`" if _ESCAPE_DIRECTIVE.match(text) else "\\"
@@ -117,8 +124,8 @@ def _parse(text: str) -> list[Instruction]:
     return instructions
 
 
-def _find_bad_line(text: str, complaint: str) -> str:
-    """The parser does not say where. It is where the same complaint begins to be made."""
+def _find_bad_line(text: str, message: str) -> str:
+    """Find a parse error's line by bisection, because the parser does not report the line."""
     import dockerfile
 
     lines = text.splitlines(keepends=True)
@@ -129,7 +136,7 @@ def _find_bad_line(text: str, complaint: str) -> str:
             dockerfile.parse_string("".join(lines[:middle]))
             good = middle
         except dockerfile.GoParseError as error:
-            good, bad = (good, middle) if str(error) == complaint else (middle, bad)
+            good, bad = (good, middle) if str(error) == message else (middle, bad)
     return f"line {max(bad, 1)}"
 
 
@@ -158,7 +165,7 @@ def _checked(instruction: Instruction) -> Instruction:
 
 
 def _as_instruction(step: BuildStep) -> Instruction:
-    """Two flags here are no Dockerfile's: RUN's `user`, and COPY's `context`."""
+    """Convert a step. RUN's `user` flag and COPY's `context` flag exist only for steps."""
     if isinstance(step.run, str | list):
         is_json = isinstance(step.run, list)
         values = tuple(step.run) if is_json else (str(step.run),)

@@ -1,29 +1,34 @@
-"""What a build tells whoever is watching."""
+"""A build's log."""
 
 from fireyard.model import limits
 from fireyard.store.database import Database
 from fireyard.store.images import builds
 from fireyard.store.images.builds import BuildRow
 
-# So that a flood of tiny writes is bounded in rows too.
-_LEAST_ENTRY_BYTES = 128
+# Each entry counts as at least this size, so that many tiny writes cannot add unlimited rows.
+_MIN_ENTRY_BYTES = 128
 
 
 class BuildLog:
+    """Appends entries to a build's log, and limits how much command output is stored."""
+
     def __init__(self, database: Database, build: BuildRow) -> None:
         self._database = database
         self._build = build
-        self._room = limits.BUILD_LOG_BYTES
+        self._remaining_bytes = limits.BUILD_LOG_BYTES
 
     async def step(self, text: str) -> None:
+        """Log the start of a step."""
         await builds.log(self._database, self._build, "step", text)
 
     async def note(self, text: str) -> None:
+        """Log a message from Fireyard."""
         await builds.log(self._database, self._build, "note", text)
 
     async def output(self, data: bytes) -> None:
-        if self._room > 0:
+        """Log a command's output, unless the log is full."""
+        if self._remaining_bytes > 0:
             await builds.log(self._database, self._build, "output", data.decode(errors="replace"))
-            self._room -= max(len(data), _LEAST_ENTRY_BYTES)
-            if self._room <= 0:
+            self._remaining_bytes -= max(len(data), _MIN_ENTRY_BYTES)
+            if self._remaining_bytes <= 0:
                 await self.note("The log is full. Only a failed step's last output will be kept.")

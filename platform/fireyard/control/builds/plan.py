@@ -1,4 +1,4 @@
-"""From instructions to stages, with Docker's rules for variables, users and folders."""
+"""Turning instructions into stages, with Docker's rules for variables, users and folders."""
 
 import posixpath
 import re
@@ -35,15 +35,17 @@ _SCRIPT = "/dev/shm/fireyard-step"
 
 
 class Inputs(Protocol):
+    """The lookups that the planner needs."""
+
     async def base(self, name: str, instruction: Instruction) -> Stage:
-        """A template or an image, as a stage with no steps."""
+        """Return a template or an image as a stage with no steps."""
 
     async def fingerprint(self, upload: str, sources: list[str]) -> str:
-        """Of the files that these would copy."""
+        """Return a hash of the files that `sources` name in the upload."""
 
 
 class Planner:
-    """It looks only at the stages that the target needs."""
+    """Plans the target stage, and only the stages that the target depends on."""
 
     def __init__(self, request: BuildTemplate, inputs: Inputs) -> None:
         self._request = request
@@ -53,6 +55,7 @@ class Planner:
         self._planned: dict[int, Stage] = {}
 
     async def plan(self) -> Stage:
+        """Return the target stage, followed by the request's own steps."""
         instructions, steps = read_instructions(self._request), read_steps(self._request)
         for instruction in instructions:
             if instruction.keyword == "FROM":
@@ -130,9 +133,9 @@ class Planner:
             case "WORKDIR":
                 path = _absolute(stage, word(values[0])).rstrip("/") or "/"
                 folder = MakeFolder(path, stage.user or "root")
-                return _then(replace(stage, workdir=path), instruction, folder)
+                return _with_step(replace(stage, workdir=path), instruction, folder)
             case "RUN":
-                return _then(stage, instruction, _run(stage, instruction))
+                return _with_step(stage, instruction, _run(stage, instruction))
             case "COPY" | "ADD":
                 return await self._copy(stage, instruction, variables, number)
         return stage
@@ -175,15 +178,15 @@ class Planner:
         )
         if "from" in flags:
             if copy.written:
-                raise BuildError(instruction, "A here-document cannot come --from anywhere.")
+                raise BuildError(instruction, "A here-document cannot be used with --from.")
             other = await self._named(flags["from"], instruction, number)
-            return _then(stage, instruction, copy, other, other.key)
+            return _with_step(stage, instruction, copy, other, other.key)
         if not sources:
-            return _then(stage, instruction, copy)
+            return _with_step(stage, instruction, copy)
         if not (upload := flags.get("context") or self._request.context):
             raise BuildError(instruction, "The build has no context to copy from.")
         content = await self._inputs.fingerprint(upload, sources)
-        return _then(stage, instruction, copy, upload, content)
+        return _with_step(stage, instruction, copy, upload, content)
 
 
 @contextmanager
@@ -194,7 +197,7 @@ def _blaming(instruction: Instruction) -> Iterator[None]:
         raise BuildError(instruction, str(error)) from error
 
 
-def _then(
+def _with_step(
     stage: Stage,
     instruction: Instruction,
     action: Run | MakeFolder | Copy,
@@ -224,7 +227,7 @@ def _run(stage: Stage, instruction: Instruction) -> Run:
 
 
 def _absolute(stage: Stage, path: str) -> str:
-    """It ends with a slash if it was written as a folder."""
+    """Make a path absolute. The result ends with a slash if `path` was written as a folder."""
     whole = posixpath.normpath("/" + posixpath.join(stage.workdir or "/", path).lstrip("/"))
     is_folder = posixpath.basename(path) in ("", ".", "..")
     return whole.rstrip("/") + "/" if is_folder else whole
@@ -234,6 +237,6 @@ def _require_small(variables: dict[str, str]) -> None:
     size = sum(len((name + value).encode()) for name, value in variables.items())
     if size > limits.ENV_BYTES or len(variables) > limits.ENV_ENTRIES:
         most = f"{limits.ENV_ENTRIES} variables, of {limits.ENV_BYTES} bytes in all"
-        raise WordError(f"There may be {most}.")
+        raise WordError(f"The limit is {most}.")
     if any(not name or "=" in name for name in variables):
         raise WordError("A variable's name must not be empty or contain '='.")

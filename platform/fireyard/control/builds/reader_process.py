@@ -1,7 +1,7 @@
 """The child process in which control reads tenants' Dockerfiles and contexts.
 
-It takes one job at a time on stdin, and replies on stdout. The kernel enforces its limits, so they
-hold for BuildKit's parser and the decompressors too.
+The process takes one job at a time on stdin, and replies on stdout. The kernel enforces the limits,
+so they hold for BuildKit's parser and the decompressors too.
 """
 
 import os
@@ -30,6 +30,8 @@ _RECURSION_LIMIT = 20 * limits.BUILD_INSTRUCTIONS
 
 @dataclass(frozen=True)
 class Job:
+    """A picklable function that yields results, and its limit on CPU time."""
+
     produce: Callable[[], Iterable[object]]
     cpu_seconds: float
 
@@ -41,6 +43,7 @@ def encode(message: object) -> bytes:
 
 
 def main() -> None:
+    """Set the process's limits, and run jobs until stdin closes."""
     # uvloop passes on every inheritable descriptor, such as the lock on control's pid file.
     os.closerange(3, _INHERITED_DESCRIPTORS)
     resource.setrlimit(resource.RLIMIT_DATA, (limits.BUILD_READER_BYTES,) * 2)

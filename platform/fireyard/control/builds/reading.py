@@ -30,12 +30,16 @@ class Known:
 
 @dataclass(frozen=True)
 class NeedsBase:
+    """The plan needs the template or image with this name."""
+
     name: str
     instruction: Instruction
 
 
 @dataclass(frozen=True)
 class NeedsFingerprints:
+    """The plan needs the hashes of these sources."""
+
     by_upload: dict[str, list[Sources]]
 
 

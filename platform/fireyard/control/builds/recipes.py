@@ -12,11 +12,12 @@ _COPY = re.compile(r"^COPY ([\w./*-]+) (\S+/)$", re.MULTILINE)
 
 
 def list_recipes() -> list[str]:
+    """Return the names of the recipes."""
     return sorted(path.stem for path in _FOLDER.glob("*.toml"))
 
 
 def with_recipe(request: BuildTemplate) -> BuildTemplate:
-    """What the request itself says comes first."""
+    """Fill in the request from its recipe. Fields that the request sets take precedence."""
     if request.recipe is None:
         return request
     known = list_recipes()
@@ -30,7 +31,7 @@ def with_recipe(request: BuildTemplate) -> BuildTemplate:
 
 
 def _with_files_inline(copy: re.Match[str]) -> str:
-    """A recipe copies from its own folder. As here-documents, the files need no upload."""
+    """Rewrite a COPY from the recipe's folder as here-documents, which need no upload."""
     files = sorted(_FOLDER.glob(copy[1]))
     marks = " ".join(f"<<'{file.name}'" for file in files)
     documents = "".join(f"\n{file.read_text()}{file.name}" for file in files)

@@ -1,4 +1,4 @@
-"""What a build is to do, once every variable is filled in."""
+"""A build's plan: stages of steps, with every variable expanded."""
 
 import json
 from dataclasses import asdict, dataclass, field
@@ -10,25 +10,31 @@ from fireyard.model.templates import TemplateVersion
 
 @dataclass(frozen=True)
 class Run:
+    """A RUN step."""
+
     argv: list[str]
     env: dict[str, str]
     user: str
     workdir: str
     script: str | None = None
-    """A program to put at `argv[0]` first."""
+    """A script to write to `argv[0]` before the command runs."""
 
 
 @dataclass(frozen=True)
 class MakeFolder:
+    """A WORKDIR step, which creates its folder."""
+
     path: str
     user: str
 
 
 @dataclass(frozen=True)
 class Copy:
+    """A COPY or ADD step."""
+
     sources: list[str]
     written: dict[str, str]
-    """The files that here-documents give."""
+    """The name and content of each here-document."""
     destination: str
     owner: str | None
     mode: int | None
@@ -37,17 +43,21 @@ class Copy:
 
 @dataclass(frozen=True)
 class Step:
+    """An instruction that changes the disk, with its cache key."""
+
     instruction: Instruction
     action: Run | MakeFolder | Copy
     key: str
     copies_from: "Stage | str | None" = None
-    """A stage, or an upload."""
+    """The stage, or the SHA-256 of the upload, that a COPY reads."""
 
 
 @dataclass(frozen=True)
 class Stage:
+    """A FROM and the instructions after it: their steps, and the settings that result."""
+
     base: TemplateVersion
-    """It has the size at which the steps run, and starts nothing."""
+    """The starting point. It has the size at which the steps run, and no start command."""
     steps: tuple[Step, ...] = ()
     env: dict[str, str] = field(default_factory=dict)
     args: dict[str, str] = field(default_factory=dict)
@@ -63,9 +73,11 @@ class Stage:
 
     @property
     def key(self) -> str:
+        """The cache key of the disk after the last step."""
         if self.steps:
             return self.steps[-1].key
         return derived_id(self.base.disk_sha256, self.base.size.model_dump_json())
 
     def next_key(self, action: Run | MakeFolder | Copy, content: str = "") -> str:
+        """Return the cache key for one more step. `content` identifies the files it copies."""
         return derived_id(self.key, json.dumps(asdict(action), sort_keys=True), content)

@@ -1,4 +1,4 @@
-"""Reading a stranger's tar in one pass, in bounded memory. All of it blocks."""
+"""Reading an untrusted tar in one pass, in bounded memory. Every function blocks."""
 
 import bz2
 import gzip
@@ -31,10 +31,12 @@ class _Header(tarfile.TarInfo):
 
 
 def peekable(source: IO[bytes]) -> io.BufferedReader:
+    """Buffer a stream, so that its format can be detected without consuming any bytes."""
     return io.BufferedReader(cast(io.RawIOBase, source), _PEEK_BYTES)
 
 
 def is_tar(source: io.BufferedReader) -> bool:
+    """Return whether the stream starts like a tar, compressed or not."""
     try:
         start = _decompressed(peekable(io.BytesIO(source.peek(_PEEK_BYTES))))
         tarfile.TarInfo.frombuf(start.read(tarfile.BLOCKSIZE), "utf-8", "surrogateescape")
@@ -44,7 +46,7 @@ def is_tar(source: io.BufferedReader) -> bool:
 
 
 def read_members(source: io.BufferedReader) -> Iterator[Member]:
-    """Each has a clean, relative name; and content that can be read until the next is asked for."""
+    """Yield each member, with a clean name. Content is readable only until the next member."""
     total = 0
     try:
         with tarfile.open(
@@ -55,7 +57,7 @@ def read_members(source: io.BufferedReader) -> Iterator[Member]:
                 total += member.size
                 if count > limits.CONTEXT_ENTRIES or total > limits.UPLOAD_BYTES:
                     most = f"{limits.CONTEXT_ENTRIES} files, of {limits.UPLOAD_BYTES} bytes in all"
-                    raise _unreadable(f"it may hold {most}")
+                    raise _unreadable(f"the limit is {most}")
                 if max(len(member.name), len(member.linkname)) > limits.PATH_BYTES:
                     raise _unreadable("a name is too long")
                 member.name = clean(member.name)
@@ -65,6 +67,7 @@ def read_members(source: io.BufferedReader) -> Iterator[Member]:
 
 
 def read_content(content: IO[bytes]) -> Iterator[bytes]:
+    """Yield a member's content in parts."""
     try:
         while part := content.read(256 * limits.KIB):
             yield part
@@ -73,6 +76,7 @@ def read_content(content: IO[bytes]) -> Iterator[bytes]:
 
 
 def write_member(member: tarfile.TarInfo, content: IO[bytes] | None) -> Iterator[bytes]:
+    """Yield a member's header, content and padding."""
     yield member.tobuf(tarfile.PAX_FORMAT)
     if content:
         yield from read_content(content)
@@ -80,7 +84,7 @@ def write_member(member: tarfile.TarInfo, content: IO[bytes] | None) -> Iterator
 
 
 def clean(path: str) -> str:
-    """Nothing climbs above the top, which is the empty name."""
+    """Normalise a path so that it stays below the root. The root is the empty string."""
     return posixpath.normpath("/" + path.lstrip("/"))[1:]
 
 

@@ -1,4 +1,4 @@
-"""Taking build contexts and image archives into the object store, as they arrive."""
+"""Streaming build contexts and image archives into the object store."""
 
 import asyncio
 import hashlib
@@ -30,14 +30,17 @@ UPLOAD_PART_BYTES = 5 * limits.MIB
 """The smallest part that S3 takes. An upload holds a few parts in memory."""
 
 _WAITING_PER_ORGANISATION = 32
-# So that no sender can keep its place by trickling, this much must arrive in each stall period.
+# This much must arrive in each stall period, so that a trickling sender cannot hold a thread.
 _PROGRESS_BYTES = 256 * limits.KIB
 
 
 class Uploads:
+    """Stores and finds a project's uploads, which are named by their SHA-256."""
+
     def __init__(self, database: Database, objects: ObjectStore, settings: ControlSettings) -> None:
         self._database = database
         self._objects = objects
+        self.store_location = settings.object_store
         self._stall_seconds = settings.upload_stall_seconds
         self._threads = FairThreads(
             "uploads",
@@ -47,6 +50,7 @@ class Uploads:
         )
 
     async def find(self, project_id: str, sha256: str, field: str | None = None) -> UploadRow:
+        """Return an upload, or raise `NotFoundError` about the request's `field`."""
         if found := await uploads.find(self._database, project_id, sha256):
             return found
         raise NotFoundError(Code.NOT_FOUND, f"The project has no upload {sha256}.", field)
@@ -59,18 +63,22 @@ class Uploads:
         body: AsyncIterator[bytes],
         is_only_a_name: bool = False,
     ) -> UploadRow:
-        """`size` is what the sender announced, if it did."""
+        """Store `body` as an upload, and check that its hash is `sha256`.
+
+        `size` is the length that the sender announced, or 0. With `is_only_a_name`, `sha256` names
+        the upload and is not checked.
+        """
         database, owner, object_id = self._database, caller.organisation_id, new_id()
         _require_small_enough(size)
         await snapshots.require_quota(database, owner)
         await stored_objects.add(database, "upload", owner, [object_id])
-        source = _Arriving(body, None if is_only_a_name else sha256, self._stall_seconds)
+        source = _BodyReader(body, None if is_only_a_name else sha256, self._stall_seconds)
         await self._store(upload_object(object_id), source)
         await stored_objects.note_stored(database, owner, {object_id: source.size})
         await uploads.add(database, caller.project_id, sha256, object_id)
         return UploadRow(sha256=sha256, bytes=source.size, object_id=object_id)
 
-    async def _store(self, key: str, source: "_Arriving") -> None:
+    async def _store(self, key: str, source: "_BodyReader") -> None:
         try:
             await self._threads.run(
                 lambda: self._objects.put(key, io.BufferedReader(source, limits.MIB))
@@ -80,8 +88,8 @@ class Uploads:
             raise UnavailableError(Code.STORAGE_FAILED, detail) from error
 
 
-class _Arriving(io.RawIOBase):
-    """A request's body, for another thread. It raises rather than end with the wrong content."""
+class _BodyReader(io.RawIOBase):
+    """A request's body as a blocking file. Reading raises at the end if the hash is wrong."""
 
     def __init__(
         self, body: AsyncIterator[bytes], sha256: str | None, stall_seconds: float
@@ -102,7 +110,7 @@ class _Arriving(io.RawIOBase):
         while not self._unread:
             if (part := self._next_part()) is None:
                 if self._expected not in (None, found := self._digest.hexdigest()):
-                    raise _refusal(f"its SHA-256 is {found}, and not the one in the path")
+                    raise _invalid_body(f"its SHA-256 is {found}, which differs from the path's")
                 return 0
             self._digest.update(part)
             self._unread, self.size = memoryview(part), self.size + len(part)
@@ -140,5 +148,5 @@ def _require_small_enough(size: int) -> None:
         raise TooLargeError(Code.BODY_TOO_LARGE, detail, "body")
 
 
-def _refusal(cause: str) -> InvalidRequestError:
+def _invalid_body(cause: str) -> InvalidRequestError:
     return InvalidRequestError(Code.INVALID_REQUEST, f"body: {cause}.", "body")

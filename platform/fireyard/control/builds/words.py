@@ -8,16 +8,16 @@ from fireyard.model import limits
 
 _NAME = re.compile(r"[A-Za-z_]\w*|\d+")
 _OPERATOR = re.compile(r":?[-+?]|##?|%%?")
-_DEEPEST = 20
+_MAX_DEPTH = 20
 _TRIMMED_CHARACTERS = 1024
 
 
 class WordError(Exception):
-    pass
+    """An argument's quotes or variables are invalid."""
 
 
 def expand(text: str, variables: Mapping[str, str], escape: str, has_quotes: bool = True) -> str:
-    """In a here-document, quotes are ordinary characters."""
+    """Expand variables, escapes and quotes. Pass `has_quotes=False` for a here-document."""
     return _Reader(text, variables, escape, has_quotes).read_until(None, depth=0)
 
 
@@ -32,8 +32,8 @@ class _Reader:
         self._at = 0
 
     def read_until(self, end: str | None, depth: int) -> str:
-        if depth > _DEEPEST:
-            raise WordError("Its variables are nested too deeply.")
+        if depth > _MAX_DEPTH:
+            raise WordError("The variables are nested too deeply.")
         is_quoted = end == '"' or not self._has_quotes
         parts, length = [], 0
         while char := self._take():
@@ -49,7 +49,7 @@ class _Reader:
                 char = self._single_quoted()
             parts.append(char)
             if (length := length + len(char)) > limits.DOCKERFILE_BYTES:
-                raise WordError("With its variables filled in, it is too long.")
+                raise WordError("The argument is too long once its variables are expanded.")
         else:
             if end:
                 raise WordError(f"A closing {end} is missing.")

@@ -1,6 +1,5 @@
 """Controllers that finish interrupted work and remove expired records."""
 
-from fireyard.control.builds.runner import run_build
 from fireyard.control.wiring import Services
 from fireyard.store.egress import credentials, sent_values
 from fireyard.store.fleet import hosts
@@ -25,7 +24,7 @@ async def finish_abandoned_builds(services: Services) -> None:
     """Take over the builds of a replica that died. Finished steps come from the build cache."""
     silence = services.settings.host_silence_seconds
     for build in await builds.take_over_abandoned(services.database, silence):
-        services.background.start(run_build(services, build))
+        services.build_runner.start(build)
 
 
 async def notice_lost_hosts(services: Services) -> None:

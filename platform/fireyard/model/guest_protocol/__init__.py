@@ -1,7 +1,7 @@
 """Every call to the guest agent: its wire name, its arguments and its reply.
 
 Each class is named after its call, so `command.start` is `commands.CommandStart`. Control sends
-calls with `control.guest.client.Guest`, and the worker with `worker.channel.GuestChannel`:
+calls with `control.guest.client.Guest`, and the worker with `worker.agent.channel.GuestChannel`:
 
     entry = await guest.call(FileDescribe(path="/etc/hosts", user="root"))  # A `FileEntry`.
 

@@ -6,7 +6,6 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Query, Request
 from pydantic import Field
 
-from fireyard.control.builds import runner
 from fireyard.control.builds.pruning import prune_cache
 from fireyard.control.http.shared.dependencies import (
     AUDITED_WITHOUT_BODY,
@@ -84,7 +83,7 @@ async def start_build(
     The template's name moves to the new version only after a test sandbox has started from that
     version.
     """
-    return await runner.begin_build(services, caller, request, idempotency_key)
+    return await services.build_submitter.submit(caller, request, idempotency_key)
 
 
 @router.get("/builds")
@@ -129,7 +128,7 @@ async def read_build_log(
 @router.post("/builds/{build_id}/cancel")
 async def cancel_build(services: TheServices, caller: TheCaller, build: TheBuild) -> BuildInfo:
     """Cancel a build. A build that has already ended is not changed."""
-    await runner.cancel_build(services, build)
+    await services.build_runner.cancel(build)
     return await find_build(services, caller, build.id)
 
 

@@ -8,7 +8,7 @@ from uuid import UUID
 from fastapi import APIRouter, Query, Request
 from pydantic import Field
 
-from fireyard.control.builds import runner
+from fireyard.control.builds.submit import build_id_for
 from fireyard.control.builds.template_names import require_may_name
 from fireyard.control.http.e2b.common import tokens
 from fireyard.control.http.e2b.common.dependencies import TheCaller
@@ -103,7 +103,7 @@ async def announce_build(
         vcpus=body.cpu_count,
         memory_mib=body.memory_mib,
     )
-    build_id = runner.build_id_for(caller, announcement.idempotency_key)
+    build_id = build_id_for(caller, announcement.idempotency_key)
     await announced.announce(services.database, build_id, caller.project_id, announcement)
     return {
         "templateID": name,
@@ -172,7 +172,7 @@ async def start_build(
         )
     counted = announcement.model_copy(update={"added_steps": len(prepared)})
     await announced.announce(services.database, build_id, caller.project_id, counted)
-    await runner.begin_build(services, caller, request, announcement.idempotency_key)
+    await services.build_submitter.submit(caller, request, announcement.idempotency_key)
     return {}
 
 
