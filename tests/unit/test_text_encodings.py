@@ -61,7 +61,7 @@ def test_a_trace_is_read(saved, encoding, bom):
     assert read_trace(saved((bom + TRACE).encode(encoding))) == CURVE
 
 
-@pytest.mark.parametrize("code_page", ["cp1252", "latin-1", "cp1250"])
+@pytest.mark.parametrize("code_page", ["cp1252", "latin-1", "cp1250", "cp850", "mac-roman"])
 def test_a_trace_in_a_legacy_code_page_is_read(saved, code_page):
     assert read_trace(saved(TRACE.encode(code_page))) == CURVE
 

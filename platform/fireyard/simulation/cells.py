@@ -16,8 +16,9 @@ from fireyard.simulation.scenario import invalid_input
 DecimalMark = Literal["point", "comma"]
 DateOrder = Literal["dmy", "mdy"]
 
-# Thousands separators, besides the point and the comma.
-_GROUPING = " '\u2019"
+# Thousands separators, besides the point and the comma. The last three are the no-break space and
+# apostrophe of Excel's MS-DOS and Macintosh formats, which are read as Windows-1252.
+_GROUPING = " '\u2019\xff\xca\xd5"
 _NUMBERS = {
     mark: re.compile(
         rf"\+?(?P<whole>\d{{0,20}}|[1-9]\d{{0,2}}(?:[{other}{_GROUPING}]\d{{2,3}}){{0,6}}[{other}{_GROUPING}]\d{{3}})"
