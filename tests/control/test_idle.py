@@ -16,7 +16,7 @@ HOUR = 3600
 async def state_after(control, box, seconds):
     await control.advance(seconds)
     await control.reconcile(apply_idle_policies)
-    return await control.database.value("SELECT state FROM sandboxes WHERE id = $1", box.id)
+    return await control.database.value("SELECT state FROM sandboxes WHERE id = :id", id=box.id)
 
 
 async def test_by_default_a_sandbox_is_suspended_after_six_hours_until_it_is_used(control):
@@ -112,3 +112,19 @@ async def test_one_pass_ends_a_backlog_of_lifetimes_and_takes_tenants_in_turn(st
         "SELECT sandbox_id AS id, at FROM sandbox_events WHERE kind = 'deleted') AS deleted"
     )
     assert order.index(quiet.id) < 100
+
+
+async def test_sandboxes_that_are_overdue_but_protected_hold_up_no_other(start_control):
+    control = await start_control()
+    await control.add_worker(memory_mib=2**20, max_sandboxes=2000)
+    first = await control.create(lifetime=60)
+    *_, last = await copy_sandbox(control, first.id, 1100)
+    quarantine = """UPDATE sandboxes
+        SET quarantine = jsonb_build_object('at', now(), 'reason', '', 'by_operator', true)
+        WHERE id <> :id"""
+    await control.database.value(quarantine, id=last)
+
+    assert await state_after(control, first, 61) == "running"
+
+    deleted = "SELECT array_agg(id) FROM sandboxes WHERE state = 'deleted'"
+    assert await control.database.value(deleted) == [last]

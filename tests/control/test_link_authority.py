@@ -17,8 +17,8 @@ from harness.waiting import until
 async def store_as_release_one_does(database_url):
     issuer = Issuer.new_root("Fireyard link authority", new_private_key())
     async with open_database(database_url) as database:
-        statement = "INSERT INTO link_authority (certificate, private_key) VALUES ($1, $2)"
-        await database.value(statement, issuer.certificate, private_key_pem(issuer.key))
+        statement = "INSERT INTO link_authority (certificate, private_key) VALUES (:pem, :key)"
+        await database.value(statement, pem=issuer.certificate, key=private_key_pem(issuer.key))
     return issuer
 
 

@@ -28,7 +28,9 @@ async def connect():
 
 
 async def organisation_id(control, name):
-    return await control.database.value("SELECT id FROM organisations WHERE name = $1", name)
+    return await control.database.value(
+        "SELECT id FROM organisations WHERE name = :name", name=name
+    )
 
 
 async def test_a_body_is_not_awaited_from_a_caller_with_no_valid_key(start_control, connect):
@@ -228,7 +230,7 @@ async def test_one_tenants_blocked_statements_leave_connections_for_others(contr
     blocked = "SELECT count(*) FROM pg_locks WHERE NOT granted"
 
     async with control.http_with(noisy.key) as http, control.database.transaction() as locker:
-        await locker.value("SELECT 1 FROM sandboxes WHERE id = $1 FOR UPDATE", sandbox.id)
+        await locker.value("SELECT 1 FROM sandboxes WHERE id = :id FOR UPDATE", id=sandbox.id)
         path, changes = f"/v1/sandboxes/{sandbox.id}", {"metadata": {"a": "b"}}
         patches = [asyncio.create_task(http.patch(path, json=changes)) for _ in range(30)]
 

@@ -49,7 +49,7 @@ async def crash(control, box):
 
 
 async def column(control, box, name):
-    return await control.database.value(f"SELECT {name} FROM sandboxes WHERE id = $1", box.id)
+    return await control.database.value(f"SELECT {name} FROM sandboxes WHERE id = :id", id=box.id)
 
 
 async def stored_bytes(control):

@@ -91,5 +91,6 @@ def running_postgres():
 
 async def advance_database_clock(database, seconds):
     await database.value(
-        "UPDATE test_clock.advanced SET by = by + make_interval(secs => $1)", float(seconds)
+        "UPDATE test_clock.advanced SET by = by + make_interval(secs => :seconds)",
+        seconds=float(seconds),
     )

@@ -9,13 +9,13 @@ async def copy_sandbox(control, sandbox_id, count):
     host = await control.database.value(
         """WITH added AS (
             INSERT INTO sandboxes SELECT copy.*
-            FROM sandboxes AS original, unnest($2::text[]) AS new, jsonb_populate_record(
+            FROM sandboxes AS original, unnest(:ids::text[]) AS new, jsonb_populate_record(
                 original, jsonb_build_object('id', new, 'idempotency_key', new)
             ) AS copy
-            WHERE original.id = $1
-        ) SELECT host FROM sandboxes WHERE id = $1""",
-        sandbox_id,
-        ids,
+            WHERE original.id = :id
+        ) SELECT host FROM sandboxes WHERE id = :id""",
+        id=sandbox_id,
+        ids=ids,
     )
     vms = control.workers[host].vms
     vms |= dict.fromkeys(ids, vms[sandbox_id])

@@ -16,9 +16,9 @@ async def notes(database):
 
 
 async def write_then(database, action):
-    async with database.transaction() as together:
-        await together.value("INSERT INTO notes VALUES ('written')")
-        await action(together)
+    async with database.transaction() as transaction:
+        await transaction.value("INSERT INTO notes VALUES ('written')")
+        await action(transaction)
 
 
 async def test_an_os_error_from_the_block_rolls_back_and_is_no_outage(database):
@@ -33,12 +33,12 @@ async def test_an_os_error_from_the_block_rolls_back_and_is_no_outage(database):
 
 @pytest.mark.parametrize("found_by", ["the next statement", "the commit"])
 async def test_a_connection_lost_in_a_transaction_is_an_outage(database, database_url, found_by):
-    async def lose_connection(together):
-        backend = await together.value("SELECT pg_backend_pid()")
+    async def lose_connection(transaction):
+        backend = await transaction.value("SELECT pg_backend_pid()")
         async with open_database(database_url) as other:
-            await other.value("SELECT pg_terminate_backend($1, 60000)", backend)
+            await other.value("SELECT pg_terminate_backend(:backend, 60000)", backend=backend)
         if found_by == "the next statement":
-            await together.value("SELECT 1")
+            await transaction.value("SELECT 1")
 
     with pytest.raises(UnavailableError, match="database is not answering"):
         await write_then(database, lose_connection)
@@ -50,9 +50,9 @@ async def test_a_nested_transaction_rolls_back_alone(database):
     async def fail(_):
         raise LookupError
 
-    async with database.transaction() as together:
-        await together.value("INSERT INTO notes VALUES ('outer')")
+    async with database.transaction() as transaction:
+        await transaction.value("INSERT INTO notes VALUES ('outer')")
         with pytest.raises(LookupError):
-            await write_then(together, fail)
+            await write_then(transaction, fail)
 
     assert await notes(database) == ["outer"]

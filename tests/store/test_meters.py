@@ -11,9 +11,9 @@ MINUTE = timedelta(minutes=1)
 
 async def test_usage_is_exact_between_any_two_minutes(database):
     async def use(sandboxes, for_minutes):
-        statement = """UPDATE organisations SET used_sandboxes = $1::int, used_vcpus = 2 * $1,
-            used_memory_mib = 512 * $1, used_stored_bytes = $1 * 2 ^ 30 RETURNING metered_at"""
-        changed_at = await database.value(statement, sandboxes)
+        statement = """UPDATE organisations SET used_sandboxes = :n::int, used_vcpus = 2 * :n,
+            used_memory_mib = 512 * :n, used_stored_bytes = :n * 2 ^ 30 RETURNING metered_at"""
+        changed_at = await database.value(statement, n=sandboxes)
         await advance_database_clock(database, 60 * for_minutes)
         return changed_at
 

@@ -7,8 +7,8 @@ from fireyard.store.egress.sent_values import NewSentValue
 
 async def add(database, name, credential_id, days_ago, owner="project"):
     await sent_values.add(database, "org", NewSentValue(name, owner, credential_id, [name], b""))
-    age = "UPDATE sent_values SET last_sent_at = now() - make_interval(days => $2) WHERE id = $1"
-    await database.value(age, name, days_ago)
+    age = "UPDATE sent_values SET last_sent_at = now() - make_interval(days => :n) WHERE id = :id"
+    await database.value(age, id=name, n=days_ago)
 
 
 async def test_a_current_value_is_kept_and_retired_ones_are_bounded(database, monkeypatch):

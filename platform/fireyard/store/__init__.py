@@ -1,1 +1,4 @@
-"""PostgreSQL, as named operations. Each change guards its own premise."""
+"""All of control's SQL, as named functions. Each change checks its own precondition.
+
+schema.sql shows the current tables and triggers.
+"""

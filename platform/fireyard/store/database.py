@@ -76,17 +76,13 @@ class Database:
             with _reporting_outages():
                 await transaction.commit()
 
-    async def all(
-        self, kind: type[Row], query: str, /, *old: object, **parameters: object
-    ) -> list[Row]:
+    async def all(self, kind: type[Row], query: str, /, **parameters: object) -> list[Row]:
         """Return every row of the result, as instances of `kind`."""
         async with self.connection() as connection:
-            rows = await connection.fetch(*((query, *old) if old else bind(query, parameters)))
+            rows = await connection.fetch(*bind(query, parameters))
         return [kind.model_validate(dict(row)) for row in rows]
 
-    async def page(
-        self, kind: type[Row], query: str, /, *old: object, **parameters: object
-    ) -> list[Row]:
+    async def page(self, kind: type[Row], query: str, /, **parameters: object) -> list[Row]:
         """Return rows whose size a tenant controls. Only `kind`'s own fields are read.
 
         Past `PAGE_BYTES`, reading stops and the result is a `ShortPage`.
@@ -96,26 +92,22 @@ class Database:
         items: list[Row] = []
         total_bytes = 0
         async with self.connection() as connection, connection.transaction():
-            async for row in connection.cursor(
-                *((sized, *old) if old else bind(sized, parameters)), prefetch=_ROWS_PER_FETCH
-            ):
+            async for row in connection.cursor(*bind(sized, parameters), prefetch=_ROWS_PER_FETCH):
                 items.append(kind.model_validate(dict(row)))
                 if total_bytes > limits.PAGE_BYTES:
                     return ShortPage(items)
                 total_bytes += row["item_bytes"]
         return items
 
-    async def one(
-        self, kind: type[Row], query: str, /, *old: object, **parameters: object
-    ) -> Row | None:
+    async def one(self, kind: type[Row], query: str, /, **parameters: object) -> Row | None:
         """Return the first row of the result, or None if there is no row."""
-        rows = await self.all(kind, query, *old, **parameters)
+        rows = await self.all(kind, query, **parameters)
         return rows[0] if rows else None
 
-    async def value(self, query: str, /, *old: object, **parameters: object) -> Any:
+    async def value(self, query: str, /, **parameters: object) -> Any:
         """Run a statement, and return the first column of its first row, or None."""
         async with self.connection() as connection:
-            return await connection.fetchval(*((query, *old) if old else bind(query, parameters)))
+            return await connection.fetchval(*bind(query, parameters))
 
     async def run_for_each(self, statement: str, batch: Iterable[Mapping[str, object]]) -> None:
         """Run a statement once for each set of parameters, atomically and in one round trip."""

@@ -1,3 +1,5 @@
+"""Reading the database's password from AWS Secrets Manager."""
+
 import asyncio
 import json
 from collections.abc import Awaitable, Callable
@@ -7,7 +9,10 @@ from botocore.exceptions import BotoCoreError, ClientError
 
 
 def password_from_secret(secret_arn: str) -> Callable[[], Awaitable[str]]:
-    """RDS rotates its password, so each new connection asks Secrets Manager for the current one."""
+    """Return a function that fetches the current password.
+
+    RDS rotates the password, so each new connection must fetch it again.
+    """
     secrets = boto3.Session().client("secretsmanager")
 
     async def current_password() -> str:

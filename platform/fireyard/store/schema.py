@@ -1,8 +1,12 @@
-"""Migrations: numbered SQL files that only move forward. A released file is never edited."""
+"""Migrations: numbered SQL files that only move forward. A released file is never edited.
+
+schema.sql shows the schema that they add up to. After adding a migration, run `scripts/schema`.
+"""
 
 from pathlib import Path
 
 from fireyard.store.database import Database
+from fireyard.store.parameters import bind
 
 _MIGRATIONS = {
     int(path.name.partition("_")[0]): path
@@ -13,9 +17,11 @@ _MIGRATION_LOCK = 0x66_79_6D_69
 
 
 async def migrate(database: Database) -> list[str]:
-    """Apply what is missing, all or nothing, and return its names. Safe to run concurrently."""
+    """Apply the missing migrations atomically, and return their names. Safe to run concurrently."""
     async with database.connection() as connection, connection.transaction():
-        await connection.execute("SELECT pg_advisory_xact_lock($1)", _MIGRATION_LOCK)
+        await connection.execute(
+            *bind("SELECT pg_advisory_xact_lock(:lock)", {"lock": _MIGRATION_LOCK})
+        )
         await connection.execute(
             """CREATE TABLE IF NOT EXISTS schema_migrations (
                 version integer PRIMARY KEY, applied_at timestamptz NOT NULL DEFAULT now()
@@ -27,13 +33,18 @@ async def migrate(database: Database) -> list[str]:
         missing = {number: path for number, path in _MIGRATIONS.items() if number not in applied}
         for number, path in missing.items():
             await connection.execute(path.read_text())
-            await connection.execute("INSERT INTO schema_migrations VALUES ($1)", number)
+            await connection.execute(
+                *bind("INSERT INTO schema_migrations VALUES (:number)", {"number": number})
+            )
     return [path.stem for path in missing.values()]
 
 
 async def is_migrated(database: Database) -> bool:
-    """A newer schema counts: during an upgrade, old replicas serve from the new one."""
+    """Return whether every migration has been applied.
+
+    A newer schema counts, because old replicas use the new schema during an upgrade.
+    """
     if await database.value("SELECT to_regclass('schema_migrations')") is None:
         return False
-    query = "SELECT coalesce(max(version), 0) >= $1 FROM schema_migrations"
-    return bool(await database.value(query, SCHEMA_VERSION))
+    query = "SELECT coalesce(max(version), 0) >= :version FROM schema_migrations"
+    return bool(await database.value(query, version=SCHEMA_VERSION))

@@ -47,7 +47,7 @@ class BuildSandboxes:
             idle=SetIdle(suspend_after=None),
             lifetime=attempt.request.timeout,  # The sandbox expires even if every delete fails.
         )
-        await templates.add_release(self.database, version)
+        await templates.add_version(self.database, version)
         name = attempt.build.name
         source = SandboxSource(name, version.id, version, version.size, {}, snapshot_id)
         sandbox = await attempt.wait_for_host(

@@ -48,11 +48,11 @@ async def remove_unused_snapshots(services: Services) -> None:
             with suppress(OSError):
                 await sweep.delete(key)
                 await snapshots.forget(database, snapshot_id)
-    for object_id in await snapshots.discard_unused_bases(database, retention):
+    for object_id in await snapshots.discard_unused_boot_snapshots(database, retention):
         if sweep.should_try(key := base_object(object_id)):
             with suppress(OSError):
                 await sweep.delete(key)
-                await snapshots.forget_base(database, object_id)
+                await snapshots.forget_boot_snapshot(database, object_id)
 
 
 async def remove_unused_objects(services: Services) -> None:

@@ -76,7 +76,7 @@ async def _find(database: Database, vault: Vault) -> EncryptedCa | None:
             return stored
         # Replace any encrypted copy: the older replica may have rotated the master key since.
         encrypted = await _encrypt(vault, plain.certificate, plain.private_key)
-        await worker_ca.store_plain_as(database, encrypted)
+        await worker_ca.store_encrypted_copy(database, encrypted)
         if not is_in_use:
             await worker_ca.erase_plain(database)
     return await worker_ca.find(database)

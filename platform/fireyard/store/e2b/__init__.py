@@ -1,1 +1,1 @@
-"""What only E2B's API keeps."""
+"""SQL that only E2B's API uses."""

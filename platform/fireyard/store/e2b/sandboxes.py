@@ -1,4 +1,4 @@
-"""Sandboxes' terms and deadlines, and the list of them as E2B's API filters it."""
+"""Sandboxes' E2B settings and deadlines, and the list of sandboxes as E2B's API filters it."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -8,11 +8,11 @@ from fireyard.store.database import Database
 from fireyard.store.lifecycle.sandbox_rows import ROWS, SandboxRow, change
 from fireyard.store.tenancy.keys import Caller
 
-_IS_OURS = "id = $1 AND state <> 'deleted'"
-
 
 @dataclass(frozen=True)
 class Filter:
+    """Which sandboxes a list shows, and in which order. `states` are E2B's states."""
+
     states: list[str]
     metadata: dict[str, str]
     hidden_labels: list[str]
@@ -24,19 +24,21 @@ class Filter:
 async def set_terms(
     database: Database, sandbox_id: str, terms: E2bSettings, deadline: float | datetime
 ) -> SandboxRow | None:
-    """`deadline` is a time, or seconds from now. What follows it is as the terms say."""
+    """Store a sandbox's E2B settings, and its deadline: a time, or seconds from now."""
     return await _set_deadline(database, sandbox_id, terms.model_dump(), deadline, terms.pauses)
 
 
 async def amend_terms(database: Database, sandbox_id: str, **changes: object) -> SandboxRow | None:
-    """A sandbox that has no terms gets none."""
+    """Change some E2B settings. A sandbox that has no E2B settings gets none."""
     return await change(
         database,
-        f"""UPDATE sandboxes SET e2b = e2b || $2, expires_at = CASE
-            WHEN suspends_at IS NOT NULL AND $2 ? 'paused_retention'
-            THEN suspends_at + ($2 ->> 'paused_retention')::bigint * interval '1 s' ELSE expires_at
-        END WHERE {_IS_OURS}""",
-        *(sandbox_id, changes),
+        """UPDATE sandboxes SET e2b = e2b || :changes, expires_at = CASE
+            WHEN suspends_at IS NOT NULL AND :changes ? 'paused_retention'
+            THEN suspends_at + (:changes ->> 'paused_retention')::bigint * interval '1 s'
+            ELSE expires_at
+        END WHERE id = :sandbox_id AND state <> 'deleted'""",
+        sandbox_id=sandbox_id,
+        changes=changes,
     )
 
 
@@ -47,13 +49,13 @@ async def set_deadline(
     deadline: float | datetime,
     resumes: bool,
 ) -> SandboxRow | None:
-    """Unless it `resumes`, one that has lapsed is left as it is."""
+    """Move the deadline. Returns None if the sandbox has timed out, unless `resumes` is set."""
     changes: dict[str, object] = {"boots": terms.boots_after_timeout}
     return await _set_deadline(database, sandbox_id, changes, deadline, terms.pauses, resumes)
 
 
 async def lapse(database: Database, sandbox_id: str, boots: bool) -> SandboxRow | None:
-    """From now on it counts as paused."""
+    """Make the sandbox time out now, so that E2B's API shows it as paused."""
     return await _set_deadline(database, sandbox_id, {"boots": boots}, 0, pauses=True)
 
 
@@ -64,20 +66,30 @@ async def list_visible(
     cursor: tuple[datetime, str] | None,
     limit: int,
 ) -> list[SandboxRow]:
+    """Return a page of the project's sandboxes, from just past a creation time and id."""
     beyond, order = (">", "ASC") if wanted.is_oldest_first else ("<", "DESC")
+    cursor_time, cursor_id = cursor or (None, None)
     return await database.page(
         SandboxRow,
         f"""SELECT * FROM ({ROWS}) AS sandbox
-        WHERE project_id = $1 AND state IN ('running', 'paused', 'suspended') AND NOT has_expired
+        WHERE project_id = :project_id
+            AND state IN ('running', 'paused', 'suspended') AND NOT has_expired
             AND CASE WHEN has_lapsed OR state <> 'running' THEN 'paused' ELSE 'running' END
-                = ANY ($2)
-            AND metadata @> $3 AND NOT metadata ?| $4
-            AND coalesce($5 IN (template, substring(template FROM '^[^:@]+')), true)
-            AND coalesce(created_at >= $6, true)
-            AND coalesce((created_at, id) {beyond} ($7, $8), true)
-        ORDER BY created_at {order}, id {order} LIMIT $9""",
-        *(caller.project_id, wanted.states, wanted.metadata, wanted.hidden_labels),
-        *(wanted.template, wanted.started_after, *(cursor or (None, None)), limit),
+                = ANY (:states)
+            AND metadata @> :metadata AND NOT metadata ?| :hidden_labels
+            AND coalesce(:template IN (template, substring(template FROM '^[^:@]+')), true)
+            AND coalesce(created_at >= :started_after, true)
+            AND coalesce((created_at, id) {beyond} (:cursor_time, :cursor_id), true)
+        ORDER BY created_at {order}, id {order} LIMIT :limit""",
+        project_id=caller.project_id,
+        states=wanted.states,
+        metadata=wanted.metadata,
+        hidden_labels=wanted.hidden_labels,
+        template=wanted.template,
+        started_after=wanted.started_after,
+        cursor_time=cursor_time,
+        cursor_id=cursor_id,
+        limit=limit,
     )
 
 
@@ -87,18 +99,22 @@ async def _set_deadline(
     changes: dict[str, object],
     deadline: float | datetime,
     pauses: bool,
-    even_if_lapsed: bool = True,
+    even_if_timed_out: bool = True,
 ) -> SandboxRow | None:
-    """It counts as activity, so no suspend begins for the deadline that it replaces."""
-    at = "coalesce($3, now() + make_interval(secs => $4))"
+    # This counts as activity, so that no suspend begins for the deadline that is replaced.
+    at = "coalesce(:time, now() + make_interval(secs => :seconds))"
     return await change(
         database,
-        f"""UPDATE sandboxes SET e2b = coalesce(e2b, '{{}}') || $2, active_at = now(),
-            suspends_at = CASE WHEN $5 THEN {at} END,
-            expires_at = {at} + interval '1 s' * CASE WHEN NOT $5 THEN 0
-                ELSE ((coalesce(e2b, '{{}}') || $2) ->> 'paused_retention')::bigint END
-        WHERE {_IS_OURS} AND ($6 OR suspends_at <= clock_timestamp() IS NOT TRUE)""",
-        *(sandbox_id, changes),
-        *((deadline, None) if isinstance(deadline, datetime) else (None, deadline)),
-        *(pauses, even_if_lapsed),
+        f"""UPDATE sandboxes SET e2b = coalesce(e2b, '{{}}') || :changes, active_at = now(),
+            suspends_at = CASE WHEN :pauses THEN {at} END,
+            expires_at = {at} + interval '1 s' * CASE WHEN NOT :pauses THEN 0
+                ELSE ((coalesce(e2b, '{{}}') || :changes) ->> 'paused_retention')::bigint END
+        WHERE id = :sandbox_id AND state <> 'deleted'
+            AND (:even_if_timed_out OR suspends_at <= clock_timestamp() IS NOT TRUE)""",
+        sandbox_id=sandbox_id,
+        changes=changes,
+        time=deadline if isinstance(deadline, datetime) else None,
+        seconds=None if isinstance(deadline, datetime) else deadline,
+        pauses=pauses,
+        even_if_timed_out=even_if_timed_out,
     )

@@ -1,4 +1,4 @@
-"""Credentials, and the record of their uses. A value is only ever here sealed."""
+"""Credentials, and the record of their uses. Values are stored encrypted, in `sealed`."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -22,16 +22,21 @@ _PATH_CHARACTERS = 256
 
 
 class CredentialRow(CredentialInfo):
+    """A credential and its owner, without its value."""
+
     owner_id: str
     organisation_id: str
     project_id: str | None
 
     def is_visible_to(self, caller: Caller) -> bool:
-        is_near = caller.is_admin or self.project_id in (None, caller.project_id)
-        return self.organisation_id == caller.organisation_id and is_near
+        """Return whether the caller's key may see this credential."""
+        is_in_scope = caller.is_admin or self.project_id in (None, caller.project_id)
+        return self.organisation_id == caller.organisation_id and is_in_scope
 
 
 class EncryptedRule(Model):
+    """A credential that holds a whole header from a network rule."""
+
     id: str
     hosts: list[str]
     header: str
@@ -39,10 +44,14 @@ class EncryptedRule(Model):
 
 
 class NumberedUse(CredentialUse):
+    """A use of a credential, with the number that is its cursor."""
+
     number: int
 
 
 class TakenUse(Model):
+    """The outcome of asking to use a credential, and where its value is."""
+
     number: int
     outcome: str
     wait_seconds: float
@@ -54,6 +63,8 @@ class TakenUse(Model):
 
 @dataclass(frozen=True)
 class Owner:
+    """The organisation, project or sandbox that a credential belongs to."""
+
     id: str
     organisation_id: str
     project_id: str | None
@@ -70,9 +81,11 @@ def _rows_of(credentials: str) -> str:
 _ROWS = _rows_of("credentials")
 
 
-async def _change(database: Database, statement: str, *arguments: object) -> CredentialRow | None:
+async def _change(
+    database: Database, statement: str, /, **parameters: object
+) -> CredentialRow | None:
     query = f"WITH changed AS ({statement} RETURNING *) {_rows_of('changed')}"
-    return await database.one(CredentialRow, query, *arguments)
+    return await database.one(CredentialRow, query, **parameters)
 
 
 async def create(
@@ -80,101 +93,141 @@ async def create(
     credential_id: str,
     owner: Owner,
     request: CreateCredential,
-    sealed: Encrypted | None,
+    encrypted: Encrypted | None,
     is_rule: bool = False,
 ) -> CredentialRow | None:
-    """Returns None if the id or the name is taken, or the owner is gone or has all that it may."""
+    """Add a credential.
+
+    Returns None if the id or the name is taken, or the owner is deleted or at its limit.
+    """
     secret = request.secret
     return await _change(
         database,
         """INSERT INTO credentials (
             id, name, scope, owner_id, organisation_id, project_id, hosts, path_prefix, methods,
             header, format, username, env, uses_per_minute, sealed, secret_id, secret_key, is_rule
-        ) SELECT $1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $19
-        WHERE (SELECT count(*) FROM credentials WHERE owner_id = $4 AND revoked_at IS NULL) < $18
-            AND ($3 <> 'sandbox' OR EXISTS (
-                SELECT FROM sandboxes WHERE id = $4 AND state <> 'deleted' FOR NO KEY UPDATE
-            ))
-        ON CONFLICT DO NOTHING""",
-        *(credential_id, request.name, request.effective_scope),
-        *(owner.id, owner.organisation_id, owner.project_id),
-        *(request.hosts, request.path_prefix, request.methods),
-        *(request.header, request.format, request.username, request.env, request.uses_per_minute),
-        *(sealed, secret and secret.id, secret and secret.key),
-        *(limits.CREDENTIALS_PER_SCOPE, is_rule),
+        ) SELECT :id, :name, :scope, :owner_id, :organisation_id, :project_id, :hosts, :path_prefix,
+            :methods, :header, :format, :username, :env, :uses_per_minute, :encrypted, :secret_id,
+            :secret_key, :is_rule
+        WHERE (
+            SELECT count(*) FROM credentials WHERE owner_id = :owner_id AND revoked_at IS NULL
+        ) < :most AND (:scope <> 'sandbox' OR EXISTS (
+            SELECT FROM sandboxes WHERE id = :owner_id AND state <> 'deleted' FOR NO KEY UPDATE
+        )) ON CONFLICT DO NOTHING""",
+        id=credential_id,
+        name=request.name,
+        scope=request.effective_scope,
+        owner_id=owner.id,
+        organisation_id=owner.organisation_id,
+        project_id=owner.project_id,
+        hosts=request.hosts,
+        path_prefix=request.path_prefix,
+        methods=request.methods,
+        header=request.header,
+        format=request.format,
+        username=request.username,
+        env=request.env,
+        uses_per_minute=request.uses_per_minute,
+        encrypted=encrypted,
+        secret_id=secret and secret.id,
+        secret_key=secret and secret.key,
+        most=limits.CREDENTIALS_PER_SCOPE,
+        is_rule=is_rule,
     )
 
 
 async def update(
-    database: Database, credential_id: str, changes: UpdateCredential, sealed: Encrypted | None
+    database: Database, credential_id: str, changes: UpdateCredential, encrypted: Encrypted | None
 ) -> CredentialRow | None:
+    """Change a credential's rate limit or value. Returns None if it has been revoked."""
     secret = changes.secret
     return await _change(
         database,
-        """UPDATE credentials SET uses_per_minute = coalesce($2, uses_per_minute),
-            version = version + $3::boolean::integer,
-            sealed = CASE WHEN $3 THEN $4 ELSE sealed END,
-            secret_id = CASE WHEN $3 THEN $5 ELSE secret_id END,
-            secret_key = CASE WHEN $3 THEN $6 ELSE secret_key END
-        WHERE id = $1 AND revoked_at IS NULL""",
-        *(credential_id, changes.uses_per_minute, bool(sealed or secret)),
-        *(sealed, secret and secret.id, secret and secret.key),
+        """UPDATE credentials SET uses_per_minute = coalesce(:uses_per_minute, uses_per_minute),
+            version = version + :has_new_value::boolean::integer,
+            sealed = CASE WHEN :has_new_value THEN :encrypted ELSE sealed END,
+            secret_id = CASE WHEN :has_new_value THEN :secret_id ELSE secret_id END,
+            secret_key = CASE WHEN :has_new_value THEN :secret_key ELSE secret_key END
+        WHERE id = :credential_id AND revoked_at IS NULL""",
+        credential_id=credential_id,
+        uses_per_minute=changes.uses_per_minute,
+        has_new_value=bool(encrypted or secret),
+        encrypted=encrypted,
+        secret_id=secret and secret.id,
+        secret_key=secret and secret.key,
     )
 
 
 async def revoke(database: Database, credential_id: str) -> None:
+    """Revoke a credential, and erase its value."""
     await database.value(
         """UPDATE credentials SET revoked_at = now(), sealed = NULL
-        WHERE id = $1 AND revoked_at IS NULL""",
-        credential_id,
+        WHERE id = :credential_id AND revoked_at IS NULL""",
+        credential_id=credential_id,
     )
 
 
 async def revoke_rules(database: Database, sandbox_id: str) -> None:
+    """Revoke the credentials that came from a sandbox's network rules."""
     await database.value(
         """UPDATE credentials SET revoked_at = now(), sealed = NULL
-        WHERE owner_id = $1 AND is_rule AND revoked_at IS NULL""",
-        sandbox_id,
+        WHERE owner_id = :sandbox_id AND is_rule AND revoked_at IS NULL""",
+        sandbox_id=sandbox_id,
     )
 
 
 async def list_rules(database: Database, sandbox_id: str) -> list[EncryptedRule]:
-    query = "SELECT * FROM credentials WHERE owner_id = $1 AND is_rule AND revoked_at IS NULL"
-    return await database.all(EncryptedRule, f"{query} AND sealed IS NOT NULL", sandbox_id)
+    """Return the live credentials that came from a sandbox's network rules."""
+    query = """SELECT * FROM credentials
+        WHERE owner_id = :sandbox_id AND is_rule AND revoked_at IS NULL AND sealed IS NOT NULL"""
+    return await database.all(EncryptedRule, query, sandbox_id=sandbox_id)
 
 
 async def find(database: Database, credential_id: str) -> CredentialRow | None:
-    return await database.one(CredentialRow, f"{_ROWS} WHERE credential.id = $1", credential_id)
+    """Return a credential, even a revoked one. The caller must check access."""
+    return await database.one(
+        CredentialRow, f"{_ROWS} WHERE credential.id = :credential_id", credential_id=credential_id
+    )
 
 
 async def list_visible(
     database: Database, caller: Caller, with_revoked: bool, after: str, limit: int
 ) -> list[CredentialRow]:
+    """Return a page of the credentials that the caller may see, in order of id."""
     return await database.all(
         CredentialRow,
-        f"""{_ROWS} WHERE credential.organisation_id = $1
-            AND ($2 OR coalesce(credential.project_id, $3) = $3)
-            AND ($4 OR revoked_at IS NULL) AND credential.id > $5
-        ORDER BY credential.id LIMIT $6""",
-        *(caller.organisation_id, caller.is_admin, caller.project_id, with_revoked, after, limit),
+        f"""{_ROWS} WHERE credential.organisation_id = :organisation_id
+            AND (:is_admin OR coalesce(credential.project_id, :project_id) = :project_id)
+            AND (:with_revoked OR revoked_at IS NULL) AND credential.id > :after
+        ORDER BY credential.id LIMIT :limit""",
+        organisation_id=caller.organisation_id,
+        is_admin=caller.is_admin,
+        project_id=caller.project_id,
+        with_revoked=with_revoked,
+        after=after,
+        limit=limit,
     )
 
 
 async def list_owned_by(database: Database, *owner_ids: str) -> list[CredentialRow]:
-    query = f"{_ROWS} WHERE owner_id = ANY ($1) AND revoked_at IS NULL"
-    return await database.all(CredentialRow, query, owner_ids)
+    """Return the live credentials of these organisations, projects or sandboxes."""
+    query = f"{_ROWS} WHERE owner_id = ANY (:owner_ids) AND revoked_at IS NULL"
+    return await database.all(CredentialRow, query, owner_ids=owner_ids)
 
 
 async def take_use(
     database: Database, credential_id: str, sandbox: SandboxRow, request: CredentialRequest
 ) -> TakenUse | None:
-    """Rate-limit, audit and fetch. Returns None if the credential has just been revoked."""
+    """Apply the rate limit, record the use and fetch the value, in one statement.
+
+    Returns None if the credential has just been revoked.
+    """
     return await database.one(
         TakenUse,
         """WITH credential AS (
             SELECT *, greatest(used_until, clock_timestamp())
                 + interval '1 minute' / uses_per_minute AS next_used_until
-            FROM credentials WHERE id = $1 AND revoked_at IS NULL FOR NO KEY UPDATE
+            FROM credentials WHERE id = :credential_id AND revoked_at IS NULL FOR NO KEY UPDATE
         ), judged AS (
             SELECT *, extract(epoch FROM next_used_until - clock_timestamp()) - 60 AS wait_seconds
             FROM credential
@@ -185,50 +238,62 @@ async def take_use(
             INSERT INTO credential_uses (
                 credential_id, version, outcome, sandbox, project_id, host, port, method, path
             ) SELECT id, version, CASE WHEN wait_seconds <= 0 THEN 'added' ELSE 'rate_limited' END,
-                $2, $3, $4, $5, $6, $7
+                :sandbox_id, :project_id, :host, :port, :method, :path
             FROM judged RETURNING number, outcome
         ) SELECT number, outcome, wait_seconds, organisation.name AS organisation,
             sealed, secret_id, secret_key
         FROM audited, judged
         JOIN organisations AS organisation ON organisation.id = judged.organisation_id""",
-        *(credential_id, sandbox.id, sandbox.project_id),
-        *(request.host, request.port, request.method, request.path[:_PATH_CHARACTERS]),
+        credential_id=credential_id,
+        sandbox_id=sandbox.id,
+        project_id=sandbox.project_id,
+        host=request.host,
+        port=request.port,
+        method=request.method,
+        path=request.path[:_PATH_CHARACTERS],
     )
 
 
 async def give_back(database: Database, use: TakenUse, outcome: str) -> None:
-    """The value was not sent after all."""
+    """Refund a use whose value was not sent after all, and record the real outcome."""
     await database.value(
         """WITH amended AS (
-            UPDATE credential_uses SET outcome = $2 WHERE number = $1 RETURNING credential_id
+            UPDATE credential_uses SET outcome = :outcome WHERE number = :number
+            RETURNING credential_id
         ) UPDATE credentials SET used_until = used_until - interval '1 minute' / uses_per_minute
         FROM amended WHERE id = amended.credential_id""",
-        use.number,
-        outcome,
+        number=use.number,
+        outcome=outcome,
     )
 
 
 async def list_uses(
     database: Database, credential_id: str, caller: Caller, before: int, limit: int
 ) -> list[NumberedUse]:
+    """Return a page of the uses that the caller may see, newest first."""
     return await database.all(
         NumberedUse,
         """SELECT * FROM credential_uses
-        WHERE credential_id = $1 AND ($2 OR project_id = $3) AND number < $4
-        ORDER BY number DESC LIMIT $5""",
-        *(credential_id, caller.is_admin, caller.project_id, before, limit),
+        WHERE credential_id = :credential_id AND (:is_admin OR project_id = :project_id)
+            AND number < :before
+        ORDER BY number DESC LIMIT :limit""",
+        credential_id=credential_id,
+        is_admin=caller.is_admin,
+        project_id=caller.project_id,
+        before=before,
+        limit=limit,
     )
 
 
 async def purge_audit(database: Database, older_than_seconds: float) -> None:
-    """Forget old uses, and then the revoked credentials that have none left."""
+    """Delete a batch of old uses, and the old revoked credentials that have no uses left."""
     await database.value(
         """WITH uses AS (
             DELETE FROM credential_uses WHERE number IN (
                 SELECT number FROM credential_uses
-                WHERE at < now() - make_interval(secs => $1) LIMIT 10000
+                WHERE at < now() - make_interval(secs => :seconds) LIMIT 10000
             )
-        ) DELETE FROM credentials WHERE revoked_at < now() - make_interval(secs => $1)
+        ) DELETE FROM credentials WHERE revoked_at < now() - make_interval(secs => :seconds)
             AND NOT EXISTS (SELECT FROM credential_uses WHERE credential_id = credentials.id)""",
-        older_than_seconds,
+        seconds=older_than_seconds,
     )

@@ -13,6 +13,8 @@ RETIRED_DAYS = 30
 
 @dataclass(frozen=True)
 class NewSentValue:
+    """The encrypted fingerprint of a value that is about to be sent to `hosts`."""
+
     id: str
     owner_id: str
     credential_id: str
@@ -21,28 +23,31 @@ class NewSentValue:
 
 
 class SentValueRow(Model):
+    """An encrypted fingerprint, with the number that is its cursor."""
+
     number: int
     encrypted: bytes
 
 
 async def find_key(database: Database) -> Encrypted | None:
-    sealed: Encrypted | None = await database.value("SELECT sealed FROM fingerprint_key")
-    return sealed
+    """Return the key that encrypts fingerprints, itself encrypted by the master key."""
+    encrypted: Encrypted | None = await database.value("SELECT sealed FROM fingerprint_key")
+    return encrypted
 
 
-async def offer_key(database: Database, sealed: Encrypted) -> None:
+async def offer_key(database: Database, encrypted: Encrypted) -> None:
     """Store the key, unless another replica has stored one."""
-    query = "INSERT INTO fingerprint_key VALUES ($1, $2) ON CONFLICT DO NOTHING"
-    await database.value(query, KEY_ID, sealed)
+    query = "INSERT INTO fingerprint_key VALUES (:id, :encrypted) ON CONFLICT DO NOTHING"
+    await database.value(query, id=KEY_ID, encrypted=encrypted)
 
 
 async def note_use(database: Database, value_id: str, credential_id: str) -> bool:
     """Record that a value is being sent again. Returns whether gateways already mask it."""
     query = """WITH touched AS (
-        UPDATE sent_values SET last_sent_at = now(), credential_id = $2
-        WHERE id = $1 AND last_sent_at < now() - interval '1 minute'
-    ) SELECT is_announced FROM sent_values WHERE id = $1"""
-    return bool(await database.value(query, value_id, credential_id))
+        UPDATE sent_values SET last_sent_at = now(), credential_id = :credential_id
+        WHERE id = :value_id AND last_sent_at < now() - interval '1 minute'
+    ) SELECT is_announced FROM sent_values WHERE id = :value_id"""
+    return bool(await database.value(query, value_id=value_id, credential_id=credential_id))
 
 
 async def add(database: Database, organisation_id: str, value: NewSentValue) -> None:
@@ -52,36 +57,48 @@ async def add(database: Database, organisation_id: str, value: NewSentValue) -> 
     of that organisation, and can use the number as a cursor.
     """
     await database.value(
-        """WITH turn AS MATERIALIZED (SELECT pg_advisory_xact_lock(hashtextextended($6, 0)))
+        """WITH turn AS MATERIALIZED (SELECT pg_advisory_xact_lock(hashtextextended(:lock_name, 0)))
         INSERT INTO sent_values (id, owner_id, credential_id, hosts, encrypted)
-        SELECT $1, $2, $3, $4, $5 FROM turn ON CONFLICT DO NOTHING""",
-        *(value.id, value.owner_id, value.credential_id, value.hosts, value.encrypted),
-        f"sent values of {organisation_id}",
+        SELECT :id, :owner_id, :credential_id, :hosts, :encrypted FROM turn
+        ON CONFLICT DO NOTHING""",
+        id=value.id,
+        owner_id=value.owner_id,
+        credential_id=value.credential_id,
+        hosts=value.hosts,
+        encrypted=value.encrypted,
+        lock_name=f"sent values of {organisation_id}",
     )
 
 
 async def mark_announced(database: Database, value_id: str) -> None:
-    await database.value("UPDATE sent_values SET is_announced = true WHERE id = $1", value_id)
+    """Record that every gateway now masks the value, so that it may be sent."""
+    await database.value(
+        "UPDATE sent_values SET is_announced = true WHERE id = :value_id", value_id=value_id
+    )
 
 
 async def list_after(
     database: Database, owner_ids: list[str], after: int, limit: int
 ) -> list[SentValueRow]:
-    query = """SELECT number, encrypted FROM sent_values WHERE owner_id = ANY ($1) AND number > $2
-        ORDER BY number LIMIT $3"""
-    return await database.all(SentValueRow, query, owner_ids, after, limit)
+    """Return a page of these owners' fingerprints, oldest first."""
+    query = """SELECT number, encrypted FROM sent_values
+        WHERE owner_id = ANY (:owner_ids) AND number > :after
+        ORDER BY number LIMIT :limit"""
+    return await database.all(SentValueRow, query, owner_ids=owner_ids, after=after, limit=limit)
 
 
 async def list_hosts(database: Database, owner_ids: list[str], limit: int) -> list[str]:
+    """Return the hosts that these owners' values have been sent to."""
     query = """SELECT ARRAY(
-        SELECT DISTINCT unnest(hosts) FROM sent_values WHERE owner_id = ANY ($1) ORDER BY 1 LIMIT $2
+        SELECT DISTINCT unnest(hosts) FROM sent_values WHERE owner_id = ANY (:owner_ids)
+        ORDER BY 1 LIMIT :limit
     )"""
-    hosts: list[str] = await database.value(query, owner_ids, limit)
+    hosts: list[str] = await database.value(query, owner_ids=owner_ids, limit=limit)
     return hosts
 
 
 async def purge_retired(database: Database) -> None:
-    """Forget rotated and revoked values that are old, or past their owner's limit."""
+    """Delete rotated and revoked values that are old, or past their owner's limit."""
     await database.value(
         """WITH ranked AS (
             SELECT sent.id, sent.owner_id, sent.last_sent_at,
@@ -97,7 +114,7 @@ async def purge_retired(database: Database) -> None:
             FROM ranked WHERE NOT is_current
         ) DELETE FROM sent_values USING retired
         WHERE sent_values.id = retired.id AND sent_values.last_sent_at = retired.last_sent_at
-            AND (place > $1 OR retired.last_sent_at < now() - make_interval(days => $2))""",
-        limits.RETIRED_VALUES,
-        RETIRED_DAYS,
+            AND (place > :most OR retired.last_sent_at < now() - make_interval(days => :days))""",
+        most=limits.RETIRED_VALUES,
+        days=RETIRED_DAYS,
     )

@@ -1,4 +1,4 @@
-"""The VMs that wait in pools. One that is `leaving` can no longer be claimed."""
+"""The VMs that wait in warm pools. A VM that is `leaving` can no longer be claimed."""
 
 from datetime import datetime
 from typing import Literal
@@ -14,6 +14,8 @@ _ROWS = """SELECT vm.*, host.url AS host_url, host.lost_at IS NOT NULL AS host_i
 
 
 class PooledVm(Model):
+    """A pooled VM and its host. `shape` is its pool key."""
+
     id: str
     pool: str
     shape: str
@@ -26,73 +28,94 @@ class PooledVm(Model):
 
 
 async def add(database: Database, pool: str, origin: SandboxSource, hosts: list[str]) -> None:
-    """One on each of `hosts`."""
+    """Add one starting VM on each of `hosts`."""
     await database.value(
         """INSERT INTO pooled_vms (id, host, pool, shape, memory_mib)
-        SELECT id, host, $3, $4, $5 FROM unnest($1::text[], $2::text[]) AS vm (id, host)""",
-        *([new_id() for _ in hosts], hosts, pool, origin.shape, origin.size.memory_mib),
+        SELECT id, host, :pool, :shape, :memory_mib
+        FROM unnest(:ids::text[], :hosts::text[]) AS vm (id, host)""",
+        ids=[new_id() for _ in hosts],
+        hosts=hosts,
+        pool=pool,
+        shape=origin.shape,
+        memory_mib=origin.size.memory_mib,
     )
 
 
 async def mark_ready(database: Database, vm: PooledVm) -> None:
+    """Make a VM claimable, unless it has been dismissed meanwhile."""
     statement = """UPDATE pooled_vms SET state = 'ready', ready_at = now()
-        WHERE id = $1 AND state = 'starting'"""
-    await database.value(statement, vm.id)
+        WHERE id = :vm_id AND state = 'starting'"""
+    await database.value(statement, vm_id=vm.id)
 
 
 async def dismiss(database: Database, ids: list[str]) -> None:
+    """Mark these VMs for removal."""
     if ids:
-        await database.value("UPDATE pooled_vms SET state = 'leaving' WHERE id = ANY ($1)", ids)
+        await database.value(
+            "UPDATE pooled_vms SET state = 'leaving' WHERE id = ANY (:ids)", ids=ids
+        )
 
 
 async def dismiss_all_on(database: Database, host: str) -> None:
-    await database.value("UPDATE pooled_vms SET state = 'leaving' WHERE host = $1", host)
+    """Mark all of a host's pooled VMs for removal."""
+    await database.value("UPDATE pooled_vms SET state = 'leaving' WHERE host = :host", host=host)
 
 
 async def dismiss_overflow(database: Database, host: str) -> None:
-    """Those for which the host's sandboxes leave no room. One that is starting is slow to end.
+    """Mark for removal the pooled VMs that the host's sandboxes leave no room for.
 
-    A host with unknown VMs has less room than is counted here, so its last one goes in any case.
+    Starting VMs go last, because they are slow to remove. A host with unknown VMs has less room
+    than is counted here, so at least one of its pooled VMs is always marked.
     """
     await database.value(
         """UPDATE pooled_vms SET state = 'leaving' WHERE id IN (
             SELECT id FROM hosts, (
                 SELECT id, sum(memory_mib) OVER kept AS kept_mib, count(*) OVER kept AS kept_vms,
                     count(*) OVER () AS all_vms
-                FROM pooled_vms WHERE host = $1 AND state <> 'leaving'
+                FROM pooled_vms WHERE host = :host AND state <> 'leaving'
                 WINDOW kept AS (ORDER BY state = 'ready', created_at, id)
             ) AS vm
-            WHERE name = $1 AND (
+            WHERE name = :host AND (
                 unknown_vms <> '{}' AND kept_vms = all_vms OR
                 used_memory_mib + kept_mib > memory_mib OR used_sandboxes + kept_vms > max_sandboxes
             )
         )""",
-        host,
+        host=host,
     )
 
 
 async def forget(database: Database, ids: list[str]) -> None:
-    """A spare VM with no row is removed at its host's next heartbeat."""
+    """Delete these rows. A pooled VM with no row is removed at its host's next heartbeat."""
     if ids:
-        await database.value("DELETE FROM pooled_vms WHERE id = ANY ($1)", ids)
+        await database.value("DELETE FROM pooled_vms WHERE id = ANY (:ids)", ids=ids)
 
 
 async def forget_missing(
     database: Database, host: str, present: list[str], ready_since: datetime | None
 ) -> list[str]:
-    """Forget those that the host should have and does not. Returns the ids of all the others."""
+    """Delete the rows of VMs that the host should have, but did not report.
+
+    Returns the ids in `present` that have a row.
+    """
     kept = await database.value(
         """WITH missing AS (
-            DELETE FROM pooled_vms WHERE host = $1 AND ready_at < $3 AND id <> ALL ($2)
-        ) SELECT array_agg(id) FROM pooled_vms WHERE host = $1 AND id = ANY ($2)""",
-        *(host, present, ready_since),
+            DELETE FROM pooled_vms
+            WHERE host = :host AND ready_at < :ready_since AND id <> ALL (:present)
+        ) SELECT array_agg(id) FROM pooled_vms WHERE host = :host AND id = ANY (:present)""",
+        host=host,
+        present=present,
+        ready_since=ready_since,
     )
     return list(kept or [])
 
 
 async def list_all(database: Database) -> list[PooledVm]:
+    """Return every pooled VM, in any state."""
     return await database.all(PooledVm, _ROWS)
 
 
 async def list_leaving(database: Database, host: str) -> list[PooledVm]:
-    return await database.all(PooledVm, f"{_ROWS} WHERE vm.host = $1 AND state = 'leaving'", host)
+    """Return a host's VMs that are marked for removal."""
+    return await database.all(
+        PooledVm, f"{_ROWS} WHERE vm.host = :host AND state = 'leaving'", host=host
+    )

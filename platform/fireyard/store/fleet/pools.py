@@ -1,4 +1,4 @@
-"""Warm pools: what each is meant to hold, and how it has fared."""
+"""Warm pools: their specifications, targets and statistics."""
 
 from fireyard.model import limits
 from fireyard.model.fields import Model
@@ -18,6 +18,8 @@ _ROWS = """
 
 
 class PoolRow(Model):
+    """A pool and its VM counts. `declared` is its specification in control's settings, if any."""
+
     name: str
     spec: PoolSpec
     declared: PoolSpec | None
@@ -37,6 +39,7 @@ class PoolRow(Model):
 
     @property
     def info(self) -> PoolInfo:
+        """Return the pool as the API shows it."""
         return PoolInfo(
             **self.spec.model_dump(),
             **self.model_dump(include={"name", "target", "ready", "starting", "hits", "misses"}),
@@ -46,42 +49,54 @@ class PoolRow(Model):
 
 
 async def put(database: Database, name: str, spec: PoolSpec) -> bool:
-    """Returns False if it would be one pool too many."""
+    """Add or replace a pool. Returns False if that would exceed the limit on pools."""
     added = await database.value(
-        """INSERT INTO pools (name, spec) SELECT $1, $2
-        WHERE (SELECT count(*) FROM pools WHERE name <> $1) < $3
-        ON CONFLICT (name) DO UPDATE SET spec = $2, start_again_at = NULL RETURNING true""",
-        *(name, spec.model_dump(), limits.POOLS),
+        """INSERT INTO pools (name, spec) SELECT :name, :spec
+        WHERE (SELECT count(*) FROM pools WHERE name <> :name) < :most
+        ON CONFLICT (name) DO UPDATE SET spec = :spec, start_again_at = NULL RETURNING true""",
+        name=name,
+        spec=spec.model_dump(),
+        most=limits.POOLS,
     )
     return bool(added)
 
 
 async def declare(database: Database, specs: dict[str, PoolSpec]) -> None:
-    """Make these the declared pools. One whose declaration is the same keeps any changes to it."""
+    """Make these the declared pools.
+
+    A pool whose declaration is unchanged keeps any changes that were made through the API.
+    """
     await database.value(
-        """WITH dropped AS (DELETE FROM pools WHERE declared IS NOT NULL AND NOT $1::jsonb ? name)
-        INSERT INTO pools (name, spec, declared) SELECT key, value, value FROM jsonb_each($1)
+        """WITH dropped AS (
+            DELETE FROM pools WHERE declared IS NOT NULL AND NOT :specs::jsonb ? name
+        ) INSERT INTO pools (name, spec, declared) SELECT key, value, value FROM jsonb_each(:specs)
         ON CONFLICT (name) DO UPDATE SET spec = excluded.spec, declared = excluded.declared
         WHERE pools.declared IS DISTINCT FROM excluded.declared""",
-        {name: spec.model_dump(exclude_defaults=True) for name, spec in specs.items()},
+        specs={name: spec.model_dump(exclude_defaults=True) for name, spec in specs.items()},
     )
 
 
 async def delete(database: Database, name: str) -> None:
-    await database.value("DELETE FROM pools WHERE name = $1 AND declared IS NULL", name)
+    """Delete a pool, unless control's settings declare it."""
+    await database.value("DELETE FROM pools WHERE name = :name AND declared IS NULL", name=name)
 
 
 async def find(database: Database, name: str) -> PoolRow | None:
-    return await database.one(PoolRow, f"{_ROWS} WHERE name = $1", name)
+    """Return the pool of that name."""
+    return await database.one(PoolRow, f"{_ROWS} WHERE name = :name", name=name)
 
 
 async def list_all(database: Database) -> list[PoolRow]:
+    """Return every pool, in order of name."""
     return await database.all(PoolRow, f"{_ROWS} ORDER BY name")
 
 
 async def add_arrivals(database: Database, shape: str, hits: int, misses: int) -> None:
-    statement = "UPDATE pools SET hits = hits + $2, misses = misses + $3 WHERE shape = $1"
-    await database.value(statement, shape, hits, misses)
+    """Add to the hit and miss counts of the pools with that pool key."""
+    statement = (
+        "UPDATE pools SET hits = hits + :hits, misses = misses + :misses WHERE shape = :shape"
+    )
+    await database.value(statement, shape=shape, hits=hits, misses=misses)
 
 
 async def note_observed(
@@ -92,26 +107,39 @@ async def note_observed(
     target: int,
     problem: str | None,
 ) -> None:
+    """Store the results of the pool controller's pass over this row."""
     await database.value(
-        """UPDATE pools SET shape = $2, size = $3, demand = $4, target = $5, problem = $6,
-            arrivals_seen = $7, observed_at = now(), refill_seconds = nullif(refill_seconds, $8)
-        WHERE name = $1""",
-        *(pool.name, origin and origin.shape, origin and origin.size.model_dump()),
-        *(demand, target, problem, pool.hits + pool.misses, pool.refill_seconds),
+        """UPDATE pools SET shape = :shape, size = :size, demand = :demand, target = :target,
+            problem = :problem, arrivals_seen = :arrivals, observed_at = now(),
+            refill_seconds = nullif(refill_seconds, :refill_seconds)
+        WHERE name = :name""",
+        name=pool.name,
+        shape=origin and origin.shape,
+        size=origin and origin.size.model_dump(),
+        demand=demand,
+        target=target,
+        problem=problem,
+        arrivals=pool.hits + pool.misses,
+        refill_seconds=pool.refill_seconds,
     )
 
 
 async def note_refilled(database: Database, name: str, seconds: float) -> None:
-    statement = f"""UPDATE pools SET refill_seconds = $2, start_error = NULL WHERE name = $1
-        RETURNING {WITHOUT_WAITING}"""
-    await database.value(statement, name, seconds)
+    """Record how long a VM took to start, and clear the pool's start error."""
+    statement = f"""UPDATE pools SET refill_seconds = :seconds, start_error = NULL
+        WHERE name = :name RETURNING {WITHOUT_WAITING}"""
+    await database.value(statement, name=name, seconds=seconds)
 
 
 async def note_start_failed(
     database: Database, name: str, error: str, pause_seconds: float
 ) -> None:
+    """Record why a VM did not start, and start no other for `pause_seconds`."""
     await database.value(
-        """UPDATE pools SET start_error = $2, start_again_at = now() + make_interval(secs => $3)
-        WHERE name = $1""",
-        *(name, error.replace("\0", ""), pause_seconds),
+        """UPDATE pools SET start_error = :error,
+            start_again_at = now() + make_interval(secs => :pause_seconds)
+        WHERE name = :name""",
+        name=name,
+        error=error.replace("\0", ""),
+        pause_seconds=pause_seconds,
     )

@@ -1,4 +1,4 @@
-"""Demand that was turned away for lack of room."""
+"""Requests that found no room (the table `refusals`), and room reserved for resumes."""
 
 from fireyard.model import limits
 from fireyard.model.fields import Model
@@ -7,10 +7,12 @@ from fireyard.model.sandboxes import MachineSize
 from fireyard.store.database import Database
 
 _COUNTED = "interval '1 minute'"
+# Each retry renews a reservation, so it lasts for as long as the caller keeps retrying.
+_RESERVATION_SECONDS = 15
 
 
 class ReservedRoom(Model):
-    """Room on one host that is kept for resumes that were refused, and are being retried."""
+    """Room on one host that is kept for resumes that found no room, and are being retried."""
 
     host: str
     memory_mib: int
@@ -30,42 +32,63 @@ async def record(
     `key` is a create's or a fork's idempotency key, or the id of the sandbox that is to resume.
     """
     key = key or new_id()
-    async with database.transaction() as together:
-        reserves = is_resume and await _may_reserve(together, project_id, key, size)
-        await together.value(
+    async with database.transaction() as transaction:
+        reserves = is_resume and await _may_reserve(transaction, project_id, key, size)
+        await transaction.value(
             """INSERT INTO refusals (
-                project_id, key, sandboxes, vcpus, memory_mib, is_resume, unsuitable_hosts
-            ) VALUES ($1, $2, $3, $4, $5, $6, ARRAY(
-                SELECT host FROM free_room WHERE $6 AND memory_mib >= $5::bigint AND sandboxes > 0
-            )) ON CONFLICT (project_id, key) DO UPDATE SET refused_at = now(),
-                is_resume = excluded.is_resume, unsuitable_hosts = excluded.unsuitable_hosts""",
-            *(project_id, key, count, count * size.vcpus, count * size.memory_mib, reserves),
+                project_id, key, sandboxes, vcpus, memory_mib, is_resume, reserved_until,
+                unsuitable_hosts
+            ) VALUES (
+                :project_id, :key, :count, :vcpus, :memory_mib, :reserves,
+                now() + make_interval(secs => :seconds), ARRAY(
+                    SELECT host FROM free_room
+                    WHERE :reserves AND memory_mib >= :memory_mib::bigint AND sandboxes > 0
+                )
+            ) ON CONFLICT (project_id, key) DO UPDATE SET refused_at = now(),
+                is_resume = excluded.is_resume, reserved_until = excluded.reserved_until,
+                unsuitable_hosts = excluded.unsuitable_hosts""",
+            project_id=project_id,
+            key=key,
+            count=count,
+            vcpus=count * size.vcpus,
+            memory_mib=count * size.memory_mib,
+            reserves=reserves,
+            seconds=_RESERVATION_SECONDS,
         )
 
 
-async def _may_reserve(together: Database, project_id: str, key: str, size: MachineSize) -> bool:
+async def _may_reserve(transaction: Database, project_id: str, key: str, size: MachineSize) -> bool:
     """Return whether the organisation's quota would admit this resume, and those ahead of it."""
-    organisation_id = await together.value(
+    organisation_id = await transaction.value(
         """SELECT id FROM organisations
-        WHERE id = (SELECT organisation_id FROM projects WHERE id = $1) FOR NO KEY UPDATE""",
-        project_id,
+        WHERE id = (SELECT organisation_id FROM projects WHERE id = :project_id)
+        FOR NO KEY UPDATE""",
+        project_id=project_id,
     )
-    is_too_much = await together.value(
-        """SELECT ahead.sandboxes >= $5 OR used_sandboxes + ahead.sandboxes + 1 > max_sandboxes
-            OR used_vcpus + ahead.vcpus + $3 > max_vcpus
-            OR used_memory_mib + ahead.memory_mib + $4 > max_memory_mib
+    is_too_much = await transaction.value(
+        """SELECT ahead.sandboxes >= :most OR used_sandboxes + ahead.sandboxes + 1 > max_sandboxes
+            OR used_vcpus + ahead.vcpus + :vcpus > max_vcpus
+            OR used_memory_mib + ahead.memory_mib + :memory_mib > max_memory_mib
         FROM organisations, (
-            SELECT count(*) AS sandboxes, coalesce(sum(refusal.vcpus), 0) AS vcpus,
-                coalesce(sum(refusal.memory_mib), 0) AS memory_mib
-            FROM reserving_resumes AS refusal WHERE organisation_id = $1 AND key <> $2
-        ) AS ahead WHERE id = $1""",
-        *(organisation_id, key, size.vcpus, size.memory_mib, limits.RESERVING_RESUMES),
+            SELECT count(*) AS sandboxes, coalesce(sum(demand.vcpus), 0) AS vcpus,
+                coalesce(sum(demand.memory_mib), 0) AS memory_mib
+            FROM reserving_resumes AS demand
+            WHERE organisation_id = :organisation_id AND key <> :key
+        ) AS ahead WHERE id = :organisation_id""",
+        organisation_id=organisation_id,
+        key=key,
+        vcpus=size.vcpus,
+        memory_mib=size.memory_mib,
+        most=limits.RESERVING_RESUMES,
     )
     return not is_too_much
 
 
 async def unmet_mib(database: Database) -> int:
-    """What has not been granted since. No organisation counts for more than its quota allows."""
+    """Return the memory of recent requests that found no room, and have not succeeded since.
+
+    No organisation counts for more than its quota allows.
+    """
     total = await database.value(
         f"""SELECT sum(memory_mib * greatest(0, least(
             1,
@@ -76,12 +99,12 @@ async def unmet_mib(database: Database) -> int:
         FROM organisations JOIN (
             SELECT organisation_id, sum(sandboxes) AS sandboxes, sum(vcpus) AS vcpus,
                 sum(memory_mib) AS memory_mib
-            FROM refusals AS refusal JOIN projects ON projects.id = project_id
+            FROM refusals AS demand JOIN projects ON projects.id = project_id
             WHERE refused_at > now() - {_COUNTED}
                 AND NOT EXISTS (SELECT FROM sandboxes WHERE id = key AND holds_host)
                 AND NOT EXISTS (
                     SELECT FROM sandboxes
-                    WHERE project_id = refusal.project_id AND idempotency_key = key
+                    WHERE project_id = demand.project_id AND idempotency_key = key
                 )
             GROUP BY 1
         ) AS unmet ON organisation_id = organisations.id"""
@@ -90,8 +113,10 @@ async def unmet_mib(database: Database) -> int:
 
 
 async def list_reserved(database: Database) -> list[ReservedRoom]:
+    """Return the room that is reserved on each host."""
     return await database.all(ReservedRoom, "SELECT * FROM reserved_room")
 
 
 async def purge(database: Database) -> None:
+    """Delete the requests that are too old to count."""
     await database.value(f"DELETE FROM refusals WHERE refused_at < now() - {_COUNTED}")

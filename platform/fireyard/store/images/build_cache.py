@@ -1,4 +1,4 @@
-"""What earlier builds of a project have made, by a key that sums up all that went into it."""
+"""The results of a project's earlier build steps, keyed by a hash of all their inputs."""
 
 from datetime import datetime
 
@@ -10,6 +10,8 @@ from fireyard.store.images.builds import BuildRow
 
 
 class Cached(Model):
+    """A step's result: a snapshot and the template version under it, or only a version."""
+
     key: str
     release: TemplateVersion
     snapshot_id: str | None = None
@@ -17,41 +19,52 @@ class Cached(Model):
 
 
 async def put(database: Database, build: BuildRow, entry: Cached) -> None:
-    await templates.add_release(database, entry.release)
+    """Add or replace an entry."""
+    await templates.add_version(database, entry.release)
     await database.value(
-        """INSERT INTO build_cache VALUES ($1, $2, $3, $4, $5, $6)
-        ON CONFLICT (project_id, key) DO UPDATE SET release_id = $4, snapshot_id = $5,
-            entrypoint = $6, created_at = now(), used_at = now()""",
-        *(build.project_id, entry.key, build.organisation_id),
-        *(entry.release.id, entry.snapshot_id, entry.entrypoint),
+        """INSERT INTO build_cache
+        VALUES (:project_id, :key, :organisation_id, :release_id, :snapshot_id, :entrypoint)
+        ON CONFLICT (project_id, key) DO UPDATE
+        SET release_id = :release_id, snapshot_id = :snapshot_id,
+            entrypoint = :entrypoint, created_at = now(), used_at = now()""",
+        project_id=build.project_id,
+        key=entry.key,
+        organisation_id=build.organisation_id,
+        release_id=entry.release.id,
+        snapshot_id=entry.snapshot_id,
+        entrypoint=entry.entrypoint,
     )
 
 
 async def find(
     database: Database, build: BuildRow, keys: list[str], since: datetime | None = None
 ) -> dict[str, Cached]:
-    """It counts as a use."""
+    """Return the entries for these keys, if made at or after `since`, and mark them as used."""
     found = await database.all(
         Cached,
         """UPDATE build_cache SET used_at = now() FROM template_releases
-        WHERE project_id = $1 AND key = ANY ($2) AND id = release_id
-            AND build_cache.created_at >= coalesce($3::timestamptz, '-infinity')
+        WHERE project_id = :project_id AND key = ANY (:keys) AND id = release_id
+            AND build_cache.created_at >= coalesce(:since::timestamptz, '-infinity')
         RETURNING key, release, snapshot_id, entrypoint""",
-        *(build.project_id, keys, since),
+        project_id=build.project_id,
+        keys=keys,
+        since=since,
     )
     return {entry.key: entry for entry in found}
 
 
 async def forget(database: Database, build: BuildRow, key: str) -> None:
-    statement = "DELETE FROM build_cache WHERE project_id = $1 AND key = $2"
-    await database.value(statement, build.project_id, key)
+    """Delete one entry."""
+    statement = "DELETE FROM build_cache WHERE project_id = :project_id AND key = :key"
+    await database.value(statement, project_id=build.project_id, key=key)
 
 
 async def purge(database: Database, unused_seconds: float, project_id: str | None = None) -> None:
-    """That of a project that is building stays."""
+    """Delete unused entries, except those of projects that are building."""
     await database.value(
-        """DELETE FROM build_cache WHERE used_at <= now() - make_interval(secs => $1)
-            AND project_id = coalesce($2, project_id)
+        """DELETE FROM build_cache WHERE used_at <= now() - make_interval(secs => :seconds)
+            AND project_id = coalesce(:project_id, project_id)
             AND project_id NOT IN (SELECT project_id FROM builds WHERE finished_at IS NULL)""",
-        *(unused_seconds, project_id),
+        seconds=unused_seconds,
+        project_id=project_id,
     )

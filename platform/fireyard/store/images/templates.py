@@ -1,4 +1,7 @@
-"""Releases, and the names for them. A `project_id` of None means those that everyone shares."""
+"""Template versions, and the names and tags that refer to them.
+
+The tables call a template version a release. A `project_id` of None means the shared templates.
+"""
 
 from datetime import datetime
 
@@ -18,13 +21,14 @@ SHARED_DISKS = f"""ARRAY(
     WHERE template_tags.name NOT LIKE '%:%' ORDER BY template_releases.created_at DESC
     LIMIT {_FETCHED_AHEAD}
 )"""
-"""Those of names without a tag, newest first."""
+"""The disks of the newest untagged shared templates, which hosts fetch in advance."""
 
 _BARE = "split_part(name, ':', 1)"
 _ROWS = """SELECT name, project_id IS NULL AS shared, id, release, created_at
     FROM {} AS named JOIN template_releases ON id = release_id"""
 _VISIBLE = f"""SELECT DISTINCT ON (name) * FROM ({_ROWS.format("tags")}
-    WHERE (project_id = $1 OR project_id IS NULL) AND {_BARE} = coalesce($2, {_BARE}) AND name > $3
+    WHERE (project_id = :project_id OR project_id IS NULL)
+        AND {_BARE} = coalesce(:name, {_BARE}) AND name > :after
 ) AS visible ORDER BY name, shared"""
 _BUILT = """(
     SELECT project_id, name, release_id FROM tags
@@ -33,6 +37,8 @@ _BUILT = """(
 
 
 class TemplateVersionRow(Model):
+    """A template version, under one of its names."""
+
     name: str
     shared: bool
     id: str
@@ -41,77 +47,95 @@ class TemplateVersionRow(Model):
 
     @property
     def info(self) -> TemplateInfo:
-        release = self.release
+        """Return the template as the API shows it."""
+        version = self.release
         return TemplateInfo(
             name=bare_name(self.name),
             tag=None if "@" in self.name else self.name.partition(":")[2] or DEFAULT_TAG,
             release_id=self.id,
             shared=self.shared,
-            **release.size.model_dump(),
-            min_disk_mib=release.min_disk_mib,
-            user=release.user,
-            workdir=release.workdir,
-            env=release.env or {},
-            start=release.start,
+            **version.size.model_dump(),
+            min_disk_mib=version.min_disk_mib,
+            user=version.user,
+            workdir=version.workdir,
+            env=version.env or {},
+            start=version.start,
             created_at=self.created_at,
         )
 
 
-async def add_release(database: Database, release: TemplateVersion) -> None:
-    """Its disk must already be in the object store."""
+async def add_version(database: Database, version: TemplateVersion) -> None:
+    """Add a template version, unless it exists. Its disk must already be in the object store."""
     await database.value(
-        "INSERT INTO template_releases (id, release) VALUES ($1, $2) ON CONFLICT DO NOTHING",
-        *(release.id, release.model_dump(mode="json", exclude_none=True)),
+        "INSERT INTO template_releases (id, release) VALUES (:id, :version) ON CONFLICT DO NOTHING",
+        id=version.id,
+        version=version.model_dump(mode="json", exclude_none=True),
     )
 
 
 async def tag(database: Database, project_id: str | None, name: str, release_id: str) -> None:
+    """Point a name at a template version."""
     name = without_default_tag(name)
     if project_id is None:
-        statement = """INSERT INTO template_tags VALUES ($1, $2)
-            ON CONFLICT (name) DO UPDATE SET release_id = $2"""
-        await database.value(statement, name, release_id)
+        statement = """INSERT INTO template_tags VALUES (:name, :release_id)
+            ON CONFLICT (name) DO UPDATE SET release_id = :release_id"""
+        await database.value(statement, name=name, release_id=release_id)
     else:
-        statement = """INSERT INTO project_tags VALUES ($3, $1, $2)
-            ON CONFLICT (project_id, name) DO UPDATE SET release_id = $2"""
-        await database.value(statement, name, release_id, project_id)
+        statement = """INSERT INTO project_tags VALUES (:project_id, :name, :release_id)
+            ON CONFLICT (project_id, name) DO UPDATE SET release_id = :release_id"""
+        await database.value(statement, project_id=project_id, name=name, release_id=release_id)
 
 
 async def count_other_tags(database: Database, project_id: str | None, names: list[str]) -> int:
-    query = (
-        "SELECT count(*) FROM tags WHERE project_id IS NOT DISTINCT FROM $1 AND name <> ALL ($2)"
+    """Count the project's tags, leaving out `names`."""
+    count: int = await database.value(
+        """SELECT count(*) FROM tags
+        WHERE project_id IS NOT DISTINCT FROM :project_id AND name <> ALL (:names)""",
+        project_id=project_id,
+        names=[without_default_tag(name) for name in names],
     )
-    return int(await database.value(query, project_id, list(map(without_default_tag, names))))
+    return count
 
 
 async def resolve(
     database: Database, reference: str, project_id: str | None = None
 ) -> TemplateVersionRow | None:
-    """The project's own comes before a shared one."""
-    visible = "(project_id = $1 OR project_id IS NULL)"
+    """Find `name`, `name:tag` or `name@version`. The project's template hides a shared template."""
+    visible = "(project_id = :project_id OR project_id IS NULL)"
     name, _, release_id = reference.partition("@")
     if not release_id:
-        query = f"{_ROWS.format('tags')} WHERE {visible} AND name = $2 ORDER BY 2 LIMIT 1"
-        return await database.one(TemplateVersionRow, query, project_id, without_default_tag(name))
-    query = (
-        f"{_ROWS.format(_BUILT)} WHERE {visible} AND {_BARE} = $2 AND id = $3 ORDER BY 2 LIMIT 1"
+        return await database.one(
+            TemplateVersionRow,
+            f"{_ROWS.format('tags')} WHERE {visible} AND name = :name ORDER BY 2 LIMIT 1",
+            project_id=project_id,
+            name=without_default_tag(name),
+        )
+    found = await database.one(
+        TemplateVersionRow,
+        f"""{_ROWS.format(_BUILT)} WHERE {visible} AND {_BARE} = :name AND id = :release_id
+        ORDER BY 2 LIMIT 1""",
+        project_id=project_id,
+        name=name,
+        release_id=release_id,
     )
-    found = await database.one(TemplateVersionRow, query, project_id, name, release_id)
     return found and found.model_copy(update={"name": reference})
 
 
 async def find_owner(database: Database, reference: str) -> str | None:
-    """For the platform's own needs: whoever has that release, or else the operator's project."""
+    """Return a project that has this template version, or else the operator's default project.
+
+    This checks no access, so it is only for the platform's own use.
+    """
     owner: str | None = await database.value(
         f"""SELECT coalesce(
-            (SELECT project_id FROM {_BUILT} AS built WHERE release_id = $1 LIMIT 1),
+            (SELECT project_id FROM {_BUILT} AS built WHERE release_id = :release_id LIMIT 1),
             (
                 SELECT projects.id FROM projects
                 JOIN organisations ON organisations.id = organisation_id
                 WHERE is_operator AND projects.name = 'default'
             )
         )""",
-        reference.partition("@")[2],
+        release_id=reference.partition("@")[2],
     )
     return owner
 
@@ -119,35 +143,44 @@ async def find_owner(database: Database, reference: str) -> str | None:
 async def list_after(
     database: Database, project_id: str, name: str | None, after: str, limit: int
 ) -> list[TemplateVersionRow]:
-    """Without the shared ones that the project's own hide."""
-    query = f"{_VISIBLE} LIMIT $4"
-    return await database.page(TemplateVersionRow, query, project_id, name, after, limit)
+    """Return a page of visible tags, without the shared tags that the project's own tags hide."""
+    query = f"{_VISIBLE} LIMIT :limit"
+    return await database.page(
+        TemplateVersionRow, query, project_id=project_id, name=name, after=after, limit=limit
+    )
 
 
 async def list_outlines(
     database: Database, project_id: str, name: str | None
 ) -> list[TemplateVersionRow]:
-    """Return every visible tag. The releases lack their variables and commands, which are large."""
+    """Return every visible tag. The versions lack their variables and commands, which are large."""
     query = f"""SELECT name, shared, id, created_at,
         release - '{{env, start, entrypoint, workdir}}'::text[] AS release FROM ({_VISIBLE}) AS tag
         ORDER BY name"""
-    return await database.all(TemplateVersionRow, query, project_id, name, "")
+    return await database.all(TemplateVersionRow, query, project_id=project_id, name=name, after="")
 
 
 async def delete(database: Database, project_id: str | None, reference: str) -> bool:
-    """One tag; or, by a bare name, every tag and earlier release. Returns whether there was any."""
-    name, has_tag = without_default_tag(reference), ":" in reference
-    matches = "name = $2" if has_tag else f"{_BARE} = $2"
-    return bool(
-        await database.value(
-            f"""WITH
-            own AS (DELETE FROM project_tags WHERE project_id = $1 AND {matches} RETURNING 1),
-            shared AS (DELETE FROM template_tags WHERE $1::text IS NULL AND {matches} RETURNING 1),
-            earlier AS (
-                UPDATE builds SET release_id = NULL WHERE NOT $3 AND {matches}
-                    AND release_id IS NOT NULL
-                    AND CASE WHEN shared THEN $1::text IS NULL ELSE project_id = $1 END RETURNING 1
-            ) SELECT EXISTS (TABLE own UNION ALL TABLE shared UNION ALL TABLE earlier)""",
-            *(project_id, name, has_tag),
-        )
+    """Delete one tag or, given a bare name, every tag and earlier version.
+
+    Returns whether there was anything to delete.
+    """
+    has_tag = ":" in reference
+    matches = "name = :name" if has_tag else f"{_BARE} = :name"
+    has_deleted: bool = await database.value(
+        f"""WITH own AS (
+            DELETE FROM project_tags WHERE project_id = :project_id AND {matches} RETURNING 1
+        ), shared AS (
+            DELETE FROM template_tags WHERE :project_id::text IS NULL AND {matches} RETURNING 1
+        ), earlier AS (
+            UPDATE builds SET release_id = NULL
+            WHERE NOT :has_tag AND {matches} AND release_id IS NOT NULL
+                AND CASE WHEN shared
+                    THEN :project_id::text IS NULL ELSE project_id = :project_id END
+            RETURNING 1
+        ) SELECT EXISTS (TABLE own UNION ALL TABLE shared UNION ALL TABLE earlier)""",
+        project_id=project_id,
+        name=without_default_tag(reference),
+        has_tag=has_tag,
     )
+    return has_deleted

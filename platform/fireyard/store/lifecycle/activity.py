@@ -1,78 +1,102 @@
-"""When each sandbox was last used, and what its policy makes due."""
+"""When each sandbox was last used, and the facts that the idle policy decides on."""
 
 from collections.abc import Collection
-from typing import Literal
 
+from fireyard.model.fields import Model
+from fireyard.model.sandboxes import IdlePolicy, State
 from fireyard.store.database import Database
-from fireyard.store.lifecycle.sandbox_rows import ROWS, SandboxRow, change
+from fireyard.store.lifecycle.sandbox_rows import ROWS, Operation, SandboxRow, change
 
-# This rules out nearly every row, before any is joined or judged. It must let through whatever a
-# branch of `list_due` would take, so a new branch needs a term here.
-_MAY_BE_DUE = """least(expires_at, suspends_at) <= now() OR checkpoint_every IS NOT NULL
-    OR date_part('epoch', now() - active_at) >= least(
-        (idle ->> 'pause_after')::integer,
-        (idle ->> 'suspend_after')::integer,
-        (idle ->> 'delete_after')::integer
+# One of the sandbox's timers has run out. This filter only saves control from reading every row.
+# tests/store/test_idle_candidates.py checks that the filter hides nothing that is due.
+_HAS_TIMER_RUN_OUT = """expires_at < now()
+    OR date_part('epoch', now() - active_at) >= (idle ->> 'delete_after')::integer
+    OR state IN ('running', 'paused') AND (
+        suspends_at <= now()
+        OR date_part('epoch', now() - active_at) >= least(
+            (idle ->> 'suspend_after')::integer,
+            CASE state WHEN 'running' THEN (idle ->> 'pause_after')::integer END
+        )
+        OR checkpoint_every IS NOT NULL AND checkpoint_every <= date_part('epoch', now() - coalesce(
+            (SELECT created_at FROM snapshots WHERE id = snapshot_id AND sha256 IS NOT NULL),
+            created_at
+        ))
     )"""
+# The condition of a partial index, which leaves out most suspended sandboxes.
+_HAS_TIMER = """state <> 'deleted' AND (
+    state IN ('running', 'paused') OR expires_at IS NOT NULL OR idle ->> 'delete_after' IS NOT NULL
+)"""
+_ROWS_WITH_FACTS = f"""SELECT *, quarantine IS NOT NULL AS is_quarantined,
+        extract(epoch FROM now() - coalesce(saved_at, created_at)) AS unsaved_seconds,
+        saved_at >= paused_at IS TRUE AS is_saved_since_pause,
+        (SELECT extract(epoch FROM now() - gap_ended_at) FROM continuity) AS seconds_since_outage
+    FROM ({ROWS}) AS sandbox"""
 
 
-class DueSandbox(SandboxRow):
-    due: Literal["expire", "delete", "time_out", "suspend", "pause", "checkpoint"]
+class IdleFacts(Model):
+    """All that the idle policy needs to know about a sandbox, by the database's clock."""
+
+    id: str
+    state: State
+    operation: Operation | None
+    is_quarantined: bool
+    host_is_lost: bool
+    idle: IdlePolicy
+    idle_seconds: float
+    has_expired: bool
+    has_lapsed: bool
+    may_save: bool
+    checkpoint_every: int | None
+    unsaved_seconds: float
+    """The time since the last save, or else since the sandbox was created."""
+    is_saved_since_pause: bool
+    seconds_since_outage: float | None
+    """None if there has been no outage."""
+
+
+class IdleSandbox(SandboxRow, IdleFacts):
+    """A whole row, with the idle policy's facts from the same moment."""
 
 
 async def note(database: Database, sandbox_id: str, keeps_awake: bool = False) -> SandboxRow | None:
+    """Record activity now. `keeps_awake` says that a `keep_awake` command has been started."""
     return await change(
         database,
-        """UPDATE sandboxes SET active_at = now(), may_keep_awake = may_keep_awake OR $2
-        WHERE id = $1 AND state <> 'deleted'""",
-        sandbox_id,
-        keeps_awake,
+        """UPDATE sandboxes SET active_at = now(), may_keep_awake = may_keep_awake OR :keeps_awake
+        WHERE id = :sandbox_id AND state <> 'deleted'""",
+        sandbox_id=sandbox_id,
+        keeps_awake=keeps_awake,
     )
 
 
-async def put_off_saving(database: Database, sandbox_id: str, seconds: float) -> None:
-    query = "UPDATE sandboxes SET save_again_at = now() + make_interval(secs => $2) WHERE id = $1"
-    await database.value(query, sandbox_id, seconds)
+async def postpone_saving(database: Database, sandbox_id: str, seconds: float) -> None:
+    """Let no automatic save of the sandbox begin for that many seconds."""
+    statement = """UPDATE sandboxes SET save_again_at = now() + make_interval(secs => :seconds)
+        WHERE id = :sandbox_id"""
+    await database.value(statement, sandbox_id=sandbox_id, seconds=seconds)
 
 
-async def list_due(
-    database: Database, grace_seconds: float, skipped: Collection[str], limit: int
-) -> list[DueSandbox]:
-    """Return sandboxes that are due for some action, taking one from each organisation in turn.
-
-    An outage may hide activity, or a longer lifetime, so no time before its end counts as idle.
-    A sandbox whose E2B time-out has passed and that cannot be saved is at least paused. A paused
-    sandbox is not checkpointed again if nothing has happened since the last time.
-    """
+async def list_candidates(
+    database: Database, skipped: Collection[str], limit: int
+) -> list[IdleFacts]:
+    """Return sandboxes that may be due for an action, taking one from each organisation in turn."""
     return await database.all(
-        DueSandbox,
-        f"""WITH judged AS (
-            SELECT id, organisation_id, CASE
-                WHEN expires_at < now() AND since_gap < $2::float IS NOT TRUE
-                    AND quarantine IS NULL THEN 'expire'
-                WHEN operation IS NOT NULL THEN NULL
-                WHEN seen_idle > (idle ->> 'delete_after')::integer AND quarantine IS NULL
-                    THEN 'delete'
-                WHEN state NOT IN ('running', 'paused') OR host_is_lost THEN NULL
-                WHEN may_save AND has_lapsed THEN 'time_out'
-                WHEN state = 'running' AND has_lapsed THEN 'pause'
-                WHEN may_save AND seen_idle > (idle ->> 'suspend_after')::integer THEN 'suspend'
-                WHEN state = 'running' AND seen_idle > (idle ->> 'pause_after')::integer
-                    THEN 'pause'
-                WHEN may_save AND (state = 'running' OR saved_at IS NULL OR saved_at < paused_at)
-                    AND now() - coalesce(saved_at, created_at) > checkpoint_every * interval '1 s'
-                    THEN 'checkpoint'
-            END AS due
-            FROM ({ROWS}) AS sandbox,
-                (SELECT extract(epoch FROM now() - gap_ended_at) FROM continuity) gap (since_gap),
-                LATERAL (SELECT least(idle_seconds, since_gap) AS seen_idle) AS facts
-            WHERE state <> 'deleted' AND (
-                state IN ('running', 'paused')
-                OR expires_at IS NOT NULL OR idle ->> 'delete_after' IS NOT NULL
-            ) AND ({_MAY_BE_DUE}) AND id <> ALL ($3)
-        ), chosen AS (
-            SELECT id, due, row_number() OVER (PARTITION BY organisation_id) AS turn
-            FROM judged WHERE due IS NOT NULL ORDER BY turn LIMIT $1
-        ) SELECT * FROM chosen JOIN ({ROWS}) AS sandbox USING (id) ORDER BY turn""",
-        *(limit, grace_seconds, list(skipped)),
+        IdleFacts,
+        f"""WITH chosen AS (
+            SELECT id, row_number() OVER (PARTITION BY organisation_id) AS turn FROM sandboxes
+            WHERE {_HAS_TIMER} AND ({_HAS_TIMER_RUN_OUT})
+                AND id NOT IN (SELECT unnest(:skipped::text[]))
+            ORDER BY turn LIMIT :limit
+        ) SELECT {", ".join(IdleFacts.model_fields)}
+        FROM chosen JOIN ({_ROWS_WITH_FACTS}) AS sandbox USING (id) ORDER BY turn""",
+        skipped=list(skipped),
+        limit=limit,
     )
+
+
+async def list_with_facts(database: Database, ids: list[str]) -> list[IdleSandbox]:
+    """Return the current rows of these sandboxes, in the order of `ids`."""
+    if not ids:
+        return []
+    query = f"{_ROWS_WITH_FACTS} WHERE id = ANY (:ids) ORDER BY array_position(:ids, id)"
+    return await database.all(IdleSandbox, query, ids=ids)

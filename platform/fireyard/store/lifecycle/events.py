@@ -1,5 +1,10 @@
-"""Each sandbox's timeline. Triggers write nearly all of it."""
+"""Each sandbox's timeline of events.
 
+Triggers record a change of state, host, network or quarantine, a fork and a checkpoint, in the
+statement that causes it. They record only the kind and the facts. `describe` makes the text.
+"""
+
+from fireyard.model.fields import Model
 from fireyard.model.records import SandboxEvent
 from fireyard.store.database import Database
 
@@ -7,35 +12,96 @@ _DETAIL_CHARACTERS = 1000
 
 
 class NumberedEvent(SandboxEvent):
+    """An event, with the number that is its cursor."""
+
     number: int
 
 
+class EventFacts(Model):
+    """What was recorded about an event. Each kind of event sets only some fields."""
+
+    host: str | None = None
+    previous_host: str | None = None
+    has_expired: bool = False
+    child: str | None = None
+    parent: str | None = None
+    template: str | None = None
+    source: str | None = None
+
+
+class _EventRow(NumberedEvent):
+    facts: EventFacts | None
+    """None if `detail` is the whole text."""
+
+
+def describe(kind: str, facts: EventFacts) -> str:
+    """Return the text that users see for an event, which may be empty."""
+    match kind:
+        case "created" if facts.parent:
+            return f"Forked from {facts.parent}."
+        case "created":
+            return f"Template {facts.template}, from a {facts.source}."
+        case "started" | "resumed" | "paused":
+            return f"On {facts.host}."
+        case "suspended":
+            return f"From {facts.host}."
+        case "moved":
+            return f"From {facts.previous_host} to {facts.host}."
+        case "forked":
+            return f"Into {facts.child}."
+        case "deleted" if facts.has_expired:
+            return "Its lifetime was over."
+    return ""
+
+
 async def add(database: Database, sandbox_id: str, kind: str, detail: str) -> None:
-    statement = "INSERT INTO sandbox_events SELECT id, $2, $3 FROM sandboxes WHERE id = $1"
-    detail = detail.replace("\0", "")[:_DETAIL_CHARACTERS]
-    await database.value(statement, sandbox_id, kind, detail)
+    """Add an event that no trigger records, unless the sandbox's row is gone."""
+    await database.value(
+        """INSERT INTO sandbox_events (sandbox_id, kind, detail)
+        SELECT id, :kind, :detail FROM sandboxes WHERE id = :sandbox_id""",
+        sandbox_id=sandbox_id,
+        kind=kind,
+        detail=detail.replace("\0", "")[:_DETAIL_CHARACTERS],
+    )
 
 
 async def list_before(
     database: Database, sandbox_id: str, before: int, limit: int
 ) -> list[NumberedEvent]:
-    return await database.all(
-        NumberedEvent,
+    """Return a page of events, newest first.
+
+    The `created` event is read from the sandbox's own row, so that a create writes no event.
+    """
+    rows = await database.all(
+        _EventRow,
         """SELECT * FROM (
-            SELECT number, at, kind, detail FROM sandbox_events WHERE sandbox_id = $1
-            UNION ALL SELECT 1, created_at, 'created', CASE
-                WHEN parent IS NOT NULL THEN format('Forked from %s.', parent)
-                ELSE format('Template %s, from a %s.', template, source)
-            END FROM sandboxes WHERE id = $1
-        ) AS events WHERE number < $2 ORDER BY number DESC LIMIT $3""",
-        *(sandbox_id, before, limit),
+            SELECT number, at, kind, detail, facts
+            FROM sandbox_events WHERE sandbox_id = :sandbox_id
+            UNION ALL SELECT 1, created_at, 'created', '',
+                jsonb_build_object('parent', parent, 'template', template, 'source', source)
+            FROM sandboxes WHERE id = :sandbox_id
+        ) AS events WHERE number < :before ORDER BY number DESC LIMIT :limit""",
+        sandbox_id=sandbox_id,
+        before=before,
+        limit=limit,
     )
+    return [
+        NumberedEvent(
+            number=row.number,
+            at=row.at,
+            kind=row.kind,
+            detail=describe(row.kind, row.facts) if row.facts else row.detail,
+        )
+        for row in rows
+    ]
 
 
 async def purge(database: Database, older_than_seconds: float) -> None:
+    """Delete a batch of old events."""
     await database.value(
         """DELETE FROM sandbox_events WHERE ctid = ANY (ARRAY(
-            SELECT ctid FROM sandbox_events WHERE at < now() - make_interval(secs => $1) LIMIT 10000
+            SELECT ctid FROM sandbox_events
+            WHERE at < now() - make_interval(secs => :seconds) LIMIT 10000
         ))""",
-        older_than_seconds,
+        seconds=older_than_seconds,
     )

@@ -15,16 +15,18 @@ from fireyard.model.volumes import MountedVolume
 from fireyard.store.database import Database
 from fireyard.store.lifecycle.sandbox_rows import SandboxRow, change, change_all
 
-_ASKED_COLUMNS = """organisation_id, project_id, template, release_id, snapshot_id,
+_REQUESTED_COLUMNS = """organisation_id, project_id, template, release_id, snapshot_id,
     vcpus, memory_mib, disk_mib, env, metadata, idempotency_key, request_fingerprint,
     network, credentials, idle, checkpoint_every, expires_at, volumes"""
-_ASKED_VALUES = """$1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16,
-    now() + make_interval(secs => $17), $18"""
+_REQUESTED_VALUES = """:organisation_id, :project_id, :template, :release_id, :snapshot_id,
+    :vcpus, :memory_mib, :disk_mib, :env, :metadata, :idempotency_key, :fingerprint,
+    :network, :credentials, :idle, :checkpoint_every, now() + make_interval(secs => :lifetime),
+    :volumes"""
 
 
 @dataclass(frozen=True)
 class SandboxSource:
-    """A template, or a checkpoint."""
+    """What a sandbox starts from: a template version, or a checkpoint."""
 
     template: str
     release_id: str
@@ -36,12 +38,14 @@ class SandboxSource:
 
     @cached_property
     def shape(self) -> str:
-        """VMs of one shape can stand in for each other."""
+        """Return the pool key. Pooled VMs with the same key are interchangeable."""
         return derived_id(self.release_id, self.size.model_dump_json(), self.snapshot_id or "")
 
 
 @dataclass(frozen=True)
 class NewSandbox:
+    """A create request, with its source, network policy and volumes resolved."""
+
     organisation_id: str
     project_id: str
     request: CreateSandbox
@@ -53,50 +57,60 @@ class NewSandbox:
 
 
 async def place(database: Database, new: NewSandbox, host: HostInfo) -> SandboxRow | None:
-    """Returns None if the idempotency key was used before."""
+    """Add a sandbox that `host` is to start. Returns None if the idempotency key is taken."""
     return await change(
         database,
-        f"""INSERT INTO sandboxes ({_ASKED_COLUMNS}, id, host, vmm, state, operation, source)
-        VALUES ({_ASKED_VALUES}, $19, $20, $21, 'creating', 'create', 'snapshot')
+        f"""INSERT INTO sandboxes ({_REQUESTED_COLUMNS}, id, host, vmm, state, operation, source)
+        VALUES ({_REQUESTED_VALUES}, :id, :host, :vmm, 'creating', 'create', 'snapshot')
         ON CONFLICT (project_id, idempotency_key) DO NOTHING""",
-        *(*_asked(new), new_id(), host.name, host.vmm),
+        id=new_id(),
+        host=host.name,
+        vmm=host.vmm,
+        **_requested(new),
     )
 
 
-async def claim(database: Database, new: NewSandbox, silence_seconds: float) -> SandboxRow | None:
-    """Make a pooled VM the sandbox. None if there is none, or the idempotency key was used before.
+_TAKE_POOLED_VM = """claimed AS (DELETE FROM pooled_vms WHERE id = (
+    SELECT vm.id FROM (
+        SELECT name FROM hosts
+        WHERE status = 'in_service' AND has_gateway AND usage ->> 'pressure' = 'none'
+            AND last_heartbeat_at > now() - make_interval(secs => :silence_seconds)
+            AND name <> ALL (ARRAY(
+                SELECT host FROM reserved_room AS reserved JOIN free_room USING (host)
+                WHERE free_room.memory_mib - reserved.memory_mib < :memory_mib::integer
+                    OR free_room.sandboxes <= reserved.sandboxes
+            ))
+        ORDER BY memory_mib - used_memory_mib
+    ) AS fullest, LATERAL (
+        SELECT id FROM pooled_vms
+        WHERE host = fullest.name AND shape = :shape AND state = 'ready'
+        ORDER BY created_at LIMIT 1 FOR UPDATE SKIP LOCKED
+    ) AS vm
+    -- With an empty pool, this makes one lookup in place of one for each host.
+    WHERE EXISTS (SELECT FROM pooled_vms WHERE shape = :shape AND state = 'ready')
+    LIMIT 1
+) RETURNING id, host)"""
+_INSERT_CLAIMED = f"""INSERT INTO sandboxes (
+    {_REQUESTED_COLUMNS}, id, host, vmm, state, operation, source, egress_version_in_force
+) SELECT {_REQUESTED_VALUES}, id, host, (SELECT vmm FROM hosts WHERE name = host),
+    'running', CASE WHEN :snapshot_id::text IS NOT NULL THEN 'unpause' END, 'pool', -1
+FROM claimed"""
 
-    Its worker has yet to hear of its settings. One that comes from a checkpoint waits paused.
+
+async def claim(database: Database, new: NewSandbox, silence_seconds: float) -> SandboxRow | None:
+    """Turn a pooled VM into the sandbox, in one statement.
+
+    Returns None if no VM is ready, or the idempotency key is taken. The worker has not yet been
+    sent the sandbox's settings. A VM that comes from a checkpoint is still paused.
     """
     try:
         claimed = await change_all(
             database,
-            f"""INSERT INTO sandboxes (
-                {_ASKED_COLUMNS}, id, host, vmm, state, operation, source, egress_version_in_force
-            ) SELECT {_ASKED_VALUES}, id, host, (SELECT vmm FROM hosts WHERE name = host),
-                'running', CASE WHEN $5::text IS NOT NULL THEN 'unpause' END, 'pool', -1
-            FROM claimed""",
-            *(*_asked(new), new.origin.shape, silence_seconds),
-            after="""claimed AS (DELETE FROM pooled_vms WHERE id = (
-                SELECT vm.id FROM (
-                    SELECT name FROM hosts
-                    WHERE status = 'in_service' AND has_gateway AND usage ->> 'pressure' = 'none'
-                        AND last_heartbeat_at > now() - make_interval(secs => $20)
-                        AND name <> ALL (ARRAY(
-                            SELECT host FROM reserved_room AS reserved JOIN free_room USING (host)
-                            WHERE free_room.memory_mib - reserved.memory_mib < $7::integer
-                                OR free_room.sandboxes <= reserved.sandboxes
-                        ))
-                    ORDER BY memory_mib - used_memory_mib
-                ) AS fullest, LATERAL (
-                    SELECT id FROM pooled_vms
-                    WHERE host = fullest.name AND shape = $19 AND state = 'ready'
-                    ORDER BY created_at LIMIT 1 FOR UPDATE SKIP LOCKED
-                ) AS vm
-                -- A miss then looks once, and not on each host.
-                WHERE EXISTS (SELECT FROM pooled_vms WHERE shape = $19 AND state = 'ready')
-                LIMIT 1
-            ) RETURNING id, host)""",
+            _INSERT_CLAIMED,
+            _TAKE_POOLED_VM,
+            shape=new.origin.shape,
+            silence_seconds=silence_seconds,
+            **_requested(new),
         )
     except asyncpg.UniqueViolationError:
         return None
@@ -111,7 +125,10 @@ async def place_children(
     idempotency_key: str | None,
     fingerprint: str,
 ) -> list[SandboxRow]:
-    """One on each of `hosts`, or none at all. The first of them carries the idempotency key."""
+    """Add a fork's children, one on each of `hosts`, or none at all.
+
+    The first child carries the idempotency key, and its id is the fork's id.
+    """
     ids = sorted(new_id() for _ in hosts)
     return await change_all(
         database,
@@ -120,24 +137,42 @@ async def place_children(
             state, operation, source, organisation_id, project_id, template, release_id,
             vcpus, memory_mib, disk_mib, env, metadata, vmm, network, credentials,
             idle, may_keep_awake, checkpoint_every, expires_at, volumes
-        ) SELECT child.id, child.host, $4, $5, parent.id, CASE child.id WHEN $5 THEN $6 END, $7,
+        ) SELECT child.id, child.host, :snapshot_id, :fork_id, parent.id,
+            CASE child.id WHEN :fork_id THEN :idempotency_key END, :fingerprint,
             'creating', 'create', 'snapshot', organisation_id, project_id, template, release_id,
             vcpus, memory_mib, disk_mib, env, metadata, vmm, network, credentials,
             idle, may_keep_awake, checkpoint_every, expires_at, as_copies(volumes)
-        FROM sandboxes AS parent, unnest($2::text[], $3::text[]) AS child (id, host)
-        WHERE parent.id = $1 AND parent.state <> 'deleted'""",
-        *(parent.id, ids, hosts, snapshot_id, ids[0], idempotency_key, fingerprint),
+        FROM sandboxes AS parent, unnest(:ids::text[], :hosts::text[]) AS child (id, host)
+        WHERE parent.id = :parent_id AND parent.state <> 'deleted'""",
+        parent_id=parent.id,
+        ids=ids,
+        hosts=hosts,
+        snapshot_id=snapshot_id,
+        fork_id=ids[0],
+        idempotency_key=idempotency_key,
+        fingerprint=fingerprint,
     )
 
 
-def _asked(new: NewSandbox) -> tuple[object, ...]:
-    request, origin = new.request, new.origin
-    return (
-        *(new.organisation_id, new.project_id),
-        *(origin.template, origin.release_id, origin.snapshot_id),
-        *(origin.size.vcpus, origin.size.memory_mib, origin.size.disk_mib),
-        *(origin.env | request.env, request.metadata, new.idempotency_key, new.fingerprint),
-        *(new.network.model_dump(), request.credentials, request.idle.model_dump()),
-        *(request.checkpoint_every, request.lifetime),
-        [volume.model_dump() for volume in new.volumes or origin.volumes],
-    )
+def _requested(new: NewSandbox) -> dict[str, object]:
+    request, source = new.request, new.origin
+    return {
+        "organisation_id": new.organisation_id,
+        "project_id": new.project_id,
+        "template": source.template,
+        "release_id": source.release_id,
+        "snapshot_id": source.snapshot_id,
+        "vcpus": source.size.vcpus,
+        "memory_mib": source.size.memory_mib,
+        "disk_mib": source.size.disk_mib,
+        "env": source.env | request.env,
+        "metadata": request.metadata,
+        "idempotency_key": new.idempotency_key,
+        "fingerprint": new.fingerprint,
+        "network": new.network.model_dump(),
+        "credentials": request.credentials,
+        "idle": request.idle.model_dump(),
+        "checkpoint_every": request.checkpoint_every,
+        "lifetime": request.lifetime,
+        "volumes": [volume.model_dump() for volume in new.volumes or source.volumes],
+    }

@@ -1,3 +1,5 @@
+"""The ports that sandboxes expose."""
+
 from datetime import datetime
 
 from fireyard.model import limits
@@ -7,6 +9,8 @@ from fireyard.store.database import Database
 
 
 class PortRow(Model):
+    """An exposed port. Its token is derived from `nonce` and the platform's seed."""
+
     sandbox_id: str
     port: int
     is_public: bool
@@ -15,33 +19,42 @@ class PortRow(Model):
 
 
 async def expose(database: Database, sandbox_id: str, port: int, is_public: bool) -> PortRow | None:
-    """Returns None if the sandbox exposes all that it may. An exposed port keeps its token."""
+    """Expose a port. Returns None at the sandbox's limit. An exposed port keeps its token."""
     return await database.one(
         PortRow,
-        """INSERT INTO exposed_ports (sandbox_id, port, is_public, nonce) SELECT $1, $2, $3, $4
-        WHERE (SELECT count(*) FROM exposed_ports WHERE sandbox_id = $1 AND port <> $2) < $5
-        ON CONFLICT (sandbox_id, port) DO UPDATE SET is_public = $3 RETURNING *""",
-        *(sandbox_id, port, is_public, new_id(), limits.EXPOSED_PORTS),
+        """INSERT INTO exposed_ports (sandbox_id, port, is_public, nonce)
+        SELECT :sandbox_id, :port, :is_public, :nonce
+        WHERE (SELECT count(*) FROM exposed_ports WHERE sandbox_id = :sandbox_id AND port <> :port)
+            < :most
+        ON CONFLICT (sandbox_id, port) DO UPDATE SET is_public = :is_public RETURNING *""",
+        sandbox_id=sandbox_id,
+        port=port,
+        is_public=is_public,
+        nonce=new_id(),
+        most=limits.EXPOSED_PORTS,
     )
 
 
 async def close(database: Database, sandbox_id: str, port: int) -> None:
-    query = "DELETE FROM exposed_ports WHERE sandbox_id = $1 AND port = $2"
-    await database.value(query, sandbox_id, port)
+    """Stop exposing a port."""
+    query = "DELETE FROM exposed_ports WHERE sandbox_id = :sandbox_id AND port = :port"
+    await database.value(query, sandbox_id=sandbox_id, port=port)
 
 
 async def find(database: Database, sandbox_id: str, port: int) -> PortRow | None:
-    query = "SELECT * FROM exposed_ports WHERE sandbox_id = $1 AND port = $2"
-    return await database.one(PortRow, query, sandbox_id, port)
+    """Return a port, if it is exposed."""
+    query = "SELECT * FROM exposed_ports WHERE sandbox_id = :sandbox_id AND port = :port"
+    return await database.one(PortRow, query, sandbox_id=sandbox_id, port=port)
 
 
 async def find_organisation(database: Database, sandbox_id: str) -> str | None:
-    """Return the id of the organisation whose ports these are."""
-    query = "SELECT organisation_id FROM sandboxes WHERE id = $1"
-    owner: str | None = await database.value(query, sandbox_id)
+    """Return the id of the sandbox's organisation."""
+    query = "SELECT organisation_id FROM sandboxes WHERE id = :sandbox_id"
+    owner: str | None = await database.value(query, sandbox_id=sandbox_id)
     return owner
 
 
 async def list_all(database: Database, sandbox_id: str) -> list[PortRow]:
-    query = "SELECT * FROM exposed_ports WHERE sandbox_id = $1 ORDER BY port"
-    return await database.all(PortRow, query, sandbox_id)
+    """Return a sandbox's exposed ports, in order."""
+    query = "SELECT * FROM exposed_ports WHERE sandbox_id = :sandbox_id ORDER BY port"
+    return await database.all(PortRow, query, sandbox_id=sandbox_id)

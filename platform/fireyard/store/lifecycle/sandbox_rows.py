@@ -1,4 +1,4 @@
-"""A sandbox's row, and the two ways in which statements come by one."""
+"""A sandbox's row: reading it with `ROWS`, and changing it with `change`."""
 
 from datetime import datetime
 from typing import Literal, Self
@@ -30,7 +30,10 @@ Operation = Literal[
 
 
 class OperationDetail(Model):
+    """The arguments of the recorded operation, so that any replica can finish it."""
+
     is_durable: bool = True
+    """The snapshot is stored, and becomes the sandbox's last save."""
     checkpoint_id: str | None = None
     checkpoint_name: str | None = None
     from_disk: bool = False
@@ -38,13 +41,29 @@ class OperationDetail(Model):
     """The save must go ahead even if the guest does not flush its disks."""
 
 
+class TimeoutPolicy(Model):
+    """What happens at a sandbox's timeout. See `fireyard.store.lifecycle.timeouts`."""
+
+    timeout: int | None = None
+    """The seconds that the sandbox gets when it runs again after the timeout."""
+    pauses: bool = False
+    """The sandbox is suspended at its timeout. Otherwise it is deleted."""
+    paused_retention: int | None = None
+    """The seconds from the timeout until a suspended sandbox is deleted. None means never."""
+    boots: bool = False
+    """After the current or next suspend, the sandbox boots from its disk, without its memory."""
+    boots_after_timeout: bool = False
+    """The value that `boots` returns to when the timeout restarts."""
+
+
 class ListedSandbox(SandboxInfo):
     """What a list shows of a row. It leaves out `env` and the template, which can be large."""
 
     host: str
-    """The last one, if it holds none."""
+    """The sandbox's last host, if it holds no host now."""
     host_is_lost: bool
     holds_host: bool
+    """The sandbox has room on its host, until the worker confirms that the VM is gone."""
 
     @model_validator(mode="after")
     def _say_if_its_host_is_lost(self) -> Self:
@@ -54,22 +73,31 @@ class ListedSandbox(SandboxInfo):
 
 
 class SandboxRow(ListedSandbox):
+    """A whole sandbox, with what is needed of its project, organisation, host and template."""
+
     organisation: str
     organisation_id: str
     project_id: str
     host_url: str
     generation: int
+    """Rises with each new VM of the sandbox. Workers reject requests for an earlier one."""
     next_host: str | None
+    """The destination of the current move, or else of the last move that failed."""
     copy_generation: int
+    """The generation of the copy that the latest move began."""
     sequence: int
+    """Rises with each change of state or operation, and so guards the next change."""
     timeline: int
+    """The restore epoch. Rises whenever the sandbox goes back in time."""
     release_id: str
     release: TemplateVersion
     env: dict[str, str]
     operation: Operation | None
     operation_detail: OperationDetail
     snapshot_id: str | None
+    """The last save, or the snapshot that the sandbox is being created from."""
     pending_snapshot_id: str | None
+    """The snapshot that the current operation is making."""
     left_disk: bool
     """The sandbox has failed, and its disk is still on its host."""
     disk_snapshot_id: str | None
@@ -78,34 +106,46 @@ class SandboxRow(ListedSandbox):
     last_rollback_key: str | None
     request_fingerprint: str
     network_ceiling: NetworkPolicy | None
+    """The organisation's maximum network policy."""
     egress_version: int
     egress_version_in_force: int
+    """The latest version of the egress settings that the host has confirmed."""
     idle_seconds: float
     may_keep_awake: bool
+    """A `keep_awake` command has been started at some time. Only the guest knows if it runs."""
     may_save: bool
+    """False during the backoff that follows a failed save."""
     e2b: E2bSettings | None
+    """Only for the HTTP layer. The rest of control reads `timeout_policy`."""
+    timeout_policy: TimeoutPolicy | None
     suspends_at: datetime | None
     has_expired: bool
+    """`expires_at` has passed."""
     has_lapsed: bool
-    """Its `suspends_at` has passed."""
+    """`suspends_at` has passed: the sandbox has timed out."""
 
     @property
     def is_awake(self) -> bool:
+        """Return whether the guest is running, and no operation is about to stop it."""
         return self.state == State.RUNNING and self.operation in (None, "save")
 
     @property
     def is_egress_behind(self) -> bool:
+        """Return whether the VM's host has yet to confirm the current egress settings."""
         return self.state in RESIDENT and self.egress_version_in_force < self.egress_version
 
     @property
     def writes_volumes(self) -> bool:
+        """Return whether a save must also save a volume."""
         return any(volume.is_written_back for volume in self.volumes)
 
     @property
     def size(self) -> MachineSize:
+        """Return the sandbox's vCPUs, memory and disk."""
         return MachineSize(vcpus=self.vcpus, memory_mib=self.memory_mib, disk_mib=self.disk_mib)
 
     def is_visible_to(self, caller: Caller) -> bool:
+        """Return whether the caller's key may see this sandbox."""
         return caller.may_see(self.organisation_id, self.project_id)
 
 
@@ -117,7 +157,7 @@ def _rows_of(sandboxes: str) -> str:
             organisation.network_ceiling, {EGRESS_VERSION} AS egress_version,
             extract(epoch FROM now() - sandbox.active_at) AS idle_seconds,
             sandbox.expires_at < now() IS TRUE AS has_expired,
-            sandbox.suspends_at <= now() IS TRUE AS has_lapsed,
+            sandbox.suspends_at <= now() IS TRUE AS has_lapsed, sandbox.e2b AS timeout_policy,
             sandbox.save_again_at > now() IS NOT TRUE AS may_save, snapshot.created_at AS saved_at
         FROM {sandboxes} AS sandbox
         JOIN projects AS project ON project.id = sandbox.project_id
@@ -132,30 +172,45 @@ ROWS = _rows_of("sandboxes")
 
 
 def quarantined_error(sandbox_id: str) -> ConflictError:
-    detail = f"Sandbox {sandbox_id} is in quarantine. It is kept as it is until it is released."
+    """Return the error for a change that quarantine forbids."""
+    detail = (
+        f"Sandbox {sandbox_id} is in quarantine, and cannot be changed. "
+        f"To end the quarantine, run `fireyard sandbox release {sandbox_id}`."
+    )
     return ConflictError(Code.SANDBOX_QUARANTINED, detail)
 
 
+def _quota_error(quota: str) -> RateLimitError:
+    if quota.startswith("0 "):
+        detail = f"The organisation may not run sandboxes: it has a quota of {quota}. "
+        return RateLimitError(Code.QUOTA_EXCEEDED, detail + "Ask an operator to raise the quota.")
+    return RateLimitError(
+        Code.QUOTA_EXCEEDED,
+        f"This would exceed the organisation's quota of {quota}. Run `fireyard sandbox suspend ID` "
+        "or `fireyard sandbox delete ID` to free some, or ask an operator to raise the quota.",
+    )
+
+
 async def change_all(
-    database: Database, statement: str, *arguments: object, after: str | None = None
+    database: Database, statement: str, preceding: str | None = None, /, **parameters: object
 ) -> list[SandboxRow]:
-    """`after` is a named statement, `name AS (...)`, whose rows this one uses."""
-    steps = ", ".join(filter(None, [after, f"changed AS ({statement} RETURNING sandboxes.*)"]))
+    """Run an INSERT or UPDATE of `sandboxes`, and return the changed rows.
+
+    `preceding` is a named statement, `name AS (...)`, whose rows `statement` uses. A violated quota
+    or other constraint is raised as the API's error.
+    """
+    steps = ", ".join(filter(None, [preceding, f"changed AS ({statement} RETURNING sandboxes.*)"]))
     query = f"WITH {steps} {_rows_of('changed')}"
     try:
-        return await database.all(SandboxRow, query, *arguments)
+        return await database.all(SandboxRow, query, **parameters)
     except asyncpg.CheckViolationError as error:
         match error.constraint_name:
             case "organisation_quota":
-                raise RateLimitError(
-                    Code.QUOTA_EXCEEDED,
-                    f"This would pass the organisation's quota of {error.detail}. "
-                    "Suspend or delete a sandbox, or ask an operator to raise the quota.",
-                ) from error
+                raise _quota_error(str(error.detail)) from error
             case "host_capacity":
                 raise UnavailableError(Code.NO_CAPACITY, f"Host {error.detail} is full.") from error
             case "snapshot_is_kept":
-                detail = "What it was to start from has just been deleted."
+                detail = "The snapshot that the sandbox was to start from has just been deleted."
                 raise NotFoundError(Code.CHECKPOINT_NOT_FOUND, detail) from error
             case "not_quarantined":
                 raise quarantined_error(str(error.detail)) from error
@@ -168,5 +223,6 @@ async def change_all(
         raise
 
 
-async def change(database: Database, statement: str, *arguments: object) -> SandboxRow | None:
-    return next(iter(await change_all(database, statement, *arguments)), None)
+async def change(database: Database, statement: str, /, **parameters: object) -> SandboxRow | None:
+    """Like `change_all`, for one sandbox. Returns None if the statement changed no row."""
+    return next(iter(await change_all(database, statement, **parameters)), None)

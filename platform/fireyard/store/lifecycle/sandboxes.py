@@ -1,4 +1,4 @@
-"""Finding and editing sandboxes. They are added in `births`, and change state in `transitions`."""
+"""Finding and editing sandboxes. `inserts` adds them, and `transitions` changes their state."""
 
 from datetime import datetime
 
@@ -16,67 +16,92 @@ from fireyard.store.tenancy.keys import Caller
 
 
 async def update(database: Database, sandbox_id: str, changes: UpdateSandbox) -> SandboxRow | None:
+    """Apply the settings that `changes` names. Returns None if the sandbox is deleted."""
     named = changes.model_fields_set
     return await change(
         database,
-        """UPDATE sandboxes SET env = coalesce($2, env), metadata = coalesce($3, metadata),
-            network = coalesce($4, network), idle = coalesce($5, idle),
-            credentials = CASE WHEN $6 THEN $7 ELSE credentials END,
-            checkpoint_every = CASE WHEN $8 THEN $9 ELSE checkpoint_every END,
-            expires_at = CASE WHEN $10 THEN now() + make_interval(secs => $11) ELSE expires_at END,
-            egress_changes = egress_changes + $12::boolean::integer
-        WHERE id = $1 AND state <> 'deleted'""",
-        *(sandbox_id, changes.env, changes.metadata),
-        changes.network and changes.network.model_dump(),
-        changes.idle and changes.idle.model_dump(),
-        *("credentials" in named, changes.credentials),
-        *("checkpoint_every" in named, changes.checkpoint_every),
-        *("lifetime" in named, changes.lifetime),
-        changes.changes_egress,
+        """UPDATE sandboxes SET env = coalesce(:env, env), metadata = coalesce(:metadata, metadata),
+            network = coalesce(:network, network), idle = coalesce(:idle, idle),
+            credentials = CASE WHEN :sets_credentials THEN :credentials ELSE credentials END,
+            checkpoint_every = CASE WHEN :sets_checkpoint_every
+                THEN :checkpoint_every ELSE checkpoint_every END,
+            expires_at = CASE WHEN :sets_lifetime
+                THEN now() + make_interval(secs => :lifetime) ELSE expires_at END,
+            egress_changes = egress_changes + :changes_egress::boolean::integer
+        WHERE id = :sandbox_id AND state <> 'deleted'""",
+        sandbox_id=sandbox_id,
+        env=changes.env,
+        metadata=changes.metadata,
+        network=changes.network and changes.network.model_dump(),
+        idle=changes.idle and changes.idle.model_dump(),
+        sets_credentials="credentials" in named,
+        credentials=changes.credentials,
+        sets_checkpoint_every="checkpoint_every" in named,
+        checkpoint_every=changes.checkpoint_every,
+        sets_lifetime="lifetime" in named,
+        lifetime=changes.lifetime,
+        changes_egress=changes.changes_egress,
     )
 
 
 async def note_egress_in_force(
     database: Database, sandbox: SandboxRow, version: int
 ) -> SandboxRow | None:
-    """A database restored from a backup is behind its workers, and must count on past them."""
+    """Record the version of the egress settings that the host has confirmed.
+
+    A database that was restored from a backup may be behind the host. The sandbox's version then
+    jumps past the host's, so that the settings are sent again.
+    """
     return await change(
         database,
-        f"""UPDATE sandboxes SET egress_version_in_force = greatest(egress_version_in_force, $3),
+        f"""UPDATE sandboxes
+        SET egress_version_in_force = greatest(egress_version_in_force, :version),
             egress_changes = egress_changes + (
-                SELECT CASE WHEN $3 > {EGRESS_VERSION} THEN $3 - ({EGRESS_VERSION}) + 1 ELSE 0 END
+                SELECT CASE WHEN :version > {EGRESS_VERSION}
+                    THEN :version - ({EGRESS_VERSION}) + 1 ELSE 0 END
                 FROM sandboxes AS sandbox, projects AS project, organisations AS organisation
-                WHERE sandbox.id = $1 AND project.id = $4 AND organisation.id = $5
+                WHERE sandbox.id = :sandbox_id AND project.id = :project_id
+                    AND organisation.id = :organisation_id
             )
-        WHERE id = $1 AND generation = $2""",
-        *(sandbox.id, sandbox.generation, version, sandbox.project_id, sandbox.organisation_id),
+        WHERE id = :sandbox_id AND generation = :generation""",
+        sandbox_id=sandbox.id,
+        generation=sandbox.generation,
+        version=version,
+        project_id=sandbox.project_id,
+        organisation_id=sandbox.organisation_id,
     )
 
 
 async def purge_deleted(database: Database, older_than_seconds: float) -> None:
+    """Delete a batch of the rows of sandboxes that were deleted long ago."""
     await database.value(
         """DELETE FROM sandboxes WHERE id IN (
             SELECT id FROM sandboxes WHERE state = 'deleted' AND operation IS NULL
-                AND state_changed_at < now() - make_interval(secs => $1) LIMIT 10000
+                AND state_changed_at < now() - make_interval(secs => :seconds) LIMIT 10000
         )""",
-        older_than_seconds,
+        seconds=older_than_seconds,
     )
 
 
 async def find(database: Database, sandbox_id: str) -> SandboxRow | None:
-    return await database.one(SandboxRow, f"{ROWS} WHERE sandbox.id = $1", sandbox_id)
+    """Return a sandbox, even a deleted one. The caller must check access."""
+    return await database.one(
+        SandboxRow, f"{ROWS} WHERE sandbox.id = :sandbox_id", sandbox_id=sandbox_id
+    )
 
 
 async def find_by_idempotency_key(
     database: Database, project_id: str, key: str
 ) -> SandboxRow | None:
-    query = f"{ROWS} WHERE sandbox.project_id = $1 AND sandbox.idempotency_key = $2"
-    return await database.one(SandboxRow, query, project_id, key)
+    """Return the sandbox that an earlier create or fork with this key added."""
+    query = f"{ROWS} WHERE sandbox.project_id = :project_id AND sandbox.idempotency_key = :key"
+    return await database.one(SandboxRow, query, project_id=project_id, key=key)
 
 
 async def list_children(database: Database, fork_id: str) -> list[SandboxRow]:
-    query = f"{ROWS} WHERE sandbox.fork_id = $1 ORDER BY sandbox.id"
-    return await database.all(SandboxRow, query, fork_id)
+    """Return the sandboxes that one fork made."""
+    query = f"{ROWS} WHERE sandbox.fork_id = :fork_id ORDER BY sandbox.id"
+    return await database.all(SandboxRow, query, fork_id=fork_id)
 
 
 async def list_visible(
@@ -87,28 +112,32 @@ async def list_visible(
     before: tuple[datetime, str],
     limit: int,
 ) -> list[ListedSandbox]:
-    """Newest first, from just before the given creation time and id."""
+    """Return a page of sandboxes, newest first, from just before a creation time and id."""
+    before_time, before_id = before
     scope = "organisation_id" if caller.is_admin else "project_id"
     return await database.page(
         ListedSandbox,
         f"""{ROWS}
-        WHERE sandbox.{scope} = $1 AND sandbox.state = ANY ($2) AND sandbox.metadata @> $3
-            AND (sandbox.created_at, sandbox.id) < ($4, $5)
-        ORDER BY sandbox.created_at DESC, sandbox.id DESC LIMIT $6""",
-        caller.organisation_id if caller.is_admin else caller.project_id,
-        states,
-        metadata,
-        *before,
-        limit,
+        WHERE sandbox.{scope} = :owner_id AND sandbox.state = ANY (:states)
+            AND sandbox.metadata @> :metadata
+            AND (sandbox.created_at, sandbox.id) < (:before_time, :before_id)
+        ORDER BY sandbox.created_at DESC, sandbox.id DESC LIMIT :limit""",
+        owner_id=caller.organisation_id if caller.is_admin else caller.project_id,
+        states=states,
+        metadata=metadata,
+        before_time=before_time,
+        before_id=before_id,
+        limit=limit,
     )
 
 
 async def list_labelled(
     database: Database, project_id: str, metadata: dict[str, str]
 ) -> list[SandboxRow]:
-    query = f"""{ROWS} WHERE sandbox.project_id = $1 AND sandbox.state <> 'deleted'
-        AND sandbox.metadata @> $2"""
-    return await database.all(SandboxRow, query, project_id, metadata)
+    """Return the project's undeleted sandboxes whose metadata includes `metadata`."""
+    query = f"""{ROWS} WHERE sandbox.project_id = :project_id AND sandbox.state <> 'deleted'
+        AND sandbox.metadata @> :metadata"""
+    return await database.all(SandboxRow, query, project_id=project_id, metadata=metadata)
 
 
 async def compare_with_host(
@@ -118,67 +147,85 @@ async def compare_with_host(
     running: dict[str, int],
     settled_since: datetime | None,
 ) -> tuple[set[str], list[SandboxRow]]:
-    """Of the sandboxes that a host reports or should have: the ids of those that are plainly as
-    they should be, which is nearly all; and the rows of the others.
+    """Compare a host's inventory with the sandboxes that the host should have.
 
-    `running` has the generation of each VM that runs.
+    Returns the ids of the sandboxes that match, which is nearly all, and the rows of the others.
+    `running` has the generation of each running VM.
     """
     found = await database.value(
         """SELECT ARRAY[
             string_agg(id, ' ') FILTER (WHERE is_agreed), string_agg(id, ' ') FILTER (WHERE is_due)
         ] FROM (
-            SELECT id, state = ANY ($2) AND $3::jsonb -> id = to_jsonb(generation) AS is_agreed,
-                operation IS NULL AND state_changed_at < $4 AS is_due
-            FROM sandboxes WHERE host = $1 AND holds_host
+            SELECT id,
+                state = ANY (:resident) AND :running::jsonb -> id = to_jsonb(generation)
+                    AS is_agreed,
+                operation IS NULL AND state_changed_at < :settled_since AS is_due
+            FROM sandboxes WHERE host = :host AND holds_host
         ) AS hosted""",
-        *(host, RESIDENT, running, settled_since),
+        host=host,
+        resident=RESIDENT,
+        running=running,
+        settled_since=settled_since,
     )
     agreed, expected = (set((ids or "").split()) for ids in found)
     if not (others := list({*reported, *expected} - agreed)):
         return agreed, []
     return agreed, await database.all(
         SandboxRow,
-        f"""{ROWS} WHERE sandbox.id = ANY ($2) AND (
-            sandbox.id = ANY ($3)
-            OR sandbox.host = $1 AND sandbox.holds_host AND sandbox.operation IS NULL
-                AND sandbox.state_changed_at < $4
+        f"""{ROWS} WHERE sandbox.id = ANY (:others) AND (
+            sandbox.id = ANY (:disputed)
+            OR sandbox.host = :host AND sandbox.holds_host AND sandbox.operation IS NULL
+                AND sandbox.state_changed_at < :settled_since
         )""",
-        *(host, others, list(set(reported) - agreed), settled_since),
+        host=host,
+        others=others,
+        disputed=list(set(reported) - agreed),
+        settled_since=settled_since,
     )
 
 
 async def list_egress_behind(database: Database, owner_id: str | None) -> list[SandboxRow]:
-    """Those of one organisation, project or sandbox; or of all. The scan carries only ids."""
+    """Return the sandboxes whose host has yet to confirm their egress settings.
+
+    `owner_id` is an organisation, a project or a sandbox, or None for all sandboxes. The inner
+    query selects only ids, because it scans every resident sandbox.
+    """
     return await database.all(
         SandboxRow,
         f"""{ROWS} WHERE sandbox.id = ANY (ARRAY(
             SELECT sandbox.id FROM sandboxes AS sandbox
             JOIN projects AS project ON project.id = sandbox.project_id
             JOIN organisations AS organisation ON organisation.id = project.organisation_id
-            WHERE sandbox.holds_host AND sandbox.state = ANY ($2)
+            WHERE sandbox.holds_host AND sandbox.state = ANY (:resident)
                 AND sandbox.egress_version_in_force < {EGRESS_VERSION}
-                AND coalesce($1 IN (sandbox.id, project.id, organisation.id), true)
+                AND coalesce(:owner_id IN (sandbox.id, project.id, organisation.id), true)
         ))""",
-        owner_id,
-        RESIDENT,
+        owner_id=owner_id,
+        resident=RESIDENT,
     )
 
 
 async def list_unfinished(database: Database, older_than_seconds: float) -> list[SandboxRow]:
+    """Return the sandboxes whose operation was recorded that long ago, and is still unfinished."""
     query = f"""{ROWS} WHERE sandbox.operation IS NOT NULL
-        AND sandbox.state_changed_at < now() - make_interval(secs => $1)"""
-    return await database.all(SandboxRow, query, older_than_seconds)
+        AND sandbox.state_changed_at < now() - make_interval(secs => :seconds)"""
+    return await database.all(SandboxRow, query, seconds=older_than_seconds)
 
 
 async def list_resident(database: Database, host: str) -> list[SandboxRow]:
-    """Those that last failed to be saved come last. Those in use, and large ones, come first."""
-    query = f"""{ROWS} WHERE sandbox.host = $1 AND sandbox.holds_host AND sandbox.state = ANY ($2)
+    """Return a host's running and paused sandboxes, in the order in which to move them.
+
+    Running and large sandboxes come first. Sandboxes whose last save failed come last.
+    """
+    query = f"""{ROWS}
+        WHERE sandbox.host = :host AND sandbox.holds_host AND sandbox.state = ANY (:resident)
         ORDER BY sandbox.save_again_at NULLS FIRST, sandbox.state = 'paused',
             sandbox.memory_mib DESC, sandbox.created_at"""
-    return await database.all(SandboxRow, query, host, RESIDENT)
+    return await database.all(SandboxRow, query, host=host, resident=RESIDENT)
 
 
 async def count_by_state(database: Database) -> dict[str, int]:
+    """Count the undeleted sandboxes in each state."""
     counts = await database.value(
         """SELECT jsonb_object_agg(state, count) FROM (
             SELECT state, count(*) FROM sandboxes WHERE state <> 'deleted' GROUP BY state
@@ -188,10 +235,11 @@ async def count_by_state(database: Database) -> dict[str, int]:
 
 
 class HostedRow(ListedSandbox, HostedSandbox):
-    pass
+    """A sandbox in the operator's list of one host's sandboxes."""
 
 
 async def list_on_host(database: Database, host: str, after: str, limit: int) -> list[HostedRow]:
+    """Return a page of a host's sandboxes, each with its count of recent egress denials."""
     return await database.page(
         HostedRow,
         f"""SELECT *, (
@@ -200,18 +248,20 @@ async def list_on_host(database: Database, host: str, after: str, limit: int) ->
                 ORDER BY number DESC LIMIT 1000
             ) AS latest WHERE NOT (decision -> 'is_allowed')::boolean
         ) AS refused_egress FROM (
-            {ROWS} WHERE sandbox.host = $1 AND sandbox.holds_host AND sandbox.id > $2
-            ORDER BY sandbox.id LIMIT $3
+            {ROWS} WHERE sandbox.host = :host AND sandbox.holds_host AND sandbox.id > :after
+            ORDER BY sandbox.id LIMIT :limit
         ) AS hosted ORDER BY id""",
-        *(host, after, limit),
+        host=host,
+        after=after,
+        limit=limit,
     )
 
 
 async def list_failed(database: Database, older_than_seconds: float) -> list[SandboxRow]:
-    """Those that still have something on their host, or nothing to go back to."""
+    """Return long-failed sandboxes that still have a disk to discard, or no save to go back to."""
     query = f"""{ROWS} WHERE sandbox.state = 'failed' AND sandbox.operation IS NULL
-        AND sandbox.state_changed_at < now() - make_interval(secs => $1)
+        AND sandbox.state_changed_at < now() - make_interval(secs => :seconds)
         AND sandbox.quarantine IS NULL AND (
             sandbox.snapshot_id IS NULL OR sandbox.left_disk OR sandbox.disk_snapshot_id IS NOT NULL
         )"""
-    return await database.all(SandboxRow, query, older_than_seconds)
+    return await database.all(SandboxRow, query, seconds=older_than_seconds)

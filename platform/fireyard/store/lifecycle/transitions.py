@@ -1,12 +1,16 @@
 """Every change of a sandbox's state or operation.
 
-Each returns the changed row, or None if the sandbox has changed since the row that it was given.
-Only `fail`, `begin_delete`, `expire` and `fence` pre-empt what is in flight.
+Each function takes the row that its caller last read, and returns the changed row. It returns None
+if the sandbox has changed since that read, which the column `sequence` shows. Only `fail`,
+`begin_delete`, `expire` and `fence` interrupt an operation that is in progress.
+
+The column `timeline` is the restore epoch: it rises whenever the sandbox goes back in time.
 """
 
 from fireyard.model.hosts import HostInfo
 from fireyard.model.sandboxes import State
 from fireyard.store.database import Database
+from fireyard.store.lifecycle import timeouts
 from fireyard.store.lifecycle.sandbox_rows import (
     Operation,
     OperationDetail,
@@ -14,6 +18,7 @@ from fireyard.store.lifecycle.sandbox_rows import (
     change,
     change_all,
 )
+from fireyard.store.storage import checkpoints
 
 _REASON_CHARACTERS = 4000
 _NEXT_SEQUENCE = """sequence = greatest(
@@ -22,30 +27,13 @@ _NEXT_SEQUENCE = """sequence = greatest(
 _STEP = f"state_changed_at = now(), {_NEXT_SEQUENCE}"
 _DELETED = """state = 'deleted', operation = CASE WHEN holds_host OR left_disk THEN 'delete' END,
     env = '{}', snapshot_id = NULL, pending_snapshot_id = NULL"""
-_DELETE = f"UPDATE sandboxes SET {_DELETED}, {_STEP} WHERE id = $1 AND state <> 'deleted'"
 _NEXT_GENERATION = "greatest(generation, copy_generation) + 1"
-_RESUMING = f"""operation = 'resume', operation_detail = $3, host = $4, vmm = $5, holds_host = true,
-    generation = {_NEXT_GENERATION}, next_host = NULL, left_disk = false"""
-# A snapshot that was never stored is no durable point.
+_RESUMING = f"""operation = 'resume', operation_detail = :detail, host = :host, vmm = :vmm,
+    holds_host = true, generation = {_NEXT_GENERATION}, next_host = NULL, left_disk = false"""
+# A snapshot that was never stored cannot be the sandbox's last save.
 _ONLY_IF_STORED = """snapshot_id = (
     SELECT id FROM snapshots WHERE id = snapshot_id AND sha256 IS NOT NULL
 )"""
-
-
-async def _advance(
-    database: Database,
-    sandbox: SandboxRow,
-    changes: str,
-    *arguments: object,
-    guard: str = "true",
-    keeps_time: bool = False,
-) -> SandboxRow | None:
-    """`keeps_time` is for steps that must not prolong a failed sandbox's retention."""
-    step = _NEXT_SEQUENCE if keeps_time else _STEP
-    statement = (
-        f"UPDATE sandboxes SET {changes}, {step} WHERE id = $1 AND sequence = $2 AND {guard}"
-    )
-    return await change(database, statement, sandbox.id, sandbox.sequence, *arguments)
 
 
 async def begin(
@@ -56,27 +44,34 @@ async def begin(
     snapshot_id: str | None = None,
     only_if_idle: bool = False,
 ) -> SandboxRow | None:
-    """`only_if_idle` adds to the premise that there has been no activity since."""
+    """Record an operation on a sandbox that has none.
+
+    With `only_if_idle`, there must also have been no activity since the row was read.
+    """
     return await _advance(
         database,
         sandbox,
-        "operation = $3, operation_detail = $4, pending_snapshot_id = $5",
-        *(operation, (detail or OperationDetail()).model_dump(), snapshot_id),
-        sandbox.active_at if only_if_idle else None,
-        guard="operation IS NULL AND active_at = coalesce($6, active_at)",
+        "operation = :operation, operation_detail = :detail, pending_snapshot_id = :snapshot_id",
+        guard="operation IS NULL AND active_at = coalesce(:active_at, active_at)",
+        operation=operation,
+        detail=(detail or OperationDetail()).model_dump(),
+        snapshot_id=snapshot_id,
+        active_at=sandbox.active_at if only_if_idle else None,
     )
 
 
 async def begin_resume(
     database: Database, sandbox: SandboxRow, host: HostInfo, from_disk: bool
 ) -> SandboxRow | None:
-    """Take quota, and room on the host."""
+    """Begin a resume on `host`, taking quota and room on that host."""
     return await _advance(
         database,
         sandbox,
         _RESUMING,
-        *(OperationDetail(from_disk=from_disk).model_dump(), host.name, host.vmm),
         guard="(state = 'suspended' OR disk_snapshot_id IS NOT NULL) AND operation IS NULL",
+        detail=OperationDetail(from_disk=from_disk).model_dump(),
+        host=host.name,
+        vmm=host.vmm,
     )
 
 
@@ -87,20 +82,21 @@ async def begin_disk_save(
     return await _advance(
         database,
         sandbox,
-        "operation = 'save', operation_detail = '{}', pending_snapshot_id = $3",
-        snapshot_id,
+        "operation = 'save', operation_detail = '{}', pending_snapshot_id = :snapshot_id",
         guard="state = 'failed' AND left_disk AND operation IS NULL",
         keeps_time=True,
+        snapshot_id=snapshot_id,
     )
 
 
 async def finish_disk_save(database: Database, sandbox: SandboxRow) -> SandboxRow | None:
+    """Record that a failed sandbox's disk is in the object store."""
     changes = "operation = NULL, disk_snapshot_id = pending_snapshot_id, pending_snapshot_id = NULL"
     return await _advance(database, sandbox, changes, keeps_time=True)
 
 
 async def discard_left_disk(database: Database, sandbox: SandboxRow) -> SandboxRow | None:
-    """Give up a failed sandbox's disk, both on its host and in the object store."""
+    """Discard a failed sandbox's disk, both on its host and in the object store."""
     return await _advance(
         database,
         sandbox,
@@ -112,98 +108,111 @@ async def discard_left_disk(database: Database, sandbox: SandboxRow) -> SandboxR
 async def begin_move(
     database: Database, sandbox: SandboxRow, host: HostInfo, snapshot_id: str
 ) -> SandboxRow | None:
-    """Take room on the host, beside the room that it has.
+    """Begin a move to `host`. Until the move ends, the sandbox has room on both hosts.
 
-    A move after a failed one is forced, so that a guest cannot block a drain by not flushing.
+    A move after a failed move is forced, so that a guest cannot block a drain by not flushing.
     """
-    detail = OperationDetail(is_forced=sandbox.next_host is not None)
     return await _advance(
         database,
         sandbox,
-        f"""operation = 'move', next_host = $3, pending_snapshot_id = $4, operation_detail = $5,
-        copy_generation = {_NEXT_GENERATION}""",
-        *(host.name, snapshot_id, detail.model_dump()),
+        f"""operation = 'move', next_host = :host, pending_snapshot_id = :snapshot_id,
+        operation_detail = :detail, copy_generation = {_NEXT_GENERATION}""",
         guard="operation IS NULL",
+        host=host.name,
+        snapshot_id=snapshot_id,
+        detail=OperationDetail(is_forced=sandbox.next_host is not None).model_dump(),
     )
 
 
 async def finish_move(database: Database, sandbox: SandboxRow) -> SandboxRow | None:
-    """Make the copy the sandbox. It has been given the egress settings in this row.
+    """Make the copy on the new host the sandbox. The copy must have this row's egress settings.
 
-    It is refused if its source has confirmed later ones. What follows ends the copy's time as a
-    spare, and so is recorded for a paused sandbox too.
+    Returns None if the old host has confirmed later settings. The next operation tells the worker
+    that the copy is no longer a standby VM, so it is recorded for a paused sandbox too.
     """
     return await _advance(
         database,
         sandbox,
         """host = next_host, next_host = NULL, generation = copy_generation,
-        pending_snapshot_id = NULL, egress_version_in_force = $3,
+        pending_snapshot_id = NULL, egress_version_in_force = :egress_version,
         operation = CASE state WHEN 'paused' THEN 'pause' ELSE 'unpause' END""",
-        sandbox.egress_version,
-        guard="egress_version_in_force <= $3",
+        guard="egress_version_in_force <= :egress_version",
+        egress_version=sandbox.egress_version,
     )
 
 
 async def finish_start(database: Database, sandbox: SandboxRow) -> SandboxRow | None:
-    """Of a create or a resume, whose worker has been given the egress settings in this row."""
-    return await _advance(
-        database,
-        sandbox,
-        f"""state = 'running', operation = NULL, active_at = now(), egress_version_in_force = $3,
-        reason = NULL, timeline = timeline + $4::boolean::integer, {_ONLY_IF_STORED}""",
-        *(sandbox.egress_version, sandbox.operation_detail.from_disk),
-    )
+    """Finish a create or a resume. The worker must have been given this row's egress settings."""
+    async with timeouts.restarting(database, sandbox) as scope:
+        return await _advance(
+            scope,
+            sandbox,
+            f"""state = 'running', operation = NULL, active_at = now(), reason = NULL,
+            egress_version_in_force = :egress_version,
+            timeline = timeline + :from_disk::boolean::integer, {_ONLY_IF_STORED}""",
+            egress_version=sandbox.egress_version,
+            from_disk=sandbox.operation_detail.from_disk,
+        )
 
 
 async def finish_pause(database: Database, sandbox: SandboxRow) -> SandboxRow | None:
+    """Record that the worker has paused the VM."""
     return await _advance(
         database, sandbox, "state = 'paused', operation = NULL, paused_at = now()"
     )
 
 
 async def finish_unpause(database: Database, sandbox: SandboxRow) -> SandboxRow | None:
-    return await _advance(
-        database,
-        sandbox,
-        """state = 'running', operation = NULL,
-        active_at = CASE state WHEN 'paused' THEN now() ELSE active_at END""",
-    )
+    """Record that the VM runs. If the sandbox was paused, that counts as activity."""
+    async with timeouts.restarting(database, sandbox) as scope:
+        return await _advance(
+            scope,
+            sandbox,
+            """state = 'running', operation = NULL,
+            active_at = CASE state WHEN 'paused' THEN now() ELSE active_at END""",
+        )
 
 
 async def finish_save(database: Database, sandbox: SandboxRow) -> SandboxRow | None:
+    """Finish a save or a suspend. A suspend goes on to `release`, which removes the VM."""
     is_suspend = sandbox.operation == "suspend"
     return await _advance(
         database,
         sandbox,
-        """state = $3, operation = $4, pending_snapshot_id = NULL,
-        snapshot_id = CASE WHEN $5 THEN pending_snapshot_id ELSE snapshot_id END""",
-        *((State.SUSPENDED, "release") if is_suspend else (sandbox.state, None)),
-        sandbox.operation_detail.is_durable,
+        """state = :state, operation = :operation, pending_snapshot_id = NULL,
+        snapshot_id = CASE WHEN :is_durable THEN pending_snapshot_id ELSE snapshot_id END""",
+        state=State.SUSPENDED if is_suspend else sandbox.state,
+        operation="release" if is_suspend else None,
+        is_durable=sandbox.operation_detail.is_durable,
     )
 
 
 async def undo(
     database: Database, sandbox: SandboxRow, next_operation: Operation | None, pause_seconds: float
 ) -> SandboxRow | None:
-    """Abandon the recorded operation, and record `next_operation` in its place."""
+    """Abandon the recorded operation, and record `next_operation` in its place.
+
+    No automatic save begins for the next `pause_seconds`.
+    """
     return await _advance(
         database,
         sandbox,
-        """operation = $3, pending_snapshot_id = NULL,
+        """operation = :next_operation, pending_snapshot_id = NULL,
         next_host = CASE operation WHEN 'move' THEN next_host END,
-        save_again_at = now() + make_interval(secs => $4)""",
-        *(next_operation, pause_seconds),
+        save_again_at = now() + make_interval(secs => :pause_seconds)""",
         keeps_time=(sandbox.state, sandbox.operation) == (State.FAILED, "save"),
+        next_operation=next_operation,
+        pause_seconds=pause_seconds,
     )
 
 
 async def finish_release(database: Database, sandbox: SandboxRow) -> SandboxRow | None:
-    """Of a stop, a release or a delete, which its worker has confirmed."""
+    """Finish a stop, a release or a delete: the worker has confirmed that the VM is gone."""
     return await _advance(
         database,
         sandbox,
-        "operation = NULL, holds_host = false, left_disk = $3",
-        sandbox.operation == "stop",
+        "operation = NULL, holds_host = false, left_disk = :left_disk",
+        left_disk=sandbox.operation == "stop",
     )
 
 
@@ -214,85 +223,151 @@ async def rewind(
     key: str | None = None,
     host: HostInfo | None = None,
 ) -> SandboxRow | None:
-    """Give up the sandbox's present, and leave it suspended at that snapshot.
+    """Discard the sandbox's current state, and leave the sandbox suspended at that snapshot.
 
-    With a `host`, the same statement begins a resume there, so nothing is given up unless there
+    With a `host`, the same statement begins a resume there, so nothing is discarded unless there
     is room and quota. A sandbox that holds a host must stay on that host, and keeps its room.
     """
-    following = "operation = CASE WHEN holds_host THEN 'release' END"
-    arguments: list[object] = []
-    if host:
-        following, arguments = _RESUMING, [OperationDetail().model_dump(), host.name, host.vmm]
-    first = len(arguments) + 3
+    rewound = """state = 'suspended', reason = NULL, snapshot_id = :snapshot_id,
+        last_rollback_key = :key, timeline = timeline + 1, active_at = now(), volume_loss = NULL"""
+    if host is None:
+        return await _advance(
+            database,
+            sandbox,
+            f"{rewound}, operation = CASE WHEN holds_host THEN 'release' END",
+            guard="operation IS NULL",
+            snapshot_id=snapshot_id,
+            key=key,
+        )
     return await _advance(
         database,
         sandbox,
-        f"""state = 'suspended', reason = NULL, {following}, snapshot_id = ${first},
-        last_rollback_key = ${first + 1}, timeline = timeline + 1, active_at = now(),
-        volume_loss = NULL""",
-        *(*arguments, snapshot_id, key),
-        guard="operation IS NULL AND (host = $4 OR NOT holds_host)"
-        if host
-        else "operation IS NULL",
+        f"{rewound}, {_RESUMING}",
+        guard="operation IS NULL AND (host = :host OR NOT holds_host)",
+        snapshot_id=snapshot_id,
+        key=key,
+        detail=OperationDetail().model_dump(),
+        host=host.name,
+        vmm=host.vmm,
     )
-
-
-async def undo_create(database: Database, sandbox: SandboxRow) -> SandboxRow | None:
-    """Undo a create, and free its idempotency key and its volumes for another try."""
-    return await _advance(database, sandbox, f"{_DELETED}, idempotency_key = NULL, volumes = '[]'")
 
 
 async def adopt_running_vm(
     database: Database, sandbox: SandboxRow, host: str, generation: int
 ) -> SandboxRow | None:
-    """Take a host's word that the sandbox runs there, in a life later than this database knows."""
-    return await _advance(
-        database,
-        sandbox,
-        """state = 'running', reason = NULL, operation = NULL, pending_snapshot_id = NULL,
-        host = $3, generation = $4, holds_host = true, timeline = timeline + 1, active_at = now(),
-        egress_changes = egress_changes + 1""",
-        *(host, generation),
-    )
+    """Accept a host's report that the sandbox runs there, at a generation later than the row's."""
+    async with timeouts.restarting(database, sandbox) as scope:
+        return await _advance(
+            scope,
+            sandbox,
+            """state = 'running', reason = NULL, operation = NULL, pending_snapshot_id = NULL,
+            host = :host, generation = :generation, holds_host = true, timeline = timeline + 1,
+            active_at = now(), egress_changes = egress_changes + 1""",
+            host=host,
+            generation=generation,
+        )
 
 
 async def fail(database: Database, sandbox: SandboxRow, reason: str) -> SandboxRow | None:
-    """A suspend that is under way may already have all that it needs, and is left to find out."""
+    """Mark the sandbox as failed, and begin to stop its VM.
+
+    A suspend that began after the row was read is not interrupted: its snapshot may be complete.
+    """
     return await change(
         database,
-        f"""UPDATE sandboxes SET state = 'failed', reason = $3, operation = 'stop',
+        f"""UPDATE sandboxes SET state = 'failed', reason = :reason, operation = 'stop',
             volumes = CASE WHEN state = 'creating' AND snapshot_id IS NULL
                 THEN '[]' ELSE volumes END,
             pending_snapshot_id = NULL, {_ONLY_IF_STORED}, {_STEP}
-        WHERE id = $1 AND generation = $2 AND state IN ('creating', 'running', 'paused')
-            AND (operation IS DISTINCT FROM 'suspend' OR sequence = $4)""",
-        *(sandbox.id, sandbox.generation, reason.replace("\0", "")[:_REASON_CHARACTERS]),
-        sandbox.sequence,
+        WHERE id = :id AND generation = :generation AND state IN ('creating', 'running', 'paused')
+            AND (operation IS DISTINCT FROM 'suspend' OR sequence = :sequence)""",
+        id=sandbox.id,
+        generation=sandbox.generation,
+        sequence=sandbox.sequence,
+        reason=reason.replace("\0", "")[:_REASON_CHARACTERS],
+    )
+
+
+async def undo_create(database: Database, sandbox: SandboxRow) -> SandboxRow | None:
+    """Undo a create, and free its idempotency key and its volumes for another try."""
+    changes = f"{_DELETED}, idempotency_key = NULL, volumes = '[]'"
+    return await _delete(
+        database, sandbox, changes, "sequence = :sequence", sequence=sandbox.sequence
     )
 
 
 async def begin_delete(database: Database, sandbox: SandboxRow) -> SandboxRow | None:
-    return await change(database, _DELETE, sandbox.id)
+    """Mark the sandbox as deleted. Returns None only if it was already deleted."""
+    return await _delete(database, sandbox, _DELETED, "state <> 'deleted'")
 
 
 async def expire(database: Database, sandbox: SandboxRow) -> SandboxRow | None:
-    return await change(database, f"{_DELETE} AND expires_at < now()", sandbox.id)
+    """Mark the sandbox as deleted, unless its lifetime has been extended meanwhile."""
+    return await _delete(database, sandbox, _DELETED, "state <> 'deleted' AND expires_at < now()")
 
 
 async def delete_idle(database: Database, sandbox: SandboxRow) -> SandboxRow | None:
-    guard = "now() - active_at > (idle ->> 'delete_after')::integer * interval '1 s'"
-    return await _advance(database, sandbox, _DELETED, guard=guard)
+    """Mark the sandbox as deleted, if it has still been idle for longer than `delete_after`."""
+    guard = """sequence = :sequence
+        AND now() - active_at > (idle ->> 'delete_after')::integer * interval '1 s'"""
+    return await _delete(database, sandbox, _DELETED, guard, sequence=sandbox.sequence)
 
 
 async def fence(database: Database, host: str, reason: str) -> list[SandboxRow]:
-    """Whatever it had is dead from now on. Should it come back, it is told to remove all that."""
+    """Take every sandbox off a host, failing those that had a live VM. Returns the changed rows.
+
+    Their generations rise, so a host that comes back is told to remove its VMs.
+    """
     return await change_all(
         database,
         f"""UPDATE sandboxes SET operation = NULL, holds_host = false, left_disk = false,
             generation = {_NEXT_GENERATION}, pending_snapshot_id = NULL, {_ONLY_IF_STORED}, {_STEP},
             state = CASE WHEN state IN ('suspended', 'deleted') THEN state ELSE 'failed' END,
-            reason = CASE WHEN state IN ('creating', 'running', 'paused') THEN $2 ELSE reason END
-        WHERE host = $1 AND (holds_host OR left_disk OR operation IS NOT NULL)""",
-        host,
-        reason,
+            reason = CASE
+                WHEN state IN ('creating', 'running', 'paused') THEN :reason ELSE reason
+            END
+        WHERE host = :host AND (holds_host OR left_disk OR operation IS NOT NULL)""",
+        host=host,
+        reason=reason,
     )
+
+
+async def _advance(
+    database: Database,
+    sandbox: SandboxRow,
+    changes: str,
+    *,
+    guard: str = "true",
+    keeps_time: bool = False,
+    **parameters: object,
+) -> SandboxRow | None:
+    """Apply `changes` if the row is unchanged and `guard` holds.
+
+    `keeps_time` is for steps that must not prolong a failed sandbox's retention.
+    """
+    return await change(
+        database,
+        f"""UPDATE sandboxes SET {changes}, {_NEXT_SEQUENCE if keeps_time else _STEP}
+        WHERE id = :id AND sequence = :sequence AND {guard}""",
+        id=sandbox.id,
+        sequence=sandbox.sequence,
+        **parameters,
+    )
+
+
+async def _delete(
+    database: Database, sandbox: SandboxRow, changes: str, guard: str, **parameters: object
+) -> SandboxRow | None:
+    """Mark the sandbox as deleted if `guard` holds, and delete its periodic checkpoint with it."""
+    statement = f"UPDATE sandboxes SET {changes}, {_STEP} WHERE id = :id AND {guard}"
+    # Most sandboxes are never saved, and so have no checkpoint. A transaction would hold their
+    # organisation's lock for longer, and slow its creates.
+    if sandbox.snapshot_id is None:
+        if_unsaved = f"{statement} AND snapshot_id IS NULL"
+        if deleted := await change(database, if_unsaved, id=sandbox.id, **parameters):
+            return deleted
+    async with database.transaction() as transaction:
+        if deleted := await change(transaction, statement, id=sandbox.id, **parameters):
+            # Only a separate statement sees a checkpoint that was added while the first waited.
+            await checkpoints.delete_periodic(transaction, sandbox.id)
+        return deleted

@@ -1,4 +1,4 @@
-"""Replacing the platform's own secrets, and following who has taken them up."""
+"""When the platform's own secrets were rotated, and which hosts have the current CAs."""
 
 from datetime import datetime
 
@@ -12,28 +12,30 @@ class _Rotation(Model):
     rotated_at: datetime
 
 
-class _Holder(Model):
+class _HostCas(Model):
     name: str
     authorities: str | None
 
 
 async def note(database: Database, secret: PlatformKey) -> None:
-    query = (
-        "INSERT INTO rotations VALUES ($1) ON CONFLICT (secret) DO UPDATE SET rotated_at = now()"
-    )
-    await database.value(query, secret)
+    """Record that a secret has just been rotated."""
+    query = """INSERT INTO rotations VALUES (:secret)
+        ON CONFLICT (secret) DO UPDATE SET rotated_at = now()"""
+    await database.value(query, secret=secret)
 
 
 async def list_times(database: Database) -> dict[str, datetime]:
+    """Return when each secret was last rotated. A secret that never was is left out."""
     rows = await database.all(_Rotation, "SELECT * FROM rotations")
     return {row.secret: row.rotated_at for row in rows}
 
 
 async def outdate_egress_settings(database: Database) -> None:
-    """Every resident sandbox's are then sent to its gateway again."""
+    """Cause every resident sandbox's egress settings to be sent to its gateway again."""
     await database.value("UPDATE organisations SET egress_changes = egress_changes + 1")
 
 
 async def list_held(database: Database) -> dict[str, str | None]:
+    """Return, for each host, the identifier of the CAs that the host last reported."""
     query = "SELECT name, authorities FROM hosts WHERE status <> 'ended' ORDER BY name"
-    return {row.name: row.authorities for row in await database.all(_Holder, query)}
+    return {row.name: row.authorities for row in await database.all(_HostCas, query)}

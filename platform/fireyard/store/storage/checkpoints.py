@@ -1,3 +1,5 @@
+"""Checkpoints: named snapshots that can outlive their sandbox."""
+
 from datetime import datetime
 
 from fireyard.model.sandboxes import MachineSize
@@ -16,10 +18,13 @@ _ROWS = """
     JOIN projects AS project ON project.id = checkpoint.project_id
     JOIN template_releases AS template ON template.id = checkpoint.release_id
     JOIN snapshots AS snapshot ON snapshot.id = checkpoint.snapshot_id"""
-_VISIBLE = "checkpoint.organisation_id = $1 AND ($2 OR checkpoint.project_id = $3)"
+_VISIBLE = """checkpoint.organisation_id = :organisation_id
+    AND (:is_admin OR checkpoint.project_id = :project_id)"""
 
 
 class CheckpointRow(CheckpointInfo):
+    """A checkpoint, with all that is needed to start a sandbox from it."""
+
     snapshot_id: str
     release_id: str
     release: TemplateVersion
@@ -28,87 +33,123 @@ class CheckpointRow(CheckpointInfo):
 
     @property
     def size(self) -> MachineSize:
+        """Return the vCPUs, memory and disk of the sandbox that was saved."""
         return MachineSize(vcpus=self.vcpus, memory_mib=self.memory_mib, disk_mib=self.disk_mib)
 
     @property
     def origin(self) -> SandboxSource:
+        """Return the checkpoint as the source of a new sandbox."""
         return SandboxSource(
-            *(self.template, self.release_id, self.release, self.size),
-            *(self.env, self.snapshot_id, self.volumes),
+            template=self.template,
+            release_id=self.release_id,
+            release=self.release,
+            size=self.size,
+            env=self.env,
+            snapshot_id=self.snapshot_id,
+            volumes=self.volumes,
         )
 
 
 async def add(database: Database, sandbox: SandboxRow, checkpoint_id: str, name: str) -> None:
-    """Name the sandbox's last durable point. Only the periodic checkpoint is ever replaced."""
+    """Make the sandbox's last save a checkpoint. Only the periodic checkpoint is ever replaced."""
     await database.value(
         """INSERT INTO checkpoints (
             id, name, sandbox, organisation_id, project_id, snapshot_id, template, release_id,
             vcpus, memory_mib, disk_mib, env, volumes
-        ) SELECT $3, $4, id, organisation_id, project_id, snapshot_id, template, release_id,
-            vcpus, memory_mib, disk_mib, env, as_copies(volumes)
-        FROM sandboxes WHERE id = $1 AND sequence = $2 FOR NO KEY UPDATE
+        ) SELECT :checkpoint_id, :name, id, organisation_id, project_id, snapshot_id, template,
+            release_id, vcpus, memory_mib, disk_mib, env, as_copies(volumes)
+        FROM sandboxes WHERE id = :sandbox_id AND sequence = :sequence FOR NO KEY UPDATE
         ON CONFLICT (sandbox, name) DO UPDATE
         SET snapshot_id = excluded.snapshot_id, env = excluded.env, created_at = now()
-        WHERE excluded.name = $5""",
-        *(sandbox.id, sandbox.sequence, checkpoint_id, name, PERIODIC_CHECKPOINT),
+        WHERE excluded.name = :periodic""",
+        sandbox_id=sandbox.id,
+        sequence=sandbox.sequence,
+        checkpoint_id=checkpoint_id,
+        name=name,
+        periodic=PERIODIC_CHECKPOINT,
     )
 
 
 async def take_name(database: Database, checkpoint: CheckpointRow, name: str) -> None:
-    """One of its sandbox's that had the name stays, under its id. It needs a transaction."""
+    """Rename a checkpoint. Call this in a transaction.
+
+    If another checkpoint of the same sandbox has the name, that checkpoint is renamed to its id.
+    """
     await database.value(
-        "SELECT 1 FROM sandboxes WHERE id = $1 FOR NO KEY UPDATE", checkpoint.sandbox
+        "SELECT 1 FROM sandboxes WHERE id = :sandbox_id FOR NO KEY UPDATE",
+        sandbox_id=checkpoint.sandbox,
     )
-    statement = "UPDATE checkpoints SET name = id WHERE sandbox = $1 AND name = $2"
-    await database.value(statement, checkpoint.sandbox, name)
-    await database.value("UPDATE checkpoints SET name = $2 WHERE id = $1", checkpoint.id, name)
+    statement = "UPDATE checkpoints SET name = id WHERE sandbox = :sandbox_id AND name = :name"
+    await database.value(statement, sandbox_id=checkpoint.sandbox, name=name)
+    await database.value(
+        "UPDATE checkpoints SET name = :name WHERE id = :checkpoint_id",
+        checkpoint_id=checkpoint.id,
+        name=name,
+    )
 
 
 async def delete(database: Database, checkpoint_id: str) -> None:
-    """Raises if it is of a sandbox in quarantine."""
-    held_by = await database.value(
-        """WITH held AS (
+    """Delete a checkpoint. Raises if its sandbox is in quarantine."""
+    quarantined_id = await database.value(
+        """WITH quarantined AS (
             SELECT sandbox FROM checkpoints JOIN sandboxes ON sandboxes.id = sandbox
-            WHERE checkpoints.id = $1 AND quarantine IS NOT NULL
-        ), deleted AS (DELETE FROM checkpoints WHERE id = $1 AND NOT EXISTS (SELECT FROM held))
-        SELECT sandbox FROM held""",
-        checkpoint_id,
+            WHERE checkpoints.id = :checkpoint_id AND quarantine IS NOT NULL
+        ), deleted AS (
+            DELETE FROM checkpoints
+            WHERE id = :checkpoint_id AND NOT EXISTS (SELECT FROM quarantined)
+        ) SELECT sandbox FROM quarantined""",
+        checkpoint_id=checkpoint_id,
     )
-    if held_by:
-        raise quarantined_error(held_by)
+    if quarantined_id:
+        raise quarantined_error(quarantined_id)
+
+
+async def delete_periodic(database: Database, sandbox_id: str) -> None:
+    """Delete a sandbox's periodic checkpoint, the only kind that does not outlive its sandbox."""
+    statement = "DELETE FROM checkpoints WHERE sandbox = :sandbox_id AND name = :name"
+    await database.value(statement, sandbox_id=sandbox_id, name=PERIODIC_CHECKPOINT)
 
 
 async def find_in_sandbox(database: Database, sandbox_id: str, name: str) -> CheckpointRow | None:
-    query = f"{_ROWS} WHERE checkpoint.sandbox = $1 AND checkpoint.name = $2"
-    return await database.one(CheckpointRow, query, sandbox_id, name)
+    """Return the sandbox's checkpoint of that name."""
+    query = f"{_ROWS} WHERE checkpoint.sandbox = :sandbox_id AND checkpoint.name = :name"
+    return await database.one(CheckpointRow, query, sandbox_id=sandbox_id, name=name)
 
 
 async def count_in_sandbox(database: Database, sandbox_id: str) -> int:
-    query = "SELECT count(*) FROM checkpoints WHERE sandbox = $1"
-    return int(await database.value(query, sandbox_id))
+    """Count a sandbox's checkpoints, including the periodic checkpoint."""
+    query = "SELECT count(*) FROM checkpoints WHERE sandbox = :sandbox_id"
+    return int(await database.value(query, sandbox_id=sandbox_id))
 
 
 async def find_candidates(
     database: Database, caller: Caller, id_or_name: str
 ) -> list[CheckpointRow]:
-    """At most two, the one with that id first, then the newest of that name in the project."""
+    """Return at most two matches: first by id, and then the project's newest of that name."""
     return await database.all(
         CheckpointRow,
-        f"""{_ROWS} WHERE {_VISIBLE}
-            AND (checkpoint.id = $4 OR checkpoint.project_id = $3 AND checkpoint.name = $4)
-        ORDER BY checkpoint.id <> $4, checkpoint.created_at DESC LIMIT 2""",
-        *(caller.organisation_id, caller.is_admin, caller.project_id, id_or_name),
+        f"""{_ROWS} WHERE {_VISIBLE} AND (
+            checkpoint.id = :id_or_name
+            OR checkpoint.project_id = :project_id AND checkpoint.name = :id_or_name
+        ) ORDER BY checkpoint.id <> :id_or_name, checkpoint.created_at DESC LIMIT 2""",
+        organisation_id=caller.organisation_id,
+        is_admin=caller.is_admin,
+        project_id=caller.project_id,
+        id_or_name=id_or_name,
     )
 
 
 async def list_for_platform(database: Database, id_or_name: str) -> list[CheckpointRow]:
-    """The one with that id, whoever owns it; and then the operator's of that name, newest first."""
+    """Return the checkpoint with that id, and then the operator's of that name, newest first.
+
+    This checks no access, so it is only for the platform's own use.
+    """
     return await database.all(
         CheckpointRow,
-        f"""{_ROWS} WHERE checkpoint.id = $1 OR checkpoint.name = $1
+        f"""{_ROWS} WHERE checkpoint.id = :id_or_name OR checkpoint.name = :id_or_name
             AND checkpoint.organisation_id = (SELECT id FROM organisations WHERE is_operator)
-        ORDER BY checkpoint.id <> $1, checkpoint.created_at DESC LIMIT 100""",
-        id_or_name,
+        ORDER BY checkpoint.id <> :id_or_name, checkpoint.created_at DESC LIMIT 100""",
+        id_or_name=id_or_name,
     )
 
 
@@ -120,12 +161,21 @@ async def list_visible(
     limit: int,
     name: str | None = None,
 ) -> list[CheckpointRow]:
+    """Return a page of the checkpoints that the caller may see, newest first."""
+    before_time, before_id = before
     return await database.page(
         CheckpointRow,
-        f"""{_ROWS} WHERE {_VISIBLE} AND checkpoint.sandbox = coalesce($4, checkpoint.sandbox)
-            AND coalesce($8 IN (checkpoint.id, checkpoint.name), true)
-            AND (checkpoint.created_at, checkpoint.id) < ($5, $6)
-        ORDER BY checkpoint.created_at DESC, checkpoint.id DESC LIMIT $7""",
-        *(caller.organisation_id, caller.is_admin, caller.project_id, sandbox_id, *before, limit),
-        name,
+        f"""{_ROWS} WHERE {_VISIBLE}
+            AND checkpoint.sandbox = coalesce(:sandbox_id, checkpoint.sandbox)
+            AND coalesce(:name IN (checkpoint.id, checkpoint.name), true)
+            AND (checkpoint.created_at, checkpoint.id) < (:before_time, :before_id)
+        ORDER BY checkpoint.created_at DESC, checkpoint.id DESC LIMIT :limit""",
+        organisation_id=caller.organisation_id,
+        is_admin=caller.is_admin,
+        project_id=caller.project_id,
+        sandbox_id=sandbox_id,
+        before_time=before_time,
+        before_id=before_id,
+        limit=limit,
+        name=name,
     )

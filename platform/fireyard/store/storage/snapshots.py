@@ -1,4 +1,7 @@
-"""Snapshots and bases. Triggers discard a snapshot when nothing holds it any longer."""
+"""Snapshots, and the boot snapshots (the table `bases`) that they are stored as changes to.
+
+Triggers count each snapshot's references, and discard the snapshot when the last one goes.
+"""
 
 from fireyard.model import limits
 from fireyard.model.errors import Code, RateLimitError
@@ -9,34 +12,42 @@ from fireyard.model.snapshots import Captured, SnapshotSource, SnapshotTraits, S
 from fireyard.store.database import Database
 from fireyard.store.lifecycle.sandbox_rows import SandboxRow
 
-_PER_ROUND = 100
+_BATCH = 100
 
 
 class SnapshotRow(SnapshotSource):
+    """A captured snapshot. `timeline` is its sandbox's restore epoch at the time."""
+
     sandbox_id: str
     timeline: int
     host: str
 
 
 class TraitsCount(Model):
+    """The number and size of the stored snapshots that need the same kind of host."""
+
     traits: SnapshotTraits
     snapshots: int
     stored_bytes: int
 
 
 class Dependants(Stranded):
-    """What needs a host that can load snapshots with these traits."""
+    """The sandboxes and checkpoints that need a host that can load these traits."""
 
     traits: SnapshotTraits
 
 
 async def add(database: Database, sandbox: SandboxRow) -> str:
-    """In the same transaction, something must come to hold it."""
+    """Add a snapshot's row, and return its id. The same transaction must add a reference to it."""
     snapshot_id = new_id()
     await database.value(
         """INSERT INTO snapshots (id, organisation_id, sandbox_id, timeline, host)
-        VALUES ($1, $2, $3, $4, $5)""",
-        *(snapshot_id, sandbox.organisation_id, sandbox.id, sandbox.timeline, sandbox.host),
+        VALUES (:snapshot_id, :organisation_id, :sandbox_id, :timeline, :host)""",
+        snapshot_id=snapshot_id,
+        organisation_id=sandbox.organisation_id,
+        sandbox_id=sandbox.id,
+        timeline=sandbox.timeline,
+        host=sandbox.host,
     )
     return snapshot_id
 
@@ -44,12 +55,18 @@ async def add(database: Database, sandbox: SandboxRow) -> str:
 async def require_quota(
     database: Database, organisation_id: str, replaced: str | None = None
 ) -> None:
-    """A size is known only afterwards. The snapshot that would be `replaced` does not count."""
+    """Raise if the organisation has used up its storage quota.
+
+    A new snapshot's size is known only afterwards, so the quota can be overshot. The snapshot that
+    would be `replaced` does not count.
+    """
     most = await database.value(
-        """SELECT max_stored_mib FROM organisations WHERE id = $1
-        AND used_stored_bytes >= max_stored_mib * $3::bigint
-            + coalesce((SELECT bytes FROM snapshots WHERE id = $2 AND holders = 1), 0)""",
-        *(organisation_id, replaced, limits.MIB),
+        """SELECT max_stored_mib FROM organisations WHERE id = :organisation_id
+        AND used_stored_bytes >= max_stored_mib * :mib::bigint
+            + coalesce((SELECT bytes FROM snapshots WHERE id = :replaced AND holders = 1), 0)""",
+        organisation_id=organisation_id,
+        replaced=replaced,
+        mib=limits.MIB,
     )
     if most is not None:
         raise RateLimitError(
@@ -61,43 +78,54 @@ async def require_quota(
 
 
 async def note_captured(database: Database, captured: Captured, will_be_stored: bool) -> str | None:
-    """Return the id under which the snapshot's base is, or is to be, stored.
+    """Record a capture, and return the object id for the snapshot's boot snapshot.
 
     Returns None if the snapshot is not to be stored, or was discarded while it was being captured.
     """
     object_id: str | None = await database.value(
-        """WITH base AS (
-            INSERT INTO bases (object_id, base_id) SELECT $4, $2 WHERE $5
+        """WITH boot_snapshot AS (
+            INSERT INTO bases (object_id, base_id) SELECT :object_id, :base_id WHERE :will_be_stored
             ON CONFLICT (base_id) WHERE NOT is_discarded DO UPDATE SET used_at = now()
             RETURNING object_id
-        ) UPDATE snapshots SET base_id = $2, traits = $3, base_object = (SELECT * FROM base),
-            volumes = $6
-        WHERE id = $1 AND discarded_at IS NULL RETURNING base_object""",
-        *(captured.id, captured.base_id, captured.traits.model_dump(), new_id(), will_be_stored),
-        captured.volumes,
+        ) UPDATE snapshots SET base_id = :base_id, traits = :traits,
+            base_object = (SELECT * FROM boot_snapshot), volumes = :volumes
+        WHERE id = :snapshot_id AND discarded_at IS NULL RETURNING base_object""",
+        snapshot_id=captured.id,
+        base_id=captured.base_id,
+        traits=captured.traits.model_dump(),
+        object_id=new_id(),
+        will_be_stored=will_be_stored,
+        volumes=captured.volumes,
     )
     return object_id
 
 
 async def note_stored(database: Database, sandbox: SandboxRow, stored: Stored) -> None:
-    """In the transaction that finishes the sandbox's operation, once it has locked the sandbox."""
+    """Record that the pending snapshot is stored, and charge the organisation for it.
+
+    Call this in the transaction that finishes the operation, after it has locked the sandbox.
+    """
     await database.value(
         """WITH charged AS (
-            UPDATE organisations SET used_stored_bytes = used_stored_bytes + $4 WHERE id = $1
-            RETURNING id
-        ) UPDATE snapshots SET sha256 = $3, bytes = $4 FROM charged WHERE snapshots.id = $2""",
-        *(sandbox.organisation_id, sandbox.pending_snapshot_id, stored.sha256, stored.bytes),
+            UPDATE organisations SET used_stored_bytes = used_stored_bytes + :bytes
+            WHERE id = :organisation_id RETURNING id
+        ) UPDATE snapshots SET sha256 = :sha256, bytes = :bytes FROM charged
+        WHERE snapshots.id = :snapshot_id""",
+        organisation_id=sandbox.organisation_id,
+        snapshot_id=sandbox.pending_snapshot_id,
+        sha256=stored.sha256,
+        bytes=stored.bytes,
     )
 
 
 async def find(database: Database, snapshot_id: str | None) -> SnapshotRow | None:
-    """None too if it was never captured."""
-    query = "SELECT * FROM snapshots WHERE id = $1 AND traits IS NOT NULL"
-    return await database.one(SnapshotRow, query, snapshot_id)
+    """Return a snapshot, or None if it does not exist or was never captured."""
+    query = "SELECT * FROM snapshots WHERE id = :snapshot_id AND traits IS NOT NULL"
+    return await database.one(SnapshotRow, query, snapshot_id=snapshot_id)
 
 
 async def list_discarded_among(database: Database, ids: list[str]) -> list[str]:
-    """Return those of a host's snapshots that nothing holds, including any that have no row.
+    """Return the listed snapshots of a host that are discarded, or that have no row.
 
     A capture or a fetch can finish after the snapshot's row has been removed. A row is added
     before its snapshot is captured, so a host's copy that has no row can never be asked for.
@@ -110,15 +138,16 @@ async def list_discarded_among(database: Database, ids: list[str]) -> list[str]:
     found = await database.value(
         """WITH postponed AS (
             UPDATE snapshots SET discarded_at = clock_timestamp()
-            WHERE id = ANY ($1) AND discarded_at IS NOT NULL AND sha256 IS NULL
-        ) SELECT array_agg(listed) FROM unnest($1::text[]) AS listed
+            WHERE id = ANY (:ids) AND discarded_at IS NOT NULL AND sha256 IS NULL
+        ) SELECT array_agg(listed) FROM unnest(:ids::text[]) AS listed
         WHERE NOT EXISTS (SELECT FROM snapshots WHERE id = listed AND discarded_at IS NULL)""",
-        ids,
+        ids=ids,
     )
     return list(found or [])
 
 
 async def count_by_traits(database: Database) -> list[TraitsCount]:
+    """Count the stored snapshots by the kind of host that they need."""
     return await database.all(
         TraitsCount,
         """SELECT traits || '{"guest_bundle": ""}' AS traits, count(*) AS snapshots,
@@ -128,53 +157,61 @@ async def count_by_traits(database: Database) -> list[TraitsCount]:
 
 
 async def count_dependants(database: Database, ignored_checkpoint: str) -> list[Dependants]:
+    """Count suspended sandboxes and checkpoints by the kind of host that they need."""
     return await database.all(
         Dependants,
         """SELECT traits || '{"guest_bundle": ""}' AS traits, sum(is_sandbox) AS sandboxes,
             sum(1 - is_sandbox) AS checkpoints
         FROM snapshots JOIN (
             SELECT snapshot_id, 1 AS is_sandbox FROM sandboxes WHERE state = 'suspended'
-            UNION ALL SELECT snapshot_id, 0 FROM checkpoints WHERE name <> $1
+            UNION ALL SELECT snapshot_id, 0 FROM checkpoints WHERE name <> :ignored_checkpoint
         ) AS dependant ON snapshot_id = id WHERE traits IS NOT NULL GROUP BY 1 ORDER BY 1""",
-        ignored_checkpoint,
+        ignored_checkpoint=ignored_checkpoint,
     )
 
 
 async def list_removable(database: Database, older_than_seconds: float) -> list[str]:
-    """Those that no backup still young enough to be restored can refer to.
+    """Return a batch of discarded snapshots that no restorable backup can refer to.
 
     A host that is briefly away may be in the middle of an upload, and is waited for.
     """
     found = await database.value(
         """SELECT array_agg(id) FROM (
-            SELECT id FROM snapshots WHERE discarded_at < now() - make_interval(secs => $1)
+            SELECT id FROM snapshots WHERE discarded_at < now() - make_interval(secs => :seconds)
                 AND NOT EXISTS (
                     SELECT FROM hosts WHERE last_heartbeat_at
                     BETWEEN now() - interval '1 hour' AND discarded_at + interval '1 second'
                 )
-            LIMIT $2
+            LIMIT :limit
         ) AS old""",
-        *(older_than_seconds, _PER_ROUND),
+        seconds=older_than_seconds,
+        limit=_BATCH,
     )
     return list(found or [])
 
 
 async def forget(database: Database, snapshot_id: str) -> None:
-    await database.value("DELETE FROM snapshots WHERE id = $1", snapshot_id)
+    """Delete a snapshot's row, after its object has been removed."""
+    await database.value("DELETE FROM snapshots WHERE id = :snapshot_id", snapshot_id=snapshot_id)
 
 
-async def discard_unused_bases(database: Database, older_than_seconds: float) -> list[str]:
-    """Returns the objects to remove. A base that is needed again is stored under a new id."""
+async def discard_unused_boot_snapshots(database: Database, older_than_seconds: float) -> list[str]:
+    """Discard the unused boot snapshots, and return their object ids for removal.
+
+    A boot snapshot that is needed again is stored under a new object id.
+    """
     found = await database.value(
         """WITH discarded AS (
-            UPDATE bases SET is_discarded = true WHERE used_at < now() - make_interval(secs => $1)
+            UPDATE bases SET is_discarded = true
+            WHERE used_at < now() - make_interval(secs => :seconds)
                 AND NOT EXISTS (SELECT FROM snapshots WHERE base_object = object_id)
             RETURNING object_id
         ) SELECT array_agg(object_id) FROM discarded""",
-        older_than_seconds,
+        seconds=older_than_seconds,
     )
     return list(found or [])
 
 
-async def forget_base(database: Database, object_id: str) -> None:
-    await database.value("DELETE FROM bases WHERE object_id = $1", object_id)
+async def forget_boot_snapshot(database: Database, object_id: str) -> None:
+    """Delete a boot snapshot's row, after its object has been removed."""
+    await database.value("DELETE FROM bases WHERE object_id = :object_id", object_id=object_id)

@@ -18,19 +18,26 @@ async def add(
         """INSERT INTO volumes (
             id, organisation_id, project_id, name, size_mib, version, saved_at, created_at,
             backup_of
-        ) SELECT $2, organisation_id, project_id, left(name, 40) || '-backup-' || left($2, 8),
+        ) SELECT :backup_id, organisation_id, project_id,
+            left(name, 40) || '-backup-' || left(:backup_id, 8),
             size_mib, newer, CASE newer WHEN version THEN saved_at ELSE now() END,
             clock_timestamp(), id
-        FROM volumes, coalesce($3::text, version) AS newer
-        WHERE id = $1 AND newer <> $4 AND NOT EXISTS (
-            SELECT FROM volumes AS backup WHERE backup.backup_of = $1 AND backup.version = newer
+        FROM volumes, coalesce(:version::text, version) AS newer
+        WHERE id = :volume_id AND newer <> :restored_version AND NOT EXISTS (
+            SELECT FROM volumes AS backup
+            WHERE backup.backup_of = :volume_id AND backup.version = newer
         ) RETURNING name""",
-        *(volume_id, new_id(), version, restored_version),
+        volume_id=volume_id,
+        backup_id=new_id(),
+        version=version,
+        restored_version=restored_version,
     )
     await database.value(
-        """DELETE FROM volumes WHERE backup_of = $1 AND id IN (
-            SELECT id FROM volumes WHERE backup_of = $1 ORDER BY created_at DESC OFFSET $2
+        """DELETE FROM volumes WHERE backup_of = :volume_id AND id IN (
+            SELECT id FROM volumes WHERE backup_of = :volume_id
+            ORDER BY created_at DESC OFFSET :kept
         )""",
-        *(volume_id, KEPT_PER_VOLUME),
+        volume_id=volume_id,
+        kept=KEPT_PER_VOLUME,
     )
     return name

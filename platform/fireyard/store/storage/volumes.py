@@ -1,4 +1,4 @@
-"""Volumes. Triggers attach them as a sandbox is added, and free them when it is gone."""
+"""Tenants' volumes. Triggers attach them when a sandbox is added, and free them afterwards."""
 
 import asyncpg
 
@@ -20,66 +20,87 @@ _ROWS = """
 
 
 class VolumeRow(VolumeInfo):
+    """A volume. `version` is the id of its saved content, or None if it was never saved."""
+
     version: str | None
 
 
 async def add(
     database: Database, caller: Caller, volume_id: str, name: str, size_mib: int, like: str | None
 ) -> None:
-    """Unless the name or id is taken, the project has too many, or `like` has gone."""
+    """Add an empty volume, or a clone of the volume `like`.
+
+    Nothing is added if the name or id is taken, the project is at its limit, or `like` is gone.
+    """
     await database.value(
         """INSERT INTO volumes (id, organisation_id, project_id, name, size_mib, version, saved_at)
-        SELECT $1, $2, $3, $4, $5, original.version, original.saved_at
-        FROM (SELECT) AS one LEFT JOIN volumes AS original ON original.id = $6
-        WHERE original.id IS NOT DISTINCT FROM $6
-            AND (SELECT count(*) FROM volumes WHERE project_id = $3 AND backup_of IS NULL) < $7
+        SELECT :volume_id, :organisation_id, :project_id, :name, :size_mib, original.version,
+            original.saved_at
+        FROM (SELECT) AS one LEFT JOIN volumes AS original ON original.id = :original_id
+        WHERE original.id IS NOT DISTINCT FROM :original_id
+            AND (SELECT count(*) FROM volumes WHERE project_id = :project_id AND backup_of IS NULL)
+                < :most
         ON CONFLICT DO NOTHING""",
-        *(volume_id, caller.organisation_id, caller.project_id, name, size_mib, like),
-        limits.VOLUMES_PER_PROJECT,
+        volume_id=volume_id,
+        organisation_id=caller.organisation_id,
+        project_id=caller.project_id,
+        name=name,
+        size_mib=size_mib,
+        original_id=like,
+        most=limits.VOLUMES_PER_PROJECT,
     )
 
 
 async def find(database: Database, project_id: str, id_or_name: str) -> VolumeRow | None:
-    query = f"""{_ROWS} WHERE volume.project_id = $1 AND $2 IN (volume.id, volume.name)
-        ORDER BY volume.id <> $2 LIMIT 1"""
-    return await database.one(VolumeRow, query, project_id, id_or_name)
+    """Return one of the project's volumes. An id takes precedence over a name."""
+    query = f"""{_ROWS}
+        WHERE volume.project_id = :project_id AND :id_or_name IN (volume.id, volume.name)
+        ORDER BY volume.id <> :id_or_name LIMIT 1"""
+    return await database.one(VolumeRow, query, project_id=project_id, id_or_name=id_or_name)
 
 
 async def list_after(
     database: Database, project_id: str, after: str, limit: int
 ) -> list[VolumeInfo]:
-    query = (
-        f"{_ROWS} WHERE volume.project_id = $1 AND volume.name > $2 ORDER BY volume.name LIMIT $3"
-    )
-    return await database.all(VolumeInfo, query, project_id, after, limit)
+    """Return a page of the project's volumes, in order of name."""
+    query = f"""{_ROWS} WHERE volume.project_id = :project_id AND volume.name > :after
+        ORDER BY volume.name LIMIT :limit"""
+    return await database.all(VolumeInfo, query, project_id=project_id, after=after, limit=limit)
 
 
 async def delete(database: Database, volume_id: str) -> bool:
-    """Returns False if a sandbox has it."""
+    """Delete a volume. Returns False if it is attached to a sandbox."""
     try:
-        await database.value("DELETE FROM volumes WHERE id = $1", volume_id)
+        await database.value("DELETE FROM volumes WHERE id = :volume_id", volume_id=volume_id)
     except asyncpg.ForeignKeyViolationError:
         return False
     return True
 
 
 async def list_versions(database: Database, sandbox: SandboxRow) -> list[str | None]:
-    """The saved version of each of its volumes, in order."""
+    """Return the saved version of each of the sandbox's volumes, in order."""
     found = await database.value(
         """SELECT array_agg(version ORDER BY place)
-        FROM unnest($1::text[]) WITH ORDINALITY AS wanted (id, place)
+        FROM unnest(:ids::text[]) WITH ORDINALITY AS wanted (id, place)
         LEFT JOIN volumes USING (id)""",
-        [volume.id for volume in sandbox.volumes],
+        ids=[volume.id for volume in sandbox.volumes],
     )
     return list(found or [])
 
 
 async def publish(database: Database, sandbox: SandboxRow, versions: list[str]) -> None:
-    """Make these, from its drives in order, what the volumes that it may write hold."""
+    """Make `versions`, one for each drive, the content of the volumes that the sandbox writes.
+
+    Nothing changes if the sandbox has gone back in time since the row was read.
+    """
     if versions:
         await database.value(
-            """UPDATE volumes SET version = ($2::text[])[slot + 1], saved_at = now()
-            FROM attachments WHERE volume_id = id AND sandbox_id = $1 AND is_writer
-                AND EXISTS (SELECT FROM sandboxes WHERE id = $1 AND timeline = $3 FOR SHARE)""",
-            *(sandbox.id, versions, sandbox.timeline),
+            """UPDATE volumes SET version = (:versions::text[])[slot + 1], saved_at = now()
+            FROM attachments
+            WHERE volume_id = id AND sandbox_id = :sandbox_id AND is_writer AND EXISTS (
+                SELECT FROM sandboxes WHERE id = :sandbox_id AND timeline = :timeline FOR SHARE
+            )""",
+            sandbox_id=sandbox.id,
+            versions=versions,
+            timeline=sandbox.timeline,
         )

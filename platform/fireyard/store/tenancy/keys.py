@@ -9,7 +9,7 @@ from fireyard.store.database import Database
 
 
 class Caller(ApiKey):
-    """A key, with what a request needs to know of its owner."""
+    """An API key, with what a request needs to know about the key's organisation."""
 
     project_id: str
     organisation_id: str
@@ -20,9 +20,11 @@ class Caller(ApiKey):
 
     @property
     def is_admin(self) -> bool:
+        """Return whether the key may act on its whole organisation."""
         return self.role == "admin"
 
     def may_see(self, organisation_id: str, project_id: str) -> bool:
+        """Return whether the key may see what belongs to that organisation and project."""
         return (
             self.organisation_id == organisation_id
             if self.is_admin
@@ -31,6 +33,7 @@ class Caller(ApiKey):
 
     @property
     def is_operator(self) -> bool:
+        """Return whether the key may administer the platform."""
         return self.is_admin and self.in_operator_organisation
 
 
@@ -46,50 +49,57 @@ def _with_owner(keys: str) -> str:
 
 
 async def authenticate(database: Database, key: str) -> Caller | None:
-    query = f"{_with_owner('api_keys')} WHERE key.hash = $1 AND key.revoked_at IS NULL"
-    return await database.one(Caller, query, hash_api_key(key))
+    """Return the caller that has this key, unless the key is unknown or revoked."""
+    query = f"{_with_owner('api_keys')} WHERE key.hash = :hash AND key.revoked_at IS NULL"
+    return await database.one(Caller, query, hash=hash_api_key(key))
 
 
 async def find_caller(database: Database, key_id: str) -> Caller | None:
-    query = f"{_with_owner('api_keys')} WHERE key.id = $1 AND key.revoked_at IS NULL"
-    return await database.one(Caller, query, key_id)
+    """Return the caller with this key id, unless the key is unknown or revoked."""
+    query = f"{_with_owner('api_keys')} WHERE key.id = :key_id AND key.revoked_at IS NULL"
+    return await database.one(Caller, query, key_id=key_id)
 
 
 async def is_revoked(database: Database, key_id: str) -> bool:
-    query = "SELECT revoked_at IS NOT NULL FROM api_keys WHERE id = $1"
-    return bool(await database.value(query, key_id))
+    """Return whether the key exists and has been revoked."""
+    query = "SELECT revoked_at IS NOT NULL FROM api_keys WHERE id = :key_id"
+    return bool(await database.value(query, key_id=key_id))
 
 
 async def create(
     database: Database, organisation: str, request: CreateKey, key: str | None = None
 ) -> NewApiKey | None:
-    """Returns None if there is no such project, or if `key` is known already, even as revoked."""
+    """Add a key, with a random value unless `key` is given.
+
+    Returns None if there is no such project, or if `key` already exists, even as a revoked key.
+    """
     key = key or new_api_key()
     created = await database.one(
         ApiKey,
         f"""WITH created AS (
             INSERT INTO api_keys (id, project_id, name, role, hash, hint)
-            SELECT $1, project.id, $4, $5, $6, $7
+            SELECT :id, project.id, :name, :role, :hash, :hint
             FROM projects AS project JOIN organisations AS organisation
                 ON organisation.id = project.organisation_id
-            WHERE organisation.name = $2 AND project.name = $3
+            WHERE organisation.name = :organisation AND project.name = :project
             ON CONFLICT (hash) DO NOTHING RETURNING *
         ) {_with_owner("created")}""",
-        new_id(),
-        organisation,
-        request.project,
-        request.name,
-        request.role,
-        hash_api_key(key),
-        key[-4:],
+        id=new_id(),
+        organisation=organisation,
+        project=request.project,
+        name=request.name,
+        role=request.role,
+        hash=hash_api_key(key),
+        hint=key[-4:],
     )
     return None if created is None else NewApiKey(**created.model_dump(), key=key)
 
 
 async def list_after(database: Database, organisation: str, after: str, limit: int) -> list[ApiKey]:
+    """Return a page of an organisation's keys, including revoked keys, in order of id."""
     query = f"""{_with_owner("api_keys")}
-        WHERE organisation.name = $1 AND key.id > $2 ORDER BY key.id LIMIT $3"""
-    return await database.all(ApiKey, query, organisation, after, limit)
+        WHERE organisation.name = :organisation AND key.id > :after ORDER BY key.id LIMIT :limit"""
+    return await database.all(ApiKey, query, organisation=organisation, after=after, limit=limit)
 
 
 async def find(database: Database, id_or_key: str, organisation_id: str | None) -> ApiKey | None:
@@ -97,20 +107,19 @@ async def find(database: Database, id_or_key: str, organisation_id: str | None) 
     key_id = id_or_key.strip()
     return await database.one(
         ApiKey,
-        f"""{_with_owner("api_keys")} WHERE (key.id = $1 OR key.hash = $2)
-            AND organisation.id = coalesce($3, organisation.id)""",
-        # Only a hash reaches the database, whose own log may quote a parameter.
-        key_id if is_id(key_id) and api_key_in(key_id) == key_id else None,
-        hash_api_key(api_key_in(id_or_key)),
-        organisation_id,
+        f"""{_with_owner("api_keys")} WHERE (key.id = :id OR key.hash = :hash)
+            AND organisation.id = coalesce(:organisation_id, organisation.id)""",
+        id=key_id if is_id(key_id) and api_key_in(key_id) == key_id else None,
+        hash=hash_api_key(api_key_in(id_or_key)),
+        organisation_id=organisation_id,
     )
 
 
 async def revoke(database: Database, key_id: str) -> datetime:
     """Revoke the key, and return when it was first revoked."""
     revoked_at: datetime = await database.value(
-        """UPDATE api_keys SET revoked_at = coalesce(revoked_at, now()) WHERE id = $1
+        """UPDATE api_keys SET revoked_at = coalesce(revoked_at, now()) WHERE id = :key_id
         RETURNING revoked_at""",
-        key_id,
+        key_id=key_id,
     )
     return revoked_at

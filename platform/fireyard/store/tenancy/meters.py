@@ -1,4 +1,4 @@
-"""Usage. A trigger runs each organisation's meters, and records them once a minute."""
+"""Usage. Triggers advance each organisation's meters, and record them once a minute."""
 
 from datetime import datetime
 
@@ -10,10 +10,10 @@ _COLUMNS = ", ".join(_METERS)
 
 
 async def purge(database: Database, older_than_seconds: float) -> None:
-    """Forget old changes, and the hourly readings that release 0.1.0 took."""
+    """Delete old meter changes, and the old hourly readings that release 0.1.0 took."""
     for table in ("meter_changes", "meter_readings"):
-        statement = f"DELETE FROM {table} WHERE at < now() - make_interval(secs => $1)"
-        await database.value(statement, older_than_seconds)
+        statement = f"DELETE FROM {table} WHERE at < now() - make_interval(secs => :seconds)"
+        await database.value(statement, seconds=older_than_seconds)
 
 
 async def between(
@@ -21,17 +21,19 @@ async def between(
 ) -> Usage | None:
     """Return the usage in a period, whose ends move forward to a whole minute or to now."""
     differences = ", ".join(f"last.{name} - first.{name} AS {name}" for name in _METERS)
-    async with database.transaction() as together:
-        statement = "UPDATE organisations SET metered_at = now() WHERE name = $1"
-        await together.value(statement, organisation)
-        return await together.one(
+    async with database.transaction() as transaction:
+        statement = "UPDATE organisations SET metered_at = now() WHERE name = :organisation"
+        await transaction.value(statement, organisation=organisation)
+        return await transaction.one(
             Usage,
             f"""SELECT name AS organisation, first.at AS since, last.at AS until, {differences}
             FROM organisations AS owner,
-                LATERAL ({_reading_at("coalesce($2::timestamptz, '-infinity')")}) AS first,
-                LATERAL ({_reading_at("coalesce($3::timestamptz, 'infinity')")}) AS last
-            WHERE name = $1""",
-            *(organisation, since, until),
+                LATERAL ({_reading_at("coalesce(:since::timestamptz, '-infinity')")}) AS first,
+                LATERAL ({_reading_at("coalesce(:until::timestamptz, 'infinity')")}) AS last
+            WHERE name = :organisation""",
+            organisation=organisation,
+            since=since,
+            until=until,
         )
 
 

@@ -7,113 +7,131 @@ from fireyard.store.database import Database
 
 
 class OrganisationRow(Organisation):
+    """An organisation, with the id that the API does not show."""
+
     id: str
 
 
 async def create(
     database: Database, request: CreateOrganisation, is_operator: bool = False
 ) -> Organisation | None:
-    """Make an organisation with its default project. Returns None if the name is taken."""
+    """Add an organisation with its default project. Returns None if the name is taken."""
     return await database.one(
         Organisation,
         """WITH organisation AS (
             INSERT INTO organisations (
                 id, name, is_operator, max_sandboxes, max_vcpus, max_memory_mib,
                 requests_per_second, max_stored_mib
-            ) VALUES ($1, $2, $3, $4, $5, $6, $7, $10) ON CONFLICT DO NOTHING RETURNING *
+            ) VALUES (
+                :id, :name, :is_operator, :max_sandboxes, :max_vcpus, :max_memory_mib,
+                :requests_per_second, :max_stored_mib
+            ) ON CONFLICT DO NOTHING RETURNING *
         ), project AS (
-            INSERT INTO projects (id, organisation_id, name) SELECT $8, id, $9 FROM organisation
+            INSERT INTO projects (id, organisation_id, name)
+            SELECT :project_id, id, :default_project FROM organisation
         ) SELECT * FROM organisation""",
-        new_id(),
-        request.name,
-        is_operator,
-        request.max_sandboxes,
-        request.max_vcpus,
-        request.max_memory_mib,
-        request.requests_per_second,
-        new_id(),
-        DEFAULT_PROJECT,
-        request.max_stored_mib,
+        id=new_id(),
+        name=request.name,
+        is_operator=is_operator,
+        max_sandboxes=request.max_sandboxes,
+        max_vcpus=request.max_vcpus,
+        max_memory_mib=request.max_memory_mib,
+        requests_per_second=request.requests_per_second,
+        project_id=new_id(),
+        default_project=DEFAULT_PROJECT,
+        max_stored_mib=request.max_stored_mib,
     )
 
 
 async def find(database: Database, name: str) -> Organisation | None:
-    return await database.one(Organisation, "SELECT * FROM organisations WHERE name = $1", name)
+    """Return the organisation of that name."""
+    return await database.one(
+        Organisation, "SELECT * FROM organisations WHERE name = :name", name=name
+    )
 
 
 async def list_after(database: Database, after: str, limit: int) -> list[Organisation]:
-    query = "SELECT * FROM organisations WHERE name > $1 ORDER BY name LIMIT $2"
-    return await database.all(Organisation, query, after, limit)
+    """Return a page of organisations, in order of name."""
+    query = "SELECT * FROM organisations WHERE name > :after ORDER BY name LIMIT :limit"
+    return await database.all(Organisation, query, after=after, limit=limit)
 
 
 async def change_quota(database: Database, name: str, changes: Quota) -> Organisation | None:
-    """Set the limits that `changes` names. Lowering one below current use stops no sandbox."""
+    """Set the limits that `changes` names. Lowering a limit below current use stops no sandbox."""
     return await database.one(
         Organisation,
         """UPDATE organisations AS organisation
         SET (max_sandboxes, max_vcpus, max_memory_mib, max_stored_mib, requests_per_second) = (
             SELECT max_sandboxes, max_vcpus, max_memory_mib, max_stored_mib, requests_per_second
-            FROM jsonb_populate_record(organisation, $2)
-        ) WHERE name = $1 RETURNING *""",
-        name,
-        changes.model_dump(exclude_unset=True),
+            FROM jsonb_populate_record(organisation, :changes)
+        ) WHERE name = :name RETURNING *""",
+        name=name,
+        changes=changes.model_dump(exclude_unset=True),
     )
 
 
 async def change_network(
     database: Database, name: str, changes: SetOrganisationNetwork
 ) -> OrganisationRow:
+    """Set the default and maximum network policies that `changes` names."""
     changed = await database.one(
         OrganisationRow,
-        """UPDATE organisations SET egress_changes = egress_changes + $4::boolean::integer,
-            network_default = CASE WHEN $2 THEN $3 ELSE network_default END,
-            network_ceiling = CASE WHEN $4 THEN $5 ELSE network_ceiling END
-        WHERE name = $1 RETURNING *""",
-        name,
-        *("default" in changes.model_fields_set, changes.model_dump()["default"]),
-        *("ceiling" in changes.model_fields_set, changes.model_dump()["ceiling"]),
+        """UPDATE organisations
+        SET egress_changes = egress_changes + :sets_ceiling::boolean::integer,
+            network_default = CASE WHEN :sets_default THEN :default ELSE network_default END,
+            network_ceiling = CASE WHEN :sets_ceiling THEN :ceiling ELSE network_ceiling END
+        WHERE name = :name RETURNING *""",
+        name=name,
+        sets_default="default" in changes.model_fields_set,
+        default=changes.model_dump()["default"],
+        sets_ceiling="ceiling" in changes.model_fields_set,
+        ceiling=changes.model_dump()["ceiling"],
     )
     assert changed is not None, "organisations are never removed"
     return changed
 
 
 async def find_project_id(database: Database, organisation_id: str, name: str) -> str | None:
-    query = "SELECT id FROM projects WHERE organisation_id = $1 AND name = $2"
-    project_id: str | None = await database.value(query, organisation_id, name)
+    """Return the id of the organisation's project of that name."""
+    query = "SELECT id FROM projects WHERE organisation_id = :organisation_id AND name = :name"
+    project_id: str | None = await database.value(query, organisation_id=organisation_id, name=name)
     return project_id
 
 
 async def find_operator_ids(database: Database) -> tuple[str, str]:
-    """Those of its organisation, and of its default project."""
+    """Return the ids of the operator's organisation and of its default project."""
     query = """SELECT (organisation_id, projects.id) FROM projects JOIN organisations
-        ON organisations.id = organisation_id WHERE is_operator AND projects.name = $1"""
-    organisation_id, project_id = await database.value(query, DEFAULT_PROJECT)
+        ON organisations.id = organisation_id
+        WHERE is_operator AND projects.name = :default_project"""
+    organisation_id, project_id = await database.value(query, default_project=DEFAULT_PROJECT)
     return organisation_id, project_id
 
 
 async def create_project(database: Database, organisation: str, name: str) -> Project | None:
-    """Returns None if the organisation already has a project of that name."""
+    """Add a project. Returns None if the organisation already has a project of that name."""
     return await database.one(
         Project,
         """INSERT INTO projects (id, organisation_id, name)
-        SELECT $1, id, $3 FROM organisations WHERE name = $2
-        ON CONFLICT DO NOTHING RETURNING name, $2 AS organisation, created_at""",
-        new_id(),
-        organisation,
-        name,
+        SELECT :id, id, :name FROM organisations WHERE name = :organisation
+        ON CONFLICT DO NOTHING RETURNING name, :organisation AS organisation, created_at""",
+        id=new_id(),
+        organisation=organisation,
+        name=name,
     )
 
 
 async def list_projects_after(
     database: Database, organisation: str, after: str, limit: int
 ) -> list[Project]:
+    """Return a page of an organisation's projects, in order of name."""
     return await database.all(
         Project,
         """SELECT project.name, organisation.name AS organisation, project.created_at
         FROM projects AS project JOIN organisations AS organisation
             ON organisation.id = project.organisation_id
-        WHERE organisation.name = $1 AND project.name > $2 ORDER BY project.name LIMIT $3""",
-        organisation,
-        after,
-        limit,
+        WHERE organisation.name = :organisation AND project.name > :after
+        ORDER BY project.name LIMIT :limit""",
+        organisation=organisation,
+        after=after,
+        limit=limit,
     )

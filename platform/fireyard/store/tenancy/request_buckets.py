@@ -14,17 +14,18 @@ async def take(database: Database, organisation_id: str, seconds_worth: float) -
     now = "date_part('epoch', now())"
     wait: float = await database.value(
         f"""WITH taken AS (
-            INSERT INTO request_buckets AS bucket VALUES ($1, {now} + $2)
+            INSERT INTO request_buckets AS bucket VALUES (:organisation_id, {now} + :cost)
             ON CONFLICT (organisation_id)
-            DO UPDATE SET full_at = greatest(bucket.full_at, {now}) + $2
-            WHERE bucket.full_at + $2 <= {now} + {_FULL_SECONDS} RETURNING 0::float AS wait
+            DO UPDATE SET full_at = greatest(bucket.full_at, {now}) + :cost
+            WHERE bucket.full_at + :cost <= {now} + {_FULL_SECONDS} RETURNING 0::float AS wait
         ) SELECT coalesce(
             (SELECT wait FROM taken),
             -- This does not see a row that another replica has just written.
-            (SELECT greatest(full_at + $2 - 1 - {now}, 0.001) FROM request_buckets
-                WHERE organisation_id = $1),
-            $2
+            (SELECT greatest(full_at + :cost - 1 - {now}, 0.001) FROM request_buckets
+                WHERE organisation_id = :organisation_id),
+            :cost
         )""",
-        *(organisation_id, seconds_worth),
+        organisation_id=organisation_id,
+        cost=seconds_worth,
     )
     return wait
