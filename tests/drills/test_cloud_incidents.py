@@ -30,7 +30,7 @@ def test_cloud_failing(cloud, paged):
 
     drill = paged("CloudFailing")
     assert "AccessDenied" in drill.paste("Diagnosis")
-    cloud.aws.fail("DescribeAutoScalingGroups", times=0)  # Its mend is `pulumi up`.
+    cloud.aws.fail("DescribeAutoScalingGroups", times=0)  # The fix is `pulumi up`.
 
     assert drill.see_it_clear() == "true\n"
 
@@ -49,7 +49,7 @@ def test_host_not_joining(cloud, paged):
     aws.age(late, 3600)
     eventually(lambda: "switched off" in cloud.platform.client.fleet.status().decision.reason)
     assert late in aws.instances(cloud.main), "it is kept to be looked at"
-    drill.paste("Mend")
+    drill.paste("Fix")
     drill.see_it_clear()
 
     eventually(lambda: len(cloud.serving()) == 3)
@@ -64,6 +64,6 @@ def test_no_ec2_capacity(cloud, paged):
 
     drill = paged("NoEc2Capacity")
     assert "capacity" in drill.paste("Diagnosis")
-    drill.paste("Mend")
+    drill.paste("Fix")
 
     assert drill.see_it_clear().startswith("true\n")

@@ -1,4 +1,4 @@
-"""Each causes a fault, is paged by Prometheus, and mends it with the runbook's own commands."""
+"""Each drill causes a fault, waits for Prometheus's alert, and runs the runbook's commands."""
 
 import json
 import os
@@ -85,7 +85,7 @@ def test_pool_exhausted(platform, paged):
     with repeating(lambda: platform.create().delete()):
         drill = paged("PoolExhausted")
         assert "max_size" in drill.paste("Diagnosis")
-        drill.paste("Mend", LEAST="3", MOST="4")
+        drill.paste("Fix", MIN="3", MAX="4")
         drill.see_it_clear()
 
     assert platform.client.pools.get("small").hits > 0
@@ -105,7 +105,7 @@ def test_slow_creates(platform, paged):
 
     with repeating(create_on_sluggish_hosts):
         drill = paged("SlowCreates")
-        drill.paste("Diagnosis", "Mend", TEMPLATE="base", LEAST="3")
+        drill.paste("Diagnosis", "Fix", TEMPLATE="base", MIN="3")
         drill.see_it_clear()
 
     assert platform.client.pools.get("base").hits > 0
@@ -119,11 +119,12 @@ def test_fleet_full_and_the_errors_that_come_of_it(platform, paged):
         errors, drill = paged("ApiErrors"), paged("FleetFull")
         assert errors.paste("Diagnosis").split()[1] == "no_capacity"
         assert "growing off" in drill.paste("Diagnosis")
-        drill.paste("Let it grow")
+        drill.paste("Let the fleet grow")
         drill.see_it_clear()
         errors.see_it_clear()
 
-    assert "max_sandboxes        99" in drill.paste("Make room", ORG="default", MOST="99")
+    quotas = drill.paste("Limit an organisation", ORG="default", LIMIT="99")
+    assert "max_sandboxes        99" in quotas
 
 
 def test_host_lost(platform, paged):
@@ -135,7 +136,7 @@ def test_host_lost(platform, paged):
         platform.vmm_of(box.id).kill()
         drill = paged("HostLost")
         assert box.id in drill.paste("Diagnosis")
-        drill.paste("Mend")
+        drill.paste("Fix")
         drill.see_it_clear()
 
     assert (box.run("cat /dev/shm/note").stdout, box.refresh().host != home) == ("kept\n", True)
@@ -149,12 +150,12 @@ def test_drain_stuck(platform, paged):
 
     drill = paged("DrainStuck")
     assert "has room" in drill.paste("Diagnosis")
-    drill.paste("Make room")
+    drill.paste("Add a host")
     drill.see_it_clear()
 
     eventually(lambda: box.refresh().host != home)
     assert box.run("cat /dev/shm/note").stdout == "kept\n"
-    drill.paste("Drain it by hand")
+    drill.paste("Start the drain yourself")
 
 
 def test_btrfs_full(platform, paged, request):
@@ -170,7 +171,7 @@ def test_btrfs_full(platform, paged, request):
     with repeating(grow):
         drill = paged("BtrfsFull", VOLUME=str(volume))
     (found,) = [word for word in drill.paste("Diagnosis").split() if word.endswith(".dump")]
-    drill.paste("Remove what is not Fireyard's", "Give metadata room", FILE=found)
+    drill.paste("Delete a stray file", "Free space for metadata", FILE=found)
     drill.see_it_clear()
 
     with_note(platform).suspend()
@@ -183,7 +184,7 @@ def test_database_failover(platform, paged):
 
     drill = paged("DatabaseUnavailable", DATABASE_URL=url)
     assert drill.paste("Diagnosis") == "t\n"
-    drill.paste("Mend")
+    drill.paste("Fix")
     drill.see_it_clear()
 
     assert box.run("cat /dev/shm/note").stdout == "kept\n"
@@ -201,7 +202,7 @@ def test_object_store_failing(platform, paged):
     ):
         drill = paged("ObjectStoreFailing")
         assert "not permitted" in drill.paste("Diagnosis")
-        drill.paste("Mend")
+        drill.paste("Fix")
         assert platform.client.fleet.status().retiring == "off"
     drill.see_it_clear()
 
@@ -215,7 +216,7 @@ def test_abusive_sandbox(platform, paged):
     box.start(SCAN)
 
     drill = paged("AbusiveSandbox")
-    printed = drill.paste("Diagnosis", "Mend", "Verification")
+    printed = drill.paste("Diagnosis", "Fix", "Verify")
     drill.until_clear()
 
     assert "scanner " in printed, "the copy has its process"
@@ -238,7 +239,7 @@ def test_unknown_vms(platform, paged):
 
     drill = paged("UnknownVms")
     assert is_alive(vmm)
-    drill.paste("Diagnosis", "Mend")
+    drill.paste("Diagnosis", "Fix")
     drill.see_it_clear()
 
     assert (is_alive(vmm), platform.traces_of(box.id)) == (False, [])
@@ -257,7 +258,7 @@ def test_roll_failed(platform, paged):
     drill = paged("RollFailed")
     platform.sql("DROP FUNCTION other_cpu CASCADE")
     assert "another CPU" in drill.paste("Diagnosis")
-    drill.paste("Call it off")
+    drill.paste("Cancel the roll")
     drill.see_it_clear()
 
     assert box.run("cat /dev/shm/note").stdout == "kept\n"
@@ -270,7 +271,7 @@ def test_program_down(platform, paged):
 
     unscraped, drill = paged("ProgramDown"), paged("GatewayDown")
     assert drill.labels["host"] == unscraped.labels["host"] == box.info.host
-    drill.paste("Diagnosis", "Mend")
+    drill.paste("Diagnosis", "Fix")
     drill.see_it_clear()
     unscraped.until_clear()
 
@@ -288,7 +289,7 @@ def test_snapshots_incompatible(platform, paged):
     assert "gone" in drill.paste("Diagnosis")
     with pytest.raises(ConflictError, match="from_disk"):
         box.resume()
-    drill.paste("Mend", SANDBOX=box.id)
+    drill.paste("Fix", SANDBOX=box.id)
     drill.see_it_clear()
 
     assert box.run("cat note").stdout == "kept\n"

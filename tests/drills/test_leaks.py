@@ -42,15 +42,15 @@ def test_a_leaked_key_is_traced_and_revoked_with_all_that_it_made(world):
     rogue = Sandbox.create(client=finder, network=NETWORK)
     known = {"LEAKED": leaked.key, "SINCE": since}
 
-    found = paste(platform, "An API key", **known)
+    found = paste(platform, "Trace an API key", **known)
 
     assert "create_key" in found
     listed = {json.loads(line)["id"] for line in found.splitlines() if line.startswith('{"id"')}
     assert listed == {spare_key.id, rogue.id}
 
-    mended = paste(
+    printed = paste(
         platform,
-        *("An API key", "Revoke the key", "Undo what it did", "The key"),
+        *("Trace an API key", "Revoke the key", "Clean up after the key", "Verify the key"),
         **known,
         ROGUE_KEYS=spare_key.id,
         ROGUE_SANDBOXES=rogue.id,
@@ -60,7 +60,7 @@ def test_a_leaked_key_is_traced_and_revoked_with_all_that_it_made(world):
         with pytest.raises(AuthenticationError):
             Client(platform.url, key.key).identity()
     assert sorted(key.name for key in owner.list_keys() if not key.revoked_at) == ["admin", "ci"]
-    (new_key,) = (line for line in mended.splitlines() if line.startswith("e2b_"))
+    (new_key,) = (line for line in printed.splitlines() if line.startswith("e2b_"))
     renewed = Client(platform.url, new_key)
     assert Sandbox.connect(honest.id, client=renewed).run("cat /dev/shm/note").stdout == "kept\n"
     held = Sandbox.connect(rogue.id, client=renewed).info
@@ -83,7 +83,7 @@ def test_a_leaked_credential_is_traced_replaced_and_withdrawn(world, tmp_path):
     assert sent_by(suspended, "odd") == f"Bearer {old}"
     suspended.suspend()
 
-    found = paste(platform, "A credential", **known)
+    found = paste(platform, "Trace a credential", **known)
 
     assert f"1 {suspended.id}\tGET\tallowed.test\t/odd" in found
     assert running.id not in found
@@ -92,7 +92,7 @@ def test_a_leaked_credential_is_traced_replaced_and_withdrawn(world, tmp_path):
     paste(platform, "Replace the credential", **known, VALUE_FILE=str(tmp_path / "value"))
     suspended.resume()
     assert [sent_by(box, "after") for box in (running, suspended)] == [f"Bearer {new}"] * 2
-    assert "/after" in paste(platform, "The credential", **known)
+    assert "/after" in paste(platform, "Verify the credential", **known)
 
-    paste(platform, "Or withdraw the credential", "The credential", **known)
+    paste(platform, "Revoke the credential", "Verify the credential", **known)
     assert sent_by(running, "last") is None

@@ -138,7 +138,7 @@ def test_after_a_rotation_the_old_link_authority_commands_no_worker(scene):
     with connect_as(old) as held_open:
         assert is_obeyed(held_open)
 
-        scene.paste("Diagnosis", "Link authority")
+        scene.paste("Before you start", "Worker CA")
 
         assert not is_obeyed(held_open)
     scene.assert_sandboxes_work()
@@ -171,14 +171,14 @@ def test_a_guest_authority_is_replaced_in_two_steps_for_every_sandbox(scene):
     scene.running.run("echo '# mine' | sudo tee -a /etc/resolv.conf")
     from_before = [start_long_running_client(scene.running) for _ in range(2)]
 
-    scene.paste("Guest authority")
+    scene.paste("Egress CA, step 1")
 
     from_before[0].close_stdin()
     assert from_before[0].wait().exit_code == 0
     assert trusts(scene.running, old)
     from_between = start_long_running_client(scene.running)
 
-    scene.paste("Guest authority, second step")
+    scene.paste("Egress CA, step 2")
 
     with (
         scene.create() as new,
@@ -202,7 +202,7 @@ def test_a_leaked_guest_authority_is_replaced_at_once_even_in_a_guest_that_nobod
     )
     scene.running.run("until test -s /tmp/old; do sleep 1; done")
 
-    scene.paste("Guest authority, after a leak")
+    scene.paste("Egress CA, after a leak")
 
     eventually(lambda: "/by-itself" in [request.path for request in scene.internet.web.requests])
     scene.assert_sandboxes_work()
@@ -309,7 +309,7 @@ def test_after_a_rotation_the_old_worker_token_is_refused(scene):
         assert_problem(worker.post(HEARTBEAT_PATH, json=heartbeat), 401, "unauthenticated")
     last = scene.client.fleet.host("worker-1").last_heartbeat_at
     eventually(lambda: scene.client.fleet.host("worker-1").last_heartbeat_at > last)
-    assert "Every host uses the current keys" in scene.paste("Verification")
+    assert "Every host uses the current keys" in scene.paste("Verify")
 
 
 def test_only_the_stacks_old_keys_are_revoked(scene):

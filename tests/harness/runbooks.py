@@ -8,7 +8,8 @@ from pathlib import Path
 from harness.platform import REPOSITORY
 
 FOLDER = REPOSITORY / "runbooks"
-SECTIONS = ["Symptom", "Impact", "Diagnosis", "Mend", "Verification"]
+INCIDENT_SECTIONS = ["Symptom", "Impact", "Diagnosis", "Fix", "Verify"]
+PROCEDURE_SECTIONS = ["Impact", "Before you start", "Steps", "Verify", "Roll back"]
 _FENCE = re.compile(r"^ *```sh( aws)?\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 
 
@@ -60,4 +61,4 @@ class Drill:
 
     def see_it_clear(self):
         self.until_clear()
-        return self.paste("Verification")
+        return self.paste("Verify")

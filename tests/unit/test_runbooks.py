@@ -11,7 +11,7 @@ import yaml
 
 from fireyard.cli.main import GROUPS, new_app
 from harness.prometheus import RULES, program
-from harness.runbooks import FOLDER, SECTIONS, Runbook
+from harness.runbooks import FOLDER, INCIDENT_SECTIONS, PROCEDURE_SECTIONS, Runbook
 
 PAGES = sorted(page.stem for page in FOLDER.glob("*.md") if page.stem != "README")
 ALERTS = [
@@ -48,11 +48,20 @@ def commands_in(runbook):
 
 
 @pytest.mark.parametrize("page", PAGES)
-def test_a_runbook_has_its_five_parts_and_commands_that_exist(page):
+def test_a_runbook_is_in_the_index_and_has_the_sections_of_its_kind(page):
+    index, sections = Runbook("README").sections, list(Runbook(page).sections)
+
+    if f"({page}.md)" in index["Incidents"]:
+        assert sections == INCIDENT_SECTIONS
+    else:
+        assert f"({page}.md)" in index["Procedures"]
+        assert sections[: len(PROCEDURE_SECTIONS)] == PROCEDURE_SECTIONS
+
+
+@pytest.mark.parametrize("page", ["README", *PAGES])
+def test_a_runbook_uses_commands_that_exist(page):
     runbook = Runbook(page)
 
-    assert list(runbook.sections) == SECTIONS
-    assert f"({page}.md)" in (FOLDER / "README.md").read_text()
     assert [(it, fault) for it in commands_in(runbook) if (fault := fault_in(it))] == []
     script = "\n".join(runbook.blocks(with_aws=True))
     subprocess.run(["bash", "-n"], input=script, text=True, check=True)
