@@ -4,16 +4,18 @@ import asyncio
 
 from fireyard import AsyncSandbox
 
-JOBS = ["echo $((6 * 7))", "seq -s + 4", "sleep 600"]
+JOBS = ["echo $((6 * 7))", "seq -s + 4", "exit 3"]
 MAX_SANDBOXES = 2
-TIMEOUT_SECONDS = 10
+TIMEOUT_SECONDS = 300
 
 
 async def run_job(job: str, slots: asyncio.Semaphore) -> str:
-    """Run the job in a new sandbox, and return its output or the reason that it stopped."""
+    """Run the job in a new sandbox, and return its output or how it failed."""
     async with slots, await AsyncSandbox.create() as box:
         result = await box.run(job, timeout=TIMEOUT_SECONDS)
-    return result.stdout.strip() if result.reason == "exited" else result.reason
+    if result.exit_code != 0:
+        return f"{result.reason} with code {result.exit_code}"
+    return result.stdout.strip()
 
 
 async def main() -> None:

@@ -17,7 +17,7 @@ EXAMPLE_OUTPUT = {
     "async_sandboxes.py": [
         "echo $((6 * 7)) -> 42",
         "seq -s + 4 -> 1+2+3+4",
-        "sleep 600 -> timed_out",
+        "exit 3 -> exited with code 3",
     ],
     "commands_and_files.py": [
         "Adding tea",

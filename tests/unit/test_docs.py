@@ -81,3 +81,17 @@ def test_the_manuals_index_lists_every_page():
     pages = {str(page.relative_to(DOCS)) for page in DOCS.rglob("*.md")} - {"README.md"}
 
     assert [page for page in pages if f"({page})" not in index] == []
+
+
+def test_the_contributing_guides_diffs_apply_to_the_files_that_it_names():
+    guide = (REPOSITORY / "CONTRIBUTING.md").read_text()
+    parts = re.findall(r"`(platform/[\w/.]+)`|```diff\n(.*?)```", guide, re.DOTALL)
+    assert any(diff for _, diff in parts)
+
+    for path, diff in parts:
+        if path:
+            named_file = REPOSITORY / path
+            assert named_file.exists(), path
+        else:
+            old_lines = [line[1:] for line in diff.splitlines() if not line.startswith("+")]
+            assert "\n".join(old_lines) in named_file.read_text(), diff
