@@ -61,7 +61,7 @@ async def test_the_plaintext_stays_only_while_an_old_replica_runs(start_control,
         control = await start_control()
 
         assert await holds_plaintext(control.database)
-        with pytest.raises(UnavailableError, match="encrypted link authority"):
+        with pytest.raises(UnavailableError, match="encrypted worker CA"):
             await control.services.rotation.rotate("link-authority", None)
 
     async def is_erased():
