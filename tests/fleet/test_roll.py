@@ -85,7 +85,7 @@ def test_a_roll_stops_if_the_new_host_cannot_load_old_snapshots(platform, fleet)
     assert "another CPU" in rolled.stderr
     assert (status.roll.stranded.sandboxes, status.roll.stranded.checkpoints) == (1, 1)
     assert (serving(fleet), running.refresh().state) == (old, State.RUNNING)
-    eventually(lambda: "strand 1 suspended" in fleet.status().alerts.get("roll_failed", ""))
+    eventually(lambda: "make 1 suspended" in fleet.status().alerts.get("roll_failed", ""))
 
     platform.cli("fleet", "roll", "--cancel")
     eventually(lambda: {h.name for h in fleet.status().hosts if h.status != "ending"} == old)

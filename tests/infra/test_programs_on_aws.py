@@ -166,11 +166,11 @@ def vault_on(aws, prefix):
 async def test_a_value_sealed_with_kms_opens_only_for_its_own_credential(aws):
     vault = vault_on(aws, None)
 
-    sealed = await vault.seal("one", "the value")
+    sealed = await vault.encrypt("one", "the value")
 
-    assert await vault.unseal("one", sealed) == "the value"
+    assert await vault.decrypt("one", sealed) == "the value"
     with pytest.raises(UnavailableError):
-        await vault.unseal("another", sealed)
+        await vault.decrypt("another", sealed)
 
 
 async def test_a_reference_reads_the_latest_value_and_only_in_its_organisations_folder(aws):
@@ -178,9 +178,9 @@ async def test_a_reference_reads_the_latest_value_and_only_in_its_organisations_
     name = "fireyard/test/acme/service"
     arn = secrets.create_secret(Name=name, SecretString='{"token": "first"}')["ARN"]
 
-    assert await vault.follow("acme", SecretReference(id=arn, key="token")) == "first"
+    assert await vault.read_external("acme", SecretReference(id=arn, key="token")) == "first"
     secrets.put_secret_value(SecretId=arn, SecretString="second\r\n")
-    assert await vault.follow("acme", SecretReference(id=name)) == "second"
+    assert await vault.read_external("acme", SecretReference(id=name)) == "second"
     for organisation, reference, cause in (
         ("ac", SecretReference(id=name), "must begin with fireyard/test/ac/"),
         ("other", SecretReference(id=arn), "must begin with"),
@@ -188,7 +188,7 @@ async def test_a_reference_reads_the_latest_value_and_only_in_its_organisations_
         ("acme", SecretReference(id=name, key="token"), "not a JSON object"),
     ):
         with pytest.raises(InvalidRequestError, match=cause):
-            await vault.follow(organisation, reference)
+            await vault.read_external(organisation, reference)
 
 
 def grants(program):
@@ -269,7 +269,9 @@ async def test_each_aws_call_that_a_program_makes_is_allowed_by_its_role(
     program = "control"
     async with open_database(*database[:2]) as pool:
         await pool.value("SELECT 1")
-    await vault.unseal("id", await vault.seal("id", await vault.follow("acme", reference)))
+    await vault.decrypt(
+        "id", await vault.encrypt("id", await vault.read_external("acme", reference))
+    )
     program = "worker"
     objects = open_object_store(f"s3://{bucket}")
     disk = fetch_disk(template.release.disk_sha256, objects, tmp_path)

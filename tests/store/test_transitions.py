@@ -25,8 +25,8 @@ async def without_legacy_triggers(database):
 
 
 async def timed_out(database, **settings):
-    await e2b_sandboxes.set_terms(database, "x", E2bSettings(timeout=60, **settings), 60)
-    return await e2b_sandboxes.lapse(database, "x", boots=True)
+    await e2b_sandboxes.set_settings(database, "x", E2bSettings(timeout=60, **settings), 60)
+    return await e2b_sandboxes.time_out(database, "x", boots=True)
 
 
 def seconds_left(sandbox):
@@ -54,13 +54,13 @@ async def test_a_passed_timeout_restarts_when_the_sandbox_runs(database, way, se
     running = await WAYS_TO_RUN[way](database, await timed_out(database, **settings))
 
     assert seconds_left(running) == expected
-    assert (running.has_lapsed, running.e2b.boots) == (False, False)
+    assert (running.has_timed_out, running.e2b.boots) == (False, False)
 
 
 @pytest.mark.usefixtures("sandbox")
 async def test_a_restart_uses_settings_that_changed_during_the_resume(database):
     stale = await timed_out(database, pauses=True, paused_retention=10)
-    await e2b_sandboxes.amend_terms(database, "x", paused_retention=1000)
+    await e2b_sandboxes.update_settings(database, "x", paused_retention=1000)
 
     assert seconds_left(await transitions.finish_start(database, stale)) == (60, 1060)
 
@@ -79,7 +79,7 @@ async def test_a_transition_that_came_too_late_restarts_nothing(database):
     await transitions.begin(database, stale, "suspend")
 
     assert await transitions.finish_unpause(database, stale) is None
-    assert (await sandboxes.find(database, "x")).has_lapsed
+    assert (await sandboxes.find(database, "x")).has_timed_out
 
 
 @pytest.mark.usefixtures("without_legacy_triggers")

@@ -4,13 +4,7 @@ import subprocess
 
 import pytest
 
-from fireyard import (
-    BuildFailedError,
-    ForbiddenError,
-    InvalidRequestError,
-    NotFoundError,
-    Sandbox,
-)
+from fireyard import BuildFailedError, ForbiddenError, InvalidRequestError, NotFoundError, Sandbox
 from harness.layers import entry, tar_of
 from harness.waiting import eventually
 

@@ -13,7 +13,7 @@ JUST_USED = {
     "idle": {"pause_after": 10, "suspend_after": 100, "delete_after": 1000},
     "idle_seconds": 0,
     "has_expired": False,
-    "has_lapsed": False,
+    "has_timed_out": False,
     "may_save": True,
     "checkpoint_every": 60,
     "unsaved_seconds": 0,
@@ -42,7 +42,7 @@ def test_a_stage_that_is_left_out_never_comes():
 
 
 def test_only_the_end_of_a_lifetime_interrupts_an_operation():
-    assert action(operation="save", idle_seconds=1001, has_lapsed=True) is None
+    assert action(operation="save", idle_seconds=1001, has_timed_out=True) is None
     assert action(operation="save", has_expired=True) == "expire"
 
 
@@ -54,7 +54,7 @@ def test_a_quarantined_sandbox_is_suspended_but_never_deleted():
 
 
 def test_a_sandbox_on_a_lost_host_can_only_be_deleted():
-    assert action(host_is_lost=True, idle_seconds=101, has_lapsed=True) is None
+    assert action(host_is_lost=True, idle_seconds=101, has_timed_out=True) is None
     assert action(host_is_lost=True, idle_seconds=1001) == "delete"
 
 
@@ -69,10 +69,10 @@ def test_nothing_expires_just_after_an_outage():
 
 
 @pytest.mark.parametrize(("facts", "expected"), [
-    ({"has_lapsed": True}, "time_out"),
-    ({"has_lapsed": True, "state": "paused"}, "time_out"),
-    ({"has_lapsed": True, "may_save": False}, "pause"),
-    ({"has_lapsed": True, "may_save": False, "state": "paused"}, None),
+    ({"has_timed_out": True}, "time_out"),
+    ({"has_timed_out": True, "state": "paused"}, "time_out"),
+    ({"has_timed_out": True, "may_save": False}, "pause"),
+    ({"has_timed_out": True, "may_save": False, "state": "paused"}, None),
     ({"idle_seconds": 101, "may_save": False}, "pause"),
 ])  # fmt: skip
 def test_a_sandbox_that_cannot_be_saved_yet_is_paused_instead(facts, expected):

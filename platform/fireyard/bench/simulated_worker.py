@@ -24,7 +24,7 @@ from fireyard.model.hosts import (
     RegistrationResponse,
     SnapshotCompatibility,
     VmReport,
-    authorities_id,
+    ca_set_id,
 )
 from fireyard.model.ids import new_id
 from fireyard.model.snapshots import SNAPSHOT_FORMAT, Captured, SnapshotTraits, Stored
@@ -98,7 +98,7 @@ class SimulatedWorker:
         )
         registered = await self._post(REGISTER_PATH, registration, RegistrationResponse)
         configure_mutual_tls(self.tls, key, registered.certificate, registered.authority)
-        self._authorities = authorities_id(registered.authority, registered.guest_authority)
+        self._authorities = ca_set_id(registered.authority, registered.guest_authority)
 
     async def send_heartbeat(self, inventory: InventorySchedule | None = None) -> HeartbeatResponse:
         """Send one heartbeat, and remove the VMs and snapshots that the response lists."""

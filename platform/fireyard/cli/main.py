@@ -1,7 +1,7 @@
 """The entry point of `fireyard`, which assembles the commands."""
 
 import sys
-from collections.abc import Container
+from collections.abc import Callable, Container
 from typing import Annotated
 
 import typer
@@ -25,22 +25,18 @@ from fireyard.cli import (
 from fireyard.cli.display import reporting_errors
 from fireyard.cli.options import new_group
 
-for command in (
-    state.pause,
-    state.suspend,
-    state.resume,
-    state.fork,
-    state.checkpoint,
-    state.rollback,
-):
-    sandbox.app.command()(command)
-for command in (network.egress, network.expose, network.unexpose, network.ports):
-    sandbox.app.command()(command)
-for command in (operations.events, operations.quarantine, operations.release):
-    sandbox.app.command()(command)
-fleet.app.command()(operations.sandboxes)
-fleet.app.command()(operations.discard)
-tenancy.organisations.command()(operations.usage)
+
+def _add(group: typer.Typer, *commands: Callable[..., None]) -> None:
+    for command in commands:
+        group.command()(command)
+
+
+_add(sandbox.app, state.pause, state.suspend, state.resume)
+_add(sandbox.app, state.fork, state.checkpoint, state.rollback)
+_add(sandbox.app, network.egress, network.expose, network.unexpose, network.ports)
+_add(sandbox.app, operations.events, operations.quarantine, operations.release)
+_add(fleet.app, operations.sandboxes, operations.discard)
+_add(tenancy.organisations, operations.usage)
 
 GROUPS = {
     "sandbox": sandbox.app,
@@ -63,12 +59,10 @@ def new_app(groups: Container[str]) -> typer.Typer:
     """
     app = new_group("A Firecracker microVM for every AI-agent task.")
     app.callback()(_options)
-    for command in (local.up, local.down, local.env, local.doctor):
-        app.command()(command)
+    _add(app, local.up, local.down, local.env, local.doctor)
     # Options end at the first argument, so that `fireyard run uname -r` needs no `--`.
     app.command(context_settings={"allow_interspersed_args": False})(sandbox.run)
-    for command in (smoke.smoke, bench.bench, mcp.mcp, operations.audit):
-        app.command()(command)
+    _add(app, smoke.smoke, bench.bench, mcp.mcp, operations.audit)
     for name, group in GROUPS.items():
         app.add_typer(group if name in groups else new_group(str(group.info.help)), name=name)
     return app

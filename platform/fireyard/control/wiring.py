@@ -154,7 +154,7 @@ async def open_services(
             BuildSandboxes(database, creator, deleter),
             StepRunner(database, executor, workers, egress, guests, streams),
         )
-        background.start(rotation.follow())
+        background.start(rotation.poll_forever())
         try:
             yield Services(
                 settings=settings,

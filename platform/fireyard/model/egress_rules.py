@@ -3,13 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from fireyard.model.destinations import (
-    EVERY_PORT,
-    PRESETS,
-    Address,
-    Destination,
-    parse_destination,
-)
+from fireyard.model.destinations import EVERY_PORT, PRESETS, Address, Destination, parse_destination
 from fireyard.model.network import NetworkPolicy
 
 WEB_PORTS = (80, 443)

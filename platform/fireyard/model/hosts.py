@@ -81,7 +81,7 @@ class RegistrationResponse(Model):
     """The current version of the default template."""
 
 
-def authorities_id(link_authority: str, guest_authority: str) -> str:
+def ca_set_id(link_authority: str, guest_authority: str) -> str:
     """Return an id that changes whenever the worker CA or the egress CA does."""
     return derived_id(link_authority, guest_authority)
 
@@ -161,7 +161,7 @@ class Heartbeat(Model):
     has_gateway: bool
     usage: HostUsage
     authorities: str
-    """The `authorities_id` of the CAs that the worker received when it registered."""
+    """The `ca_set_id` of the CAs that the worker received when it registered."""
     is_telling_guests: bool = False
     """Whether the worker is still installing a new egress CA in its guests."""
     collected_after: datetime | None

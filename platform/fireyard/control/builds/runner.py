@@ -110,7 +110,7 @@ class BuildRunner:
             raise BuildError(None, "The API key that started the build was revoked.")
         request = build.request
         if build.sealed_logins:
-            decrypted = json.loads(await self.vault.unseal(build.id, build.sealed_logins))
+            decrypted = json.loads(await self.vault.decrypt(build.id, build.sealed_logins))
             logins = {registry: Login(**login) for registry, login in decrypted.items()}
             request = request.model_copy(update={"logins": logins})
         return BuildAttempt(build, request, caller, build_log)

@@ -43,7 +43,7 @@ class BuildSubmitter:
         await self._require_buildable(caller, request)
         build_id = build_id_for(caller, idempotency_key or new_id())
         logins = {registry: login.model_dump() for registry, login in request.logins.items()}
-        encrypted = await self.vault.seal(build_id, json.dumps(logins)) if logins else None
+        encrypted = await self.vault.encrypt(build_id, json.dumps(logins)) if logins else None
         digest = fingerprint(request.model_copy(update={"logins": {}}))
         if added := await builds.add(self.database, build_id, caller, request, digest, encrypted):
             self.runner.start(added)

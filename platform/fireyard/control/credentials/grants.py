@@ -118,10 +118,10 @@ class Grants:
             raise RateLimitError(Code.RATE_LIMITED, detail, retry_after=use.wait_seconds)
         try:
             if use.sealed:
-                value = await self.vault.unseal(credential.id, use.sealed)
+                value = await self.vault.decrypt(credential.id, use.sealed)
             else:
                 reference = SecretReference(id=str(use.secret_id), key=use.secret_key)
-                value = await self.vault.follow(use.organisation, reference)
+                value = await self.vault.read_external(use.organisation, reference)
             if credential.is_rule:
                 return await render_rule(project_id, credential, value)
         except FireyardError as error:

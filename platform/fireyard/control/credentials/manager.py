@@ -57,7 +57,7 @@ class Credentials:
             most = limits.CREDENTIALS_PER_SCOPE
             detail = f"The {request.effective_scope} has {most} credentials, the limit. Revoke one."
             raise InvalidRequestError(Code.INVALID_REQUEST, detail)
-        await self._egress.spread(owner.id)
+        await self._egress.enforce_for_owner(owner.id)
         return created
 
     async def find(self, caller: Caller, credential_id: str) -> CredentialRow:
@@ -84,7 +84,7 @@ class Credentials:
         credential = await self.find(caller, credential_id)
         _require_may_change(caller, credential.scope)
         await credentials.revoke(self._database, credential.id)
-        await self._egress.spread(credential.owner_id)
+        await self._egress.enforce_for_owner(credential.owner_id)
 
     async def _encrypt_or_check_source(
         self, caller: Caller, credential_id: str, request: CreateCredential | UpdateCredential
@@ -94,8 +94,8 @@ class Credentials:
             if not caller.is_admin:
                 detail = "Only an admin may refer to a secret in Secrets Manager."
                 raise ForbiddenError(Code.FORBIDDEN, detail, "secret")
-            await self._vault.follow(caller.organisation, request.secret)
-        return await self._vault.seal(credential_id, request.value) if request.value else None
+            await self._vault.read_external(caller.organisation, request.secret)
+        return await self._vault.encrypt(credential_id, request.value) if request.value else None
 
     async def _find_owner(self, caller: Caller, request: CreateCredential) -> Owner:
         organisation_id = caller.organisation_id

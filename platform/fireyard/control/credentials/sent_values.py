@@ -76,7 +76,7 @@ class SentValues:
         try:
             async with asyncio.timeout(_SPREAD_SECONDS):
                 # A lost host must not stop the project from using a credential until it is fenced.
-                await self._egress.spread(owner_id, skips_lost_hosts=True)
+                await self._egress.enforce_for_owner(owner_id, skips_lost_hosts=True)
         except (TimeoutError, UnconfirmedChangeError):
             detail = (
                 f"the credential `{credential.name}` is new, and not every gateway of the project "
@@ -86,6 +86,6 @@ class SentValues:
 
     async def _cipher(self) -> Fernet:
         while (encrypted := await sent_values.find_key(self._database)) is None:
-            new = await self._vault.seal(sent_values.KEY_ID, Fernet.generate_key().decode())
+            new = await self._vault.encrypt(sent_values.KEY_ID, Fernet.generate_key().decode())
             await sent_values.offer_key(self._database, new)
-        return Fernet(await self._vault.unseal(sent_values.KEY_ID, encrypted))
+        return Fernet(await self._vault.decrypt(sent_values.KEY_ID, encrypted))

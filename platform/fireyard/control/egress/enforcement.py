@@ -133,7 +133,7 @@ class Egress:
             )
             raise UnavailableError(error.code, detail) from error
 
-    async def spread(self, owner_id: str, *, skips_lost_hosts: bool = False) -> None:
+    async def enforce_for_owner(self, owner_id: str, *, skips_lost_hosts: bool = False) -> None:
         """Enforce a change on every sandbox of an organisation, a project or one sandbox."""
         enforcing = [
             self._background.start(self._confirm(sandbox))

@@ -22,5 +22,5 @@ async def change_network_policies(
     if changes.default and default:
         require_within(ceiling, default, "default")
     changed = await organisations.change_network(database, organisation.name, changes)
-    await egress.spread(changed.id)
+    await egress.enforce_for_owner(changed.id)
     return changed

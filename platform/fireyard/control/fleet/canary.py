@@ -113,7 +113,7 @@ class Canary:
             raise CanaryFailedError(
                 f"Host {host.name} cannot {task}: it has another CPU, or lacks that VMM."
             )
-        async with _blaming(host, task), self._sandbox(host, checkpoint.origin) as sandbox:
+        async with _blaming(host, task), self._sandbox(host, checkpoint.source) as sandbox:
             await self._run(sandbox, _AWAIT_TICK)
         await host_status.record_proof(self.database, traits.host_kernel, host.loads)
 

@@ -126,8 +126,8 @@ async def _fail(cycle: ReconcileCycle, roll: RollRow, cause: str) -> None:
     new = [m.host for m in state.members if m.host and m.is_serving and not _is_old(roll, m)]
     stranded = count_unrestorable(state.dependants, _old_hosts(state, roll), new)
     reason = (
-        f"{cause} Going on would strand {stranded.sandboxes} suspended sandbox(es) and "
-        f"{stranded.checkpoints} checkpoint(s)."
+        f"{cause} Continuing would make {stranded.sandboxes} suspended sandbox(es) and "
+        f"{stranded.checkpoints} checkpoint(s) unrestorable."
     )
     log.error("the roll has stopped: %r", reason)
     await rolls.fail(cycle.database, reason, stranded)

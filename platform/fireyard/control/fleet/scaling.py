@@ -43,6 +43,8 @@ async def scale_fleet(cycle: ReconcileCycle) -> None:
     before = Memory.model_validate(state.fleet.memory)
     plan, memory = plan_hosts(view, before, cycle.settings)
     reason = f"{plan.reason} No host retires: {why_not_in}." if why_not_in else plan.reason
+    if plan.launch and state.fleet.growing != "on":
+        reason += f" No host launches: the growing switch is {state.fleet.growing}."
     decision = Decision(at=state.fleet.now, reason=reason, forecast_mib=plan.forecast_mib)
     await autoscaler.note_decision(database, decision, memory.model_dump(mode="json"))
     cycle.alerts |= plan.alerts

@@ -34,7 +34,9 @@ async def _reconcile_member(cycle: ReconcileCycle, member: Member) -> None:
     if host is None:
         await _terminate_if_never_joined(cycle, member)
     elif host.status == "ending":
-        is_back = host.cause == "lost" and await host_status.reprieve(cycle.database, host)
+        is_back = host.cause == "lost" and await host_status.cancel_termination(
+            cycle.database, host
+        )
         is_called_off = host.cause == "lost" and cycle.state.fleet.retiring != "on"
         if not (is_back or is_called_off):
             await _terminate(cycle, member)

@@ -55,7 +55,7 @@ async def heartbeat(
 ) -> HeartbeatResponse:
     """Record a worker's heartbeat, and reconcile its inventory with the database."""
     await services.worker_identity.require(bearer.credentials if bearer else "", heartbeat.host)
-    are_outdated = await services.rotation.finds_outdated(heartbeat)
+    are_outdated = await services.rotation.has_outdated_cas(heartbeat)
     response = await answer_heartbeat(services.database, services.executor, heartbeat)
     wait = services.heartbeat_interval.hear(heartbeat.host)
     return response.model_copy(

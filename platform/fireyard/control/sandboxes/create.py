@@ -6,18 +6,14 @@ from dataclasses import dataclass
 
 from fireyard.control.egress.enforcement import Egress, require_within
 from fireyard.control.runtime.metrics import CREATE_SECONDS, is_our_fault
-from fireyard.control.sandboxes.checks import (
-    require_alive,
-)
+from fireyard.control.sandboxes.checks import require_alive
 from fireyard.control.sandboxes.executor import Executor
 from fireyard.control.sandboxes.lookup import find_by_idempotency_key
 from fireyard.control.sandboxes.pool_claims import PoolClaims
 from fireyard.control.sandboxes.sources import source_for_create
 from fireyard.control.sandboxes.volumes import describe_mounts
 from fireyard.control.scheduling.rank import no_capacity_error
-from fireyard.control.scheduling.scheduler import (
-    Scheduler,
-)
+from fireyard.control.scheduling.scheduler import Scheduler
 from fireyard.model.errors import (
     Code,
     ConflictError,
@@ -32,15 +28,9 @@ from fireyard.model.sandboxes import CreateSandbox, State
 from fireyard.serving import logs
 from fireyard.store.database import Database
 from fireyard.store.fleet import pooled_vms
-from fireyard.store.lifecycle import (
-    inserts,
-    sandboxes,
-    transitions,
-)
+from fireyard.store.lifecycle import inserts, sandboxes, transitions
 from fireyard.store.lifecycle.inserts import NewSandbox, SandboxSource
-from fireyard.store.lifecycle.sandbox_rows import (
-    SandboxRow,
-)
+from fireyard.store.lifecycle.sandbox_rows import SandboxRow
 from fireyard.store.tenancy.keys import Caller
 
 _POOLED_VMS_TRIED = 2

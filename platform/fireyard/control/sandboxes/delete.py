@@ -3,24 +3,13 @@
 import asyncio
 from dataclasses import dataclass
 
-from fireyard.control.sandboxes.checks import (
-    require_no_volume_loss,
-)
+from fireyard.control.sandboxes.checks import require_no_volume_loss
 from fireyard.control.sandboxes.executor import Executor
 from fireyard.control.settings import ControlSettings
-from fireyard.model.errors import (
-    Code,
-    FireyardError,
-    UnavailableError,
-)
+from fireyard.model.errors import Code, FireyardError, UnavailableError
 from fireyard.store.database import Database
-from fireyard.store.lifecycle import (
-    sandboxes,
-    transitions,
-)
-from fireyard.store.lifecycle.sandbox_rows import (
-    SandboxRow,
-)
+from fireyard.store.lifecycle import sandboxes, transitions
+from fireyard.store.lifecycle.sandbox_rows import SandboxRow
 
 
 @dataclass(frozen=True)

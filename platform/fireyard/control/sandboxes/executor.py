@@ -9,31 +9,17 @@ import logging
 from contextlib import suppress
 
 from fireyard.control.runtime.metrics import observed
-from fireyard.control.sandboxes.checks import (
-    deleted_error,
-    require_alive,
-)
+from fireyard.control.sandboxes.checks import deleted_error, require_alive
 from fireyard.control.sandboxes.state_machine import OPERATIONS
 from fireyard.control.sandboxes.steps import fork
 from fireyard.control.sandboxes.steps.context import StepContext
 from fireyard.control.workers.liveness import HostSilentError
-from fireyard.model.errors import (
-    Code,
-    ConflictError,
-    FireyardError,
-    UnavailableError,
-)
+from fireyard.model.errors import Code, ConflictError, FireyardError, UnavailableError
 from fireyard.model.sandboxes import State
 from fireyard.serving import logs
 from fireyard.serving.retry import retry
-from fireyard.store.lifecycle import (
-    events,
-    sandboxes,
-    transitions,
-)
-from fireyard.store.lifecycle.sandbox_rows import (
-    SandboxRow,
-)
+from fireyard.store.lifecycle import events, sandboxes, transitions
+from fireyard.store.lifecycle.sandbox_rows import SandboxRow
 
 log = logging.getLogger(__name__)
 

@@ -5,37 +5,21 @@ from dataclasses import dataclass
 
 import asyncpg
 
-from fireyard.control.sandboxes.checks import (
-    require_alive,
-)
+from fireyard.control.sandboxes.checks import require_alive
 from fireyard.control.sandboxes.executor import Executor
 from fireyard.control.sandboxes.lookup import find_by_idempotency_key
 from fireyard.control.sandboxes.save import begin_save
 from fireyard.control.scheduling.rank import able_to_run, spread_children
-from fireyard.control.scheduling.scheduler import (
-    Scheduler,
-)
-from fireyard.model.errors import (
-    Code,
-    ConflictError,
-    UnavailableError,
-)
+from fireyard.control.scheduling.scheduler import Scheduler
+from fireyard.model.errors import Code, ConflictError, UnavailableError
 from fireyard.model.ids import derived_id
 from fireyard.model.sandboxes import State
 from fireyard.store.database import Database
 from fireyard.store.fleet import unmet_demand
 from fireyard.store.fleet.hosts import HostRow
-from fireyard.store.lifecycle import (
-    inserts,
-    sandboxes,
-)
-from fireyard.store.lifecycle.sandbox_rows import (
-    OperationDetail,
-    SandboxRow,
-)
-from fireyard.store.storage import (
-    snapshots,
-)
+from fireyard.store.lifecycle import inserts, sandboxes
+from fireyard.store.lifecycle.sandbox_rows import OperationDetail, SandboxRow
+from fireyard.store.storage import snapshots
 
 
 @dataclass(frozen=True)

@@ -38,9 +38,9 @@ def due_action(sandbox: IdleFacts, outage_grace_seconds: float) -> IdleAction | 
         return None
 
     is_running = sandbox.state == State.RUNNING
-    if sandbox.has_lapsed and sandbox.may_save:
+    if sandbox.has_timed_out and sandbox.may_save:
         return "time_out"
-    if sandbox.has_lapsed and is_running:
+    if sandbox.has_timed_out and is_running:
         return "pause"  # The sandbox cannot be saved yet, but must not run past its timeout.
     if sandbox.may_save and _exceeds(idle_seconds, sandbox.idle.suspend_after):
         return "suspend"

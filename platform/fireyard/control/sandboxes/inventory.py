@@ -61,9 +61,7 @@ async def answer_heartbeat(
     recorded = await hosts.record_heartbeat(database, heartbeat, unknown)
     if recorded is None:
         raise NotFoundError(Code.NOT_FOUND, f"Host {heartbeat.host!r} has not registered.")
-    return HeartbeatResponse(
-        **vars(recorded), remove=remove, unwanted_snapshots=unwanted, may_omit_vms=True
-    )
+    return HeartbeatResponse(**vars(recorded), remove=remove, unwanted_snapshots=unwanted)
 
 
 async def _reconcile(

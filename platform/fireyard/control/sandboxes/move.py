@@ -21,14 +21,14 @@ class Mover:
     workers: Workers
     scheduler: Scheduler
 
-    async def begin(self, sandbox: SandboxRow, origin: HostRow) -> SandboxRow | None:
+    async def begin(self, sandbox: SandboxRow, current_host: HostRow) -> SandboxRow | None:
         """Record a move to the best host that accepts. Return None if the sandbox has changed.
 
         Raises `NoHostError` if no host accepts. The move's snapshot is temporary, so it counts
         against no quota.
         """
         fleet = await self.scheduler.list_hosts()
-        ranked = rank_destinations(fleet, origin, sandbox.size, last_failed=sandbox.next_host)
+        ranked = rank_destinations(fleet, current_host, sandbox.size, last_failed=sandbox.next_host)
         return await try_hosts(
             shortlist(ranked),
             lambda host: self._begin_on(sandbox, host),

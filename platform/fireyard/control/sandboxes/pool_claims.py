@@ -7,20 +7,12 @@ from fireyard.control.runtime.background import Background
 from fireyard.control.settings import ControlSettings
 from fireyard.control.workers.client import Workers
 from fireyard.control.workers.liveness import HostSilentError
-from fireyard.model.errors import (
-    Code,
-    ConflictError,
-    UnavailableError,
-)
+from fireyard.model.errors import Code, ConflictError, UnavailableError
 from fireyard.store.database import Database
 from fireyard.store.fleet import pools
-from fireyard.store.lifecycle import (
-    inserts,
-)
+from fireyard.store.lifecycle import inserts
 from fireyard.store.lifecycle.inserts import NewSandbox
-from fireyard.store.lifecycle.sandbox_rows import (
-    SandboxRow,
-)
+from fireyard.store.lifecycle.sandbox_rows import SandboxRow
 
 _COUNT_BATCH_SECONDS = 0.2
 _CONFIRMATION_SHARE_OF_SILENCE = 1 / 3
@@ -66,7 +58,7 @@ class PoolClaims:
         """Count a hit or a miss. Writes are batched, so creates never queue for the pool's row."""
         if not self._counts:
             self._background.start(self._write_counts())
-        self._counts[new.origin.shape, is_hit] += 1
+        self._counts[new.source.shape, is_hit] += 1
 
     async def _write_counts(self) -> None:
         await asyncio.sleep(_COUNT_BATCH_SECONDS)

@@ -11,18 +11,12 @@ from fireyard.control.egress.enforcement import Egress
 from fireyard.control.sandboxes.checkpoint import Checkpoints
 from fireyard.control.sandboxes.executor import Executor
 from fireyard.control.sandboxes.pause import Pauser
-from fireyard.model.errors import (
-    Code,
-    ForbiddenError,
-    UnavailableError,
-)
+from fireyard.model.errors import Code, ForbiddenError, UnavailableError
 from fireyard.model.ids import derived_id
 from fireyard.model.sandboxes import State
 from fireyard.store.database import Database
 from fireyard.store.lifecycle import quarantines
-from fireyard.store.lifecycle.sandbox_rows import (
-    SandboxRow,
-)
+from fireyard.store.lifecycle.sandbox_rows import SandboxRow
 from fireyard.store.tenancy.keys import Caller
 
 log = logging.getLogger(__name__)

@@ -4,34 +4,19 @@ import asyncio
 from dataclasses import dataclass
 
 from fireyard.control.sandboxes import rewind
-from fireyard.control.sandboxes.checks import (
-    failed_error,
-    require_not_quarantined,
-)
+from fireyard.control.sandboxes.checks import failed_error, require_not_quarantined
 from fireyard.control.sandboxes.executor import Executor
 from fireyard.control.sandboxes.pause import Pauser
 from fireyard.control.sandboxes.save import begin_disk_save
-from fireyard.control.scheduling.scheduler import (
-    HOST_DECLINED,
-    RESTORE_ERRORS,
-    Scheduler,
-)
+from fireyard.control.scheduling.scheduler import HOST_DECLINED, RESTORE_ERRORS, Scheduler
 from fireyard.control.settings import ControlSettings
-from fireyard.model.errors import (
-    Code,
-    ConflictError,
-    FireyardError,
-)
+from fireyard.model.errors import Code, ConflictError, FireyardError
 from fireyard.model.sandboxes import ResumeSandbox, State
 from fireyard.store.database import Database
 from fireyard.store.fleet import outages
 from fireyard.store.fleet.hosts import HostRow
-from fireyard.store.lifecycle import (
-    transitions,
-)
-from fireyard.store.lifecycle.sandbox_rows import (
-    SandboxRow,
-)
+from fireyard.store.lifecycle import transitions
+from fireyard.store.lifecycle.sandbox_rows import SandboxRow
 
 _POLL_SECONDS = 0.2
 

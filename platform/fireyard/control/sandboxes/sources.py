@@ -34,7 +34,7 @@ async def source_for_create(
                 f"{name}: the checkpoint has {actual}, which cannot change. Leave `{name}` out."
             )
             raise InvalidRequestError(Code.INVALID_REQUEST, detail, name)
-    return checkpoint.origin
+    return checkpoint.source
 
 
 async def source_for_pool(database: Database, spec: PoolSpec) -> SandboxSource:
@@ -46,7 +46,7 @@ async def source_for_pool(database: Database, spec: PoolSpec) -> SandboxSource:
         if found[0].volumes:
             detail = "checkpoint: a pool cannot use a checkpoint that has volumes."
             raise InvalidRequestError(Code.INVALID_REQUEST, detail, "checkpoint")
-        return found[0].origin
+        return found[0].source
     detail = f"There is no checkpoint {spec.checkpoint!r}. A pool needs the checkpoint's id."
     raise NotFoundError(Code.CHECKPOINT_NOT_FOUND, detail, "checkpoint")
 

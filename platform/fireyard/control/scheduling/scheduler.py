@@ -94,7 +94,7 @@ class Scheduler:
         self, new: NewSandbox, attempt: Attempt[Result], try_last: Collection[str] = ()
     ) -> Result:
         """Find a host for a new sandbox, leaving the capacity that waiting resumes reserve."""
-        source, size = new.origin, new.origin.size
+        source, size = new.source, new.source.size
         # A create is undone if its host does not answer, so another host can be tried at once.
         also_skip = [Code.HOST_UNREACHABLE]
         reserved = await unmet_demand.list_reserved(self._database)

@@ -53,7 +53,7 @@ class PlatformSecrets:
         return cls(database, master, encrypted, await _decrypt(master, encrypted))
 
     @property
-    def next_guest_authority(self) -> str | None:
+    def next_egress_ca(self) -> str | None:
         """The certificate of the next egress CA, while a rotation is in progress."""
         coming = self._stored.next_authority
         return coming.certificate if coming else None
@@ -61,10 +61,10 @@ class PlatformSecrets:
     @property
     def trusted_by_guests(self) -> str:
         """The certificates that guests must trust: the current egress CA and any next CA."""
-        return self.guest_authority.certificate + (self.next_guest_authority or "")
+        return self.egress_ca.certificate + (self.next_egress_ca or "")
 
     @property
-    def guest_authority_has_changed(self) -> bool:
+    def egress_ca_has_changed(self) -> bool:
         """Whether the egress CA has ever been rotated, so that snapshots may trust an old CA."""
         return self._stored.authority_has_changed
 
@@ -93,7 +93,7 @@ class PlatformSecrets:
         """Replace the seed, which invalidates every derived key and token."""
         await self._change("token-seed", lambda old: old.model_copy(update={"seed": _new_seed()}))
 
-    async def rotate_guest_authority(self, step: RotationStep) -> None:
+    async def rotate_egress_ca(self, step: RotationStep) -> None:
         """Take one step in replacing the egress CA."""
         await self._change("guest-authority", lambda old: _take_step(old, step))
 
@@ -116,7 +116,7 @@ class PlatformSecrets:
                 return
 
     def _adopt(self, encrypted: Encrypted, stored: _Stored) -> None:
-        self.guest_authority = Issuer.load(stored.certificate, stored.private_key)
+        self.egress_ca = Issuer.load(stored.certificate, stored.private_key)
         self._encrypted, self._stored, self._seed = encrypted, stored, bytes.fromhex(stored.seed)
 
     def _derive(self, *parts: object) -> bytes:

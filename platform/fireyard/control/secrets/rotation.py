@@ -13,7 +13,7 @@ from fireyard.control.secrets.platform_secrets import PlatformSecrets
 from fireyard.control.secrets.vault import Vault
 from fireyard.control.secrets.worker_ca import ENCRYPTED_SINCE_SCHEMA, WorkerCa
 from fireyard.model.errors import Code, ConflictError, InvalidRequestError, UnavailableError
-from fireyard.model.hosts import Heartbeat, authorities_id
+from fireyard.model.hosts import Heartbeat, ca_set_id
 from fireyard.model.rotation import KeyInfo, KeyStatus, PlatformKey, RotationStep
 from fireyard.serving.certificates import fingerprint
 from fireyard.store.database import Database
@@ -49,7 +49,7 @@ class Rotation:
         await self._worker_ca.refresh()
         await self._secrets.refresh()
 
-    async def follow(self) -> None:
+    async def poll_forever(self) -> None:
         """Poll forever for rotations that other replicas make."""
         last_fault = None
         while True:
@@ -62,13 +62,13 @@ class Rotation:
                     log.warning("cannot look for rotated keys: %r", error)
                 last_fault = repr(error)
 
-    async def finds_outdated(self, heartbeat: Heartbeat) -> bool:
+    async def has_outdated_cas(self, heartbeat: Heartbeat) -> bool:
         """Return whether the host's CAs have been replaced, so that it must register again."""
         held = heartbeat.authorities
-        if held != self._authorities:
+        if held != self._ca_set_id:
             with suppress(UnavailableError):  # An outage of KMS must not silence a host.
                 await self.refresh()  # This replica may be the one that is out of date.
-                return held != self._authorities
+                return held != self._ca_set_id
         return False
 
     async def rotate(self, key: PlatformKey, step: RotationStep | None) -> None:
@@ -83,7 +83,7 @@ class Rotation:
             case "link-authority":
                 await self._worker_ca.rotate()
             case "guest-authority":
-                await self._secrets.rotate_guest_authority(step or "begin")
+                await self._secrets.rotate_egress_ca(step or "begin")
             case "token-seed":
                 await self._secrets.rotate_seed()
             case "master-key":
@@ -98,7 +98,7 @@ class Rotation:
         secrets, master = self._secrets, self._vault.master
         times = await rotations.list_times(self._database)
         held = await rotations.list_held(self._database)
-        coming = secrets.next_guest_authority
+        coming = secrets.next_egress_ca
 
         def describe(name: PlatformKey, digest: str | None, then: str | None = None) -> KeyInfo:
             return KeyInfo(
@@ -113,7 +113,7 @@ class Rotation:
                 describe("link-authority", fingerprint(self._worker_ca.issuer.certificate)),
                 describe(
                     "guest-authority",
-                    fingerprint(secrets.guest_authority.certificate),
+                    fingerprint(secrets.egress_ca.certificate),
                     coming and fingerprint(coming),
                 ),
                 describe("token-seed", secrets.digest("fingerprint")),
@@ -121,13 +121,13 @@ class Rotation:
                     "master-key", master.fingerprints()[0] if isinstance(master, KeyFile) else None
                 ),
             ],
-            hosts_behind=[host for host in held if held[host] != self._authorities],
+            hosts_behind=[host for host in held if held[host] != self._ca_set_id],
             sandboxes_behind=len(await sandboxes.list_egress_behind(self._database, None)),
         )
 
     @property
-    def _authorities(self) -> str:
-        return authorities_id(self._worker_ca.issuer.certificate, self._secrets.trusted_by_guests)
+    def _ca_set_id(self) -> str:
+        return ca_set_id(self._worker_ca.issuer.certificate, self._secrets.trusted_by_guests)
 
     async def _reencrypt_everything(self) -> None:
         """Re-encrypt every stored secret, with new data keys because backups hold the old keys."""
@@ -139,8 +139,8 @@ class Rotation:
 
         async def reencrypt(table: str, value: EncryptedValue) -> None:
             try:
-                encrypted = await self._vault.seal(
-                    value.id, await self._vault.unseal(value.id, value.sealed)
+                encrypted = await self._vault.encrypt(
+                    value.id, await self._vault.decrypt(value.id, value.sealed)
                 )
             except UnavailableError:
                 failed.append(f"{table} {value.id}")

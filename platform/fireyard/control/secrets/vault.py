@@ -21,15 +21,15 @@ class Vault:
 
             self._secrets_manager = SecretsManager(settings.secrets_prefix)
 
-    async def seal(self, row_id: str, value: str) -> Encrypted:
+    async def encrypt(self, row_id: str, value: str) -> Encrypted:
         """Encrypt a value for the row with this id."""
         return await encrypt(self.master, value, {"fireyard": row_id})
 
-    async def unseal(self, row_id: str, encrypted: Encrypted) -> str:
+    async def decrypt(self, row_id: str, encrypted: Encrypted) -> str:
         """Decrypt the value of the row with this id."""
         return await decrypt(self.master, encrypted, {"fireyard": row_id})
 
-    async def follow(self, organisation: str, reference: SecretReference) -> str:
+    async def read_external(self, organisation: str, reference: SecretReference) -> str:
         """Read one of the organisation's secrets from Secrets Manager."""
         if self._secrets_manager is None:
             detail = "secret: this platform reads no secrets from Secrets Manager. Give a `value`."

@@ -52,12 +52,12 @@ class WorkerCa:
         self.tls = new_control_context(issuer)
 
 
-def new_control_context(authority: Issuer) -> ssl.SSLContext:
+def new_control_context(ca: Issuer) -> ssl.SSLContext:
     """Return a TLS client context with a new certificate for control."""
     key = new_private_key()
-    certificate = authority.certify("control", key.public_key(), FOR_CLIENT)
+    certificate = ca.certify("control", key.public_key(), FOR_CLIENT)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    configure_mutual_tls(context, key, certificate, authority.certificate)
+    configure_mutual_tls(context, key, certificate, ca.certificate)
     return context
 
 
@@ -88,8 +88,8 @@ async def _new_ca(vault: Vault) -> EncryptedCa:
 
 
 async def _encrypt(vault: Vault, certificate: str, private_key: str) -> EncryptedCa:
-    return EncryptedCa(certificate=certificate, sealed=await vault.seal(ROW_ID, private_key))
+    return EncryptedCa(certificate=certificate, sealed=await vault.encrypt(ROW_ID, private_key))
 
 
 async def _decrypt(vault: Vault, stored: EncryptedCa) -> Issuer:
-    return Issuer.load(stored.certificate, await vault.unseal(ROW_ID, stored.sealed))
+    return Issuer.load(stored.certificate, await vault.decrypt(ROW_ID, stored.sealed))

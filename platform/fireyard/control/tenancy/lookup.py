@@ -1,9 +1,7 @@
 """Finding the organisation that a request names."""
 
 from fireyard.model.errors import Code, NotFoundError
-from fireyard.model.tenancy import (
-    Organisation,
-)
+from fireyard.model.tenancy import Organisation
 from fireyard.store.database import Database
 from fireyard.store.tenancy import organisations
 from fireyard.store.tenancy.keys import Caller

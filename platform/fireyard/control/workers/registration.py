@@ -4,15 +4,8 @@ from fireyard.control.secrets.platform_secrets import PlatformSecrets
 from fireyard.control.secrets.rotation import Rotation
 from fireyard.control.secrets.worker_ca import WorkerCa
 from fireyard.control.settings import ControlSettings
-from fireyard.model.errors import (
-    Code,
-    ForbiddenError,
-    InvalidRequestError,
-)
-from fireyard.model.hosts import (
-    Registration,
-    RegistrationResponse,
-)
+from fireyard.model.errors import Code, ForbiddenError, InvalidRequestError
+from fireyard.model.hosts import Registration, RegistrationResponse
 from fireyard.model.sandboxes import DEFAULT_TEMPLATE
 from fireyard.serving.certificates import requested_key
 from fireyard.store.database import Database
@@ -40,12 +33,12 @@ async def register_worker(
     await rotation.refresh()
     await hosts.register(database, registration)
     default = await templates.resolve(database, DEFAULT_TEMPLATE)
-    egress_ca = secrets.guest_authority
+    egress_ca = secrets.egress_ca
     return RegistrationResponse(
         certificate=worker_ca.issuer.certify(registration.host, key),
         authority=worker_ca.issuer.certificate,
         gateway_certificate=egress_ca.delegate(f"Gateway of {registration.host}", gateway_key),
         guest_authority=secrets.trusted_by_guests,
-        guest_authority_has_changed=secrets.guest_authority_has_changed,
+        guest_authority_has_changed=secrets.egress_ca_has_changed,
         default_release=default.release if default else None,
     )

@@ -21,14 +21,16 @@ class Filter:
     is_oldest_first: bool
 
 
-async def set_terms(
+async def set_settings(
     database: Database, sandbox_id: str, terms: E2bSettings, deadline: float | datetime
 ) -> SandboxRow | None:
     """Store a sandbox's E2B settings, and its deadline: a time, or seconds from now."""
     return await _set_deadline(database, sandbox_id, terms.model_dump(), deadline, terms.pauses)
 
 
-async def amend_terms(database: Database, sandbox_id: str, **changes: object) -> SandboxRow | None:
+async def update_settings(
+    database: Database, sandbox_id: str, **changes: object
+) -> SandboxRow | None:
     """Change some E2B settings. A sandbox that has no E2B settings gets none."""
     return await change(
         database,
@@ -54,7 +56,7 @@ async def set_deadline(
     return await _set_deadline(database, sandbox_id, changes, deadline, terms.pauses, resumes)
 
 
-async def lapse(database: Database, sandbox_id: str, boots: bool) -> SandboxRow | None:
+async def time_out(database: Database, sandbox_id: str, boots: bool) -> SandboxRow | None:
     """Make the sandbox time out now, so that E2B's API shows it as paused."""
     return await _set_deadline(database, sandbox_id, {"boots": boots}, 0, pauses=True)
 
@@ -74,7 +76,7 @@ async def list_visible(
         f"""SELECT * FROM ({ROWS}) AS sandbox
         WHERE project_id = :project_id
             AND state IN ('running', 'paused', 'suspended') AND NOT has_expired
-            AND CASE WHEN has_lapsed OR state <> 'running' THEN 'paused' ELSE 'running' END
+            AND CASE WHEN has_timed_out OR state <> 'running' THEN 'paused' ELSE 'running' END
                 = ANY (:states)
             AND metadata @> :metadata AND NOT metadata ?| :hidden_labels
             AND coalesce(:template IN (template, substring(template FROM '^[^:@]+')), true)

@@ -51,7 +51,7 @@ async def give_up(database: Database, host: HostRow) -> bool:
     return await _change(database, host, changes, guard, lost_at=host.lost_at)
 
 
-async def reprieve(database: Database, host: HostRow) -> bool:
+async def cancel_termination(database: Database, host: HostRow) -> bool:
     """Cancel the termination of a lost host that has reported again, and drain it first."""
     guard = "status = 'ending' AND cause = 'lost' AND lost_at IS NULL"
     return await _change(database, host, "status = 'draining', cause = 'unhealthy'", guard)

@@ -27,7 +27,7 @@ class PooledVm(Model):
     sequence: int = 0
 
 
-async def add(database: Database, pool: str, origin: SandboxSource, hosts: list[str]) -> None:
+async def add(database: Database, pool: str, source: SandboxSource, hosts: list[str]) -> None:
     """Add one starting VM on each of `hosts`."""
     await database.value(
         """INSERT INTO pooled_vms (id, host, pool, shape, memory_mib)
@@ -36,8 +36,8 @@ async def add(database: Database, pool: str, origin: SandboxSource, hosts: list[
         ids=[new_id() for _ in hosts],
         hosts=hosts,
         pool=pool,
-        shape=origin.shape,
-        memory_mib=origin.size.memory_mib,
+        shape=source.shape,
+        memory_mib=source.size.memory_mib,
     )
 
 

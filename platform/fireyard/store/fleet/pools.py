@@ -102,7 +102,7 @@ async def add_arrivals(database: Database, shape: str, hits: int, misses: int) -
 async def note_observed(
     database: Database,
     pool: PoolRow,
-    origin: SandboxSource | None,
+    source: SandboxSource | None,
     demand: dict[str, object],
     target: int,
     problem: str | None,
@@ -114,8 +114,8 @@ async def note_observed(
             refill_seconds = nullif(refill_seconds, :refill_seconds)
         WHERE name = :name""",
         name=pool.name,
-        shape=origin and origin.shape,
-        size=origin and origin.size.model_dump(),
+        shape=source and source.shape,
+        size=source and source.size.model_dump(),
         demand=demand,
         target=target,
         problem=problem,

@@ -44,7 +44,7 @@ class IdleFacts(Model):
     idle: IdlePolicy
     idle_seconds: float
     has_expired: bool
-    has_lapsed: bool
+    has_timed_out: bool
     may_save: bool
     checkpoint_every: int | None
     unsaved_seconds: float

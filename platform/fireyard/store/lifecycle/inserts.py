@@ -49,7 +49,7 @@ class NewSandbox:
     organisation_id: str
     project_id: str
     request: CreateSandbox
-    origin: SandboxSource
+    source: SandboxSource
     network: NetworkPolicy
     idempotency_key: str | None
     fingerprint: str
@@ -108,7 +108,7 @@ async def claim(database: Database, new: NewSandbox, silence_seconds: float) -> 
             database,
             _INSERT_CLAIMED,
             _TAKE_POOLED_VM,
-            shape=new.origin.shape,
+            shape=new.source.shape,
             silence_seconds=silence_seconds,
             **_requested(new),
         )
@@ -155,7 +155,7 @@ async def place_children(
 
 
 def _requested(new: NewSandbox) -> dict[str, object]:
-    request, source = new.request, new.origin
+    request, source = new.request, new.source
     return {
         "organisation_id": new.organisation_id,
         "project_id": new.project_id,

@@ -121,7 +121,7 @@ class SandboxRow(ListedSandbox):
     suspends_at: datetime | None
     has_expired: bool
     """`expires_at` has passed."""
-    has_lapsed: bool
+    has_timed_out: bool
     """`suspends_at` has passed: the sandbox has timed out."""
 
     @property
@@ -157,7 +157,7 @@ def _rows_of(sandboxes: str) -> str:
             organisation.network_ceiling, {EGRESS_VERSION} AS egress_version,
             extract(epoch FROM now() - sandbox.active_at) AS idle_seconds,
             sandbox.expires_at < now() IS TRUE AS has_expired,
-            sandbox.suspends_at <= now() IS TRUE AS has_lapsed, sandbox.e2b AS timeout_policy,
+            sandbox.suspends_at <= now() IS TRUE AS has_timed_out, sandbox.e2b AS timeout_policy,
             sandbox.save_again_at > now() IS NOT TRUE AS may_save, snapshot.created_at AS saved_at
         FROM {sandboxes} AS sandbox
         JOIN projects AS project ON project.id = sandbox.project_id

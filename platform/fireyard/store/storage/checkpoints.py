@@ -37,7 +37,7 @@ class CheckpointRow(CheckpointInfo):
         return MachineSize(vcpus=self.vcpus, memory_mib=self.memory_mib, disk_mib=self.disk_mib)
 
     @property
-    def origin(self) -> SandboxSource:
+    def source(self) -> SandboxSource:
         """Return the checkpoint as the source of a new sandbox."""
         return SandboxSource(
             template=self.template,

@@ -142,7 +142,7 @@ class BootSnapshots:
     ) -> None:
         def describe(snapshot: Path) -> None:
             manifest = self._manifest(new_id(), template)
-            manifest.set_base(snapshot, snapshot / MEMORY_FILE, snapshot / ROOT_DISK_FILE)
+            manifest.set_boot_snapshot(snapshot, snapshot / MEMORY_FILE, snapshot / ROOT_DISK_FILE)
 
         # Another tenant may have made this snapshot meanwhile, or the disk may have been evicted.
         if folder.exists() or not disk.exists():

@@ -18,7 +18,7 @@ from fireyard.model.hosts import (
     HeartbeatResponse,
     Registration,
     RegistrationResponse,
-    authorities_id,
+    ca_set_id,
 )
 from fireyard.model.ids import new_id
 from fireyard.serving.certificates import certificate_request, new_private_key, private_key_pem
@@ -105,7 +105,7 @@ class Membership:
         Control can lengthen the interval with `wait_seconds`. `InventorySchedule` decides which
         heartbeats list the VMs.
         """
-        authorities = authorities_id(registration.authority, registration.guest_authority)
+        authorities = ca_set_id(registration.authority, registration.guest_authority)
         last_reply_time, inventory = None, InventorySchedule()
         while True:
             pause = self._settings.heartbeat_seconds

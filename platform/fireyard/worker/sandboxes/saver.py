@@ -31,7 +31,7 @@ class VmSaver:
         """Save a snapshot and its manifest into the new folder `destination`."""
 
         def describe(is_unflushed: bool, folder: Path) -> None:
-            jail.link_base(self._vm.folder, folder)
+            jail.link_boot_snapshot(self._vm.folder, folder)
             base = BaseManifest.read(folder)
             traits = self._machines.traits(self._vm, base.guest_bundle)
             captured = Captured(

@@ -30,7 +30,7 @@ def capture(vm: Vm, traits: Callable[[Vm, str], SnapshotTraits], destination: Pa
     """
     with new_folder(destination) as partial:
         (partial / STATE_FILE).touch()
-        jail.link_base(vm.folder, partial)
+        jail.link_boot_snapshot(vm.folder, partial)
         os.link(partial / BASE_MEMORY_FILE, partial / MEMORY_FILE)
         jail.finish_snapshot(vm, partial)
         base = BaseManifest.read(partial)

@@ -29,7 +29,7 @@ class BaseManifest(Model):
         """Write the manifest into `folder`, without syncing it to disk."""
         write_atomically(folder / BASE_FILE, self.model_dump_json(), durable=False)
 
-    def set_base(self, folder: Path, memory: Path, disk: Path) -> None:
+    def set_boot_snapshot(self, folder: Path, memory: Path, disk: Path) -> None:
         """Make `memory` and `disk` the base of every VM that is restored from `folder`."""
         os.link(memory, folder / BASE_MEMORY_FILE)
         os.link(disk, folder / BASE_DISK_FILE)

@@ -188,8 +188,8 @@ class LocalSnapshots:
             await self._run(
                 tenant, partial(repair_disk, template.disk_sha256, disk, self._verified)
             )
-        store_base = partial(self._transfer.store_base, folder, base_object, disk)
-        await self._run(tenant, store_base, captured.base_id)
+        store_boot_snapshot = partial(self._transfer.store_boot_snapshot, folder, base_object, disk)
+        await self._run(tenant, store_boot_snapshot, captured.base_id)
         await self.store_volumes(folder, captured.volumes, tenant)
 
     async def _fetch(
@@ -198,15 +198,15 @@ class LocalSnapshots:
         if source.sha256 is None:
             raise _gone(source.id)
         with self._using(self._bases / source.base_id):
-            base = self._find_base(source.base_id)
+            base = self._find_boot_snapshot(source.base_id)
             if not base.exists():
                 disk = await self.template_disk(template, tenant)
 
-                def fetch_base() -> None:
+                def fetch_boot_snapshot() -> None:
                     if not base.exists():
-                        self._transfer.fetch_base(source, disk, base)
+                        self._transfer.fetch_boot_snapshot(source, disk, base)
 
-                await self._run(tenant, fetch_base, source.base_id)
+                await self._run(tenant, fetch_boot_snapshot, source.base_id)
             os.utime(base)
             async with AsyncExitStack() as stack:
                 volumes = [
@@ -217,7 +217,7 @@ class LocalSnapshots:
                     tenant, partial(self._transfer.fetch_snapshot, source, base, volumes, folder)
                 )
 
-    def _find_base(self, base_id: str) -> Path:
+    def _find_boot_snapshot(self, base_id: str) -> Path:
         """Return the base's folder if this host booted it, or else the folder for a download."""
         for manifest in self._settings.worker_dir.glob(f"base-snapshots/*/*/{BASE_FILE}"):
             if not is_partial(manifest.parent) and BaseManifest.read(manifest.parent).id == base_id:

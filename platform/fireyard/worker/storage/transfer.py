@@ -10,13 +10,7 @@ from pathlib import Path
 from fireyard.model import limits
 from fireyard.model.bundle import AGENT_DRIVE_FILE
 from fireyard.model.errors import Code, ConflictError, UnavailableError
-from fireyard.model.snapshots import (
-    Captured,
-    SnapshotSource,
-    Stored,
-    base_object,
-    snapshot_object,
-)
+from fireyard.model.snapshots import Captured, SnapshotSource, Stored, base_object, snapshot_object
 from fireyard.system.files import new_folder
 from fireyard.worker.storage.archive import DamagedError, Packer, References, unpack, verify
 from fireyard.worker.storage.manifests import BaseManifest, SnapshotManifest
@@ -39,7 +33,7 @@ class ArchiveTransfer:
     def __init__(self, objects: VerifiedObjects) -> None:
         self._objects = objects
 
-    def store_base(self, folder: Path, object_id: str, template_disk: Path) -> None:
+    def store_boot_snapshot(self, folder: Path, object_id: str, template_disk: Path) -> None:
         """Store the base of the snapshot in `folder`, unless its object is already intact."""
         references = _base_references(template_disk)
         files, base_id = _files_in(folder, references), BaseManifest.read(folder).id
@@ -52,8 +46,10 @@ class ArchiveTransfer:
             references = _snapshot_references(folder)
             return self._put(key, snapshot_id, _files_in(folder, references), references)
 
-    def fetch_base(self, source: SnapshotSource, template_disk: Path, folder: Path) -> None:
-        """Download a snapshot's base into the new `folder`."""
+    def fetch_boot_snapshot(
+        self, source: SnapshotSource, template_disk: Path, folder: Path
+    ) -> None:
+        """Download a snapshot's boot snapshot into the new `folder`."""
         key = base_object(str(source.base_object))
         with _translating_errors(key), new_folder(folder) as partial:
             self._get(key, source.base_id, partial, _base_references(template_disk))
@@ -75,7 +71,7 @@ class ArchiveTransfer:
         """Download a snapshot into the new `folder`. Its base and volumes must be local."""
         key = snapshot_object(source.id)
         with _translating_errors(key), new_folder(folder) as partial:
-            jail.link_base(base, partial)
+            jail.link_boot_snapshot(base, partial)
             os.link(base / AGENT_DRIVE_FILE, partial / AGENT_DRIVE_FILE)
             if self._get(key, source.id, partial, _snapshot_references(partial)) != source.sha256:
                 raise DamagedError("its checksum is not the one that was recorded")

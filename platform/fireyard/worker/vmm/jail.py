@@ -50,7 +50,7 @@ def fill_from_snapshot(vm: Vm, snapshot: Path) -> None:
         os.link(snapshot / name, vm.jail / name)
     drives.load_all(vm, snapshot)
     if (snapshot / BASE_FILE).exists():  # A hibernated VM's folder still has its base.
-        link_base(snapshot, vm.folder)
+        link_boot_snapshot(snapshot, vm.folder)
     _give_to_vmm(vm)
 
 
@@ -68,7 +68,7 @@ def make_read_only(snapshot: Path) -> None:
         file.chmod(_READ_ONLY)
 
 
-def link_base(source: Path, destination: Path) -> None:
+def link_boot_snapshot(source: Path, destination: Path) -> None:
     """Link the base files of one VM's or snapshot's folder into another folder."""
     for name in (BASE_FILE, BASE_MEMORY_FILE, BASE_DISK_FILE):
         (destination / name).unlink(missing_ok=True)

@@ -7,12 +7,7 @@ from fastapi import APIRouter, Query
 from fireyard.control.http.shared.dependencies import AnOperator, TheActions, TheServices
 from fireyard.control.http.shared.queries import PageQuery, page
 from fireyard.model.fields import Name, Page
-from fireyard.model.hosts import (
-    DrainHost,
-    Fenced,
-    HostInfo,
-    SnapshotGroup,
-)
+from fireyard.model.hosts import DrainHost, Fenced, HostInfo, SnapshotGroup
 from fireyard.model.sandboxes import HostedSandbox
 from fireyard.store.fleet import hosts
 from fireyard.store.lifecycle import sandboxes

@@ -5,21 +5,11 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from fireyard.control.sandboxes.steps.context import StepContext
-from fireyard.model.errors import (
-    Code,
-    ConflictError,
-    FireyardError,
-    UnavailableError,
-)
+from fireyard.model.errors import Code, ConflictError, FireyardError, UnavailableError
 from fireyard.model.sandboxes import State
 from fireyard.store.database import Database
-from fireyard.store.lifecycle import (
-    sandboxes,
-    transitions,
-)
-from fireyard.store.lifecycle.sandbox_rows import (
-    SandboxRow,
-)
+from fireyard.store.lifecycle import sandboxes, transitions
+from fireyard.store.lifecycle.sandbox_rows import SandboxRow
 
 
 @dataclass(frozen=True)

@@ -5,26 +5,16 @@ from dataclasses import dataclass
 
 from fireyard.control.egress.enforcement import Egress
 from fireyard.control.workers.client import VmAddress, Workers
-from fireyard.model.errors import (
-    Code,
-    UnavailableError,
-)
+from fireyard.model.errors import Code, UnavailableError
 from fireyard.model.hosts import StartVmRequest
-from fireyard.model.snapshots import (
-    Restore,
-)
+from fireyard.model.snapshots import Restore
 from fireyard.model.volumes import Drive
 from fireyard.store.database import Database
 from fireyard.store.fleet import pooled_vms
 from fireyard.store.fleet.hosts import HostRow
 from fireyard.store.fleet.pooled_vms import PooledVm
-from fireyard.store.lifecycle.sandbox_rows import (
-    SandboxRow,
-)
-from fireyard.store.storage import (
-    snapshots,
-    volumes,
-)
+from fireyard.store.lifecycle.sandbox_rows import SandboxRow
+from fireyard.store.storage import snapshots, volumes
 
 # Another request may take the freed capacity, or claim the VM that was to be evicted.
 _EVICTION_ATTEMPTS = 3

@@ -4,15 +4,9 @@ import asyncio
 from contextlib import suppress
 
 from fireyard.control.sandboxes.steps.context import StepContext
-from fireyard.model.errors import (
-    UnavailableError,
-)
-from fireyard.store.lifecycle import (
-    transitions,
-)
-from fireyard.store.lifecycle.sandbox_rows import (
-    SandboxRow,
-)
+from fireyard.model.errors import UnavailableError
+from fireyard.store.lifecycle import transitions
+from fireyard.store.lifecycle.sandbox_rows import SandboxRow
 
 
 async def pause_vm(context: StepContext, sandbox: SandboxRow) -> SandboxRow | None:

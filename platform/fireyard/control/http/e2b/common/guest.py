@@ -14,7 +14,7 @@ class EnvdGuest(Guest):
 
     async def _wake(self) -> None:
         """Wake the sandbox, unless it is paused. A request in progress must not undo a pause."""
-        if self.sandbox.has_lapsed:
+        if self.sandbox.has_timed_out:
             raise paused_error(self.sandbox)
         await super()._wake()
 

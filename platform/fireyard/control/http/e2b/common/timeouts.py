@@ -24,7 +24,7 @@ from fireyard.store.tenancy.keys import Caller
 
 def is_paused(sandbox: SandboxRow) -> bool:
     """Return whether E2B's clients should see the sandbox as paused."""
-    return sandbox.has_lapsed or sandbox.state in (State.PAUSED, State.SUSPENDED)
+    return sandbox.has_timed_out or sandbox.state in (State.PAUSED, State.SUSPENDED)
 
 
 def deadline_of(sandbox: SandboxRow) -> datetime | None:
@@ -40,7 +40,7 @@ async def find(services: Services, caller: Caller, sandbox_id: str) -> SandboxRo
 async def reach(services: Services, sandbox: SandboxRow) -> Guest:
     """Return the sandbox's guest. A paused E2B sandbox is resumed only with `autoResume`."""
     settings = _require_not_ended(sandbox).e2b
-    if settings and sandbox.has_lapsed:
+    if settings and sandbox.has_timed_out:
         if settings.boots or not settings.wakes:
             raise paused_error(sandbox)
         sandbox = await resume(services, sandbox, settings.timeout)
@@ -49,7 +49,7 @@ async def reach(services: Services, sandbox: SandboxRow) -> Guest:
 
 async def require_time_left(services: Services, sandbox: SandboxRow) -> None:
     """Raise if the sandbox has timed out. Streams call this, so they cannot delay a timeout."""
-    if sandbox.e2b and _require_not_ended(await services.executor.get(sandbox.id)).has_lapsed:
+    if sandbox.e2b and _require_not_ended(await services.executor.get(sandbox.id)).has_timed_out:
         raise paused_error(sandbox)
 
 
@@ -70,7 +70,7 @@ async def resume(
     services: Services, sandbox: SandboxRow, seconds: int, from_disk: bool = False
 ) -> SandboxRow:
     """Resume the sandbox, and make sure that at least `seconds` remain before its timeout."""
-    deadline, has_timed_out = deadline_of(sandbox), sandbox.has_lapsed
+    deadline, has_timed_out = deadline_of(sandbox), sandbox.has_timed_out
     boots = is_paused(sandbox) and (
         from_disk or bool(has_timed_out and sandbox.e2b and sandbox.e2b.boots)
     )
@@ -89,11 +89,11 @@ async def pause(services: Services, sandbox: SandboxRow, keeps_memory: bool) -> 
     if settings is None:
         await services.suspender.suspend(sandbox)
         return
-    if sandbox.has_lapsed:
+    if sandbox.has_timed_out:
         await _suspend(services, sandbox, flushes=settings.boots)
         return
     timed_out = require_not_deleted(
-        sandbox, await sandboxes.lapse(database, sandbox.id, not keeps_memory)
+        sandbox, await sandboxes.time_out(database, sandbox.id, not keeps_memory)
     )
     try:
         suspended = await _suspend(services, timed_out, flushes=not keeps_memory)
@@ -102,8 +102,8 @@ async def pause(services: Services, sandbox: SandboxRow, keeps_memory: bool) -> 
             database, sandbox.id, settings, deadline or settings.timeout, resumes=True
         )
         raise
-    if not suspended.has_lapsed:  # A client connected meanwhile, but the pause finished last.
-        await sandboxes.lapse(database, sandbox.id, not keeps_memory)
+    if not suspended.has_timed_out:  # A client connected meanwhile, but the pause finished last.
+        await sandboxes.time_out(database, sandbox.id, not keeps_memory)
 
 
 def require_not_deleted(sandbox: SandboxRow, changed: SandboxRow | None) -> SandboxRow:

@@ -15,6 +15,6 @@ router = APIRouter()
 async def check_health(services: TheServices, http: Request, token: AccessToken = "") -> None:
     """Succeed if the sandbox is running and its agent answers."""
     _, sandbox = await find_by_token(services, http, token)
-    if timeouts.is_paused(sandbox) and not sandbox.has_lapsed:
+    if timeouts.is_paused(sandbox) and not sandbox.has_timed_out:
         raise ConflictError(Code.SANDBOX_ASLEEP, f"Sandbox {sandbox.id} is {sandbox.state}.")
     await (await timeouts.reach(services, sandbox)).call(Ping())

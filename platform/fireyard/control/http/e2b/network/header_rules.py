@@ -91,7 +91,7 @@ def headers_of(rules: Rules) -> list[Header]:
 async def read_headers(services: Services, sandbox: SandboxRow) -> list[Header]:
     """Return a sandbox's header rules, decrypted."""
     return [
-        Header(rule.hosts[0], rule.header, await services.vault.unseal(rule.id, rule.sealed))
+        Header(rule.hosts[0], rule.header, await services.vault.decrypt(rule.id, rule.sealed))
         for rule in await credentials.list_rules(services.database, sandbox.id)
     ]
 
@@ -106,7 +106,7 @@ async def encrypt(services: Services, headers: list[Header]) -> list[EncryptedHe
     encrypted = []
     for rank, header in enumerate(ranked):
         rule_id = new_id()
-        content = await services.vault.seal(rule_id, header.content)
+        content = await services.vault.encrypt(rule_id, header.content)
         encrypted.append(EncryptedHeader(rule_id, _binding(header, rank), content))
     return encrypted
 
@@ -132,7 +132,7 @@ async def fill_in(
     for name in set(_REFERENCE.findall(content)):
         if (secret := await secrets.find(services.database, project_id, name)) is None:
             raise NotFoundError(Code.SECRET_UNREADABLE, f"There is no secret {name!r}.")
-        values[name] = await services.vault.unseal(secret.id, secret.sealed)
+        values[name] = await services.vault.decrypt(secret.id, secret.sealed)
     filled = _REFERENCE.sub(lambda reference: values[reference[1]], content)
     if len(filled.encode()) > 2 * limits.CREDENTIAL_BYTES:
         raise TooLargeError(Code.SECRET_UNREADABLE, "With its secrets, the header is too long.")

@@ -26,7 +26,7 @@ async def change_network(services: TheServices, sandbox: TheSandbox, body: Netwo
         await header_rules.replace(
             transaction, timeouts.require_not_deleted(sandbox, changed), headers
         )
-        await sandboxes.amend_terms(
+        await sandboxes.update_settings(
             transaction,
             sandbox.id,
             allows_internet=body.allow_internet_access,

@@ -64,7 +64,7 @@ async def create_secret(
     database, project_id = services.database, caller.project_id
     repeat = services.secrets.digest(project_id, key or new_id(), body.model_dump_json())
     secret_id = _ID_PREFIX + derived_id(repeat)
-    encrypted = await services.vault.seal(secret_id, body.value)
+    encrypted = await services.vault.encrypt(secret_id, body.value)
     await secrets.add(database, secret_id, project_id, body.name, encrypted, body.metadata or {})
     if (found := await secrets.find(database, project_id, body.name)) is None:
         raise invalid("name", f"the project has {limits.SECRETS_PER_PROJECT} secrets, the limit")
@@ -96,7 +96,7 @@ async def show_secret(secret: TheSecret) -> Json:
 @router.post("/{name}")
 async def rotate_secret(services: TheServices, secret: TheSecret, body: NewValue) -> Json:
     """Replace a secret's value. The next request from any sandbox uses the new value."""
-    encrypted = await services.vault.seal(secret.id, body.value)
+    encrypted = await services.vault.encrypt(secret.id, body.value)
     rotated = await secrets.rotate(services.database, secret.id, encrypted, body.metadata)
     return _describe(_require_found(secret.name, rotated))
 

@@ -165,10 +165,10 @@ async def _apply_e2b_settings(
 ) -> SandboxRow:
     if headers:
         async with services.database.transaction() as transaction:
-            await sandboxes.amend_terms(transaction, sandbox.id)
+            await sandboxes.update_settings(transaction, sandbox.id)
             await header_rules.replace(transaction, sandbox, headers)
         await services.egress.require_in_force(await services.executor.get(sandbox.id))
-    changed = await sandboxes.set_terms(services.database, sandbox.id, settings, timeout)
+    changed = await sandboxes.set_settings(services.database, sandbox.id, settings, timeout)
     sandbox = timeouts.require_not_deleted(sandbox, changed)
     # The agent starts sampling usage when it first gets this call.
     services.background.start(services.guests.client_for(sandbox).call_if_awake(MachineUsage()))

@@ -65,5 +65,9 @@ def _settings_of(sandbox: SandboxRow) -> Json:
             "onTimeout": "pause" if settings.pauses else "kill",
             "autoResume": settings.wakes,
         },
-        **({"pauseMode": "filesystem" if settings.boots else "full"} if sandbox.has_lapsed else {}),
+        **(
+            {"pauseMode": "filesystem" if settings.boots else "full"}
+            if sandbox.has_timed_out
+            else {}
+        ),
     }

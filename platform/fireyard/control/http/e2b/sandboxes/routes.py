@@ -154,7 +154,7 @@ async def set_retention(services: TheServices, sandbox: TheSandbox, body: SetRet
     """Set how long a sandbox is kept while it is paused."""
     _require_e2b_sandbox(sandbox, "pausedRetentionSeconds")
     seconds = body.paused_retention_seconds
-    await sandboxes.amend_terms(services.database, sandbox.id, paused_retention=seconds)
+    await sandboxes.update_settings(services.database, sandbox.id, paused_retention=seconds)
 
 
 @router.post("/sandboxes/{sandbox_id}/pause", status_code=204)
@@ -168,7 +168,7 @@ async def pause_sandbox(
     if body.require_healthy_guest and not was_paused:
         await services.guests.client_for(sandbox).call_if_awake(Ping())
     await timeouts.pause(services, sandbox, keeps_memory=body.memory)
-    if sandbox.has_lapsed or (was_paused and sandbox.e2b is None):
+    if sandbox.has_timed_out or (was_paused and sandbox.e2b is None):
         raise ConflictError(Code.SANDBOX_ASLEEP, f"Sandbox {sandbox.id} is already paused.")
 
 

@@ -123,8 +123,8 @@ async def _create_sandbox(
         volumes=[MountVolume(name=volume_id, path=_MOUNT_PATH, read_only=not writes)],
         idle=SetIdle(suspend_after=None, delete_after=_ABANDONED_SECONDS),
     )
-    shared_base = await source_from_template(services.database, request)
-    return await services.creator.create(caller, request, None, shared_base)
+    shared_template = await source_from_template(services.database, request)
+    return await services.creator.create(caller, request, None, shared_template)
 
 
 async def _resolve(guest: Guest, path: str) -> str:
