@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from fireyard import FireyardError
-from fireyard.model.errors import Code, UnavailableError
+from fireyard import AsyncClient, FireyardError
+from fireyard.model.errors import Code, GuestError, UnavailableError
 from harness.control import ScriptedWorker
 from harness.waiting import until
 
@@ -141,3 +141,15 @@ async def test_neither_a_save_nor_a_delete_succeeds_after_a_write_error(start_co
 
     await assert_lost(control.client.volumes.save("data"), "write to one of its disks failed")
     await assert_lost(box.delete(), "write to one of its disks failed")
+
+
+async def test_the_sdk_does_not_hide_a_write_error_by_retrying(control):
+    box = await control.create(AsyncClient(control.url, control.api_key))
+    control.workers["host-1"].fail_next("capture", GuestError(Code.DISK_WRITE_FAILED, "Lost."))
+
+    with pytest.raises(GuestError) as raised:
+        await box.suspend()
+
+    assert raised.value.code == "disk_write_failed"
+    assert (await box.refresh()).state == "running"
+    assert await control.cli("sandbox", "suspend", box.id) == "suspended\n"

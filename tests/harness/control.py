@@ -4,7 +4,9 @@ Nothing happens by itself: a test sends heartbeats, runs controllers and advance
 """
 
 import asyncio
+import os
 import secrets
+import sys
 from collections import defaultdict, deque
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from datetime import timedelta
@@ -155,6 +157,18 @@ class Control:
             trust_env=False,
             verify=False,  # There is no TLS, and loading the CA bundle is slow.
         )
+
+    async def cli(self, *arguments):
+        """Run the `fireyard` command with the operator's key, and return its stdout."""
+        process = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-m", "fireyard", *arguments),
+            env=os.environ | {"FIREYARD_URL": self.url, "FIREYARD_API_KEY": self.api_key},
+            stdout=asyncio.subprocess.PIPE,
+            stderr=asyncio.subprocess.PIPE,
+        )
+        stdout, stderr = await process.communicate()
+        assert process.returncode == 0, stderr.decode()
+        return stdout.decode()
 
     async def add_worker(self, memory_mib=8192, max_sandboxes=100, kind=ScriptedWorker, **loads):
         """Add a ready host: `host-1`, then `host-2`. `loads` changes its `Loadable`."""

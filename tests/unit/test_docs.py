@@ -94,4 +94,7 @@ def test_the_contributing_guides_diffs_apply_to_the_files_that_it_names():
             assert named_file.exists(), path
         else:
             old_lines = [line[1:] for line in diff.splitlines() if not line.startswith("+")]
-            assert "\n".join(old_lines) in named_file.read_text(), diff
+            source = named_file.read_text()
+            # Without the closing quotes, a list of columns still matches after a column is added.
+            missing = [line for line in old_lines if line.removesuffix('"""') not in source]
+            assert not missing, f"{named_file} has changed. Update the example in CONTRIBUTING.md."

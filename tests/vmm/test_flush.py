@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from fireyard import ConflictError, UnavailableError
+from fireyard import ConflictError, GuestError, UnavailableError
 from fireyard.model.gateway import EgressSettings
 from fireyard.model.hosts import StartVmRequest
 from fireyard.model.ids import new_id
@@ -125,12 +125,27 @@ async def test_no_save_succeeds_until_the_flush_does(box, path):
     assert not captured.is_unflushed
 
 
-@pytest.mark.slow
-async def test_a_write_error_that_one_flush_found_is_reported_by_every_later_save(box):
+async def write_past_the_end_of_the_volume(box):
     await box.sh("head -c 1M /dev/zero >/data/first; sync")
     os.truncate(box.hosted.vm.jail / "volume0", 12 << 20)
     await box.machines.driver.announce_size(box.hosted.vm, "volume0")
     await box.sh("head -c 24M /dev/zero >/data/second")
+
+
+@pytest.mark.slow
+async def test_a_write_error_fails_a_save_with_an_error_that_clients_do_not_retry(box):
+    await write_past_the_end_of_the_volume(box)
+    await box.restart_worker()
+
+    with pytest.raises(GuestError, match="Some writes were lost") as raised:
+        await box.capture()
+
+    assert raised.value.code == "disk_write_failed"
+
+
+@pytest.mark.slow
+async def test_a_write_error_that_one_flush_found_is_reported_by_every_later_save(box):
+    await write_past_the_end_of_the_volume(box)
     await box.restart_worker()
 
     await box.hosted.pause(0)  # A pause ignores a flush that fails.

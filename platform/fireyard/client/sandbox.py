@@ -149,8 +149,9 @@ class AsyncSandbox:
 
         Processes continue after a resume, but connections to the outside do not.
 
-        Raises `UnavailableError` (`storage_failed`) if the save fails. The sandbox then stays as it
-        was.
+        After `storage_failed`, the sandbox stays as it was. After `host_unreachable`, the suspend
+        is still pending, and finishes when the host returns. `disk_write_failed` means that the
+        guest has lost some writes.
         """
         return await self._change_state("suspend")
 

@@ -47,6 +47,7 @@ class Code(StrEnum):
     SNAPSHOT_DAMAGED = "snapshot_damaged"
     RESTORE_FAILED = "restore_failed"
     STORAGE_FAILED = "storage_failed"
+    DISK_WRITE_FAILED = "disk_write_failed"
     HOST_IS_ALIVE = "host_is_alive"
     HOST_IS_ENDING = "host_is_ending"
     POOL_IS_DECLARED = "pool_is_declared"
@@ -206,7 +207,7 @@ class HeadersTooLargeError(FireyardError):
 
 
 class GuestError(FireyardError):
-    """The agent inside the sandbox restarted, failed or sent an invalid reply."""
+    """The sandbox's agent restarted, failed or sent an invalid reply, or its disk lost writes."""
 
     status = 502
 

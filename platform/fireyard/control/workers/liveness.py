@@ -26,7 +26,10 @@ class HostSilentError(UnavailableError):
     """The host has already been waited for. The caller should report this, and not retry."""
 
     def __init__(self, host: str) -> None:
-        detail = f"Host {host} has stopped answering. Its sandboxes may still be running."
+        detail = (
+            f"Host {host} has stopped answering. Its sandboxes may still be running. A pending "
+            "change of state, such as a suspend, will finish when the host returns."
+        )
         super().__init__(Code.HOST_UNREACHABLE, detail)
 
 

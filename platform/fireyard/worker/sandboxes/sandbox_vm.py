@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
-from fireyard.model.errors import Code, ConflictError, UnavailableError
+from fireyard.model.errors import Code, ConflictError, GuestError, UnavailableError
 from fireyard.model.gateway import EgressSettings
 from fireyard.model.hosts import StartVmRequest, VmReport
 from fireyard.model.snapshots import Captured, CaptureRequest
@@ -18,7 +18,7 @@ from fireyard.system.files import remove_tree
 from fireyard.system.hardware import boot_id
 from fireyard.system.programs import HostError
 from fireyard.system.threads import in_thread
-from fireyard.worker.agent.quiesce import QuiesceError, refresh
+from fireyard.worker.agent.quiesce import LostWritesError, QuiesceError, refresh
 from fireyard.worker.egress.gateway_link import GatewayLink
 from fireyard.worker.machines import Machines
 from fireyard.worker.sandboxes.live_vm import PAUSED, LiveVm
@@ -246,6 +246,10 @@ class SandboxVm:
             except _FAULTS as error:
                 self._require_vm()
                 detail = f"The VM could not be {done}: {error}."
+                if isinstance(error, LostWritesError):
+                    # Not a 503, which clients retry. The retry would succeed, and hide the loss.
+                    detail += " Check the sandbox's files. Another save will store what remains."
+                    raise GuestError(Code.DISK_WRITE_FAILED, detail) from error
                 if isinstance(error, QuiesceError) and not self.record.has_lost_writes:
                     detail += " The sandbox is unchanged. Check its disk activity, and try again."
                 raise UnavailableError(Code.STORAGE_FAILED, detail) from error

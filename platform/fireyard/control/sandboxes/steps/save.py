@@ -1,7 +1,8 @@
 """The step of `save` and `suspend`, and the snapshot pipeline that a move also uses.
 
-A snapshot is made in two phases. Capture writes memory and disk to the host's data disk, and is
-the only phase that pauses the VM. Upload copies those files to the object store and verifies them.
+A snapshot is made in two phases. Capture pauses the VM, and writes memory and disk to the host's
+data disk. Upload copies those files to the object store and verifies them. During the upload, the
+VM runs again, except in a suspend or a move.
 """
 
 from dataclasses import dataclass
