@@ -62,20 +62,24 @@ def monitoring_statements(
 def statements_by_app(
     data: Data, account: Account, scaling_groups: Iterable[pulumi.Output[str]]
 ) -> dict[str, list[Statement]]:
-    """Return the IAM statements of the control plane, the migration job and the worker."""
+    """Return the IAM statements of the control plane and the migration job.
+
+    Workers have no role. They reach the bucket through links that the control plane signs.
+    """
 
     def use_key(service: str, *actions: str) -> Statement:
         via_service = {"kms:ViaService": f"{service}.{account.region}.amazonaws.com"}
         return allow(actions, data.key_arn, Condition={"StringEquals": via_service})
 
-    templates, snapshots, boot_snapshots, volumes, uploads = (
+    # The last four hold what release 0.1.0 stored.
+    packs, uploads, templates, snapshots, boot_snapshots, volumes = (
         pulumi.Output.concat(data.bucket.arn, f"/{kind}/*")
-        for kind in ("templates", "snapshots", "bases", "volumes", "uploads")
+        for kind in ("packs", "uploads", "templates", "snapshots", "bases", "volumes")
     )
-    made_on_hosts = [templates, snapshots, boot_snapshots, volumes]
+    whole_objects = [templates, snapshots, boot_snapshots, volumes]
     read_and_write = ["s3:AbortMultipartUpload", "s3:GetObject", "s3:PutObject"]
     use_bucket = [
-        # Without this, S3 reports a missing object as access denied.
+        # This also makes S3 report a missing object as missing, and not as access denied.
         allow(["s3:ListBucket"], data.bucket.arn),
         use_key("s3", "kms:Decrypt", "kms:GenerateDataKey"),
     ]
@@ -93,15 +97,10 @@ def statements_by_app(
                 ["kms:Decrypt", "kms:GenerateDataKey"], data.key_arn, Condition=has_fireyard_context
             ),
             allow(["secretsmanager:GetSecretValue"], f"{secrets}:{secrets_prefix()}/*"),
-            allow(["s3:DeleteObject"], [*made_on_hosts, uploads]),
-            allow(read_and_write, uploads),
+            allow([*read_and_write, "s3:DeleteObject"], [packs, uploads]),
+            allow(["s3:DeleteObject", "s3:GetObject"], whole_objects),
             *use_bucket,
             *_fleet_statements(account, scaling_groups),
         ],
-        "migrate": [*reach_database, allow(read_and_write, templates), *use_bucket],
-        "worker": [
-            allow(["s3:GetObject"], uploads),
-            allow(read_and_write, made_on_hosts),
-            *use_bucket,
-        ],
+        "migrate": [*reach_database, allow(read_and_write, [packs, templates]), *use_bucket],
     }

@@ -110,8 +110,6 @@ class Workloads(Component):
             machine = account.instance_specs[group.instance_type]
             worker_env: pods.Environment = {
                 **traces,
-                **region,
-                **object_store,
                 "FIREYARD_WORKER_RELEASE": image,
                 "FIREYARD_CONTROL_URL": CONTROL_URL,
                 "FIREYARD_HOST_MEMORY_MIB": str(plan_memory(machine).guests_mib),

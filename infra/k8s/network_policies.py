@@ -26,8 +26,8 @@ def policies_by_app(
     }
     # The AWS and Kubernetes APIs have no fixed addresses.
     anywhere: list[v1.NetworkPolicyPeerArgsDict] = [{"ip_block": {"cidr": "0.0.0.0/0"}}]
-    aws = [_to(anywhere, 443)]
-    aws += [_to([{"ip_block": {"cidr": _POD_IDENTITY_AGENT}}], 80)]
+    https = _to(anywhere, 443)
+    aws = [https, _to([{"ip_block": {"cidr": _POD_IDENTITY_AGENT}}], 80)]
     database = _to(vpc, POSTGRES_PORT)
     control, workers = _app("control"), _app("worker")
     api = _to([control], DEFAULT_PORT)
@@ -60,7 +60,9 @@ def policies_by_app(
                 *(*aws, database, _to([workers], WORKER_PORT), *traces),
             ),
             policy(
-                "worker", [_from([control], WORKER_PORT), scraper], *aws, api, *registries, *traces
+                "worker",
+                [_from([control], WORKER_PORT), scraper],
+                *(https, api, *registries, *traces),
             ),
             policy("gateway", [scraper], api, _gateway_egress(vpc_cidrs, config.egress.open_cidrs)),
             policy("migrate", [], *aws, database),

@@ -140,6 +140,14 @@ groups:
           summary: Over 20% of "{{ $labels.call }}" calls to the object store fail.
           runbook: runbooks/object-store-failing.md
 
+      - alert: SavesBehind
+        expr: max(fireyard_saves_behind) > 0
+        for: 10m
+        labels: {severity: ticket}
+        annotations:
+          summary: "{{ $value }} sandboxes are over 5 minutes late for their background save."
+          runbook: runbooks/saves-behind.md
+
       - alert: CloudFailing
         expr: max(fireyard_fleet_alert{name="cloud_failing"})
         for: 10m

@@ -19,6 +19,7 @@ from fireyard.local.layout import DataDir
 from fireyard.local.seed import seed
 from fireyard.local.service import Service
 from fireyard.model.connection import Connection
+from fireyard.objects import open_object_store
 
 
 @dataclass(frozen=True)
@@ -74,8 +75,10 @@ def open_simulated_platform(
 
 def _start_control(data: DataDir) -> Connection:
     url, port = start_postgres(data), free_port()
-    release = base_template(BuildCache(default_cache_dir())).release
-    api_key = asyncio.run(seed(url, release, earlier_key=None))
+    template = base_template(BuildCache(default_cache_dir()))
+    api_key = asyncio.run(
+        seed(url, open_object_store(str(data.objects)), template, earlier_key=None)
+    )
     for secret in (data.worker_token, data.master_key):
         secret.write_text(secrets.token_hex(32))
     settings = {

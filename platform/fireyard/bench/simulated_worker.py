@@ -1,6 +1,5 @@
 """A worker with no VMs. It speaks control's real protocol, over mutual TLS."""
 
-import hashlib
 import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
@@ -11,6 +10,7 @@ import aiohttp
 from aiohttp import web
 from pydantic import BaseModel
 
+from fireyard.bench.simulated_storage import store_sample
 from fireyard.guest.framing import Message
 from fireyard.model.errors import PROBLEM_MEDIA_TYPE, Code, ConflictError, FireyardError
 from fireyard.model.gateway import EgressInForce
@@ -27,8 +27,9 @@ from fireyard.model.hosts import (
     ca_set_id,
 )
 from fireyard.model.ids import new_id
-from fireyard.model.snapshots import SNAPSHOT_FORMAT, Captured, SnapshotTraits, Stored
-from fireyard.model.volumes import StoredVersions, Versions
+from fireyard.model.snapshots import Captured, Changed, SnapshotTraits, StoreSnapshot
+from fireyard.model.storage import PACK_FORMAT
+from fireyard.model.volumes import Versions
 from fireyard.serving.certificates import certificate_request, new_private_key
 from fireyard.serving.process import listen
 from fireyard.serving.tls import configure_mutual_tls
@@ -36,7 +37,6 @@ from fireyard.worker.control_plane.inventory import InventorySchedule
 
 Answer = TypeVar("Answer", bound=BaseModel)
 
-_STORED_BYTES = 1024
 _SANDBOX = "/v{version}/sandboxes/{id}"
 _ROUTES = {
     "probe": ("GET", "/"),
@@ -51,8 +51,8 @@ _ROUTES = {
     "call_guest": ("POST", f"{_SANDBOX}/guest"),
     "detach_volumes": ("POST", f"{_SANDBOX}/volumes/detach"),
     "store_detached": ("PUT", f"{_SANDBOX}/volumes"),
-    "store": ("PUT", "/v1/snapshots/{id}"),
-    "store_volumes": ("PUT", "/v1/snapshots/{id}/volumes"),
+    "store": ("PUT", f"{_SANDBOX}/snapshot"),
+    "has_changed": ("GET", f"{_SANDBOX}/changes/{{snapshot}}"),
     "fetch": ("POST", "/v1/snapshots/fetch"),
     "fetch_template": ("POST", "/v1/templates/fetch"),
     "deliver_decisions": ("POST", "/v1/decisions"),
@@ -70,9 +70,11 @@ class SimulatedWorker:
         self.vms: dict[str, VmReport] = {}
         self.snapshots: dict[str, Captured] = {}
         self.usage = HostUsage(free_disk_mib=2**20)
-        self.loads = SnapshotCompatibility(format_versions=[SNAPSHOT_FORMAT], vmm_versions=["1"])
+        self.loads = SnapshotCompatibility(format_versions=[PACK_FORMAT], vmm_versions=["1"])
         self.guest_results: dict[str, dict[str, Any]] = {"command.list": {"items": []}}
         """What the guest agents answer, by method. Any other method gets an empty result."""
+        self.unchanged: set[str] = set()
+        """The ids of the VMs that have not changed since their last save."""
         self._control = control
         self._memory_mib = memory_mib
         self._max_sandboxes = max_sandboxes
@@ -159,7 +161,7 @@ class SimulatedWorker:
     async def _snapshot(self, request: web.Request) -> Captured:
         snapshot_id = (await request.json())["snapshot_id"]
         traits = SnapshotTraits(
-            format_version=SNAPSHOT_FORMAT,
+            format_version=PACK_FORMAT,
             vmm="firecracker",
             vmm_version="1",
             cpu_model=self.loads.cpu_model,
@@ -185,14 +187,18 @@ class SimulatedWorker:
         self._change(request, status="stopped")
         return self._detached.setdefault(vm_id, self._new_versions(request))
 
-    async def _on_store(self, request: web.Request) -> Stored:
-        digest = hashlib.sha256(request.match_info["id"].encode()).hexdigest()
-        return Stored(sha256=digest, bytes=_STORED_BYTES)
+    async def _on_has_changed(self, request: web.Request) -> Changed:
+        return Changed(has_changed=request.match_info["id"] not in self.unchanged)
 
-    async def _on_store_volumes(self, request: web.Request) -> StoredVersions:
-        return StoredVersions(bytes=dict.fromkeys((await request.json())["ids"], _STORED_BYTES))
+    async def _on_store(self, request: web.Request) -> None:
+        wanted = StoreSnapshot.model_validate_json(await request.read())
+        for version in wanted.volumes:
+            await store_sample(self._control, self.name, "volume", version)
+        await store_sample(self._control, self.name, "snapshot", wanted.snapshot_id)
 
-    _on_store_detached = _on_store_volumes
+    async def _on_store_detached(self, request: web.Request) -> None:
+        for version in (await request.json())["ids"]:
+            await store_sample(self._control, self.name, "volume", version)
 
     async def _on_fetch(self, request: web.Request) -> None:
         """There is nothing to transfer."""

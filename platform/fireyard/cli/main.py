@@ -18,6 +18,7 @@ from fireyard.cli import (
     sandbox,
     smoke,
     state,
+    storage,
     templates,
     tenancy,
     volumes,
@@ -49,6 +50,7 @@ GROUPS = {
     "org": tenancy.organisations,
     "pool": pools.app,
     "fleet": fleet.app,
+    "storage": storage.app,
 }
 
 

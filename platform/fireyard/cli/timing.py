@@ -1,4 +1,4 @@
-"""Options and parsers for times: the idle policy, lifetimes and periodic checkpoints."""
+"""Options and parsers for times: the idle policy, lifetimes and background saves."""
 
 import re
 from datetime import UTC, datetime, timedelta
@@ -36,7 +36,10 @@ Lifetime = Annotated[
     str | None, _duration("Delete the sandbox after this time from now, idle or not.")
 ]
 CheckpointEvery = Annotated[
-    str | None, _duration("Save the sandbox this often, to the checkpoint named `periodic`.")
+    str | None,
+    _duration(
+        "Save changes this often, to the checkpoint `periodic`. Default for a new sandbox: 5m."
+    ),
 ]
 
 

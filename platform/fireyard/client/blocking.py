@@ -145,6 +145,7 @@ class Client(Blocking[AsyncClient]):
     delete_checkpoint = blocking(AsyncClient.delete_checkpoint)
     fence_host = blocking(AsyncClient.fence_host)
     list_snapshot_groups = blocking_iterator(AsyncClient.list_snapshot_groups)
+    verify_storage = blocking(AsyncClient.verify_storage)
     list_hosts = blocking_iterator(AsyncClient.list_hosts)
     list_hosted = blocking_iterator(AsyncClient.list_hosted)
     discard_unknown_vm = blocking(AsyncClient.discard_unknown_vm)

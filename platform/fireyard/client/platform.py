@@ -15,6 +15,7 @@ from fireyard.model.network import EgressDecision
 from fireyard.model.records import AuditEntry, SandboxEvent, Usage
 from fireyard.model.sandboxes import HostedSandbox, SandboxInfo
 from fireyard.model.snapshots import CheckpointInfo
+from fireyard.model.storage import StorageCheck
 from fireyard.model.tenancy import (
     DEFAULT_PROJECT,
     ApiKey,
@@ -166,6 +167,24 @@ class AsyncClient:
     def list_snapshot_groups(self) -> AsyncGenerator[SnapshotGroup, None]:
         """Yield each kind of host that stored snapshots need. Needs an operator's key."""
         return self.transport.each(SnapshotGroup, "/v1/snapshot-groups")
+
+    async def verify_storage(self, *, quick: bool = False) -> StorageCheck:
+        """Check that every stored object exists and is intact. Needs an operator's key.
+
+        This reads every object. `quick` reads only those whose size or version has changed.
+        """
+        pages: list[StorageCheck] = []
+        after: str | None = ""
+        while after is not None:
+            call = Call("GET", "/v1/storage/check", query={"after": after, "quick": quick})
+            pages.append(await self.transport.fetch(StorageCheck, call))
+            after = pages[-1].next
+        return StorageCheck(
+            objects=sum(page.objects for page in pages),
+            bytes=sum(page.bytes for page in pages),
+            damage=[damage for page in pages for damage in page.damage],
+            next=None,
+        )
 
     def list_hosts(self) -> AsyncGenerator[HostInfo, None]:
         """Yield every host. Needs an operator's key."""

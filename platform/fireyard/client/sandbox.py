@@ -49,7 +49,9 @@ class SandboxChanges(TypedDict, total=False):
     lifetime: int | None
     """Seconds from now until the sandbox is deleted, idle or not. None means no limit."""
     checkpoint_every: int | None
-    """Seconds between automatic saves to the checkpoint named `periodic`. None means never."""
+    """Seconds between background saves to the checkpoint named `periodic`. The default is 300, and
+    None means never.
+    """
 
 
 class SandboxOptions(SandboxChanges, total=False):
@@ -105,7 +107,11 @@ class AsyncSandbox:
         `UnavailableError` (`no_capacity`) if no host has room.
         """
         transport = (client or AsyncClient()).transport
-        given = {name: value for name, value in options.items() if value is not None}
+        given = {
+            name: value
+            for name, value in options.items()
+            if value is not None or name == "checkpoint_every"
+        }
         call = Call("POST", "/v1/sandboxes", json={"template": template, **given})
         return cls(transport, await transport.fetch(SandboxInfo, call))
 

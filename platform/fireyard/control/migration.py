@@ -4,11 +4,12 @@ import asyncio
 import logging
 
 from fireyard.control.settings import MigrationSettings
+from fireyard.control.storage.base_template import install_base_template
+from fireyard.model.storage import own_key
 from fireyard.model.templates import BuiltTemplate
 from fireyard.model.tenancy import OPERATOR_ORGANISATION, CreateKey
 from fireyard.objects import open_object_store, put_if_absent
 from fireyard.store.database import open_database
-from fireyard.store.installation import install_defaults
 from fireyard.store.schema import migrate
 from fireyard.store.tenancy import keys
 
@@ -19,10 +20,12 @@ async def run_migration(settings: MigrationSettings) -> None:
     """Migrate the schema, and install the default template and first keys. Safe to repeat."""
     base = BuiltTemplate.read(settings.base_template_dir)
     objects = open_object_store(settings.object_store)
-    await asyncio.to_thread(put_if_absent, objects, base.release.disk_object, base.disk)
+    # Until they are restarted, workers of release 0.1.0 read the new default from this object.
+    whole = own_key("disk", base.release.disk_sha256)
+    await asyncio.to_thread(put_if_absent, objects, whole, base.disk)
     async with open_database(settings.database_url, settings.database_secret_arn) as database:
         log.info("applied migrations: %s", await migrate(database))
-        await install_defaults(database, base.release)
+        await install_base_template(database, objects, base)
         # The smoke test has a key of its own, so that the first key can be revoked.
         for name, key in (("first", settings.operator_key), ("smoke", settings.smoke_key)):
             request = CreateKey(name=name, role="admin")

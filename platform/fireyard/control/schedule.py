@@ -1,6 +1,15 @@
 """Which controllers the leader runs, and how often."""
 
-from fireyard.control.controllers import clean_up, evacuation, fleet, gauges, idle, pools, storage
+from fireyard.control.controllers import (
+    background_saves,
+    clean_up,
+    evacuation,
+    fleet,
+    gauges,
+    idle,
+    pools,
+    storage,
+)
 from fireyard.control.controllers.leader import Controller
 from fireyard.control.http.e2b.clean_up import expire_e2b_records
 from fireyard.control.settings import ControlSettings
@@ -17,13 +26,13 @@ def list_controllers(settings: ControlSettings) -> list[Controller]:
         Controller(clean_up.finish_abandoned_builds, usual),
         Controller(clean_up.notice_lost_hosts, usual),
         Controller(idle.apply_idle_policies, usual),
+        Controller(background_saves.save_changed_sandboxes, usual),
         Controller(pools.reconcile_pools, usual),
         Controller(evacuation.evacuate_hosts, usual),
         Controller(fleet.reconcile_fleet, settings.fleet_seconds),
         Controller(clean_up.expire_old_sandboxes, usual),
         Controller(clean_up.purge_old_records, usual),
         Controller(expire_e2b_records, usual),
-        Controller(storage.remove_unused_snapshots, usual),
-        Controller(storage.remove_unused_objects, sweep),
+        Controller(storage.collect_garbage, sweep),
         Controller(gauges.measure_fleet, 5 * usual),
     ]

@@ -13,7 +13,7 @@ from fireyard.control.builds.runner import BuildRunner
 from fireyard.control.builds.sandboxes import BuildSandboxes
 from fireyard.control.builds.steps import StepRunner
 from fireyard.control.builds.submit import BuildSubmitter
-from fireyard.control.builds.uploads import UPLOAD_PART_BYTES, Uploads
+from fireyard.control.builds.uploads import Uploads
 from fireyard.control.cloud import open_cloud
 from fireyard.control.cloud.provider import Cloud
 from fireyard.control.credentials.grants import Grants
@@ -48,12 +48,15 @@ from fireyard.control.secrets.rotation import Rotation
 from fireyard.control.secrets.vault import Vault
 from fireyard.control.secrets.worker_ca import WorkerCa
 from fireyard.control.settings import ControlSettings
+from fireyard.control.storage.bucket import Bucket
+from fireyard.control.storage.host_access import HostAccess
+from fireyard.control.storage.saves import Saves
 from fireyard.control.tenancy.callers import Callers
 from fireyard.control.tenancy.rate_limits import RateLimiter
 from fireyard.control.workers.client import Workers, open_workers
 from fireyard.control.workers.heartbeat_interval import HeartbeatInterval
 from fireyard.control.workers.identity import WorkerIdentity, open_worker_identity
-from fireyard.objects import ObjectStore, open_object_store
+from fireyard.objects import open_object_store
 from fireyard.store.database import Database
 
 
@@ -65,7 +68,7 @@ class Services:
     clock: Clock
     background: Background
     database: Database
-    objects: ObjectStore
+    bucket: Bucket
     cloud: Cloud | None
     callers: Callers
 
@@ -74,6 +77,7 @@ class Services:
     worker_ca: WorkerCa
     rotation: Rotation
 
+    host_access: HostAccess
     workers: Workers
     worker_identity: WorkerIdentity
     heartbeat_interval: HeartbeatInterval
@@ -117,10 +121,12 @@ async def open_services(
     worker_ca = await WorkerCa.load(database, vault)
     secrets = await PlatformSecrets.load(database, vault.master)
     rotation = Rotation(database, worker_ca, secrets, vault)
-    objects = open_object_store(settings.object_store, part_bytes=UPLOAD_PART_BYTES)
+    objects = open_object_store(settings.object_store)
+    bucket = Bucket(objects)
     background, readers = Background(), Readers()
     async with (
         open_workers(
+            database,
             worker_ca,
             settings.worker_call_seconds,
             settings.worker_outage_seconds,
@@ -150,7 +156,7 @@ async def open_services(
             vault,
             uploads,
             readers,
-            HostJobs(scheduler, workers),
+            HostJobs(database, scheduler, workers),
             BuildSandboxes(database, creator, deleter),
             StepRunner(database, executor, workers, egress, guests, streams),
         )
@@ -161,13 +167,14 @@ async def open_services(
                 clock=clock,
                 background=background,
                 database=database,
-                objects=objects,
+                bucket=bucket,
                 cloud=open_cloud(settings.host_groups, settings.local_group),
                 callers=Callers(database, RateLimiter(database, clock)),
                 vault=vault,
                 secrets=secrets,
                 worker_ca=worker_ca,
                 rotation=rotation,
+                host_access=HostAccess(database, bucket, Saves(database, bucket)),
                 workers=workers,
                 worker_identity=worker_identity,
                 heartbeat_interval=HeartbeatInterval(settings.host_silence_seconds),
@@ -181,7 +188,7 @@ async def open_services(
                 pauser=pauser,
                 suspender=suspender,
                 resumer=resumer,
-                mover=Mover(database, workers, scheduler),
+                mover=Mover(database, executor, workers, scheduler, clock),
                 rollbacks=Rollbacks(database, executor, scheduler, workers, suspender, resumer),
                 forks=Forks(database, executor, scheduler),
                 checkpoints=checkpoints,

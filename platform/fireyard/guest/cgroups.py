@@ -63,6 +63,12 @@ def thaw(groups: list[Path]) -> None:
     _set_frozen(groups, "0")
 
 
+def user_cpu_microseconds() -> int:
+    """Return the CPU time that user processes have had, including those that have ended."""
+    lines = (line.split() for group in _top_level_groups() for line in _read(group / "cpu.stat"))
+    return sum(int(value) for name, value in lines if name == "usage_usec")
+
+
 def _set_frozen(groups: list[Path], value: str) -> None:
     for group in groups:
         with suppress(FileNotFoundError):  # The group has been removed.

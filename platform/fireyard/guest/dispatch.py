@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from . import attributes, files, machine, trust, volumes
+from .activity import ACTIVITY
 from .commands import Commands
 from .errors import CallError, printable
 from .framing import PROTOCOL_VERSION, Message
@@ -42,6 +43,7 @@ class Dispatcher:
             "hello": lambda: {"version": PROTOCOL_VERSION},
             "ping": lambda: None,
             "machine.refresh": machine.refresh,
+            "machine.activity": ACTIVITY.report,
             "machine.become": become,
             "machine.flush": machine.flush,
             "machine.freeze": FREEZER.freeze,

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from . import cgroups
+from .activity import ACTIVITY
 
 _TICK_SECONDS = 1
 
@@ -34,6 +35,7 @@ class Freezer:
                 threading.Thread(target=self._expire, args=(groups,), daemon=True).start()
                 self._frozen = groups
             cgroups.freeze(self._frozen)
+            ACTIVITY.note_frozen()
 
     def thaw(self) -> None:
         """Let user processes run again, if they are frozen."""
@@ -43,6 +45,7 @@ class Freezer:
             cgroups.thaw(self._frozen or [])
             self._frozen = None
             self._changed.notify_all()
+        ACTIVITY.note_thawed()
 
     @contextmanager
     def thawed(self) -> Iterator[None]:

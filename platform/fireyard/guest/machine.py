@@ -20,6 +20,7 @@ from .spawn import shell_argv
 _RNDADDENTROPY = 0x40085203
 _RNDRESEEDCRNG = 0x5207
 _EXT4_IOC_RESIZE_FS = 0x40086610
+_FITRIM = 0xC0185879
 _REMOUNT, _NO_ACCESS_TIMES = 0x20, 0x400
 _OWN_ADDRESS = "127.0.1.1"
 
@@ -34,7 +35,7 @@ def refresh(*, time_ns: int, data: bytes) -> None:
 
 
 def flush() -> None:
-    """Write out every filesystem, and fail if any write to a drive was lost."""
+    """Write out and trim every filesystem, and fail if any write to a drive was lost."""
     os.sync()
     for path in _mounted_drives():
         try:
@@ -43,6 +44,7 @@ def flush() -> None:
             continue
         try:
             linux.sync_filesystem(folder)
+            _trim(folder)
         except OSError as error:
             detail = f"{WRITES_LOST} on {path}: {error.strerror}."
             raise CallError("guest_error", detail) from error
@@ -74,7 +76,7 @@ def grow_root_filesystem(*, size_bytes: int) -> None:
     finally:
         os.close(root)
         _remount_root("noinit_itable")
-    os.sync()
+    flush()  # The first trim reads every block group. Later trims skip those that are unchanged.
 
 
 def warm_up(*, user: str) -> None:
@@ -84,6 +86,12 @@ def warm_up(*, user: str) -> None:
     if os.path.exists(shell[0]):
         subprocess.run(shell, env={"LANG": "C.UTF-8"}, stdin=subprocess.DEVNULL, check=False)
     rename(hostname="sandbox", machine_id="uninitialized")
+
+
+def _trim(folder: int) -> None:
+    """Tell the drive which blocks are free, so that deleted files are not stored."""
+    with suppress(OSError):  # The drive is read-only, or its VMM cannot discard.
+        fcntl.ioctl(folder, _FITRIM, struct.pack("QQQ", 0, 2**64 - 1, 0))
 
 
 def _remount_root(options: str) -> None:

@@ -55,7 +55,6 @@ def worker(data: DataDir, config: LocalConfig, number: int) -> Service:
         database_url="",
         worker_token_file=data.worker_token,
         worker_dir=data.worker_dir(number),
-        object_store=config.bucket or data.objects,
         guest_bundle_dir=config.guest_bundle_dir,
         gateway_socket=data.gateway_socket(number),
         gateway_uid=data.gateway_uid(number),

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 
+from fireyard.control.storage.base_template import install_base_template
 from fireyard.model.errors import UnavailableError
-from fireyard.model.templates import TemplateVersion
+from fireyard.model.templates import BuiltTemplate
 from fireyard.model.tenancy import OPERATOR_ORGANISATION, CreateKey
+from fireyard.objects import ObjectStore
 from fireyard.serving.retry import retry
 from fireyard.store.database import open_database
 from fireyard.store.fleet import hosts
-from fireyard.store.installation import install_defaults
 from fireyard.store.leadership import has_leader
 from fireyard.store.schema import migrate
 from fireyard.store.tenancy import keys
@@ -38,7 +39,7 @@ async def wait_for_database(url: str, seconds: float, check_server: Callable[[],
             ) from error
 
 
-async def seed(url: str, base: TemplateVersion, earlier_key: str | None) -> str:
+async def seed(url: str, objects: ObjectStore, base: BuiltTemplate, earlier_key: str | None) -> str:
     """Migrate the database, install the defaults, and return an operator's API key.
 
     The key is `earlier_key`, unless that key is unknown to this database or was revoked.
@@ -54,7 +55,7 @@ async def seed(url: str, base: TemplateVersion, earlier_key: str | None) -> str:
                 "database, then run `fireyard up` again."
             )
         await hosts.forget_heartbeats(database)
-        await install_defaults(database, base)
+        await install_base_template(database, objects, base)
         if earlier_key and await keys.authenticate(database, earlier_key):
             return earlier_key
         created = await keys.create(

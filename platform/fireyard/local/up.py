@@ -38,8 +38,8 @@ from fireyard.model.connection import Connection
 from fireyard.model.errors import UnavailableError
 from fireyard.model.local_hosts import MAX_WORKERS, read_hosts
 from fireyard.model.sandboxes import VmmName
-from fireyard.model.templates import TemplateVersion
-from fireyard.objects import open_object_store, put_if_absent
+from fireyard.model.templates import BuiltTemplate
+from fireyard.objects import open_object_store
 from fireyard.system.files import locked, write_atomically
 from fireyard.system.programs import HostError
 
@@ -151,12 +151,8 @@ class _Startup:
         cache = BuildCache(default_cache_dir().resolve(), self.progress)
         bundle, template = guest_bundle(cache), base_template(cache)
         bucket = self.settings.object_store
-        object_store = bucket or str(data.objects)
         with self.progress("Preparing the data disk"):
             mount_data_disk(data, self.settings.volume_gib)
-            put_if_absent(
-                open_object_store(object_store), template.release.disk_object, template.disk
-            )
         config = LocalConfig(
             port=port,
             workers=self.options.workers or (previous.workers if previous else 1),
@@ -167,13 +163,13 @@ class _Startup:
             bucket=bucket,
             database_url=self.settings.database_url,
         )
-        choice = self._choose_vmm(config, cache, template.release)
+        choice = self._choose_vmm(config, cache, template)
         reconcile_hosts(data, config, previous)
         config = config.model_copy(
             update={"vmm": choice.vmm, "firecracker_dir": choice.firecracker_dir}
         )
         with self.progress("Preparing PostgreSQL"):
-            connection = Connection(url=config.url, api_key=self._seed(config, template.release))
+            connection = Connection(url=config.url, api_key=self._seed(config, template))
         data.write_config(config)
         data.write_connection(connection)
         with self.progress(f"Starting the control plane and {config.workers} worker(s)"):
@@ -181,7 +177,7 @@ class _Startup:
         return Started(config, why_not_firecracker=choice.why_not_firecracker)
 
     def _choose_vmm(
-        self, config: LocalConfig, cache: BuildCache, template: TemplateVersion
+        self, config: LocalConfig, cache: BuildCache, template: BuiltTemplate
     ) -> VmmChoice:
         def get_firecracker() -> Path:
             if self.settings.firecracker_dir:
@@ -192,7 +188,7 @@ class _Startup:
             probe_config = config.model_copy(update={"firecracker_dir": folder})
             with self.progress("Testing that Firecracker can boot a VM"):
                 worker = programs.worker(self.data, probe_config, 1)
-                programs.run_worker_action(worker, "probe", template.model_dump_json())
+                programs.run_worker_action(worker, "probe", str(template.disk.parent))
 
         in_use = self._vmm_of_existing_sandboxes()
         return choose_vmm(in_use or self.options.vmm, find_kvm_problem, get_firecracker, boot_once)
@@ -206,7 +202,7 @@ class _Startup:
             raise HostError(f"There are sandboxes that only {self.previous.vmm} can run. {advice}")
         return self.previous.vmm
 
-    def _seed(self, config: LocalConfig, template: TemplateVersion) -> str:
+    def _seed(self, config: LocalConfig, template: BuiltTemplate) -> str:
         url = programs.database_url(self.data, config)
         if config.database_url:
             asyncio.run(wait_for_database(url, seconds=0, check_server=lambda: None))
@@ -217,7 +213,8 @@ class _Startup:
             server.start()
             asyncio.run(wait_for_database(url, self.settings.start_seconds, server.require_running))
         previous = Connection.read(self.data.root)
-        return asyncio.run(seed(url, template, previous.api_key if previous else None))
+        objects = open_object_store(config.bucket or str(self.data.objects))
+        return asyncio.run(seed(url, objects, template, previous.api_key if previous else None))
 
     def _start_servers(self, config: LocalConfig, connection: Connection) -> None:
         write_atomically(self.data.worker_token, secrets.token_hex(32))

@@ -201,8 +201,3 @@ class UploadInfo(Model):
         description="The content's hash, by which a build request refers to the upload."
     )
     bytes: int
-
-
-def upload_object(object_id: str) -> str:
-    """Return the object store key of an upload."""
-    return f"uploads/v1/{object_id}"

@@ -60,12 +60,12 @@ class Login(Request):
 class PullImage(Model):
     """A request to import an image from a registry or from an upload.
 
-    With neither `image` nor `upload_object`, the result is the empty image (`FROM scratch`).
+    With neither `image` nor `upload_id`, the result is the empty image (`FROM scratch`).
     """
 
     image: str | None = None
     login: Login | None = None
-    upload_object: str | None = None
+    upload_id: str | None = None
     most_bytes: int = limits.IMAGE_BYTES
     """The maximum size of the image."""
 
@@ -76,17 +76,16 @@ class Digest(Model):
     digest: str
 
 
-class PackedDisk(Model):
-    """A compressed template disk in the object store."""
+class StoredDisk(Model):
+    """A template disk that a job has stored."""
 
-    sha256: str
-    bytes: int
+    id: str
 
 
 class ImportedImage(Model):
     """An image that was turned into a disk, with the settings from its OCI configuration."""
 
-    disk: PackedDisk
+    disk: StoredDisk
     filesystem_mib: int
     env: dict[str, str]
     user: str | None

@@ -29,6 +29,7 @@ MemoryMib = Annotated[int, Field(ge=limits.MIN_MEMORY_MIB, le=limits.MAX_MEMORY_
 DiskMib = Annotated[int, Field(ge=limits.MIN_DISK_MIB, le=limits.MAX_DISK_MIB)]
 Reason = Annotated[str, Field(min_length=1), AfterValidator(text_within(limits.REASON_BYTES))]
 DEFAULT_SUSPEND_SECONDS = 6 * 3600
+DEFAULT_CHECKPOINT_SECONDS = 300
 
 
 class State(StrEnum):
@@ -110,7 +111,9 @@ class CreateSandbox(Request):
         None, description="Seconds until the sandbox is deleted, whether or not it is idle."
     )
     checkpoint_every: Seconds | None = Field(
-        None, description="Seconds between automatic saves to the checkpoint named `periodic`."
+        DEFAULT_CHECKPOINT_SECONDS,
+        description="Seconds between background saves to the checkpoint named `periodic`. A "
+        "sandbox that has not changed is not saved. Null turns the saves off.",
     )
 
 
@@ -130,7 +133,7 @@ class UpdateSandbox(Request):
         None, description="Seconds from now until the sandbox is deleted. Null removes the limit."
     )
     checkpoint_every: Seconds | None = Field(
-        None, description="Seconds between periodic checkpoints. Null stops them."
+        None, description="Seconds between background saves. Null turns them off."
     )
 
     @property
@@ -230,9 +233,15 @@ class SandboxInfo(Model):
     expires_at: datetime | None = Field(
         description="When the sandbox's lifetime ends and the sandbox is deleted."
     )
-    checkpoint_every: int | None = Field(description="Seconds between periodic checkpoints.")
+    checkpoint_every: int | None = Field(
+        description="Seconds between background saves. Null if they are off."
+    )
     saved_at: datetime | None = Field(
-        description="The time of the last save, to which a failed sandbox can be recovered."
+        description="The time of the last save, to which a failed sandbox can be recovered. It "
+        "also advances when a background save finds that nothing has changed."
+    )
+    save_age_seconds: float | None = Field(
+        None, description="The seconds since `saved_at`, by the platform's clock."
     )
     parent: str | None = Field(
         description="The id of the sandbox that this sandbox was forked from."

@@ -1,6 +1,6 @@
 """Snapshots and checkpoints, and the messages with which workers take, store and restore them.
 
-A snapshot holds only what differs from a boot snapshot, which the field names call its `base`.
+Field names call the boot snapshot that a snapshot descends from its `base`.
 """
 
 from datetime import datetime
@@ -11,7 +11,6 @@ from fireyard.model.fields import Model, Name, Request
 from fireyard.model.sandboxes import MachineSize
 from fireyard.model.templates import TemplateVersion
 
-SNAPSHOT_FORMAT = 1
 PERIODIC_CHECKPOINT = "periodic"
 
 
@@ -56,7 +55,7 @@ class Captured(Model):
 
     id: str
     base_id: str
-    """The boot snapshot that this snapshot is a difference from."""
+    """The boot snapshot that this snapshot descends from."""
     traits: SnapshotTraits
     volumes: list[str] = []
     """The id of the volume version on each volume drive."""
@@ -66,16 +65,25 @@ class Captured(Model):
     """True if a forced snapshot's disks lack writes that only its memory holds."""
 
 
-class StoreSnapshot(Model):
-    """The control plane's request to upload a snapshot to the object store."""
+class Changed(Model):
+    """Whether a VM may have changed since a snapshot was taken of it."""
 
-    base_object: str
-    """The id of the object in which the boot snapshot is, or is to be, stored."""
-    release: TemplateVersion
+    has_changed: bool
+
+
+class StoreSnapshot(Model):
+    """The control plane's request to upload a snapshot, and some of its volume versions."""
+
+    snapshot_id: str
+    volumes: list[str]
+    is_background: bool
+    """Whether the upload gives way to other transfers."""
+    is_thorough: bool
+    """Whether every pack that the snapshot reuses must be checked first."""
 
 
 class Stored(Model):
-    """The hash and size of a snapshot's object."""
+    """The hash of a snapshot's manifest, and how many bytes the host transferred."""
 
     sha256: str
     bytes: int
@@ -88,6 +96,7 @@ class SnapshotSource(Model):
     traits: SnapshotTraits
     base_id: str
     base_object: str | None
+    """Set only if release 0.1.0 stored the snapshot, as a difference from this object."""
     sha256: str | None
     """None if the snapshot was never stored, so that only the host that took it has a copy."""
     bytes: int
@@ -139,16 +148,9 @@ class CheckpointInfo(Model):
     vcpus: int
     memory_mib: int
     disk_mib: int
-    stored_bytes: int = Field(description="The compressed size in the object store.")
+    stored_bytes: int = Field(
+        description="The compressed size in the object store, including what the checkpoint shares "
+        "with other saves."
+    )
     traits: SnapshotTraits
     created_at: datetime
-
-
-def snapshot_object(snapshot_id: str) -> str:
-    """Return the object store key of a snapshot."""
-    return f"snapshots/v{SNAPSHOT_FORMAT}/{snapshot_id}"
-
-
-def base_object(object_id: str) -> str:
-    """Return the object store key of a boot snapshot."""
-    return f"bases/v{SNAPSHOT_FORMAT}/{object_id}"

@@ -15,6 +15,7 @@ from fireyard.model.fields import Model, Request, TemplateReference
 from fireyard.model.ids import derived_id
 from fireyard.model.sandboxes import MachineSize
 
+DISK_FILE = "root.ext4"
 PACKED_DISK_FILE = "disk.ext4.zst"
 RELEASE_FILE = "release.json"
 DEFAULT_TAG = "latest"
@@ -43,6 +44,7 @@ class TemplateVersion(Model):
 
     format_version: Literal[1] = 1
     disk_sha256: str
+    """The id of the disk. It is a hash only for `base`, and for what release 0.1.0 built."""
     user: str
     size: MachineSize
     # A field that is None is left out of the id, so adding an optional field changes no id.
@@ -69,11 +71,6 @@ class TemplateVersion(Model):
     def min_disk_mib(self) -> int:
         """The smallest disk that fits. The filesystem can grow at boot, but cannot shrink."""
         return self.filesystem_mib or limits.MIN_DISK_MIB
-
-    @property
-    def disk_object(self) -> str:
-        """The object store key of the version's disk."""
-        return disk_object(self.disk_sha256)
 
 
 @dataclass(frozen=True)
@@ -134,8 +131,3 @@ def without_default_tag(reference: str) -> str:
 def bare_name(reference: str) -> str:
     """Return the name in a template reference, without a tag or a version."""
     return reference.partition("@")[0].partition(":")[0]
-
-
-def disk_object(sha256: str) -> str:
-    """Return the object store key of a template disk."""
-    return f"templates/v1/{sha256}.ext4.zst"

@@ -10,8 +10,6 @@ from pydantic import AfterValidator, Field, model_validator
 from fireyard.model import limits
 from fireyard.model.fields import GuestPath, Model, Name, Request
 
-VOLUME_FORMAT = 1
-
 _DEFAULT_SIZE_MIB = 1024
 _MACHINE_FOLDERS = ("/.fireyard", "/dev", "/proc", "/sys")
 
@@ -129,14 +127,3 @@ class Versions(Model):
     """True if a write to one of the VM's disks has failed."""
     is_unflushed: bool = False
     """True if the VM ended without a flush, so the drives hold only what had reached them."""
-
-
-class StoredVersions(Model):
-    """The stored size of each volume version that a worker uploaded, by version id."""
-
-    bytes: dict[str, int]
-
-
-def volume_object(version: str) -> str:
-    """Return the object store key of a volume version."""
-    return f"volumes/v{VOLUME_FORMAT}/{version}"

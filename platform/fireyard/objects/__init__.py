@@ -1,11 +1,10 @@
 """The object store, for data that must outlive a host: S3, or a folder on one machine."""
 
-import shutil
 from io import BufferedIOBase
 from pathlib import Path
 from typing import Protocol
 
-from fireyard.model import limits
+from fireyard.model.storage import Link
 from fireyard.objects.folder import FolderStore
 from fireyard.objects.measured import MeasuredStore
 from fireyard.objects.versions import ObjectVersion
@@ -26,20 +25,25 @@ class ObjectStore(Protocol):
     def put(self, key: str, source: BufferedIOBase) -> None:
         """Create or replace the object with the content of `source`."""
 
+    def list(self, prefix: str) -> dict[str, ObjectVersion]:
+        """Return the objects directly under a prefix that ends in a slash, by key."""
+
+    def link_to_read(self, key: str) -> Link:
+        """Return a link with which a worker can read the object for `LINK_SECONDS`."""
+
+    def link_to_write(self, key: str, sha256: str, size: int) -> Link:
+        """Return a link with which a worker can write exactly this content for `LINK_SECONDS`."""
+
     def delete(self, key: str) -> None:
         """Delete the object, if it exists."""
 
 
-def open_object_store(location: str, part_bytes: int = 40 * limits.MIB) -> ObjectStore:
-    """Open a bucket (`s3://NAME`) or a folder.
-
-    An upload to S3 holds a few parts of `part_bytes` in memory, and may have 10,000 parts. With
-    the default, the largest sandbox fits.
-    """
+def open_object_store(location: str) -> ObjectStore:
+    """Open a bucket (`s3://NAME`) or a folder."""
     if location.startswith("s3://"):
         from fireyard.objects.s3 import S3Store  # boto3 is slow to load.
 
-        return MeasuredStore(S3Store(location.removeprefix("s3://").rstrip("/"), part_bytes))
+        return MeasuredStore(S3Store(location.removeprefix("s3://").rstrip("/")))
     return MeasuredStore(FolderStore(Path(location)))
 
 
@@ -48,9 +52,3 @@ def put_if_absent(objects: ObjectStore, key: str, file: Path) -> None:
     if not objects.exists(key):
         with file.open("rb") as source:
             objects.put(key, source)
-
-
-def download(objects: ObjectStore, key: str, new_file: Path) -> None:
-    """Copy an object to a file that does not exist yet."""
-    with objects.open(key) as source, new_file.open("xb") as copy:
-        shutil.copyfileobj(source, copy, limits.MIB)

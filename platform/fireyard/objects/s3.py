@@ -1,5 +1,6 @@
 """An object store in an S3 bucket."""
 
+import base64
 import io
 from collections.abc import Callable
 from functools import partial
@@ -14,12 +15,20 @@ from botocore.response import StreamingBody
 from urllib3.exceptions import HTTPError
 
 from fireyard.model import limits
+from fireyard.model.storage import LINK_SECONDS, Link
 from fireyard.objects.stalls import StallTimeout
 from fireyard.objects.versions import ObjectVersion
 
 Result = TypeVar("Result")
 
-_CLIENT = Config(retries={"mode": "standard"}, connect_timeout=10, max_pool_connections=32)
+_CLIENT = Config(
+    retries={"mode": "standard"},
+    connect_timeout=10,
+    max_pool_connections=32,
+    signature_version="s3v4",
+)
+# This is the smallest part that S3 takes. An upload holds a few parts in memory.
+_PART_BYTES = 5 * limits.MIB
 _PARTS_AT_ONCE = 4
 # A transfer has stalled if it moves less than one step in this time. boto3 reports an upload's
 # progress in steps of the same size.
@@ -33,16 +42,24 @@ class S3Store:
     A transfer may take any time in total, and fails only when it stops making progress.
     """
 
-    def __init__(self, bucket: str, part_bytes: int, stall_seconds: float = _STALL_SECONDS) -> None:
+    def __init__(
+        self, bucket: str, part_bytes: int = _PART_BYTES, stall_seconds: float = _STALL_SECONDS
+    ) -> None:
         self._uploads = TransferConfig(
-            multipart_threshold=min(part_bytes, 8 * limits.MIB),
+            multipart_threshold=part_bytes,
             multipart_chunksize=part_bytes,
             max_concurrency=_PARTS_AT_ONCE,
         )
         self._uploads.max_in_memory_upload_chunks = _PARTS_AT_ONCE
         self._bucket = bucket
         self._stall_seconds = stall_seconds
-        self._s3 = boto3.Session().client("s3", config=_CLIENT)
+        session = boto3.Session()
+        self._s3 = session.client("s3", config=_CLIENT)
+        if self._s3.meta.endpoint_url.endswith(".amazonaws.com") and "." not in bucket:
+            # boto3 otherwise signs links for the global endpoint, which redirects to a new bucket's
+            # region for the first hours, and which a VPC's S3 endpoint does not serve.
+            regional = _CLIENT.merge(Config(s3={"addressing_style": "virtual"}))
+            self._s3 = session.client("s3", config=regional)
 
     def exists(self, key: str) -> bool:
         """Return whether the bucket has the object."""
@@ -82,9 +99,37 @@ class S3Store:
 
         self._call(key, upload, stall=stall)
 
+    def list(self, prefix: str) -> dict[str, ObjectVersion]:
+        """Return the size and ETag of each object under the prefix."""
+        paginator = self._s3.get_paginator("list_objects_v2")
+        pages = iter(paginator.paginate(Bucket=self._bucket, Prefix=prefix))
+        found = {}
+        while page := self._call(prefix, lambda: next(pages, None)):
+            for item in page.get("Contents", []):
+                found[item["Key"]] = ObjectVersion(item["Size"], item["ETag"])
+        return found
+
+    def link_to_read(self, key: str) -> Link:
+        """Sign a URL for `GET`."""
+        return Link(key=key, url=self._sign("get_object", key))
+
+    def link_to_write(self, key: str, sha256: str, size: int) -> Link:
+        """Sign a URL for `PUT`. S3 rejects content that has another size or checksum."""
+        checksum = base64.b64encode(bytes.fromhex(sha256)).decode()
+        url = self._sign("put_object", key, ChecksumSHA256=checksum, ContentLength=size)
+        return Link(key=key, url=url, headers={"x-amz-checksum-sha256": checksum})
+
     def delete(self, key: str) -> None:
         """Delete the object, if it exists."""
         self._call(key, lambda: self._s3.delete_object(Bucket=self._bucket, Key=key))
+
+    def _sign(self, method: str, key: str, **parameters: object) -> str:
+        try:
+            return self._s3.generate_presigned_url(
+                method, {"Bucket": self._bucket, "Key": key, **parameters}, LINK_SECONDS
+            )
+        except BotoCoreError as error:  # There are no credentials.
+            raise OSError(f"s3://{self._bucket}/{key}: {error}") from error
 
     def _call(
         self,

@@ -8,9 +8,15 @@ from fireyard.store.images import templates
 from fireyard.store.tenancy import organisations
 
 
+async def install_operator(database: Database) -> str:
+    """Add the operator's organisation unless it exists, and return its id."""
+    operator = CreateOrganisation(name=OPERATOR_ORGANISATION)
+    await organisations.create(database, operator, is_operator=True)
+    return str(await database.value("SELECT id FROM organisations WHERE is_operator"))
+
+
 async def install_defaults(database: Database, template: TemplateVersion) -> None:
     """Add the operator's organisation and this release's `base` template. Safe to repeat."""
     await templates.add_version(database, template)
     await templates.tag(database, None, DEFAULT_TEMPLATE, template.id)
-    operator = CreateOrganisation(name=OPERATOR_ORGANISATION)
-    await organisations.create(database, operator, is_operator=True)
+    await install_operator(database)

@@ -58,7 +58,7 @@ CREATE TRIGGER redact BEFORE INSERT ON audit_log FOR EACH ROW WHEN (concat(new.p
     new.request_id) ~* 'e2b_') EXECUTE FUNCTION redact_row();
 
 
--- Boot snapshots in the object store. A snapshot is stored as changes to a boot snapshot.
+-- The boot snapshots that the snapshots of release 0.1.0 depend on.
 CREATE TABLE bases (
     object_id text NOT NULL,
     -- Identifies the content. The same content gets a new object_id if it is stored again.
@@ -472,6 +472,35 @@ CREATE TRIGGER note_meter_change AFTER UPDATE ON organisations FOR EACH ROW WHEN
     (date_trunc('minute', new.metered_at) > old.metered_at) EXECUTE FUNCTION note_meter_change();
 
 
+-- How many stored_objects of an organisation have a pack. Each organisation has its own counts, so
+-- that saves from a shared template do not wait for each other.
+CREATE TABLE pack_uses (
+    pack_id bigint NOT NULL,
+    organisation_id text NOT NULL,
+    holders integer NOT NULL,
+    -- How many of the holders are in use, and not free.
+    charges integer NOT NULL,
+    PRIMARY KEY (pack_id, organisation_id),
+    FOREIGN KEY (pack_id) REFERENCES packs(id)
+);
+
+
+-- Packs and manifests in the object store. A row with no pack_uses is waiting to be deleted.
+CREATE TABLE packs (
+    id bigint NOT NULL GENERATED ALWAYS AS IDENTITY,
+    key text NOT NULL,
+    -- Null for boot snapshots and the base template.
+    payer_id text,
+    bytes bigint NOT NULL,
+    -- The version that the object store reported for the intact pack.
+    tag text NOT NULL,
+    is_damaged boolean NOT NULL DEFAULT false,
+    UNIQUE (key),
+    PRIMARY KEY (id),
+    FOREIGN KEY (payer_id) REFERENCES organisations(id)
+);
+
+
 -- One row: the egress CA and the seed of port tokens and gateway keys, encrypted.
 CREATE TABLE platform_secrets (
     is_the_one boolean NOT NULL DEFAULT true,
@@ -687,6 +716,10 @@ CREATE TABLE sandboxes (
     quarantine jsonb,
     volume_loss text,
     disk_snapshot_id text,
+    -- Release 0.1.0 created the sandbox, so a null checkpoint_every means the default, not never.
+    has_default_saves boolean NOT NULL DEFAULT true,
+    -- When the sandbox was last created or resumed.
+    started_at timestamptz NOT NULL DEFAULT now(),
     UNIQUE (project_id, idempotency_key),
     PRIMARY KEY (id),
     FOREIGN KEY (disk_snapshot_id) REFERENCES snapshots(id),
@@ -808,8 +841,8 @@ CREATE TRIGGER note_masked_host AFTER INSERT ON sent_values FOR EACH ROW EXECUTE
     note_masked_host();
 
 
--- Saved states of sandboxes. A row exists from before its object is written until after the object
--- is removed.
+-- Saved states of sandboxes. The content is the row of stored_objects with the same id, except for
+-- a snapshot that has a base_object, which release 0.1.0 stored.
 CREATE TABLE snapshots (
     id text NOT NULL,
     organisation_id text NOT NULL,
@@ -820,38 +853,77 @@ CREATE TABLE snapshots (
     base_id text,
     base_object text,
     sha256 text,
+    -- What is charged for a snapshot of release 0.1.0.
     bytes bigint NOT NULL DEFAULT 0,
     -- The number of references. The snapshot is discarded for good when this falls to 0.
     holders integer NOT NULL DEFAULT 0,
     created_at timestamptz NOT NULL DEFAULT now(),
     discarded_at timestamptz,
     volumes text[] NOT NULL DEFAULT '{}',
+    -- The last time that the sandbox was found not to have changed since this snapshot.
+    current_at timestamptz,
     PRIMARY KEY (id),
     FOREIGN KEY (base_object) REFERENCES bases(object_id),
     FOREIGN KEY (organisation_id) REFERENCES organisations(id)
 );
 CREATE INDEX snapshots_base_object_idx ON snapshots (base_object);
 CREATE INDEX snapshots_discarded_at_idx ON snapshots (discarded_at) WHERE discarded_at IS NOT NULL;
+-- Marks the content of a discarded snapshot as unused.
+CREATE TRIGGER release_snapshot_object AFTER UPDATE OF discarded_at ON snapshots FOR EACH ROW WHEN
+    (old.discarded_at IS NULL AND new.discarded_at IS NOT NULL) EXECUTE FUNCTION
+    release_snapshot_object();
 
 
--- Template disks, volume versions and uploads in the object store. The view objects_in_use lists
--- those that are needed.
+-- What each host may read or write. An expired grant still lets the host use the object as the
+-- parent of a save, because the host has had its content.
+CREATE TABLE storage_grants (
+    object_id text NOT NULL,
+    host text NOT NULL,
+    may_write boolean NOT NULL,
+    expires_at timestamptz NOT NULL,
+    PRIMARY KEY (object_id, host)
+);
+
+
+-- Snapshots, boot snapshots, template disks, volume versions and uploads. A row exists from before
+-- its content is written until no backup of the database can need it. The view objects_in_use lists
+-- those that are needed now.
 CREATE TABLE stored_objects (
     id text NOT NULL,
     kind text NOT NULL,
     organisation_id text NOT NULL,
+    -- The size of the content that the organisation pays for. Null until the content is stored.
     bytes bigint,
     unused_since timestamptz,
+    -- There is one whole object under this id: an upload, or something that release 0.1.0 stored.
+    has_own_object boolean NOT NULL DEFAULT true,
+    -- The platform saved this of its own accord, so it counts against no quota.
+    is_free boolean NOT NULL DEFAULT false,
+    -- The key of the manifest.
+    manifest text,
+    -- The manifest, and every pack that it refers to.
+    packs bigint[] NOT NULL DEFAULT '{}'::bigint[],
+    -- Where a save in progress writes. Its packs get their rows when the prefix is cleared, and no
+    -- prefix is used again, so the collector never meets a pack that is being written.
+    prefix text,
+    -- The object whose packs a save in progress reuses. It is not removed meanwhile.
+    parent_id text,
+    -- When the last link to the prefix expires.
+    writable_until timestamptz,
     PRIMARY KEY (id),
     FOREIGN KEY (organisation_id) REFERENCES organisations(id),
-    CHECK (kind = ANY (ARRAY['disk', 'volume', 'upload']))
+    FOREIGN KEY (parent_id) REFERENCES stored_objects(id),
+    CHECK (kind = ANY (ARRAY['snapshot', 'base', 'disk', 'volume', 'upload']))
 );
 CREATE INDEX stored_objects_organisation_id_idx ON stored_objects (organisation_id);
+CREATE INDEX stored_objects_parent_id_idx ON stored_objects (parent_id) WHERE parent_id IS NOT
+    NULL;
 CREATE INDEX stored_objects_unused_since_idx ON stored_objects (unused_since) WHERE unused_since IS
     NOT NULL;
--- Counts the objects that are in use in organisations.used_stored_bytes.
-CREATE TRIGGER charge_for_object AFTER INSERT OR UPDATE ON stored_objects FOR EACH ROW EXECUTE
-    FUNCTION charge_for_object();
+-- Maintains pack_uses, and counts each pack and whole object that is in use once in
+-- organisations.used_stored_bytes.
+CREATE TRIGGER charge_for_object AFTER INSERT OR DELETE OR UPDATE ON stored_objects FOR EACH ROW
+    EXECUTE FUNCTION charge_for_object();
 
 
 -- Template versions, which never change.
@@ -917,7 +989,7 @@ CREATE VIEW free_room AS
 CREATE VIEW objects_in_use (id) AS
     SELECT object_id FROM uploads
     UNION ALL SELECT version FROM volumes
-    UNION ALL SELECT unnest(volumes) FROM snapshots WHERE discarded_at IS NULL
+    UNION ALL SELECT unnest(id || volumes) FROM snapshots WHERE discarded_at IS NULL
     UNION ALL SELECT release ->> 'disk_sha256' FROM template_releases WHERE id IN (
         SELECT release_id FROM tags
         UNION SELECT release_id FROM builds
@@ -1061,12 +1133,34 @@ $$;
 
 CREATE FUNCTION charge_for_object() RETURNS trigger LANGUAGE plpgsql AS $$
 DECLARE
-    change constant bigint :=
-        coalesce(CASE WHEN NEW.unused_since IS NULL THEN NEW.bytes END, 0)
-        - coalesce(CASE WHEN OLD.unused_since IS NULL THEN OLD.bytes END, 0);
+    owner constant text := coalesce(NEW.organisation_id, OLD.organisation_id);
+    was_charged constant integer := (OLD.unused_since IS NULL AND OLD.is_free IS FALSE)::integer;
+    is_charged constant integer := (NEW.unused_since IS NULL AND NEW.is_free IS FALSE)::integer;
+    change bigint := is_charged * coalesce(CASE WHEN NEW.manifest IS NULL THEN NEW.bytes END, 0)
+        - was_charged * coalesce(CASE WHEN OLD.manifest IS NULL THEN OLD.bytes END, 0);
 BEGIN
+    IF was_charged <> is_charged OR OLD.packs IS DISTINCT FROM NEW.packs THEN
+        WITH delta AS (
+            SELECT pack_id, sum(holder) AS holders, sum(charge) AS charges FROM (
+                SELECT unnest(OLD.packs), -1, -was_charged
+                UNION ALL SELECT unnest(NEW.packs), 1, is_charged
+            ) AS uses (pack_id, holder, charge)
+            GROUP BY pack_id HAVING sum(holder) <> 0 OR sum(charge) <> 0
+        ), counted AS (
+            INSERT INTO pack_uses AS old_use SELECT pack_id, owner, holders, charges FROM delta
+            ON CONFLICT (pack_id, organisation_id) DO UPDATE
+            SET holders = old_use.holders + excluded.holders,
+                charges = old_use.charges + excluded.charges
+            RETURNING pack_id, charges
+        ) SELECT change + coalesce(sum(
+            bytes * ((counted.charges > 0)::integer - (counted.charges > delta.charges)::integer)
+        ), 0) INTO change
+        FROM counted JOIN delta USING (pack_id) JOIN packs ON id = pack_id AND payer_id = owner;
+        DELETE FROM pack_uses
+        WHERE pack_id = ANY (OLD.packs) AND organisation_id = owner AND holders = 0;
+    END IF;
     UPDATE organisations SET used_stored_bytes = used_stored_bytes + change
-    WHERE id = NEW.organisation_id AND change <> 0;
+    WHERE id = owner AND change <> 0;
     RETURN NULL;
 END
 $$;
@@ -1296,6 +1390,14 @@ RETURNS text LANGUAGE sql IMMUTABLE AS $$ SELECT regexp_replace($1, '(e2b_)[0-9a
 CREATE FUNCTION redact_row() RETURNS trigger LANGUAGE plpgsql AS $$
 BEGIN
     RETURN jsonb_populate_record(NEW, redact_api_keys(to_jsonb(NEW)::text)::jsonb);
+END
+$$;
+
+
+CREATE FUNCTION release_snapshot_object() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE stored_objects SET unused_since = now() WHERE id = NEW.id AND unused_since IS NULL;
+    RETURN NULL;
 END
 $$;
 

@@ -3,6 +3,7 @@
 After a crash, a file or folder that was being written is either the old version or the new.
 """
 
+import ctypes
 import fcntl
 import hashlib
 import os
@@ -17,7 +18,9 @@ _FICLONE = 0x40049409
 _FS_IOC_GETFLAGS = 0x80086601
 _FS_IOC_SETFLAGS = 0x40086602
 _FS_NOCOW_FL = 0x00800000
+_PUNCH_HOLE_AND_KEEP_SIZE = 0x03
 _PARTIAL_SUFFIX = ".partial"
+_libc = ctypes.CDLL(None, use_errno=True)
 
 
 def write_atomically(path: Path, text: str, durable: bool = True) -> None:
@@ -89,6 +92,13 @@ def reflink_over(source: Path, destination: Path) -> None:
     """Reflink `source` onto an existing, shorter file that another process may have open."""
     with source.open("rb") as old, open(open_untrusted(destination, os.O_WRONLY), "wb") as new:
         fcntl.ioctl(new, _FICLONE, old.fileno())
+
+
+def punch_hole(descriptor: int, start: int, end: int) -> None:
+    """Make a range of an open file read as zeros, and free its blocks."""
+    span = ctypes.c_int64(start), ctypes.c_int64(end - start)
+    if _libc.fallocate(descriptor, _PUNCH_HOLE_AND_KEEP_SIZE, *span):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 def disable_copy_on_write(folder: Path) -> None:

@@ -3,14 +3,18 @@
 import asyncio
 import logging
 import sys
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import aiohttp
 import uvloop
 
 from fireyard.model import limits
+from fireyard.model.errors import FireyardError
 from fireyard.model.sandboxes import MachineSize
-from fireyard.model.templates import TemplateVersion
-from fireyard.objects import open_object_store
+from fireyard.model.templates import DISK_FILE, BuiltTemplate, TemplateVersion
+from fireyard.packs.format1 import unpack_disk
 from fireyard.serving.metrics import serve_metrics
 from fireyard.serving.process import listen, prepare_process, serve
 from fireyard.serving.tracing import start_tracing
@@ -28,7 +32,9 @@ from fireyard.worker.machines import Machines, load_driver
 from fireyard.worker.sandboxes.host import SandboxHost
 from fireyard.worker.sandboxes.restore_sources import RestoreSources
 from fireyard.worker.settings import WorkerSettings
-from fireyard.worker.storage.templates import fetch_disk, install_bundle
+from fireyard.worker.storage.templates import TemplateDisks, install_bundle
+from fireyard.worker.storage.transfers import Requester
+from fireyard.worker.storage.wiring import HostStorage, open_storage
 from fireyard.worker.vmm.vm import VmmError
 
 log = logging.getLogger("fireyard.worker")
@@ -36,12 +42,17 @@ log = logging.getLogger("fireyard.worker")
 
 async def run_worker(machines: Machines, settings: WorkerSettings) -> None:
     """Adopt this host's VMs, register with control, and serve its requests until stopped."""
+    async with open_storage(settings) as storage:
+        await _serve(machines, storage, settings)
+
+
+async def _serve(machines: Machines, storage: HostStorage, settings: WorkerSettings) -> None:
     if machines.driver.name == "qemu":
         log.warning("running VMs in QEMU's software emulation, which is for development only")
     start_tracing("fireyard-worker")
     serve_metrics()
     gateway = GatewayLink(settings)
-    host = SandboxHost(machines, gateway, settings)
+    host = SandboxHost(machines, gateway, storage, settings)
     await host.adopt()
     listener = listen(settings.listen_address, settings.worker_port)
     url = f"https://{settings.listen_address}:{listener.getsockname()[1]}"
@@ -58,41 +69,47 @@ async def run_worker(machines: Machines, settings: WorkerSettings) -> None:
         background.append(
             tasks.create_task(membership.send_heartbeats(registration, boot_snapshots, trust))
         )
-        if registration.default_release:
-            tasks.create_task(_prepare_default(boot_snapshots, registration.default_release))
-        app = create_app(host, RestoreSources(boot_snapshots, host.snapshots), decisions)
-        app.include_router(building_routes(settings, host.snapshots))
+        if default := registration.default_release:
+            tasks.create_task(_prepare_default(boot_snapshots, storage.templates, default))
+        sources = RestoreSources(boot_snapshots, storage)
+        app = create_app(host, sources, storage.templates, decisions)
+        app.include_router(building_routes(settings, storage))
         app.add_middleware(UpdateTrustFirst, trust=trust)
         await serve(app, listener, membership.tls)
         for task in background:
             task.cancel()
 
 
-async def _prepare_default(boot_snapshots: BootSnapshots, template: TemplateVersion) -> None:
+async def _prepare_default(
+    boot_snapshots: BootSnapshots, disks: TemplateDisks, template: TemplateVersion
+) -> None:
     try:
-        await boot_snapshots.prepare_default(template)
-    except (VmmError, HostError, OSError):
+        fetch_disk = partial(disks.get, template.disk_sha256, Requester())
+        await boot_snapshots.prepare_default(template, fetch_disk)
+    except (FireyardError, VmmError, HostError, OSError):
         log.exception("cannot boot the default template; the next create will try again")
 
 
 async def probe(machines: Machines, settings: WorkerSettings) -> None:
-    """Check that the template version on stdin boots on this host within `probe_seconds`."""
-    template = TemplateVersion.model_validate_json(sys.stdin.read())
+    """Check that the built template, whose folder is on stdin, boots within `probe_seconds`."""
+    template = BuiltTemplate.read(Path(sys.stdin.read()))
     bundle = install_bundle(settings.guest_bundle_dir, settings.worker_dir)
-    objects = open_object_store(settings.object_store)
-    disk = fetch_disk(template.disk_sha256, objects, settings.worker_dir)
-    size = MachineSize(vcpus=1, memory_mib=limits.MIN_MEMORY_MIB, disk_mib=template.size.disk_mib)
+    disk_mib = template.release.size.disk_mib
+    size = MachineSize(vcpus=1, memory_mib=limits.MIN_MEMORY_MIB, disk_mib=disk_mib)
     vm = machines.locate("boot-probe", size, settings.first_uid)
-    async with machines.booted(vm, bundle, disk, settings.probe_seconds):
-        pass
+    with TemporaryDirectory(dir=settings.worker_dir) as scratch:
+        unpack_disk(template.disk, disk := Path(scratch, DISK_FILE))
+        async with machines.booted(vm, bundle, disk, settings.probe_seconds):
+            pass
 
 
 async def hibernate(machines: Machines, settings: WorkerSettings) -> None:
     """Hibernate every VM. No other worker may be running on the same folder."""
-    host = SandboxHost(machines, GatewayLink(settings), settings)
-    await host.adopt(resume_hibernated=False)
-    if failures := await host.hibernate_all():
-        raise HostError("\n".join(failures))
+    async with open_storage(settings) as storage:
+        host = SandboxHost(machines, GatewayLink(settings), storage, settings)
+        await host.adopt(resume_hibernated=False)
+        if failures := await host.hibernate_all():
+            raise HostError("\n".join(failures))
 
 
 def main(action: str = "serve") -> None:

@@ -9,31 +9,33 @@ from typing import Annotated
 
 from fastapi import Depends, FastAPI, Path, Query, Request, Response
 
-from fireyard.model.errors import Code, ConflictError, UnavailableError
+from fireyard.model.errors import Code, UnavailableError
 from fireyard.model.gateway import EgressInForce, EgressSettings
 from fireyard.model.hosts import StartVmRequest
 from fireyard.model.snapshots import (
     Captured,
     CaptureLeftDisk,
     CaptureRequest,
+    Changed,
     FetchSnapshot,
-    Stored,
     StoreSnapshot,
 )
 from fireyard.model.templates import TemplateVersion
-from fireyard.model.volumes import StoredVersions, Versions
+from fireyard.model.volumes import Versions
 from fireyard.serving.problems import answer_errors_with_problems
 from fireyard.serving.requests import ObserveRequests
 from fireyard.worker.egress.decision_sender import DecisionSender
 from fireyard.worker.sandboxes.host import SandboxHost
 from fireyard.worker.sandboxes.restore_sources import RestoreSources
+from fireyard.worker.storage.templates import TemplateDisks
+from fireyard.worker.storage.transfers import Requester
 
 Id = Annotated[str, Path(pattern=r"^[a-z0-9]{1,64}$")]
 # The id of the organisation whose share of the transfer queue a request uses.
 TenantId = Annotated[str | None, Query()]
 
 # These routes are polled, or are called for every command.
-_ROUTINE = r"/(guest|decisions|resolve-image|import-image|pack-snapshot)$"
+_ROUTINE = r"/(guest|changes/\w+|decisions|resolve-image|import-image|pack-snapshot)$"
 
 
 async def report_busy_to_old_control(request: Request) -> AsyncIterator[None]:
@@ -50,7 +52,9 @@ async def report_busy_to_old_control(request: Request) -> AsyncIterator[None]:
         raise
 
 
-def create_app(host: SandboxHost, sources: RestoreSources, decisions: DecisionSender) -> FastAPI:
+def create_app(
+    host: SandboxHost, sources: RestoreSources, templates: TemplateDisks, decisions: DecisionSender
+) -> FastAPI:
     """Return the app with the routes for sandboxes, snapshots and template disks."""
     app = FastAPI(openapi_url=None, dependencies=[Depends(report_busy_to_old_control)])
     answer_errors_with_problems(app)
@@ -97,21 +101,20 @@ def create_app(host: SandboxHost, sources: RestoreSources, decisions: DecisionSe
         folder = await host.detach_volumes(sandbox_id, generation)
         return host.describe_detached(sandbox_id, generation, folder)
 
-    @app.put("/v1/sandboxes/{sandbox_id}/volumes")
+    @app.put("/v2/sandboxes/{sandbox_id}/volumes", status_code=204)
     async def store_detached(
-        sandbox_id: Id, generation: int, request: Versions, tenant: TenantId = None
-    ) -> StoredVersions:
-        folder = await host.detach_volumes(sandbox_id, generation)
-        if folder is None:
-            raise ConflictError(Code.STALE_GENERATION, "The sandbox was already removed.")
-        return StoredVersions(bytes=await host.snapshots.store_volumes(folder, request.ids, tenant))
+        sandbox_id: Id, generation: int, request: Versions, tenant: str
+    ) -> None:
+        await host.store_detached(sandbox_id, generation, request.ids, tenant)
 
-    @app.put("/v1/snapshots/{snapshot_id}/volumes")
-    async def store_volumes(
-        snapshot_id: Id, request: Versions, tenant: TenantId = None
-    ) -> StoredVersions:
-        folder = host.snapshots.folder_of(snapshot_id)
-        return StoredVersions(bytes=await host.snapshots.store_volumes(folder, request.ids, tenant))
+    @app.put("/v1/sandboxes/{sandbox_id}/snapshot", status_code=204)
+    async def store(sandbox_id: Id, request: StoreSnapshot, tenant: str) -> None:
+        await host.store(sandbox_id, request, tenant)
+
+    @app.get("/v1/sandboxes/{sandbox_id}/changes/{snapshot_id}")
+    async def has_changed(sandbox_id: Id, generation: int, snapshot_id: Id) -> Changed:
+        sandbox = host.require(sandbox_id, generation)
+        return Changed(has_changed=await sandbox.has_changed(snapshot_id))
 
     @app.delete("/v1/sandboxes/{sandbox_id}", status_code=204)
     async def remove(sandbox_id: Id, generation: int) -> None:
@@ -123,10 +126,6 @@ def create_app(host: SandboxHost, sources: RestoreSources, decisions: DecisionSe
         call = await request.body()
         return Response(await host.require(sandbox_id, generation).relay(call))
 
-    @app.put("/v1/snapshots/{snapshot_id}")
-    async def store(snapshot_id: Id, request: StoreSnapshot, tenant: TenantId = None) -> Stored:
-        return await host.snapshots.store(snapshot_id, request.base_object, request.release, tenant)
-
     @app.post("/v1/snapshots/fetch", status_code=204)
     async def fetch(request: FetchSnapshot, tenant: TenantId = None) -> None:
         async with host.snapshots.fetched(request.source, request.release, tenant):
@@ -134,7 +133,7 @@ def create_app(host: SandboxHost, sources: RestoreSources, decisions: DecisionSe
 
     @app.post("/v1/templates/fetch", status_code=204)
     async def fetch_template(template: TemplateVersion, tenant: TenantId = None) -> None:
-        await host.snapshots.template_disk(template, tenant)
+        await templates.get(template.disk_sha256, Requester(tenant))
 
     @app.post("/v1/decisions", status_code=204)
     async def deliver_decisions() -> None:

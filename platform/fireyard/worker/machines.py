@@ -13,7 +13,8 @@ from fireyard.model.errors import FireyardError
 from fireyard.model.guest_protocol.machine import MachineBecome, Ping, VolumeMount
 from fireyard.model.hosts import SnapshotCompatibility
 from fireyard.model.sandboxes import MachineSize
-from fireyard.model.snapshots import SNAPSHOT_FORMAT, SnapshotTraits
+from fireyard.model.snapshots import SnapshotTraits
+from fireyard.model.storage import PACK_FORMAT
 from fireyard.model.templates import TemplateVersion
 from fireyard.model.volumes import Drive
 from fireyard.system.cgroups import Cgroup
@@ -57,7 +58,7 @@ class Machines:
         self._cgroup = Cgroup(settings.cgroup_parent)
         self._reserved_mib = 0
         self.compatibility = SnapshotCompatibility(
-            format_versions=[SNAPSHOT_FORMAT],
+            format_versions=[1, PACK_FORMAT],
             vmm_versions=driver.versions,
             cpu_model=cpu_model(),
             host_kernel=os.uname().release,
@@ -211,7 +212,7 @@ class Machines:
     def traits(self, vm: Vm, guest_bundle: str) -> SnapshotTraits:
         """Return what a host must match in order to load a snapshot of this VM."""
         return SnapshotTraits(
-            format_version=SNAPSHOT_FORMAT,
+            format_version=PACK_FORMAT,
             vmm=self.driver.name,
             vmm_version=vm.vmm_version,
             cpu_model=self.compatibility.cpu_model,

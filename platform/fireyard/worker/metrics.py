@@ -16,7 +16,7 @@ SNAPSHOT_SECONDS = Histogram(
     ["step"],
     buckets=SECONDS_BUCKETS,
 )
-SNAPSHOT_BYTES = Counter("fireyard_snapshot_stored_bytes", "Snapshots sent to the object store.")
+SNAPSHOT_BYTES = Counter("fireyard_snapshot_stored_bytes", "Bytes sent to the object store.")
 
 _VMS = Gauge("fireyard_host_vms", "VMs that use memory, including pooled VMs.")
 _MEMORY = Gauge("fireyard_host_written_memory_bytes", "Memory that guests have written.")

@@ -19,6 +19,7 @@ class WorkerTuning(Settings):
     memory_overcommit: Annotated[float, Field(ge=1, le=4)] = 1
     disk_reserve_mib: PositiveInt = 1024
     template_cache_mib: PositiveInt | None = None
+    snapshot_cache_mib: PositiveInt | None = None
 
     vm_disk_mib_per_second: PositiveInt = 400
     vm_disk_operations_per_second: PositiveInt = 100_000
@@ -53,7 +54,6 @@ class WorkerSettings(WorkerTuning, Registries):
     control_url: str
     worker_token_file: Path
     worker_dir: Path
-    object_store: str
     guest_bundle_dir: Path
     gateway_socket: str
     """Where the worker listens for its gateway: a path, or `@` and an abstract socket name."""

@@ -125,7 +125,6 @@ def open_bare_vms(data: DataDir, config: LocalConfig, like: Path) -> Iterator[Ba
         # A VM needs none of these.
         control_url="",
         worker_token_file=Path(),
-        object_store="",
         gateway_socket="",
         gateway_uid=1,
     )

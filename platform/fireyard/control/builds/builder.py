@@ -16,7 +16,7 @@ from fireyard.control.guest.files import all_at_once
 from fireyard.model.builds import BuildTemplate
 from fireyard.model.errors import Code, ConflictError, FireyardError
 from fireyard.model.ids import derived_id
-from fireyard.model.images import PackedDisk, PackSnapshot
+from fireyard.model.images import PackSnapshot
 from fireyard.model.templates import Start, TemplateVersion
 from fireyard.store.database import Database
 from fireyard.store.images import builds
@@ -82,10 +82,8 @@ class Builder:
         source = await snapshots.find(self._database, snapshot_id)
         assert source is not None, "the cache keeps a snapshot while its project is building"
         request = PackSnapshot(source=source, release=stage.base)
-        disk = await self._jobs.run(
-            self._attempt, "pack-snapshot", request, PackedDisk, preferred_host=source.host
-        )
-        changes = {"disk_sha256": disk.sha256, "filesystem_mib": stage.base.size.disk_mib}
+        disk = await self._jobs.pack_snapshot(self._attempt, request, preferred_host=source.host)
+        changes = {"disk_sha256": disk.id, "filesystem_mib": stage.base.size.disk_mib}
         version = stage.base.model_copy(update=changes)
         await self._cache.put(Cached(key=key, release=version), disk)
         return version

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from fireyard.control.builds.attempt import BuildAttempt
-from fireyard.model.images import PackedDisk
+from fireyard.model.images import StoredDisk
 from fireyard.store.database import Database
 from fireyard.store.images import build_cache
 from fireyard.store.images.build_cache import Cached
@@ -27,12 +27,11 @@ class BuildCache:
         """Return an imported image. `no_cache` does not apply, because the key has the digest."""
         return (await build_cache.find(self.database, self.attempt.build, [key])).get(key)
 
-    async def put(self, entry: Cached, disk: PackedDisk | None = None) -> None:
+    async def put(self, entry: Cached, disk: StoredDisk | None = None) -> None:
         """Add an entry, and count its disk against the organisation's storage."""
         owner = self.attempt.build.organisation_id
         if disk:
-            await stored_objects.add(self.database, "disk", owner, [disk.sha256])
-            await stored_objects.note_stored(self.database, owner, {disk.sha256: disk.bytes})
+            await stored_objects.add(self.database, "disk", owner, [disk.id])
         await build_cache.put(self.database, self.attempt.build, entry)
 
     async def forget(self, key: str) -> None:

@@ -18,14 +18,7 @@ from fireyard.control.sandboxes.sources import find_template, size_for
 from fireyard.model import limits
 from fireyard.model.errors import InvalidRequestError, NotFoundError
 from fireyard.model.ids import derived_id
-from fireyard.model.images import (
-    Digest,
-    ImportedImage,
-    PullImage,
-    check_reference,
-    pinned,
-    registry_of,
-)
+from fireyard.model.images import PullImage, check_reference, pinned, registry_of
 from fireyard.model.sandboxes import MachineSize
 from fireyard.model.templates import TemplateVersion, without_default_tag
 from fireyard.store.database import Database
@@ -147,7 +140,7 @@ class BuildInputs:
         pull = PullImage(most_bytes=min(most_bytes, limits.IMAGE_BYTES))
         if request.archive:
             upload = await self._uploads.find(attempt.build.project_id, request.archive)
-            return pull.model_copy(update={"upload_object": upload.key})
+            return pull.model_copy(update={"upload_id": upload.object_id})
         if name == _SCRATCH:
             return pull
         try:
@@ -156,7 +149,7 @@ class BuildInputs:
             raise BuildError(instruction, f"{error}, and no template has that name.") from error
         pull = pull.model_copy(update={"image": name, "login": login})
         # Ask the registry every time, so that the cache never bypasses its access control.
-        resolved = await self._jobs.run(attempt, "resolve-image", pull, Digest)
+        resolved = await self._jobs.resolve_image(attempt, pull)
         return pull.model_copy(update={"image": pinned(name, resolved.digest)})
 
     async def _import(self, pull: PullImage) -> Cached:
@@ -167,10 +160,10 @@ class BuildInputs:
             return cached
         await snapshots.require_quota(self._database, attempt.build.organisation_id)
         await attempt.log.note(f"Importing {pull.image or source}")
-        image = await self._jobs.run(attempt, "import-image", pull, ImportedImage)
+        image = await self._jobs.import_image(attempt, pull)
         disk_mib = max(_IMAGE_SIZE.disk_mib, image.filesystem_mib + limits.MIN_DISK_MIB)
         version = TemplateVersion(
-            disk_sha256=image.disk.sha256,
+            disk_sha256=image.disk.id,
             user=image.user or "root",
             size=_IMAGE_SIZE.model_copy(update={"disk_mib": disk_mib}),
             env=image.env or None,

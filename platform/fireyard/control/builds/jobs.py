@@ -1,16 +1,22 @@
 """The parts of a build that run on a host and outside any sandbox, such as pulling an image."""
 
 import random
+import secrets
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 from pydantic import BaseModel
 
 from fireyard.control.builds.attempt import BuildAttempt
 from fireyard.control.scheduling.scheduler import NoHostError, Scheduler, try_hosts
-from fireyard.control.workers.client import Workers
+from fireyard.control.workers.client import Workers, objects_of
 from fireyard.model.errors import Code, UnavailableError
+from fireyard.model.images import Digest, ImportedImage, PackSnapshot, PullImage, StoredDisk
+from fireyard.store.database import Database
 from fireyard.store.fleet.hosts import HostRow
+from fireyard.store.storage import grants, stored_objects
 
 Result = TypeVar("Result", bound=BaseModel)
 
@@ -19,22 +25,54 @@ Result = TypeVar("Result", bound=BaseModel)
 class HostJobs:
     """Runs a build's jobs on whichever host accepts them."""
 
+    database: Database
     scheduler: Scheduler
     workers: Workers
 
-    async def run(
+    async def resolve_image(self, attempt: BuildAttempt, pull: PullImage) -> Digest:
+        """Ask an image's registry for its current digest."""
+        tenant = attempt.build.organisation_id
+        return await self._on_any_host(
+            attempt, lambda host: self.workers.run_job(host, "resolve-image", pull, Digest, tenant)
+        )
+
+    async def import_image(self, attempt: BuildAttempt, pull: PullImage) -> ImportedImage:
+        """Turn an image into a stored disk."""
+        inputs = [pull.upload_id] if pull.upload_id else []
+        run_on = partial(self._make_disk, attempt, "import-image", pull, ImportedImage, inputs)
+        return await self._on_any_host(attempt, run_on)
+
+    async def pack_snapshot(
+        self, attempt: BuildAttempt, request: PackSnapshot, preferred_host: str
+    ) -> StoredDisk:
+        """Store the disk of a build's snapshot as a change to the disk that the build began on."""
+        inputs = objects_of(request.release, request.source)
+        run_on = partial(self._make_disk, attempt, "pack-snapshot", request, StoredDisk, inputs)
+        return await self._on_any_host(attempt, run_on, preferred_host)
+
+    async def _make_disk(
         self,
         attempt: BuildAttempt,
         name: str,
         request: BaseModel,
         result_type: type[Result],
+        inputs: list[str],
+        host: HostRow,
+    ) -> Result:
+        """Run a job that stores a disk under the job's id. No two runs make the same bytes."""
+        tenant, disk_id = attempt.build.organisation_id, secrets.token_hex(32)
+        await stored_objects.add(self.database, "disk", tenant, [disk_id])
+        await grants.give(self.database, host.name, inputs)
+        await grants.give(self.database, host.name, [disk_id], may_write=True)
+        return await self.workers.run_job(host, name, request, result_type, tenant, disk_id)
+
+    async def _on_any_host(
+        self,
+        attempt: BuildAttempt,
+        run_on: Callable[[HostRow], Awaitable[Result]],
         preferred_host: str | None = None,
     ) -> Result:
-        """Run the job called `name` and return its result, waiting for a host if necessary."""
-
-        async def run_on(host: HostRow) -> Result:
-            tenant = attempt.build.organisation_id
-            return await self.workers.run_job(host, name, request, result_type, tenant)
+        """Run a job and return its result, waiting for a host if necessary."""
 
         async def run_on_any_host() -> Result:
             hosts = [host for host in await self.scheduler.list_hosts() if host.takes_sandboxes]

@@ -45,6 +45,7 @@ class BuildSandboxes:
             network=attempt.request.network,
             credentials=attempt.request.credentials,
             idle=SetIdle(suspend_after=None),
+            checkpoint_every=None,
             lifetime=attempt.request.timeout,  # The sandbox expires even if every delete fails.
         )
         await templates.add_version(self.database, version)

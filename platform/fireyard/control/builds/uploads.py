@@ -10,7 +10,6 @@ from typing import Any
 from fireyard.control.runtime.fair_threads import FairThreads
 from fireyard.control.settings import ControlSettings
 from fireyard.model import limits
-from fireyard.model.builds import upload_object
 from fireyard.model.errors import (
     Code,
     InvalidRequestError,
@@ -20,14 +19,12 @@ from fireyard.model.errors import (
     UnavailableError,
 )
 from fireyard.model.ids import new_id
+from fireyard.model.storage import own_key
 from fireyard.objects import ObjectStore
 from fireyard.store.database import Database
 from fireyard.store.storage import snapshots, stored_objects, uploads
 from fireyard.store.storage.uploads import UploadRow
 from fireyard.store.tenancy.keys import Caller
-
-UPLOAD_PART_BYTES = 5 * limits.MIB
-"""The smallest part that S3 takes. An upload holds a few parts in memory."""
 
 _WAITING_PER_ORGANISATION = 32
 # This much must arrive in each stall period, so that a trickling sender cannot hold a thread.
@@ -71,10 +68,10 @@ class Uploads:
         database, owner, object_id = self._database, caller.organisation_id, new_id()
         _require_small_enough(size)
         await snapshots.require_quota(database, owner)
-        await stored_objects.add(database, "upload", owner, [object_id])
+        (stored,) = await stored_objects.add(database, "upload", owner, [object_id])
         source = _BodyReader(body, None if is_only_a_name else sha256, self._stall_seconds)
-        await self._store(upload_object(object_id), source)
-        await stored_objects.note_stored(database, owner, {object_id: source.size})
+        await self._store(own_key("upload", object_id), source)
+        await stored_objects.note_uploaded(database, stored, source.size)
         await uploads.add(database, caller.project_id, sha256, object_id)
         return UploadRow(sha256=sha256, bytes=source.size, object_id=object_id)
 

@@ -16,9 +16,10 @@ from fireyard.model.hosts import HostStatus
 from fireyard.model.sandboxes import State
 from fireyard.store.fleet import autoscaler, pools, unmet_demand
 from fireyard.store.fleet.hosts import HostRow
-from fireyard.store.lifecycle import sandboxes
+from fireyard.store.lifecycle import background_saves, sandboxes
 
 _PASSES_UNTIL_STALE = 30
+_SAVE_GRACE_SECONDS = 300
 
 
 class _Latest(Collector):
@@ -49,6 +50,7 @@ async def measure_fleet(services: Services) -> None:
     states = {state.value: counts.get(state, 0) for state in State if state != State.DELETED}
     unmet = await unmet_demand.unmet_mib(database) * limits.MIB
     alerts = dict.fromkeys((await autoscaler.read(database)).alerts, 1)
+    behind = await background_saves.count_behind(database, _SAVE_GRACE_SECONDS)
     found = [pool.info for pool in await pools.list_all(database)]
     creates = CounterMetricFamily(
         "fireyard_pool_creates", "Creates that match a warm pool.", labels=["pool", "outcome"]
@@ -61,6 +63,7 @@ async def measure_fleet(services: Services) -> None:
         _by("state", "fireyard_sandboxes", "Sandboxes.", states),
         _by("name", "fireyard_fleet_alert", "The alerts of `fleet status`.", alerts),
         GaugeMetricFamily("fireyard_refused_bytes", "Memory of recent unmet demand.", unmet),
+        GaugeMetricFamily("fireyard_saves_behind", "Sandboxes overdue for a save.", behind),
         creates,
         _by("pool", "fireyard_pool_ready", "Ready pooled VMs.", {p.name: p.ready for p in found}),
         _by("pool", "fireyard_pool_target", "Target pool size.", {p.name: p.target for p in found}),

@@ -1,4 +1,4 @@
-"""Takes the actions that `idle_policy` finds due: pause, suspend, delete and checkpoint."""
+"""Takes the actions that `idle_policy` finds due: pause, suspend and delete."""
 
 import asyncio
 import logging
@@ -13,8 +13,6 @@ from fireyard.control.sandboxes.idle_policy import IdleAction
 from fireyard.control.wiring import Services
 from fireyard.model.errors import Code, FireyardError
 from fireyard.model.guest_protocol.machine import MachineFlush
-from fireyard.model.ids import new_id
-from fireyard.model.snapshots import PERIODIC_CHECKPOINT
 from fireyard.store.fleet import outages
 from fireyard.store.lifecycle import activity, transitions
 from fireyard.store.lifecycle.activity import IdleSandbox
@@ -40,7 +38,7 @@ async def apply_idle_policies(services: Services) -> None:
             if action and _needs_guest(sandbox, action):
                 asking = _ask_guest_first(services, sandbox, action)
                 services.background.start_once(f"idle {sandbox.id}", asking)
-            elif action and await _apply(services, sandbox, action) and action != "checkpoint":
+            elif action and await _apply(services, sandbox, action):
                 continue
             skipped.add(sandbox.id)  # It may still be due, and must not fill every batch.
 
@@ -109,8 +107,6 @@ async def _begin(services: Services, sandbox: SandboxRow, action: IdleAction) ->
             return await services.suspender.begin(sandbox, only_if_idle=True)
         case "pause":
             return await transitions.begin(services.database, sandbox, "pause", only_if_idle=True)
-        case "checkpoint":
-            return await services.checkpoints.begin(sandbox, new_id(), PERIODIC_CHECKPOINT)
 
 
 async def _is_kept_awake(guest: Guest, seconds: float) -> bool:

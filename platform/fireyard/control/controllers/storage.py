@@ -1,75 +1,77 @@
-"""Removing the objects that nothing needs, and that no backup of the database can refer to.
+"""The garbage collector.
 
-An object that cannot be removed is logged, skipped, and tried again in a later pass.
+An object is marked when nothing refers to it, and its row is deleted after the retention period,
+when no backup of the database can refer to it either. A pack is deleted once no row has it. Each
+step is safe to interrupt. Whatever cannot be removed is logged, and tried again in a later pass.
 """
 
-import asyncio
 import logging
-from contextlib import suppress
 
 from fireyard.control.wiring import Services
-from fireyard.model.snapshots import base_object, snapshot_object
-from fireyard.objects import ObjectStore
+from fireyard.model.errors import UnavailableError
+from fireyard.model.storage import own_key
+from fireyard.objects.versions import ObjectVersion
+from fireyard.serving.concurrency import for_each
 from fireyard.store.images import build_cache, builds
-from fireyard.store.storage import snapshots, stored_objects, uploads
+from fireyard.store.storage import grants, packs, snapshots, stored_objects, uploads
+from fireyard.store.storage.packs import PackRow
+from fireyard.store.storage.stored_objects import StoredObject
 
 log = logging.getLogger(__name__)
 
-# After this many failures the object store is probably down, and the pass ends.
-_FAILURES_PER_PASS = 10
+_DELETES_AT_ONCE = 8
 
 
-class _Sweep:
-    """One pass of removals, which remembers the keys that failed."""
-
-    def __init__(self, objects: ObjectStore) -> None:
-        self._objects = objects
-        self.failed: set[str] = set()
-
-    async def delete(self, key: str) -> None:
-        """Remove the object, or raise `OSError`."""
-        try:
-            await asyncio.to_thread(self._objects.delete, key)
-        except OSError as error:
-            log.warning("cannot remove the unused object %s: %s", key, error)
-            self.failed.add(key)
-            raise
-
-    def should_try(self, key: str) -> bool:
-        return key not in self.failed and len(self.failed) < _FAILURES_PER_PASS
-
-
-async def remove_unused_snapshots(services: Services) -> None:
-    """Remove discarded snapshots, and the boot snapshots that no snapshot needs."""
-    database, retention = services.database, services.settings.object_retention_seconds
-    sweep = _Sweep(services.objects)
-    for snapshot_id in await snapshots.list_removable(database, retention):
-        if sweep.should_try(key := snapshot_object(snapshot_id)):
-            with suppress(OSError):
-                await sweep.delete(key)
-                await snapshots.forget(database, snapshot_id)
-    for object_id in await snapshots.discard_unused_boot_snapshots(database, retention):
-        if sweep.should_try(key := base_object(object_id)):
-            with suppress(OSError):
-                await sweep.delete(key)
-                await snapshots.forget_boot_snapshot(database, object_id)
-
-
-async def remove_unused_objects(services: Services) -> None:
-    """Remove template disks, volume versions and uploads that nothing refers to."""
+async def collect_garbage(services: Services) -> None:
+    """Remove from the object store everything that neither the database nor a backup needs."""
     database, settings = services.database, services.settings
     await builds.purge(database, settings.build_retention_seconds)
     await build_cache.purge(database, settings.build_cache_seconds)
     await uploads.purge(database, settings.build_cache_seconds)
-    sweep = _Sweep(services.objects)
-    while True:
-        await stored_objects.note_disuse(database)
-        unused = await stored_objects.list_removable(database, settings.object_retention_seconds)
-        if not any(sweep.should_try(stored.key) for stored in unused):
+    await grants.purge(database)
+    await snapshots.retire_discarded(database)
+    await stored_objects.note_disuse(database)
+    await stored_objects.charge_for_detached_volumes(database)
+    after, retention = "", settings.object_retention_seconds
+    while removable := await stored_objects.list_removable(database, retention, after):
+        for stored in removable:
+            await _forget_object(services, stored)
+        after = removable[-1].id
+    unused = await packs.list_unused(database, after_id=0)
+    while unused and await _delete_packs(services, unused):
+        unused = await packs.list_unused(database, unused[-1].id)
+
+
+async def _forget_object(services: Services, stored: StoredObject) -> None:
+    """Delete an object's row, and leave whatever only that row knew about as unused packs."""
+    leftovers: dict[str, ObjectVersion] = {}
+    if prefix := stored.prefix:
+        try:
+            leftovers = await services.bucket.call(lambda objects: objects.list(prefix))
+        except UnavailableError as error:
+            log.warning("cannot list the unfinished save %s: %s", prefix, error.detail)
             return
-        for stored in unused:
-            if sweep.should_try(stored.key):
-                with suppress(OSError):
-                    async with database.transaction() as transaction:
-                        if await stored_objects.forget_if_unused(transaction, stored.id):
-                            await sweep.delete(stored.key)
+    # The migration job uploads the base template as a whole object too, without recording that.
+    if stored.has_own_object or stored.kind == "disk":
+        leftovers[own_key(stored.kind, stored.id)] = ObjectVersion(0, "")
+    async with services.database.transaction() as transaction:
+        retention = services.settings.object_retention_seconds
+        if await stored_objects.forget(transaction, stored, retention) and leftovers:
+            await packs.add(transaction, leftovers, payer_id=None)
+
+
+async def _delete_packs(services: Services, unused: list[PackRow]) -> bool:
+    """Delete a batch of packs. Return False if none could be, because the store is down."""
+    deleted: list[int] = []
+
+    async def delete(pack: PackRow) -> None:
+        try:
+            await services.bucket.call(lambda objects: objects.delete(pack.key))
+        except UnavailableError as error:
+            log.warning("cannot remove the unused object %s: %s", pack.key, error.detail)
+        else:
+            deleted.append(pack.id)
+
+    await for_each(unused, delete, _DELETES_AT_ONCE)
+    await packs.forget(services.database, deleted)
+    return bool(deleted)

@@ -20,6 +20,7 @@ from fireyard.control.http.api import (
     quarantine,
     records,
     sandboxes,
+    storage,
     templates,
     tenancy,
     volumes,
@@ -65,6 +66,7 @@ def create_app() -> FastAPI:
     answer_errors_with_problems(app)
     # Routes are tried in order, and heartbeats are most of a large fleet's requests.
     app.include_router(internal.worker_router)
+    app.include_router(internal.storage_router)
     for module in (
         sandboxes,
         lifecycle,
@@ -82,6 +84,7 @@ def create_app() -> FastAPI:
         hosts,
         fleet,
         pools,
+        storage,
         health,
         pages,
     ):

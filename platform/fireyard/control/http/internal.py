@@ -25,12 +25,30 @@ from fireyard.model.hosts import (
     Registration,
     RegistrationResponse,
 )
+from fireyard.model.storage import (
+    STORAGE_PATH,
+    BeginSave,
+    CommitSave,
+    Link,
+    Located,
+    PackLinks,
+    ReadPacks,
+    SavePlan,
+    StorageRequest,
+    WritePack,
+)
 from fireyard.store.egress import decisions
 
 RenderRuleWith = Callable[[Services, str, CredentialInfo, str], Awaitable[CredentialHeader]]
 """A `grants.RenderRule` that takes the services as its first argument."""
 
+
+async def _require_named_host(services: TheServices, bearer: Bearer, host: str) -> None:
+    await services.worker_identity.require(bearer.credentials if bearer else "", host)
+
+
 worker_router = APIRouter(include_in_schema=False)
+storage_router = APIRouter(prefix=STORAGE_PATH, include_in_schema=False)
 
 
 @worker_router.post(REGISTER_PATH)
@@ -38,7 +56,7 @@ async def register(
     services: TheServices, bearer: Bearer, registration: Registration
 ) -> RegistrationResponse:
     """Register a worker, and return its certificates and settings."""
-    await services.worker_identity.require(bearer.credentials if bearer else "", registration.host)
+    await _require_named_host(services, bearer, registration.host)
     return await register_worker(
         services.database,
         services.rotation,
@@ -54,7 +72,7 @@ async def heartbeat(
     services: TheServices, bearer: Bearer, heartbeat: Heartbeat
 ) -> HeartbeatResponse:
     """Record a worker's heartbeat, and reconcile its inventory with the database."""
-    await services.worker_identity.require(bearer.credentials if bearer else "", heartbeat.host)
+    await _require_named_host(services, bearer, heartbeat.host)
     are_outdated = await services.rotation.has_outdated_cas(heartbeat)
     response = await answer_heartbeat(services.database, services.executor, heartbeat)
     wait = services.heartbeat_interval.hear(heartbeat.host)
@@ -66,8 +84,43 @@ async def heartbeat(
 @worker_router.post(DECISIONS_PATH, status_code=204)
 async def record_decisions(services: TheServices, bearer: Bearer, batch: DecisionBatch) -> None:
     """Store a batch of a gateway's egress decisions."""
-    await services.worker_identity.require(bearer.credentials if bearer else "", batch.host)
+    await _require_named_host(services, bearer, batch.host)
     await decisions.record(services.database, batch)
+
+
+@storage_router.post("/locate")
+async def locate(services: TheServices, bearer: Bearer, request: StorageRequest) -> Located:
+    """Give a worker a link to an object's manifest."""
+    await _require_named_host(services, bearer, request.host)
+    return await services.host_access.locate(request)
+
+
+@storage_router.post("/read")
+async def read(services: TheServices, bearer: Bearer, request: ReadPacks) -> PackLinks:
+    """Give a worker links to an object's packs."""
+    await _require_named_host(services, bearer, request.host)
+    return await services.host_access.read(request)
+
+
+@storage_router.post("/begin")
+async def begin(services: TheServices, bearer: Bearer, request: BeginSave) -> SavePlan:
+    """Tell a worker where to write an object, and which packs it may reuse."""
+    await _require_named_host(services, bearer, request.host)
+    return await services.host_access.begin(request)
+
+
+@storage_router.post("/write")
+async def write(services: TheServices, bearer: Bearer, request: WritePack) -> Link:
+    """Give a worker a link through which to write one pack."""
+    await _require_named_host(services, bearer, request.host)
+    return await services.host_access.write(request)
+
+
+@storage_router.post("/commit", status_code=204)
+async def commit(services: TheServices, bearer: Bearer, request: CommitSave) -> None:
+    """Record that a worker has written an object."""
+    await _require_named_host(services, bearer, request.host)
+    await services.host_access.commit(request)
 
 
 def create_gateway_router(render_rule: RenderRuleWith) -> APIRouter:

@@ -37,6 +37,9 @@ class Checkpoints:
             raise InvalidRequestError(Code.INVALID_REQUEST, detail, "name")
         checkpoint_id = idempotent_id(idempotency_key, sandbox.id, name or "")
         name = name or checkpoint_id
+        saving = OperationDetail(
+            checkpoint_id=checkpoint_id, checkpoint_name=name, is_forced=is_forced
+        )
         while not (found := await checkpoints.find_in_sandbox(self.database, sandbox.id, name)):
             if sandbox.operation:
                 sandbox = await self.executor.wait_until_idle(sandbox)
@@ -47,22 +50,13 @@ class Checkpoints:
                 await self._require_below_limit(sandbox)
             if sandbox.state == State.SUSPENDED:
                 await checkpoints.add(self.database, sandbox, checkpoint_id, name)
-            elif recorded := await self.begin(sandbox, checkpoint_id, name, is_forced):
+            elif recorded := await begin_save(self.database, sandbox, saving):
                 await self.executor.await_operation(recorded)
             sandbox = await self.executor.get(sandbox.id)
         if found.id != checkpoint_id:
             detail = f"Sandbox {sandbox.id} already has a checkpoint named {name!r}."
             raise ConflictError(Code.ALREADY_EXISTS, detail, "name")
         return found
-
-    async def begin(
-        self, sandbox: SandboxRow, checkpoint_id: str, name: str, is_forced: bool = False
-    ) -> SandboxRow | None:
-        """Record the checkpoint's save without running it. Return None if the row has changed."""
-        detail = OperationDetail(
-            checkpoint_id=checkpoint_id, checkpoint_name=name, is_forced=is_forced
-        )
-        return await begin_save(self.database, sandbox, detail)
 
     async def _require_below_limit(self, sandbox: SandboxRow) -> None:
         limit = limits.CHECKPOINTS_PER_SANDBOX

@@ -1,4 +1,4 @@
-"""What is due for a sandbox, by its idle policy, lifetime, timeout and checkpoint interval.
+"""What is due for a sandbox, by its idle policy, lifetime and timeout.
 
 These functions are pure. `fireyard.control.controllers.idle` reads the facts and takes the actions.
 """
@@ -10,7 +10,7 @@ from fireyard.model.sandboxes import DEFAULT_SUSPEND_SECONDS, State
 from fireyard.store.lifecycle.activity import IdleFacts
 from fireyard.store.lifecycle.sandbox_rows import RESIDENT, SandboxRow
 
-IdleAction = Literal["expire", "delete", "time_out", "suspend", "pause", "checkpoint"]
+IdleAction = Literal["expire", "delete", "time_out", "suspend", "pause"]
 """`expire` deletes at the end of a lifetime, and `time_out` suspends at a timeout."""
 
 
@@ -46,9 +46,7 @@ def due_action(sandbox: IdleFacts, outage_grace_seconds: float) -> IdleAction | 
         return "suspend"
     if is_running and _exceeds(idle_seconds, sandbox.idle.pause_after):
         return "pause"
-    has_changed = is_running or not sandbox.is_saved_since_pause
-    is_save_old = _exceeds(sandbox.unsaved_seconds, sandbox.checkpoint_every)
-    return "checkpoint" if sandbox.may_save and has_changed and is_save_old else None
+    return None
 
 
 def yields_to_keep_awake(sandbox: SandboxRow, action: IdleAction) -> bool:

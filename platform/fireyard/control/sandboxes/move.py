@@ -1,16 +1,28 @@
-"""Moving a sandbox to another host with its processes alive. `steps/move.py` does the work."""
+"""Moving a sandbox to another host with its processes alive.
 
+While the guest still runs, the sandbox is saved and the new host downloads that save. The `move`
+operation in `steps/move.py` then pauses the guest, and has only the last changes to copy.
+"""
+
+from contextlib import suppress
 from dataclasses import dataclass
 
-from fireyard.control.sandboxes.save import begin_with_snapshot
+from fireyard.control.runtime.clock import Clock
+from fireyard.control.sandboxes.executor import Executor
+from fireyard.control.sandboxes.save import begin_save, begin_with_snapshot
 from fireyard.control.scheduling.rank import rank_destinations, shortlist
 from fireyard.control.scheduling.scheduler import RESTORE_ERRORS, Scheduler, try_hosts
 from fireyard.control.workers.client import Workers
-from fireyard.model.errors import Code
+from fireyard.model.errors import Code, FireyardError
+from fireyard.model.sandboxes import State
 from fireyard.store.database import Database
 from fireyard.store.fleet.hosts import HostRow
-from fireyard.store.lifecycle import transitions
-from fireyard.store.lifecycle.sandbox_rows import SandboxRow
+from fireyard.store.lifecycle import sandboxes, transitions
+from fireyard.store.lifecycle.sandbox_rows import RESIDENT, OperationDetail, SandboxRow
+from fireyard.store.storage import snapshots
+
+_ROUNDS = 3
+_SHORT_ROUND_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -18,30 +30,59 @@ class Mover:
     """Begins moves."""
 
     database: Database
+    executor: Executor
     workers: Workers
     scheduler: Scheduler
+    clock: Clock
 
     async def begin(self, sandbox: SandboxRow, current_host: HostRow) -> SandboxRow | None:
         """Record a move to the best host that accepts. Return None if the sandbox has changed.
 
-        Raises `NoHostError` if no host accepts. The move's snapshot is temporary, so it counts
-        against no quota.
+        Raises `NoHostError` if no host accepts. The move's snapshots count against no quota.
         """
         fleet = await self.scheduler.list_hosts()
         ranked = rank_destinations(fleet, current_host, sandbox.size, last_failed=sandbox.next_host)
+
+        async def begin_on(host: HostRow) -> SandboxRow | None:
+            nonlocal sandbox
+            await self.workers.fetch_template(host, sandbox.release, sandbox.organisation_id)
+            # A second attempt does not wait for the guest to flush. See `transitions.begin_move`.
+            if sandbox.state == State.RUNNING and sandbox.next_host is None:
+                for _ in range(_ROUNDS):
+                    began = self.clock.monotonic()
+                    sandbox, is_saved = await self._save(sandbox)
+                    if is_saved:
+                        await self._prefetch(sandbox, host)
+                    if not is_saved or self.clock.monotonic() - began < _SHORT_ROUND_SECONDS:
+                        break
+            if sandbox.state not in RESIDENT or sandbox.host != current_host.name:
+                return None
+            return await begin_with_snapshot(
+                self.database,
+                sandbox,
+                lambda transaction, snapshot_id: transitions.begin_move(
+                    transaction, sandbox, host, snapshot_id
+                ),
+            )
+
         return await try_hosts(
-            shortlist(ranked),
-            lambda host: self._begin_on(sandbox, host),
-            also_skip=(*RESTORE_ERRORS, Code.HOST_UNREACHABLE),
+            shortlist(ranked), begin_on, also_skip=(*RESTORE_ERRORS, Code.HOST_UNREACHABLE)
         )
 
-    async def _begin_on(self, sandbox: SandboxRow, host: HostRow) -> SandboxRow | None:
-        # Fetch the template first, while the sandbox still runs.
-        await self.workers.fetch_template(host, sandbox.release, sandbox.organisation_id)
-        return await begin_with_snapshot(
-            self.database,
-            sandbox,
-            lambda transaction, snapshot_id: transitions.begin_move(
-                transaction, sandbox, host, snapshot_id
-            ),
-        )
+    async def _save(self, sandbox: SandboxRow) -> tuple[SandboxRow, bool]:
+        """Try to save the running sandbox. Return its current row, and whether the save is there.
+
+        A failure is ignored, because the move takes a snapshot of its own.
+        """
+        recorded = None
+        if sandbox.state == State.RUNNING:
+            recorded = await begin_save(self.database, sandbox, OperationDetail(is_background=True))
+        if recorded:
+            with suppress(FireyardError):
+                await self.executor.await_operation(recorded)
+        latest = await sandboxes.find(self.database, sandbox.id) or sandbox
+        return latest, recorded is not None and latest.snapshot_id == recorded.pending_snapshot_id
+
+    async def _prefetch(self, sandbox: SandboxRow, host: HostRow) -> None:
+        if snapshot := await snapshots.find(self.database, sandbox.snapshot_id):
+            await self.workers.fetch(host, snapshot, sandbox.release, sandbox.organisation_id)

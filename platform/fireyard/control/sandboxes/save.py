@@ -40,9 +40,10 @@ async def begin_save(
 ) -> SandboxRow | None:
     """Record a save or a suspend.
 
-    A forced save ignores the storage quota, and goes ahead even if the guest does not flush.
+    Forced saves and background saves ignore the storage quota. A forced save also goes ahead if
+    the guest does not flush.
     """
-    if detail.is_durable and not detail.is_forced:
+    if detail.is_durable and not (detail.is_forced or detail.is_background):
         await snapshots.require_quota(database, sandbox.organisation_id, sandbox.snapshot_id)
     return await begin_with_snapshot(
         database,

@@ -1,7 +1,8 @@
 """The HTTP client for workers.
 
 Every call is safe to repeat. A call about a VM carries the sandbox's generation and sequence
-number, so that the worker can reject a stale request.
+number, so that the worker can reject a stale request. A call that may need stored objects first
+grants the host access to them.
 
 Any call fails when its host stops answering. A call that flushes, saves or transfers data has no
 other time limit here: the worker ends the call when the work stops making progress.
@@ -36,17 +37,19 @@ from fireyard.model.snapshots import (
     Captured,
     CaptureLeftDisk,
     CaptureRequest,
+    Changed,
     FetchSnapshot,
     SnapshotSource,
-    Stored,
     StoreSnapshot,
 )
 from fireyard.model.templates import TemplateVersion
-from fireyard.model.volumes import StoredVersions, Versions
+from fireyard.model.volumes import Versions
 from fireyard.serving.tracing import outgoing_headers
+from fireyard.store.database import Database
 from fireyard.store.fleet.hosts import HostRow
 from fireyard.store.fleet.pooled_vms import PooledVm
 from fireyard.store.lifecycle.sandbox_rows import SandboxRow
+from fireyard.store.storage import grants
 
 
 @dataclass(frozen=True)
@@ -88,14 +91,22 @@ class Workers:
     """Calls any worker, over mutual TLS."""
 
     def __init__(
-        self, session: aiohttp.ClientSession, ca: WorkerCa, liveness: HostLiveness
+        self,
+        database: Database,
+        session: aiohttp.ClientSession,
+        ca: WorkerCa,
+        liveness: HostLiveness,
     ) -> None:
+        self._database = database
         self._session = session
         self._ca = ca
         self._liveness = liveness
 
     async def start(self, vm: Vm, request: StartVmRequest) -> None:
         """Start a VM, and return once its guest agent answers."""
+        needed = objects_of(request.release, request.restore.source if request.restore else None)
+        needed += [drive.version for drive in request.drives if drive.version]
+        await grants.give(self._database, vm.host, needed)
         await self._call(vm, "PUT", body=_as_json(request), version=2, is_transfer=True)
 
     async def set_egress(self, sandbox: SandboxRow, egress: EgressSettings) -> int:
@@ -138,33 +149,26 @@ class Workers:
         """Pass one encoded call to the sandbox's guest agent, and return the encoded reply."""
         return await self._call(sandbox, "POST", "/guest", aiohttp.BytesPayload(message))
 
-    async def store(
-        self, sandbox: SandboxRow, snapshot_id: str, boot_snapshot_object: str
-    ) -> Stored:
-        """Upload a captured snapshot, and its boot snapshot if needed, to the object store."""
-        request = StoreSnapshot(base_object=boot_snapshot_object, release=sandbox.release)
-        path = f"/v1/snapshots/{snapshot_id}?tenant={sandbox.organisation_id}"
-        reply = await self._transfer(sandbox, "PUT", path, request)
-        return Stored.model_validate_json(reply)
+    async def has_changed(self, sandbox: SandboxRow) -> bool:
+        """Return False only if the VM is known not to have changed since the last save."""
+        since = f"/changes/{sandbox.snapshot_id or 'none'}"
+        return Changed.model_validate_json(await self._call(sandbox, "GET", since)).has_changed
 
-    async def store_volumes(
-        self, sandbox: SandboxRow, snapshot_id: str, versions: list[str]
-    ) -> dict[str, int]:
-        """Upload volume versions from a captured snapshot. Return the stored size of each."""
-        path = f"/v1/snapshots/{snapshot_id}/volumes?tenant={sandbox.organisation_id}"
-        reply = await self._transfer(sandbox, "PUT", path, Versions(ids=versions))
-        return StoredVersions.model_validate_json(reply).bytes
+    async def store(self, sandbox: SandboxRow, request: StoreSnapshot) -> None:
+        """Upload a captured snapshot, and the volume versions that the request lists."""
+        await self._let_write(sandbox, [request.snapshot_id, *request.volumes])
+        await self._call(sandbox, "PUT", "/snapshot", _as_json(request), is_transfer=True)
 
     async def detach_volumes(self, sandbox: SandboxRow) -> Versions:
         """Flush and kill the VM, and return the final versions of its volumes."""
         reply = await self._call(sandbox, "POST", "/volumes/detach", is_transfer=True)
         return Versions.model_validate_json(reply)
 
-    async def store_detached(self, sandbox: SandboxRow, versions: list[str]) -> dict[str, int]:
-        """Upload versions that `detach_volumes` returned. Return the stored size of each."""
+    async def store_detached(self, sandbox: SandboxRow, versions: list[str]) -> None:
+        """Upload versions that `detach_volumes` returned."""
+        await self._let_write(sandbox, versions)
         body = _as_json(Versions(ids=versions))
-        reply = await self._call(sandbox, "PUT", "/volumes", body, is_transfer=True)
-        return StoredVersions.model_validate_json(reply).bytes
+        await self._call(sandbox, "PUT", "/volumes", body, version=2, is_transfer=True)
 
     async def run_job(
         self,
@@ -172,10 +176,11 @@ class Workers:
         name: str,
         request: BaseModel,
         kind: type[Result],
-        organisation_id: str = "",
+        organisation_id: str,
+        job_id: str | None = None,
     ) -> Result:
         """Run a long job, such as an image pull, and poll until it has a result."""
-        path = f"/v1/jobs/{new_id()}/{name}?tenant={organisation_id}"
+        path = f"/v2/jobs/{job_id or new_id()}/{name}?tenant={organisation_id}"
         while True:
             reply = await self._send(host, "PUT", path, _as_json(request))
             if (result := JobStatus[Any].model_validate_json(reply).result) is not None:
@@ -184,17 +189,23 @@ class Workers:
     async def fetch(
         self, host: HostRow, source: SnapshotSource, release: TemplateVersion, tenant: str
     ) -> None:
-        """Have the host download and verify a snapshot and its template."""
+        """Have the host download and verify a snapshot."""
+        await grants.give(self._database, host.name, objects_of(release, source))
         request = FetchSnapshot(source=source, release=release)
         await self._transfer(host, "POST", f"/v1/snapshots/fetch?tenant={tenant}", request)
 
     async def fetch_template(self, host: HostRow, release: TemplateVersion, tenant: str) -> None:
         """Have the host download a template's disk."""
+        await grants.give(self._database, host.name, objects_of(release))
         await self._transfer(host, "POST", f"/v1/templates/fetch?tenant={tenant}", release)
 
     async def deliver_decisions(self, sandbox: SandboxRow) -> None:
         """Have the sandbox's host send its queued egress decisions to control now."""
         await self._send(sandbox, "POST", "/v1/decisions")
+
+    async def _let_write(self, sandbox: SandboxRow, ids: list[str]) -> None:
+        await grants.give(self._database, sandbox.host, objects_of(sandbox.release))
+        await grants.give(self._database, sandbox.host, ids, may_write=True)
 
     async def _call(
         self,
@@ -266,6 +277,12 @@ class Workers:
             return False
 
 
+def objects_of(template: TemplateVersion, snapshot: SnapshotSource | None = None) -> list[str]:
+    """Return the ids of the objects that a host may need for a template, or for its snapshot."""
+    ids = [snapshot.id, snapshot.base_object, *snapshot.volumes] if snapshot else []
+    return [template.disk_sha256, *filter(None, ids)]
+
+
 def _as_json(message: BaseModel) -> aiohttp.Payload:
     return aiohttp.JsonPayload(message.model_dump(mode="json"))
 
@@ -287,11 +304,16 @@ def _keepalive_socket(address: aiohttp.AddrInfoType) -> socket.socket:
 
 @asynccontextmanager
 async def open_workers(
-    ca: WorkerCa, call_seconds: float, outage_seconds: float, clock: Clock, background: Background
+    database: Database,
+    ca: WorkerCa,
+    call_seconds: float,
+    outage_seconds: float,
+    clock: Clock,
+    background: Background,
 ) -> AsyncIterator[Workers]:
     """Yield a client with its own connection pool."""
     # Connections are unlimited, because a long read holds a connection and must not delay a delete.
     connector = aiohttp.TCPConnector(limit=0, socket_factory=_keepalive_socket)
     timeout = aiohttp.ClientTimeout(total=call_seconds, sock_connect=_CONNECT_SECONDS)
     async with aiohttp.ClientSession(connector=connector, timeout=timeout) as session:
-        yield Workers(session, ca, HostLiveness(outage_seconds, clock, background))
+        yield Workers(database, session, ca, HostLiveness(outage_seconds, clock, background))

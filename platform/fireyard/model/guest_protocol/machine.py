@@ -38,6 +38,12 @@ class UsageHistory(Model):
     samples: list[UsageSample]
 
 
+class UserActivity(Model):
+    """Whether any user process has run since user processes were last frozen."""
+
+    has_run: bool
+
+
 @dataclass(frozen=True, kw_only=True)
 class Hello(Call[AgentVersion], method="hello"):
     """Ask for the protocol version. This is the first call on every connection."""
@@ -66,7 +72,7 @@ class MachineBecome(Call[EmptyReply], method="machine.become"):
 
 @dataclass(frozen=True, kw_only=True)
 class MachineFlush(Call[EmptyReply], method="machine.flush"):
-    """Write out every filesystem. The call fails if a write to a drive was lost."""
+    """Write out and trim every filesystem. The call fails if a write to a drive was lost."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +80,11 @@ class MachineFreeze(Call[EmptyReply], method="machine.freeze"):
     """Freeze user processes until `MachineRefresh`, or until the VM has run for `lease_seconds`."""
 
     lease_seconds: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class MachineActivity(Call[UserActivity], method="machine.activity"):
+    """Ask whether the guest has changed since its last snapshot."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,18 +17,12 @@ _HAS_TIMER_RUN_OUT = """expires_at < now()
             (idle ->> 'suspend_after')::integer,
             CASE state WHEN 'running' THEN (idle ->> 'pause_after')::integer END
         )
-        OR checkpoint_every IS NOT NULL AND checkpoint_every <= date_part('epoch', now() - coalesce(
-            (SELECT created_at FROM snapshots WHERE id = snapshot_id AND sha256 IS NOT NULL),
-            created_at
-        ))
     )"""
 # The condition of a partial index, which leaves out most suspended sandboxes.
 _HAS_TIMER = """state <> 'deleted' AND (
     state IN ('running', 'paused') OR expires_at IS NOT NULL OR idle ->> 'delete_after' IS NOT NULL
 )"""
 _ROWS_WITH_FACTS = f"""SELECT *, quarantine IS NOT NULL AS is_quarantined,
-        extract(epoch FROM now() - coalesce(saved_at, created_at)) AS unsaved_seconds,
-        saved_at >= paused_at IS TRUE AS is_saved_since_pause,
         (SELECT extract(epoch FROM now() - gap_ended_at) FROM continuity) AS seconds_since_outage
     FROM ({ROWS}) AS sandbox"""
 
@@ -46,10 +40,6 @@ class IdleFacts(Model):
     has_expired: bool
     has_timed_out: bool
     may_save: bool
-    checkpoint_every: int | None
-    unsaved_seconds: float
-    """The time since the last save, or else since the sandbox was created."""
-    is_saved_since_pause: bool
     seconds_since_outage: float | None
     """None if there has been no outage."""
 

@@ -17,11 +17,11 @@ from fireyard.store.lifecycle.sandbox_rows import SandboxRow, change, change_all
 
 _REQUESTED_COLUMNS = """organisation_id, project_id, template, release_id, snapshot_id,
     vcpus, memory_mib, disk_mib, env, metadata, idempotency_key, request_fingerprint,
-    network, credentials, idle, checkpoint_every, expires_at, volumes"""
+    network, credentials, idle, checkpoint_every, has_default_saves, expires_at, volumes"""
 _REQUESTED_VALUES = """:organisation_id, :project_id, :template, :release_id, :snapshot_id,
     :vcpus, :memory_mib, :disk_mib, :env, :metadata, :idempotency_key, :fingerprint,
-    :network, :credentials, :idle, :checkpoint_every, now() + make_interval(secs => :lifetime),
-    :volumes"""
+    :network, :credentials, :idle, :checkpoint_every, false,
+    now() + make_interval(secs => :lifetime), :volumes"""
 
 
 @dataclass(frozen=True)
@@ -136,12 +136,13 @@ async def place_children(
             id, host, snapshot_id, fork_id, parent, idempotency_key, request_fingerprint,
             state, operation, source, organisation_id, project_id, template, release_id,
             vcpus, memory_mib, disk_mib, env, metadata, vmm, network, credentials,
-            idle, may_keep_awake, checkpoint_every, expires_at, volumes
+            idle, may_keep_awake, checkpoint_every, has_default_saves, expires_at, volumes
         ) SELECT child.id, child.host, :snapshot_id, :fork_id, parent.id,
             CASE child.id WHEN :fork_id THEN :idempotency_key END, :fingerprint,
             'creating', 'create', 'snapshot', organisation_id, project_id, template, release_id,
             vcpus, memory_mib, disk_mib, env, metadata, vmm, network, credentials,
-            idle, may_keep_awake, checkpoint_every, expires_at, as_copies(volumes)
+            idle, may_keep_awake, checkpoint_every, has_default_saves, expires_at,
+            as_copies(volumes)
         FROM sandboxes AS parent, unnest(:ids::text[], :hosts::text[]) AS child (id, host)
         WHERE parent.id = :parent_id AND parent.state <> 'deleted'""",
         parent_id=parent.id,

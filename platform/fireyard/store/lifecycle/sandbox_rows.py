@@ -16,13 +16,17 @@ from fireyard.model.errors import (
 )
 from fireyard.model.fields import Model
 from fireyard.model.network import NetworkPolicy
-from fireyard.model.sandboxes import MachineSize, SandboxInfo, State
+from fireyard.model.sandboxes import DEFAULT_CHECKPOINT_SECONDS, MachineSize, SandboxInfo, State
 from fireyard.model.templates import TemplateVersion
 from fireyard.store.database import Database
 from fireyard.store.tenancy.keys import Caller
 
 RESIDENT = (State.RUNNING, State.PAUSED)
 EGRESS_VERSION = "sandbox.egress_changes + project.egress_changes + organisation.egress_changes"
+CHECKPOINT_EVERY = f"""coalesce(
+    checkpoint_every, CASE WHEN has_default_saves THEN {DEFAULT_CHECKPOINT_SECONDS} END
+)"""
+SAVED_AT = "greatest(snapshot.created_at, snapshot.current_at)"
 
 Operation = Literal[
     "create", "pause", "unpause", "save", "suspend", "release", "resume", "stop", "delete", "move"
@@ -39,6 +43,8 @@ class OperationDetail(Model):
     from_disk: bool = False
     is_forced: bool = False
     """The save must go ahead even if the guest does not flush its disks."""
+    is_background: bool = False
+    """Nobody asked for the save, so it counts against no quota, and gives way to other work."""
 
 
 class TimeoutPolicy(Model):
@@ -64,6 +70,13 @@ class ListedSandbox(SandboxInfo):
     host_is_lost: bool
     holds_host: bool
     """The sandbox has room on its host, until the worker confirms that the VM is gone."""
+    save_interval: int | None = None
+    """`checkpoint_every`, or its default if release 0.1.0 created the sandbox."""
+
+    @model_validator(mode="after")
+    def _show_the_save_interval(self) -> Self:
+        vars(self)["checkpoint_every"] = self.save_interval
+        return self
 
     @model_validator(mode="after")
     def _say_if_its_host_is_lost(self) -> Self:
@@ -158,7 +171,9 @@ def _rows_of(sandboxes: str) -> str:
             extract(epoch FROM now() - sandbox.active_at) AS idle_seconds,
             sandbox.expires_at < now() IS TRUE AS has_expired,
             sandbox.suspends_at <= now() IS TRUE AS has_timed_out, sandbox.e2b AS timeout_policy,
-            sandbox.save_again_at > now() IS NOT TRUE AS may_save, snapshot.created_at AS saved_at
+            sandbox.save_again_at > now() IS NOT TRUE AS may_save, {SAVED_AT} AS saved_at,
+            extract(epoch FROM now() - {SAVED_AT}) AS save_age_seconds,
+            {CHECKPOINT_EVERY} AS save_interval
         FROM {sandboxes} AS sandbox
         JOIN projects AS project ON project.id = sandbox.project_id
         JOIN organisations AS organisation ON organisation.id = sandbox.organisation_id

@@ -25,6 +25,7 @@ async def update(database: Database, sandbox_id: str, changes: UpdateSandbox) ->
             credentials = CASE WHEN :sets_credentials THEN :credentials ELSE credentials END,
             checkpoint_every = CASE WHEN :sets_checkpoint_every
                 THEN :checkpoint_every ELSE checkpoint_every END,
+            has_default_saves = has_default_saves AND NOT :sets_checkpoint_every,
             expires_at = CASE WHEN :sets_lifetime
                 THEN now() + make_interval(secs => :lifetime) ELSE expires_at END,
             egress_changes = egress_changes + :changes_egress::boolean::integer

@@ -148,7 +148,7 @@ async def finish_start(database: Database, sandbox: SandboxRow) -> SandboxRow | 
             scope,
             sandbox,
             f"""state = 'running', operation = NULL, active_at = now(), reason = NULL,
-            egress_version_in_force = :egress_version,
+            started_at = now(), egress_version_in_force = :egress_version,
             timeline = timeline + :from_disk::boolean::integer, {_ONLY_IF_STORED}""",
             egress_version=sandbox.egress_version,
             from_disk=sandbox.operation_detail.from_disk,

@@ -13,11 +13,12 @@ from fireyard.store.tenancy.keys import Caller
 
 _ROWS = """
     SELECT checkpoint.*, project.name AS project, template.release,
-        snapshot.bytes AS stored_bytes, snapshot.traits
+        coalesce(object.bytes, snapshot.bytes) AS stored_bytes, snapshot.traits
     FROM checkpoints AS checkpoint
     JOIN projects AS project ON project.id = checkpoint.project_id
     JOIN template_releases AS template ON template.id = checkpoint.release_id
-    JOIN snapshots AS snapshot ON snapshot.id = checkpoint.snapshot_id"""
+    JOIN snapshots AS snapshot ON snapshot.id = checkpoint.snapshot_id
+    LEFT JOIN stored_objects AS object ON object.id = snapshot.id"""
 _VISIBLE = """checkpoint.organisation_id = :organisation_id
     AND (:is_admin OR checkpoint.project_id = :project_id)"""
 
@@ -117,9 +118,9 @@ async def find_in_sandbox(database: Database, sandbox_id: str, name: str) -> Che
 
 
 async def count_in_sandbox(database: Database, sandbox_id: str) -> int:
-    """Count a sandbox's checkpoints, including the periodic checkpoint."""
-    query = "SELECT count(*) FROM checkpoints WHERE sandbox = :sandbox_id"
-    return int(await database.value(query, sandbox_id=sandbox_id))
+    """Count a sandbox's checkpoints, apart from the periodic checkpoint."""
+    query = "SELECT count(*) FROM checkpoints WHERE sandbox = :sandbox_id AND name <> :periodic"
+    return int(await database.value(query, sandbox_id=sandbox_id, periodic=PERIODIC_CHECKPOINT))
 
 
 async def find_candidates(
@@ -160,6 +161,7 @@ async def list_visible(
     before: tuple[datetime, str],
     limit: int,
     name: str | None = None,
+    with_periodic: bool = True,
 ) -> list[CheckpointRow]:
     """Return a page of the checkpoints that the caller may see, newest first."""
     before_time, before_id = before
@@ -168,6 +170,7 @@ async def list_visible(
         f"""{_ROWS} WHERE {_VISIBLE}
             AND checkpoint.sandbox = coalesce(:sandbox_id, checkpoint.sandbox)
             AND coalesce(:name IN (checkpoint.id, checkpoint.name), true)
+            AND (:with_periodic OR checkpoint.name <> :periodic)
             AND (checkpoint.created_at, checkpoint.id) < (:before_time, :before_id)
         ORDER BY checkpoint.created_at DESC, checkpoint.id DESC LIMIT :limit""",
         organisation_id=caller.organisation_id,
@@ -178,4 +181,6 @@ async def list_visible(
         before_id=before_id,
         limit=limit,
         name=name,
+        with_periodic=with_periodic,
+        periodic=PERIODIC_CHECKPOINT,
     )

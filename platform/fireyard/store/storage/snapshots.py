@@ -1,4 +1,4 @@
-"""Snapshots, and the boot snapshots (the table `bases`) that they are stored as changes to.
+"""Snapshots. Their content is in `stored_objects`.
 
 Triggers count each snapshot's references, and discard the snapshot when the last one goes.
 """
@@ -8,11 +8,9 @@ from fireyard.model.errors import Code, RateLimitError
 from fireyard.model.fields import Model
 from fireyard.model.fleet import Stranded
 from fireyard.model.ids import new_id
-from fireyard.model.snapshots import Captured, SnapshotSource, SnapshotTraits, Stored
+from fireyard.model.snapshots import PERIODIC_CHECKPOINT, Captured, SnapshotSource, SnapshotTraits
 from fireyard.store.database import Database
 from fireyard.store.lifecycle.sandbox_rows import SandboxRow
-
-_BATCH = 100
 
 
 class SnapshotRow(SnapshotSource):
@@ -63,7 +61,11 @@ async def require_quota(
     most = await database.value(
         """SELECT max_stored_mib FROM organisations WHERE id = :organisation_id
         AND used_stored_bytes >= max_stored_mib * :mib::bigint
-            + coalesce((SELECT bytes FROM snapshots WHERE id = :replaced AND holders = 1), 0)""",
+            + coalesce((
+                SELECT coalesce(object.bytes, snapshots.bytes)
+                FROM snapshots LEFT JOIN stored_objects AS object USING (id)
+                WHERE id = :replaced AND holders = 1 AND is_free IS NOT TRUE
+            ), 0)""",
         organisation_id=organisation_id,
         replaced=replaced,
         mib=limits.MIB,
@@ -77,44 +79,33 @@ async def require_quota(
         )
 
 
-async def note_captured(database: Database, captured: Captured, will_be_stored: bool) -> str | None:
-    """Record a capture, and return the object id for the snapshot's boot snapshot.
-
-    Returns None if the snapshot is not to be stored, or was discarded while it was being captured.
-    """
-    object_id: str | None = await database.value(
-        """WITH boot_snapshot AS (
-            INSERT INTO bases (object_id, base_id) SELECT :object_id, :base_id WHERE :will_be_stored
-            ON CONFLICT (base_id) WHERE NOT is_discarded DO UPDATE SET used_at = now()
-            RETURNING object_id
-        ) UPDATE snapshots SET base_id = :base_id, traits = :traits,
-            base_object = (SELECT * FROM boot_snapshot), volumes = :volumes
-        WHERE id = :snapshot_id AND discarded_at IS NULL RETURNING base_object""",
-        snapshot_id=captured.id,
-        base_id=captured.base_id,
-        traits=captured.traits.model_dump(),
-        object_id=new_id(),
-        will_be_stored=will_be_stored,
-        volumes=captured.volumes,
+async def note_captured(database: Database, captured: Captured) -> bool:
+    """Record a capture. Returns False if the snapshot was discarded while it was being captured."""
+    statement = """UPDATE snapshots
+        SET base_id = :base_id, base_object = NULL, traits = :traits, volumes = :volumes
+        WHERE id = :snapshot_id AND discarded_at IS NULL RETURNING true"""
+    return bool(
+        await database.value(
+            statement,
+            snapshot_id=captured.id,
+            base_id=captured.base_id,
+            traits=captured.traits.model_dump(),
+            volumes=captured.volumes,
+        )
     )
-    return object_id
 
 
-async def note_stored(database: Database, sandbox: SandboxRow, stored: Stored) -> None:
-    """Record that the pending snapshot is stored, and charge the organisation for it.
-
-    Call this in the transaction that finishes the operation, after it has locked the sandbox.
-    """
-    await database.value(
-        """WITH charged AS (
-            UPDATE organisations SET used_stored_bytes = used_stored_bytes + :bytes
-            WHERE id = :organisation_id RETURNING id
-        ) UPDATE snapshots SET sha256 = :sha256, bytes = :bytes FROM charged
-        WHERE snapshots.id = :snapshot_id""",
-        organisation_id=sandbox.organisation_id,
-        snapshot_id=sandbox.pending_snapshot_id,
-        sha256=stored.sha256,
-        bytes=stored.bytes,
+async def note_stored(database: Database, snapshot_id: str) -> SnapshotRow | None:
+    """Mark a snapshot as stored, and return it. Returns None unless its volumes are stored too."""
+    return await database.one(
+        SnapshotRow,
+        """UPDATE snapshots SET sha256 = right(manifest, 64) FROM stored_objects AS object
+        WHERE snapshots.id = :snapshot_id AND object.id = :snapshot_id AND manifest IS NOT NULL
+            AND volumes <@ ARRAY(
+                SELECT id FROM stored_objects WHERE id = ANY (volumes) AND bytes IS NOT NULL
+            )
+        RETURNING snapshots.*""",
+        snapshot_id=snapshot_id,
     )
 
 
@@ -129,17 +120,11 @@ async def list_discarded_among(database: Database, ids: list[str]) -> list[str]:
 
     A capture or a fetch can finish after the snapshot's row has been removed. A row is added
     before its snapshot is captured, so a host's copy that has no row can never be asked for.
-
-    A host that lists a discarded snapshot may still be uploading it. Removal of the object is
-    therefore put off, or the upload could finish afterwards and leave an object with no row.
     """
     if not ids:
         return []
     found = await database.value(
-        """WITH postponed AS (
-            UPDATE snapshots SET discarded_at = clock_timestamp()
-            WHERE id = ANY (:ids) AND discarded_at IS NOT NULL AND sha256 IS NULL
-        ) SELECT array_agg(listed) FROM unnest(:ids::text[]) AS listed
+        """SELECT array_agg(listed) FROM unnest(:ids::text[]) AS listed
         WHERE NOT EXISTS (SELECT FROM snapshots WHERE id = listed AND discarded_at IS NULL)""",
         ids=ids,
     )
@@ -151,67 +136,51 @@ async def count_by_traits(database: Database) -> list[TraitsCount]:
     return await database.all(
         TraitsCount,
         """SELECT traits || '{"guest_bundle": ""}' AS traits, count(*) AS snapshots,
-            sum(bytes) AS stored_bytes
-        FROM snapshots WHERE discarded_at IS NULL AND sha256 IS NOT NULL GROUP BY 1 ORDER BY 1""",
+            sum(coalesce(object.bytes, snapshots.bytes)) AS stored_bytes
+        FROM snapshots LEFT JOIN stored_objects AS object USING (id)
+        WHERE discarded_at IS NULL AND sha256 IS NOT NULL GROUP BY 1 ORDER BY 1""",
     )
 
 
 async def count_dependants(database: Database, ignored_checkpoint: str) -> list[Dependants]:
-    """Count suspended sandboxes and checkpoints by the kind of host that they need."""
+    """Count suspended sandboxes and checkpoints by the kind of host that they need.
+
+    Periodic checkpoints are left out, because their sandboxes soon replace them.
+    """
     return await database.all(
         Dependants,
         """SELECT traits || '{"guest_bundle": ""}' AS traits, sum(is_sandbox) AS sandboxes,
             sum(1 - is_sandbox) AS checkpoints
         FROM snapshots JOIN (
             SELECT snapshot_id, 1 AS is_sandbox FROM sandboxes WHERE state = 'suspended'
-            UNION ALL SELECT snapshot_id, 0 FROM checkpoints WHERE name <> :ignored_checkpoint
+            UNION ALL SELECT snapshot_id, 0 FROM checkpoints WHERE name <> ALL (:ignored)
         ) AS dependant ON snapshot_id = id WHERE traits IS NOT NULL GROUP BY 1 ORDER BY 1""",
-        ignored_checkpoint=ignored_checkpoint,
+        ignored=[ignored_checkpoint, PERIODIC_CHECKPOINT],
     )
-
-
-async def list_removable(database: Database, older_than_seconds: float) -> list[str]:
-    """Return a batch of discarded snapshots that no restorable backup can refer to.
-
-    A host that is briefly away may be in the middle of an upload, and is waited for.
-    """
-    found = await database.value(
-        """SELECT array_agg(id) FROM (
-            SELECT id FROM snapshots WHERE discarded_at < now() - make_interval(secs => :seconds)
-                AND NOT EXISTS (
-                    SELECT FROM hosts WHERE last_heartbeat_at
-                    BETWEEN now() - interval '1 hour' AND discarded_at + interval '1 second'
-                )
-            LIMIT :limit
-        ) AS old""",
-        seconds=older_than_seconds,
-        limit=_BATCH,
-    )
-    return list(found or [])
 
 
 async def forget(database: Database, snapshot_id: str) -> None:
-    """Delete a snapshot's row, after its object has been removed."""
+    """Delete the row of a snapshot that was never captured."""
     await database.value("DELETE FROM snapshots WHERE id = :snapshot_id", snapshot_id=snapshot_id)
 
 
-async def discard_unused_boot_snapshots(database: Database, older_than_seconds: float) -> list[str]:
-    """Discard the unused boot snapshots, and return their object ids for removal.
+async def retire_discarded(database: Database) -> None:
+    """Delete the rows of discarded snapshots.
 
-    A boot snapshot that is needed again is stored under a new object id.
+    The snapshots and boot snapshots of release 0.1.0 have no row in `stored_objects`. They get an
+    unused row here, so that they are collected like everything else.
     """
-    found = await database.value(
-        """WITH discarded AS (
-            UPDATE bases SET is_discarded = true
-            WHERE used_at < now() - make_interval(secs => :seconds)
-                AND NOT EXISTS (SELECT FROM snapshots WHERE base_object = object_id)
-            RETURNING object_id
-        ) SELECT array_agg(object_id) FROM discarded""",
-        seconds=older_than_seconds,
+    await database.value(
+        """WITH retired AS (DELETE FROM snapshots WHERE discarded_at IS NOT NULL RETURNING *)
+        INSERT INTO stored_objects (id, kind, organisation_id, bytes, unused_since)
+        SELECT id, 'snapshot', organisation_id, bytes, discarded_at FROM retired
+        WHERE base_object IS NOT NULL ON CONFLICT DO NOTHING"""
     )
-    return list(found or [])
-
-
-async def forget_boot_snapshot(database: Database, object_id: str) -> None:
-    """Delete a boot snapshot's row, after its object has been removed."""
-    await database.value("DELETE FROM bases WHERE object_id = :object_id", object_id=object_id)
+    await database.value(
+        """WITH retired AS (
+            DELETE FROM bases WHERE NOT EXISTS (SELECT FROM snapshots WHERE base_object = object_id)
+            RETURNING object_id
+        ) INSERT INTO stored_objects (id, kind, organisation_id, bytes, unused_since)
+        SELECT object_id, 'base', id, 0, now() FROM retired, organisations WHERE is_operator
+        ON CONFLICT DO NOTHING"""
+    )

@@ -1,75 +1,114 @@
-"""Template disks, volume versions and uploads: charged while in use, and removed afterwards.
+"""The life of everything in the object store: charged while in use, and removed afterwards.
 
 To avoid deadlocks, every transaction that takes several locks takes the organisation's first.
 """
 
 from collections.abc import Iterable
-from typing import Literal
 
-from fireyard.model.builds import upload_object
 from fireyard.model.fields import Model
-from fireyard.model.templates import disk_object
-from fireyard.model.volumes import volume_object
+from fireyard.model.storage import Kind
 from fireyard.store.database import Database
 
-Kind = Literal["disk", "volume", "upload"]
-
-_KEYS = {"disk": disk_object, "volume": volume_object, "upload": upload_object}
 _BATCH = 100
 _IS_IN_USE = "EXISTS (SELECT FROM objects_in_use AS used WHERE used.id = stored_objects.id)"
+_COLUMNS = """id, kind, organisation_id, bytes, has_own_object, is_free, manifest, prefix,
+    parent_id, unused_since IS NOT NULL AS is_unused"""
+# An upload or an image import is unused until it has finished, and may take an hour to begin.
+_IS_REMOVABLE = """unused_since < now() - make_interval(
+        secs => :seconds, hours => (bytes IS NULL AND kind IN ('disk', 'upload'))::integer
+    ) AND (writable_until < now()) IS NOT FALSE
+    AND NOT EXISTS (SELECT FROM stored_objects AS child WHERE child.parent_id = stored_objects.id)
+"""
 
 
 class StoredObject(Model):
-    """An object that the database keeps track of."""
+    """A row of `stored_objects`. `schema.sql` explains the columns."""
 
     id: str
     kind: Kind
-
-    @property
-    def key(self) -> str:
-        """Return the object's key in the object store."""
-        return _KEYS[self.kind](self.id)
+    organisation_id: str
+    bytes: int | None
+    has_own_object: bool
+    is_free: bool
+    manifest: str | None
+    prefix: str | None
+    parent_id: str | None
+    is_unused: bool
 
 
 async def add(
-    database: Database, kind: Kind, organisation_id: str, ids: Iterable[str]
-) -> list[str]:
-    """Record objects before they are uploaded. Returns the ids that are not yet stored."""
+    database: Database, kind: Kind, organisation_id: str, ids: Iterable[str], is_free: bool = False
+) -> list[StoredObject]:
+    """Record objects as in use, before they are uploaded. Returns their rows.
+
+    An id that another organisation, or another kind of object, already has is left out.
+    """
     async with database.transaction() as transaction:
-        await _lock(transaction, organisation_id)
-        unstored = await transaction.value(
-            """WITH added AS (
-                INSERT INTO stored_objects (id, kind, organisation_id)
-                SELECT unnest(:ids::text[]), :kind, :organisation_id
-                ON CONFLICT (id) DO UPDATE SET unused_since = NULL RETURNING id, bytes
-            ) SELECT array_agg(id) FROM added WHERE bytes IS NULL""",
+        await lock_organisation(transaction, organisation_id)
+        return await transaction.all(
+            StoredObject,
+            f"""INSERT INTO stored_objects AS known (
+                id, kind, organisation_id, is_free, has_own_object
+            ) SELECT unnest(:ids::text[]), :kind, :organisation_id, :is_free, :kind = 'upload'
+            ON CONFLICT (id) DO UPDATE
+            SET unused_since = NULL, is_free = known.is_free AND excluded.is_free
+            WHERE (known.kind, known.organisation_id) = (excluded.kind, excluded.organisation_id)
+            RETURNING {_COLUMNS}""",
             ids=sorted(set(ids)),
             kind=kind,
             organisation_id=organisation_id,
+            is_free=is_free,
         )
-    return list(unstored or [])
 
 
-async def note_stored(database: Database, organisation_id: str, sizes: dict[str, int]) -> None:
-    """Record the sizes of uploaded objects, which charges the organisation for them."""
+async def add_ancestor(
+    database: Database, kind: Kind, organisation_id: str, object_id: str
+) -> bool:
+    """Record an object that exists only for saves to share. Returns False if it already has a row.
+
+    Nothing uses the object itself, so it lasts for the retention period after each such save.
+    """
+    statement = """INSERT INTO stored_objects (
+            id, kind, organisation_id, is_free, has_own_object, unused_since
+        ) VALUES (:object_id, :kind, :organisation_id, true, false, now())
+        ON CONFLICT DO NOTHING RETURNING true"""
+    return bool(
+        await database.value(
+            statement, object_id=object_id, kind=kind, organisation_id=organisation_id
+        )
+    )
+
+
+async def find(database: Database, object_id: str) -> StoredObject | None:
+    """Return an object's row."""
+    query = f"SELECT {_COLUMNS} FROM stored_objects WHERE id = :object_id"
+    return await database.one(StoredObject, query, object_id=object_id)
+
+
+async def note_uploaded(database: Database, upload: StoredObject, size: int) -> None:
+    """Record the size of an upload, which charges the organisation for it."""
     async with database.transaction() as transaction:
-        await _lock(transaction, organisation_id)
-        await transaction.value(
-            """UPDATE stored_objects SET bytes = size
-            FROM unnest(:ids::text[], :sizes::bigint[]) AS stored (object_id, size)
-            WHERE id = object_id""",
-            ids=list(sizes),
-            sizes=list(sizes.values()),
-        )
+        await lock_organisation(transaction, upload.organisation_id)
+        statement = "UPDATE stored_objects SET bytes = :size WHERE id = :object_id"
+        await transaction.value(statement, object_id=upload.id, size=size)
+
+
+async def prolong(database: Database, object_id: str) -> None:
+    """Restart the retention period of an unused object."""
+    statement = """UPDATE stored_objects SET unused_since = now()
+        WHERE id = :object_id AND unused_since < now() - interval '1 second'"""
+    await database.value(statement, object_id=object_id)
 
 
 async def note_disuse(database: Database, organisation_id: str | None = None) -> None:
     """Stop charging for objects that nothing refers to, and resume for those in use again."""
-    is_stale = f"(unused_since IS NULL) <> {_IS_IN_USE}"
+    # Most rows are discarded snapshots, which never come back into use.
+    is_stale = f"""(unused_since IS NULL OR kind NOT IN ('snapshot', 'base'))
+        AND (unused_since IS NULL) <> {_IS_IN_USE}"""
     query = f"SELECT array_agg(DISTINCT organisation_id) FROM stored_objects WHERE {is_stale}"
     for owner in [organisation_id] if organisation_id else await database.value(query) or []:
         async with database.transaction() as transaction:
-            await _lock(transaction, owner)
+            await lock_organisation(transaction, owner)
             await transaction.value(
                 f"""UPDATE stored_objects
                 SET unused_since = CASE WHEN unused_since IS NULL THEN now() END
@@ -78,32 +117,55 @@ async def note_disuse(database: Database, organisation_id: str | None = None) ->
             )
 
 
-async def list_removable(database: Database, older_than_seconds: float) -> list[StoredObject]:
-    """Return some objects that have been unused for long enough.
+async def charge_for_detached_volumes(database: Database) -> None:
+    """Charge for each volume whose content is a background save, and whose writer has gone."""
+    query = f"""SELECT {_COLUMNS} FROM stored_objects WHERE is_free AND id IN (
+        SELECT version FROM volumes
+        WHERE NOT EXISTS (SELECT FROM attachments WHERE volume_id = volumes.id AND is_writer)
+    )"""
+    for version in await database.all(StoredObject, query):
+        await add(database, "volume", version.organisation_id, [version.id])
 
-    The order is random, so that objects that cannot be removed never block the rest. An object that
-    was never stored may still be on its way, and is given an hour more.
-    """
+
+async def list_removable(
+    database: Database, older_than_seconds: float, after: str
+) -> list[StoredObject]:
+    """Return a batch of the objects that have been unused for long enough, in order of id."""
     return await database.all(
         StoredObject,
-        """SELECT id, kind FROM stored_objects WHERE unused_since < now() - make_interval(
-            secs => :seconds, hours => (bytes IS NULL)::integer
-        ) ORDER BY random() LIMIT :limit""",
+        f"""SELECT {_COLUMNS} FROM stored_objects WHERE {_IS_REMOVABLE} AND id > :after
+        ORDER BY id LIMIT :limit""",
         seconds=older_than_seconds,
+        after=after,
         limit=_BATCH,
     )
 
 
-async def forget_if_unused(database: Database, object_id: str) -> bool:
-    """Delete an object's row if the object is still unused, and return whether it was.
+async def forget(transaction: Database, stored: StoredObject, older_than_seconds: float) -> bool:
+    """Delete an object's row if it can still be removed, and return whether it could.
 
-    Call this in a transaction that then removes the object, so that a new user of the object waits.
+    The same transaction must hand whatever the row was the only record of to `packs.add`.
     """
-    statement = f"""DELETE FROM stored_objects
-        WHERE id = :object_id AND unused_since IS NOT NULL AND NOT {_IS_IN_USE} RETURNING true"""
-    return bool(await database.value(statement, object_id=object_id))
+    await lock_organisation(transaction, stored.organisation_id)
+    # Only a statement that starts after this lock sees a save that has just chosen this parent.
+    lock = "SELECT true FROM stored_objects WHERE id = :object_id FOR UPDATE"
+    await transaction.value(lock, object_id=stored.id)
+    may_be_in_use = "false" if stored.kind in ("snapshot", "base") else _IS_IN_USE
+    statement = f"""WITH removed AS (
+        DELETE FROM stored_objects WHERE id = :object_id AND {_IS_REMOVABLE}
+            AND prefix IS NOT DISTINCT FROM :prefix AND NOT {may_be_in_use}
+        RETURNING id
+    ), revoked AS (
+        DELETE FROM storage_grants WHERE object_id IN (SELECT id FROM removed)
+    ) SELECT true FROM removed"""
+    return bool(
+        await transaction.value(
+            statement, object_id=stored.id, prefix=stored.prefix, seconds=older_than_seconds
+        )
+    )
 
 
-async def _lock(database: Database, organisation_id: str) -> None:
+async def lock_organisation(transaction: Database, organisation_id: str) -> None:
+    """Take the lock that comes before any change to what an organisation is charged."""
     query = "SELECT FROM organisations WHERE id = :organisation_id FOR NO KEY UPDATE"
-    await database.value(f"SELECT EXISTS ({query})", organisation_id=organisation_id)
+    await transaction.value(f"SELECT EXISTS ({query})", organisation_id=organisation_id)

@@ -1,6 +1,7 @@
 """Build contexts and image archives, which a project refers to by the hash of their content."""
 
-from fireyard.model.builds import UploadInfo, upload_object
+from fireyard.model.builds import UploadInfo
+from fireyard.model.storage import own_key
 from fireyard.store.database import Database
 
 
@@ -12,7 +13,7 @@ class UploadRow(UploadInfo):
     @property
     def key(self) -> str:
         """Return the upload's key in the object store."""
-        return upload_object(self.object_id)
+        return own_key("upload", self.object_id)
 
 
 async def add(database: Database, project_id: str, sha256: str, object_id: str) -> None:

@@ -17,8 +17,7 @@ from fireyard.model.hosts import base_shape
 from fireyard.model.ids import derived_id, new_id
 from fireyard.model.sandboxes import MachineSize
 from fireyard.model.templates import TemplateVersion
-from fireyard.objects import open_object_store
-from fireyard.system.files import discard_folder, is_partial, make_sparse_file, remove_tree
+from fireyard.system.files import discard_folder, is_partial, remove_tree
 from fireyard.system.threads import in_thread
 from fireyard.worker.agent import start_command
 from fireyard.worker.agent.channel import GuestChannel
@@ -27,8 +26,11 @@ from fireyard.worker.boot.queue import BOOT_SLOTS, BootQueue
 from fireyard.worker.machines import Machines
 from fireyard.worker.settings import WorkerSettings
 from fireyard.worker.storage.manifests import BaseManifest
-from fireyard.worker.storage.templates import TEMPLATES_FOLDER, fetch_disk, install_bundle
-from fireyard.worker.vmm.vm import BASE_DISK_FILE, BASE_MEMORY_FILE, MEMORY_FILE, ROOT_DISK_FILE, Vm
+from fireyard.worker.storage.templates import TEMPLATES_FOLDER, install_bundle
+from fireyard.worker.vmm.vm import MEMORY_FILE, ROOT_DISK_FILE, Vm
+
+FetchDisk = Callable[[], Awaitable[Path]]
+"""Returns the template's disk, downloading it if needed."""
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +50,6 @@ class BootSnapshots:
         self._machines = machines
         self._settings = settings
         self._folder = settings.worker_dir / "base-snapshots" / f"v{_FORMAT_VERSION}"
-        self._objects = open_object_store(settings.object_store)
         self._bundle = install_bundle(settings.guest_bundle_dir, settings.worker_dir)
         driver = machines.driver
         self._host_traits = (
@@ -64,25 +65,22 @@ class BootSnapshots:
         for unfinished in filter(is_partial, self._folder.glob("*")):
             remove_tree(unfinished)
 
-    async def prepare_default(self, template: TemplateVersion) -> None:
+    async def prepare_default(self, template: TemplateVersion, fetch_disk: FetchDisk) -> None:
         """Make the default template's boot snapshot, which is never evicted for other sizes."""
         self._default = self._folder_for(template, template.size)
-        await self.get(template, template.size)
+        await self.get(template, template.size, fetch_disk)
 
     async def get(
         self,
         template: TemplateVersion,
         size: MachineSize,
+        fetch_disk: FetchDisk,
         tenant: str | None = None,
-        fetch_template: Callable[[], Awaitable[Path]] | None = None,
     ) -> Path:
-        """Return the boot snapshot's folder, queueing a boot for `tenant` if there is none.
-
-        `fetch_template` lets the caller put the template's download in the tenant's queue too.
-        """
+        """Return the boot snapshot's folder, queueing a boot for `tenant` if there is none."""
         folder = self._folder_for(template, size)
         while not folder.exists():
-            disk = await (fetch_template() if fetch_template else self._template_disk(template))
+            disk = await fetch_disk()
             make = partial(self._make, disk, template, size, folder)
             await self._queue.share(folder, tenant, template.start is not None, make)
         os.utime(folder)
@@ -100,7 +98,6 @@ class BootSnapshots:
     async def booted_from(
         self,
         disk: Path,
-        template_disk: Path,
         template: TemplateVersion,
         size: MachineSize,
         tenant: str | None,
@@ -108,18 +105,11 @@ class BootSnapshots:
         """Cold-boot a sandbox's own disk, and yield a snapshot that lasts for the block.
 
         The tenant controls both the disk and what the boot puts in memory, and no quota counts
-        bases. So this snapshot's base is the template's disk with empty memory, and the rest is
-        stored with each of the sandbox's snapshots. Every host makes the same empty base, with the
-        same id.
+        boot snapshots. So this snapshot has no base files, and the sandbox's first save stores all
+        of its memory.
         """
         folder = self._folder / f"{new_id()}.partial"
-        base_id = derived_id("empty", self._bundle.name, template.disk_sha256, str(size.memory_mib))
-
-        def describe(snapshot: Path) -> None:
-            make_sparse_file(snapshot / BASE_MEMORY_FILE, size.memory_mib * limits.MIB)
-            os.link(template_disk, snapshot / BASE_DISK_FILE)
-            self._manifest(base_id, template).write(snapshot)
-
+        describe = self._manifest(new_id(), template).write
         try:
             async with (
                 self._queue.slot(tenant, runs_tenant_code=True) as uid,
@@ -179,11 +169,6 @@ class BootSnapshots:
         await self._machines.freeze_processes(channel)
         await self._machines.driver.pause(vm)
         await self._machines.snapshot(vm, None, folder, describe)
-
-    async def _template_disk(self, template: TemplateVersion) -> Path:
-        return await asyncio.to_thread(
-            fetch_disk, template.disk_sha256, self._objects, self._settings.worker_dir
-        )
 
     def _manifest(self, base_id: str, template: TemplateVersion) -> BaseManifest:
         bundle, disk = self._bundle.name, template.disk_sha256

@@ -13,14 +13,15 @@ from pydantic import Field, ValidationError
 from fireyard.model import limits
 from fireyard.model.errors import InvalidRequestError
 from fireyard.model.fields import Model, ShellText
-from fireyard.model.images import Digest, ImportedImage, PullImage, pinned, registry_of
-from fireyard.objects import ObjectStore, download
+from fireyard.model.images import Digest, ImportedImage, PullImage, StoredDisk, pinned, registry_of
 from fireyard.system import ext4
 from fireyard.system.threads import in_thread
 from fireyard.worker.building.public_only import public_network, resolve_public
 from fireyard.worker.building.workspace import INSIDE, ToolNetwork, Workspace, too_large, unusable
 from fireyard.worker.settings import WorkerSettings
-from fireyard.worker.storage.templates import publish_disk
+from fireyard.worker.storage.download import Download
+from fireyard.worker.storage.templates import TemplateDisks
+from fireyard.worker.storage.transfers import Requester, Transfers, translating_errors
 
 _SKOPEO = ("skopeo", "--insecure-policy", "--override-os=linux", "--override-arch=amd64")
 # umoci reads no zstd, and skopeo labels the plain layers of `docker save` as gzip.
@@ -49,9 +50,12 @@ class _Configuration(Model):
 class ImageImporter:
     """Resolves image references, and imports images as template disks."""
 
-    def __init__(self, settings: WorkerSettings, objects: ObjectStore) -> None:
+    def __init__(
+        self, settings: WorkerSettings, transfers: Transfers, templates: TemplateDisks
+    ) -> None:
         self._settings = settings
-        self._objects = objects
+        self._transfers = transfers
+        self._templates = templates
 
     async def resolve(self, request: PullImage, workspace: Workspace) -> Digest:
         """Return the digest that the image's reference points to now."""
@@ -61,10 +65,18 @@ class ImageImporter:
             manifest = await workspace.run([*inspect, source], request.most_bytes, network)
         return Digest(digest=f"sha256:{hashlib.sha256(manifest).hexdigest()}")
 
-    async def make_disk(self, request: PullImage, workspace: Workspace) -> ImportedImage:
+    async def make_disk(
+        self, request: PullImage, disk_id: str, requester: Requester, workspace: Workspace
+    ) -> ImportedImage:
         """Build and upload a disk from a registry's image, an uploaded archive, or nothing."""
         most = request.most_bytes
-        if request.image or request.upload_object:
+        if request.upload_id:
+            with translating_errors("the image's archive"):
+                upload = await Download.locate(
+                    self._transfers, "upload", request.upload_id, requester
+                )
+                await upload.into_file(workspace.path("archive"))
+        if request.image or request.upload_id:
             await (self._pull if request.image else self._open_archive)(request, workspace)
             settings = await _read_settings(workspace)
             unpack = ["umoci", "raw", "unpack", "--image", _LAYOUT, f"{INSIDE}/root"]
@@ -76,14 +88,13 @@ class ImageImporter:
         if size_mib * limits.MIB > most:
             raise too_large(most)
         await workspace.run(ext4.mkfs_command(INSIDE / "root", INSIDE / "disk", size_mib), 2 * most)
-        disk, worker_dir = workspace.path("disk"), self._settings.worker_dir
+        disk = workspace.path("disk")
         if disk.is_symlink() or not disk.is_file():
             raise unusable("The image could not be made into a disk.")
+        await self._templates.publish(disk, disk_id, None, requester)
         pairs = (entry.partition("=") for entry in settings.env or ())
         return ImportedImage(
-            disk=await in_thread(
-                lambda: publish_disk(disk, workspace.folder, self._objects, worker_dir)
-            ),
+            disk=StoredDisk(id=disk_id),
             filesystem_mib=size_mib,
             env={name: value for name, _, value in pairs if name},
             user=settings.user or None,
@@ -99,7 +110,6 @@ class ImageImporter:
 
     async def _open_archive(self, request: PullImage, workspace: Workspace) -> None:
         archive = workspace.path("archive")
-        await in_thread(lambda: download(self._objects, str(request.upload_object), archive))
         if await in_thread(lambda: _is_gzip(archive)):
             archive.rename(workspace.path("archive.gz"))
             await workspace.run(["gzip", "-d", f"{INSIDE}/archive.gz"], 2 * request.most_bytes)

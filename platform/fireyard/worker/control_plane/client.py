@@ -3,6 +3,7 @@
 import aiohttp
 from pydantic import BaseModel
 
+from fireyard.model.errors import PROBLEM_MEDIA_TYPE, Problem
 from fireyard.worker.settings import WorkerSettings
 
 _REQUEST_SECONDS = 30
@@ -24,6 +25,9 @@ class ControlClient:
             json=body.model_dump(mode="json"),
             headers={"Authorization": f"Bearer {token}"},
             timeout=aiohttp.ClientTimeout(total=_REQUEST_SECONDS),
-            raise_for_status=True,
         ) as response:
-            return await response.read()
+            reply = await response.read()
+            if not response.ok and response.content_type == PROBLEM_MEDIA_TYPE:
+                response.reason = Problem.model_validate_json(reply).detail
+            response.raise_for_status()
+            return reply

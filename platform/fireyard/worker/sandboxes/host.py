@@ -15,7 +15,7 @@ from fireyard.model import limits
 from fireyard.model.errors import Code, ConflictError, UnavailableError
 from fireyard.model.gateway import EgressSettings
 from fireyard.model.hosts import POOLED_GENERATION, HeartbeatResponse, StartVmRequest, VmReport
-from fireyard.model.snapshots import Captured, CaptureLeftDisk, CaptureRequest
+from fireyard.model.snapshots import Captured, CaptureLeftDisk, CaptureRequest, StoreSnapshot
 from fireyard.model.volumes import Versions
 from fireyard.system.btrfs import DataDisk
 from fireyard.system.hardware import boot_id, default_memory_mib
@@ -30,8 +30,9 @@ from fireyard.worker.sandboxes.sandbox_vm import SandboxVm
 from fireyard.worker.settings import WorkerSettings
 from fireyard.worker.storage import failed_disk
 from fireyard.worker.storage.manifests import SnapshotManifest
-from fireyard.worker.storage.snapshots import LocalSnapshots
 from fireyard.worker.storage.template_cache import TemplateCache
+from fireyard.worker.storage.transfers import Requester
+from fireyard.worker.storage.wiring import HostStorage
 from fireyard.worker.usage.monitor import UsageMonitor
 from fireyard.worker.usage.pressure import HostBudget
 from fireyard.worker.vmm import drives
@@ -46,10 +47,16 @@ _CONCURRENT_SNAPSHOTS = 4
 class SandboxHost:
     """Admits sandboxes, and passes each current request from control to its `SandboxVm`."""
 
-    def __init__(self, machines: Machines, gateway: GatewayLink, settings: WorkerSettings) -> None:
+    def __init__(
+        self,
+        machines: Machines,
+        gateway: GatewayLink,
+        storage: HostStorage,
+        settings: WorkerSettings,
+    ) -> None:
         self.gateway = gateway
-        self.snapshots = LocalSnapshots(settings)
-        self.templates = TemplateCache(settings)
+        self.snapshots = storage.snapshots
+        self._templates = TemplateCache(settings, storage.templates)
         real_mib = settings.host_memory_mib or default_memory_mib()
         self.memory_mib = int(real_mib * settings.memory_overcommit)
         self._machines = machines
@@ -109,10 +116,14 @@ class SandboxHost:
             with suppress(ConflictError):  # The sandbox has since been started here again.
                 await self.remove(sandbox_id, generation)
         is_short_of_disk = self.monitor.usage.short_of in ("disk", "metadata")
-        records = (sandbox.record for sandbox in self._sandboxes.values())
-        in_transit = {record.last_snapshot for record in records if record.is_paused}
-        await self.snapshots.clean_up(response.unwanted_snapshots, is_short_of_disk, in_transit)
-        await self.templates.clean_up(self._disks_in_use, response.shared_disks, is_short_of_disk)
+        records = [sandbox.record for sandbox in self._sandboxes.values()]
+        await self.snapshots.clean_up(
+            set(response.unwanted_snapshots),
+            parent_ids={record.parent for record in records},
+            in_transit={record.last_snapshot for record in records if record.is_paused},
+            evict_all=is_short_of_disk,
+        )
+        await self._templates.clean_up(self._disks_in_use, response.shared_disks, is_short_of_disk)
         if is_short_of_disk:
             await asyncio.to_thread(self._data_disk.commit)
         for sandbox in self._sandboxes.values():
@@ -146,6 +157,7 @@ class SandboxHost:
                 status="running",
                 is_spare=request.is_spare,
                 host_boot=boot_id(),
+                parent=restore.source.id if restore else None,
                 template_disk=request.release.disk_sha256,
                 largest_volume_mib=max((drive.size_mib for drive in request.drives), default=0),
                 vmm_version=version
@@ -189,11 +201,30 @@ class SandboxHost:
                         f"The host no longer has the disk of sandbox {sandbox_id}.",
                     )
                 try:
-                    await in_thread(partial(failed_disk.capture, vm, self._machines.traits, folder))
+                    parent = sandbox.record.parent if sandbox else None
+                    traits = self._machines.traits
+                    await in_thread(partial(failed_disk.capture, vm, traits, parent, folder))
                 except OSError as error:
                     detail = f"The disk of sandbox {sandbox_id} could not be saved: {error}."
                     raise UnavailableError(Code.STORAGE_FAILED, detail) from error
             return SnapshotManifest.read(folder).captured
+
+    async def store(self, sandbox_id: str, request: StoreSnapshot, tenant: str) -> None:
+        """Store one of the sandbox's snapshots. That works even if the VM has since died."""
+        sandbox = self._sandboxes.get(sandbox_id)
+        template_id = sandbox.record.template_disk if sandbox else None
+        await self.snapshots.store(request, template_id, tenant)
+        if sandbox:
+            sandbox.note_stored(request.snapshot_id)
+
+    async def store_detached(
+        self, sandbox_id: str, generation: int, versions: list[str], tenant: str
+    ) -> None:
+        """Store final volume versions, which `detach_volumes` gave."""
+        if (folder := await self.detach_volumes(sandbox_id, generation)) is None:
+            raise ConflictError(Code.STALE_GENERATION, "The sandbox was already removed.")
+        parent = self.require(sandbox_id, generation).record.parent
+        await self.snapshots.store_volumes(folder, versions, parent, Requester(tenant))
 
     async def detach_volumes(self, sandbox_id: str, generation: int) -> Path | None:
         """Stop the VM, and return the folder with its final volumes, or None if there is none."""

@@ -3,9 +3,10 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, suppress
 
-from fireyard.model.errors import Code
+from fireyard.model.errors import Code, FireyardError
+from fireyard.model.guest_protocol.machine import MachineActivity
 from fireyard.worker.agent import quiesce
 from fireyard.worker.agent.channel import GuestChannel
 from fireyard.worker.agent.quiesce import LostWritesError, QuiesceError
@@ -114,6 +115,15 @@ class LiveVm:
             if self.channel and not self._frozen:
                 await self._machines.thaw_processes(self.channel)
             raise
+
+    async def has_run(self) -> bool:
+        """Return False only if no user process has run since the guest was last frozen."""
+        if self.channel and not self._frozen:
+            # The agent in a snapshot of release 0.1.0 does not have this call.
+            with suppress(FireyardError, TimeoutError):
+                async with asyncio.timeout(self._machines.short_timeout):
+                    return (await self.channel.call(MachineActivity())).has_run
+        return True
 
     def shorten_flush(self, at_once: bool = False) -> None:
         """Cut the timeout of a flush in progress to the short timeout, or to zero if `at_once`."""

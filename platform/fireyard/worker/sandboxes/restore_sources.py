@@ -12,7 +12,8 @@ from fireyard.model.ids import new_id
 from fireyard.model.volumes import Drive
 from fireyard.system.threads import in_thread
 from fireyard.worker.boot.snapshots import BootSnapshots
-from fireyard.worker.storage.snapshots import LocalSnapshots
+from fireyard.worker.storage.transfers import Requester
+from fireyard.worker.storage.wiring import HostStorage
 from fireyard.worker.vmm import drives
 from fireyard.worker.vmm.vm import ROOT_DISK_FILE, Vm
 
@@ -20,15 +21,15 @@ from fireyard.worker.vmm.vm import ROOT_DISK_FILE, Vm
 class RestoreSources:
     """Prepares the snapshot and volumes that a start needs, by booting or downloading."""
 
-    def __init__(self, boot_snapshots: BootSnapshots, snapshots: LocalSnapshots) -> None:
+    def __init__(self, boot_snapshots: BootSnapshots, storage: HostStorage) -> None:
         self._boot_snapshots = boot_snapshots
-        self._snapshots = snapshots
+        self._storage = storage
         self._is_abandoned = False
         self._waits: set[asyncio.Timeout] = set()
 
     def for_one_sandbox(self) -> "RestoreSources":
         """Return an instance that can be abandoned without affecting other sandboxes."""
-        return RestoreSources(self._boot_snapshots, self._snapshots)
+        return RestoreSources(self._boot_snapshots, self._storage)
 
     def abandon(self) -> None:
         """Fail the start's present and future waits, because the sandbox is being removed."""
@@ -52,30 +53,29 @@ class RestoreSources:
         """
         if request.restore and not request.restore.from_disk:
             return []
-        tenant = request.organisation_id
+        requester = Requester(request.organisation_id)
         for slot, drive in enumerate(request.drives):
             version, blank_mib = drive.version or new_id(), not drive.version and drive.size_mib
             async with (
                 self._until_abandoned(),
-                self._snapshots.volume(version, tenant, blank_mib) as image,
+                self._storage.volumes.image(version, requester, blank_mib) as image,
             ):
                 await in_thread(partial(drives.load, vm, slot, version, image))
+                if drive.version and not request.restore:
+                    drives.keep_first_image(vm, slot, version, image)
         return request.drives
 
     async def _prepare(self, request: StartVmRequest, stack: AsyncExitStack) -> Path:
         template, size, restore = request.release, request.size, request.restore
         tenant = request.organisation_id
-        template_disk = partial(self._snapshots.template_disk, template, tenant)
         if restore is None:
-            return await self._boot_snapshots.get(template, size, tenant, template_disk)
-        fetched = self._snapshots.fetched(restore.source, template, tenant)
+            disk = partial(self._storage.templates.get, template.disk_sha256, Requester(tenant))
+            return await self._boot_snapshots.get(template, size, disk, tenant)
+        fetched = self._storage.snapshots.fetched(restore.source, template, tenant)
         snapshot = await stack.enter_async_context(fetched)
         if not restore.from_disk:
             return snapshot
-        disk = snapshot / ROOT_DISK_FILE
-        booted = self._boot_snapshots.booted_from(
-            disk, await template_disk(), template, size, tenant
-        )
+        booted = self._boot_snapshots.booted_from(snapshot / ROOT_DISK_FILE, template, size, tenant)
         return await stack.enter_async_context(booted)
 
     @asynccontextmanager

@@ -56,6 +56,8 @@ class SandboxVm:
         self._why_still_hibernated: str | None = None
         self._lock = asyncio.Lock()
         self._are_volumes_final = False
+        # The snapshot since which nothing has been asked of the VM or its guest.
+        self._untouched_since: str | None = None
 
     @property
     def record(self) -> VmRecord:
@@ -127,7 +129,22 @@ class SandboxVm:
         self._require_vm()
         if self._live.channel is None:
             raise ConflictError(Code.SANDBOX_ASLEEP, PAUSED)
-        return await self._live.channel.relay(message)
+        self._untouched_since = None
+        try:
+            return await self._live.channel.relay(message)
+        finally:  # The call may have been waiting while a snapshot was taken.
+            self._untouched_since = None
+
+    async def has_changed(self, snapshot_id: str) -> bool:
+        """Return False only if that snapshot still holds all of the sandbox's state."""
+        if self._untouched_since != snapshot_id or await self._live.has_run():
+            return True
+        return self._untouched_since != snapshot_id
+
+    def note_stored(self, snapshot_id: str) -> None:
+        """Make a stored snapshot the parent of the VM's next save, if it is the VM's latest."""
+        if snapshot_id == self.record.last_snapshot:
+            self._records.write_eventually(parent=snapshot_id)
 
     async def set_egress(self, settings: EgressSettings, stays_standby: bool = False) -> int:
         """Apply egress settings unless they are outdated, and return the version in force.
@@ -165,6 +182,7 @@ class SandboxVm:
             return SnapshotManifest.read(destination).captured
         async with self._request_lock(sequence, "saved"):
             if not destination.exists():
+                self._untouched_since = request.snapshot_id
                 await self._saver.capture(request, destination)
             return SnapshotManifest.read(destination).captured
 
@@ -241,6 +259,7 @@ class SandboxVm:
             if self.record.is_spare:
                 self._records.write_eventually(is_spare=False)
             self._records.change(sequence=sequence)
+            self._untouched_since = None
             try:
                 yield
             except _FAULTS as error:

@@ -42,7 +42,7 @@ class VmSaver:
                 is_unflushed=is_unflushed,
                 has_lost_writes=self._records.record.has_lost_writes,
             )
-            SnapshotManifest(captured=captured).write(folder)
+            SnapshotManifest(captured=captured, parent=self._records.record.parent).write(folder)
 
         # A snapshot id must never be reused for a later state.
         if self._records.record.last_snapshot == request.snapshot_id:

@@ -1,15 +1,18 @@
-"""The JSON files that describe a snapshot's folder, and the snapshot's base."""
+"""The files that describe a local folder: its snapshot, its base, and its stored manifest."""
 
+import hashlib
 import os
 from pathlib import Path
 from typing import Literal, Self
 
 from fireyard.model.fields import Model
 from fireyard.model.snapshots import Captured, Stored
+from fireyard.packs.manifest import Manifest
 from fireyard.system.files import write_atomically
 from fireyard.worker.vmm.vm import BASE_DISK_FILE, BASE_FILE, BASE_MEMORY_FILE
 
 _SNAPSHOT_FILE = "snapshot.json"
+_PACK_MANIFEST_FILE = "manifest"
 
 
 class BaseManifest(Model):
@@ -42,6 +45,8 @@ class SnapshotManifest(Model):
     format_version: Literal[1] = 1
     captured: Captured
     stored: Stored | None = None
+    parent: str | None = None
+    """The snapshot that this one is stored as a change to. See `lineage`."""
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -51,3 +56,14 @@ class SnapshotManifest(Model):
     def write(self, folder: Path) -> None:
         """Write the manifest into `folder`, and sync it to disk."""
         write_atomically(folder / _SNAPSHOT_FILE, self.model_dump_json())
+
+
+def keep_pack_manifest(folder: Path, encoded: bytes) -> None:
+    """Keep the stored manifest of a folder's files, so that a download can start from the files."""
+    (folder / _PACK_MANIFEST_FILE).write_bytes(hashlib.sha256(encoded).digest() + encoded)
+
+
+def read_pack_manifest(folder: Path) -> Manifest:
+    """Return what `keep_pack_manifest` kept. Raise `DamagedError` if a crash cut it short."""
+    content = (folder / _PACK_MANIFEST_FILE).read_bytes()
+    return Manifest.decode(content[:32].hex(), content[32:])

@@ -1,76 +1,55 @@
-"""The snapshots on this host. Once a snapshot is uploaded, its local folder is only a cache."""
+"""The snapshots on this host. Once a snapshot is stored, its folder is only a cache."""
 
-import asyncio
-import os
-import shutil
 import time
-from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, nullcontext, suppress
+from collections.abc import AsyncIterator, Collection
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
-from weakref import WeakValueDictionary
 
-from fireyard.model import limits
 from fireyard.model.errors import Code, UnavailableError
-from fireyard.model.snapshots import SNAPSHOT_FORMAT, Captured, SnapshotSource, Stored
+from fireyard.model.snapshots import Captured, SnapshotSource, Stored, StoreSnapshot
+from fireyard.model.storage import sha256_in
 from fireyard.model.templates import TemplateVersion
-from fireyard.objects import open_object_store
-from fireyard.serving.fair_queue import FairQueue
-from fireyard.system.files import discard_folder, is_partial, remove_tree
-from fireyard.system.programs import HostError
-from fireyard.system.threads import in_thread
-from fireyard.worker.metrics import SNAPSHOT_BYTES, SNAPSHOT_SECONDS
-from fireyard.worker.settings import WorkerSettings
-from fireyard.worker.storage.manifests import BaseManifest, SnapshotManifest
-from fireyard.worker.storage.templates import cached_disk, fetch_disk, repair_disk
-from fireyard.worker.storage.transfer import ArchiveTransfer
-from fireyard.worker.storage.verified import VerifiedObjects
+from fireyard.packs.errors import DamagedError
+from fireyard.system.files import is_partial
+from fireyard.worker.metrics import SNAPSHOT_SECONDS
+from fireyard.worker.storage import format1, lineage
+from fireyard.worker.storage.cache import FolderCache, complete_folders, remove_partial_folders
+from fireyard.worker.storage.download import Download
+from fireyard.worker.storage.manifests import BaseManifest, SnapshotManifest, keep_pack_manifest
+from fireyard.worker.storage.templates import TemplateDisks
+from fireyard.worker.storage.transfers import Requester, Transfers, translating_errors
+from fireyard.worker.storage.upload import Uploaded, Uploader
 from fireyard.worker.storage.volumes import VolumeImages
-from fireyard.worker.vmm import drives
+from fireyard.worker.vmm import drives, jail
 from fireyard.worker.vmm.vm import BASE_FILE
 
-Result = TypeVar("Result")
-
-# One tenant's transfers may be very large, so they must leave slots for other tenants.
-_TRANSFERS = 6
-_TRANSFERS_PER_TENANT = 4
-_KEPT_SNAPSHOTS = 256
-_KEPT_BASES = 16
-# A snapshot that was never uploaded is kept this long, in case control still asks for it.
+# A snapshot that was never stored is kept this long, in case control still asks for it.
 _UNSTORED_SECONDS = 24 * 3600
 
 
 class LocalSnapshots:
-    """Uploads, downloads and evicts this host's snapshots, and the objects they depend on.
+    """Stores, fetches and removes this host's snapshots, each with its volume versions."""
 
-    Transfers share a fair queue. `tenant` is the id of the organisation whose share of the queue a
-    transfer uses, or None for the platform.
-    """
-
-    def __init__(self, settings: WorkerSettings) -> None:
-        self._settings = settings
-        self._folder = settings.worker_dir / "snapshots" / f"v{SNAPSHOT_FORMAT}"
-        self._bases = settings.worker_dir / "fetched-bases" / f"v{SNAPSHOT_FORMAT}"
-        self._objects = open_object_store(settings.object_store)
-        self._verified = VerifiedObjects(self._objects, settings.worker_dir)
-        self._transfer = ArchiveTransfer(self._verified)
-        self._volumes = VolumeImages(settings.worker_dir, self._transfer)
-        self._transfers = FairQueue(
-            _TRANSFERS,
-            slots_per_tenant=_TRANSFERS_PER_TENANT,
-            waiting_per_tenant=settings.max_sandboxes,
-            when_full=partial(_too_many_transfers, settings.host_name),
-        )
-        # Transfers would fill the default executor, which every other operation needs.
-        self._threads = ThreadPoolExecutor(_TRANSFERS, "transfer")
-        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-        self._in_use: Counter[Path] = Counter()
-        for folder in (self._folder, self._bases):
-            for partial_folder in filter(is_partial, folder.glob("*")):
-                remove_tree(partial_folder)
+    def __init__(
+        self,
+        worker_dir: Path,
+        cache: FolderCache,
+        transfers: Transfers,
+        uploader: Uploader,
+        templates: TemplateDisks,
+        volumes: VolumeImages,
+    ) -> None:
+        self._worker_dir = worker_dir
+        self._folder = worker_dir / "snapshots" / "v1"
+        self._old_bases = worker_dir / "fetched-bases" / "v1"
+        self._cache = cache
+        self._transfers = transfers
+        self._uploader = uploader
+        self._templates = templates
+        self._volumes = volumes
+        for folder in (self._folder, self._old_bases):
+            remove_partial_folders(folder)
 
     def folder_of(self, snapshot_id: str) -> Path:
         """Return the folder that has, or will have, the snapshot."""
@@ -78,208 +57,141 @@ class LocalSnapshots:
 
     def ids(self) -> list[str]:
         """List the complete snapshots on this host."""
-        return [folder.name for folder in _complete_folders(self._folder)]
+        return [folder.name for folder in complete_folders(self._folder)]
 
-    async def store(
-        self, snapshot_id: str, base_object: str, template: TemplateVersion, tenant: str | None
-    ) -> Stored:
-        """Store the snapshot, after verifying or repairing every object that it depends on."""
-        folder = self.folder_of(snapshot_id)
-        with self._using(folder):
-            async with self._lock_of(snapshot_id):
-                if not folder.exists():
-                    raise _gone(snapshot_id)
-                manifest = SnapshotManifest.read(folder)
-                if manifest.stored:
-                    return manifest.stored
-                await self._store_dependencies(
-                    folder, manifest.captured, base_object, template, tenant
-                )
-                with SNAPSHOT_SECONDS.labels("store").time():
-                    stored = await self._run(
-                        tenant, partial(self._transfer.store_snapshot, folder, snapshot_id)
-                    )
-                SNAPSHOT_BYTES.inc(stored.bytes)
-                with suppress(OSError):  # Without the note, a repeated request uploads again.
-                    noted = manifest.model_copy(update={"stored": stored})
-                    await in_thread(partial(noted.write, folder))
-                return stored
+    async def store(self, request: StoreSnapshot, template_id: str | None, tenant: str) -> None:
+        """Store a snapshot and the listed volume versions, as changes to the previous save."""
+        folder, requester = (
+            self.folder_of(request.snapshot_id),
+            Requester(tenant, request.is_background),
+        )
+        with self._cache.using(folder), SNAPSHOT_SECONDS.labels("store").time():
+            if not folder.exists():
+                raise _gone(folder.name)
+            manifest = SnapshotManifest.read(folder)
+            parent_id, is_thorough = manifest.parent, request.is_thorough
+            await self.store_volumes(folder, request.volumes, parent_id, requester, is_thorough)
+            with translating_errors(f"snapshot {folder.name}"):
+                parents = lineage.find_parents(self._folder, parent_id)
+                template = self._templates.local_copy(template_id)
+                copy = lineage.snapshot_copy(folder, parents, template)
+                uploaded = await self._uploader.store(copy, requester, is_thorough)
+            with suppress(OSError):  # Without the note, the folder is only kept for longer.
+                await self._transfers.run(partial(_note_stored, folder, manifest, uploaded))
+
+    async def store_volumes(
+        self,
+        folder: Path,
+        versions: list[str],
+        parent_id: str | None,
+        requester: Requester,
+        is_thorough: bool = True,
+    ) -> None:
+        """Store or repair volume versions from a snapshot's or a VM's folder."""
+        if not set(versions) <= set(drives.versions_in(folder)):
+            raise _gone(folder.name)
+        parents = lineage.find_parents(self._folder, parent_id)
+        for version in versions:
+            copy = lineage.volume_copy(folder, version, parents)
+            await self._volumes.store(copy, requester, is_thorough)
 
     @asynccontextmanager
     async def fetched(
-        self, source: SnapshotSource, template: TemplateVersion, tenant: str | None = None
+        self, source: SnapshotSource, template: TemplateVersion, tenant: str | None
     ) -> AsyncIterator[Path]:
         """Yield the snapshot's verified folder for the block, downloading it if needed."""
-        folder = self.folder_of(source.id)
-        with self._using(folder):
-            if not folder.exists():  # A cached snapshot does not wait for its own upload.
-                async with self._lock_of(source.id):
-                    if not folder.exists():
-                        with SNAPSHOT_SECONDS.labels("fetch").time():
-                            await self._fetch(source, template, folder, tenant)
-            os.utime(folder)
+        fetch = partial(self._fetch, source, template.disk_sha256, Requester(tenant))
+        async with self._cache.filled(self.folder_of(source.id), fetch) as folder:
             yield folder
 
-    @asynccontextmanager
-    async def volume(
-        self, version: str, tenant: str | None, blank_mib: int | None = None
-    ) -> AsyncIterator[Path]:
-        """Yield a volume's image, which stays for the block. `blank_mib` makes an empty volume."""
-        volumes = self._volumes
-        with self._using(volumes.folder_of(version)):
-            if blank_mib:
-                yield await self._run(tenant, partial(volumes.make_blank, version, blank_mib))
-            else:
-                yield volumes.cached(version) or await self._run(
-                    tenant, lambda: volumes.cached(version) or volumes.fetch(version), version
-                )
-
-    async def store_volumes(
-        self, folder: Path, versions: list[str], tenant: str | None
-    ) -> dict[str, int]:
-        """Upload or repair volume versions from a snapshot's or VM's folder. Return their sizes."""
-        sizes = {}
-        with self._using(folder):
-            for version in versions:
-                if not (image := drives.images_in(folder).get(version)):
-                    raise _gone(folder.name)
-                store = partial(self._volumes.store, version, image)
-                sizes[version] = await self._run(tenant, store, version)
-        return sizes
-
-    async def template_disk(self, template: TemplateVersion, tenant: str | None) -> Path:
-        """Return the template's disk, downloading it if this host does not have it."""
-        sha256, worker_dir = template.disk_sha256, self._settings.worker_dir
-        with _translating_template_errors():
-            return cached_disk(sha256, worker_dir) or await self._run(
-                tenant, partial(fetch_disk, sha256, self._objects, worker_dir)
-            )
-
     async def clean_up(
-        self, unwanted: list[str], evict_all: bool, in_transit: set[str | None]
-    ) -> None:
-        """Remove the snapshots that control no longer needs, and evict the least recently used.
-
-        `evict_all` evicts everything that can be downloaded again, except the snapshots in
-        `in_transit`.
-        """
-        by_age = sorted(_complete_folders(self._folder), key=lambda folder: folder.stat().st_mtime)
-        for count, folder in zip(range(len(by_age), 0, -1), by_age, strict=True):
-            is_evictable = evict_all or count > _KEPT_SNAPSHOTS or self._is_short_of_disk()
-            is_evictable &= folder.name not in in_transit
-            if folder.name in unwanted or (is_evictable and _is_only_a_cache(folder)):
-                await self._discard(folder)
-        bases = sorted(_complete_folders(self._bases), key=lambda folder: folder.stat().st_mtime)
-        for folder in bases if evict_all or self._is_short_of_disk() else bases[:-_KEPT_BASES]:
-            await self._discard(folder)
-        for folder in self._volumes.list_evictable(evict_all or self._is_short_of_disk()):
-            await self._discard(folder)
-
-    async def _store_dependencies(
         self,
-        folder: Path,
-        captured: Captured,
-        base_object: str,
-        template: TemplateVersion,
-        tenant: str | None,
+        unwanted: Collection[str],
+        parent_ids: Collection[str | None],
+        in_transit: Collection[str | None],
+        evict_all: bool,
     ) -> None:
-        disk = await self.template_disk(template, tenant)
-        with _translating_template_errors():
-            await self._run(
-                tenant, partial(repair_disk, template.disk_sha256, disk, self._verified)
-            )
-        store_boot_snapshot = partial(self._transfer.store_boot_snapshot, folder, base_object, disk)
-        await self._run(tenant, store_boot_snapshot, captured.base_id)
-        await self.store_volumes(folder, captured.volumes, tenant)
+        """Remove the snapshots that control no longer needs, and evict from the cache.
 
-    async def _fetch(
-        self, source: SnapshotSource, template: TemplateVersion, folder: Path, tenant: str | None
-    ) -> None:
+        `parent_ids` are the snapshots that VMs will compare their next saves with. They stay unless
+        `evict_all` is set, which evicts all that can be downloaded again, except for `in_transit`.
+        """
+        parents = {
+            folder
+            for parent_id in (() if evict_all else parent_ids)
+            for folder, _ in lineage.find_parents(self._folder, parent_id)
+        }
+        evictable = [*self._volumes.list_evictable(), *complete_folders(self._old_bases)]
+        for folder in set(complete_folders(self._folder)) - parents:
+            if folder.name in unwanted:
+                await self._cache.discard(folder)
+            elif folder.name not in in_transit and _is_only_a_cache(folder):
+                evictable.append(folder)
+        await self._cache.evict(evictable, evict_all)
+
+    async def _fetch(self, source: SnapshotSource, template_id: str, requester: Requester) -> None:
         if source.sha256 is None:
             raise _gone(source.id)
-        with self._using(self._bases / source.base_id):
-            base = self._find_boot_snapshot(source.base_id)
-            if not base.exists():
-                disk = await self.template_disk(template, tenant)
+        folder = self.folder_of(source.id)
+        with SNAPSHOT_SECONDS.labels("fetch").time(), translating_errors(f"snapshot {source.id}"):
+            async with self._transfers.new_folder(folder, requester) as new:
+                await self._download(source, template_id, new, requester)
+                for slot, version in enumerate(source.volumes):
+                    async with self._volumes.image(version, requester) as image:
+                        drives.link_image(image, new, slot, version)
+                BaseManifest(id=source.base_id, guest_bundle=source.traits.guest_bundle).write(new)
+                jail.make_read_only(new)
+                stored = Stored(sha256=source.sha256, bytes=source.bytes)
+                manifest = SnapshotManifest(captured=Captured(**vars(source)), stored=stored)
+                await self._transfers.run(partial(manifest.write, new))
 
-                def fetch_boot_snapshot() -> None:
-                    if not base.exists():
-                        self._transfer.fetch_boot_snapshot(source, disk, base)
+    async def _download(
+        self, source: SnapshotSource, template_id: str, new: Path, requester: Requester
+    ) -> None:
+        download = await Download.locate(self._transfers, "snapshot", source.id, requester)
+        if source.base_object:
+            async with self._old_base(source, source.base_object, template_id, requester) as base:
+                return await format1.fetch_snapshot(download, source, base, new)
+        if sha256_in(download.key) != source.sha256:
+            raise DamagedError(download.key, "it is not the manifest that was recorded")
+        template = self._templates.folder / template_id
+        return await download.into_files(
+            new, lineage.SNAPSHOT_FILES, lambda ids: [*map(self.folder_of, ids), template]
+        )
 
-                await self._run(tenant, fetch_boot_snapshot, source.base_id)
-            os.utime(base)
-            async with AsyncExitStack() as stack:
-                volumes = [
-                    await stack.enter_async_context(self.volume(version, tenant))
-                    for version in source.volumes
-                ]
-                await self._run(
-                    tenant, partial(self._transfer.fetch_snapshot, source, base, volumes, folder)
-                )
+    @asynccontextmanager
+    async def _old_base(
+        self, source: SnapshotSource, object_id: str, template_id: str, requester: Requester
+    ) -> AsyncIterator[Path]:
+        """Yield the boot snapshot of a snapshot that release 0.1.0 stored."""
+        folder = self._old_bases / source.base_id
+        for file in self._worker_dir.glob(f"base-snapshots/*/*/{BASE_FILE}"):
+            if not is_partial(file.parent) and BaseManifest.read(file.parent).id == source.base_id:
+                folder = file.parent
 
-    def _find_boot_snapshot(self, base_id: str) -> Path:
-        """Return the base's folder if this host booted it, or else the folder for a download."""
-        for manifest in self._settings.worker_dir.glob(f"base-snapshots/*/*/{BASE_FILE}"):
-            if not is_partial(manifest.parent) and BaseManifest.read(manifest.parent).id == base_id:
-                return manifest.parent
-        return self._bases / base_id
+        async def fetch() -> None:
+            disk = await self._templates.get(template_id, requester)
+            download = await Download.locate(self._transfers, "base", object_id, requester)
+            async with self._transfers.new_folder(folder, requester) as new:
+                await format1.fetch_boot_snapshot(download, source.base_id, disk, new)
+                BaseManifest(id=source.base_id, guest_bundle=source.traits.guest_bundle).write(new)
+                jail.make_read_only(new)
 
-    async def _run(
-        self, tenant: str | None, work: Callable[[], Result], subject: str | None = None
-    ) -> Result:
-        """Run a transfer in one of the tenant's slots, one at a time for each `subject`.
-
-        The slot is taken before the lock. Otherwise a tenant could hold a shared base's lock while
-        waiting behind its own transfers.
-        """
-        async with (
-            self._transfers.slot(tenant),
-            self._lock_of(subject) if subject else nullcontext(),
-        ):
-            return await in_thread(work, self._threads)
-
-    def _lock_of(self, name: str) -> asyncio.Lock:
-        return self._locks.setdefault(name, asyncio.Lock())
-
-    @contextmanager
-    def _using(self, folder: Path) -> Iterator[None]:
-        self._in_use[folder] += 1
-        try:
-            yield
-        finally:
-            self._in_use -= Counter([folder])
-
-    async def _discard(self, folder: Path) -> None:
-        if folder not in self._in_use:
-            await asyncio.to_thread(remove_tree, discard_folder(folder))
-
-    def _is_short_of_disk(self) -> bool:
-        free = shutil.disk_usage(self._settings.worker_dir).free
-        return free < 2 * self._settings.disk_reserve_mib * limits.MIB
+        async with self._cache.filled(folder, fetch):
+            yield folder
 
 
-def _complete_folders(parent: Path) -> list[Path]:
-    return [folder for folder in parent.glob("*") if not is_partial(folder)]
+def _note_stored(folder: Path, manifest: SnapshotManifest, uploaded: Uploaded | None) -> None:
+    if uploaded:
+        keep_pack_manifest(folder, uploaded.manifest)
+    sha256, size = (sha256_in(uploaded.key), uploaded.bytes) if uploaded else ("", 0)
+    if uploaded or manifest.stored is None:
+        manifest.model_copy(update={"stored": Stored(sha256=sha256, bytes=size)}).write(folder)
 
 
 def _is_only_a_cache(folder: Path) -> bool:
     is_abandoned = time.time() - folder.stat().st_mtime > _UNSTORED_SECONDS
     return is_abandoned or SnapshotManifest.read(folder).stored is not None
-
-
-@contextmanager
-def _translating_template_errors() -> Iterator[None]:
-    try:
-        yield
-    except HostError as error:
-        raise UnavailableError(Code.STORAGE_FAILED, str(error)) from error
-    except OSError as error:
-        raise UnavailableError(Code.STORAGE_FAILED, f"The object store failed. {error}") from error
-
-
-def _too_many_transfers(host: str) -> UnavailableError:
-    detail = f"Your organisation has too many transfers waiting on host {host}. Try again."
-    return UnavailableError(Code.HOST_BUSY, detail)
 
 
 def _gone(snapshot_id: str) -> UnavailableError:

@@ -7,12 +7,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 from fireyard.model import limits
-from fireyard.objects import open_object_store
+from fireyard.model.errors import FireyardError
 from fireyard.system.files import discard_folder, is_partial, remove_tree
-from fireyard.system.programs import HostError
 from fireyard.worker.settings import WorkerSettings
 from fireyard.worker.storage.manifests import BaseManifest
-from fireyard.worker.storage.templates import TEMPLATES_FOLDER, fetch_disk
+from fireyard.worker.storage.templates import TemplateDisks
+from fireyard.worker.storage.transfers import Requester
 from fireyard.worker.vmm.vm import BASE_FILE, ROOT_DISK_FILE
 
 log = logging.getLogger(__name__)
@@ -24,10 +24,10 @@ _BLOCK_BYTES = 512
 class TemplateCache:
     """Keeps this host's template disks within `template_cache_mib`."""
 
-    def __init__(self, settings: WorkerSettings) -> None:
+    def __init__(self, settings: WorkerSettings, disks: TemplateDisks) -> None:
         self._worker_dir = settings.worker_dir
-        self._folder = settings.worker_dir / TEMPLATES_FOLDER
-        self._objects = open_object_store(settings.object_store)
+        self._folder = disks.folder
+        self._disks = disks
         self._budget = (settings.template_cache_mib or 0) * limits.MIB or int(
             _DEFAULT_SHARE * shutil.disk_usage(settings.worker_dir).total
         )
@@ -70,6 +70,6 @@ class TemplateCache:
 
     async def _prefetch(self, sha256: str) -> None:
         try:
-            await asyncio.to_thread(fetch_disk, sha256, self._objects, self._worker_dir)
-        except (HostError, OSError) as error:
+            await self._disks.get(sha256, Requester(is_background=True))
+        except FireyardError as error:
             log.warning("cannot prefetch template disk %s: %s", sha256, error)

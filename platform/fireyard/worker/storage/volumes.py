@@ -1,60 +1,77 @@
-"""Volume versions, in the object store and in this host's cache. Every call blocks."""
+"""Volume versions, in the object store and in this host's cache."""
 
 import os
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
 
-from fireyard.model.volumes import VOLUME_FORMAT, volume_object
 from fireyard.system.ext4 import make_ext4
-from fireyard.system.files import is_partial, new_folder, remove_tree
-from fireyard.worker.storage.transfer import VOLUME_IMAGE, ArchiveTransfer
-
-_KEPT = 32
+from fireyard.worker.storage.cache import FolderCache, complete_folders, remove_partial_folders
+from fireyard.worker.storage.download import Download
+from fireyard.worker.storage.format1 import fetch_archive
+from fireyard.worker.storage.lineage import VOLUME_IMAGE
+from fireyard.worker.storage.manifests import keep_pack_manifest
+from fireyard.worker.storage.transfers import Requester, Transfers, translating_errors
+from fireyard.worker.storage.upload import LocalCopy, Uploader
 
 
 class VolumeImages:
-    """This host's cache of volume images, with one folder for each version."""
+    """This host's volume images, with one folder for each version."""
 
-    def __init__(self, worker_dir: Path, transfer: ArchiveTransfer) -> None:
-        self._folder = worker_dir / "volumes" / f"v{VOLUME_FORMAT}"
-        self._transfer = transfer
-        for partial in filter(is_partial, self._folder.glob("*")):
-            remove_tree(partial)
+    def __init__(
+        self, worker_dir: Path, cache: FolderCache, transfers: Transfers, uploader: Uploader
+    ) -> None:
+        self._folder = worker_dir / "volumes" / "v1"
+        self._cache = cache
+        self._transfers = transfers
+        self._uploader = uploader
+        remove_partial_folders(self._folder)
 
-    def folder_of(self, version: str) -> Path:
-        """Return the folder that has, or will have, the version's image."""
-        return self._folder / version
+    @asynccontextmanager
+    async def image(
+        self, version: str, requester: Requester, blank_mib: int | None = None
+    ) -> AsyncIterator[Path]:
+        """Yield a version's image, which stays for the block. `blank_mib` makes an empty volume."""
 
-    def make_blank(self, version: str, size_mib: int) -> Path:
-        """Create an empty ext4 volume as `version`, and return its image."""
-        with new_folder(self.folder_of(version)) as partial:
-            (partial / VOLUME_IMAGE).touch()
-            make_ext4(None, partial / VOLUME_IMAGE, size_mib, "-E", "lazy_journal_init=1")
-        return self.folder_of(version) / VOLUME_IMAGE
+        async def fill() -> None:
+            with translating_errors(f"volume version {version}"):
+                async with self._transfers.new_folder(self._folder / version, requester) as new:
+                    if blank_mib:
+                        await self._make_blank(new / VOLUME_IMAGE, blank_mib, requester)
+                    else:
+                        await self._fetch(version, new, requester)
 
-    def cached(self, version: str) -> Path | None:
-        """Return the version's image if this host has it, and count that as a use."""
-        folder = self.folder_of(version)
-        if not folder.exists():
-            return None
-        os.utime(folder)
-        return folder / VOLUME_IMAGE
+        async with self._cache.filled(self._folder / version, fill) as folder:
+            yield folder / VOLUME_IMAGE
 
-    def fetch(self, version: str) -> Path:
-        """Download the version, and return its image."""
-        self._transfer.fetch_volume(volume_object(version), version, self.folder_of(version))
-        return self.folder_of(version) / VOLUME_IMAGE
+    async def store(self, copy: LocalCopy, requester: Requester, is_thorough: bool) -> None:
+        """Store or repair a version, and keep its image in the cache."""
+        with translating_errors(f"volume version {copy.id}"):
+            uploaded = await self._uploader.store(copy, requester, is_thorough)
 
-    def store(self, version: str, image: Path) -> int:
-        """Store or repair the version's object, cache the image, and return the object's size."""
-        size = self._transfer.store_volume(volume_object(version), version, image)
-        if not self.folder_of(version).exists():
-            with suppress(OSError), new_folder(self.folder_of(version)) as partial:
-                os.link(image, partial / VOLUME_IMAGE)
-        return size
+        async def link() -> None:
+            async with self._transfers.new_folder(self._folder / copy.id, requester) as new:
+                os.link(copy.files[VOLUME_IMAGE], new / VOLUME_IMAGE)
 
-    def list_evictable(self, evict_all: bool) -> list[Path]:
-        """List the folders to evict. Any may go, because VMs and snapshots have their own links."""
-        complete = [folder for folder in self._folder.glob("*") if not is_partial(folder)]
-        by_age = sorted(complete, key=lambda folder: folder.stat().st_mtime)
-        return by_age if evict_all else by_age[:-_KEPT]
+        with suppress(OSError):  # The version is stored, whether or not the cache has room.
+            async with self._cache.filled(self._folder / copy.id, link) as folder:
+                if uploaded:
+                    keep_pack_manifest(folder, uploaded.manifest)
+
+    def list_evictable(self) -> list[Path]:
+        """List the folders. Any may go, because VMs and snapshots have their own links."""
+        return complete_folders(self._folder)
+
+    async def _make_blank(self, image: Path, size_mib: int, requester: Requester) -> None:
+        image.touch()
+        async with self._transfers.slot("download", requester):
+            make = partial(make_ext4, None, image, size_mib, "-E", "lazy_journal_init=1")
+            await self._transfers.run(make)
+
+    async def _fetch(self, version: str, new: Path, requester: Requester) -> None:
+        download = await Download.locate(self._transfers, "volume", version, requester)
+        if download.is_manifest:
+            await download.into_files(new, [VOLUME_IMAGE], partial(map, self._folder.joinpath))
+        else:
+            await fetch_archive(download, version, new, {VOLUME_IMAGE: None})

@@ -11,7 +11,7 @@ from pathlib import Path
 from fireyard.model.ids import new_id
 from fireyard.system.extents import share_all_blocks
 from fireyard.system.files import reflink, reflink_over
-from fireyard.worker.vmm.vm import VOLUME_FILES, Vm
+from fireyard.worker.vmm.vm import BASE_PREFIX, VOLUME_FILES, Vm
 
 
 def images_in(folder: Path) -> dict[str, Path]:
@@ -38,6 +38,16 @@ def load(vm: Vm, slot: int, version: str, image: Path) -> None:
     """Put a volume's image on a drive. A running VMM then needs `Driver.announce_size`."""
     reflink_over(image, vm.jail / VOLUME_FILES[slot])
     link_image(image, vm.folder, slot, version)
+
+
+def keep_first_image(vm: Vm, slot: int, version: str, image: Path) -> None:
+    """Keep the version that a drive began with, as the parent of the volume's first save."""
+    os.link(image, vm.folder / f"{BASE_PREFIX}{VOLUME_FILES[slot]}.{version}")
+
+
+def first_images_of(folder: Path, drive: str) -> list[Path]:
+    """Return what `keep_first_image` kept for a drive, in a VM's or snapshot's folder."""
+    return list(folder.glob(f"{BASE_PREFIX}{drive}.*"))
 
 
 def load_all(vm: Vm, snapshot: Path) -> None:

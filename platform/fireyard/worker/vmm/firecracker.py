@@ -1,6 +1,8 @@
 """The driver for Firecracker, run under its jailer with the default seccomp filter."""
 
 import asyncio
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ from fireyard.worker import network
 from fireyard.worker.settings import WorkerTuning
 from fireyard.worker.vmm import jail, logs
 from fireyard.worker.vmm.driver import Connection, Driver, kernel_arguments
+from fireyard.worker.vmm.pages import drop_freed_pages
 from fireyard.worker.vmm.vm import (
     API_SOCKET,
     CHANNEL_SOCKET,
@@ -81,18 +84,8 @@ class Firecracker(Driver):
 
     async def _boot(self, vm: Vm) -> None:
         await self._start_jailer(vm, console=vm.console_log)
-        drives = {
-            f"/drives/drive{number}": {
-                "drive_id": f"drive{number}",
-                "path_on_host": name,
-                "is_root_device": False,  # The initramfs mounts the root disk.
-                "is_read_only": name == AGENT_DRIVE_FILE,
-                # A VM does not outlive its host, so a flush to the host's disk would save nothing.
-                "cache_type": "Unsafe",
-                "rate_limiter": self._disk_limiter,
-            }
-            for number, name in enumerate(DRIVE_FILES)
-        }
+        for number, name in enumerate(DRIVE_FILES):
+            await self._add_drive(vm, f"drive{number}", name)
         configuration = {
             "/machine-config": {
                 "vcpu_count": vm.size.vcpus,
@@ -104,7 +97,6 @@ class Firecracker(Driver):
                 "initrd_path": INITRAMFS_FILE,
                 "boot_args": f"{kernel_arguments('vsock')} reboot=k",
             },
-            **drives,
             "/network-interfaces/eth0": {
                 "iface_id": "eth0",
                 "host_dev_name": network.TAP_NAME,
@@ -117,6 +109,22 @@ class Firecracker(Driver):
             "/actions": {"action_type": "InstanceStart"},
         }
         await self._request(vm, "PUT", configuration)
+
+    async def _add_drive(self, vm: Vm, drive_id: str, name: str) -> None:
+        path, is_read_only = f"/drives/{drive_id}", name == AGENT_DRIVE_FILE
+        drive = {
+            "drive_id": drive_id,
+            "path_on_host": name,
+            "is_root_device": False,  # The initramfs mounts the root disk.
+            "is_read_only": is_read_only,
+            # A VM does not outlive its host, so a flush to the host's disk would save nothing.
+            "cache_type": "Unsafe",
+            "rate_limiter": self._disk_limiter,
+        }
+        if not is_read_only:
+            with suppress(VmmError):  # A release that cannot discard rejects the field.
+                return await self._request(vm, "PUT", {path: drive | {"discard": True}})
+        return await self._request(vm, "PUT", {path: drive})
 
     async def _restore(self, vm: Vm) -> None:
         # A user's code runs from here on, and could fill any file that received the console.
@@ -156,6 +164,8 @@ class Firecracker(Driver):
             jail.stop_accumulating(vm)  # The accumulated file may be what filled the disk.
             raise
         unfinished.unlink()
+        for pid in vm.cgroup.pids():
+            await in_thread(partial(drop_freed_pages, pid, jail.original_memory(vm), accumulated))
         await asyncio.to_thread(reflink, accumulated, destination / MEMORY_FILE)
         await asyncio.to_thread(reflink, vm.jail / jail.SAVED_STATE_FILE, destination / STATE_FILE)
 

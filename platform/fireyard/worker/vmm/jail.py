@@ -15,9 +15,8 @@ from fireyard.model.bundle import AGENT_DRIVE_FILE, BUNDLE_FILES
 from fireyard.system.files import make_sparse_file, open_untrusted, reflink, remove_tree
 from fireyard.worker.vmm import drives
 from fireyard.worker.vmm.vm import (
-    BASE_DISK_FILE,
     BASE_FILE,
-    BASE_MEMORY_FILE,
+    BASE_PREFIX,
     MEMORY_FILE,
     ROOT_DISK_FILE,
     STATE_FILE,
@@ -70,9 +69,10 @@ def make_read_only(snapshot: Path) -> None:
 
 def link_boot_snapshot(source: Path, destination: Path) -> None:
     """Link the base files of one VM's or snapshot's folder into another folder."""
-    for name in (BASE_FILE, BASE_MEMORY_FILE, BASE_DISK_FILE):
-        (destination / name).unlink(missing_ok=True)
-        os.link(source / name, destination / name)
+    for file in destination.glob(f"{BASE_PREFIX}*"):
+        file.unlink()
+    for file in source.glob(f"{BASE_PREFIX}*"):
+        os.link(file, destination / file.name)
 
 
 def original_memory(vm: Vm) -> Path:

@@ -3,20 +3,24 @@
 import mmap
 import os
 import re
+from itertools import pairwise
 from pathlib import Path
 
 from fireyard.model import limits
+from fireyard.packs.changes import compare_pages
+from fireyard.system.files import punch_hole
 from fireyard.worker.vmm import jail
 from fireyard.worker.vmm.vm import Vm, VmmError
 
 _ENTRY_BYTES = 8
-_PAGES_PER_COPY = 1024
+_PAGES_PER_COPY = 64
 # The top byte of an entry in /proc/PID/pagemap. A page that was written is no longer the file's.
 _PRESENT, _SWAPPED, _FILE_BACKED = 0x80, 0x40, 0x20
 _IS_CHANGED = bytes(
     bool(flags & (_PRESENT | _SWAPPED)) and not flags & _FILE_BACKED for flags in range(256)
 )
 _CHANGED_RUN = re.compile(b"\x01{1,%d}" % _PAGES_PER_COPY)
+_ABSENT_RUN = re.compile(b"\x00+")
 
 
 def written_bytes(pid: int) -> int:
@@ -46,26 +50,48 @@ def disk_traffic_bytes(pid: int) -> int:
 
 
 def copy_changed_pages(pid: int, mapped: Path, destination: Path) -> None:
-    """Write each changed page over `destination`, at its offset in the `mapped` file."""
+    """Update a copy of the `mapped` file with the process's changes, writing only what differs."""
     mappings = _find_mappings(pid, mapped)
     if _total_bytes(mappings) != mapped.stat().st_size:
         raise VmmError(f"Process {pid} does not map the whole of {mapped}.")
-    with (
-        open(f"/proc/{pid}/pagemap", "rb") as pagemap,
-        open(f"/proc/{pid}/mem", "rb", buffering=0) as memory,
-        destination.open("r+b") as image,
-    ):
+    with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory, destination.open("r+b") as image:
         for start, end, offset in mappings:
-            pagemap.seek(start // mmap.PAGESIZE * _ENTRY_BYTES)
-            entries = pagemap.read((end - start) // mmap.PAGESIZE * _ENTRY_BYTES)
-            changed = entries[_ENTRY_BYTES - 1 :: _ENTRY_BYTES].translate(_IS_CHANGED)
-            for run in _CHANGED_RUN.finditer(changed):
-                first, length = run.start() * mmap.PAGESIZE, len(run[0]) * mmap.PAGESIZE
+            for first, length in _find_runs(pid, start, end, _CHANGED_RUN):
                 pages = os.pread(memory.fileno(), length, start + first)
                 if len(pages) != length:
                     raise VmmError(f"Process {pid} ended while its memory was read.")
-                image.seek(offset + first)
-                image.write(pages)
+                saved = os.pread(image.fileno(), length, offset + first)
+                for low, high, _, _ in compare_pages(pages, saved, 0):
+                    image.seek(offset + first + low)
+                    image.write(pages[low:high])
+
+
+def drop_freed_pages(pid: int, mapped: Path, destination: Path) -> None:
+    """Remove from a copy of the `mapped` file the pages that the guest has given back.
+
+    Firecracker maps anonymous memory over a freed range, without marking it as changed. Until the
+    guest uses such a page again, the page is not resident, and reads as zeros.
+    """
+    with destination.open("r+b") as image:
+        for (start, end, offset), (next_start, _, next_offset) in pairwise(
+            _find_mappings(pid, mapped)
+        ):
+            if next_start - start == next_offset - offset:  # Both are in one region of memory.
+                gap = offset + end - start
+                for first, length in _find_runs(pid, end, next_start, _ABSENT_RUN):
+                    punch_hole(image.fileno(), gap + first, gap + first + length)
+
+
+def _find_runs(pid: int, start: int, end: int, run: re.Pattern[bytes]) -> list[tuple[int, int]]:
+    """Return the offset from `start`, and the length, of each run of pages that matches."""
+    with open(f"/proc/{pid}/pagemap", "rb") as pagemap:
+        pagemap.seek(start // mmap.PAGESIZE * _ENTRY_BYTES)
+        entries = pagemap.read((end - start) // mmap.PAGESIZE * _ENTRY_BYTES)
+    changed = entries[_ENTRY_BYTES - 1 :: _ENTRY_BYTES].translate(_IS_CHANGED)
+    return [
+        (found.start() * mmap.PAGESIZE, len(found[0]) * mmap.PAGESIZE)
+        for found in run.finditer(changed)
+    ]
 
 
 def _find_mappings(pid: int, mapped: Path) -> list[tuple[int, int, int]]:

@@ -85,9 +85,12 @@ class Qemu(Driver):
 
         def copy() -> None:
             reflink(vm.jail / jail.SAVED_STATE_FILE, destination / STATE_FILE)
-            reflink(jail.original_memory(vm), destination / MEMORY_FILE)
+            # Successive snapshots come from one file, so that they share their unchanged blocks.
+            if not (accumulated := jail.accumulated_memory(vm)).exists():
+                jail.begin_accumulating(vm)
             (pid,) = vm.cgroup.pids()
-            copy_changed_pages(pid, jail.original_memory(vm), destination / MEMORY_FILE)
+            copy_changed_pages(pid, jail.original_memory(vm), accumulated)
+            reflink(accumulated, destination / MEMORY_FILE)
 
         await in_thread(copy)
 
@@ -132,7 +135,11 @@ class Qemu(Driver):
             *("-sandbox", "on,obsolete=deny,spawn=deny", *self._confinement(vm)),
         ]
         for name in DRIVE_FILES:
-            access = "readonly=on" if name == AGENT_DRIVE_FILE else "cache=unsafe,werror=report"
+            access = (
+                "readonly=on"
+                if name == AGENT_DRIVE_FILE
+                else "cache=unsafe,werror=report,discard=unmap"
+            )
             command += ["-drive", f"id={name},file={name},format=raw,if=none,{access}"]
             command += ["-device", f"virtio-blk-device,drive={name}"]
         return [

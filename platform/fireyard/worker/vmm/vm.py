@@ -5,18 +5,20 @@ from pathlib import Path
 
 from fireyard.model.bundle import AGENT_DRIVE_FILE
 from fireyard.model.sandboxes import MachineSize
+from fireyard.model.templates import DISK_FILE
 from fireyard.system.cgroups import Cgroup
 
 # A snapshot records these names, so they are the same in every jail and every snapshot folder.
-ROOT_DISK_FILE = "root.ext4"
+ROOT_DISK_FILE = DISK_FILE
 MEMORY_FILE = "memory"
 STATE_FILE = "state"
 # A snapshot fixes the list of devices, so the drives for volumes must exist from the first boot.
 VOLUME_FILES = tuple(f"volume{number}" for number in range(4))
 DRIVE_FILES = (ROOT_DISK_FILE, AGENT_DRIVE_FILE, *VOLUME_FILES)
 
-# Links to the base: the boot snapshot that a VM or snapshot descends from. A stored snapshot
-# contains only its differences from the base.
+# The base is the boot snapshot that a VM or snapshot descends from. Only the host that booted the
+# base has links to its memory and disk. A VM's first save is stored as a change to them.
+BASE_PREFIX = "base."
 BASE_FILE, BASE_MEMORY_FILE, BASE_DISK_FILE = "base.json", "base.memory", "base.ext4"
 
 CHANNEL_SOCKET = "channel.sock"

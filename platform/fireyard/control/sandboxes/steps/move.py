@@ -7,7 +7,7 @@ makes the copy the sandbox. Until that statement, undoing the move only unpauses
 from fireyard.control.sandboxes.steps.context import StepContext
 from fireyard.control.sandboxes.steps.save import capture, upload
 from fireyard.model.errors import Code, ConflictError, FireyardError
-from fireyard.model.snapshots import Restore, SnapshotSource
+from fireyard.model.snapshots import Restore
 from fireyard.store.fleet import hosts
 from fireyard.store.lifecycle import sandboxes, transitions
 from fireyard.store.lifecycle.sandbox_rows import SandboxRow
@@ -16,11 +16,8 @@ from fireyard.store.lifecycle.sandbox_rows import SandboxRow
 async def move_vm(context: StepContext, sandbox: SandboxRow) -> SandboxRow | None:
     """Snapshot the VM, start a copy on `next_host`, switch to the copy, and remove the original."""
     captured = await capture(context, sandbox, stays_paused=True)
-    if not (stored := await upload(context, sandbox, captured)):
+    if not (source := await upload(context, sandbox, captured)):
         raise ConflictError(Code.STALE_GENERATION, f"Sandbox {sandbox.id} is no longer moving.")
-    source = SnapshotSource(
-        **vars(captured), **vars(stored.result), base_object=stored.boot_snapshot_object
-    )
     while True:
         await _start_copy(context, sandbox, Restore(source=source, is_continuation=True))
         if moved := await transitions.finish_move(context.database, sandbox):

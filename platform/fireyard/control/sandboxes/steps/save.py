@@ -1,39 +1,36 @@
 """The step of `save` and `suspend`, and the snapshot pipeline that a move also uses.
 
 A snapshot is made in two phases. Capture pauses the VM, and writes memory and disk to the host's
-data disk. Upload copies those files to the object store and verifies them. During the upload, the
-VM runs again, except in a suspend or a move.
+data disk. Upload stores the pages that differ from the sandbox's previous save. During the upload,
+the VM runs again, except in a suspend or a move.
 """
-
-from dataclasses import dataclass
 
 from fireyard.control.sandboxes.steps import volume_saves
 from fireyard.control.sandboxes.steps.context import StepContext
 from fireyard.control.workers.client import Workers
 from fireyard.model.errors import Code, FireyardError, UnavailableError
 from fireyard.model.sandboxes import State
-from fireyard.model.snapshots import Captured, CaptureLeftDisk, CaptureRequest, Stored
+from fireyard.model.snapshots import Captured, CaptureLeftDisk, CaptureRequest, StoreSnapshot
 from fireyard.store.lifecycle import sandboxes, transitions
 from fireyard.store.lifecycle.sandbox_rows import SandboxRow
-from fireyard.store.storage import checkpoints, snapshots
+from fireyard.store.storage import checkpoints, snapshots, stored_objects
+from fireyard.store.storage.snapshots import SnapshotRow
 
 
 async def save_sandbox(context: StepContext, sandbox: SandboxRow) -> SandboxRow | None:
     """Take the sandbox's pending snapshot, and make it the last save if it is to be durable."""
     if sandbox.state == State.FAILED:
         return await _save_failed_disk(context, sandbox)
-    detail, stored = sandbox.operation_detail, None
-    stays_paused = sandbox.operation == "suspend"
+    detail, stays_paused = sandbox.operation_detail, sandbox.operation == "suspend"
     captured = await capture(context, sandbox, stays_paused, detail.is_durable)
-    if detail.is_durable:
-        stored = await upload(context, sandbox, captured)
-    else:  # A fork whose children stay on this host needs no upload.
-        await snapshots.note_captured(context.database, captured, will_be_stored=False)
+    if not detail.is_durable:  # A fork whose children stay on this host needs no upload.
+        await snapshots.note_captured(context.database, captured)
+    elif not await upload(context, sandbox, captured):
+        return None
     async with context.database.transaction() as transaction:
         if not (saved := await transitions.finish_save(transaction, sandbox)):
             return None
-        if stored:
-            await snapshots.note_stored(transaction, sandbox, stored.result)
+        if detail.is_durable:
             await volume_saves.publish_captured(transaction, saved, captured)
         if detail.checkpoint_id and detail.checkpoint_name:
             await checkpoints.add(transaction, saved, detail.checkpoint_id, detail.checkpoint_name)
@@ -53,23 +50,32 @@ async def capture(
     return await context.workers.capture(sandbox, request)
 
 
-@dataclass(frozen=True)
-class Upload:
-    """A snapshot that is now in the object store."""
-
-    result: Stored
-    boot_snapshot_object: str
-
-
-async def upload(context: StepContext, sandbox: SandboxRow, captured: Captured) -> Upload | None:
+async def upload(
+    context: StepContext, sandbox: SandboxRow, captured: Captured
+) -> SnapshotRow | None:
     """Store a captured snapshot and its volumes. Return None if the snapshot was discarded."""
-    database, workers = context.database, context.workers
-    boot_snapshot_object = await snapshots.note_captured(database, captured, will_be_stored=True)
-    if boot_snapshot_object is None:
-        return None
-    await volume_saves.store_captured(database, workers, sandbox, captured)
-    result = await workers.store(sandbox, captured.id, boot_snapshot_object)
-    return Upload(result, boot_snapshot_object)
+    database, owner = context.database, sandbox.organisation_id
+    detail = sandbox.operation_detail
+    # The platform's own saves leave a running copy, so only a sample of old packs is checked.
+    is_free = detail.is_background or sandbox.operation == "move"
+    async with database.transaction() as transaction:
+        await stored_objects.lock_organisation(transaction, owner)
+        if not await snapshots.note_captured(transaction, captured):
+            return None
+        await stored_objects.add(transaction, "snapshot", owner, [captured.id], is_free)
+        volumes = await volume_saves.choose_versions(transaction, sandbox, captured, is_free)
+    request = StoreSnapshot(
+        snapshot_id=captured.id,
+        volumes=volumes,
+        # A save with no checkpoint precedes a move, which must not wait for other work.
+        is_background=detail.is_background and detail.checkpoint_name is not None,
+        is_thorough=not is_free,
+    )
+    await context.workers.store(sandbox, request)
+    if stored := await snapshots.note_stored(database, captured.id):
+        return stored
+    cause = f"Host {sandbox.host} did not store all of sandbox {sandbox.id}. Try again."
+    raise UnavailableError(Code.STORAGE_FAILED, cause)
 
 
 async def _save_failed_disk(context: StepContext, sandbox: SandboxRow) -> SandboxRow | None:
@@ -77,7 +83,7 @@ async def _save_failed_disk(context: StepContext, sandbox: SandboxRow) -> Sandbo
     try:
         if not (captured := await _capture_failed_disk(context.workers, sandbox)):
             return await transitions.discard_left_disk(context.database, sandbox)
-        if not (stored := await upload(context, sandbox, captured)):
+        if not await upload(context, sandbox, captured):
             return None
     except UnavailableError as error:
         if error.code != Code.HOST_UNREACHABLE:
@@ -85,10 +91,7 @@ async def _save_failed_disk(context: StepContext, sandbox: SandboxRow) -> Sandbo
         # No VM is affected, so undoing is safe. Retrying would block a recovery from the last save.
         detail = f"The disk of sandbox {sandbox.id} is on host {sandbox.host}. {error.detail}"
         raise UnavailableError(Code.STORAGE_FAILED, detail) from error
-    async with context.database.transaction() as transaction:
-        if saved := await transitions.finish_disk_save(transaction, sandbox):
-            await snapshots.note_stored(transaction, sandbox, stored.result)
-        return saved
+    return await transitions.finish_disk_save(context.database, sandbox)
 
 
 async def _capture_failed_disk(workers: Workers, sandbox: SandboxRow) -> Captured | None:

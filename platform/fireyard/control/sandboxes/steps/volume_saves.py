@@ -22,17 +22,22 @@ _FORCED = (
 )
 
 
-async def store_captured(
-    database: Database, workers: Workers, sandbox: SandboxRow, captured: Captured
-) -> None:
-    """Upload the volume versions that are new in a captured snapshot."""
+async def choose_versions(
+    database: Database, sandbox: SandboxRow, captured: Captured, is_free: bool
+) -> list[str]:
+    """Record a snapshot's volume versions, and return those that its host is to store or check."""
+    if not captured.volumes:
+        return []
     owner = sandbox.organisation_id
-    # The worker verifies the other versions when it stores the snapshot.
-    if captured.volumes and (
-        new := await stored_objects.add(database, "volume", owner, captured.volumes)
-    ):
-        sizes = await workers.store_volumes(sandbox, captured.id, new)
-        await stored_objects.note_stored(database, owner, sizes)
+    rows = await stored_objects.add(database, "volume", owner, captured.volumes, is_free)
+    drives = zip(captured.volumes, sandbox.volumes, strict=True)
+    written = {version for version, volume in drives if volume.is_written_back}
+    # Only its writer converts a version that release 0.1.0 stored, because that replaces it.
+    return [
+        row.id
+        for row in rows
+        if row.bytes is None or (not is_free and (row.manifest or row.id in written))
+    ]
 
 
 async def detach(database: Database, workers: Workers, sandbox: SandboxRow) -> None:
@@ -50,9 +55,8 @@ async def detach(database: Database, workers: Workers, sandbox: SandboxRow) -> N
         drives = zip(versions, sandbox.volumes, strict=True)
         written = [version for version, volume in drives if volume.is_written_back]
         # Unchanged versions are included, so that the worker verifies them while it has a copy.
-        await stored_objects.add(database, "volume", sandbox.organisation_id, written)
-        sizes = await workers.store_detached(sandbox, written)
-        await stored_objects.note_stored(database, sandbox.organisation_id, sizes)
+        rows = await stored_objects.add(database, "volume", sandbox.organisation_id, written)
+        await workers.store_detached(sandbox, [row.id for row in rows])
         await volumes.publish(database, sandbox, versions)
         if sandbox.holds_host and not loss:
             await volume_losses.clear(database, sandbox)

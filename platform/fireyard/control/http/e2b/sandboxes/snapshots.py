@@ -69,7 +69,13 @@ async def list_snapshots(
 ) -> list[Json]:
     """List snapshots, newest first."""
     found = await checkpoints.list_visible(
-        services.database, caller, query.sandbox, query.before, query.limit + 1, query.name
+        services.database,
+        caller,
+        query.sandbox,
+        query.before,
+        query.limit + 1,
+        query.name,
+        with_periodic=False,
     )
     listed = page(found, query.limit, lambda last: cursor_after(last.created_at, last.id))
     return [_describe(item.id, item.name) for item in items_of(listed, response)]
