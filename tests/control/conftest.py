@@ -3,6 +3,7 @@ from contextlib import AsyncExitStack
 import pytest
 
 from harness.control import running_control
+from harness.file_worker import FileWorker, copy_in_place_of_reflinks, store_a_base_template
 
 
 @pytest.fixture
@@ -24,3 +25,15 @@ async def control(start_control):
     await control.add_worker()
     await control.add_worker()
     return control
+
+
+@pytest.fixture
+async def storing(start_control, monkeypatch):
+    """Control with two hosts that store and fetch real bytes. See `harness.file_worker`."""
+    copy_in_place_of_reflinks(monkeypatch)
+    control = await start_control()
+    await store_a_base_template(control)
+    async with AsyncExitStack() as stack:
+        for _ in range(2):
+            await FileWorker.join(control, stack)
+        yield control

@@ -5,7 +5,7 @@ import logging
 
 from fireyard.control.controllers import storage
 from fireyard.control.controllers.leader import Controller, run_controllers_when_leader
-from fireyard.model.volumes import volume_object
+from fireyard.model.storage import own_key
 from fireyard.store.storage import stored_objects
 from harness.waiting import until
 
@@ -65,17 +65,16 @@ async def test_controllers_stop_when_leadership_is_lost(control, caplog):
 
 async def test_an_object_that_cannot_be_removed_is_logged_and_blocks_no_other(control, caplog):
     owner = await control.database.value("SELECT id FROM organisations")
-    paths = {name: control.objects / volume_object(name) for name in ("a", "stuck", "z")}
-    await stored_objects.add(control.database, "volume", owner, paths)
-    await stored_objects.note_stored(control.database, owner, dict.fromkeys(paths, 1))
+    paths = {name: control.objects / own_key("upload", name) for name in ("a", "stuck", "z")}
+    await stored_objects.add(control.database, "upload", owner, paths)
     paths["stuck"].mkdir(parents=True)
     paths["a"].touch()
     paths["z"].touch()
-    await control.reconcile(storage.remove_unused_objects)
-    await control.advance(DAY + 1)
+    await control.reconcile(storage.collect_garbage)
+    await control.advance(2 * DAY)
 
-    await control.reconcile(storage.remove_unused_objects)
+    await control.reconcile(storage.collect_garbage)
 
     assert [name for name, path in paths.items() if path.exists()] == ["stuck"]
-    assert caplog.text.count("cannot remove the unused object volumes/v1/stuck") == 1
-    assert await control.database.value("SELECT array_agg(id) FROM stored_objects") == ["stuck"]
+    assert caplog.text.count("cannot remove the unused object uploads/v1/stuck") == 1
+    assert await control.database.value("SELECT array_agg(key) FROM packs") == ["uploads/v1/stuck"]

@@ -6,7 +6,6 @@ import pytest
 
 from fireyard import ConflictError, FireyardError
 from fireyard.model.hosts import VmReport
-from fireyard.model.snapshots import snapshot_object
 from harness.http import assert_problem
 
 DAY = 24 * 3600
@@ -59,20 +58,6 @@ async def test_a_vm_that_the_database_does_not_know_is_reported_and_left_running
 
     assert (await control.client.fleet.host("host-1")).unknown_vms == ["stranger"]
     assert "stranger" in host.vms
-
-
-async def test_an_object_is_kept_for_as_long_as_a_backup_may_refer_to_it(control):
-    box = await control.create()
-    await box.suspend()
-    stored = control.objects / snapshot_object(*control.workers["host-1"].snapshots)
-    stored.parent.mkdir(parents=True)
-    stored.touch()
-    await box.delete()
-
-    for seconds, is_kept in ((DAY - 600, True), (600, False)):
-        await control.advance(seconds)
-        await control.reconcile()
-        assert stored.exists() == is_kept
 
 
 async def test_concurrent_creates_with_one_key_make_one_sandbox(control):

@@ -1,4 +1,4 @@
-"""The idle policy, lifetimes and periodic checkpoints."""
+"""The idle policy and lifetimes."""
 
 import asyncio
 
@@ -83,18 +83,6 @@ async def test_an_outage_counts_neither_as_idle_time_nor_at_once_against_a_lifet
 
     states = [await state_after(control, box, seconds) for seconds in (0, 600, HOUR)]
     assert states == ["running", "paused", "deleted"]
-
-
-async def test_a_periodic_checkpoint_is_replaced_and_goes_with_its_sandbox(control):
-    box = await control.create(checkpoint_every=600)
-
-    for _ in range(2):
-        await state_after(control, box, 600)
-
-    assert control.workers["host-1"].count("store") == 2
-    assert [found.name async for found in control.client.list_checkpoints()] == ["periodic"]
-    await box.delete()
-    assert [found async for found in control.client.list_checkpoints()] == []
 
 
 async def test_one_pass_ends_a_backlog_of_lifetimes_and_takes_tenants_in_turn(start_control):

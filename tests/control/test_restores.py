@@ -68,26 +68,13 @@ async def test_a_copy_that_a_host_finishes_after_its_row_is_gone_is_removed(cont
     await box.delete()
     await control.heartbeats()
     await control.advance(2 * DAY)
-    await control.reconcile(storage.remove_unused_snapshots)
+    await control.reconcile(storage.collect_garbage)
     assert await control.database.value("SELECT count(*) FROM snapshots") == 0
 
     host.snapshots |= late
     await host.send_heartbeat()
 
     assert host.snapshots == {}
-
-
-async def test_a_snapshot_keeps_its_row_while_its_upload_may_yet_finish(control):
-    box, host = await control.create(), control.workers["host-1"]
-    with host.blocking("store"):
-        suspend = asyncio.create_task(box.suspend())
-        await until(lambda: host.count("store"))
-        await box.delete()
-        await control.advance(2 * DAY)
-        await storage.remove_unused_snapshots(control.services)
-
-        assert await control.database.value("SELECT count(*) FROM snapshots") == 1
-    await asyncio.gather(suspend, return_exceptions=True)
 
 
 async def test_a_resume_that_finds_damage_tries_the_next_host(control):

@@ -124,13 +124,12 @@ class Control:
         token = secrets.token_hex(32)
         (folder / "worker-token").write_text(token)
         (folder / "master-key").write_text(secrets.token_hex(32))
-        self.objects = folder / "objects"
+        self.folder, self.objects = folder, folder / "objects"
         self.settings = ControlSettings(
             database_url=database_url,
-            object_store=str(self.objects),
             worker_token_file=folder / "worker-token",
             master_key_file=folder / "master-key",
-            **{"pools": {}} | settings,
+            **{"pools": {}, "object_store": str(self.objects)} | settings,
         )
         enter = stack.enter_async_context
         self.database = await enter(open_database(database_url))

@@ -14,8 +14,6 @@ TIMERS = [
     {},
     {"expires_at": PAST},
     {"suspends_at": PAST},
-    {"checkpoint_every": 60},
-    {"checkpoint_every": 60, "snapshot_id": None},
     *({"idle": NO_STAGES | {stage: 60}} for stage in NO_STAGES),
 ]
 
@@ -51,7 +49,7 @@ async def test_no_sandbox_that_is_due_is_left_out(database):
     due = {row.id: action for row in rows if (action := due_action(row, 0))}
 
     assert [row.id for row in rows] == ids
-    assert set(due.values()) == {"expire", "delete", "time_out", "suspend", "pause", "checkpoint"}
+    assert set(due.values()) == {"expire", "delete", "time_out", "suspend", "pause"}
     assert due.keys() <= set(await candidate_ids(database))
 
 

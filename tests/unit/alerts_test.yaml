@@ -105,6 +105,15 @@ tests:
       - {eval_time: 15m, exp_samples: *one, expr: 'count(ALERTS{alertname="ObjectStoreFailing", alertstate="firing"})'}
       - {eval_time: 30m, exp_samples: [], expr: 'count(ALERTS{alertname="ObjectStoreFailing", alertstate="firing"})'}
 
+  - name: Saves that stay behind open a ticket
+    interval: 1m
+    input_series:
+      - {series: 'fireyard_saves_behind', values: 3x5 0x4 2x15 0x5}
+    promql_expr_test:
+      - {eval_time: 12m, exp_samples: [], expr: 'count(ALERTS{alertname="SavesBehind", alertstate="firing"})'}
+      - {eval_time: 24m, exp_samples: *one, expr: 'count(ALERTS{alertname="SavesBehind", alertstate="firing"})'}
+      - {eval_time: 30m, exp_samples: [], expr: 'count(ALERTS{alertname="SavesBehind", alertstate="firing"})'}
+
   - name: One failed write is not an outage
     interval: 1m
     input_series:

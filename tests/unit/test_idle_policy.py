@@ -77,17 +77,3 @@ def test_nothing_expires_just_after_an_outage():
 ])  # fmt: skip
 def test_a_sandbox_that_cannot_be_saved_yet_is_paused_instead(facts, expected):
     assert action(**facts) == expected
-
-
-@pytest.mark.parametrize(("facts", "expected"), [
-    ({}, "checkpoint"),
-    ({"is_saved_since_pause": True}, "checkpoint"),
-    ({"state": "paused"}, "checkpoint"),
-    ({"state": "paused", "is_saved_since_pause": True}, None),
-    ({"may_save": False}, None),
-    ({"checkpoint_every": 61}, None),
-    ({"checkpoint_every": None}, None),
-    ({"idle_seconds": 11}, "pause"),
-])  # fmt: skip
-def test_a_periodic_checkpoint_is_due_if_the_sandbox_may_have_changed(facts, expected):
-    assert action(unsaved_seconds=61, **facts) == expected
