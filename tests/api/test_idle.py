@@ -151,3 +151,22 @@ def test_a_call_that_races_a_delete_is_told_so(platform):
         time.sleep(0.7)
         with pytest.raises(NotFoundError, match="was deleted"):
             box.run("true")
+
+
+@pytest.mark.slow
+def test_a_background_save_uploads_nothing_until_a_process_has_run(platform):
+    with platform.create(checkpoint_every=1) as box:
+        box.start("sleep 9999 & mkfifo fifo; read line <fifo; echo $line >/dev/shm/note")
+        box.start("sleep 25; echo woken >fifo")
+
+        def is_saved_and_unchanged():
+            query = "SELECT id FROM snapshots WHERE current_at > created_at + '2 s' AND id = '{}'"
+            return platform.sql(query.format(platform.last_save_of(box)))
+
+        first = eventually(is_saved_and_unchanged)
+        eventually(lambda: is_saved_and_unchanged() not in ("", first))
+        platform.vmm_of(box.id).kill()
+        becomes(box, State.FAILED)
+
+        box.resume(recover=True)
+        assert box.run("cat /dev/shm/note").stdout == "woken\n"

@@ -10,12 +10,10 @@ from harness.waiting import eventually
 
 
 def stored_bytes(platform, box):
-    query = "SELECT snapshot_id FROM sandboxes WHERE id = '{}'"
-    return (
-        (platform.data_dir / "objects/snapshots/v1" / platform.sql(query.format(box.id)))
-        .stat()
-        .st_size
-    )
+    """The size of the files that the last save needs, apart from the platform's own."""
+    free = platform.sql("SELECT key FROM packs WHERE payer_id IS NULL").split()
+    keys = platform.packs_of(platform.last_save_of(box)) - set(free)
+    return sum((platform.data_dir / "objects" / key).stat().st_size for key in keys)
 
 
 @pytest.mark.slow

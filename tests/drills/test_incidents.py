@@ -197,7 +197,7 @@ def test_object_store_failing(platform, paged):
     )
 
     with (
-        platform.unwritable(platform.data_dir / "objects/snapshots/v1"),
+        platform.unwritable(platform.data_dir / "objects/packs/v2"),
         repeating(impatient.suspend),
     ):
         drill = paged("ObjectStoreFailing")

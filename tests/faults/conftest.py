@@ -36,9 +36,9 @@ def platform(tmp_path_factory, bucket):
             box.checkpoint("anchor")
         yield platform
 
-        assert bucket.list("bases/")
         platform.client.delete_checkpoint("anchor")
-        eventually(lambda: bucket.list() == bucket.list("templates/"))
+        template = platform.sql("SELECT id FROM stored_objects WHERE kind = 'disk'")
+        eventually(lambda: bucket.list() == platform.packs_of(template))
     platform.assert_clean_logs("control", "worker-1", "worker-2", "gateway-1", "gateway-2")
 
 
@@ -61,11 +61,14 @@ def nothing_leaks(platform, bucket):
 
     def leaks():
         anchor = platform.sql("SELECT snapshot_id FROM checkpoints")
+        template = platform.sql("SELECT id FROM stored_objects WHERE kind = 'disk'")
+        # The collector would wait five minutes for the links of an interrupted save to expire.
+        platform.sql("UPDATE stored_objects SET writable_until = NULL WHERE prefix IS NOT NULL")
         cached = platform.data_dir.glob("volume/*/snapshots/*/*")
         gateways = [p for n in (1, 2) for p in platform.process(f"gateway-{n}").children()]
         found = {
             "VMs": platform.traces_of("[a-z0-9]" * 20),
-            "objects": bucket.list("snapshots/") - {f"snapshots/v1/{anchor}"},
+            "objects": bucket.list() ^ (platform.packs_of(anchor) | platform.packs_of(template)),
             "local snapshots": [path for path in cached if path.name != anchor],
             # Only a VMM, or a gateway's listeners, can keep a namespace alive.
             "namespaces": [fd for process in gateways for fd in udp_sockets_of(process)],
@@ -73,7 +76,7 @@ def nothing_leaks(platform, bucket):
             "room": platform.sql("SELECT name FROM hosts WHERE used_memory_mib <> 0"),
             "quota": platform.sql(
                 """SELECT * FROM organisations WHERE used_sandboxes <> 0 OR used_stored_bytes <>
-                (SELECT bytes FROM snapshots JOIN checkpoints ON snapshot_id = snapshots.id)"""
+                (SELECT bytes FROM stored_objects AS it JOIN checkpoints ON snapshot_id = it.id)"""
             ),
         }
         return {kind: left for kind, left in found.items() if left}

@@ -17,6 +17,17 @@ from harness.waiting import eventually
 
 OPERATIONS = ("create", "suspend", "resume", "fork")
 STEPS = ("recorded", "transferring", "committing", "releasing")
+# The steps of storing one object, and of collecting it, as the changes that control makes.
+STORAGE_STEPS = {
+    "granting": "INSERT ON storage_grants FOR EACH ROW WHEN (NEW.may_write)",
+    "opening": "UPDATE OF parent_id ON stored_objects FOR EACH ROW WHEN (NEW.prefix IS NOT NULL)",
+    "publishing": "UPDATE OF manifest ON stored_objects FOR EACH ROW",
+    "marking": "UPDATE OF sha256 ON snapshots FOR EACH ROW",
+}
+COLLECTING_STEPS = {
+    "forgetting": "DELETE ON stored_objects FOR EACH ROW",
+    "deleting": "DELETE ON packs FOR EACH ROW",
+}
 VICTIMS = ("worker", "control", "vmm", "gateway")
 WORKERS = ("worker-1", "worker-2")
 
@@ -59,13 +70,18 @@ def transfers_held(bucket):
         yield lambda: bucket.held
 
 
-@contextmanager
 def commit_held(platform, operation):
+    change = f"UPDATE OF operation ON sandboxes FOR EACH ROW WHEN (OLD.operation = '{operation}')"
+    return change_held(platform, change)
+
+
+@contextmanager
+def change_held(platform, change):
     platform.sql(
-        f"""CREATE OR REPLACE FUNCTION wait_for_test() RETURNS trigger LANGUAGE plpgsql AS
-            'BEGIN PERFORM pg_advisory_xact_lock_shared(1); RETURN NEW; END';
-        CREATE OR REPLACE TRIGGER held BEFORE UPDATE OF operation ON sandboxes FOR EACH ROW
-            WHEN (OLD.operation = '{operation}') EXECUTE FUNCTION wait_for_test()"""
+        f"""DROP FUNCTION IF EXISTS wait_for_test CASCADE;
+        CREATE FUNCTION wait_for_test() RETURNS trigger LANGUAGE plpgsql AS
+            'BEGIN PERFORM pg_advisory_xact_lock_shared(1); RETURN coalesce(NEW, OLD); END';
+        CREATE TRIGGER held BEFORE {change} EXECUTE FUNCTION wait_for_test()"""
     )
     locks = "SELECT pid FROM pg_locks WHERE locktype = 'advisory' AND objid = 1 AND granted = {}"
     with subprocess.Popen(
@@ -128,6 +144,62 @@ def test_an_operation_survives_a_crash(platform, bucket, box, operation, step, v
             sandbox.resume(recover=True)
             expected = "latest" if operation == "resume" or full else "anchor"
         assert_whole(platform, sandbox, expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("victim", ["worker", "control"])
+@pytest.mark.parametrize(
+    ("operation", "step"),
+    [
+        *(("suspend", step) for step in STORAGE_STEPS),
+        *(("background save", step) for step in ("transferring", "publishing")),
+        *(("move", step) for step in ("transferring", "publishing")),
+    ],
+)
+def test_a_save_survives_a_crash(platform, bucket, box, operation, step, victim):
+    home, anchor = box.info.host, platform.last_save_of(box)
+    act = {
+        "suspend": box.suspend,
+        "background save": lambda: box.update(checkpoint_every=1),
+        "move": lambda: platform.client.fleet.drain(home),
+    }[operation]
+    held = change_held(platform, STORAGE_STEPS[step]) if step in STORAGE_STEPS else None
+
+    with ThreadPoolExecutor() as threads:
+        with held or transfers_held(bucket) as has_arrived:
+            outcome = threads.submit(act)
+            eventually(has_arrived)
+            kill(platform, victim, box, is_new=False)
+        outcome.result()
+
+    eventually(lambda: platform.last_save_of(box) != anchor)
+    box.update(checkpoint_every=None)
+    if operation == "move":
+        eventually(lambda: platform.client.fleet.host(home).status == "cordoned")
+        platform.client.fleet.uncordon(home)
+        assert_whole(platform, box, "latest")
+    if operation != "suspend":
+        platform.vmm_of(box.id).kill()
+        eventually(lambda: box.refresh().state == State.FAILED)
+    platform.forget_local_snapshots()
+    box.resume(recover=True)
+    assert_whole(platform, box, "latest")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("step", COLLECTING_STEPS)
+def test_a_collection_survives_a_crash(platform, box, step):
+    first = box.checkpoint()
+    box.suspend()
+
+    with change_held(platform, COLLECTING_STEPS[step]) as has_arrived:
+        platform.client.delete_checkpoint(first.id)
+        eventually(has_arrived)
+        platform.kill("control")
+
+    platform.forget_local_snapshots()
+    assert_whole(platform, box, "latest")
+    assert platform.client.verify_storage().damage == []
 
 
 def kill(platform, victim, box, is_new):

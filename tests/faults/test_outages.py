@@ -22,10 +22,9 @@ def impatient(platform, box):
     return Sandbox.connect(box.id, client=Client(platform.url, platform.api_key, retry_seconds=0))
 
 
-def object_of(platform, box):
-    return "snapshots/v1/" + platform.sql(
-        f"SELECT snapshot_id FROM sandboxes WHERE id = '{box.id}'"
-    )
+def manifest_of(platform, box):
+    query = "SELECT manifest FROM stored_objects WHERE id = '{}'"
+    return platform.sql(query.format(platform.last_save_of(box)))
 
 
 @pytest.mark.slow
@@ -66,10 +65,13 @@ def test_with_the_object_store_down_a_suspend_fails_and_the_sandbox_runs_on(plat
     assert (box.refresh().state, note_of(box)) == (State.SUSPENDED, "latest")
 
 
-def test_a_damaged_object_is_an_error_and_never_an_older_state(platform, bucket, box):
-    anchor = object_of(platform, box)
+@pytest.mark.parametrize("kind", ["pack", pytest.param("manifest", marks=pytest.mark.slow)])
+def test_a_damaged_object_is_an_error_and_never_an_older_state(platform, bucket, box, kind):
+    anchor, inherited = manifest_of(platform, box), platform.packs_of(platform.last_save_of(box))
     box.suspend()
-    key = object_of(platform, box)
+    key = manifest_of(platform, box)
+    if kind == "pack":
+        key = min(platform.packs_of(platform.last_save_of(box)) - inherited - {key})
     good, middle = bucket.read(key), len(bucket.read(key)) // 2
     platform.forget_local_snapshots()
 
@@ -80,13 +82,19 @@ def test_a_damaged_object_is_an_error_and_never_an_older_state(platform, bucket,
             box.resume()
         assert box.refresh().state == State.SUSPENDED
 
+    report = platform.cli("storage", "verify", "--quick", check=False)
+    assert (report.returncode, report.stdout.splitlines()[:2]) == (
+        1,
+        [f"{key}: it is missing", f"  sandboxes: {box.id}"],
+    )
     bucket.write(key, good)
+    assert platform.cli("storage", "verify").stdout.endswith(": 0 damaged.\n")
     assert note_of(box) == "latest"
 
 
 def test_a_rollback_to_a_damaged_checkpoint_costs_nothing(platform, bucket, box):
     box.checkpoint("damaged")
-    bucket.write(object_of(platform, box), b"nonsense")
+    bucket.write(manifest_of(platform, box), b"nonsense")
     platform.forget_local_snapshots()
     box.run("echo present >/dev/shm/note")
 
@@ -186,7 +194,7 @@ def test_a_database_from_an_older_backup_removes_nothing_newer(platform, bucket,
         box.run("echo moved >/dev/shm/note")
     newborn, stored = platform.create(), platform.create()
     stored.suspend()
-    newer, objects = back_up(), bucket.list()
+    newer, objects = back_up(), platform.packs_of(platform.last_save_of(stored))
     vmms = [platform.vmm_of(sandbox.id) for sandbox in (box, paused, newborn)]
 
     restore(older)
@@ -199,7 +207,7 @@ def test_a_database_from_an_older_backup_removes_nothing_newer(platform, bucket,
     eventually(lambda: box.refresh().state == State.RUNNING and box.info.host != paused.info.host)
     assert (note_of(box), note_of(paused)) == ("moved", "anchor")
     time.sleep(4)  # Twice as long as an unused object is kept here.
-    assert bucket.list() == objects
+    assert bucket.list() >= objects
     assert all(map(is_alive, vmms))
     restore(newer)
     assert stored.run("true").exit_code == 0
@@ -208,17 +216,17 @@ def test_a_database_from_an_older_backup_removes_nothing_newer(platform, bucket,
 @pytest.mark.slow
 def test_what_a_backup_may_refer_to_is_kept_until_that_backup_is_too_old(platform, bucket, box):
     box.suspend()
-    key = object_of(platform, box)
-    later = "UPDATE snapshots SET discarded_at = now() + '{}' WHERE sandbox_id = '{}'"
+    key = manifest_of(platform, box)
+    later = f"UPDATE stored_objects SET unused_since = now() + '{{}}' WHERE manifest = '{key}'"
     platform.sql(
         f"""UPDATE sandboxes SET snapshot_id = NULL, state = 'deleted' WHERE id = '{box.id}';
-        {later.format("1 hour", box.id)}"""
+        {later.format("1 hour")}"""
     )
 
     time.sleep(4)
     assert key in bucket.list()
 
-    platform.sql(later.format("0", box.id))
+    platform.sql(later.format("0"))
     eventually(lambda: key not in bucket.list())
 
 
@@ -269,7 +277,7 @@ def test_a_resume_leaves_a_host_that_cannot_load_its_copy(platform, box):
     home = box.info.host
     box.suspend()
     (state,) = platform.data_dir.glob(
-        f"volume/*/snapshots/v1/{object_of(platform, box)[-20:]}/{STATE_FILE}"
+        f"volume/*/snapshots/v1/{platform.last_save_of(box)}/{STATE_FILE}"
     )
     state.write_bytes(b"nonsense")
 

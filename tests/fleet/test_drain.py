@@ -23,7 +23,7 @@ def test_a_drain_moves_every_sandbox_with_its_processes_alive(platform, fleet):
     after = [box.refresh() for box in (*boxes, paused)]
     assert [info.state for info in after] == [State.RUNNING, State.RUNNING, State.PAUSED]
     assert len({info.host for info in after} - {home}) == 1, "they are packed on one other host"
-    assert [info.saved_at for info in after] == [None] * 3
+    assert [bool(info.saved_at) for info in after] == [True, True, False], "copied while running"
     eventually(lambda: not list(platform.data_dir.glob(f"volume/{home}/vms/*/*")))
     paused.resume()
     assert paused.run("cat /dev/shm/note").stdout == "kept\n"

@@ -35,7 +35,7 @@ class GatedBucket:
 
     def __init__(self, port):
         self.held = 0
-        """The requests for snapshots that are waiting at the gate."""
+        """The requests for packs that are waiting at the gate."""
         self._port = port
         self._mode = "open"
         self._listener = socket.create_server(("127.0.0.1", 0))
@@ -61,7 +61,7 @@ class GatedBucket:
 
     @contextmanager
     def gate(self, mode):
-        """`held` delays every transfer of a snapshot; `shut` resets every connection."""
+        """`held` delays every transfer of a pack; `shut` resets every connection."""
         self._mode = mode
         try:
             yield
@@ -82,7 +82,7 @@ class GatedBucket:
     async def _copy(self, reader, writer):
         with suppress(OSError):
             while (data := await reader.read(1 << 20)) and self._mode != "shut":
-                if data.startswith((b"GET /fireyard/snapshots/", b"PUT /fireyard/snapshots/")):
+                if data.startswith((b"GET /fireyard/packs/", b"PUT /fireyard/packs/")):
                     self.held += 1
                     while self._mode == "held":
                         await asyncio.sleep(0.02)

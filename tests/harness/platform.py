@@ -103,6 +103,14 @@ class Platform:
     def sql(self, query):
         return subprocess.check_output([*self.psql, "-c", query], text=True).strip()
 
+    def packs_of(self, object_id):
+        """The keys of a stored object's manifest and packs, which may be shared with others."""
+        query = "SELECT key FROM stored_objects JOIN packs ON packs.id = ANY (packs)"
+        return set(self.sql(f"{query} WHERE stored_objects.id = '{object_id}'").split())
+
+    def last_save_of(self, box):
+        return self.sql(f"SELECT snapshot_id FROM sandboxes WHERE id = '{box.id}'")
+
     def new_tenant(self, name, **quota):
         """A client for a new organisation, with its key as the attribute `key`."""
         self.client.create_organisation(name, **quota)

@@ -1,14 +1,16 @@
 """The programs' AWS paths: on a real S3-compatible server, and moto for Secrets Manager."""
 
 import ast
+import hashlib
+import io
 import json
 import os
-import subprocess
 import sys
 import uuid
 from fnmatch import fnmatchcase
 
 import boto3
+import httpx
 import pytest
 from botocore import xform_name
 from botocore.client import BaseClient
@@ -20,17 +22,12 @@ from fireyard.control.secrets.vault import Vault
 from fireyard.control.settings import ControlSettings, MigrationSettings
 from fireyard.images.cache import BuildCache, default_cache_dir
 from fireyard.images.template import base_template
-from fireyard.model.builds import upload_object
 from fireyard.model.credentials import SecretReference
 from fireyard.model.ids import new_api_key
-from fireyard.model.snapshots import base_object, snapshot_object
-from fireyard.model.templates import disk_object
-from fireyard.model.volumes import volume_object
+from fireyard.model.storage import own_key
 from fireyard.objects import open_object_store, put_if_absent
 from fireyard.store.database import open_database
 from fireyard.store.tenancy import keys
-from fireyard.system.programs import HostError
-from fireyard.worker.storage.templates import fetch_disk
 from harness import servers
 from harness.autoscaling import mock_aws
 from harness.bucket import CREDENTIALS, minio
@@ -39,7 +36,7 @@ from harness.stacks import shape
 from stand_in.account import ACCOUNT
 
 # The IAM action behind each S3 call whose name differs, and the key use that S3 makes for it.
-ACTIONS = {"HeadObject": "GetObject"} | dict.fromkeys(
+ACTIONS = {"HeadObject": "GetObject", "ListObjectsV2": "ListBucket"} | dict.fromkeys(
     ("CreateMultipartUpload", "UploadPart", "CompleteMultipartUpload"), "PutObject"
 )
 KEY_USES = {"GetObject": "Decrypt", "GetSecretValue": "Decrypt", "PutObject": "GenerateDataKey"}
@@ -140,15 +137,28 @@ async def test_a_repeated_migration_changes_nothing_and_revives_no_key(aws, data
         assert await pool.value("SELECT count(*) FROM api_keys") == 2
 
 
-def test_a_missing_or_altered_object_is_an_error_that_names_it(aws, template, tmp_path):
-    aws.client("s3").create_bucket(Bucket="altered")
-    objects, key = open_object_store("s3://altered"), template.release.disk_object
+def test_a_link_gives_access_to_one_object_and_one_content(aws):
+    aws.client("s3").create_bucket(Bucket="links")
+    objects = open_object_store("s3://links")
+    objects.put("packs/other", io.BytesIO(b"other"))
+    write = objects.link_to_write("packs/own", hashlib.sha256(b"right").hexdigest(), 5)
+    read = objects.link_to_read("packs/own")
+    wrong_sum = objects.link_to_write("packs/own", hashlib.sha256(b"wrong").hexdigest(), 5).headers
 
-    with pytest.raises(OSError, match=f"s3://altered/{key}"):
-        fetch_disk(template.release.disk_sha256, objects, tmp_path)
-    aws.client("s3").put_object(Bucket="altered", Key=key, Body=b"altered")
-    with pytest.raises(HostError, match="is damaged"):
-        fetch_disk(template.release.disk_sha256, objects, tmp_path)
+    with httpx.Client(trust_env=False) as http:
+        assert http.put(write.url, headers=write.headers, content=b"right").is_success
+        assert http.get(read.url, headers={"Range": "bytes=1-2"}).content == b"ig"
+        for refused in (
+            http.put(write.url, headers=write.headers, content=b"wrong"),
+            http.put(write.url, headers=wrong_sum, content=b"wrong"),
+            http.put(write.url, content=b"wrong"),
+            http.put(write.url.replace("/own", "/other"), headers=write.headers, content=b"right"),
+            http.get(read.url.replace("/own", "/other")),
+            http.put(read.url, content=b"wrong"),
+            http.delete(read.url),
+        ):
+            assert refused.is_client_error, refused.request
+    assert [objects.open(key).read() for key in objects.list("packs/")] == [b"other", b"right"]
 
 
 def vault_on(aws, prefix):
@@ -237,7 +247,7 @@ async def test_control_may_make_the_fleets_calls_and_no_others_and_change_only_i
 
 
 async def test_each_aws_call_that_a_program_makes_is_allowed_by_its_role(
-    aws, database, template, tmp_path, monkeypatch
+    aws, database, template, monkeypatch
 ):
     stack = shape("prod")
     bucket = stack.one("Bucket", "fireyard-objects").outputs["bucket"]
@@ -258,7 +268,9 @@ async def test_each_aws_call_that_a_program_makes_is_allowed_by_its_role(
             resource = (
                 secret
                 if "SecretId" in arguments
-                else "arn:aws:s3:::{Bucket}/{Key}".format(**arguments)
+                else "/".join(
+                    filter(None, [f"arn:aws:s3:::{arguments['Bucket']}", arguments.get("Key")])
+                )
             )
         calls.add((program, client.meta.service_model.service_name, operation, resource))
         return real_call(client, operation, arguments)
@@ -272,30 +284,28 @@ async def test_each_aws_call_that_a_program_makes_is_allowed_by_its_role(
     await vault.decrypt(
         "id", await vault.encrypt("id", await vault.read_external("acme", reference))
     )
-    program = "worker"
     objects = open_object_store(f"s3://{bucket}")
-    disk = fetch_disk(template.release.disk_sha256, objects, tmp_path)
-    for name_of in (snapshot_object, base_object, volume_object, disk_object, upload_object):
-        name, program = name_of("a"), "control" if name_of is upload_object else "worker"
+    # Control signs workers' links, so its role needs whatever a worker does with one.
+    for name in ("packs/v2/a/b", own_key("upload", "a")):
         put_if_absent(objects, name, template.disk)
         objects.open(name).close()
-        program = "worker"
-        objects.open(name).close()
-        program = "control"
+        objects.delete(name)
+    objects.list("packs/v2/a/")
+    for name in (own_key(kind, "a") for kind in ("snapshot", "base", "volume", "disk")):
+        with pytest.raises(FileNotFoundError):
+            objects.open(name)
         objects.delete(name)
 
-    assert subprocess.run(["e2fsck", "-fn", disk], capture_output=True).returncode == 0
-    assert {call[0] for call in calls} == {"migrate", "control", "worker"}
+    assert {call[0] for call in calls} == {"migrate", "control"}
     for caller, service, operation, resource in calls:
         action = ACTIONS.get(operation, operation)
         assert is_allowed(caller, f"{service}:{action}", resource), (caller, operation)
-        assert action == "DeleteObject" or is_allowed(
+        assert action in ("DeleteObject", "ListBucket") or is_allowed(
             caller, f"kms:{KEY_USES.get(action, action)}", key
         )
-    assert not is_allowed("worker", "secretsmanager:GetSecretValue", secret)
-    assert not is_allowed("worker", "s3:DeleteObject", f"arn:aws:s3:::{bucket}/snapshots/v1/a")
-    assert not is_allowed("worker", "s3:PutObject", f"arn:aws:s3:::{bucket}/uploads/v1/a")
-    assert not is_allowed("control", "s3:GetObject", f"arn:aws:s3:::{bucket}/volumes/v1/a")
+    identities = stack.all("PodIdentityAssociation")
+    assert "worker" not in [identity.inputs["serviceAccount"] for identity in identities]
+    assert not is_allowed("control", "s3:PutObject", f"arn:aws:s3:::{bucket}/volumes/v1/a")
     in_the_source = aws_calls_in(SOURCES - FLEET_SOURCES, aws)
     assert in_the_source <= {xform_name(call[2]) for call in calls}, "untested above"
 

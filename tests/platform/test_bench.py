@@ -81,7 +81,7 @@ def test_every_suite_measures_its_baselines_and_leaves_nothing(spare_platform):
 
     assert [report["not_measured"] for report in reports] == [{}, {}]
     targets = [row for r in reports for row in r["rows"] if row["at_most"] or row["at_least"]]
-    assert len(targets) >= 35
+    assert len(targets) >= 43
     assert [row for row in targets if row["is_met"] is None] == []
     assert list(platform.client.list_sandboxes()) == []
     assert list(platform.client.pools.list()) == []

@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from fireyard import Sandbox, State
+from fireyard.system.files import discard_folder, is_partial, remove_tree
 from harness.release import extract_release
 from harness.sealed_platform import sealed_platform
 from harness.trees import make_odd_tree, survey_of
@@ -92,6 +93,10 @@ def test_everything_that_the_release_stored_works_after_an_upgrade(
         platform.up()
         assert (platform.data_dir / "settings.json").exists(), "the release is still running"
         platform.forget_local_snapshots()
+        for cached in ("volumes/*/*", "templates/*/"):
+            for folder in platform.data_dir.glob(f"volume/*/{cached}"):
+                if not (folder / "manifest").exists() and not is_partial(folder):
+                    remove_tree(discard_folder(folder))
 
         def notes(box):
             return box.run("cat /mark note /dev/shm/note").stdout.split()
@@ -102,7 +107,16 @@ def test_everything_that_the_release_stored_works_after_an_upgrade(
             sent = [request.headers.get("authorization") for request in internet.web.requests]
             return sent == [f"Bearer {value}"]
 
+        def assert_is_stored_in_packs(box):
+            assert platform.packs_of(platform.last_save_of(box))
+            platform.forget_local_snapshots()
+
+        check = platform.client.verify_storage()
+        assert (check.damage, check.objects > 20) == ([], True)
         with Sandbox.connect(stored["running"], client=platform.client) as running:
+            assert running.info.checkpoint_every == 300
+            running.suspend()
+            assert_is_stored_in_packs(running)
             assert running.run("cat /dev/shm/note").stdout == "running\n"
 
         # The suspended sandbox has the release's guest agent in its memory.
@@ -117,7 +131,7 @@ def test_everything_that_the_release_stored_works_after_an_upgrade(
 
             box.run("echo again | tee note >/dev/shm/note")
             box.suspend()
-            platform.forget_local_snapshots()
+            assert_is_stored_in_packs(box)
             assert notes(box) == ["built", "again", "again"]
             reader = box.command(stored["reader"])
             reader.write("still reading")
@@ -140,6 +154,7 @@ def test_everything_that_the_release_stored_works_after_an_upgrade(
         with platform.create(volumes=volumes) as later:
             found = later.run("sha256sum </data/file; cat /data/other").stdout
             assert found == stored["volume_hash"] + "added\n"
+        assert platform.packs_of(platform.sql("SELECT version FROM volumes"))
 
         release_cli = platform.cli("run", "echo compatible", env={"PYTHONPATH": release_path})
         assert release_cli.stdout == "compatible\n"

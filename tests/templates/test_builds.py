@@ -199,10 +199,13 @@ def test_a_build_outlives_control_and_an_interrupt_cancels_one(platform, templat
 @pytest.mark.slow
 def test_a_deleted_template_leaves_the_object_store_once_nothing_needs_it(platform):
     client = platform.new_tenant("tidy")
-    disks = platform.data_dir / "objects/templates/v1"
-    before = set(disks.iterdir())
     client.templates.build("brief", parent="base", steps=[{"run": "echo here >/mark"}])
-    (disk,) = set(disks.iterdir()) - before
+    manifest, size = platform.sql(
+        """SELECT manifest, bytes FROM stored_objects JOIN organisations AS it
+        ON it.id = organisation_id WHERE kind = 'disk' AND name = 'tidy'"""
+    ).split("|")
+    disk = platform.data_dir / "objects" / manifest
+    assert int(size) < 2 << 20, "it shares the rest with its parent"
     with pytest.raises(InvalidRequestError, match="has 4096 MiB, and cannot shrink"):
         Sandbox.create("brief", client=client, disk_mib=2048)
 
@@ -210,7 +213,7 @@ def test_a_deleted_template_leaves_the_object_store_once_nothing_needs_it(platfo
         box.suspend()
         client.templates.delete("brief")
         client.templates.prune()
-        assert client.get_organisation("tidy").used_stored_bytes > disk.stat().st_size
+        assert client.get_organisation("tidy").used_stored_bytes > int(size)
         with platform.full(box.info.host or "none"):
             assert box.files.read("/mark") == b"here\n"
 

@@ -165,7 +165,7 @@ def test_a_delete_says_so_while_the_volume_is_not_saved(platform, volumes, name,
         box.id, client=Client(platform.url, platform.api_key, retry_seconds=0)
     )
 
-    with platform.unwritable(platform.data_dir / "objects/volumes/v1"):
+    with platform.unwritable(platform.data_dir / "objects/packs/v2"):
         with pytest.raises(UnavailableError, match="volumes are not saved yet"):
             impatient.delete()
         with pytest.raises(ConflictError):
@@ -227,11 +227,12 @@ def test_a_volume_follows_a_move_a_boot_from_disk_and_a_restart(platform, name, 
 @pytest.mark.slow
 def test_versions_are_stored_only_if_changed_and_removed_when_unused(platform):
     client = platform.new_tenant("frugal")
-    folder = platform.data_dir / "objects/volumes/v1"
+    folder = platform.data_dir / "objects"
     client.volumes.create("data", size_mib=64)
 
     def version():
-        return platform.sql("SELECT version FROM volumes WHERE name = 'data'")
+        query = "SELECT manifest FROM volumes JOIN stored_objects AS it ON it.id = version"
+        return platform.sql(f"{query} WHERE name = 'data'")
 
     with Sandbox.create(client=client, volumes=[{"name": "data", "path": "/data"}]) as box:
         box.run("echo one >/data/file; sync")

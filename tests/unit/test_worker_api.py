@@ -22,7 +22,7 @@ async def test_control_that_names_no_tenant_gets_a_code_that_it_knows(raised, qu
     async def stop(sandbox_id, generation):
         raise UnavailableError(raised, "Not now.")
 
-    transport = httpx.ASGITransport(create_app(SimpleNamespace(stop=stop), None, None))
+    transport = httpx.ASGITransport(create_app(SimpleNamespace(stop=stop), None, None, None))
     async with httpx.AsyncClient(transport=transport, base_url="http://worker") as client:
         response = await client.post(f"/v1/sandboxes/vm1/stop?generation=1{query}")
 

@@ -11,13 +11,14 @@ from fireyard.images.template import base_template
 from fireyard.local.data_disk import mount_data_disk, unmount_data_disk
 from fireyard.local.layout import DataDir
 from fireyard.model.ids import new_id
-from fireyard.objects import put_if_absent
-from fireyard.objects.folder import FolderStore
+from fireyard.packs.format1 import unpack_disk
 from fireyard.system.cgroups import Cgroup
 from fireyard.system.files import disable_copy_on_write
 from fireyard.worker.boot.snapshots import BootSnapshots
 from fireyard.worker.machines import Machines, load_driver
 from fireyard.worker.settings import WorkerSettings
+from fireyard.worker.storage.templates import TEMPLATES_FOLDER
+from fireyard.worker.vmm.vm import ROOT_DISK_FILE
 from harness.agent import AUTHORITY, SIZE, RunningVm
 from harness.platform import VMM
 
@@ -32,7 +33,6 @@ def worker_settings(tmp_path_factory, template):
     """A worker's folder and settings, with no worker running on them."""
     cache = BuildCache(default_cache_dir())
     data = DataDir(tmp_path_factory.mktemp("driver"))
-    put_if_absent(FolderStore(data.objects), template.release.disk_object, template.disk)
     programs = os.environ.get("FIREYARD_FIRECRACKER_DIR")
     if VMM == "firecracker" and not programs:
         programs = firecracker_release(cache, pins().firecracker)
@@ -40,12 +40,14 @@ def worker_settings(tmp_path_factory, template):
     try:
         data.worker_dir(1).mkdir()
         disable_copy_on_write(data.worker_dir(1))
+        disk = disk_of(template, data.worker_dir(1))
+        disk.parent.mkdir(parents=True)
+        unpack_disk(template.disk, disk)
         yield WorkerSettings(
             host_name="contract",
             control_url="http://127.0.0.1:9",
             worker_token_file=data.worker_token,
             worker_dir=data.worker_dir(1),
-            object_store=str(data.objects),
             guest_bundle_dir=guest_bundle(cache),
             gateway_socket=data.gateway_socket(1),
             gateway_uid=data.gateway_uid(1),
@@ -65,9 +67,26 @@ def machines(worker_settings):
     return Machines(load_driver(worker_settings), worker_settings)
 
 
+def disk_of(template, worker_dir):
+    return worker_dir / TEMPLATES_FOLDER / template.release.disk_sha256 / ROOT_DISK_FILE
+
+
 @pytest.fixture
-async def base(machines, worker_settings, template):
-    return await BootSnapshots(machines, worker_settings, AUTHORITY).get(template.release, SIZE)
+def boot(machines, worker_settings, template):
+    """Makes the boot snapshot of the base template's disk."""
+
+    async def disk():
+        return disk_of(template, worker_settings.worker_dir)
+
+    async def get(release=template.release, size=SIZE):
+        return await BootSnapshots(machines, worker_settings, AUTHORITY).get(release, size, disk)
+
+    return get
+
+
+@pytest.fixture
+async def base(boot):
+    return await boot()
 
 
 @pytest.fixture

@@ -9,8 +9,6 @@ from fireyard.model.guest_protocol.commands import CommandList
 from fireyard.model.guest_protocol.machine import MachineFreeze
 from fireyard.model.templates import Start
 from fireyard.worker.agent import start_command
-from fireyard.worker.boot.snapshots import BootSnapshots
-from harness.agent import AUTHORITY, SIZE
 
 # It draws until it is told to stop, and then writes out each value with the time of its draw.
 _SPINNER = """
@@ -66,12 +64,10 @@ async def test_no_process_of_a_clone_draws_from_its_parents_generator(base, rest
 
 
 @pytest.mark.slow
-async def test_a_start_command_does_not_draw_from_its_templates_generator(
-    machines, worker_settings, template, restore
-):
+async def test_a_start_command_does_not_draw_from_its_templates_generator(boot, template, restore):
     start = Start(command=spinner("start"), ready="test -e /dev/shm/start.started")
     release = template.release.model_copy(update={"start": start})
-    base = await BootSnapshots(machines, worker_settings, AUTHORITY).get(release, SIZE)
+    base = await boot(release)
 
     first, second = await restore(base), await restore(base)
 

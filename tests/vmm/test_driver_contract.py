@@ -15,16 +15,17 @@ import pytest
 from fireyard import ConflictError, GuestError
 from fireyard.model.guest_protocol.machine import MachineFlush
 from fireyard.model.volumes import Drive
+from fireyard.packs.changes import NEW, find_changes
 from fireyard.system.ext4 import make_ext4
+from fireyard.system.extents import extents_of, unshared_ranges
 from fireyard.system.files import sha256_of
 from fireyard.system.programs import run
-from fireyard.worker.boot.snapshots import BootSnapshots
 from fireyard.worker.machines import Machines, load_driver
 from fireyard.worker.network import listeners_in, namespace_of
 from fireyard.worker.vmm import drives, jail
 from fireyard.worker.vmm.pages import disk_traffic_bytes, released_bytes, written_bytes
-from fireyard.worker.vmm.vm import ROOT_DISK_FILE, VmmError
-from harness.agent import AUTHORITY, SIZE, RunningVm
+from fireyard.worker.vmm.vm import MEMORY_FILE, ROOT_DISK_FILE, VmmError
+from harness.agent import SIZE, RunningVm
 from harness.platform import VMM, is_alive
 from harness.waiting import eventually, until
 
@@ -303,12 +304,10 @@ async def test_a_write_that_the_disk_lost_fails_the_flush(base, restore, machine
 
 
 @pytest.mark.slow
-async def test_a_large_vm_is_saved_whole_and_its_disk_grows_without_being_written(
-    machines, worker_settings, template, restore
-):
+async def test_a_large_vm_is_saved_whole_and_its_disk_grows_without_being_written(boot, restore):
     # Memory beyond 3 GiB lies above the hole that x86 keeps for devices, and is used first.
     size = SIZE.model_copy(update={"memory_mib": 4096, "disk_mib": 65_536})
-    large = await BootSnapshots(machines, worker_settings, AUTHORITY).get(template.release, size)
+    large = await boot(size=size)
     guest = await restore(large, size)
     written = await guest.sh("head -c 8M /dev/urandom | tee /dev/shm/data | md5sum")
 
@@ -324,7 +323,7 @@ async def test_a_large_vm_is_saved_whole_and_its_disk_grows_without_being_writte
 
 async def test_a_snapshot_writes_no_more_than_was_estimated(base, restore, machines):
     guest = await restore(base)
-    await guest.sh("head -c 80M /dev/zero >/dev/shm/big")
+    await guest.sh("yes | head -c 80M >/dev/shm/big")
     peak = written_bytes(guest.vmm.pid)
     await guest.sh("rm /dev/shm/big")
     if VMM == "firecracker":  # Only Firecracker takes back the memory that a guest frees.
@@ -337,6 +336,39 @@ async def test_a_snapshot_writes_no_more_than_was_estimated(base, restore, machi
     await machines.snapshot(guest.vm, None, guest.vm.folder / "snapshot")
 
     assert 80 << 20 < disk_traffic_bytes(writer) - before < estimate + (4 << 20)
+
+
+def changed_bytes(new, old, name):
+    with (new / name).open("rb") as file, (old / name).open("rb") as parent:
+        changes = find_changes(file.fileno(), parent.fileno())
+        unshared = unshared_ranges(extents_of(file.fileno()), extents_of(parent.fileno()))
+        with_data = sum(end - start for start, end, part, _ in changes if part == NEW)
+        return with_data, sum(end - start for start, end in unshared)
+
+
+async def test_a_snapshot_shares_with_the_last_and_drops_what_was_deleted(base, restore):
+    guest = await restore(base)
+    await guest.sh("yes | head -c 64M >/dev/shm/big; yes | head -c 20M >/root/big; sync")
+    peak, first = written_bytes(guest.vmm.pid), await guest.snapshot()
+    second = await guest.snapshot()
+    await guest.sh("rm /dev/shm/big /root/big")
+    await guest.channel.call(MachineFlush())
+    if VMM == "firecracker":
+        await until(lambda: written_bytes(guest.vmm.pid) < peak - (48 << 20))
+    third = await guest.snapshot()
+
+    assert changed_bytes(second, first, MEMORY_FILE)[1] < 16 << 20
+    assert changed_bytes(first, base, ROOT_DISK_FILE)[0] > 20 << 20
+    if await guest.sh("cat /sys/block/vda/queue/discard_max_bytes") != "0":
+        assert changed_bytes(third, base, ROOT_DISK_FILE)[0] < 2 << 20
+    else:
+        assert VMM == "firecracker"
+        warnings.warn("This Firecracker cannot discard, so trimming is untested.", stacklevel=1)
+    if VMM == "firecracker":
+        before, after = (changed_bytes(it, base, MEMORY_FILE)[0] for it in (first, third))
+        assert after < before - (32 << 20)
+    clone = await restore(third)
+    assert await clone.sh("yes | head -c 64M | tee /dev/shm/big | wc -c") == str(64 << 20)
 
 
 if VMM == "firecracker":

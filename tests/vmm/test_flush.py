@@ -18,6 +18,7 @@ from fireyard.worker.egress.gateway_link import GatewayLink
 from fireyard.worker.machines import Machines, load_driver
 from fireyard.worker.sandboxes.host import SandboxHost
 from fireyard.worker.sandboxes.restore_sources import RestoreSources
+from fireyard.worker.storage.wiring import open_storage
 from fireyard.worker.vmm import drives
 from fireyard.worker.vmm.vm import ROOT_DISK_FILE, VmmError
 from harness.agent import AUTHORITY, SIZE, RunningVm
@@ -31,8 +32,9 @@ THROTTLED = "/sys/fs/cgroup/throttled"
 class Box:
     """A sandbox with a volume on /data, on a worker whose flushes stall quickly."""
 
-    def __init__(self, settings):
+    def __init__(self, settings, storage):
         self.id = new_id()
+        self._storage = storage
         self._settings = settings
         self._make_worker(flush_stall_seconds=1)
 
@@ -50,7 +52,7 @@ class Box:
         tuning = {"flush_stall_seconds": PATIENCE_SECONDS} | tuning
         settings = self._settings.model_copy(update=tuning)
         self.machines = Machines(load_driver(settings), settings)
-        self.host = SandboxHost(self.machines, GatewayLink(settings), settings)
+        self.host = SandboxHost(self.machines, GatewayLink(settings), self._storage, settings)
 
     async def sh(self, text):
         return await RunningVm(self.machines, self.hosted.vm, self.hosted._live.channel).sh(text)
@@ -87,8 +89,14 @@ def on_disk(image, path="/file"):
 
 
 @pytest.fixture
-async def box(worker_settings, template):
-    box = Box(worker_settings)
+async def storage(worker_settings):
+    async with open_storage(worker_settings) as opened:
+        yield opened
+
+
+@pytest.fixture
+async def box(worker_settings, template, storage):
+    box = Box(worker_settings, storage)
     request = StartVmRequest(
         generation=1,
         release=template.release,
@@ -98,9 +106,7 @@ async def box(worker_settings, template):
         ),
         drives=[Drive(path="/data", size_mib=64, read_only=False, version=None)],
     )
-    sources = RestoreSources(
-        BootSnapshots(box.machines, worker_settings, AUTHORITY), box.host.snapshots
-    )
+    sources = RestoreSources(BootSnapshots(box.machines, worker_settings, AUTHORITY), storage)
     try:
         await box.host.start(box.id, request, sources)
         yield box

@@ -1,7 +1,9 @@
 """Data folders, databases and programs that last for one suite."""
 
 import asyncio
+import os
 import socket
+import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +15,7 @@ from fireyard.local.layout import DataDir
 from fireyard.local.postgres import Postgres, installed_versions
 from fireyard.local.seed import wait_for_database
 from fireyard.local.service import Service
-from fireyard.system.programs import HostError
+from fireyard.system.programs import HostError, last_lines
 
 _START_SECONDS = 120
 
@@ -45,6 +47,23 @@ def start_postgres(data: DataDir) -> str:
 def module(name: str, *arguments: object) -> list[str]:
     """Return the command that runs a Python module with this interpreter."""
     return [sys.executable, "-P", "-m", name, *map(str, arguments)]
+
+
+def run_fireyard(data: DataDir, *arguments: str, **settings: str) -> bytes:
+    """Run the CLI on a scratch platform, with only these FIREYARD_ variables. Return its stdout."""
+    kept = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith("FIREYARD_") or name == "FIREYARD_CACHE_DIR"
+    }
+    done = subprocess.run(
+        module("fireyard", *arguments),
+        env=kept | settings | {"FIREYARD_DATA_DIR": str(data.root)},
+        capture_output=True,
+    )
+    if done.returncode:
+        raise HostError(f"`fireyard {arguments[0]}` failed:\n{last_lines(done.stderr)}")
+    return done.stdout
 
 
 def free_port() -> int:

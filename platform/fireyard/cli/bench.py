@@ -21,6 +21,7 @@ class Suite(StrEnum):
     WARM_CREATE = "warm-create"
     RESTORE = "restore"
     SUSPEND = "suspend"
+    STORAGE = "storage"
     TRANSFER = "transfer"
     FOOTPRINT = "footprint"
     NEIGHBOURS = "neighbours"

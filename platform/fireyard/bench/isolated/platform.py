@@ -1,7 +1,5 @@
 """A platform with real VMs, in a network namespace that leads only to the benchmark's origin."""
 
-import os
-import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,11 +8,11 @@ from pathlib import Path
 from fireyard.bench.isolated import origin
 from fireyard.bench.isolated.network import isolated_namespaces
 from fireyard.bench.machine import LocalMachine
-from fireyard.bench.scratch import module, scratch_data, start_server
+from fireyard.bench.scratch import module, run_fireyard, scratch_data, start_server
 from fireyard.local.layout import DataDir
 from fireyard.local.service import Service
 from fireyard.system.cgroups import Cgroup
-from fireyard.system.programs import HostError, last_lines, run
+from fireyard.system.programs import run
 from fireyard.worker.network import TO_GATEWAY, inside
 
 _REDIRECT_HOST_TRAFFIC = f"""table inet bench {{ chain from_host {{
@@ -61,20 +59,8 @@ class IsolatedPlatform:
 
     def fireyard(self, *arguments: str, **settings: str) -> bytes:
         """Run the CLI against this platform, and return its stdout."""
-        kept = {
-            name: value
-            for name, value in os.environ.items()
-            if not name.startswith("FIREYARD_") or name == "FIREYARD_CACHE_DIR"
-        }
         with inside(self.namespace):
-            done = subprocess.run(
-                module("fireyard", *arguments),
-                env=kept | settings | {"FIREYARD_DATA_DIR": str(self.data.root)},
-                capture_output=True,
-            )
-        if done.returncode:
-            raise HostError(f"`fireyard {arguments[0]}` failed:\n{last_lines(done.stderr)}")
-        return done.stdout
+            return run_fireyard(self.data, *arguments, **settings)
 
 
 @contextmanager

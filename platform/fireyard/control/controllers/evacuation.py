@@ -6,10 +6,11 @@ from fireyard.control.sandboxes.save import begin_disk_save
 from fireyard.control.scheduling.scheduler import NoHostError
 from fireyard.control.wiring import Services
 from fireyard.model.hosts import Cause
+from fireyard.serving.concurrency import for_each
 from fireyard.store.fleet import host_status
 from fireyard.store.fleet.hosts import HostRow
 from fireyard.store.lifecycle import failed_disks, sandboxes
-from fireyard.store.lifecycle.sandbox_rows import SandboxRow
+from fireyard.store.lifecycle.sandbox_rows import RESIDENT, SandboxRow
 
 # These hosts will go away regardless, so a sandbox that cannot move is suspended.
 _URGENT: tuple[Cause, ...] = ("spot", "termination", "unhealthy")
@@ -42,16 +43,17 @@ async def _evacuate(services: Services, host: HostRow) -> None:
         resident = [by_id[vm_id] for vm_id in heaviest if vm_id in by_id]
 
     slots = at_once - sum(sandbox.operation in ("move", "suspend") for sandbox in resident)
-    waiting = [sandbox for sandbox in resident if sandbox.operation is None]
+    waiting = (sandbox for sandbox in resident if sandbox.operation is None)
     stuck: list[SandboxRow] = []
-    for sandbox in waiting:
-        if slots <= 0:
-            break
-        if begun := await _begin(services, host, sandbox, is_urgent):
-            services.executor.spawn(begun)
-            slots -= 1
-        else:
+
+    async def begin_one() -> None:
+        for sandbox in waiting:
+            if begun := await _begin(services, host, sandbox, is_urgent):
+                services.executor.spawn(begun)
+                return
             stuck.append(sandbox)
+
+    await for_each(range(slots), lambda _: begin_one(), at_once)
     disks = await _store_failed_disks(services, host) if host.status == "draining" else []
     await host_status.note_problem(services.database, host, _describe(host, stuck, disks))
     if not disks and (host.status, host.cause, host.used_sandboxes) == ("draining", "operator", 0):
@@ -82,7 +84,9 @@ async def _begin(
         with suppress(NoHostError):
             return await services.mover.begin(sandbox, host)
     if is_urgent and (sandbox.may_save or sandbox.next_host or host.cause == "spot"):
-        return await services.suspender.begin(sandbox, is_forced=True)
+        latest = await sandboxes.find(services.database, sandbox.id)  # It may have just been saved.
+        if latest and latest.state in RESIDENT and latest.host == host.name:
+            return await services.suspender.begin(latest, is_forced=True)
     return None
 
 

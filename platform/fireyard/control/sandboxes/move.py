@@ -46,15 +46,9 @@ class Mover:
         async def begin_on(host: HostRow) -> SandboxRow | None:
             nonlocal sandbox
             await self.workers.fetch_template(host, sandbox.release, sandbox.organisation_id)
-            # A second attempt does not wait for the guest to flush. See `transitions.begin_move`.
-            if sandbox.state == State.RUNNING and sandbox.next_host is None:
-                for _ in range(_ROUNDS):
-                    began = self.clock.monotonic()
-                    sandbox, is_saved = await self._save(sandbox)
-                    if is_saved:
-                        await self._prefetch(sandbox, host)
-                    if not is_saved or self.clock.monotonic() - began < _SHORT_ROUND_SECONDS:
-                        break
+            # A second attempt must not wait for the guest to flush. See `transitions.begin_move`.
+            if sandbox.next_host is None:
+                sandbox = await self._copy_while_running(sandbox, host)
             if sandbox.state not in RESIDENT or sandbox.host != current_host.name:
                 return None
             return await begin_with_snapshot(
@@ -69,20 +63,26 @@ class Mover:
             shortlist(ranked), begin_on, also_skip=(*RESTORE_ERRORS, Code.HOST_UNREACHABLE)
         )
 
-    async def _save(self, sandbox: SandboxRow) -> tuple[SandboxRow, bool]:
-        """Try to save the running sandbox. Return its current row, and whether the save is there.
+    async def _copy_while_running(self, sandbox: SandboxRow, host: HostRow) -> SandboxRow:
+        """Copy the sandbox to `host`, again if that took long, and return its current row.
 
-        A failure is ignored, because the move takes a snapshot of its own.
+        A failure is ignored. The move takes a snapshot of its own, and reports its own failure.
         """
-        recorded = None
-        if sandbox.state == State.RUNNING:
-            recorded = await begin_save(self.database, sandbox, OperationDetail(is_background=True))
-        if recorded:
+        for _ in range(_ROUNDS):
+            began, is_copied = self.clock.monotonic(), False
             with suppress(FireyardError):
-                await self.executor.await_operation(recorded)
-        latest = await sandboxes.find(self.database, sandbox.id) or sandbox
-        return latest, recorded is not None and latest.snapshot_id == recorded.pending_snapshot_id
+                is_copied = await self._copy_once(sandbox, host)
+            sandbox = await sandboxes.find(self.database, sandbox.id) or sandbox
+            if not is_copied or self.clock.monotonic() - began < _SHORT_ROUND_SECONDS:
+                break
+        return sandbox
 
-    async def _prefetch(self, sandbox: SandboxRow, host: HostRow) -> None:
-        if snapshot := await snapshots.find(self.database, sandbox.snapshot_id):
-            await self.workers.fetch(host, snapshot, sandbox.release, sandbox.organisation_id)
+    async def _copy_once(self, sandbox: SandboxRow, host: HostRow) -> bool:
+        if sandbox.state != State.RUNNING:
+            return False
+        recorded = await begin_save(self.database, sandbox, OperationDetail(is_background=True))
+        saved = recorded and await self.executor.await_operation(recorded)
+        if not (saved and (snapshot := await snapshots.find(self.database, saved.snapshot_id))):
+            return False
+        await self.workers.fetch(host, snapshot, sandbox.release, sandbox.organisation_id)
+        return True
