@@ -6,7 +6,7 @@ from fireyard import RateLimitError, UnavailableError
 from fireyard.control.controllers import background_saves, idle, storage
 from fireyard.model.errors import Code
 from fireyard.store.lifecycle.background_saves import count_behind
-from harness.storage_walk import charged_bytes
+from harness.storage_walk import DAY, charged_bytes
 from harness.waiting import until
 
 
@@ -117,7 +117,7 @@ async def test_background_saves_neither_use_nor_need_quota(control):
     assert (await control.create(tenant)).info.state == "running"
 
 
-async def test_a_volume_that_its_lost_writer_saved_in_the_background_is_charged(control):
+async def test_a_background_save_is_charged_once_nothing_will_replace_it(control):
     await control.client.volumes.create("data", size_mib=64)
     box = await control.create(volumes=[{"name": "data", "path": "/data"}])
     await saves_after(control, 301)
@@ -125,10 +125,15 @@ async def test_a_volume_that_its_lost_writer_saved_in_the_background_is_charged(
         await control.advance(100)
         await control.reconcile()
         await control.client.fence_host(box.info.host)
+    charged = []
+    for seconds in (0, DAY + 1):
+        await control.advance(seconds)
+        await control.reconcile(storage.collect_garbage)
+        charged.append(await charged_bytes(control))
     await control.http.delete(f"/v1/sandboxes/{box.id}")
-
     await control.reconcile(storage.collect_garbage)
 
+    assert charged[0] == 0 < charged[1]
     assert (
         await charged_bytes(control) == (await control.client.volumes.get("data")).stored_bytes > 0
     )

@@ -115,14 +115,14 @@ async def test_a_delete_has_the_host_verify_a_volume_that_has_not_changed(start_
 
 async def test_a_move_is_forced_after_one_has_failed(control):
     box, host = await control.create(), control.workers["host-1"]
-    host.fail_next("capture", UnavailableError(Code.STORAGE_FAILED, "The flush stalled."))
+    host.fail_next("capture", UnavailableError(Code.STORAGE_FAILED, "The flush stalled."), times=2)
     await control.client.fleet.drain("host-1")
 
     for _ in range(2):
         await control.reconcile(evacuation.evacuate_hosts)
         await control.advance(control.settings.save_retry_seconds + 1)
 
-    assert ((await box.refresh()).host, host.forced) == ("host-2", [False, True])
+    assert ((await box.refresh()).host, host.forced) == ("host-2", [False, False, True])
 
 
 async def test_a_failed_sandbox_boots_its_disk_on_any_host_with_room(control):
@@ -265,7 +265,7 @@ async def test_a_rollback_keeps_a_volumes_newer_data_in_a_backup(control):
     box, host = await control.create(volumes=DATA), control.workers["host-1"]
     await box.checkpoint("early")
     early = (await versions(control))["data"]
-    host.fail_next("store_volumes", STORE_IS_DOWN)
+    host.fail_next("store", STORE_IS_DOWN)
     with pytest.raises(UnavailableError):
         await box.rollback("early")
     assert (await column(control, box, "timeline"), box.info.state) == (0, "running")

@@ -84,6 +84,7 @@ async def test_a_move_outlasts_every_time_limit_while_its_hosts_answer(start_con
     control = await start_control()
     source, destination = await control.add_worker(), await control.add_worker()
     box, slow = await control.create(), destination if call == "start" else source
+    await box.pause()  # A running sandbox would also be copied in advance.
     await control.client.fleet.drain(source.name)
 
     with slow.blocking(call):

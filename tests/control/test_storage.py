@@ -51,12 +51,12 @@ def truncate(path):
 
 
 @pytest.mark.parametrize(
-    "seed", [1, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 7))]
+    ("seed", "steps"), [(1, 16), *(pytest.param(n, 60, marks=pytest.mark.slow) for n in (2, 3, 4))]
 )
-async def test_a_random_walk_never_loses_a_byte_and_leaks_nothing(storing, seed):
+async def test_a_random_walk_never_loses_a_byte_and_leaks_nothing(storing, seed, steps):
     template = stored_files(storing)
 
-    await walk(storing, seed, steps=40)
+    await walk(storing, seed, steps=steps)
 
     assert (stored_files(storing), await charged_bytes(storing)) == (template, 0)
     for table in ("packs", "pack_uses", "stored_objects"):

@@ -58,7 +58,7 @@ def sample(kind, is_full):
         return arguments[0]
     if origin is tuple:
         return tuple(sample(item, is_full) for item in arguments if item is not ...)
-    if origin is dict:
+    if origin in (dict, collections.abc.Mapping):
         return {"x": sample(arguments[1], is_full)}
     if origin and issubclass(origin, collections.abc.Iterable):
         return [sample(arguments[0], is_full)]

@@ -10,7 +10,7 @@ from fireyard.model.errors import UnavailableError
 from fireyard.serving.certificates import Issuer, new_private_key
 
 
-async def test_the_first_key_of_a_file_seals_and_any_opens(tmp_path):
+async def test_the_first_key_of_a_file_encrypts_and_any_decrypts(tmp_path):
     old, new, file = secrets.token_hex(32), secrets.token_hex(32), tmp_path / "master-key"
     file.write_text(old)
     master = KeyFile(file)
@@ -22,7 +22,7 @@ async def test_the_first_key_of_a_file_seals_and_any_opens(tmp_path):
 
     file.write_text(new)
     assert await decrypt(master, after, {}) == "after"
-    with pytest.raises(UnavailableError, match="does not open"):
+    with pytest.raises(UnavailableError, match="Cannot decrypt"):
         await decrypt(master, before, {})
 
 
@@ -41,7 +41,7 @@ def test_a_renewal_replaces_our_authorities_and_keeps_the_images_own(tmp_path, m
     for name, path in {
         "_BUNDLE": bundle,
         "_OTHER_BUNDLES": (link,),
-        "_AUTHORITY": tmp_path / "fireyard.crt",
+        "_EGRESS_CA": tmp_path / "fireyard.crt",
         "_RED_HAT_ANCHORS": tmp_path / "none",
         "_CHROMIUM_SETTINGS": (tmp_path,),
     }.items():

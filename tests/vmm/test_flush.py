@@ -150,6 +150,20 @@ async def test_a_write_error_fails_a_save_with_an_error_that_clients_do_not_retr
 
 
 @pytest.mark.slow
+async def test_a_write_error_that_a_background_save_found_also_fails_the_users_next_save(box):
+    await write_past_the_end_of_the_volume(box)
+    await box.restart_worker()
+    with pytest.raises(GuestError):
+        await box.capture(is_background=True, stays_paused=False)
+    await box.capture(is_background=True, stays_paused=False)
+
+    with pytest.raises(GuestError, match="Some writes were lost"):
+        await box.capture()
+
+    assert (await box.capture())[0].has_lost_writes
+
+
+@pytest.mark.slow
 async def test_a_write_error_that_one_flush_found_is_reported_by_every_later_save(box):
     await write_past_the_end_of_the_volume(box)
     await box.restart_worker()

@@ -21,7 +21,7 @@ def verify(
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Check that every object that the database refers to exists and is intact.
+    """Check that every stored object exists and is intact.
 
     Each damaged object is listed with the sandboxes, checkpoints, volumes and templates that need
     it. The exit code is 1 if there is any.

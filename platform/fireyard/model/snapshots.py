@@ -41,6 +41,8 @@ class CaptureRequest(Model):
     """Whether the snapshot will be stored, in which case the guest first flushes its disks."""
     is_forced: bool = False
     """Take the snapshot even if the guest does not flush its disks promptly."""
+    is_background: bool = False
+    """No user waits for the result, so a lost write is also reported to the next user who saves."""
 
 
 class CaptureLeftDisk(Model):

@@ -31,7 +31,7 @@ async def collect_garbage(services: Services) -> None:
     await grants.purge(database)
     await snapshots.retire_discarded(database)
     await stored_objects.note_disuse(database)
-    await stored_objects.charge_for_detached_volumes(database)
+    await stored_objects.charge_for_lasting_saves(database, settings.failed_retention_seconds)
     after, retention = "", settings.object_retention_seconds
     while removable := await stored_objects.list_removable(database, retention, after):
         for stored in removable:

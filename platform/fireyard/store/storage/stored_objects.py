@@ -117,14 +117,19 @@ async def note_disuse(database: Database, organisation_id: str | None = None) ->
             )
 
 
-async def charge_for_detached_volumes(database: Database) -> None:
-    """Charge for each volume whose content is a background save, and whose writer has gone."""
+async def charge_for_lasting_saves(database: Database, stopped_seconds: float) -> None:
+    """Charge for the background saves that no later save is about to replace.
+
+    These belong to volumes that have no writer, and to sandboxes that have long been stopped.
+    """
     query = f"""SELECT {_COLUMNS} FROM stored_objects WHERE is_free AND id IN (
         SELECT version FROM volumes
         WHERE NOT EXISTS (SELECT FROM attachments WHERE volume_id = volumes.id AND is_writer)
+        UNION ALL SELECT snapshot_id FROM sandboxes WHERE state IN ('failed', 'suspended')
+            AND state_changed_at < now() - make_interval(secs => :seconds)
     )"""
-    for version in await database.all(StoredObject, query):
-        await add(database, "volume", version.organisation_id, [version.id])
+    for saved in await database.all(StoredObject, query, seconds=stopped_seconds):
+        await add(database, saved.kind, saved.organisation_id, [saved.id])
 
 
 async def list_removable(

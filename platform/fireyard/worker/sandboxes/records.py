@@ -31,6 +31,8 @@ class VmRecord(Model):
     """True if the VM is not running, and its guest flushed its disks before it stopped."""
     has_lost_writes: bool = False
     """True if a flush has ever reported that a write to one of the VM's disks failed."""
+    unreported_loss: str | None = None
+    """The error of a lost write that only a background save has seen."""
     detach_began_at: float | None = None
     """When control first asked for the VM's volumes, as a Unix time."""
     is_spare: bool = False

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from fireyard.model.errors import Code, ConflictError
 from fireyard.model.snapshots import Captured, CaptureRequest
+from fireyard.worker.agent.quiesce import LostWritesError
 from fireyard.worker.machines import Machines
 from fireyard.worker.sandboxes.live_vm import LiveVm
 from fireyard.worker.sandboxes.records import RecordKeeper
@@ -48,7 +49,7 @@ class VmSaver:
         if self._records.record.last_snapshot == request.snapshot_id:
             raise ConflictError(Code.STALE_GENERATION, "That snapshot was already taken.")
         async with self._machines.reserve_disk_for_save(self._vm), self._live.thawing_on_error():
-            is_flushed = await self._quiesce(request.is_durable, not request.is_forced)
+            is_flushed = await self._quiesce_for(request)
             if request.stays_paused:
                 await self._pause_quiesced(is_flushed)
             describing = partial(describe, request.is_durable and not is_flushed)
@@ -72,6 +73,19 @@ class VmSaver:
             self._records.write(is_paused=True, is_flushed=False)
         await self._live.pause()
         self._records.write_eventually(is_flushed=is_flushed)
+
+    async def _quiesce_for(self, request: CaptureRequest) -> bool:
+        """Like `_quiesce`. Linux reports a lost write once, so that report is kept for a user."""
+        is_users = request.is_durable and not (request.is_background or request.is_forced)
+        if is_users and (loss := self._records.record.unreported_loss):
+            self._records.write_eventually(unreported_loss=None)
+            raise LostWritesError(loss)
+        try:
+            return await self._quiesce(request.is_durable, not request.is_forced)
+        except LostWritesError as error:
+            if request.is_background:
+                self._records.write_eventually(unreported_loss=str(error))
+            raise
 
     async def _quiesce(self, flushes: bool, is_required: bool) -> bool:
         """Prepare the guest for a snapshot, and return whether its disks are flushed."""

@@ -46,6 +46,7 @@ async def capture(
         stays_paused=stays_paused,
         is_durable=is_durable,
         is_forced=sandbox.operation_detail.is_forced,
+        is_background=_is_unrequested(sandbox),
     )
     return await context.workers.capture(sandbox, request)
 
@@ -57,7 +58,7 @@ async def upload(
     database, owner = context.database, sandbox.organisation_id
     detail = sandbox.operation_detail
     # The platform's own saves leave a running copy, so only a sample of old packs is checked.
-    is_free = detail.is_background or sandbox.operation == "move"
+    is_free = _is_unrequested(sandbox)
     async with database.transaction() as transaction:
         await stored_objects.lock_organisation(transaction, owner)
         if not await snapshots.note_captured(transaction, captured):
@@ -76,6 +77,10 @@ async def upload(
         return stored
     cause = f"Host {sandbox.host} did not store all of sandbox {sandbox.id}. Try again."
     raise UnavailableError(Code.STORAGE_FAILED, cause)
+
+
+def _is_unrequested(sandbox: SandboxRow) -> bool:
+    return sandbox.operation_detail.is_background or sandbox.operation == "move"
 
 
 async def _save_failed_disk(context: StepContext, sandbox: SandboxRow) -> SandboxRow | None:
