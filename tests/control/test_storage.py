@@ -8,7 +8,7 @@ from copy import deepcopy
 
 import pytest
 
-from fireyard import ConflictError, UnavailableError
+from fireyard import ConflictError, RateLimitError, UnavailableError
 from fireyard.control.controllers import evacuation, storage
 from fireyard.model.storage import own_key
 from fireyard.worker.storage.links import LinkClient
@@ -82,6 +82,55 @@ async def test_checkpoints_share_what_did_not_change_and_are_charged_for_it_once
     for checkpoint in later:
         await storing.client.delete_checkpoint(checkpoint.id)
     assert await charged_bytes(storing) == 0
+
+
+async def test_a_suspend_is_credited_only_with_what_it_would_free(storing):
+    tenant = await storing.new_tenant("tenant", max_stored_mib=1)
+    box = await storing.create(tenant)
+    for name in ("memory", "root.ext4"):
+        await write(storing, box, length=700_000, name=name)
+    await box.suspend()
+    await box.resume()
+    await box.suspend()
+    await storing.client.set_quota("tenant", max_stored_mib=None)
+    await box.checkpoint()
+    await box.resume()
+    await box.suspend()
+    await box.resume()
+    await storing.client.set_quota("tenant", max_stored_mib=1)
+
+    with pytest.raises(RateLimitError):
+        await box.suspend()
+
+
+async def test_a_long_copy_holds_up_no_other_move(control):
+    slow, quick = await control.create(), await control.create()
+    await quick.pause()  # A paused sandbox needs no copy in advance.
+    await control.client.fleet.drain("host-1")
+
+    with control.workers["host-2"].blocking("fetch"):
+        await evacuation.evacuate_hosts(control.services)
+        await until(lambda: quick.id not in control.workers["host-1"].vms)
+        assert (await slow.refresh()).host == "host-1"
+    await control.settle()
+
+    assert (await slow.refresh()).host == "host-2"
+
+
+async def test_a_worker_of_release_010_is_not_given_a_volume_that_is_in_packs(control):
+    await control.client.volumes.create("data")
+    volumes, host = [{"name": "data", "path": "/data"}], control.workers["host-1"]
+    real_start, routes = host._on_start, []
+
+    async def record(request):
+        routes.append(request.match_info["version"])
+        await real_start(request)
+
+    host._on_start = record
+    for _ in range(2):
+        await (await control.create(volumes=volumes)).delete()
+
+    assert routes == ["2", "3"]
 
 
 async def test_the_children_of_a_fork_store_their_parents_memory_and_volume_once(storing):

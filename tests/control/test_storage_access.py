@@ -44,6 +44,20 @@ async def test_a_host_is_denied_the_objects_of_other_hosts(storing, others):
     assert (await own.begin(others, True, None)).parent is None
 
 
+@pytest.mark.parametrize("kind", ["snapshot", "base"])
+async def test_a_host_cannot_claim_what_release_010_stored(storing, others, kind):
+    await storing.database.value("DELETE FROM stored_objects WHERE id = :id", id=others)
+    await storing.database.value("INSERT INTO bases (object_id, base_id) VALUES ('old', 'old')")
+    await storing.database.value("UPDATE snapshots SET base_object = 'old'")
+    await begin_own_save(storing)
+    transfers = storing.workers["host-2"].storage.transfers
+    theirs = transfers.access_to(kind, others if kind == "snapshot" else "old")
+
+    for request in (lambda: theirs.begin(None, True, on_behalf_of="own"), theirs.locate):
+        with pytest.raises(PermissionError):
+            await request()
+
+
 async def test_a_save_cannot_inherit_or_claim_another_organisations_packs(storing, others):
     await begin_own_save(storing, "host-1")
     own, links = access(storing, "own", "host-1"), storing.workers["host-1"].storage.transfers.links

@@ -154,8 +154,8 @@ async def test_a_write_error_that_a_background_save_found_also_fails_the_users_n
     await write_past_the_end_of_the_volume(box)
     await box.restart_worker()
     with pytest.raises(GuestError):
-        await box.capture(is_background=True, stays_paused=False)
-    await box.capture(is_background=True, stays_paused=False)
+        await box.capture(is_automatic=True, stays_paused=False)
+    await box.capture(is_automatic=True, stays_paused=False)
 
     with pytest.raises(GuestError, match="Some writes were lost"):
         await box.capture()

@@ -10,14 +10,24 @@ _THAW_MICROSECONDS = 20_000
 
 
 class Activity:
-    """Compares the CPU time of user processes with what it was when they were last frozen."""
+    """Compares the CPU time of user processes with what it was at the last snapshot."""
 
     def __init__(self) -> None:
+        self._when_flushed: int | None = None
+        self._has_run_since_flush = True
         self._when_frozen = 0
         self._when_settled: int | None = None
 
+    def note_flushing(self) -> None:
+        """Record that a flush begins. A process that runs later may leave the disks incomplete."""
+        self._when_flushed = cgroups.user_cpu_microseconds()
+
+    def note_freezing(self) -> None:
+        """Record that a freeze begins, which will itself wake every process."""
+        self._has_run_since_flush = cgroups.user_cpu_microseconds() != self._when_flushed
+
     def note_frozen(self) -> None:
-        """Start counting from now. A snapshot is about to be taken."""
+        """Record that a snapshot is about to be taken."""
         self._when_frozen, self._when_settled = cgroups.user_cpu_microseconds(), None
 
     def note_thawed(self) -> None:
@@ -32,7 +42,7 @@ class Activity:
 
     def _settle(self) -> None:
         used = cgroups.user_cpu_microseconds()
-        if used - self._when_frozen <= _THAW_MICROSECONDS:
+        if not self._has_run_since_flush and used - self._when_frozen <= _THAW_MICROSECONDS:
             self._when_settled = used
 
 

@@ -31,6 +31,7 @@ class Freezer:
         with self._changed:
             self._lease_seconds = lease_seconds
             if self._frozen is None:
+                ACTIVITY.note_freezing()
                 groups = cgroups.find_user_groups()
                 threading.Thread(target=self._expire, args=(groups,), daemon=True).start()
                 self._frozen = groups

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from . import linux
 from .accounts import find_account
+from .activity import ACTIVITY
 from .errors import CallError
 from .framing import WRITES_LOST
 from .freezer import FREEZER
@@ -36,6 +37,7 @@ def refresh(*, time_ns: int, data: bytes) -> None:
 
 def flush() -> None:
     """Write out and trim every filesystem, and fail if any write to a drive was lost."""
+    ACTIVITY.note_flushing()
     os.sync()
     for path in _mounted_drives():
         try:

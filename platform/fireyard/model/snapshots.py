@@ -41,7 +41,7 @@ class CaptureRequest(Model):
     """Whether the snapshot will be stored, in which case the guest first flushes its disks."""
     is_forced: bool = False
     """Take the snapshot even if the guest does not flush its disks promptly."""
-    is_background: bool = False
+    is_automatic: bool = False
     """No user waits for the result, so a lost write is also reported to the next user who saves."""
 
 
@@ -79,16 +79,9 @@ class StoreSnapshot(Model):
     snapshot_id: str
     volumes: list[str]
     is_background: bool
-    """Whether the upload gives way to other transfers."""
+    """Whether the upload has a lower priority than other transfers."""
     is_thorough: bool
     """Whether every pack that the snapshot reuses must be checked first."""
-
-
-class Stored(Model):
-    """The hash of a snapshot's manifest, and how many bytes the host transferred."""
-
-    sha256: str
-    bytes: int
 
 
 class SnapshotSource(Model):

@@ -44,7 +44,7 @@ class Load:
             for stale in outside(different, stored.extents.ranges()):
                 punch_hole(descriptor, stale.start, stale.end)
             for piece in inside(stored.extents, different.ranges()):
-                pack, start, length, _ = manifest.parts[piece.part]
+                pack, start, length, *_ = manifest.parts[piece.part]
                 if (needed := by_pack.get(pack)) is None:
                     needed = by_pack[pack] = PackRange(manifest.packs[pack].key, start, start)
                 needed.start, needed.end = min(needed.start, start), max(needed.end, start + length)

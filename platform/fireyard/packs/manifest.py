@@ -1,7 +1,7 @@
 """The manifest, and its encoding.
 
     manifest = zstd(header length, JSON header, part..., the extents of each file)
-    part     = pack number (4 bytes), offset (4), length (4), checksum (16)
+    part     = pack number (4 bytes), offset (4), length (4), decompressed length (4), checksum (16)
     extent   = start (8), end (8), part number (4), offset in the decompressed part (4)
 
 Numbers are little-endian. A range that has no extent reads as zeros. A manifest is stored like a
@@ -28,7 +28,7 @@ PACK_BYTES = 8 * limits.MIB
 """The most that a part and a pack hold, before compression."""
 
 _LENGTH = struct.Struct("<I")
-_PART = struct.Struct("<III16s")
+_PART = struct.Struct("<IIII16s")
 _HEADER_BYTES = 64 * limits.MIB
 
 
@@ -36,6 +36,7 @@ class Pack(Model):
     """A pack that a manifest uses."""
 
     key: str
+    bytes: int
     raw_bytes: int
     """The size of all the pack's parts before compression."""
     is_shared: bool
@@ -48,6 +49,7 @@ class Part(NamedTuple):
     pack: int
     offset: int
     length: int
+    raw_length: int
     checksum: bytes
 
 

@@ -7,7 +7,7 @@ manifest that uses them, so no manifest is ever rewritten, and a database backup
 
 import hashlib
 import heapq
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -102,12 +102,14 @@ class Save:
             if len(raw) != part.size:
                 raise OSError(f"a file of {self._id} became shorter while it was being stored")
             frames.append(frame := compressor.compress(raw))
-            self._parts[part.number] = Part(pack.number, offset, len(frame), checksum_of(frame))
+            self._parts[part.number] = Part(
+                pack.number, offset, len(frame), len(raw), checksum_of(frame)
+            )
             offset += len(frame)
         content = b"".join(frames)
         key = self._key_of(content)
         self._packs[pack.number] = Pack(
-            key=key, raw_bytes=pack.raw_bytes, is_shared=self._is_shared
+            key=key, bytes=len(content), raw_bytes=pack.raw_bytes, is_shared=self._is_shared
         )
         return key, content
 
@@ -170,16 +172,17 @@ def _choose_packs_to_abandon(
     parent: Manifest, files: Collection[Extents], damaged: Collection[str]
 ) -> set[int]:
     """Return the numbers of the parent's packs whose remaining pages are to be stored again."""
-    used: Counter[int] = Counter()
+    used: defaultdict[int, float] = defaultdict(float)
     for extents in files:
-        for start, end, part, _ in extents:
-            if part != NEW:
-                used[parent.parts[part].pack] += end - start
+        for start, end, number, _ in extents:
+            if number != NEW:
+                part = parent.parts[number]
+                used[part.pack] += (end - start) * part.length / part.raw_length
     packs = {number: parent.packs[number] for number in used}
     own = {number: pack for number, pack in packs.items() if not pack.is_shared}
     small = {number for number, pack in own.items() if pack.raw_bytes < _SMALL_PACK_BYTES}
     return {
         *(number for number, pack in packs.items() if pack.key in damaged),
-        *(number for number in own if used[number] < _LEAST_USED_SHARE * own[number].raw_bytes),
+        *(number for number in own if used[number] < _LEAST_USED_SHARE * own[number].bytes),
         *(small if len(small) > _SMALL_PACKS else ()),
     }

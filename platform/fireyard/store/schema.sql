@@ -895,11 +895,9 @@ CREATE TABLE stored_objects (
     -- The size of the content that the organisation pays for. Null until the content is stored.
     bytes bigint,
     unused_since timestamptz,
-    -- There is one whole object under this id: an upload, or something that release 0.1.0 stored.
-    has_own_object boolean NOT NULL DEFAULT true,
     -- The platform saved this of its own accord, so it counts against no quota.
     is_free boolean NOT NULL DEFAULT false,
-    -- The key of the manifest.
+    -- The key of the manifest. Null for a whole object: an upload, or what release 0.1.0 stored.
     manifest text,
     -- The manifest, and every pack that it refers to.
     packs bigint[] NOT NULL DEFAULT '{}'::bigint[],

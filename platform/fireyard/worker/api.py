@@ -63,6 +63,7 @@ def create_app(
     # During an upgrade from fc98081, old control starts most sandboxes through /v1.
     @app.put("/v1/sandboxes/{sandbox_id}", status_code=204)
     @app.put("/v2/sandboxes/{sandbox_id}", status_code=204)
+    @app.put("/v3/sandboxes/{sandbox_id}", status_code=204)
     async def start(sandbox_id: Id, request: StartVmRequest) -> None:
         await host.start(sandbox_id, request, sources)
 

@@ -59,7 +59,7 @@ async def _begin_if_changed(services: Services, due: DueSave) -> bool:
         await activity.postpone_saving(database, sandbox.id, services.settings.save_retry_seconds)
         return False
     detail = OperationDetail(
-        checkpoint_id=new_id(), checkpoint_name=PERIODIC_CHECKPOINT, is_background=True
+        checkpoint_id=new_id(), checkpoint_name=PERIODIC_CHECKPOINT, automatic="background"
     )
     if begun := await begin_save(database, sandbox, detail):
         services.executor.spawn(begun)

@@ -1,12 +1,12 @@
 """Moving sandboxes off hosts: every sandbox in a drain, and the heaviest under pressure."""
 
+import asyncio
 from contextlib import suppress
 
 from fireyard.control.sandboxes.save import begin_disk_save
 from fireyard.control.scheduling.scheduler import NoHostError
 from fireyard.control.wiring import Services
 from fireyard.model.hosts import Cause
-from fireyard.serving.concurrency import for_each
 from fireyard.store.fleet import host_status
 from fireyard.store.fleet.hosts import HostRow
 from fireyard.store.lifecycle import failed_disks, sandboxes
@@ -16,6 +16,7 @@ from fireyard.store.lifecycle.sandbox_rows import RESIDENT, SandboxRow
 _URGENT: tuple[Cause, ...] = ("spot", "termination", "unhealthy")
 _AT_ONCE = 4
 _AT_ONCE_FOR_SPOT = 16
+_DECIDING_SECONDS = 0.5
 
 
 async def evacuate_hosts(services: Services) -> None:
@@ -42,18 +43,24 @@ async def _evacuate(services: Services, host: HostRow) -> None:
         at_once = int(is_up_to_date)
         resident = [by_id[vm_id] for vm_id in heaviest if vm_id in by_id]
 
-    slots = at_once - sum(sandbox.operation in ("move", "suspend") for sandbox in resident)
-    waiting = (sandbox for sandbox in resident if sandbox.operation is None)
+    def is_leaving(sandbox: SandboxRow) -> bool:
+        is_copying = services.background.is_running(("leave", sandbox.id))
+        return is_copying or sandbox.operation in ("move", "suspend")
+
+    slots = at_once - sum(map(is_leaving, resident))
+    waiting = [sandbox for sandbox in resident if not (sandbox.operation or is_leaving(sandbox))]
     stuck: list[SandboxRow] = []
-
-    async def begin_one() -> None:
-        for sandbox in waiting:
-            if begun := await _begin(services, host, sandbox, is_urgent):
-                services.executor.spawn(begun)
-                return
+    for sandbox in waiting:
+        if slots <= 0:
+            break
+        leaving = _leave(services, host, sandbox, is_urgent)
+        task = services.background.start_once(("leave", sandbox.id), leaving)
+        # A task that takes longer is copying its sandbox, which must not hold up the others.
+        await asyncio.wait([task], timeout=_DECIDING_SECONDS)
+        if task.done() and not task.result():
             stuck.append(sandbox)
-
-    await for_each(range(slots), lambda _: begin_one(), at_once)
+        else:
+            slots -= 1
     disks = await _store_failed_disks(services, host) if host.status == "draining" else []
     await host_status.note_problem(services.database, host, _describe(host, stuck, disks))
     if not disks and (host.status, host.cause, host.used_sandboxes) == ("draining", "operator", 0):
@@ -73,6 +80,13 @@ async def _store_failed_disks(services: Services, host: HostRow) -> list[Sandbox
     return unstored
 
 
+async def _leave(services: Services, host: HostRow, sandbox: SandboxRow, is_urgent: bool) -> bool:
+    """Set the sandbox on its way, and return whether that was possible."""
+    if begun := await _begin(services, host, sandbox, is_urgent):
+        services.executor.spawn(begun)
+    return begun is not None
+
+
 async def _begin(
     services: Services, host: HostRow, sandbox: SandboxRow, is_urgent: bool
 ) -> SandboxRow | None:
@@ -82,7 +96,9 @@ async def _begin(
     """
     if sandbox.may_save:
         with suppress(NoHostError):
-            return await services.mover.begin(sandbox, host)
+            # A Spot host has two minutes left, and a host under pressure needs the guest stopped.
+            has_time = host.cause != "spot" and host.pressure not in ("short", "critical")
+            return await services.mover.begin(sandbox, host, copies_ahead=has_time)
     if is_urgent and (sandbox.may_save or sandbox.next_host or host.cause == "spot"):
         latest = await sandboxes.find(services.database, sandbox.id)  # It may have just been saved.
         if latest and latest.state in RESIDENT and latest.host == host.name:

@@ -51,12 +51,11 @@ async def _forget_object(services: Services, stored: StoredObject) -> None:
         except UnavailableError as error:
             log.warning("cannot list the unfinished save %s: %s", prefix, error.detail)
             return
-    # The migration job uploads the base template as a whole object too, without recording that.
-    if stored.has_own_object or stored.kind == "disk":
-        leftovers[own_key(stored.kind, stored.id)] = ObjectVersion(0, "")
+    # Even something that has a manifest may also have been stored whole, for or by release 0.1.0.
+    leftovers[own_key(stored.kind, stored.id)] = ObjectVersion(0, "")
     async with services.database.transaction() as transaction:
         retention = services.settings.object_retention_seconds
-        if await stored_objects.forget(transaction, stored, retention) and leftovers:
+        if await stored_objects.forget(transaction, stored, retention):
             await packs.add(transaction, leftovers, payer_id=None)
 
 

@@ -35,6 +35,10 @@ class Background:
             self._by_key[key].add_done_callback(lambda _: self._by_key.pop(key))
         return self._by_key[key]
 
+    def is_running(self, key: Hashable) -> bool:
+        """Return whether `start_once` has a task for `key`."""
+        return key in self._by_key
+
     @property
     def tasks(self) -> set[asyncio.Task[Any]]:
         """The tasks that are still running."""

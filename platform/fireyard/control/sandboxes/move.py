@@ -35,7 +35,9 @@ class Mover:
     scheduler: Scheduler
     clock: Clock
 
-    async def begin(self, sandbox: SandboxRow, current_host: HostRow) -> SandboxRow | None:
+    async def begin(
+        self, sandbox: SandboxRow, current_host: HostRow, copies_ahead: bool
+    ) -> SandboxRow | None:
         """Record a move to the best host that accepts. Return None if the sandbox has changed.
 
         Raises `NoHostError` if no host accepts. The move's snapshots count against no quota.
@@ -47,7 +49,7 @@ class Mover:
             nonlocal sandbox
             await self.workers.fetch_template(host, sandbox.release, sandbox.organisation_id)
             # A second attempt must not wait for the guest to flush. See `transitions.begin_move`.
-            if sandbox.next_host is None:
+            if copies_ahead and sandbox.next_host is None:
                 sandbox = await self._copy_while_running(sandbox, host)
             if sandbox.state not in RESIDENT or sandbox.host != current_host.name:
                 return None
@@ -80,7 +82,7 @@ class Mover:
     async def _copy_once(self, sandbox: SandboxRow, host: HostRow) -> bool:
         if sandbox.state != State.RUNNING:
             return False
-        recorded = await begin_save(self.database, sandbox, OperationDetail(is_background=True))
+        recorded = await begin_save(self.database, sandbox, OperationDetail(automatic="pre-copy"))
         saved = recorded and await self.executor.await_operation(recorded)
         if not (saved and (snapshot := await snapshots.find(self.database, saved.snapshot_id))):
             return False

@@ -40,10 +40,10 @@ async def begin_save(
 ) -> SandboxRow | None:
     """Record a save or a suspend.
 
-    Forced saves and background saves ignore the storage quota. A forced save also goes ahead if
+    Forced saves and automatic saves ignore the storage quota. A forced save also goes ahead if
     the guest does not flush.
     """
-    if detail.is_durable and not (detail.is_forced or detail.is_background):
+    if detail.is_durable and not (detail.is_forced or detail.automatic):
         await snapshots.require_quota(database, sandbox.organisation_id, sandbox.snapshot_id)
     return await begin_with_snapshot(
         database,

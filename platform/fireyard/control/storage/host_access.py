@@ -42,7 +42,7 @@ class HostAccess:
         stored = await stored_objects.find(self.database, request.object_id)
         manifest = stored.manifest if stored and stored.kind == request.kind else None
         key = manifest or own_key(request.kind, request.object_id)
-        link = await self.bucket.call(lambda objects: objects.link_to_read(key))
+        link = await self.bucket.sign(lambda objects: objects.link_to_read(key))
         return Located(link=link, is_manifest=manifest is not None)
 
     async def read(self, request: ReadPacks) -> PackLinks:
@@ -51,7 +51,7 @@ class HostAccess:
         keys = await packs.list_keys_among(self.database, request.object_id, request.keys)
         if set(keys) != set(request.keys):
             raise _denied(request.host, request.object_id)
-        links = await self.bucket.call(lambda objects: list(map(objects.link_to_read, keys)))
+        links = await self.bucket.sign(lambda objects: list(map(objects.link_to_read, keys)))
         return PackLinks(links=links)
 
     async def begin(self, request: BeginSave) -> SavePlan:
@@ -68,7 +68,7 @@ class HostAccess:
         if not (prefix := await packs.continue_save(self.database, request.object_id)):
             raise _denied(request.host, request.object_id)
         key = pack_key(prefix, request.sha256)
-        return await self.bucket.call(
+        return await self.bucket.sign(
             lambda objects: objects.link_to_write(key, request.sha256, request.bytes)
         )
 
@@ -81,7 +81,11 @@ class HostAccess:
         host, ancestor_id = request.host, request.object_id
         await self._require_grant(host, descendant_id, to_write=True)
         descendant = await stored_objects.find(self.database, descendant_id)
-        if descendant is None or request.kind not in ("base", "snapshot", "volume"):
+        if not (
+            descendant
+            and request.kind in ("base", "snapshot", "volume")
+            and await stored_objects.may_be_ancestor(self.database, ancestor_id)
+        ):
             raise _denied(host, ancestor_id)
         owner = descendant.organisation_id
         is_new = await stored_objects.add_ancestor(self.database, request.kind, owner, ancestor_id)

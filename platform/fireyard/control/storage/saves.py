@@ -64,12 +64,14 @@ class Saves:
             - {pack.key for pack in inherited if not pack.is_damaged}
         ):
             raise _not_stored(stored, f"{min(lacking)} is missing or damaged")
-        is_platforms = stored.kind == "base" or (stored.kind == "disk" and stored.is_free)
+        is_paid_by_nobody = stored.kind == "base" or (stored.kind == "disk" and stored.is_free)
         async with self.database.transaction() as transaction:
             await stored_objects.lock_organisation(transaction, stored.organisation_id)
             if not await packs.close_prefix(transaction, stored):
                 raise _not_stored(stored, "its save was ended by another request")
-            await packs.add(transaction, listed, None if is_platforms else stored.organisation_id)
+            await packs.add(
+                transaction, listed, None if is_paid_by_nobody else stored.organisation_id
+            )
             await packs.set_manifest(transaction, stored, manifest, keys)
 
     async def _open_prefix(self, stored: StoredObject, parent_id: str | None) -> str:
@@ -86,7 +88,7 @@ class Saves:
         damaged = await find_damaged(self.database, self.bucket, parent.id, is_thorough)
         if manifest in damaged:
             return SavePlan(prefix=None, damaged=damaged)
-        link = await self.bucket.call(lambda objects: objects.link_to_read(manifest))
+        link = await self.bucket.sign(lambda objects: objects.link_to_read(manifest))
         return SavePlan(prefix=None, parent=link, damaged=damaged)
 
 

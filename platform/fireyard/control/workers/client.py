@@ -49,7 +49,7 @@ from fireyard.store.database import Database
 from fireyard.store.fleet.hosts import HostRow
 from fireyard.store.fleet.pooled_vms import PooledVm
 from fireyard.store.lifecycle.sandbox_rows import SandboxRow
-from fireyard.store.storage import grants
+from fireyard.store.storage import grants, stored_objects
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,9 @@ class Workers:
         needed = objects_of(request.release, request.restore.source if request.restore else None)
         needed += [drive.version for drive in request.drives if drive.version]
         await grants.give(self._database, vm.host, needed)
-        await self._call(vm, "PUT", body=_as_json(request), version=2, is_transfer=True)
+        # A worker of release 0.1.0 lacks the route /v3, and so declines what it could not read.
+        version = 3 if await stored_objects.has_any_only_in_packs(self._database, needed) else 2
+        await self._call(vm, "PUT", body=_as_json(request), version=version, is_transfer=True)
 
     async def set_egress(self, sandbox: SandboxRow, egress: EgressSettings) -> int:
         """Give the sandbox's gateway new settings. Return the version that is now in force."""

@@ -46,15 +46,19 @@ async def list_due(database: Database, per_organisation_and_host: int) -> list[D
 async def list_saving_organisations(database: Database, host: str) -> list[str]:
     """Return the organisation of each background save that is in progress on the host."""
     query = """SELECT array_agg(organisation_id) FROM sandboxes WHERE host = :host AND holds_host
-        AND operation = 'save' AND (operation_detail -> 'is_background')::boolean"""
+        AND operation = 'save' AND operation_detail ->> 'automatic' = 'background'"""
     return list(await database.value(query, host=host) or [])
 
 
 async def note_unchanged(database: Database, sandbox: SandboxRow, at: datetime) -> None:
     """Record that the sandbox's last save still held all its state at that time."""
-    statement = """UPDATE snapshots SET current_at = :at WHERE id = :snapshot_id AND EXISTS (
-        SELECT FROM sandboxes WHERE id = :sandbox_id AND sequence = :sequence
-    )"""
+    statement = """WITH unchanged AS (
+        UPDATE snapshots SET current_at = :at WHERE id = :snapshot_id
+            AND EXISTS (SELECT FROM sandboxes WHERE id = :sandbox_id AND sequence = :sequence)
+        RETURNING volumes
+    ) UPDATE volumes SET saved_at = :at FROM unchanged, attachments
+    WHERE volume_id = id AND sandbox_id = :sandbox_id AND is_writer
+        AND version = unchanged.volumes[slot + 1]"""
     await database.value(
         statement,
         snapshot_id=sandbox.snapshot_id,

@@ -43,8 +43,8 @@ class OperationDetail(Model):
     from_disk: bool = False
     is_forced: bool = False
     """The save must go ahead even if the guest does not flush its disks."""
-    is_background: bool = False
-    """Nobody asked for the save, so it counts against no quota, and gives way to other work."""
+    automatic: Literal["background", "pre-copy"] | None = None
+    """Set if no user asked for the save, which then counts against no quota."""
 
 
 class TimeoutPolicy(Model):

@@ -2,7 +2,6 @@
 ALTER TABLE stored_objects
     DROP CONSTRAINT stored_objects_kind_check,
     ADD CHECK (kind IN ('snapshot', 'base', 'disk', 'volume', 'upload')),
-    ADD has_own_object boolean NOT NULL DEFAULT true,
     ADD is_free boolean NOT NULL DEFAULT false,
     ADD manifest text,
     ADD packs bigint[] NOT NULL DEFAULT '{}',
@@ -107,11 +106,10 @@ COMMENT ON TABLE stored_objects IS
     'objects_in_use lists those that are needed now.';
 COMMENT ON COLUMN stored_objects.bytes IS
     'The size of the content that the organisation pays for. Null until the content is stored.';
-COMMENT ON COLUMN stored_objects.has_own_object IS
-    'There is one whole object under this id: an upload, or something that release 0.1.0 stored.';
 COMMENT ON COLUMN stored_objects.is_free IS
     'The platform saved this of its own accord, so it counts against no quota.';
-COMMENT ON COLUMN stored_objects.manifest IS 'The key of the manifest.';
+COMMENT ON COLUMN stored_objects.manifest IS
+    'The key of the manifest. Null for a whole object: an upload, or what release 0.1.0 stored.';
 COMMENT ON COLUMN stored_objects.packs IS 'The manifest, and every pack that it refers to.';
 COMMENT ON COLUMN stored_objects.prefix IS
     'Where a save in progress writes. Its packs get their rows when the prefix is cleared, and no '

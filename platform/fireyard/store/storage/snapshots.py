@@ -55,16 +55,19 @@ async def require_quota(
 ) -> None:
     """Raise if the organisation has used up its storage quota.
 
-    A new snapshot's size is known only afterwards, so the quota can be overshot. The snapshot that
-    would be `replaced` does not count.
+    A new snapshot's size is known only afterwards, so the quota can be overshot. What only the
+    snapshot that would be `replaced` uses does not count.
     """
     most = await database.value(
         """SELECT max_stored_mib FROM organisations WHERE id = :organisation_id
         AND used_stored_bytes >= max_stored_mib * :mib::bigint
             + coalesce((
-                SELECT coalesce(object.bytes, snapshots.bytes)
-                FROM snapshots LEFT JOIN stored_objects AS object USING (id)
-                WHERE id = :replaced AND holders = 1 AND is_free IS NOT TRUE
+                SELECT bytes + (
+                    SELECT coalesce(sum(packs.bytes), 0) FROM stored_objects AS object
+                    JOIN packs ON packs.id = ANY (packs) AND payer_id = :organisation_id
+                    JOIN pack_uses ON pack_id = packs.id AND pack_uses.organisation_id = payer_id
+                    WHERE object.id = :replaced AND NOT is_free AND charges = 1
+                ) FROM snapshots WHERE id = :replaced AND holders = 1
             ), 0)""",
         organisation_id=organisation_id,
         replaced=replaced,
@@ -82,7 +85,7 @@ async def require_quota(
 async def note_captured(database: Database, captured: Captured) -> bool:
     """Record a capture. Returns False if the snapshot was discarded while it was being captured."""
     statement = """UPDATE snapshots
-        SET base_id = :base_id, base_object = NULL, traits = :traits, volumes = :volumes
+        SET base_id = :base_id, traits = :traits, volumes = :volumes
         WHERE id = :snapshot_id AND discarded_at IS NULL RETURNING true"""
     return bool(
         await database.value(
@@ -99,7 +102,8 @@ async def note_stored(database: Database, snapshot_id: str) -> SnapshotRow | Non
     """Mark a snapshot as stored, and return it. Returns None unless its volumes are stored too."""
     return await database.one(
         SnapshotRow,
-        """UPDATE snapshots SET sha256 = right(manifest, 64) FROM stored_objects AS object
+        """UPDATE snapshots SET sha256 = right(manifest, 64), base_object = NULL
+        FROM stored_objects AS object
         WHERE snapshots.id = :snapshot_id AND object.id = :snapshot_id AND manifest IS NOT NULL
             AND volumes <@ ARRAY(
                 SELECT id FROM stored_objects WHERE id = ANY (volumes) AND bytes IS NOT NULL

@@ -6,12 +6,13 @@ To avoid deadlocks, every transaction that takes several locks takes the organis
 from collections.abc import Iterable
 
 from fireyard.model.fields import Model
+from fireyard.model.snapshots import PERIODIC_CHECKPOINT
 from fireyard.model.storage import Kind
 from fireyard.store.database import Database
 
 _BATCH = 100
 _IS_IN_USE = "EXISTS (SELECT FROM objects_in_use AS used WHERE used.id = stored_objects.id)"
-_COLUMNS = """id, kind, organisation_id, bytes, has_own_object, is_free, manifest, prefix,
+_COLUMNS = """id, kind, organisation_id, bytes, is_free, manifest, prefix,
     parent_id, unused_since IS NOT NULL AS is_unused"""
 # An upload or an image import is unused until it has finished, and may take an hour to begin.
 _IS_REMOVABLE = """unused_since < now() - make_interval(
@@ -28,7 +29,6 @@ class StoredObject(Model):
     kind: Kind
     organisation_id: str
     bytes: int | None
-    has_own_object: bool
     is_free: bool
     manifest: str | None
     prefix: str | None
@@ -47,9 +47,8 @@ async def add(
         await lock_organisation(transaction, organisation_id)
         return await transaction.all(
             StoredObject,
-            f"""INSERT INTO stored_objects AS known (
-                id, kind, organisation_id, is_free, has_own_object
-            ) SELECT unnest(:ids::text[]), :kind, :organisation_id, :is_free, :kind = 'upload'
+            f"""INSERT INTO stored_objects AS known (id, kind, organisation_id, is_free)
+            SELECT unnest(:ids::text[]), :kind, :organisation_id, :is_free
             ON CONFLICT (id) DO UPDATE
             SET unused_since = NULL, is_free = known.is_free AND excluded.is_free
             WHERE (known.kind, known.organisation_id) = (excluded.kind, excluded.organisation_id)
@@ -61,6 +60,29 @@ async def add(
         )
 
 
+async def may_be_ancestor(database: Database, object_id: str) -> bool:
+    """Return False for the id of anything that a host must not store of its own accord.
+
+    That is a snapshot that is already stored, or an object of release 0.1.0 that has no row here.
+    """
+    query = """SELECT NOT EXISTS (
+        SELECT FROM snapshots
+        WHERE id = :object_id AND (sha256 IS NOT NULL OR base_object IS NOT NULL)
+        UNION ALL SELECT FROM bases WHERE object_id = :object_id
+        UNION ALL SELECT FROM template_releases WHERE release ->> 'disk_sha256' = :object_id
+    )"""
+    return bool(await database.value(query, object_id=object_id))
+
+
+async def has_any_only_in_packs(database: Database, ids: list[str]) -> bool:
+    """Return whether a worker of release 0.1.0 would be unable to read one of these objects."""
+    query = """SELECT EXISTS (
+        SELECT FROM stored_objects WHERE id = ANY (:ids) AND manifest IS NOT NULL
+            AND NOT (kind = 'disk' AND is_free) -- The base template is a whole object too.
+    )"""
+    return bool(await database.value(query, ids=ids))
+
+
 async def add_ancestor(
     database: Database, kind: Kind, organisation_id: str, object_id: str
 ) -> bool:
@@ -68,9 +90,8 @@ async def add_ancestor(
 
     Nothing uses the object itself, so it lasts for the retention period after each such save.
     """
-    statement = """INSERT INTO stored_objects (
-            id, kind, organisation_id, is_free, has_own_object, unused_since
-        ) VALUES (:object_id, :kind, :organisation_id, true, false, now())
+    statement = """INSERT INTO stored_objects (id, kind, organisation_id, is_free, unused_since)
+        VALUES (:object_id, :kind, :organisation_id, true, now())
         ON CONFLICT DO NOTHING RETURNING true"""
     return bool(
         await database.value(
@@ -120,13 +141,17 @@ async def note_disuse(database: Database, organisation_id: str | None = None) ->
 async def charge_for_lasting_saves(database: Database, stopped_seconds: float) -> None:
     """Charge for the background saves that no later save is about to replace.
 
-    These belong to volumes that have no writer, and to sandboxes that have long been stopped.
+    These belong to volumes that have no writer, to sandboxes that have long been stopped, and to
+    checkpoints that were made of such sandboxes.
     """
     query = f"""SELECT {_COLUMNS} FROM stored_objects WHERE is_free AND id IN (
         SELECT version FROM volumes
         WHERE NOT EXISTS (SELECT FROM attachments WHERE volume_id = volumes.id AND is_writer)
-        UNION ALL SELECT snapshot_id FROM sandboxes WHERE state IN ('failed', 'suspended')
-            AND state_changed_at < now() - make_interval(secs => :seconds)
+        UNION ALL SELECT unnest(id || volumes) FROM snapshots WHERE id IN (
+            SELECT snapshot_id FROM checkpoints WHERE name <> '{PERIODIC_CHECKPOINT}'
+            UNION ALL SELECT snapshot_id FROM sandboxes WHERE state IN ('failed', 'suspended')
+                AND state_changed_at < now() - make_interval(secs => :seconds)
+        )
     )"""
     for saved in await database.all(StoredObject, query, seconds=stopped_seconds):
         await add(database, saved.kind, saved.organisation_id, [saved.id])

@@ -32,7 +32,7 @@ class VmRecord(Model):
     has_lost_writes: bool = False
     """True if a flush has ever reported that a write to one of the VM's disks failed."""
     unreported_loss: str | None = None
-    """The error of a lost write that only a background save has seen."""
+    """The error of a lost write that only an automatic save has seen."""
     detach_began_at: float | None = None
     """When control first asked for the VM's volumes, as a Unix time."""
     is_spare: bool = False

@@ -76,14 +76,14 @@ class VmSaver:
 
     async def _quiesce_for(self, request: CaptureRequest) -> bool:
         """Like `_quiesce`. Linux reports a lost write once, so that report is kept for a user."""
-        is_users = request.is_durable and not (request.is_background or request.is_forced)
-        if is_users and (loss := self._records.record.unreported_loss):
+        reports_loss = request.is_durable and not (request.is_automatic or request.is_forced)
+        if reports_loss and (loss := self._records.record.unreported_loss):
             self._records.write_eventually(unreported_loss=None)
             raise LostWritesError(loss)
         try:
             return await self._quiesce(request.is_durable, not request.is_forced)
         except LostWritesError as error:
-            if request.is_background:
+            if request.is_automatic:
                 self._records.write_eventually(unreported_loss=str(error))
             raise
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal, Self
 
 from fireyard.model.fields import Model
-from fireyard.model.snapshots import Captured, Stored
+from fireyard.model.snapshots import Captured
 from fireyard.packs.manifest import Manifest
 from fireyard.system.files import write_atomically
 from fireyard.worker.vmm.vm import BASE_DISK_FILE, BASE_FILE, BASE_MEMORY_FILE
@@ -37,6 +37,10 @@ class BaseManifest(Model):
         os.link(memory, folder / BASE_MEMORY_FILE)
         os.link(disk, folder / BASE_DISK_FILE)
         self.write(folder)
+
+
+class Stored(Model):
+    """Marks a snapshot as being in the object store. Release 0.1.0 put details here."""
 
 
 class SnapshotManifest(Model):

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from fireyard.model.errors import Code, UnavailableError
-from fireyard.model.snapshots import Captured, SnapshotSource, Stored, StoreSnapshot
+from fireyard.model.snapshots import Captured, SnapshotSource, StoreSnapshot
 from fireyard.model.storage import sha256_in
 from fireyard.model.templates import TemplateVersion
 from fireyard.packs.errors import DamagedError
@@ -16,10 +16,15 @@ from fireyard.worker.metrics import SNAPSHOT_SECONDS
 from fireyard.worker.storage import format1, lineage
 from fireyard.worker.storage.cache import FolderCache, complete_folders, remove_partial_folders
 from fireyard.worker.storage.download import Download
-from fireyard.worker.storage.manifests import BaseManifest, SnapshotManifest, keep_pack_manifest
+from fireyard.worker.storage.manifests import (
+    BaseManifest,
+    SnapshotManifest,
+    Stored,
+    keep_pack_manifest,
+)
 from fireyard.worker.storage.templates import TemplateDisks
 from fireyard.worker.storage.transfers import Requester, Transfers, translating_errors
-from fireyard.worker.storage.upload import Uploaded, Uploader
+from fireyard.worker.storage.upload import Uploader
 from fireyard.worker.storage.volumes import VolumeImages
 from fireyard.worker.vmm import drives, jail
 from fireyard.worker.vmm.vm import BASE_FILE
@@ -141,8 +146,7 @@ class LocalSnapshots:
                         drives.link_image(image, new, slot, version)
                 BaseManifest(id=source.base_id, guest_bundle=source.traits.guest_bundle).write(new)
                 jail.make_read_only(new)
-                stored = Stored(sha256=source.sha256, bytes=source.bytes)
-                manifest = SnapshotManifest(captured=Captured(**vars(source)), stored=stored)
+                manifest = SnapshotManifest(captured=Captured(**vars(source)), stored=Stored())
                 await self._transfers.run(partial(manifest.write, new))
 
     async def _download(
@@ -181,12 +185,10 @@ class LocalSnapshots:
             yield folder
 
 
-def _note_stored(folder: Path, manifest: SnapshotManifest, uploaded: Uploaded | None) -> None:
+def _note_stored(folder: Path, manifest: SnapshotManifest, uploaded: bytes | None) -> None:
     if uploaded:
-        keep_pack_manifest(folder, uploaded.manifest)
-    sha256, size = (sha256_in(uploaded.key), uploaded.bytes) if uploaded else ("", 0)
-    if uploaded or manifest.stored is None:
-        manifest.model_copy(update={"stored": Stored(sha256=sha256, bytes=size)}).write(folder)
+        keep_pack_manifest(folder, uploaded)
+    manifest.model_copy(update={"stored": Stored()}).write(folder)
 
 
 def _is_only_a_cache(folder: Path) -> bool:

@@ -74,8 +74,9 @@ class TemplateDisks:
             async with self._transfers.new_folder(self.folder / disk_id, requester) as new:
                 await self._transfers.run(partial(reflink, disk, new / ROOT_DISK_FILE))
                 copy = LocalCopy("disk", disk_id, {ROOT_DISK_FILE: new / ROOT_DISK_FILE}, ancestors)
-                if uploaded := await self._uploader.store(copy, requester):
-                    keep_pack_manifest(new, uploaded.manifest)
+                if not (uploaded := await self._uploader.store(copy, requester)):
+                    raise OSError(f"An earlier run of the job has stored other bytes as {disk_id}.")
+                keep_pack_manifest(new, uploaded)
 
     async def _fetch(self, disk_id: str, requester: Requester) -> None:
         with translating_errors(f"template disk {disk_id}"):

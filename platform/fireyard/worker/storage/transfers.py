@@ -32,7 +32,7 @@ Direction = Literal["upload", "download"]
 SLOTS_PER_TENANT = {"download": 16, "upload": 8, "background": 3}
 _SLOTS = {"download": 24, "upload": 12, "background": 4}
 # Background work waits this long, before each pack, for the host's downloads to end.
-_YIELD_SECONDS = 2
+_YIELD_SECONDS = 0.5
 
 
 @dataclass(frozen=True)

@@ -35,15 +35,6 @@ class LocalCopy:
     """Several sandboxes descend from this, so the first of them to be saved stores it for all."""
 
 
-@dataclass(frozen=True)
-class Uploaded:
-    """A manifest that has just been committed, and how many bytes its save sent."""
-
-    key: str
-    manifest: bytes
-    bytes: int
-
-
 class Uploader:
     """Stores local copies, one save at a time for each."""
 
@@ -57,8 +48,8 @@ class Uploader:
         requester: Requester,
         is_thorough: bool = True,
         on_behalf_of: str | None = None,
-    ) -> Uploaded | None:
-        """Store or repair the object. Return None if it was already stored and intact."""
+    ) -> bytes | None:
+        """Store or repair the object. Return its new manifest, or None if it was intact."""
         async with self._locks.setdefault(copy.id, asyncio.Lock()):
             with ExitStack() as open_files:
                 upload = _Upload(
@@ -84,12 +75,11 @@ class _Upload:
     is_thorough: bool
     on_behalf_of: str | None
     open_files: ExitStack
-    sent_bytes: int = 0
 
     def __post_init__(self) -> None:
         self.access = self.transfers.access_to(self.copy.kind, self.copy.id)
 
-    async def run(self) -> Uploaded | None:
+    async def run(self) -> bytes | None:
         files = self._open(self.copy)
         plan, parent = await self._choose_parent()
         if (prefix := plan.prefix) is None:
@@ -111,7 +101,7 @@ class _Upload:
             key, manifest = await self.transfers.run(save.finish)
             await self._write(key, manifest)
         await self.access.commit(key)
-        return Uploaded(key, manifest, self.sent_bytes)
+        return manifest
 
     async def _choose_parent(self) -> tuple[SavePlan, _Parent | None]:
         """Begin the save with the best ancestor that both this host and the store still have."""
@@ -122,19 +112,22 @@ class _Upload:
                 continue
             plan = await self._begin(ancestor)
             if plan.prefix is None or plan.is_repair:
-                break
+                return plan, await self._parent_for_repair(plan)
             if ancestor.is_stored_on_demand and (plan.parent is None or plan.damaged):
                 await self._store_shared(ancestor)
                 plan = await self._begin(ancestor)
             if plan.parent and (manifest := await self._read_manifest(plan.parent, ancestor)):
                 return plan, _Parent(manifest, files)
-        else:
-            plan = await self._begin(None)
+        plan = await self._begin(None)
+        return plan, await self._parent_for_repair(plan)
+
+    async def _parent_for_repair(self, plan: SavePlan) -> _Parent | None:
+        """Return the object itself, if it is stored with damaged packs and an intact manifest."""
         if plan.is_repair and plan.parent:
             log.warning("repairing %s, whose pack %s is damaged", self.copy.id, plan.damaged[0])
             if manifest := await self._read_manifest(plan.parent, None):
-                return plan, _Parent(manifest, self._open(self.copy))
-        return plan, None
+                return _Parent(manifest, self._open(self.copy))
+        return None
 
     async def _begin(self, parent: LocalCopy | None) -> SavePlan:
         parent_id = parent.id if parent else None
@@ -177,7 +170,6 @@ class _Upload:
     async def _write(self, key: str, content: bytes) -> None:
         new_link = partial(self.access.link_to_write, key, len(content))
         await self.transfers.links.write(new_link, content)
-        self.sent_bytes += len(content)
         SNAPSHOT_BYTES.inc(len(content))
 
     def _open(self, copy: LocalCopy) -> dict[str, int]:

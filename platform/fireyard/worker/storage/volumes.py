@@ -57,7 +57,7 @@ class VolumeImages:
         with suppress(OSError):  # The version is stored, whether or not the cache has room.
             async with self._cache.filled(self._folder / copy.id, link) as folder:
                 if uploaded:
-                    keep_pack_manifest(folder, uploaded.manifest)
+                    keep_pack_manifest(folder, uploaded)
 
     def list_evictable(self) -> list[Path]:
         """List the folders. Any may go, because VMs and snapshots have their own links."""

@@ -46,7 +46,7 @@ async def capture(
         stays_paused=stays_paused,
         is_durable=is_durable,
         is_forced=sandbox.operation_detail.is_forced,
-        is_background=_is_unrequested(sandbox),
+        is_automatic=_is_automatic(sandbox),
     )
     return await context.workers.capture(sandbox, request)
 
@@ -56,9 +56,8 @@ async def upload(
 ) -> SnapshotRow | None:
     """Store a captured snapshot and its volumes. Return None if the snapshot was discarded."""
     database, owner = context.database, sandbox.organisation_id
-    detail = sandbox.operation_detail
     # The platform's own saves leave a running copy, so only a sample of old packs is checked.
-    is_free = _is_unrequested(sandbox)
+    is_free = _is_automatic(sandbox)
     async with database.transaction() as transaction:
         await stored_objects.lock_organisation(transaction, owner)
         if not await snapshots.note_captured(transaction, captured):
@@ -68,8 +67,7 @@ async def upload(
     request = StoreSnapshot(
         snapshot_id=captured.id,
         volumes=volumes,
-        # A save with no checkpoint precedes a move, which must not wait for other work.
-        is_background=detail.is_background and detail.checkpoint_name is not None,
+        is_background=sandbox.operation_detail.automatic == "background",
         is_thorough=not is_free,
     )
     await context.workers.store(sandbox, request)
@@ -79,8 +77,8 @@ async def upload(
     raise UnavailableError(Code.STORAGE_FAILED, cause)
 
 
-def _is_unrequested(sandbox: SandboxRow) -> bool:
-    return sandbox.operation_detail.is_background or sandbox.operation == "move"
+def _is_automatic(sandbox: SandboxRow) -> bool:
+    return bool(sandbox.operation_detail.automatic) or sandbox.operation == "move"
 
 
 async def _save_failed_disk(context: StepContext, sandbox: SandboxRow) -> SandboxRow | None:
