@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from itertools import groupby
+from itertools import groupby, islice, product
 
 from fireyard.model import limits
 from fireyard.packs.extents import Extent, Extents, Range
@@ -16,6 +16,7 @@ NEW, ZEROED = -1, -2
 
 PAGE_BYTES = 4096
 _STEP_BYTES = limits.MIB
+_RANGES_AHEAD = 128
 _ZERO_PAGE = bytes(PAGE_BYTES)
 
 
@@ -29,7 +30,9 @@ def find_changes(file: int, parent: int | None) -> Extents:
     size = os.fstat(file).st_size
     unshared = unshared_ranges(extents_of(file), iter(()) if parent is None else extents_of(parent))
     ranges = ((start, min(end, size)) for start, end in unshared)
-    return compare(reader_of(file), None if parent is None else reader_of(parent), ranges)
+    if parent is None:
+        return compare(reader_of(file), None, ranges)
+    return compare(reader_of(file), reader_of(parent), _reading_ahead(ranges, (file, parent)))
 
 
 def compare(read: Read, read_parent: Read | None, ranges: Iterable[Range]) -> Extents:
@@ -59,3 +62,12 @@ def compare_pages(after: bytes, before: bytes, offset: int) -> Iterator[Extent]:
         if kind is not None:
             pages = list(run)
             yield Extent(offset + pages[0], offset + min(pages[-1] + PAGE_BYTES, len(after)), kind)
+
+
+def _reading_ahead(ranges: Iterator[Range], files: Iterable[int]) -> Iterator[Range]:
+    """Have the kernel read many scattered ranges at once. A reflink starts with no page cache."""
+    while batch := list(islice(ranges, _RANGES_AHEAD)):
+        for file, (start, end) in product(files, batch):
+            if end > start:
+                os.posix_fadvise(file, start, min(end - start, _STEP_BYTES), os.POSIX_FADV_WILLNEED)
+        yield from batch

@@ -69,19 +69,23 @@ def _start(box: Sandbox, program: str, signal_file: str) -> None:
 def _checkpoints(platform: StoragePlatform) -> Rows:
     effort = platform.target.effort
     size_mb, count = effort.of(100, quick=5), effort.of(10, quick=2)
-    with platform.create() as box, platform.create() as empty:
-
-        def change_and_time() -> float:
-            _write(box, "data", 1000, next(offsets) * 1000)
-            return seconds_of(box.checkpoint)
-
+    with platform.create() as box, platform.create() as idle, platform.create() as empty:
         offsets = iter(range(size_mb))
+
+        def change_and_time(sandbox: Sandbox) -> float:
+            _write(sandbox, "data", 1000, next(offsets) * 1000 if sandbox is box else 0)
+            return seconds_of(sandbox.checkpoint)
+
         _write(box, "data", size_mb * 1000)
         first = platform.bytes_stored_by(box.checkpoint)
-        later = sum(platform.bytes_stored_by(change_and_time) for _ in range(count))
-        empty.checkpoint()
-        samples, baseline = sample_interleaved(
-            effort.of(7, quick=1), change_and_time, partial(seconds_of, empty.checkpoint)
+        later = sum(platform.bytes_stored_by(partial(change_and_time, box)) for _ in range(count))
+        for baseline in (idle, empty):
+            baseline.checkpoint()
+        samples, *baselines = sample_interleaved(
+            effort.of(9, quick=1),
+            partial(change_and_time, box),
+            partial(seconds_of, idle.checkpoint),
+            partial(change_and_time, empty),
         )
     yield Row(
         measure=f"Stored by {size_mb} MB, then {count} checkpoints of 1 MB",
@@ -90,14 +94,16 @@ def _checkpoints(platform: StoragePlatform) -> Rows:
         baseline=Figure(name="first checkpoint", value=first / 1e6),
         at_most=1.5,
     )
-    yield Row(
-        measure=f"Checkpoint, after those {count}",
-        value=milliseconds(samples),
-        unit="ms",
-        baseline=figure("empty sandbox", baseline, milliseconds),
-        at_most=1.5,
-        is_emulated=platform.target.is_emulated,
-    )
+    names = ("empty sandbox, no change", "empty sandbox, same change")
+    for name, theirs in zip(names, baselines, strict=True):
+        yield Row(
+            measure=f"Checkpoint of 1 MB, after those {count}",
+            value=milliseconds(samples),
+            unit="ms",
+            baseline=figure(name, theirs, milliseconds),
+            at_most=1.5,
+            is_emulated=platform.target.is_emulated,
+        )
 
 
 def _volume_saves(platform: StoragePlatform) -> Row:

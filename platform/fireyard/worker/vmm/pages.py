@@ -3,6 +3,7 @@
 import mmap
 import os
 import re
+from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from fireyard.worker.vmm.vm import Vm, VmmError
 
 _ENTRY_BYTES = 8
 _PAGES_PER_COPY = 64
+_COPYING_THREADS = 2
 # The top byte of an entry in /proc/PID/pagemap. A page that was written is no longer the file's.
 _PRESENT, _SWAPPED, _FILE_BACKED = 0x80, 0x40, 0x20
 _IS_CHANGED = bytes(
@@ -54,16 +56,25 @@ def copy_changed_pages(pid: int, mapped: Path, destination: Path) -> None:
     mappings = _find_mappings(pid, mapped)
     if _total_bytes(mappings) != mapped.stat().st_size:
         raise VmmError(f"Process {pid} does not map the whole of {mapped}.")
-    with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory, destination.open("r+b") as image:
-        for start, end, offset in mappings:
-            for first, length in _find_runs(pid, start, end, _CHANGED_RUN):
-                pages = os.pread(memory.fileno(), length, start + first)
+    runs = [
+        (start + first, offset + first, length)
+        for start, end, offset in mappings
+        for first, length in _find_runs(pid, start, end, _CHANGED_RUN)
+    ]
+
+    def copy(share: int) -> None:
+        with open(f"/proc/{pid}/mem", "rb", 0) as memory, destination.open("r+b") as image:
+            for address, offset, length in runs[share::_COPYING_THREADS]:
+                pages = os.pread(memory.fileno(), length, address)
                 if len(pages) != length:
                     raise VmmError(f"Process {pid} ended while its memory was read.")
-                saved = os.pread(image.fileno(), length, offset + first)
+                saved = os.pread(image.fileno(), length, offset)
                 for low, high, _, _ in compare_pages(pages, saved, 0):
-                    image.seek(offset + first + low)
+                    image.seek(offset + low)
                     image.write(pages[low:high])
+
+    with ThreadPoolExecutor(_COPYING_THREADS) as threads:
+        list(threads.map(copy, range(_COPYING_THREADS)))
 
 
 def drop_freed_pages(pid: int, mapped: Path, destination: Path) -> None:
