@@ -27,10 +27,11 @@ log = logging.getLogger(__name__)
 
 _FILL = f"""INSERT INTO sandboxes (
         id, host, organisation_id, project_id, template, release_id, vcpus, memory_mib, disk_mib,
-        env, metadata, state, vmm, source, request_fingerprint, idempotency_key, created_at
+        env, metadata, state, vmm, source, request_fingerprint, idempotency_key, created_at,
+        has_default_saves
     ) SELECT vm, :host, organisation_id, projects.id, 'base', release_id, 1, {MEMORY_MIB}, 4096,
         '{{}}', jsonb_build_object('task', vm), 'running', 'firecracker', 'pool', vm, vm,
-        now() - random() * interval '1 hour'
+        now() - random() * interval '1 hour', false
     FROM unnest(:ids::text[]) AS vm, projects, template_tags WHERE projects.name = 'default'"""
 
 
