@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from fireyard import Sandbox
 from harness.layers import busybox_layer, write_image
 from harness.stacks import declare
 from infra.k8s.template_builds import FILES_DIR
@@ -45,8 +46,9 @@ def test_the_stack_builds_its_templates_in_order_for_everyone(platform, publish,
             env={name: files[key].decode() for name, key in keys.items()},
         )
 
-    assert platform.new_tenant("guest").templates.get("app").memory_mib == 256
-    with platform.create(template="app") as box:
+    tenant = platform.new_tenant("guest")
+    assert tenant.templates.get("app").memory_mib == 256
+    with Sandbox.create("app", client=tenant) as box:
         assert box.run("cat /mark /note-7").stdout == "ran\nfrom the context\n"
 
 
