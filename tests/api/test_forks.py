@@ -109,7 +109,7 @@ def test_a_checkpoint_outlives_its_sandbox_and_starts_others(platform):
 
     (listed,) = json.loads(platform.cli("checkpoint", "list", "--sandbox", box.id, "--json").stdout)
     assert (listed["id"], listed["name"], listed["stored_bytes"] > 0) == (made, "prepared", True)
-    with pytest.raises(InvalidRequestError, match="memory_mib: a checkpoint keeps its own"):
+    with pytest.raises(InvalidRequestError, match="memory_mib: the checkpoint has 512"):
         platform.create(checkpoint="prepared", memory_mib=1024)
     with pytest.raises(NotFoundError):
         Sandbox.create(checkpoint=made, client=platform.new_tenant("prying"))

@@ -105,7 +105,7 @@ def test_a_wrong_floor_is_refused_with_its_cause(api, floor, cause):
 
 def test_only_an_operator_steers_the_fleet_and_only_within_its_groups(platform):
     refused = platform.cli("fleet", "scale", "--min", 5, "--until", "1h", check=False)
-    assert "the groups allow 4" in refused.stderr
+    assert "because the maximum is 4" in refused.stderr
 
     tenant = platform.new_tenant("outsider").fleet
     for call in (tenant.status, tenant.roll, tenant.remove_floor, lambda: tenant.drain("worker-1")):

@@ -121,7 +121,7 @@ def test_a_fork_gets_a_copy_and_a_rollback_takes_the_volume_back(platform, name,
             child.suspend()
             platform.forget_local_snapshots()
             assert child.files.read("/data/file") == b"child\n"
-            with pytest.raises(InvalidRequestError, match="one of its own"):
+            with pytest.raises(InvalidRequestError, match="is from another sandbox"):
                 child.rollback(checkpoint.id)
         parent.suspend()
         assert saved(name) == "late\n"
