@@ -57,6 +57,7 @@ class _Walker:
         self.writer, self.volume = None, bytes(FILE_BYTES)
 
     async def step(self):
+        await self.control.heartbeats()
         if self.writer is None:
             return await self.create_writer()
         box = self.generator.choice(list(self.boxes))
@@ -100,6 +101,7 @@ class _Walker:
             del self.checkpoints[checkpoint_id]
 
     async def restore_checkpoint(self, checkpoint_id):
+        await self.control.heartbeats()
         if self.generator.random() < 0.5:
             await self.evict(None)
         copy = await self.control.create(checkpoint=checkpoint_id)
@@ -118,8 +120,10 @@ class _Walker:
     async def move(self, box):
         control, host = self.control, box.info.host
         await control.client.fleet.drain(host)
-        while control.workers[host].vms:
+        for _ in range(2):  # A pass moves four sandboxes.
+            await control.heartbeats()
             await control.reconcile(evacuation.evacuate_hosts)
+        assert control.workers[host].vms == {}
         await control.client.fleet.uncordon(host)
 
     async def delete(self, box):
