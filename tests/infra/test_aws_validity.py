@@ -73,7 +73,7 @@ def test_every_iam_policy_passes_the_linter():
     policies = [
         policy for name in ("prod", "public") for kind in kinds for policy in shape(name).all(kind)
     ]
-    misspelt = shape("prod").one("RolePolicy", "worker")
+    misspelt = shape("prod").one("RolePolicy", "control")
     misspelt = replace(
         misspelt, inputs={"policy": misspelt.inputs["policy"].replace("GetObject", "GetObjet")}
     )
