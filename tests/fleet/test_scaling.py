@@ -51,6 +51,7 @@ def test_past_the_last_room_creates_are_refused_and_count_as_demand(platform, fl
     eventually(lambda: "at_max_size" in fleet.status().alerts)
 
 
+@pytest.mark.slow
 def test_a_floor_adds_a_host_and_afterwards_the_emptiest_is_drained_and_ended(platform, fleet):
     fleet.switch(growing="on", retiring="dry-run")
     assert "4 host(s) until" in platform.cli("fleet", "scale", "--min", 4, "--until", "1h").stdout

@@ -85,6 +85,7 @@ def test_without_capacity_it_alerts_and_turns_to_the_next_group(cloud):
     eventually(lambda: not aws.instances(cloud.other))
 
 
+@pytest.mark.slow
 def test_a_silent_host_is_fenced_only_once_ec2_says_that_it_has_ended(cloud):
     platform, box = cloud.platform, cloud.platform.create()
     box.checkpoint()

@@ -167,6 +167,7 @@ def test_the_aws_cli_must_be_able_to_sign_in_as_an_administrator(
     assert re.search(message or "^$", mistakes)
 
 
+@pytest.mark.slow
 def test_too_small_a_quota_gives_the_command_that_raises_it():
     # Seven metal hosts, nine control nodes at the peak of an update, and two builders.
     needed = 7 * 128 + 9 * 2 + 2 * 2

@@ -33,7 +33,7 @@ async def time_downloads(folder: Path, size: int) -> tuple[float, float]:
     async with _serving(objects, manifest) as url, aiohttp.ClientSession() as session:
         settings = WorkerSettings.model_construct(
             host_name="bench", control_url=url, worker_token_file=folder / "token"
-        )  # type: ignore[call-arg]  # A download needs no other setting.
+        )
         transfers = Transfers(settings, session)
         started = time.perf_counter()
         download = await Download.locate(transfers, "volume", "sample", Requester())
