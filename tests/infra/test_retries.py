@@ -90,5 +90,9 @@ def test_a_stack_of_the_released_program_keeps_its_resources(tmp_path):
 
     previewed, after = project.run("preview"), project.run("up")
 
-    assert {step["op"] for step in previewed["steps"] + after["steps"]} <= {"create", "update"}
+    steps = previewed["steps"] + after["steps"]
+    assert {step["op"] for step in steps} <= {"create", "update", "delete"}
+    deleted = {(step["kind"], step["name"]) for step in steps if step["op"] == "delete"}
+    assert all(name.endswith("worker") for _, name in deleted), "only the workers' role goes"
+    assert {kind for kind, _ in deleted} <= {"Role", "RolePolicy", "PodIdentityAssociation"}
     assert before.items() <= after["outputs"].items()
