@@ -23,9 +23,7 @@ class FolderCache:
 
     def __init__(self, settings: WorkerSettings) -> None:
         self._settings = settings
-        self._budget = (settings.snapshot_cache_mib or 0) * limits.MIB or int(
-            _DEFAULT_SHARE * shutil.disk_usage(settings.worker_dir).total
-        )
+        self._budget = budget_bytes(settings.snapshot_cache_mib, settings.worker_dir)
         self._in_use: Counter[Path] = Counter()
         self._locks: WeakValueDictionary[Path, asyncio.Lock] = WeakValueDictionary()
         self._sizes: dict[Path, int] = {}
@@ -74,6 +72,13 @@ class FolderCache:
     def _is_short_of_disk(self) -> bool:
         free = shutil.disk_usage(self._settings.worker_dir).free
         return free < 2 * self._settings.disk_reserve_mib * limits.MIB
+
+
+def budget_bytes(configured_mib: int | None, worker_dir: Path) -> int:
+    """Return the size of a cache: as configured, or else a share of the data disk."""
+    if configured_mib:
+        return configured_mib * limits.MIB
+    return int(_DEFAULT_SHARE * shutil.disk_usage(worker_dir).total)
 
 
 def complete_folders(parent: Path) -> list[Path]:

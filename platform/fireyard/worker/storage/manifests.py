@@ -8,7 +8,7 @@ from typing import Literal, Self
 from fireyard.model.fields import Model
 from fireyard.model.snapshots import Captured
 from fireyard.packs.manifest import Manifest
-from fireyard.system.files import write_atomically
+from fireyard.system.files import is_partial, write_atomically
 from fireyard.worker.vmm.vm import BASE_DISK_FILE, BASE_FILE, BASE_MEMORY_FILE
 
 _SNAPSHOT_FILE = "snapshot.json"
@@ -60,6 +60,12 @@ class SnapshotManifest(Model):
     def write(self, folder: Path) -> None:
         """Write the manifest into `folder`, and sync it to disk."""
         write_atomically(folder / _SNAPSHOT_FILE, self.model_dump_json())
+
+
+def list_boot_snapshots(worker_dir: Path) -> dict[Path, BaseManifest]:
+    """Return the folder and manifest of each complete boot snapshot that this host has made."""
+    folders = (file.parent for file in worker_dir.glob(f"base-snapshots/*/*/{BASE_FILE}"))
+    return {folder: BaseManifest.read(folder) for folder in folders if not is_partial(folder)}
 
 
 def keep_pack_manifest(folder: Path, encoded: bytes) -> None:

@@ -11,7 +11,6 @@ from fireyard.model.snapshots import Captured, SnapshotSource, StoreSnapshot
 from fireyard.model.storage import sha256_in
 from fireyard.model.templates import TemplateVersion
 from fireyard.packs.errors import DamagedError
-from fireyard.system.files import is_partial
 from fireyard.worker.metrics import SNAPSHOT_SECONDS
 from fireyard.worker.storage import format1, lineage
 from fireyard.worker.storage.cache import FolderCache, complete_folders, remove_partial_folders
@@ -21,13 +20,13 @@ from fireyard.worker.storage.manifests import (
     SnapshotManifest,
     Stored,
     keep_pack_manifest,
+    list_boot_snapshots,
 )
 from fireyard.worker.storage.templates import TemplateDisks
 from fireyard.worker.storage.transfers import Requester, Transfers, translating_errors
 from fireyard.worker.storage.upload import Uploader
 from fireyard.worker.storage.volumes import VolumeImages
 from fireyard.worker.vmm import drives, jail
-from fireyard.worker.vmm.vm import BASE_FILE
 
 # A snapshot that was never stored is kept this long, in case control still asks for it.
 _UNSTORED_SECONDS = 24 * 3600
@@ -169,9 +168,9 @@ class LocalSnapshots:
     ) -> AsyncIterator[Path]:
         """Yield the boot snapshot of a snapshot that release 0.1.0 stored."""
         folder = self._old_bases / source.base_id
-        for file in self._worker_dir.glob(f"base-snapshots/*/*/{BASE_FILE}"):
-            if not is_partial(file.parent) and BaseManifest.read(file.parent).id == source.base_id:
-                folder = file.parent
+        for booted_here, manifest in list_boot_snapshots(self._worker_dir).items():
+            if manifest.id == source.base_id:
+                folder = booted_here
 
         async def fetch() -> None:
             disk = await self._templates.get(template_id, requester)

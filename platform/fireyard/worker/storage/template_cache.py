@@ -2,22 +2,20 @@
 
 import asyncio
 import logging
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 
-from fireyard.model import limits
 from fireyard.model.errors import FireyardError
-from fireyard.system.files import discard_folder, is_partial, remove_tree
+from fireyard.system.files import discard_folder, remove_tree
 from fireyard.worker.settings import WorkerSettings
-from fireyard.worker.storage.manifests import BaseManifest
+from fireyard.worker.storage.cache import budget_bytes, complete_folders
+from fireyard.worker.storage.manifests import list_boot_snapshots
 from fireyard.worker.storage.templates import TemplateDisks
 from fireyard.worker.storage.transfers import Requester
-from fireyard.worker.vmm.vm import BASE_FILE, ROOT_DISK_FILE
+from fireyard.worker.vmm.vm import ROOT_DISK_FILE
 
 log = logging.getLogger(__name__)
 
-_DEFAULT_SHARE = 0.25
 _BLOCK_BYTES = 512
 
 
@@ -28,9 +26,7 @@ class TemplateCache:
         self._worker_dir = settings.worker_dir
         self._folder = disks.folder
         self._disks = disks
-        self._budget = (settings.template_cache_mib or 0) * limits.MIB or int(
-            _DEFAULT_SHARE * shutil.disk_usage(settings.worker_dir).total
-        )
+        self._budget = budget_bytes(settings.template_cache_mib, settings.worker_dir)
         self._fetching: asyncio.Task[None] | None = None
         # Each disk is prefetched only once, or two disks that do not both fit would evict each
         # other for ever.
@@ -43,8 +39,9 @@ class TemplateCache:
 
         The most recently used disk always stays, because a sandbox that is starting may need it.
         """
-        complete = [folder for folder in self._folder.glob("*/") if not is_partial(folder)]
-        by_last_use = sorted(complete, key=lambda folder: folder.stat().st_mtime)
+        by_last_use = sorted(
+            complete_folders(self._folder), key=lambda folder: folder.stat().st_mtime
+        )
         sizes = {f: (f / ROOT_DISK_FILE).stat().st_blocks * _BLOCK_BYTES for f in by_last_use}
         for folder in by_last_use[:-1]:
             if (evict_all or sum(sizes.values()) > self._budget) and folder.name not in in_use():
@@ -59,12 +56,8 @@ class TemplateCache:
     async def _evict(self, folder: Path) -> None:
         """Remove a template's disk and its boot snapshots, which share the disk's blocks."""
         log.info("evicting template disk %s", folder.name)
-        found = [file.parent for file in self._worker_dir.glob(f"base-snapshots/*/*/{BASE_FILE}")]
-        bases = [
-            base
-            for base in found
-            if not is_partial(base) and BaseManifest.read(base).template_disk == folder.name
-        ]
+        found = list_boot_snapshots(self._worker_dir)
+        bases = [base for base, manifest in found.items() if manifest.template_disk == folder.name]
         for discarded in list(map(discard_folder, [*bases, folder])):
             await asyncio.to_thread(remove_tree, discarded)
 
