@@ -5,7 +5,10 @@ import importlib.util
 import io
 import json
 import os
+import re
+import shutil
 import subprocess
+import sys
 import tarfile
 
 import pytest
@@ -52,6 +55,86 @@ def test_a_cpu_with_no_virtualisation_flag_is_refused():
     assert kvm.find_module("flags\t: fpu vmx ept") == "kvm_intel"
     with pytest.raises(SystemExit, match="neither vmx nor svm"):
         kvm.find_module("flags\t: fpu svm_lock hypervisor")
+
+
+class FakeHost:
+    """A copy of the image's files under a folder, and scripts in place of the system's programs."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        shutil.copytree(REPOSITORY / "hostimage/ami", folder, dirs_exist_ok=True)
+        self.units = folder / "root/etc/systemd/system"
+        for path in [*folder.rglob("*.sh"), *folder.rglob("*.py"), *self.units.glob("*.service")]:
+            text = re.sub(
+                r"/(etc/systemd|usr/local|var/lib)/", rf"{folder}/root\g<0>", path.read_text()
+            )
+            path.write_text(text.replace("/usr/bin/python3", sys.executable))
+        (folder / "bin").mkdir()
+        self.add_program("sleep")
+
+    def add_program(self, name, script="", failures=0):
+        """The program fails its first `failures` calls."""
+        path = self.folder / "bin" / name
+        path.write_text(
+            f'#!/bin/sh\necho "$*" >>"$0.calls"\n'
+            f'[ "$(wc -l <"$0.calls")" -gt {failures} ] || exit 1\n{script}\n'
+        )
+        path.chmod(0o755)
+        return path
+
+    def calls(self, name):
+        path = self.folder / "bin" / f"{name}.calls"
+        return path.read_text().splitlines() if path.exists() else []
+
+    def succeeds(self, *command):
+        env = os.environ | {"PATH": f"{self.folder}/bin:{os.environ['PATH']}"}
+        return subprocess.run(command, cwd=self.folder, env=env).returncode == 0
+
+    def starts(self, unit_file):
+        """Run a unit's command once. Its dependants start only if that one run succeeds."""
+        (command,) = re.findall(r"^ExecStart=(.+)", (self.units / unit_file).read_text(), re.M)
+        return self.succeeds(*command.split())
+
+
+@pytest.mark.parametrize(("failures", "is_mounted"), [(2, True), (1000, False)])
+def test_a_busy_disk_is_tried_again_but_not_for_ever(tmp_path, failures, is_mounted):
+    host = FakeHost(tmp_path)
+    disk = {"name": "blank", "type": "disk", "model": volume.INSTANCE_MODEL, "mountpoint": None}
+    host.add_program("lsblk", f"echo '{json.dumps({'blockdevices': [disk]})}'")
+    host.add_program("mkfs.btrfs", failures=failures)
+    for program in ("wipefs", "mount"):
+        host.add_program(program)
+
+    assert host.starts("fireyard-volume.service") == is_mounted
+
+    assert len(host.calls("mount")) == is_mounted
+    assert len(host.calls("wipefs")) == len(host.calls("mkfs.btrfs")) == min(failures + 1, 6)
+
+
+@pytest.fixture
+def amazon_linux(tmp_path):
+    """A host after the distribution's step. Its nodeadm fails once."""
+    host = FakeHost(tmp_path)
+    nodeadm = host.add_program("nodeadm", failures=1)
+    unit = f"[Service]\\nType=oneshot\\nExecStart={nodeadm} init --for %s\\n"
+    host.add_program("systemctl", f'[ "$1" != cat ] || printf "{unit}" "$2"')
+    for program in ("dnf", "modinfo", "grubby"):
+        host.add_program(program)
+    assert host.succeeds("bash", "-euo", "pipefail", "steps/10-distribution.sh")
+    return host
+
+
+@pytest.mark.parametrize("unit", ["nodeadm-config.service", "nodeadm-run.service"])
+def test_one_failure_of_nodeadm_does_not_fail_its_unit(amazon_linux, unit):
+    assert amazon_linux.starts(f"{unit}.d/retry.conf")
+
+    assert amazon_linux.calls("nodeadm") == [f"init --for {unit}"] * 2
+
+
+def test_ssh_and_instance_connect_are_masked(amazon_linux):
+    (masking,) = [call for call in amazon_linux.calls("systemctl") if call.startswith("mask ")]
+
+    assert {"sshd.service", "sshd.socket", "ec2-instance-connect.service"} <= set(masking.split())
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Installs packages and kernel arguments. This is the only step specific to Amazon Linux 2023.
+# Installs packages and kernel arguments, and adjusts the parent image's services.
+# This is the only step specific to Amazon Linux 2023.
 # The package repositories are signed, and locked to the release of the parent image.
 
 dnf install -y spal-release # btrfs-progs is not in the core repository.
@@ -11,3 +12,18 @@ if ! modinfo btrfs kvm_intel kvm_amd tun nft_reject_inet nft_tproxy >/dev/null; 
 fi
 
 grubby --update-kernel=ALL --args="$(grep -v '^#' kernel-arguments | xargs)"
+
+# Operators connect through Session Manager, which records their sessions.
+systemctl mask sshd.service sshd.socket \
+    ec2-instance-connect.service ec2-instance-connect-harvest-hostkeys.service
+
+# nodeadm tries once, and kubelet never starts if nodeadm fails. The commands are read from the
+# parent image, because nodeadm's arguments change between releases.
+for unit in nodeadm-config.service nodeadm-run.service; do
+    commands=$(systemctl cat "$unit" | grep '^ExecStart=')
+    mkdir -p "/etc/systemd/system/$unit.d"
+    {
+        printf '[Service]\nExecStart=\n'
+        sed 's|^ExecStart=/|ExecStart=/bin/bash /usr/local/lib/fireyard/retry.sh /|' <<<"$commands"
+    } >"/etc/systemd/system/$unit.d/retry.conf"
+done
