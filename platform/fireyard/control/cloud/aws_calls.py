@@ -48,7 +48,7 @@ class AwsCalls:
         found = {
             group["AutoScalingGroupName"]: group
             for batch in _batches(names, _GROUPS_PER_CALL)
-            for group in _pages(
+            for group in read_pages(
                 "DescribeAutoScalingGroups",
                 lambda: self._scaling.describe_auto_scaling_groups,
                 "AutoScalingGroups",
@@ -64,7 +64,7 @@ class AwsCalls:
 
     def latest_launch(self, group: str) -> Record | None:
         """Return the group's latest launch. Activities come newest first, so one page suffices."""
-        page = _call(
+        page = call_aws(
             "DescribeScalingActivities",
             lambda: self._scaling.describe_scaling_activities,
             AutoScalingGroupName=group,
@@ -82,7 +82,7 @@ class AwsCalls:
         return {
             machine["InstanceId"]: machine
             for batch in _batches(instance_ids, _IDS_PER_CALL)
-            for reservation in _pages(
+            for reservation in read_pages(
                 "DescribeInstances",
                 lambda: self._ec2.describe_instances,
                 "Reservations",
@@ -97,7 +97,7 @@ class AwsCalls:
         return {
             status["InstanceId"]: status
             for batch in _batches(instance_ids, _IDS_PER_CALL)
-            for status in _pages(
+            for status in read_pages(
                 "DescribeInstanceStatus",
                 lambda: self._ec2.describe_instance_status,
                 "InstanceStatuses",
@@ -110,7 +110,7 @@ class AwsCalls:
         return {
             request["SpotInstanceRequestId"]: request
             for batch in _batches(request_ids, _IDS_PER_CALL)
-            for request in _pages(
+            for request in read_pages(
                 "DescribeSpotInstanceRequests",
                 lambda: self._ec2.describe_spot_instance_requests,
                 "SpotInstanceRequests",
@@ -121,7 +121,7 @@ class AwsCalls:
 
     def set_size(self, group: str, desired: int) -> None:
         """Set a group's desired capacity."""
-        _call(
+        call_aws(
             "SetDesiredCapacity",
             lambda: self._scaling.set_desired_capacity,
             AutoScalingGroupName=group,
@@ -131,7 +131,7 @@ class AwsCalls:
 
     def terminate(self, instance_id: str, *, shrink: bool) -> None:
         """Terminate an instance. Never retried, as a repeat could shrink the group twice."""
-        _call(
+        call_aws(
             "TerminateInstanceInAutoScalingGroup",
             lambda: self._scaling_once.terminate_instance_in_auto_scaling_group,
             ignore_if=_NOT_IN_A_GROUP,
@@ -141,7 +141,7 @@ class AwsCalls:
 
     def extend_hook(self, group: str, instance_id: str) -> None:
         """Restart the timeout of an instance's termination hook."""
-        _call(
+        call_aws(
             "RecordLifecycleActionHeartbeat",
             lambda: self._scaling.record_lifecycle_action_heartbeat,
             ignore_if=_NOT_HELD,
@@ -152,7 +152,7 @@ class AwsCalls:
 
     def complete_hook(self, group: str, instance_id: str) -> None:
         """Let an instance that waits in its termination hook shut down."""
-        _call(
+        call_aws(
             "CompleteLifecycleAction",
             lambda: self._scaling.complete_lifecycle_action,
             ignore_if=_NOT_HELD,
@@ -167,7 +167,10 @@ _FindMethod = Callable[[], Callable[..., Record]]
 """Making the client can fail too, and that is a failure of the call that needed it."""
 
 
-def _call(name: str, method: _FindMethod, ignore_if: str | None = None, **request: Any) -> Record:
+def call_aws(
+    name: str, method: _FindMethod, ignore_if: str | None = None, **request: Any
+) -> Record:
+    """Make one call. A failure raises `CloudError`, unless its message contains `ignore_if`."""
     try:
         return method()(**request)
     except ClientError as error:
@@ -180,16 +183,19 @@ def _call(name: str, method: _FindMethod, ignore_if: str | None = None, **reques
         raise CloudError(f"{name} failed: {error}") from error
 
 
-def _pages(name: str, method: _FindMethod, key: str, **request: Any) -> Iterator[Record]:
+def read_pages(
+    name: str, method: _FindMethod, key: str, token: str = "NextToken", **request: Any
+) -> Iterator[Record]:
+    """Yield the items under `key` on every page. `token` is the service's name for its cursor."""
     while True:
-        page = _call(name, method, **request)
+        page = call_aws(name, method, **request)
         # botocore reads any XML as a reply, and a proxy's page must not pass for an empty list.
         if key not in page:
             raise CloudError(f"{name} failed: the reply has no {key}.")
         yield from page[key]
-        if not page.get("NextToken"):
+        if not page.get(token):
             return
-        request["NextToken"] = page["NextToken"]
+        request[token] = page[token]
 
 
 def _batches(items: list[str], size: int) -> Iterator[list[str]]:
