@@ -49,6 +49,9 @@ class _Group:
     version: str = "1"
     launch_error: str | None = None
     is_slow: bool = False
+    is_suspended: bool = False
+    instance_types: tuple = ()
+    """The overrides of a MixedInstancesPolicy. With none, the group has a plain launch template."""
     activities: list = field(default_factory=list)
 
 
@@ -59,6 +62,7 @@ class _Machine:
     launched_at: datetime
     lifecycle: str | None
     """None once it has left its group."""
+    instance_type: str
     state: str | None = "running"
     """None while EC2 does not know it."""
     health: str = "Healthy"
@@ -135,6 +139,7 @@ class MockAws:
         host_mib=4096,
         spot=False,
         scaling_group=None,
+        instance_types=(),
     ):
         settings = GroupSettings(
             name=name,
@@ -154,7 +159,9 @@ class MockAws:
             NewInstancesProtectedFromScaleIn=True,
         )
         size = min_size if desired is None else desired
-        self._groups[key] = _Group(settings, max_size + surge, size, spot)
+        self._groups[key] = _Group(
+            settings, max_size + surge, size, spot, instance_types=instance_types
+        )
         self._settle(self._groups[key])
         return settings
 
@@ -174,6 +181,17 @@ class MockAws:
         self._scaling.update_auto_scaling_group(
             AutoScalingGroupName=key, LaunchTemplate={"LaunchTemplateName": key, "Version": version}
         )
+
+    @_locked
+    def set_instance_types(self, group, *instance_types):
+        """New instances get the first type."""
+        self._groups[group.scaling_group].instance_types = instance_types
+
+    @_locked
+    def set_launch_suspended(self, group, is_suspended):
+        """As AWS does after a day of failed launches, and as `resume-processes` undoes."""
+        self._groups[group.scaling_group].is_suspended = is_suspended
+        self._settle(self._groups[group.scaling_group])
 
     @_locked
     def run_out_of_capacity(self, group, message=NO_CAPACITY):
@@ -237,8 +255,9 @@ class MockAws:
         self._machines[instance].status.setdefault("Events", []).append(event)
 
     @_locked
-    def fail_status_check(self, instance, check="SystemStatus"):
-        details = [{"Name": "reachability", "Status": "failed"}]
+    def fail_status_check(self, instance, check="SystemStatus", for_seconds=3600):
+        since = datetime.now(UTC) - timedelta(seconds=for_seconds)
+        details = [{"Name": "reachability", "Status": "failed", "ImpairedSince": since}]
         self._machines[instance].status[check] = {"Status": "impaired", "Details": details}
         self._machines[instance].health = "Unhealthy"
 
@@ -282,7 +301,7 @@ class MockAws:
         counted = [it for it in members if self.lifecycle(it) in ("Pending", "InService")]
         for instance in [it for it in counted[group.desired :] if self.lifecycle(it) == "Pending"]:
             self._remove(instance)
-        if (missing := group.desired - len(counted)) <= 0 or group.is_slow:
+        if (missing := group.desired - len(counted)) <= 0 or group.is_slow or group.is_suspended:
             return
         if group.launch_error:
             description = f"Launching a new EC2 instance.  Status Reason: {group.launch_error}"
@@ -294,8 +313,8 @@ class MockAws:
         described = self._scaling.describe_auto_scaling_groups(AutoScalingGroupNames=[key])
         for member in described["AutoScalingGroups"][0]["Instances"]:
             if (instance := member["InstanceId"]) not in self._machines:
-                now = datetime.now(UTC)
-                self._machines[instance] = _Machine(group, group.version, now, "InService")
+                now, kind = datetime.now(UTC), (*group.instance_types, _MACHINE["InstanceType"])[0]
+                self._machines[instance] = _Machine(group, group.version, now, "InService", kind)
                 self._record(group, f"Launching a new EC2 instance: {instance}", "Successful")
 
     def _remove(self, instance):
@@ -333,6 +352,18 @@ class MockAws:
                 machine = self._machines[member["InstanceId"]]
                 member |= {"LifecycleState": machine.lifecycle, "HealthStatus": machine.health}
                 member["LaunchTemplate"]["Version"] = machine.version
+                member["InstanceType"] = machine.instance_type
+            suspended = ["AZRebalance", "ReplaceUnhealthy", *["Launch"] * group.is_suspended]
+            described["SuspendedProcesses"] = [
+                {"ProcessName": name, "SuspensionReason": "Suspended by a test"}
+                for name in suspended
+            ]
+            if group.instance_types:
+                template = {
+                    "LaunchTemplateSpecification": described.pop("LaunchTemplate"),
+                    "Overrides": [{"InstanceType": name} for name in group.instance_types],
+                }
+                described["MixedInstancesPolicy"] = {"LaunchTemplate": template}
         return self._page("AutoScalingGroups", found, token)
 
     def _describe_scaling_activities(self, **request):
@@ -391,6 +422,7 @@ class MockAws:
             for described in reservation["Instances"]:
                 machine = self._machines[instance := described["InstanceId"]]
                 described |= {"State": {"Name": machine.state}, "LaunchTime": machine.launched_at}
+                described["InstanceType"] = machine.instance_type
                 described["PrivateDnsName"] = machine.host or described["PrivateDnsName"]
                 if machine.group.is_spot:
                     described["SpotInstanceRequestId"] = f"sir-{instance}"

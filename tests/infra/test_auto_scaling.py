@@ -103,6 +103,64 @@ async def test_a_new_template_version_outdates_only_what_was_launched_before_it(
     assert not any(instance.is_outdated for instance in (await look(cloud))[0].instances)
 
 
+async def test_a_group_with_several_types_outdates_an_old_version_and_a_removed_type(aws):
+    settings = aws.create_group(instance_types=("m6id.metal", "r6id.metal"))
+    cloud = AutoScaling([settings])
+
+    async def outdated():
+        group, instances = await look(cloud)
+        return group.version, [instances[key].is_outdated for key in aws.instances(settings)]
+
+    first, before = await outdated()
+    aws.set_instance_types(settings, "r6id.metal", "m6id.metal")
+    await cloud.resize((await look(cloud))[0], 2)
+    assert (before, await outdated()) == ([False], (first, [False, False]))
+
+    aws.set_instance_types(settings, "r6id.metal", "c6id.metal")
+    second, after_removal = await outdated()
+    aws.publish_version(settings)
+    await cloud.resize((await look(cloud))[0], 3)
+    third, after_new_image = await outdated()
+
+    assert (after_removal, after_new_image) == ([True, False], [True, True, False])
+    assert len({first, second, third}) == 3
+
+
+async def test_a_suspended_launch_process_is_reported_until_it_is_resumed(aws):
+    settings = aws.create_group()
+    cloud = AutoScaling([settings])
+
+    aws.set_launch_suspended(settings, True)
+    error = (await look(cloud))[0].launch_error
+    aws.set_launch_suspended(settings, False)
+
+    assert re.search(f"Suspended by a test.*resume-processes.*{settings.scaling_group}", error)
+    assert (await look(cloud))[0].launch_error is None
+
+
+@pytest.mark.parametrize(
+    ("instance_type", "check", "minutes", "has_notice"),
+    [
+        ("m6id.metal", "SystemStatus", 20, False),
+        ("i7i.metal-24xl", "InstanceStatus", 20, False),
+        ("m6id.metal", "SystemStatus", 26, True),
+        ("m6id.metal", "AttachedEbsStatus", 1, True),
+        ("m8id.2xlarge", "SystemStatus", 1, True),
+    ],
+)
+async def test_only_metal_may_fail_a_check_for_as_long_as_a_reboot_takes(
+    aws, instance_type, check, minutes, has_notice
+):
+    settings = aws.create_group(instance_types=(instance_type,))
+    (instance,) = aws.instances(settings)
+    aws.age(instance, 24 * 3600)
+    aws.fail_status_check(instance, check, for_seconds=minutes * 60)
+
+    _, instances = await look(AutoScaling([settings]))
+
+    assert bool(instances[instance].notice) == has_notice
+
+
 async def test_each_notice_reaches_only_its_own_instance(aws):
     settings = aws.create_group(max_size=9, desired=9, spot=True)
     held, spot, retiring, past, broken, booting, hung, dead, well = aws.instances(settings)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 
 from fireyard.control.cloud.aws_calls import AwsCalls, Record
-from fireyard.control.cloud.aws_notices import find_notice, is_terminating
+from fireyard.control.cloud.aws_notices import find_notice, is_terminating, reboot_time
 from fireyard.control.cloud.provider import Group, GroupSettings, Instance
 
 # Not `stopping` or `shutting-down`: metal can run on for many minutes in those.
@@ -92,23 +92,25 @@ class AutoScaling:
                 is_terminating=is_terminating(member) or key in self._terminated[settings.name],
                 is_in_lifecycle_hook=member["LifecycleState"] == "Terminating:Wait",
                 notice=find_notice(member, machine, statuses.get(key), spot_request, now),
+                reboot_seconds=reboot_time(machine).total_seconds(),
             )
 
         def read_group(settings: GroupSettings) -> Group:
             found = described[settings.scaling_group]
-            is_short = self._size(settings, found) < found["DesiredCapacity"]
             return Group(
                 settings=settings,
                 version=_version(found),
                 desired=found["DesiredCapacity"],
                 size_limit=found["MaxSize"],
                 instances=[read_instance(settings, member) for member in _members(found)],
-                launch_error=self._launch_error(settings) if is_short else None,
+                launch_error=_suspension(found) or self._launch_error(settings, found),
             )
 
         return [read_group(settings) for settings in self._groups]
 
-    def _launch_error(self, settings: GroupSettings) -> str | None:
+    def _launch_error(self, settings: GroupSettings, found: Record) -> str | None:
+        if self._size(settings, found) >= found["DesiredCapacity"]:
+            return None
         launch = self._aws.latest_launch(settings.scaling_group)
         if launch is None or launch["StatusCode"] not in ("Failed", "Cancelled"):
             return None
@@ -195,13 +197,45 @@ def _host_name(machine: Record | None) -> str | None:
     return machine.get("PrivateDnsName") or None
 
 
-def _version(group_or_member: Record) -> str:
-    template = group_or_member.get("LaunchTemplate", {})
+def _suspension(group: Record) -> str | None:
+    """Return a message if the group cannot launch. AWS suspends launches that fail for a day."""
+    for process in group.get("SuspendedProcesses", []):
+        if process["ProcessName"] == "Launch":
+            return (
+                f"The Launch process is suspended: {process.get('SuspensionReason', 'no reason')}. "
+                "Run `aws autoscaling resume-processes --scaling-processes Launch "
+                f"--auto-scaling-group-name {group['AutoScalingGroupName']}`."
+            )
+    return None
+
+
+def _template(group: Record) -> Record:
+    """Return the group's launch template. With several instance types, it is inside a policy."""
+    mixed = group.get("MixedInstancesPolicy", {}).get("LaunchTemplate", {})
+    template: Record = mixed.get("LaunchTemplateSpecification") or group.get("LaunchTemplate", {})
+    return template
+
+
+def _instance_types(group: Record) -> list[str]:
+    """Return the types that override the launch template's own type, if there are any."""
+    overrides = group.get("MixedInstancesPolicy", {}).get("LaunchTemplate", {}).get("Overrides", [])
+    return sorted(override["InstanceType"] for override in overrides if "InstanceType" in override)
+
+
+def _template_version(template: Record) -> str:
     return f"{template.get('LaunchTemplateId', '')}:{template.get('Version', '')}"
 
 
+def _version(group: Record) -> str:
+    return ":".join([_template_version(_template(group)), *_instance_types(group)])
+
+
 def _is_outdated(member: Record, group: Record) -> bool:
+    types, template = _instance_types(group), _template(group)
+    if types and "InstanceType" in member and member["InstanceType"] not in types:
+        return True
     # The stack names a version by number. Were that edited to `$Latest`, no instance would ever
     # match it, and a roll would never end.
-    is_numbered = group.get("LaunchTemplate", {}).get("Version", "").isdecimal()
-    return is_numbered and _version(member) != _version(group)
+    is_numbered = template.get("Version", "").isdecimal()
+    launched_from = member.get("LaunchTemplate", {})
+    return is_numbered and _template_version(launched_from) != _template_version(template)

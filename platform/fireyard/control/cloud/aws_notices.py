@@ -7,6 +7,8 @@ from fireyard.control.cloud.provider import Notice
 
 # Metal is `running` but unreachable for up to twenty minutes, while its firmware checks it.
 _BOOT_TIME = timedelta(minutes=30)
+# A reboot repeats those checks, and then the host's own programs must start.
+_METAL_REBOOT_TIME = timedelta(minutes=25)
 # EC2 goes on listing an event for a week after it is over.
 _PAST_EVENTS = ("[Completed]", "[Canceled]")
 _CHECKS = {"SystemStatus": "system", "AttachedEbsStatus": "EBS", "InstanceStatus": "instance"}
@@ -15,6 +17,13 @@ _CHECKS = {"SystemStatus": "system", "AttachedEbsStatus": "EBS", "InstanceStatus
 def is_terminating(member: Record) -> bool:
     """Return whether Auto Scaling has begun to terminate the instance."""
     return bool(member["LifecycleState"].startswith("Terminat"))
+
+
+def reboot_time(machine: Record | None) -> timedelta:
+    """Return how long a reboot may keep a running metal instance silent. For others, return 0."""
+    is_running = machine is not None and machine["State"]["Name"] == "running"
+    is_metal = machine is not None and ".metal" in machine["InstanceType"]
+    return _METAL_REBOOT_TIME if is_running and is_metal else timedelta(0)
 
 
 def find_notice(
@@ -34,7 +43,7 @@ def find_notice(
     return (
         _interruption(spot_request or {})
         or _shutdown(machine)
-        or _failed_check(status or {}, is_booting=now - machine["LaunchTime"] < _BOOT_TIME)
+        or _failed_check(status or {}, machine, now)
         or _maintenance(status or {})
     )
 
@@ -51,10 +60,18 @@ def _shutdown(machine: Record) -> Notice | None:
     return None if state in ("pending", "running") else Notice("unhealthy", f"it is {state} in EC2")
 
 
-def _failed_check(status: Record, is_booting: bool) -> Notice | None:
+def _failed_check(status: Record, machine: Record, now: datetime) -> Notice | None:
+    """Return a notice for a failed status check, unless a boot or a reboot can explain it."""
+    is_booting = now - machine["LaunchTime"] < _BOOT_TIME
     for key, check in _CHECKS.items():
-        is_excused = is_booting and check == "instance"
-        if status.get(key, {}).get("Status") == "impaired" and not is_excused:
+        result = status.get(key, {})
+        may_be_rebooting = any(
+            now - detail["ImpairedSince"] < reboot_time(machine)
+            for detail in result.get("Details", [])
+            if "ImpairedSince" in detail
+        )
+        is_excused = (is_booting and check == "instance") or (may_be_rebooting and check != "EBS")
+        if result.get("Status") == "impaired" and not is_excused:
             return Notice("unhealthy", f"it fails EC2's {check} status check")
     return None
 

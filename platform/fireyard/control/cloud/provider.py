@@ -43,12 +43,14 @@ class Instance:
     """The name under which the instance's worker registers, once the cloud has assigned it."""
     launched_at: datetime
     is_outdated: bool
-    """The group's launch template has changed since this instance was launched."""
+    """The group would now launch another template version, or no longer this instance type."""
     is_terminating: bool = False
     """The instance no longer counts towards its group's size."""
     is_in_lifecycle_hook: bool = False
     """The instance is terminating, and waits in its lifecycle hook."""
     notice: Notice | None = None
+    reboot_seconds: float = 0
+    """How long a reboot may keep the instance silent, if the instance is slow to reboot."""
 
 
 @dataclass(frozen=True)
@@ -57,13 +59,13 @@ class Group:
 
     settings: GroupSettings
     version: str
-    """Identifies the launch template that new instances get."""
+    """Identifies the launch template and the instance types that new instances get."""
     desired: int
     size_limit: int
     """The largest size for `resize`. It exceeds `max_size`, so a replacement can start first."""
     instances: list[Instance]
     launch_error: str | None = None
-    """Set while the group is below `desired` and its latest launch has failed."""
+    """Set while launches are suspended, or the group is below `desired` after a failed launch."""
 
 
 class Cloud(Protocol):

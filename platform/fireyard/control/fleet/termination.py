@@ -1,7 +1,7 @@
 """Terminating hosts: after a drain, on the cloud's notice, or because they are lost.
 
 A host is terminated only after it reports that it holds nothing. A lost host is terminated only if
-it holds nothing, or if EC2 confirms that it has failed.
+it holds nothing, or if EC2 confirms that it has failed, and never while it may still be rebooting.
 """
 
 from fireyard.control.fleet.cycle import ReconcileCycle
@@ -99,8 +99,9 @@ async def _terminate_if_lost(cycle: ReconcileCycle, member: Member, host: HostRo
     instance, holds = member.instance, _holdings(host)
     cycle.alerts["host_lost"] = f"Host {host.name} is silent, and holds {holds} sandbox(es)."
     is_doomed = instance.notice is not None and instance.notice.cause != "maintenance"
+    reboot_seconds = 0 if is_doomed else instance.reboot_seconds
     if (
-        _is_long_lost(cycle, host)
+        _is_long_lost(cycle, host, reboot_seconds)
         and (is_doomed or not holds)
         and await cycle.may_retire(f"Terminate {host.name}, which is lost.")
         and await host_status.give_up(cycle.database, host)
@@ -165,6 +166,6 @@ def _holdings(host: HostRow) -> int:
     return host.used_sandboxes + len(host.unknown_vms)
 
 
-def _is_long_lost(cycle: ReconcileCycle, host: HostRow) -> bool:
-    timeout = cycle.settings.host_replace_seconds
+def _is_long_lost(cycle: ReconcileCycle, host: HostRow, reboot_seconds: float = 0) -> bool:
+    timeout = max(cycle.settings.host_replace_seconds, reboot_seconds)
     return host.lost_at is not None and cycle.state.seconds_since(host.lost_at) > timeout
