@@ -1,6 +1,8 @@
 # Objectives, over 30 days: 99.9% of requests are answered, and 99% of creates take under a second.
 # Burning a budget 14.4 times too fast spends 2% of it in an hour; 6 times, 5% in six hours. The
 # short window ends each alert soon after its cause. Fewer than ten bad events fire no alert.
+# A fleet that has scaled to no hosts rejects requests until its first host boots. That is expected,
+# so these alerts also wait until those rejections have left the short window.
 groups:
   - name: objectives
     rules:
@@ -42,6 +44,7 @@ groups:
           fireyard:api_failures:ratio_rate1h > 14.4 * 0.001
             and fireyard:api_failures:ratio_rate5m > 14.4 * 0.001
             and sum(increase(fireyard_api_requests_total{outcome="failed"}[1h])) >= 10
+            unless on () max_over_time(fireyard_fleet_waking[10m]) == 1
         for: 2m
         labels: {severity: page}
         annotations:
@@ -53,6 +56,7 @@ groups:
           fireyard:api_failures:ratio_rate6h > 6 * 0.001
             and fireyard:api_failures:ratio_rate30m > 6 * 0.001
             and sum(increase(fireyard_api_requests_total{outcome="failed"}[6h])) >= 10
+            unless on () max_over_time(fireyard_fleet_waking[30m]) == 1
         for: 15m
         labels: {severity: ticket}
         annotations:
@@ -64,6 +68,7 @@ groups:
           fireyard:slow_creates:ratio_rate1h > 14.4 * 0.01
             and fireyard:slow_creates:ratio_rate5m > 14.4 * 0.01
             and sum(increase(fireyard_create_seconds_count[1h])) * fireyard:slow_creates:ratio_rate1h >= 10
+            unless on () max_over_time(fireyard_fleet_waking[10m]) == 1
         for: 2m
         labels: {severity: page}
         annotations:
@@ -75,6 +80,7 @@ groups:
           fireyard:slow_creates:ratio_rate6h > 6 * 0.01
             and fireyard:slow_creates:ratio_rate30m > 6 * 0.01
             and sum(increase(fireyard_create_seconds_count[6h])) * fireyard:slow_creates:ratio_rate6h >= 10
+            unless on () max_over_time(fireyard_fleet_waking[30m]) == 1
         for: 15m
         labels: {severity: ticket}
         annotations:
@@ -169,7 +175,7 @@ groups:
           runbook: runbooks/pool-exhausted.md
 
       - alert: FleetFull
-        expr: max(fireyard_refused_bytes) > 0
+        expr: max(fireyard_refused_bytes) > 0 unless max(fireyard_fleet_waking) == 1
         for: 5m
         labels: {severity: page}
         annotations:

@@ -62,6 +62,27 @@ tests:
       - {eval_time: 6h, exp_samples: *one, expr: 'count(ALERTS{alertname="SlowCreatesPersist", alertstate="firing"})'}
       - {eval_time: 6h, exp_samples: [], expr: 'count(ALERTS{alertname="SlowCreates", alertstate="firing"})'}
 
+  - name: A caller that waits for an empty fleet's first host wakes nobody
+    interval: 1m
+    input_series:
+      - {series: 'fireyard_fleet_waking', values: 0x9 1x19 0x60}
+      - {series: 'fireyard_refused_bytes', values: 0x9 512x20 0x59}
+      - {series: 'fireyard_api_requests_total{outcome="answered"}', values: 0x29 1x60}
+      - {series: 'fireyard_api_requests_total{outcome="failed"}', values: 0x9 30+30x19 600x60}
+      - {series: 'fireyard_create_seconds_count{source="failed"}', values: 0x9 30+30x19 600x60}
+    promql_expr_test:
+      - {eval_time: 90m, exp_samples: [], expr: 'count_over_time(ALERTS{alertstate="firing"}[90m])'}
+
+  - name: A first host that never joins does page
+    interval: 1m
+    input_series:
+      - {series: 'fireyard_fleet_waking', values: 1x29 0x20}
+      - {series: 'fireyard_refused_bytes', values: 512x50}
+      - {series: 'fireyard_api_requests_total{outcome="failed"}', values: 0+30x50}
+    promql_expr_test:
+      - {eval_time: 36m, exp_samples: *one, expr: 'count(ALERTS{alertname="FleetFull", alertstate="firing"})'}
+      - {eval_time: 45m, exp_samples: *one, expr: 'count(ALERTS{alertname="ApiErrors", alertstate="firing"})'}
+
   - name: The heartbeat needs one replica
     interval: 1m
     input_series:

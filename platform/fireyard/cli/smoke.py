@@ -72,10 +72,7 @@ def _steps(
 ) -> Iterator[str]:
     client = fireyard.Client(retry_seconds=wait_seconds)
     if release:
-        deadline = time.monotonic() + wait_seconds
-        while (running := _releases(client)) != {release} and time.monotonic() < deadline:
-            time.sleep(_POLL_SECONDS)
-        _expect("the list of ready workers' versions", sorted(running), [release])
+        _await_release(client, wait_seconds, release)
         yield f"find every ready worker on {release}"
 
     with _create(client, wait_seconds, from_pool) as created:
@@ -131,6 +128,18 @@ def _steps(
     remaining = [info.id for info in client.list_sandboxes(metadata={"purpose": "smoke"})]
     _expect("whether the deleted sandbox is still listed", box.id in remaining, False)
     yield "delete the sandbox"
+
+
+def _await_release(client: "fireyard.Client", wait_seconds: float, release: str) -> None:
+    """Wait until a worker is ready, and every ready worker runs the release."""
+    deadline = time.monotonic() + wait_seconds
+    if not _releases(client):
+        # An empty fleet launches a host only on demand. This sandbox is not used for the checks,
+        # because its worker may run another release.
+        _create(client, wait_seconds, from_pool=False).delete()
+    while (running := _releases(client)) != {release} and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+    _expect("the list of ready workers' versions", sorted(running), [release])
 
 
 def _create(client: "fireyard.Client", wait_seconds: float, from_pool: bool) -> "fireyard.Sandbox":

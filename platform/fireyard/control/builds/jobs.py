@@ -14,11 +14,16 @@ from fireyard.control.scheduling.scheduler import NoHostError, Scheduler, try_ho
 from fireyard.control.workers.client import Workers, objects_of
 from fireyard.model.errors import Code, UnavailableError
 from fireyard.model.images import Digest, ImportedImage, PackSnapshot, PullImage, StoredDisk
+from fireyard.model.sandboxes import MachineSize
 from fireyard.store.database import Database
+from fireyard.store.fleet import unmet_demand
 from fireyard.store.fleet.hosts import HostRow
 from fireyard.store.storage import grants, stored_objects
 
 Result = TypeVar("Result", bound=BaseModel)
+
+# A job reserves no memory. Any demand at all makes an empty fleet launch a host.
+_JOB_DEMAND = MachineSize(vcpus=1, memory_mib=512, disk_mib=4096)
 
 
 @dataclass(frozen=True)
@@ -80,6 +85,11 @@ class HostJobs:
             try:
                 return await try_hosts(hosts, run_on, also_skip=[Code.HOST_UNREACHABLE])
             except NoHostError as failure:
+                if not hosts:
+                    build = attempt.build
+                    await unmet_demand.record(
+                        self.database, build.project_id, build.id, _JOB_DEMAND
+                    )
                 detail = failure.errors[-1].detail if failure.errors else "No host is ready."
                 raise UnavailableError(Code.NO_CAPACITY, detail) from None
 

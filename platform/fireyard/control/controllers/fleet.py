@@ -40,7 +40,9 @@ async def _run_cycle(services: Services, cloud: Cloud) -> None:
             services.database, {"cloud_failing": str(error)}, groups=None
         )
     else:
-        for step in (terminate_hosts, partial(roll_fleet, canary=services.canary), scale_fleet):
+        roll = partial(roll_fleet, canary=services.canary)
+        scale = partial(scale_fleet, canary=services.canary)
+        for step in (terminate_hosts, roll, scale):
             with cycle.catching_cloud_errors():
                 await step(cycle)
         alerts = cycle.alerts | _alerts_of(cycle.state)

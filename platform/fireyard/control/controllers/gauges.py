@@ -9,7 +9,7 @@ from prometheus_client import REGISTRY, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from fireyard.control.scheduling.rank import free_mib
+from fireyard.control.scheduling.rank import free_mib, is_scaled_to_zero
 from fireyard.control.wiring import Services
 from fireyard.model import limits
 from fireyard.model.hosts import HostStatus
@@ -49,7 +49,13 @@ async def measure_fleet(services: Services) -> None:
     counts = await sandboxes.count_by_state(database)
     states = {state.value: counts.get(state, 0) for state in State if state != State.DELETED}
     unmet = await unmet_demand.unmet_mib(database) * limits.MIB
-    alerts = dict.fromkeys((await autoscaler.read(database)).alerts, 1)
+    fleet = await autoscaler.read(database)
+    alerts = dict.fromkeys(fleet.alerts, 1)
+    is_waking = (
+        is_scaled_to_zero(services.settings.host_groups, hosts)
+        and any(group.booting for group in fleet.groups)
+        and not alerts
+    )
     behind = await background_saves.count_behind(database, _SAVE_GRACE_SECONDS)
     found = [pool.info for pool in await pools.list_all(database)]
     creates = CounterMetricFamily(
@@ -63,6 +69,9 @@ async def measure_fleet(services: Services) -> None:
         _by("state", "fireyard_sandboxes", "Sandboxes.", states),
         _by("name", "fireyard_fleet_alert", "The alerts of `fleet status`.", alerts),
         GaugeMetricFamily("fireyard_refused_bytes", "Memory of recent unmet demand.", unmet),
+        GaugeMetricFamily(
+            "fireyard_fleet_waking", "Whether an empty fleet's first host is booting.", is_waking
+        ),
         GaugeMetricFamily("fireyard_saves_behind", "Sandboxes overdue for a save.", behind),
         creates,
         _by("pool", "fireyard_pool_ready", "Ready pooled VMs.", {p.name: p.ready for p in found}),

@@ -5,6 +5,7 @@ snapshot, with a live process in it, from each older CPU and kernel. Firecracker
 that snapshots load across host kernels.
 """
 
+import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
@@ -33,6 +34,8 @@ from fireyard.store.lifecycle.sandbox_rows import SandboxRow
 from fireyard.store.storage import checkpoints, snapshots
 from fireyard.store.storage.checkpoints import CheckpointRow
 from fireyard.store.tenancy import organisations
+
+log = logging.getLogger(__name__)
 
 _REQUEST = CreateSandbox(metadata={"fireyard": "roll-trial"}, lifetime=1800)
 _COMMAND_SECONDS = 60
@@ -98,6 +101,21 @@ class Canary:
                 # A checkpoint from an older kernel is kept: the next roll could not make another.
                 if old.loads.host_kernel == host.loads.host_kernel:
                     await checkpoints.delete(self.database, checkpoint.id)
+
+    async def has_checkpoint_from(self, host: HostRow) -> bool:
+        """Return whether a checkpoint is kept with which a later host can prove itself."""
+        kept = await checkpoints.list_for_platform(self.database, CANARY_CHECKPOINT)
+        return any(
+            _kind_of(checkpoint.traits) == _kind_of(host.loads) and host.can_load(checkpoint.traits)
+            for checkpoint in kept
+        )
+
+    async def keep_checkpoint_from(self, host: HostRow) -> None:
+        """Make that checkpoint now, because the next host may join when no old host is left."""
+        try:
+            await self._make_checkpoint([host])
+        except FireyardError as error:
+            log.warning("host %s stays until it makes a checkpoint: %r", host.name, error.detail)
 
     async def _is_proven(self, host: HostRow, kernel: str, cpu_model: str) -> bool:
         return cpu_model == host.loads.cpu_model and await host_status.is_proven_in_this_roll(

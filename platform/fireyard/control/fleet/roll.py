@@ -44,17 +44,25 @@ async def _follow_image(cycle: ReconcileCycle) -> RollRow | None:
         again = ChangeRoll(state="running" if roll.state == "failed" else None, may_strand=False)
         roll = await rolls.change(database, again) or roll
     elif roll is None or roll.state == "done" or is_new_image:
-        has_outdated = any(
-            m.instance.is_outdated and not m.instance.is_terminating for m in state.members
-        )
-        if has_outdated and (started := await rolls.start(database, 1, replaces_all=False)):
-            await cycle.record("roll", "Start a roll: some hosts have an older image.")
+        reason = _why_start(state)
+        if reason and (started := await rolls.start(database, 1, replaces_all=False)):
+            await cycle.record("roll", f"Start a roll: {reason}.")
             roll = started
     if roll and roll.is_unfinished and roll.progress.version != version:
         progress = Progress(version=version)
         await rolls.note_progress(database, roll, progress)
         roll = roll.model_copy(update={"progress": progress})
     return roll
+
+
+def _why_start(state: FleetState) -> str | None:
+    if any(m.instance.is_outdated and not m.instance.is_terminating for m in state.members):
+        return "some hosts have an older image"
+    # The image may have changed while the fleet was empty, and only a roll runs the canary checks.
+    is_empty = all(host.status == "ending" for host in state.hosts)
+    if is_empty and state.dependants and any(map(state.booting, state.groups)):
+        return "the first host must show that it can restore the stored snapshots"
+    return None
 
 
 def _version_of(state: FleetState) -> str:

@@ -3,6 +3,7 @@
 from statistics import median_low
 
 from fireyard.control.cloud.provider import Group
+from fireyard.control.fleet.canary import Canary
 from fireyard.control.fleet.cycle import ReconcileCycle
 from fireyard.control.fleet.state import FleetState, Member
 from fireyard.control.fleet.unrestorable import count_unrestorable
@@ -16,7 +17,7 @@ from fireyard.store.fleet.hosts import HostRow
 _REPLACED_AHEAD = ("retire", "maintenance", "unhealthy", "spot")
 
 
-async def scale_fleet(cycle: ReconcileCycle) -> None:
+async def scale_fleet(cycle: ReconcileCycle, canary: Canary) -> None:
     """Launch and retire hosts to match demand."""
     database, state = cycle.database, cycle.state
     why_not_in = _why_not_scale_in(cycle)
@@ -48,7 +49,7 @@ async def scale_fleet(cycle: ReconcileCycle) -> None:
     decision = Decision(at=state.fleet.now, reason=reason, forecast_mib=plan.forecast_mib)
     await autoscaler.note_decision(database, decision, memory.model_dump(mode="json"))
     cycle.alerts |= plan.alerts
-    await _change_hosts(cycle, plan)
+    await _change_hosts(cycle, canary, plan)
     for group in state.groups:
         await _resize(cycle, plan, group)
 
@@ -106,16 +107,26 @@ def _view_of_host(state: FleetState, member: Member, host: HostRow) -> HostView:
 def _must_stay(state: FleetState, host: HostRow, leaving: list[str]) -> bool:
     """Return whether retiring the host would lose VMs or make snapshots unrestorable.
 
-    The very last host may be retired, because a compatible host is launched when a sandbox resumes.
+    The very last host may be retired, provided that a resume would launch a host of the same kind.
     """
     others = [other for other in state.serving if other.name not in (host.name, *leaving)]
     if host.unknown_vms or any(other.can_stand_in_for(host) for other in others):
         return bool(host.unknown_vms)
     would_orphan_snapshots = count_unrestorable(state.dependants, [host], others) != Stranded()
-    return bool(host.used_sandboxes or (would_orphan_snapshots and others))
+    would_return = not others and _is_launched_first(state, host)
+    return bool(host.used_sandboxes) or (would_orphan_snapshots and not would_return)
 
 
-async def _change_hosts(cycle: ReconcileCycle, plan: Plan) -> None:
+def _is_launched_first(state: FleetState, host: HostRow) -> bool:
+    """Return whether an empty fleet's first host would have this host's group and image."""
+    preferred = next((group for group in state.groups if group.settings.max_size), None)
+    return any(
+        member.host is host and member.group is preferred and not member.instance.is_outdated
+        for member in state.members
+    )
+
+
+async def _change_hosts(cycle: ReconcileCycle, canary: Canary, plan: Plan) -> None:
     database, state = cycle.database, cycle.state
     by_name = {host.name: host for host in state.hosts}
     for name in [member.name for member in state.members if _is_retiring(member)]:
@@ -127,11 +138,29 @@ async def _change_hosts(cycle: ReconcileCycle, plan: Plan) -> None:
     leaving: list[str] = []
     for name in plan.retire:
         # Two hosts may each be the only host that can load the other's snapshots.
-        if not _must_stay(state, by_name[name], leaving) and await cycle.may_retire(
-            f"Drain {name}, which is not needed."
-        ):
+        if _must_stay(state, by_name[name], leaving):
+            continue
+        is_last = all(other.name in (name, *leaving) for other in state.serving)
+        if is_last and await _awaits_checkpoint(cycle, canary, by_name[name]):
+            continue
+        if await cycle.may_retire(f"Drain {name}, which is not needed."):
             leaving.append(name)
             await host_status.change_status(database, by_name[name], "draining", "scale_in")
+
+
+async def _awaits_checkpoint(cycle: ReconcileCycle, canary: Canary, host: HostRow) -> bool:
+    """Have the last host leave a canary checkpoint. Return whether the host must wait for that.
+
+    The host image may change while the fleet is empty. A host with a new kernel then needs the
+    checkpoint to prove that it can restore the stored snapshots.
+    """
+    state = cycle.state
+    if not state.dependants or state.fleet.retiring != "on":
+        return False
+    if await canary.has_checkpoint_from(host):
+        return False
+    cycle.background.start_once(("canary", host.name), canary.keep_checkpoint_from(host))
+    return True
 
 
 async def _resize(cycle: ReconcileCycle, plan: Plan, group: Group) -> None:

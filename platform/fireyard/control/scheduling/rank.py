@@ -1,8 +1,9 @@
 """Pure functions that decide which hosts can run a sandbox, and in which order to try them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
+from fireyard.control.cloud.provider import GroupSettings
 from fireyard.model.errors import Code, ConflictError, InvalidRequestError, UnavailableError
 from fireyard.model.hosts import HostInfo
 from fireyard.model.sandboxes import MachineSize
@@ -117,11 +118,12 @@ def able_to_run(
 ) -> list[Host]:
     """Return the hosts that can load a snapshot with `traits`, whether or not they have capacity.
 
-    Raises if waiting would not help. Hosts that are only restarting count as able.
+    Raises if waiting would not help. Hosts that are only restarting count as able. A host that has
+    not passed its canary checks may yet prove able.
     """
     present = [host for host in hosts if host.lost_at is None]
     able = [host for host in present if traits is None or host.can_load(traits)]
-    if any(host.is_ready for host in present):
+    if any(host.is_ready and host.status != "on_trial" for host in present):
         if not able:
             detail = f"No host can load this snapshot, which needs {traits}. {advice}".strip()
             raise ConflictError(Code.NO_COMPATIBLE_HOST, detail)
@@ -138,6 +140,12 @@ def why_none_has_room(hosts: Iterable[HostInfo], size: MachineSize) -> str:
         if host.usage and host.usage.short_of and room_for(host, size):
             return f"Host {host.name} lacks free {host.usage.short_of}."
     return f"No host has {size.memory_mib} MiB free." if serving else "No host is ready."
+
+
+def is_scaled_to_zero(groups: Sequence[GroupSettings], hosts: Iterable[HostInfo]) -> bool:
+    """Return whether the fleet has no hosts, and its groups' minimum sizes allow that."""
+    may_be_empty = bool(groups) and not any(group.min_size for group in groups)
+    return may_be_empty and all(host.status == "ending" for host in hosts)
 
 
 def no_capacity_error(cause: str) -> UnavailableError:

@@ -4,12 +4,14 @@
 sandbox on a host fails if the host is full.
 """
 
+import math
 from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from typing import TypeVar
 
 from fireyard.control.scheduling.rank import (
     able_to_run,
+    is_scaled_to_zero,
     no_capacity_error,
     rank_hosts,
     shortlist,
@@ -120,7 +122,7 @@ class Scheduler:
             await unmet_demand.record(self._database, new.project_id, new.idempotency_key, size)
             if not ranked and rank_hosts(able, size):
                 raise no_capacity_error(_ALL_RESERVED) from None
-            raise _explain(failure, able, size) from None
+            raise self._explain(failure, able, size) from None
 
     async def hosts_for_resume(
         self, sandbox: SandboxRow, snapshot: SnapshotRow, from_disk: bool
@@ -145,7 +147,20 @@ class Scheduler:
             await unmet_demand.record(
                 self._database, sandbox.project_id, sandbox.id, sandbox.size, is_resume=True
             )
-            raise _explain(failure, able, sandbox.size) from None
+            raise self._explain(failure, able, sandbox.size) from None
+
+    def _explain(
+        self, failure: NoHostError, able: list[HostRow], size: MachineSize
+    ) -> UnavailableError:
+        if failure.errors:
+            return no_capacity_error(failure.errors[-1].detail)
+        if is_scaled_to_zero(self._settings.host_groups, able):
+            minutes = math.ceil(self._settings.host_boot_seconds / 60)
+            return no_capacity_error(
+                "The fleet has scaled to no hosts. This request asks for a new host, which takes "
+                f"about {minutes} minute(s) to boot. Retry until the host is ready."
+            )
+        return no_capacity_error(why_none_has_room(able, size))
 
     def _cached_hosts(self, pool_key: str) -> Iterator[HostRow]:
         """Yield the best hosts of a recent ranking. Asking for another host drops the last one."""
@@ -168,8 +183,3 @@ def _restore_order(
     ranked = rank_hosts([host for host in able if host not in own], sandbox.size, sandbox.host)
     ranked.sort(key=lambda host: (not host.has_gateway, host.name != snapshot.host))
     return own + shortlist(ranked)
-
-
-def _explain(failure: NoHostError, able: list[HostRow], size: MachineSize) -> UnavailableError:
-    errors = failure.errors
-    return no_capacity_error(errors[-1].detail if errors else why_none_has_room(able, size))
