@@ -20,10 +20,10 @@ systemctl mask sshd.service sshd.socket \
 # nodeadm tries once, and kubelet never starts if nodeadm fails. The commands are read from the
 # parent image, because nodeadm's arguments change between releases.
 for unit in nodeadm-config.service nodeadm-run.service; do
-    commands=$(systemctl cat "$unit" | grep '^ExecStart=')
     mkdir -p "/etc/systemd/system/$unit.d"
     {
         printf '[Service]\nExecStart=\n'
-        sed 's|^ExecStart=/|ExecStart=/bin/bash /usr/local/lib/fireyard/retry.sh /|' <<<"$commands"
+        systemctl cat "$unit" | grep '^ExecStart=' |
+            sed 's|^ExecStart=/|ExecStart=/bin/bash /usr/local/lib/fireyard/retry.sh /|'
     } >"/etc/systemd/system/$unit.d/retry.conf"
 done
