@@ -1,7 +1,8 @@
 """Runs every function of the store on PostgreSQL, with arguments that are made from its types.
 
 This finds a missing or unused parameter, a syntax error, an unknown column, or a value of the wrong
-type, even in a statement that only the slow suites would reach.
+type, even in a statement that only the slow suites would reach. The statements run with the role
+that control has on AWS, so this also finds a missing privilege.
 """
 
 import ast
@@ -27,6 +28,7 @@ from fireyard.model.errors import FireyardError
 from fireyard.model.snapshots import SnapshotTraits
 from fireyard.store import database as database_module
 from fireyard.store.parameters import bind
+from fireyard.store.roles import grant_to_control
 
 STORE = Path(fireyard.store.__file__).parent
 FILES = sorted(STORE.glob("*/*.py"))
@@ -112,10 +114,15 @@ async def test_every_statement_runs(database, sandbox, monkeypatch):
     traits = sample(SnapshotTraits, is_full=True).model_dump()
     await database.value("UPDATE snapshots SET traits = :traits, base_id = 'x'", traits=traits)
 
+    await grant_to_control(database, "control", "password")
+    await database.value("GRANT USAGE ON SCHEMA test_clock TO control")
+    await database.value("GRANT SELECT ON test_clock.advanced TO control")
+
     for function in store_functions():
         for is_full in (True, False):
             with suppress(RollBackError, *REJECTED_DATA):
                 async with database.transaction() as transaction:
+                    await transaction.value("SET LOCAL ROLE control")
                     await call(function, transaction, is_full)
                     raise RollBackError
 

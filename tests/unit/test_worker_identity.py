@@ -9,6 +9,7 @@ from aiohttp.test_utils import TestServer
 
 from fireyard.control.workers.identity import ServiceAccountToken
 from fireyard.model.errors import AuthenticationError
+from fireyard.serving.kubernetes import Kubernetes
 
 ACCOUNTS = {"worker's": "hosts:worker", "gateway's": "hosts:gateway"}
 
@@ -31,9 +32,8 @@ async def test_a_token_is_reviewed_once_and_speaks_only_for_its_node(tmp_path):
         settings = SimpleNamespace(
             kubernetes_url=f"http://127.0.0.1:{server.port}",
             kubernetes_credentials_dir=tmp_path,
-            worker_service_account="hosts:worker",
         )
-        identity = ServiceAccountToken(settings, session)
+        identity = ServiceAccountToken(Kubernetes(settings, session), "hosts:worker")
 
         await identity.require_worker("worker's")
         await identity.require("worker's", "node-1")

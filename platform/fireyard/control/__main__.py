@@ -1,6 +1,8 @@
 """Usage: python -m fireyard.control [serve | migrate]"""
 
 import asyncio
+import socket
+import ssl
 import sys
 
 import uvloop
@@ -41,9 +43,19 @@ async def run_control(settings: ControlSettings) -> None:
             )
             services.background.start(watch_database(database, settings.controller_seconds))
             serve_metrics()
-            listener = listen(settings.listen_address, settings.port)
-            await serve(app, listener, budgets=Budgets(settings.request_read_seconds))
+            await serve(app, _listeners(settings), Budgets(settings.request_read_seconds))
             controllers.cancel()
+
+
+def _listeners(settings: ControlSettings) -> dict[socket.socket, ssl.SSLContext | None]:
+    listeners: dict[socket.socket, ssl.SSLContext | None] = {
+        listen(settings.listen_address, settings.port): None
+    }
+    if folder := settings.tls_dir:
+        tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        tls.load_cert_chain(folder / "tls.crt", folder / "tls.key")
+        listeners[listen(settings.listen_address, settings.tls_port)] = tls
+    return listeners
 
 
 def main(action: str = "serve") -> None:

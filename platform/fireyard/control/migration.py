@@ -10,6 +10,7 @@ from fireyard.model.templates import BuiltTemplate
 from fireyard.model.tenancy import OPERATOR_ORGANISATION, CreateKey
 from fireyard.objects import open_object_store, put_if_absent
 from fireyard.store.database import open_database
+from fireyard.store.roles import grant_to_control
 from fireyard.store.schema import migrate
 from fireyard.store.tenancy import keys
 
@@ -25,6 +26,9 @@ async def run_migration(settings: MigrationSettings) -> None:
     await asyncio.to_thread(put_if_absent, objects, whole, base.disk)
     async with open_database(settings.database_url, settings.database_secret_arn) as database:
         log.info("applied migrations: %s", await migrate(database))
+        if role := settings.control_database_role:
+            password = settings.control_database_password.get_secret_value()
+            await grant_to_control(database, role, password)
         await install_base_template(database, objects, base)
         # The smoke test has a key of its own, so that the first key can be revoked.
         for name, key in (("first", settings.operator_key), ("smoke", settings.smoke_key)):

@@ -7,6 +7,7 @@ from fireyard.control.controllers import (
     fleet,
     gauges,
     idle,
+    node_drains,
     pools,
     storage,
 )
@@ -29,6 +30,7 @@ def list_controllers(settings: ControlSettings) -> list[Controller]:
         Controller(background_saves.save_changed_sandboxes, usual),
         Controller(pools.reconcile_pools, usual),
         Controller(evacuation.evacuate_hosts, usual),
+        Controller(node_drains.follow_node_drains, settings.fleet_seconds),
         Controller(fleet.reconcile_fleet, settings.fleet_seconds),
         Controller(clean_up.expire_old_sandboxes, usual),
         Controller(clean_up.purge_old_records, usual),

@@ -3,12 +3,13 @@
 from pathlib import Path
 from typing import Self
 
-from pydantic import PositiveFloat, SecretStr, model_validator
+from pydantic import DirectoryPath, PositiveFloat, SecretStr, model_validator
 
 from fireyard.control.cloud.provider import GroupSettings
-from fireyard.model.connection import DEFAULT_PORT
+from fireyard.model.connection import DEFAULT_PORT, DEFAULT_TLS_PORT
 from fireyard.model.pools import DEFAULT_POOLS, PoolSpecs
 from fireyard.planning.policy import ScalingPolicy
+from fireyard.serving.kubernetes import KubernetesSettings
 from fireyard.serving.settings import Settings
 
 
@@ -49,11 +50,14 @@ class DatabaseSettings(Settings):
     """A secret in AWS Secrets Manager that holds the current password."""
 
 
-class ControlSettings(ControlTuning, DatabaseSettings):
+class ControlSettings(ControlTuning, DatabaseSettings, KubernetesSettings):
     """Everything that a control replica needs."""
 
     listen_address: str = "127.0.0.1"
     port: int = DEFAULT_PORT
+    tls_dir: DirectoryPath | None = None
+    """A folder with `tls.crt` and `tls.key`. Control then serves HTTPS too, on `tls_port`."""
+    tls_port: int = DEFAULT_TLS_PORT
     object_store: str
     allow_emulation: bool = False
 
@@ -65,8 +69,8 @@ class ControlSettings(ControlTuning, DatabaseSettings):
     worker_token_file: Path | None = None
     worker_service_account: str | None = None
     """`namespace:name`. Kubernetes is asked whether a worker's token is that account's."""
-    kubernetes_url: str = "https://kubernetes.default.svc"
-    kubernetes_credentials_dir: Path = Path("/var/run/secrets/kubernetes.io/serviceaccount")
+    drain_guard_namespace: str | None = None
+    """The namespace of the pods that make `kubectl drain` wait. Not set with Auto Scaling."""
 
     master_key_file: Path | None = None
     master_key_arn: str | None = None
@@ -95,3 +99,6 @@ class MigrationSettings(DatabaseSettings):
     base_template_dir: Path
     operator_key: SecretStr
     smoke_key: SecretStr
+    control_database_role: str | None = None
+    """A role to create for the control plane, so that control does not own the schema."""
+    control_database_password: SecretStr = SecretStr("")

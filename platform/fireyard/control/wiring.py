@@ -55,8 +55,9 @@ from fireyard.control.tenancy.callers import Callers
 from fireyard.control.tenancy.rate_limits import RateLimiter
 from fireyard.control.workers.client import Workers, open_workers
 from fireyard.control.workers.heartbeat_interval import HeartbeatInterval
-from fireyard.control.workers.identity import WorkerIdentity, open_worker_identity
+from fireyard.control.workers.identity import ServiceAccountToken, SharedToken, WorkerIdentity
 from fireyard.objects import open_object_store
+from fireyard.serving.kubernetes import Kubernetes, open_kubernetes
 from fireyard.store.database import Database
 
 
@@ -70,6 +71,7 @@ class Services:
     database: Database
     bucket: Bucket
     cloud: Cloud | None
+    kubernetes: Kubernetes | None
     callers: Callers
 
     vault: Vault
@@ -133,7 +135,7 @@ async def open_services(
             clock,
             background,
         ) as workers,
-        open_worker_identity(settings) as worker_identity,
+        _open_worker_identity(settings) as (worker_identity, kubernetes),
     ):
         egress = Egress(database, workers, secrets, background, settings)
         scheduler = Scheduler(database, settings)
@@ -169,6 +171,7 @@ async def open_services(
                 database=database,
                 bucket=bucket,
                 cloud=open_cloud(settings.host_groups, settings.local_group),
+                kubernetes=kubernetes,
                 callers=Callers(database, RateLimiter(database, clock)),
                 vault=vault,
                 secrets=secrets,
@@ -209,3 +212,15 @@ async def open_services(
         finally:
             await background.cancel_all()
             await readers.close()
+
+
+@asynccontextmanager
+async def _open_worker_identity(
+    settings: ControlSettings,
+) -> AsyncIterator[tuple[WorkerIdentity, Kubernetes | None]]:
+    """Yield the way to authenticate workers, and the Kubernetes client if there is a cluster."""
+    if settings.worker_token_file:
+        yield SharedToken(settings.worker_token_file), None
+        return
+    async with open_kubernetes(settings) as kubernetes:
+        yield ServiceAccountToken(kubernetes, str(settings.worker_service_account)), kubernetes

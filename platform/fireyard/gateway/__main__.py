@@ -14,7 +14,6 @@ from concurrent.futures import thread  # noqa: F401
 from multiprocessing import popen_fork  # noqa: F401
 from multiprocessing.connection import wait
 
-import aiohttp
 import dns.asyncbackend
 import dns.rdata
 import dns.update
@@ -28,6 +27,7 @@ from fireyard.gateway.quotas.heap import prepare_heap
 from fireyard.gateway.settings import GatewaySettings
 from fireyard.gateway.shard import GatewayShard
 from fireyard.serving.certificates import Issuer, new_private_key
+from fireyard.serving.control_link import open_control_session
 from fireyard.serving.metrics import serve_metrics
 from fireyard.serving.process import prepare_process
 
@@ -94,7 +94,7 @@ def _run_shard(
         serve_metrics()
 
     async def serve() -> None:
-        async with aiohttp.ClientSession() as control:
+        async with open_control_session(settings) as control:
             gateway = GatewayShard(settings, dialer, control, counts, shard)
             await asyncio.gather(gateway.serve_worker(), dialer.platform.watch())
 

@@ -8,6 +8,7 @@ from pydantic import AfterValidator, Field, FilePath, PositiveFloat, PositiveInt
 
 from fireyard.model.address_space import check_openable
 from fireyard.model.destinations import parse_destination
+from fireyard.serving.control_link import ControlLinkSettings
 from fireyard.serving.settings import Listed, Settings
 
 OpenRange = Annotated[IPv4Network, AfterValidator(check_openable)]
@@ -33,10 +34,9 @@ class EgressNetwork(Settings):
     egress_ca_file: Annotated[FilePath, AfterValidator(Path.absolute)] | None = None
 
 
-class GatewaySettings(GatewayTuning, EgressNetwork):
+class GatewaySettings(GatewayTuning, EgressNetwork, ControlLinkSettings):
     """All the settings of the gateway process."""
 
-    control_url: str
     gateway_socket: str
     gateway_uid: PositiveInt
     """The user and group id to switch to, if the gateway is started as root."""

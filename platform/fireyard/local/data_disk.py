@@ -1,15 +1,11 @@
 """The workers' btrfs data disk: the data folder's own filesystem, or a loop-mounted sparse file."""
 
-import shutil
 from pathlib import Path
 
 from fireyard.local.layout import DataDir
-from fireyard.model import limits
-from fireyard.system.files import make_sparse_file
+from fireyard.system.btrfs import NoRoomError, make_image
 from fireyard.system.mounts import is_mount_point, mount_holding
 from fireyard.system.programs import HostError, run
-
-MIN_DATA_DISK_GIB = 4
 
 
 def mount_data_disk(data: DataDir, size_gib: int) -> None:
@@ -19,7 +15,10 @@ def mount_data_disk(data: DataDir, size_gib: int) -> None:
     if is_mount_point(data.volume) if image.exists() else _can_hold_jails(data.volume):
         return
     if not image.exists():
-        _make_image(image, size_gib)
+        try:
+            make_image(image, size_gib)
+        except NoRoomError as error:
+            raise HostError(f"{error} Or run `fireyard up --data-dir OTHER_FOLDER`.") from None
     # With discard, space that a sandbox frees returns to the filesystem that holds the image.
     run("mount", "-t", "btrfs", "-o", "loop,noatime,discard=async", image, data.volume)
 
@@ -38,19 +37,3 @@ def _can_hold_jails(path: Path) -> bool:
     mount = mount_holding(path)
     # The jailer puts device nodes and a copy of Firecracker in each jail.
     return mount.filesystem == "btrfs" and mount.options.isdisjoint({"nodev", "noexec", "ro"})
-
-
-def _make_image(image: Path, size_gib: int) -> None:
-    # btrfs turns read-only if the file under it cannot grow, so promise no more than is free.
-    free_gib = shutil.disk_usage(image.parent).free * 9 // 10 // limits.GIB
-    if free_gib < MIN_DATA_DISK_GIB:
-        raise HostError(
-            f"The data disk needs {MIN_DATA_DISK_GIB} GiB, but {image.parent} has {free_gib} GiB "
-            "available. Free some space, or run `fireyard up --data-dir OTHER_FOLDER`."
-        )
-    partial = image.with_suffix(".partial")
-    partial.unlink(missing_ok=True)
-    make_sparse_file(partial, min(size_gib, free_gib) * limits.GIB)
-    partial.chmod(0o600)
-    run("mkfs.btrfs", "--quiet", partial)
-    partial.rename(image)

@@ -9,12 +9,12 @@ from pydantic import Field, PositiveFloat
 
 from fireyard.control.settings import ControlTuning
 from fireyard.gateway.settings import EgressNetwork, GatewayTuning
-from fireyard.local.data_disk import MIN_DATA_DISK_GIB
 from fireyard.local.layout import UIDS_PER_WORKER
 from fireyard.local.saved_settings import Variables
 from fireyard.model.connection import DEFAULT_PORT
 from fireyard.model.local_hosts import MAX_WORKERS
 from fireyard.serving.settings import PREFIX, describe_unknown_variable, find_unknown_variables
+from fireyard.system.btrfs import MIN_DATA_DISK_GIB
 from fireyard.system.programs import HostError
 from fireyard.worker.settings import Registries, WorkerTuning
 

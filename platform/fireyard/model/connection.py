@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from fireyard.model.fields import Model
 
 DEFAULT_PORT = 7720
+DEFAULT_TLS_PORT = 7723
 CONNECTION_FILE = "connection.json"
 
 

@@ -13,6 +13,7 @@ from fireyard.model.snapshots import Restore, SnapshotTraits
 from fireyard.model.templates import TemplateVersion
 from fireyard.model.volumes import Drive
 
+DEFAULT_CGROUP_PARENT = "fireyard"
 WORKER_TOKEN_AUDIENCE = "fireyard-control"
 REGISTER_PATH = "/internal/v1/register"
 HEARTBEAT_PATH = "/internal/v1/heartbeat"

@@ -218,7 +218,8 @@ class HttpConnection(_Accounted, HttpToolsProtocol):
         )
         self.transport.write(head.encode() + body)
         # Closing with input unread would reset the connection, and could lose the response.
-        self.transport.write_eof()
+        if self.transport.can_write_eof():  # TLS has no half-close.
+            self.transport.write_eof()
         self._set_timer(self._account.abort, self._budgets.read_seconds)
 
     def _set_timer(self, action: Callable[[], None] | None, seconds: float = 0) -> None:

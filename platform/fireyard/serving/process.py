@@ -6,6 +6,7 @@ import logging
 import resource
 import socket
 import ssl
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -20,6 +21,7 @@ from fireyard.serving.logs import log_as_json
 # Longer than any client or load balancer keeps an idle connection, so the peer closes first.
 _KEEP_ALIVE_SECONDS = 4000
 _SHUTDOWN_SECONDS = 3
+_BACKLOG = 2048
 _OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
 
@@ -32,7 +34,7 @@ def prepare_process() -> None:
 
 def listen(address: str, port: int) -> socket.socket:
     """Return a listening TCP socket with a backlog that can absorb a burst."""
-    return socket.create_server((address, port), backlog=2048)
+    return socket.create_server((address, port), backlog=_BACKLOG)
 
 
 def configure_server(app: FastAPI, budgets: Budgets | None) -> uvicorn.Config:
@@ -58,19 +60,42 @@ def configure_server(app: FastAPI, budgets: Budgets | None) -> uvicorn.Config:
     return config
 
 
+class _Server(uvicorn.Server):
+    """uvicorn's server, whose listeners would otherwise share one TLS context, read from files."""
+
+    def __init__(
+        self, config: uvicorn.Config, listeners: Mapping[socket.socket, ssl.SSLContext | None]
+    ) -> None:
+        super().__init__(config)
+        self._listeners = listeners
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        protocol: Any = self.config.http_protocol_class
+        new_connection = partial(
+            protocol,
+            config=self.config,
+            server_state=self.server_state,
+            app_state=self.lifespan.state,
+        )
+        for listener, tls in self._listeners.items():
+            self.servers.append(
+                await asyncio.get_running_loop().create_server(
+                    new_connection, sock=listener, ssl=tls, backlog=_BACKLOG
+                )
+            )
+
+
 async def serve(
     app: FastAPI,
-    listener: socket.socket,
-    tls: ssl.SSLContext | None = None,
+    listeners: Mapping[socket.socket, ssl.SSLContext | None],
     budgets: Budgets | None = None,
 ) -> None:
-    """Serve until SIGTERM or SIGINT."""
+    """Serve until SIGTERM or SIGINT. Each listening socket has a TLS context, or None."""
     config = configure_server(app, budgets)
-    # uvicorn would read keys from files, and ours exist only in memory.
-    config.ssl = tls
     gc.freeze()  # Start-up objects live for ever, and would slow every full collection.
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-    server = uvicorn.Server(config)
+    server = _Server(config, listeners)
 
     def is_worth_logging(record: logging.LogRecord) -> bool:
         """Skip requests that a shutdown cancels. uvicorn already logs their number."""
@@ -78,4 +103,4 @@ async def serve(
         return not (was_cancelled and server.should_exit)
 
     logging.getLogger("uvicorn.error").addFilter(is_worth_logging)
-    await server.serve([listener])
+    await server.serve([])

@@ -1,4 +1,4 @@
-"""Free space on a host's data disk. btrfs can run out of metadata while data blocks are free."""
+"""A host's btrfs data disk: creating the disk in a file, and measuring its free space."""
 
 import fcntl
 import os
@@ -8,15 +8,40 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fireyard.model import limits
+from fireyard.system.files import make_sparse_file
+from fireyard.system.programs import HostError, run
+
+MIN_DATA_DISK_GIB = 4
 
 _FS_INFO, _FS_INFO_BYTES = 0x8400941F, 1024
 _SYNC = 0x9408
 _SECTOR_BYTES = 512
 
 
+class NoRoomError(HostError):
+    """A folder has too little free space for a data disk."""
+
+
+def make_image(image: Path, size_gib: int, label: str = "") -> None:
+    """Create a btrfs filesystem of at most `size_gib` in a sparse file."""
+    # btrfs turns read-only if the file under it cannot grow, so promise no more than is free.
+    free_gib = shutil.disk_usage(image.parent).free * 9 // 10 // limits.GIB
+    if free_gib < MIN_DATA_DISK_GIB:
+        raise NoRoomError(
+            f"The data disk needs {MIN_DATA_DISK_GIB} GiB, but {image.parent} has {free_gib} GiB "
+            "available. Free some space."
+        )
+    partial = image.with_suffix(".partial")
+    partial.unlink(missing_ok=True)
+    make_sparse_file(partial, min(size_gib, free_gib) * limits.GIB)
+    partial.chmod(0o600)
+    run("mkfs.btrfs", "--quiet", "--label", label, partial)
+    partial.rename(image)
+
+
 @dataclass(frozen=True)
 class DiskSpace:
-    """The size of a btrfs filesystem, and how much is free for data and for metadata."""
+    """The size of a btrfs filesystem. Metadata can run out while data blocks are free."""
 
     total_mib: int
     free_mib: int

@@ -7,7 +7,9 @@ from pydantic import Field, PositiveFloat, PositiveInt
 
 from fireyard.model.builds import Registry
 from fireyard.model.fields import Name
+from fireyard.model.hosts import DEFAULT_CGROUP_PARENT
 from fireyard.model.sandboxes import VmmName
+from fireyard.serving.control_link import ControlLinkSettings
 from fireyard.serving.settings import Listed, Settings
 
 
@@ -43,7 +45,7 @@ class Registries(Settings):
     """Registries that images may come from even though their addresses are not public."""
 
 
-class WorkerSettings(WorkerTuning, Registries):
+class WorkerSettings(WorkerTuning, Registries, ControlLinkSettings):
     """All of a worker's settings, including the paths and addresses that its launcher sets."""
 
     listen_address: str = "127.0.0.1"
@@ -51,7 +53,6 @@ class WorkerSettings(WorkerTuning, Registries):
     host_name: Name
     worker_release: str | None = None
     """The software version reported to control. The default is the package's version."""
-    control_url: str
     worker_token_file: Path
     worker_dir: Path
     guest_bundle_dir: Path
@@ -60,5 +61,5 @@ class WorkerSettings(WorkerTuning, Registries):
     gateway_uid: PositiveInt
     vmm: VmmName = "firecracker"
     firecracker_dir: Path | None = None
-    cgroup_parent: Name = "fireyard"
+    cgroup_parent: Name = DEFAULT_CGROUP_PARENT
     first_uid: Annotated[int, Field(gt=65_535, lt=2**31)] = 1_000_000_000

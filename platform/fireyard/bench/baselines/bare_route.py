@@ -47,7 +47,7 @@ async def _serve(database_url: str, port: str) -> None:
     async def count() -> int:
         return int(await pool.fetchval("UPDATE counter SET count = count + 1 RETURNING count"))
 
-    await serve(app, listen("127.0.0.1", int(port)))
+    await serve(app, {listen("127.0.0.1", int(port)): None})
 
 
 if __name__ == "__main__":

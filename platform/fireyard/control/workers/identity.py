@@ -2,22 +2,16 @@
 
 import hashlib
 import secrets
-import ssl
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Protocol
 
-import aiohttp
-
-from fireyard.control.settings import ControlSettings
-from fireyard.model.errors import AuthenticationError, Code, UnavailableError
+from fireyard.model.errors import AuthenticationError, Code
 from fireyard.model.hosts import WORKER_TOKEN_AUDIENCE
+from fireyard.serving.kubernetes import Kubernetes
 
 _REVIEW_PATH = "/apis/authentication.k8s.io/v1/tokenreviews"
 _NODE_CLAIM = "authentication.kubernetes.io/node-name"
-_REVIEW_SECONDS = 10
 # Otherwise every heartbeat of every host would be a call to Kubernetes.
 _REMEMBER_SECONDS = 60
 
@@ -52,9 +46,9 @@ class SharedToken:
 class ServiceAccountToken:
     """Kubernetes service account tokens, checked with the TokenReview API."""
 
-    def __init__(self, settings: ControlSettings, session: aiohttp.ClientSession) -> None:
-        self._settings = settings
-        self._session = session
+    def __init__(self, kubernetes: Kubernetes, account: str) -> None:
+        self._kubernetes = kubernetes
+        self._username = f"system:serviceaccount:{account}"
         # The node, and until when it is remembered, by the token's hash. The oldest comes first.
         self._accepted: dict[bytes, tuple[str, float]] = {}
 
@@ -79,36 +73,11 @@ class ServiceAccountToken:
         return accepted[digest][0]
 
     async def _review(self, token: str) -> str | None:
-        # The kubelet replaces our own token from time to time.
-        ours = (self._settings.kubernetes_credentials_dir / "token").read_text().strip()
-        try:
-            async with self._session.post(
-                self._settings.kubernetes_url + _REVIEW_PATH,
-                json={"spec": {"token": token, "audiences": [WORKER_TOKEN_AUDIENCE]}},
-                headers={"Authorization": f"Bearer {ours}"},
-                raise_for_status=True,
-            ) as response:
-                review = (await response.json())["status"]
-        except (aiohttp.ClientError, OSError) as error:
-            detail = f"Kubernetes did not review the worker's token: {error}"
-            raise UnavailableError(Code.INTERNAL, detail) from error
-        account = f"system:serviceaccount:{self._settings.worker_service_account}"
-        if not review.get("authenticated") or review["user"]["username"] != account:
+        request = {"spec": {"token": token, "audiences": [WORKER_TOKEN_AUDIENCE]}}
+        review = (await self._kubernetes.create(_REVIEW_PATH, request))["status"]
+        if not review.get("authenticated") or review["user"]["username"] != self._username:
             return None
         return str(review["user"].get("extra", {}).get(_NODE_CLAIM, [""])[0])
-
-
-@asynccontextmanager
-async def open_worker_identity(settings: ControlSettings) -> AsyncIterator[WorkerIdentity]:
-    """Yield the kind of authentication that the settings select."""
-    if settings.worker_token_file:
-        yield SharedToken(settings.worker_token_file)
-        return
-    tls = ssl.create_default_context(cafile=settings.kubernetes_credentials_dir / "ca.crt")
-    async with aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(ssl=tls), timeout=aiohttp.ClientTimeout(_REVIEW_SECONDS)
-    ) as session:
-        yield ServiceAccountToken(settings, session)
 
 
 def _not_a_worker() -> AuthenticationError:
