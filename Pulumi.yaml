@@ -1,5 +1,5 @@
 name: fireyard
-description: Fireyard on bare-metal EKS
+description: Fireyard on AWS, or in any Kubernetes cluster
 runtime:
   name: python
   options:

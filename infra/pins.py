@@ -5,6 +5,8 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from fireyard.images.pins import DownloadPin
+
 
 class KubernetesPins(BaseModel):
     """The versions of EKS, its node image and its add-ons."""
@@ -12,16 +14,6 @@ class KubernetesPins(BaseModel):
     version: str
     node_release: str
     addons: dict[str, str]
-
-    @property
-    def node_image_parameter(self) -> str:
-        """Return the SSM parameter that holds the id of the pinned node AMI.
-
-        The `recommended` parameter would rebuild the host AMI whenever Amazon published a release.
-        """
-        name = f"amazon-eks-node-al2023-x86_64-standard-{self.version}-v{self.node_release[-8:]}"
-        family = f"/aws/service/eks/optimized-ami/{self.version}/amazon-linux-2023/x86_64/standard"
-        return f"{family}/{name}/image_id"
 
 
 class ContainerPins(BaseModel):
@@ -52,6 +44,7 @@ class Pins(BaseModel):
     container: ContainerPins
     postgres: PostgresPins
     monitoring: MonitoringPins
+    minio: DownloadPin
 
 
 PINS = Pins.model_validate(tomllib.loads(Path(__file__).with_name("pins.toml").read_text()))

@@ -1,4 +1,4 @@
-"""The load balancer's certificate for a stack that has no domain."""
+"""Certificates for names that no public CA signs: control's Service, and a load balancer's own."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-# A cheap stack for trying Fireyard: one small host with nested virtualisation.
+# A cheap stack for trying Fireyard: small hosts with nested virtualisation, and none while idle.
 # Every setting is described in docs/reference/stack-settings.md.
 config:
   aws:region: us-east-1
@@ -8,8 +8,11 @@ config:
   fireyard:hostGroups:
     main:
       instanceType: m8id.2xlarge
-      minSize: 1
+      minSize: 0
       maxSize: 2
+  fireyard:pools:
+    default:
+      minSize: 0 # A standby VM would keep a host running.
   fireyard:control:
     instanceType: t3.medium
   fireyard:database:

@@ -1,7 +1,8 @@
 # A template for EC2 Image Builder. The Pulumi program first fills in the names in capitals.
 # Image Builder names the parent image by tag. The final stage pins the same image by digest.
 FROM {{{ imagebuilder:parentImage }}} AS by-tag
-FROM ${PARENT_IMAGE}@${PARENT_DIGEST}
+FROM ${PARENT_IMAGE}
+${PROXY_ARGUMENTS}
 
 RUN rm -f /etc/apt/sources.list.d/* \
     && printf '${DEBIAN_SOURCES}\n' >/etc/apt/sources.list \
@@ -11,6 +12,9 @@ RUN rm -f /etc/apt/sources.list.d/* \
 
 {{{ imagebuilder:environments }}}
 {{{ imagebuilder:components }}}
+
+# Image Builder's wrapper around the components installs sudo.
+RUN ! command -v sudo || SUDO_FORCE_REMOVE=yes apt-get purge -y sudo
 
 ENV PATH=/opt/fireyard/venv/bin:/usr/sbin:/usr/bin:/sbin:/bin PYTHONUNBUFFERED=1
 WORKDIR /

@@ -4,6 +4,8 @@
 set -euo pipefail
 umask 022
 export DEBIAN_FRONTEND=noninteractive
+# pip and uv would ignore a CA that the parent image trusts, such as that of a company's proxy.
+export PIP_CERT=/etc/ssl/certs/ca-certificates.crt SSL_CERT_FILE=/etc/ssl/certs/ca-certificates.crt
 
 to_run=(bubblewrap e2fsprogs nftables python3 skopeo umoci util-linux)
 to_build=(debian-archive-keyring lz4 mmdebstrap python3-venv)

@@ -48,3 +48,30 @@ def private_bucket(
         name, bucket=bucket.id, policy=document(only_tls), opts=owner.child([not_public])
     )
     return bucket
+
+
+def keep_versions(owner: Component, name: str, bucket: aws.s3.Bucket, days: int) -> None:
+    """Keep each overwritten or deleted object for some days, and drop abandoned uploads."""
+    versioning = aws.s3.BucketVersioning(
+        name, bucket=bucket.id, versioning_configuration={"status": "Enabled"}, opts=owner.child()
+    )
+    aws.s3.BucketLifecycleConfiguration(
+        name,
+        bucket=bucket.id,
+        rules=[
+            {
+                "id": "abandoned-uploads",
+                "status": "Enabled",
+                "filter": {"prefix": ""},
+                "abort_incomplete_multipart_upload": {"days_after_initiation": 1},
+            },
+            {
+                "id": "old-versions",
+                "status": "Enabled",
+                "filter": {"prefix": ""},
+                "noncurrent_version_expiration": {"noncurrent_days": days},
+                "expiration": {"expired_object_delete_marker": True},
+            },
+        ],
+        opts=owner.child([versioning]),
+    )

@@ -7,50 +7,34 @@ import pulumi
 import pulumi_aws as aws
 import pulumi_kubernetes as kubernetes
 
+from infra.aws.account import Account
 from infra.aws.firewall import Firewall
 from infra.aws.iam import NODE_POLICIES, Role
+from infra.aws.launch_templates import NODE_METADATA, encrypted_disk, tag_specifications
+from infra.aws.log_groups import log_group
 from infra.aws.network import Network
-from infra.aws.preflight import Account
+from infra.aws.preflight.changes import data_tags, version_numbers
 from infra.aws.retries import creation_failed, replacement_trigger
 from infra.aws.sessions import Sessions
-from infra.aws.sign_in import cluster_name, token_arguments
+from infra.aws.sign_in import token_arguments
 from infra.component import Component
-from infra.config.schema import SERVICE_CIDR, StackConfig
+from infra.config.aws import AwsConfig
+from infra.config.aws_network import SERVICE_CIDR
 from infra.pins import PINS
-
-# A hop limit of 1 stops pods from getting the node's IAM credentials.
-NODE_METADATA: aws.ec2.LaunchTemplateMetadataOptionsArgsDict = {
-    "http_endpoint": "enabled",
-    "http_tokens": "required",
-    "http_put_response_hop_limit": 1,
-}
 
 _LOG_RETENTION_DAYS = 30
 _NODE_GROUP = "control"
-# Nodes need the early_addons set of add-ons to become ready. The second set needs nodes to run on.
-_ADDONS_BEFORE_NODES: dict[str, Mapping[str, str]] = {
-    "vpc-cni": {"enableNetworkPolicy": "true"},
+# Nodes need the first set of add-ons to become ready. The second set needs nodes to run on.
+_ADDONS_BEFORE_NODES: dict[str, Mapping[str, object]] = {
+    "vpc-cni": {
+        "enableNetworkPolicy": "true",
+        # By default a node takes a whole interface's addresses, which on metal is fifty.
+        "env": {"WARM_IP_TARGET": "2", "MINIMUM_IP_TARGET": "8"},
+    },
     "kube-proxy": {},
     "eks-pod-identity-agent": {},
 }
 _ADDONS_AFTER_NODES = ("coredns", "metrics-server")
-
-
-def encrypted_disk(device: str, size_gib: int) -> aws.ec2.LaunchTemplateBlockDeviceMappingArgsDict:
-    """Return a launch template's mapping for an encrypted gp3 disk.
-
-    The disk uses the account's default EBS key. The stack's own key would need a grant for Auto
-    Scaling's role.
-    """
-    return {
-        "device_name": device,
-        "ebs": {
-            "volume_type": "gp3",
-            "volume_size": size_gib,
-            "encrypted": "true",
-            "delete_on_termination": "true",
-        },
-    }
 
 
 class Cluster(Component):
@@ -58,31 +42,29 @@ class Cluster(Component):
 
     def __init__(
         self,
-        config: StackConfig,
+        config: AwsConfig,
         account: Account,
         network: Network,
-        key_arn: pulumi.Output[str],
+        key_arn: pulumi.Input[str],
         sessions: Sessions,
     ) -> None:
-        super().__init__("cluster", after=[network])
-        name = cluster_name()
+        super().__init__(account.scope, "cluster", after=[network])
+        name, self._config = account.name, config.cluster
         role = Role("cluster", account, "eks.amazonaws.com", ["AmazonEKSClusterPolicy"])
-        logs = aws.cloudwatch.LogGroup(
-            "cluster",
-            name=f"/aws/eks/{name}/cluster",
-            retention_in_days=_LOG_RETENTION_DAYS,
-            opts=self.child(),
-        )
+        logs = log_group(self, account, "cluster", f"/aws/eks/{name}/cluster", _LOG_RETENTION_DAYS)
+        is_private = config.cluster.private
+        default_cidrs = account.vpc_cidrs if is_private else ["0.0.0.0/0"]
+        allowed_cidrs = [str(cidr) for cidr in config.cluster.allowed_cidrs or default_cidrs]
         self.eks = aws.eks.Cluster(
             "fireyard",
             name=name,
-            version=PINS.kubernetes.version,
+            version=config.cluster.version,
             role_arn=role.arn,
             vpc_config={
                 "subnet_ids": network.private_subnets_in(account.zones),
                 "endpoint_private_access": True,
-                "endpoint_public_access": True,
-                "public_access_cidrs": [str(cidr) for cidr in config.cluster.allowed_cidrs],
+                "endpoint_public_access": not is_private,
+                "public_access_cidrs": None if is_private else allowed_cidrs,
             },
             kubernetes_network_config={"service_ipv4_cidr": str(SERVICE_CIDR)},
             access_config={
@@ -92,6 +74,7 @@ class Cluster(Component):
             encryption_config={"provider": {"key_arn": key_arn}, "resources": ["secrets"]},
             bootstrap_self_managed_addons=False,
             enabled_cluster_log_types=["audit", "authenticator"],
+            tags=data_tags(config) or None,
             opts=self.child([role, logs], protect=config.production),
         )
         self.security_group_id = self.eks.vpc_config.apply(
@@ -99,9 +82,12 @@ class Cluster(Component):
         )
         self.certificate_authority = self.eks.certificate_authority.apply(lambda ca: str(ca.data))
         admins = [self._add_admin(arn, account) for arn in account.admin_arns]
+        if is_private:
+            api = Firewall(self, "kubernetes-api", self.security_group_id)
+            admins += api.allow_from_cidrs(allowed_cidrs, 443)
 
         early_addons = [self._add_addon(*addon, after=[]) for addon in _ADDONS_BEFORE_NODES.items()]
-        self.control_firewall = Firewall(self, "control", network.vpc_id)
+        self.control_firewall = Firewall.create(self, "control", network.vpc_id)
         nodes = self._add_control_nodes(config, account, network, sessions, after=early_addons)
         self.control_node_group = nodes.node_group_name
         self.control_scaling_group = _scaling_group_of(nodes)
@@ -139,22 +125,32 @@ class Cluster(Component):
         )
 
     def _add_addon(
-        self, name: str, settings: Mapping[str, str], after: list[pulumi.Resource]
+        self, name: str, settings: Mapping[str, object], after: list[pulumi.Resource]
     ) -> pulumi.Resource:
         return aws.eks.Addon(
             name,
             cluster_name=self.eks.name,
             addon_name=name,
-            addon_version=PINS.kubernetes.addons[name],
+            addon_version=self._addon_version(name),
             configuration_values=json.dumps(settings) if settings else None,
             resolve_conflicts_on_create="OVERWRITE",
             resolve_conflicts_on_update="OVERWRITE",
             opts=self.child(after),
         )
 
+    def _addon_version(self, name: str) -> str:
+        version, chosen = (
+            self._config.version,
+            {str(key): it for key, it in self._config.addons.items()},
+        )
+        pinned = PINS.kubernetes.addons if version == PINS.kubernetes.version else {}
+        return (pinned | chosen).get(name) or aws.eks.get_addon_version(
+            addon_name=name, kubernetes_version=version
+        ).version
+
     def _add_control_nodes(
         self,
-        config: StackConfig,
+        config: AwsConfig,
         account: Account,
         network: Network,
         sessions: Sessions,
@@ -167,12 +163,15 @@ class Cluster(Component):
         template = aws.ec2.LaunchTemplate(
             "fireyard-control",
             metadata_options=NODE_METADATA,
-            block_device_mappings=[encrypted_disk("/dev/xvda", 40)],
+            block_device_mappings=[encrypted_disk(account, "/dev/xvda", 40)],
+            tag_specifications=tag_specifications(account, f"{account.name}-control-node"),
             # EKS adds the cluster's security group only if this list is empty.
             vpc_security_group_ids=[self.security_group_id, self.control_firewall.id],
             opts=self.child(),
         )
-        count = config.control.nodes
+        count, current = config.control.nodes, _find_control_releases(account.name)
+        # EKS cannot move a node group to an earlier release, so a rollback leaves these nodes be.
+        release = max([config.cluster.release, *current], key=version_numbers)
         return aws.eks.NodeGroup(
             _NODE_GROUP,
             cluster_name=self.eks.name,
@@ -180,13 +179,11 @@ class Cluster(Component):
             subnet_ids=network.private_subnets_in(machine.zones),
             ami_type="AL2023_x86_64_STANDARD",
             version=self.eks.version,
-            release_version=PINS.kubernetes.node_release,
+            release_version=release,
             instance_types=[machine.name],
             launch_template={"id": template.id, "version": template.latest_version.apply(str)},
             scaling_config={"min_size": count, "desired_size": count, "max_size": count},
-            opts=self.child(
-                [role, *after], replacement_trigger=replacement_trigger(_has_control_nodes())
-            ),
+            opts=self.child([role, *after], replacement_trigger=replacement_trigger(bool(current))),
         )
 
     def _kubeconfig(self, account: Account) -> pulumi.Output[str]:
@@ -194,7 +191,7 @@ class Cluster(Component):
         sign_in = {
             "apiVersion": "client.authentication.k8s.io/v1beta1",
             "command": "aws",
-            "args": token_arguments(account.region),
+            "args": token_arguments(account.name, account.region),
         }
         server = {
             "server": self.eks.endpoint,
@@ -212,14 +209,16 @@ class Cluster(Component):
         )
 
 
-def _has_control_nodes() -> bool:
-    """Return whether the cluster has a node group for control whose creation has not failed."""
-    cluster = cluster_name()
-    return cluster in aws.eks.get_clusters().names and any(
-        aws.eks.get_node_group(cluster_name=cluster, node_group_name=name).status != "CREATE_FAILED"
+def _find_control_releases(cluster: str) -> list[str]:
+    """Return the node release of each node group for control whose creation has not failed."""
+    if cluster not in aws.eks.get_clusters().names:
+        return []
+    groups = [
+        aws.eks.get_node_group(cluster_name=cluster, node_group_name=name)
         for name in aws.eks.get_node_groups(cluster_name=cluster).names
         if name.startswith(_NODE_GROUP)
-    )
+    ]
+    return [group.release_version for group in groups if group.status != "CREATE_FAILED"]
 
 
 def _scaling_group_of(nodes: aws.eks.NodeGroup) -> pulumi.Output[str]:

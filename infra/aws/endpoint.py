@@ -9,14 +9,14 @@ import pulumi_aws as aws
 
 from fireyard.model import e2b
 from fireyard.model.ports import SANDBOX_HEADER
+from infra.aws.account import Account
 from infra.aws.cluster import Cluster
 from infra.aws.firewall import Firewall
 from infra.aws.network import Network
-from infra.aws.preflight import Account
-from infra.aws.private_certificate import issue_private_certificate
 from infra.component import Component
-from infra.config.schema import ApiConfig, PortsConfig
-from infra.k8s.names import NODE_PORT
+from infra.config.aws_network import ApiConfig, PortsConfig
+from infra.k8s.names import TLS_NODE_PORT
+from infra.private_certificate import issue_private_certificate
 
 _IDLE_SECONDS = 3600  # A buffered command sends nothing until it ends.
 _VALUES_PER_CONDITION = 3
@@ -37,13 +37,13 @@ class Endpoint(Component):
         network: Network,
         cluster: Cluster,
     ) -> None:
-        super().__init__("endpoint", after=[network])
+        super().__init__(account.scope, "endpoint", after=[network])
         self.ca_certificate: pulumi.Output[str | None] | None = None
 
-        firewall = Firewall(self, "api", network.vpc_id)
+        firewall = Firewall.create(self, "api", network.vpc_id)
         default_cidrs = ["0.0.0.0/0"] if config.is_public else account.vpc_cidrs
         firewall.allow_from_cidrs(config.allowed_cidrs or default_cidrs, 443)
-        cluster.control_firewall.allow_from(firewall, NODE_PORT, owner=self)
+        cluster.control_firewall.allow_from(firewall, TLS_NODE_PORT, owner=self, suffix="-tls")
         # A load balancer cannot change its scheme, and a target group cannot serve two balancers.
         # With the scheme in both names, a change creates a new pair beside the old pair.
         scheme = "public" if config.is_public else "internal"
@@ -64,11 +64,16 @@ class Endpoint(Component):
         targets = aws.lb.TargetGroup(
             f"fireyard-{scheme}",
             vpc_id=network.vpc_id,
-            port=NODE_PORT,
-            protocol="HTTP",
+            port=TLS_NODE_PORT,
+            protocol="HTTPS",
             target_type="instance",
             deregistration_delay=30,
-            health_check={"path": "/healthz", "interval": 10, "healthy_threshold": 2},
+            health_check={
+                "protocol": "HTTPS",
+                "path": "/healthz",
+                "interval": 10,
+                "healthy_threshold": 2,
+            },
             opts=self.child(),
         )
         aws.autoscaling.Attachment(
@@ -92,20 +97,12 @@ class Endpoint(Component):
             ],
             opts=self.child(),
         )
-        routes: dict[str, aws.lb.ListenerRuleConditionArgsDict] = {
-            scheme: {"path_pattern": {"values": _PUBLISHED_PATHS}},
-            # A request with this header is for an exposed port, whatever its path.
-            f"{scheme}-ports-by-header": {
-                "http_header": {"http_header_name": SANDBOX_HEADER, "values": ["*"]}
-            },
-        }
         self.names: list[pulumi.Input[str]] = [balancer.dns_name]
         """Every DNS name that resolves to the load balancer."""
         if config.domain:
             self._add_name("api", config.domain, config.hosted_zone_id, balancer)
         if ports:
             wildcard = f"*.{ports.domain}"
-            routes[f"{scheme}-ports-by-name"] = {"host_header": {"values": [wildcard]}}
             self._add_name("ports", wildcard, ports.hosted_zone_id, balancer)
             aws.lb.ListenerCertificate(
                 f"{scheme}-ports",
@@ -114,24 +111,43 @@ class Endpoint(Component):
                 or self._add_certificate("ports", wildcard, str(ports.hosted_zone_id)),
                 opts=self.child(),
             )
-        console: aws.lb.ListenerRuleConditionArgsDict = {"path_pattern": {"values": _CONSOLE_PATHS}}
-        # No two rules may share a priority, even for a moment, so no setting may renumber a rule.
-        for priority, (name, condition) in (
-            *enumerate(routes.items(), start=100),
-            (150, (f"{scheme}-console", console)),
-            *enumerate(_e2b_routes(scheme).items(), start=200),
-        ):
-            aws.lb.ListenerRule(
-                name,
-                listener_arn=listener.arn,
-                priority=priority,
-                conditions=[condition],
-                actions=[{"type": "forward", "target_group_arn": targets.arn}],
-                opts=self.child(),
-            )
+        self._scheme, self._ports, self._listener = scheme, ports, listener
+        self.balancer, self.targets = balancer, targets
         self.dns_name = balancer.dns_name
         self.url = pulumi.Output.concat("https://", config.domain or balancer.dns_name)
         self.register_outputs({})
+
+    def add_routes(self, after: list[pulumi.Resource]) -> list[pulumi.Resource]:
+        """Forward the published routes, once `after` is ready to serve them. Return the rules."""
+        scheme = self._scheme
+        routes: dict[str, aws.lb.ListenerRuleConditionArgsDict] = {
+            scheme: {"path_pattern": {"values": _PUBLISHED_PATHS}},
+            # A request with this header is for an exposed port, whatever its path.
+            f"{scheme}-ports-by-header": {
+                "http_header": {"http_header_name": SANDBOX_HEADER, "values": ["*"]}
+            },
+        }
+        if self._ports:
+            wildcard = f"*.{self._ports.domain}"
+            routes[f"{scheme}-ports-by-name"] = {"host_header": {"values": [wildcard]}}
+        console: aws.lb.ListenerRuleConditionArgsDict = {"path_pattern": {"values": _CONSOLE_PATHS}}
+        # No two rules may share a priority, even for a moment, so no setting may renumber a rule.
+        by_priority = (
+            *enumerate(routes.items(), start=100),
+            (150, (f"{scheme}-console", console)),
+            *enumerate(_e2b_routes(scheme).items(), start=200),
+        )
+        return [
+            aws.lb.ListenerRule(
+                name,
+                listener_arn=self._listener.arn,
+                priority=priority,
+                conditions=[condition],
+                actions=[{"type": "forward", "target_group_arn": self.targets.arn}],
+                opts=self.child(after),
+            )
+            for priority, (name, condition) in by_priority
+        ]
 
     def _add_name(
         self, purpose: str, domain: str, zone_id: str | None, balancer: aws.lb.LoadBalancer
@@ -178,7 +194,7 @@ class Endpoint(Component):
         # A wildcard, so that the certificate still matches a replaced load balancer. Every run
         # issues a certificate. Ignoring changes keeps the certificate of the first run.
         issued = issue_private_certificate(
-            f"*.{account.region}.elb.amazonaws.com", f"Fireyard {pulumi.get_stack()}"
+            f"*.{account.region}.elb.amazonaws.com", f"Fireyard {account.scope.name}"
         )
         certificate = aws.acm.Certificate(
             "private",

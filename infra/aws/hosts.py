@@ -11,23 +11,21 @@ from dataclasses import dataclass
 import pulumi
 import pulumi_aws as aws
 
-from fireyard.model import limits
-from infra.aws.cluster import NODE_METADATA, Cluster, encrypted_disk
+from infra.aws.account import Account, InstanceSpec
+from infra.aws.cluster import Cluster
 from infra.aws.iam import NODE_POLICIES, Role
+from infra.aws.launch_templates import NODE_METADATA, encrypted_disk, tag_specifications
 from infra.aws.network import Network
-from infra.aws.preflight import Account, InstanceSpec, host_name_tag
 from infra.aws.sessions import Sessions
 from infra.component import Component
-from infra.config.schema import SERVICE_CIDR, HostGroupConfig, StackConfig
-from infra.k8s.names import GROUP_LABEL, HOST_TAINT
+from infra.config.aws import AwsConfig, HostGroupConfig
+from infra.config.aws_network import SERVICE_CIDR
+from infra.k8s.host_pods import GATEWAY_PROCESS_MIB, gateway_buffers_mib
+from infra.k8s.names import HOST_TAINT, Names
 
 _KUBERNETES_MIB = 1024
 _PODS_AND_SYSTEM_MIB = 4096
 _VCPUS_PER_GATEWAY_PROCESS = 16
-_GATEWAY_PROCESS_MIB = 1024
-# The gateway's own limit for one sandbox, and the kernel's buffers if all of its connections stall.
-_GATEWAY_SANDBOX_MIB = limits.GATEWAY_MEMORY_BYTES // limits.MIB + 80
-_TYPICAL_SANDBOX_MIB = 512
 _MAX_PODS = 16
 _TERMINATION_WAIT_SECONDS = 600
 _METAL_SHUTDOWN_TIME = "1h"
@@ -41,8 +39,6 @@ class MemoryPlan:
     """Memory withheld from Kubernetes, which cannot see VMs and would give their memory to pods."""
     guests_mib: int
     """The memory that the worker may give to sandboxes."""
-    gateway_buffers_mib: int
-    """The most memory that the gateway's buffers can use on a full host."""
 
 
 def gateway_processes(machine: InstanceSpec) -> int:
@@ -54,12 +50,11 @@ def plan_memory(machine: InstanceSpec) -> MemoryPlan:
     """Divide the memory of a host of this type."""
     # The kernel sees a few percent less than the nominal size.
     usable = machine.memory_mib * 93 // 100 - _KUBERNETES_MIB - _PODS_AND_SYSTEM_MIB
-    usable -= gateway_processes(machine) * _GATEWAY_PROCESS_MIB
+    usable -= gateway_processes(machine) * GATEWAY_PROCESS_MIB
     # The remaining fifth is for each VMM's own memory, the page cache and the gateway's buffers.
     guests = usable * 4 // 5
-    buffers = guests // _TYPICAL_SANDBOX_MIB * _GATEWAY_SANDBOX_MIB
     # Kubelet caps all pods together at what is not reserved, so the buffers cannot be reserved.
-    return MemoryPlan(usable - buffers, guests_mib=guests, gateway_buffers_mib=buffers)
+    return MemoryPlan(usable - gateway_buffers_mib(guests), guests_mib=guests)
 
 
 class Hosts(Component):
@@ -67,15 +62,15 @@ class Hosts(Component):
 
     def __init__(
         self,
-        config: StackConfig,
+        config: AwsConfig,
         account: Account,
         network: Network,
         cluster: Cluster,
         ami: pulumi.Input[str],
         sessions: Sessions,
     ) -> None:
-        super().__init__("hosts", after=[cluster])
-        self._cluster = cluster
+        super().__init__(account.scope, "hosts", after=[cluster])
+        self._account, self._cluster = account, cluster
         # Hosts cannot share the control nodes' role. A role has only one access entry, and EKS
         # creates the entry for that role itself.
         role = Role("host", account, "ec2.amazonaws.com", NODE_POLICIES, sessions.node_statements)
@@ -91,7 +86,13 @@ class Hosts(Component):
         for name, group in config.host_groups.items():
             machine = account.instance_specs[group.instance_type]
             template = self._add_template(name, group, machine, ami, profile)
-            zones = tuple(it for it in machine.zones if it not in config.network.avoid_zones)
+            zones = tuple(
+                zone
+                for zone in account.zones_offering(group.instance_types)
+                if zone not in config.network.avoid_zones
+            )
+            version = template.latest_version.apply(str)
+            is_mixed = len(group.instance_types) > 1
             scaling_group = aws.autoscaling.Group(
                 f"fireyard-{name}",
                 # No desired capacity, so that Pulumi never resets the size that control chose.
@@ -99,14 +100,15 @@ class Hosts(Component):
                 max_size=group.max_size_with_surge,
                 capacity_reservation_specification=_reservation(group.capacity_reservation),
                 vpc_zone_identifiers=network.private_subnets_in(zones),
-                launch_template={"id": template.id, "version": template.latest_version.apply(str)},
+                launch_template=None if is_mixed else {"id": template.id, "version": version},
+                mixed_instances_policy=_mix(group, template) if is_mixed else None,
                 # Auto Scaling cannot see sandboxes, so it must never pick a host to terminate.
                 protect_from_scale_in=True,
                 suspended_processes=["AZRebalance", "ReplaceUnhealthy"],
                 wait_for_capacity_timeout="0",  # The smoke test waits for working hosts instead.
                 tags=[
                     {"key": key, "value": value, "propagate_at_launch": True}
-                    for key, value in _instance_tags(name).items()
+                    for key, value in sorted(_instance_tags(account, name).items())
                 ],
                 opts=self.child(
                     [role, access_entry],
@@ -134,22 +136,26 @@ class Hosts(Component):
         ami: pulumi.Input[str],
         profile: aws.iam.InstanceProfile,
     ) -> aws.ec2.LaunchTemplate:
-        disks = [encrypted_disk("/dev/xvda", 50)]
+        account, cluster = self._account, self._cluster
+        disks = [encrypted_disk(account, "/dev/xvda", 50)]
         if not machine.has_instance_storage:
-            disks.append(encrypted_disk("/dev/xvdb", group.data_volume_gib))
-        cluster = self._cluster
+            speed = group.data_volume_iops, group.data_volume_mib_per_second
+            disks.append(encrypted_disk(account, "/dev/xvdb", group.data_volume_gib, *speed))
+        # A group with several types asks for Spot itself, and rejects a template that does.
+        asks_for_spot = group.spot and len(group.instance_types) == 1
         return aws.ec2.LaunchTemplate(
             f"fireyard-{name}-host",
             image_id=ami,
             instance_type=machine.name,
             cpu_options=None if machine.is_metal else {"nested_virtualization": "enabled"},
-            instance_market_options={"market_type": "spot"} if group.spot else None,
+            instance_market_options={"market_type": "spot"} if asks_for_spot else None,
             # Terminating through EC2 would skip the drain. Auto Scaling is exempt from this
             # protection, and a Spot instance cannot have it.
             disable_api_termination=None if group.spot else True,
             iam_instance_profile={"arn": profile.arn},
             metadata_options=NODE_METADATA,
             block_device_mappings=disks,
+            tag_specifications=tag_specifications(account, account.host_name_tag(name)),
             vpc_security_group_ids=[cluster.security_group_id],
             user_data=pulumi.Output.all(
                 name=cluster.eks.name,
@@ -177,13 +183,29 @@ def _reservation(
     }
 
 
-def _instance_tags(group: str) -> dict[str, str]:
-    stack = pulumi.get_stack()
+def _mix(
+    group: HostGroupConfig, template: aws.ec2.LaunchTemplate
+) -> aws.autoscaling.GroupMixedInstancesPolicyArgsDict:
+    """Return the policy of a group that may launch several instance types."""
     return {
-        "Name": host_name_tag(group),
-        "fireyard-stack": stack,
-        f"kubernetes.io/cluster/fireyard-{stack}": "owned",
+        "launch_template": {
+            "launch_template_specification": {
+                "launch_template_id": template.id,
+                "version": template.latest_version.apply(str),
+            },
+            "overrides": [{"instance_type": name} for name in group.instance_types],
+        },
+        "instances_distribution": {
+            "on_demand_allocation_strategy": "prioritized",
+            "on_demand_percentage_above_base_capacity": 0 if group.spot else 100,
+            "spot_allocation_strategy": "price-capacity-optimized",
+        },
     }
+
+
+def _instance_tags(account: Account, group: str) -> dict[str, str]:
+    own = {"Name": account.host_name_tag(group), f"kubernetes.io/cluster/{account.name}": "owned"}
+    return account.tags | own
 
 
 def _user_data(cluster: dict[str, str], group: str, memory: MemoryPlan) -> str:
@@ -195,7 +217,7 @@ def _user_data(cluster: dict[str, str], group: str, memory: MemoryPlan) -> str:
             "systemReserved": {"memory": f"{memory.reserved_mib}Mi"},
         },
         "flags": [
-            f"--node-labels={GROUP_LABEL}={group}",
+            f"--node-labels={Names().group_label}={group}",
             f"--register-with-taints={HOST_TAINT}=true:NoSchedule",
         ],
     }

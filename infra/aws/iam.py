@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import pulumi
 import pulumi_aws as aws
 
-from infra.aws.preflight import Account
+from infra.aws.account import Account
 from infra.component import Component
 
 Statement = Mapping[str, object]
@@ -45,10 +45,12 @@ class Role(Component):
         managed_policies: Sequence[str] = (),
         statements: Sequence[Statement] = (),
     ) -> None:
-        super().__init__(name)
+        super().__init__(account.scope, name)
         actions = ["sts:AssumeRole", *(["sts:TagSession"] if service == POD_IDENTITY else [])]
         role = aws.iam.Role(
             f"fireyard-{name}",
+            path=None if account.iam.role_path == "/" else account.iam.role_path,
+            permissions_boundary=account.iam.permissions_boundary,
             assume_role_policy=document(
                 {"Effect": "Allow", "Action": actions, "Principal": {"Service": service}}
             ),
@@ -62,8 +64,13 @@ class Role(Component):
                 opts=self.child(),
             )
         if statements:
+            # Release 0.1.0 gave this policy the bare name. Pulumi deletes that policy last, so old
+            # pods keep their permissions until an upgrade has replaced them.
             aws.iam.RolePolicy(
-                name, role=role.name, policy=document(*statements), opts=self.child()
+                f"{name}-permissions",
+                role=role.name,
+                policy=document(*statements),
+                opts=self.child(),
             )
         self.arn = role.arn
         self.name = role.name

@@ -3,10 +3,10 @@
 import pulumi
 import pulumi_aws as aws
 
+from infra.aws.account import Account
 from infra.aws.firewall import Firewall
-from infra.aws.preflight import Account
 from infra.component import Component
-from infra.config.schema import NetworkConfig
+from infra.config.aws_network import NetworkConfig
 
 
 class Network(Component):
@@ -18,7 +18,8 @@ class Network(Component):
     public_subnets: list[pulumi.Input[str]]
 
     def __init__(self, config: NetworkConfig, account: Account, is_production: bool) -> None:
-        super().__init__("network")
+        super().__init__(account.scope, "network")
+        self._name = account.name
         if existing := config.existing:
             self.vpc_id = existing.vpc_id
             self.private_subnets = dict(
@@ -31,7 +32,7 @@ class Network(Component):
                 cidr_block=str(config.cidr),
                 enable_dns_hostnames=True,
                 enable_dns_support=True,
-                tags={"Name": f"fireyard-{pulumi.get_stack()}"},
+                tags={"Name": account.name},
                 opts=self.child(),
             ).id
             self._add_endpoints(account, self._add_subnets(config, account, is_production))
@@ -76,7 +77,7 @@ class Network(Component):
             vpc_id=self.vpc_id,
             availability_zone=zone,
             cidr_block=str(cidr),
-            tags={"Name": f"fireyard-{pulumi.get_stack()}-{name}"},
+            tags={"Name": f"{self._name}-{name}"},
             opts=self.child(),
         )
         table = aws.ec2.RouteTable(name, vpc_id=self.vpc_id, opts=self.child())
@@ -104,7 +105,7 @@ class Network(Component):
             route_table_ids=route_tables,
             opts=self.child(),
         )
-        firewall = Firewall(self, "endpoints", self.vpc_id)
+        firewall = Firewall.create(self, "endpoints", self.vpc_id)
         firewall.allow_from_cidrs(account.vpc_cidrs, 443)
         for service in ("ecr.api", "ecr.dkr"):
             aws.ec2.VpcEndpoint(

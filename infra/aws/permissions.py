@@ -4,16 +4,16 @@ from collections.abc import Iterable
 
 import pulumi
 
+from infra.aws.account import Account
 from infra.aws.data import Data
 from infra.aws.iam import Statement, allow
-from infra.aws.preflight import Account
-from infra.config.schema import MonitoringConfig
+from infra.config.aws import AwsMonitoringConfig
 from infra.monitoring.metrics import Metrics
 
 
-def secrets_prefix() -> str:
+def secrets_prefix(account: Account) -> str:
     """Return the Secrets Manager prefix under which each organisation has a folder of secrets."""
-    return f"fireyard/{pulumi.get_stack()}"
+    return f"fireyard/{account.scope.name}"
 
 
 def _fleet_statements(
@@ -46,14 +46,14 @@ def _fleet_statements(
 
 
 def monitoring_statements(
-    config: MonitoringConfig, data: Data, metrics: Metrics
+    config: AwsMonitoringConfig, data: Data, metrics: Metrics | None
 ) -> dict[str, list[Statement]]:
     """Return the IAM statements of the log shipper and Grafana, for whichever is enabled."""
     statements = {}
     if config.ship_logs:
         streams = pulumi.Output.concat(data.logs.arn, ":log-stream:*")
         statements["log-shipper"] = [allow(["logs:CreateLogStream", "logs:PutLogEvents"], streams)]
-    if config.grafana:
+    if metrics and config.grafana:
         query = ["aps:GetLabels", "aps:GetMetricMetadata", "aps:GetSeries", "aps:QueryMetrics"]
         statements["grafana"] = [allow(query, metrics.workspace.arn)]
     return statements
@@ -67,40 +67,45 @@ def statements_by_app(
     Workers have no role. They reach the bucket through links that the control plane signs.
     """
 
-    def use_key(service: str, *actions: str) -> Statement:
+    def use_key(key_arn: pulumi.Input[str] | None, service: str, *actions: str) -> list[Statement]:
         via_service = {"kms:ViaService": f"{service}.{account.region}.amazonaws.com"}
-        return allow(actions, data.key_arn, Condition={"StringEquals": via_service})
+        condition = {"StringEquals": via_service}
+        return [] if key_arn is None else [allow(actions, key_arn, Condition=condition)]
+
+    def read_secret(arn: pulumi.Input[str], key_arn: pulumi.Input[str] | None) -> list[Statement]:
+        read = allow(["secretsmanager:GetSecretValue"], arn)
+        return [read, *use_key(key_arn, "secretsmanager", "kms:Decrypt")]
 
     # The last four hold what release 0.1.0 stored.
     packs, uploads, templates, snapshots, boot_snapshots, volumes = (
-        pulumi.Output.concat(data.bucket.arn, f"/{kind}/*")
+        pulumi.Output.concat(data.bucket_arn, f"/{kind}/*")
         for kind in ("packs", "uploads", "templates", "snapshots", "bases", "volumes")
     )
     whole_objects = [templates, snapshots, boot_snapshots, volumes]
     read_and_write = ["s3:AbortMultipartUpload", "s3:GetObject", "s3:PutObject"]
     use_bucket = [
         # This also makes S3 report a missing object as missing, and not as access denied.
-        allow(["s3:ListBucket"], data.bucket.arn),
-        use_key("s3", "kms:Decrypt", "kms:GenerateDataKey"),
-    ]
-    reach_database = [
-        allow(["secretsmanager:GetSecretValue"], data.database_secret_arn),
-        use_key("secretsmanager", "kms:Decrypt"),
+        allow(["s3:ListBucket"], data.bucket_arn),
+        *use_key(data.bucket_key_arn, "s3", "kms:Decrypt", "kms:GenerateDataKey"),
     ]
     # The same key encrypts the database and the bucket, which use other encryption contexts.
     has_fireyard_context = {"StringLike": {"kms:EncryptionContext:fireyard": "*"}}
     secrets = f"arn:{account.partition}:secretsmanager:{account.region}:{account.id}:secret"
     return {
         "control": [
-            *reach_database,
+            *read_secret(data.control_login.arn, data.key_arn),
             allow(
                 ["kms:Decrypt", "kms:GenerateDataKey"], data.key_arn, Condition=has_fireyard_context
             ),
-            allow(["secretsmanager:GetSecretValue"], f"{secrets}:{secrets_prefix()}/*"),
+            allow(["secretsmanager:GetSecretValue"], f"{secrets}:{secrets_prefix(account)}/*"),
             allow([*read_and_write, "s3:DeleteObject"], [packs, uploads]),
             allow(["s3:DeleteObject", "s3:GetObject"], whole_objects),
             *use_bucket,
             *_fleet_statements(account, scaling_groups),
         ],
-        "migrate": [*reach_database, allow(read_and_write, [packs, templates]), *use_bucket],
+        "migrate": [
+            *read_secret(data.database.owner_secret_arn, data.database.owner_secret_key_arn),
+            allow(read_and_write, [packs, templates]),
+            *use_bucket,
+        ],
     }

@@ -3,26 +3,24 @@
 import pulumi
 import pulumi_aws as aws
 
+from infra.aws.account import Account
 from infra.aws.iam import allow
+from infra.aws.log_groups import log_group
 from infra.component import Component
-from infra.config.schema import StackConfig
+from infra.config.aws import AwsConfig
 
 
 class Sessions(Component):
     """A session document that streams commands and their output to a log group."""
 
-    def __init__(self, config: StackConfig) -> None:
-        super().__init__("sessions")
-        logs = aws.cloudwatch.LogGroup(
-            "sessions",
-            name=f"/fireyard/{pulumi.get_stack()}/sessions",
-            retention_in_days=config.monitoring.log_days,
-            opts=self.child(protect=config.production),
-        )
+    def __init__(self, config: AwsConfig, account: Account) -> None:
+        super().__init__(account.scope, "sessions")
+        path, days = f"/fireyard/{account.scope.name}/sessions", config.monitoring.log_days
+        logs = log_group(self, account, "sessions", path, days, config.production)
         self.log_group = logs.name
         self.document_name = aws.ssm.Document(
             "shell",
-            name=f"fireyard-{pulumi.get_stack()}-shell",
+            name=f"{account.name}-shell",
             document_type="Session",
             content=pulumi.Output.json_dumps(
                 {
@@ -32,8 +30,8 @@ class Sessions(Component):
                     "inputs": {
                         "cloudWatchLogGroupName": logs.name,
                         "cloudWatchStreamingEnabled": True,
-                        # True would demand a log group with a KMS key of its own.
-                        "cloudWatchEncryptionEnabled": False,
+                        # True demands a log group with a KMS key of its own.
+                        "cloudWatchEncryptionEnabled": account.keys.logs_arn is not None,
                     },
                 }
             ),

@@ -14,29 +14,26 @@ import pulumi
 _CLI_SECONDS = 60
 
 
-def cluster_name() -> str:
-    """Return the name of this stack's EKS cluster."""
-    return f"fireyard-{pulumi.get_stack()}"
-
-
-def token_arguments(region: str) -> list[str]:
+def token_arguments(cluster: str, region: str) -> list[str]:
     """Return the arguments with which the AWS CLI prints a token for the cluster."""
     role = _assumed_role()
     return [
-        *("eks", "get-token", "--cluster-name", cluster_name()),
+        *("eks", "get-token", "--cluster-name", cluster),
         *_common_arguments(region),
         *(("--role-arn", role) if role else ()),
     ]
 
 
-def check_sign_in(region: str, admin_arns: Collection[str]) -> Iterator[str]:
+def check_sign_in(cluster: str, region: str, admin_arns: Collection[str]) -> Iterator[str]:
     """Yield the reason, if the AWS CLI would not sign in as one of the cluster's administrators."""
     if not shutil.which("aws"):
         yield "The AWS CLI is not on PATH. Install it: Pulumi signs in to the cluster through it."
         return
     try:
         if _assumed_role():
-            _run_cli(token_arguments(region))  # This assumes the role, and needs no cluster.
+            _run_cli(
+                token_arguments(cluster, region)
+            )  # This assumes the role, and needs no cluster.
             return
         reply = _run_cli(["sts", "get-caller-identity", *_common_arguments(region)])
     except subprocess.TimeoutExpired:

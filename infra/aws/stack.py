@@ -1,9 +1,6 @@
-"""One whole deployment: its components, how they connect, and its outputs."""
+"""One whole deployment on AWS: its components, how they connect, and its outputs."""
 
 import secrets
-
-import pulumi
-from pulumi.runtime import config as runtime_config
 
 from infra.aws.access import Access
 from infra.aws.cluster import Cluster
@@ -11,91 +8,101 @@ from infra.aws.data import Data
 from infra.aws.endpoint import Endpoint
 from infra.aws.hosts import Hosts
 from infra.aws.network import Network
-from infra.aws.permissions import secrets_prefix
+from infra.aws.permissions import monitoring_statements, secrets_prefix, statements_by_app
 from infra.aws.preflight import inspect_account
 from infra.aws.sessions import Sessions
-from infra.aws.workloads import Workloads
-from infra.config.reader import ConfigError, read_config
+from infra.aws.workloads import workloads_on_aws
+from infra.component import Scope
+from infra.config.aws import AwsConfig
+from infra.images.expiry import ImageExpiry, expiry_statements
 from infra.images.image_builder import Images
 from infra.k8s.template_builds import plan_builds
+from infra.k8s.workloads import Workloads
 from infra.monitoring.alerting import Alerting
 from infra.monitoring.dashboard import Dashboard
 from infra.monitoring.log_shipper import LogShipper
 from infra.monitoring.metrics import Metrics
 
 
-def deploy() -> None:
-    """Validate the settings and the AWS account, then declare every resource of the stack."""
-    try:
-        # pulumi.Config cannot list its keys, so it would not reveal a misspelt key.
-        config = read_config(runtime_config.get_config_env() | runtime_config.CONFIG.get())
-        builds = plan_builds(config.templates)
-        account = inspect_account(config)
-    except ConfigError as error:
-        raise pulumi.RunError(str(error)) from None
+def deploy_on_aws(scope: Scope, config: AwsConfig) -> dict[str, object]:
+    """Check the AWS account, declare every resource of a deployment, and return its outputs."""
+    builds = plan_builds(config.templates)
+    account = inspect_account(scope, config)
+    monitoring = config.monitoring
 
     network = Network(config.network, account, config.production)
-    data = Data(config, network)
-    images = Images(config.release, account, network, config.production)
-    sessions = Sessions(config)
+    data = Data(config, account, network)
+    images = Images(config, account, network)
+    sessions = Sessions(config, account)
     cluster = Cluster(config, account, network, data.key_arn, sessions)
     hosts = Hosts(config, account, network, cluster, images.host_ami, sessions)
     endpoint = Endpoint(config.api, config.ports, account, network, cluster)
-    metrics = Metrics(config.monitoring, account, network, cluster)
-    access = Access(config, account, cluster, data, hosts, metrics)
-    if config.monitoring.ship_logs:
-        LogShipper(account, cluster, access, data.logs.name)
-    if config.monitoring.grafana:
-        password = data.add_secret("grafana-password", secrets.token_urlsafe())
-        Dashboard(account, cluster, access, metrics, password)
-        pulumi.export("grafanaPassword", pulumi.Output.secret(password))
-    workloads = Workloads(
+    metrics = Metrics(monitoring, account, network, cluster) if monitoring.managed else None
+
+    permissions = statements_by_app(data, account, hosts.scaling_groups.values())
+    permissions |= monitoring_statements(monitoring, data, metrics)
+    permissions |= expiry_statements(account, images) if config.expires_images else {}
+    access = Access(config, account, cluster, data.database, permissions)
+    arguments = workloads_on_aws(
         config,
         account,
         cluster=cluster,
         access=access,
         data=data,
-        image=images.container,
+        hosts=hosts,
         endpoint=endpoint,
-        scaling_groups=hosts.scaling_groups,
+        image=images.container,
         builds=builds,
-        smoke_test_after=[hosts, endpoint],
     )
-    alerting = Alerting(config.monitoring, account, metrics, watched=[workloads])
-    if config.production and not config.monitoring.page_to:
-        pulumi.log.warn(
-            "Alerts page nobody. Run `pulumi config set --secret --path "
-            "'fireyard:monitoring.pageTo[0]' URL_OR_EMAIL`, then `pulumi up`."
-        )
+    workloads = Workloads(scope, arguments, [cluster, access, data], cluster.kubernetes)
+    routes = endpoint.add_routes(after=workloads.control)
+    alerting = Alerting(monitoring, account, metrics, endpoint, watched=[workloads, *routes])
 
-    pulumi.export("apiUrl", endpoint.url)
-    pulumi.export("apiKey", pulumi.Output.secret(data.operator_key))
+    # A pod that starts within seconds of its Pod Identity association never gets credentials.
+    # Nothing waits for these pods, so they start after the migration has shown that it works.
+    has_credentials = [access, workloads.migration]
+    outputs: dict[str, object] = {}
+    if monitoring.ship_logs:
+        LogShipper(account, cluster, data.logs.name, after=has_credentials)
+    if metrics and monitoring.grafana:
+        password = data.add_secret("grafana-password", secrets.token_urlsafe()).value
+        Dashboard(account, cluster, metrics, password, after=has_credentials)
+        outputs["grafanaPassword"] = password
+    if config.expires_images:
+        ImageExpiry(config.release, account, cluster, images, after=has_credentials)
+
+    database = data.database
+    outputs |= {
+        "apiUrl": endpoint.url,
+        "apiKey": data.operator_key,
+        "loadBalancer": endpoint.dns_name,
+        "secretsPrefix": secrets_prefix(account),
+        "hostAmi": images.host_ami,
+        "image": images.container,
+        "clusterName": cluster.eks.name,
+        "hostGroups": hosts.scaling_groups,
+        "controlNodeGroup": cluster.control_node_group,
+        "region": account.region,
+        "imageRepository": images.repository.name,
+        "objectBucket": data.bucket_name,
+        "keyArn": data.key_arn,
+        "databaseUrl": database.url(database.owner, ssl_mode="require"),
+        "databaseSecretArn": database.owner_secret_arn,
+        "logGroup": data.logs.name,
+        "sessionDocument": sessions.document_name,
+        "sessionLogGroup": sessions.log_group,
+        "heartbeatAlarm": alerting.alarm.name,
+        **{f"{severity}Topic": topic.arn for severity, topic in alerting.topics.items()},
+    }
     if endpoint.ca_certificate is not None:
-        pulumi.export("caCertificate", endpoint.ca_certificate)
-    pulumi.export("loadBalancer", endpoint.dns_name)
-    pulumi.export("secretsPrefix", secrets_prefix())
-    pulumi.export("hostAmi", images.host_ami)
-    pulumi.export("image", images.container)
-    pulumi.export("clusterName", cluster.eks.name)
-    pulumi.export("hostGroups", hosts.scaling_groups)
-    pulumi.export("controlNodeGroup", cluster.control_node_group)
-    pulumi.export("region", account.region)
-    pulumi.export("imageRepository", images.repository_name)
-    pulumi.export("objectBucket", data.bucket.bucket)
-    pulumi.export("keyArn", data.key_arn)
-    pulumi.export("databaseInstance", data.database_id)
-    pulumi.export("databaseUrl", data.database_url)
-    pulumi.export("databaseSecretArn", data.database_secret_arn)
-    pulumi.export("databaseSubnetGroup", data.database_subnet_group)
-    pulumi.export("databaseSecurityGroup", data.firewall.id)
-    pulumi.export("logGroup", data.logs.name)
-    pulumi.export("sessionDocument", sessions.document_name)
-    pulumi.export("sessionLogGroup", sessions.log_group)
-    pulumi.export("metricsWorkspace", metrics.workspace.id)
-    pulumi.export("metricsUrl", metrics.url)
-    pulumi.export("scraper", metrics.scraper.id)
-    pulumi.export("alertingLogGroup", metrics.error_log_group)
-    pulumi.export("pageTopic", alerting.topics["page"].arn)
-    pulumi.export("ticketTopic", alerting.topics["ticket"].arn)
-    pulumi.export("heartbeatTopic", alerting.topics["heartbeat"].arn)
-    pulumi.export("heartbeatAlarm", alerting.alarm.name)
+        outputs["caCertificate"] = endpoint.ca_certificate
+    if database.instance and database.firewall:
+        outputs["databaseInstance"] = database.instance.identifier
+        outputs["databaseSubnetGroup"] = database.instance.db_subnet_group_name
+        outputs["databaseSecurityGroup"] = database.firewall.id
+    if metrics:
+        outputs["metricsWorkspace"] = metrics.workspace.id
+        outputs["metricsUrl"] = metrics.url
+        outputs["scraper"] = metrics.scraper.id
+        outputs["alertingLogGroup"] = metrics.error_log_group
+    return outputs

@@ -1,1 +1,1 @@
-"""A stack's settings: their schema, and the reader that validates them."""
+"""A stack's settings: their schema for each target, and the reader that validates them."""

@@ -1,89 +1,30 @@
-"""The schema of a stack's settings. docs/reference/stack-settings.md describes each setting."""
+"""The settings of an AWS stack. docs/reference/stack-settings.md describes each setting."""
 
-import json
-import re
+from collections.abc import Iterator
 from ipaddress import IPv4Address, IPv4Network
-from typing import Annotated, Self
-from urllib.parse import urlsplit
+from typing import Annotated, Literal, Self
 
-from cryptography import x509
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    DirectoryPath,
-    Field,
-    FilePath,
-    SecretStr,
-    StringConstraints,
-    TypeAdapter,
-    model_validator,
-)
-from pydantic.alias_generators import to_camel
+from pydantic import AfterValidator, Field, model_validator
 
-from fireyard.gateway.settings import ClosedEntry, OpenRange
-from fireyard.model import limits
-from fireyard.model.builds import Registry
-from fireyard.model.fields import Environment, Label, Name, ShellText, TemplateReference
-from fireyard.model.images import ImageReference
-from fireyard.model.network import Entries, Mode
-from fireyard.model.pools import DEFAULT_POOLS, PoolSchedule, PoolSpec, PoolSpecs
-from fireyard.model.sandboxes import DiskMib, MemoryMib, Vcpus
 from fireyard.planning.policy import ScalingPolicy
-from fireyard.serving.settings import Settings
-from infra.paths import ROOT
+from infra.config.aws_network import ApiConfig, ClusterConfig, NetworkConfig, PortsConfig
+from infra.config.builds import BakeConfig
+from infra.config.platform import EgressConfig, MonitoringConfig, PlatformConfig, SmokeUrl
+from infra.config.section import (
+    BucketName,
+    Certificates,
+    GroupName,
+    HostName,
+    PinnedImage,
+    Port,
+    Section,
+    SqlName,
+    matching,
+)
 
-# Fixed, rather than left to EKS, because each host's user data must contain the range.
-SERVICE_CIDR = IPv4Network("172.20.0.0/16")
-
-_MAX_TEMPLATES = 32
 # The only retention periods that CloudWatch accepts.
 _LOG_DAYS = (1, 3, 5, 7, 14, 30, 60, 90, 120, 150, 180, 365, 400, 545, 731, 1096, 1827, 3653)
-
-InstanceType = Annotated[str, Field(pattern=r"^[a-z0-9-]+\.[a-z0-9-]+$")]
-SubnetIds = list[Annotated[str, Field(pattern=r"^subnet-[0-9a-f]+$")]]
-Cidrs = Annotated[list[IPv4Network], Field(min_length=1, max_length=40)]
-GroupName = Annotated[str, Field(pattern=r"^[a-z]([a-z0-9-]{0,18}[a-z0-9])?$")]
-ZoneId = Annotated[str, Field(pattern=r"^Z[A-Z0-9]+$")]
-CertificateArn = Annotated[str, Field(pattern=r"^arn:[a-z-]+:acm:.+")]
-_RESERVATION_ID = r"cr-[0-9a-f]+"
-_RESERVATION_GROUP = r"arn:[a-z-]+:resource-groups:[a-z0-9-]+:\d{12}:group/.+"
-Domain = Annotated[
-    str,
-    StringConstraints(
-        to_lower=True, max_length=64, pattern=r"^([A-Za-z0-9][A-Za-z0-9-]*\.)+[A-Za-z0-9-]+$"
-    ),
-]
-
-
-def _check_certificates(text: str) -> str:
-    try:
-        x509.load_pem_x509_certificates(text.encode())
-    except ValueError:
-        raise ValueError("give one or more certificates in PEM") from None
-    return text
-
-
-def _check_reservation(text: str) -> str:
-    if not re.fullmatch(f"{_RESERVATION_ID}|{_RESERVATION_GROUP}", text):
-        raise ValueError("give a reservation's id (cr-...), or a resource group's ARN")
-    return text
-
-
-def _check_destination(text: str) -> str:
-    if not re.fullmatch(r"https://[A-Za-z0-9][!-~]*|[\w.+'-]+@[\w-]+(\.[\w-]+)+", text, re.ASCII):
-        raise ValueError("give an https:// URL or an email address")
-    return text
-
-
-def _check_collector(text: str) -> str:
-    found = re.fullmatch(
-        r"https?://[A-Za-z0-9][A-Za-z0-9.-]*(:([0-9]+))?(/[\w./-]*)?", text, re.ASCII
-    )
-    if not found or not 1 <= int(found[2] or 1) <= 65_535:
-        raise ValueError("give a URL such as http://collector.example:4318, with no login or query")
-    return text
+_WEEKLY_TIME = r"(mon|tue|wed|thu|fri|sat|sun):([01]\d|2[0-3]):[0-5]\d"
 
 
 def _check_log_days(days: int) -> int:
@@ -92,65 +33,47 @@ def _check_log_days(days: int) -> int:
     return days
 
 
-# Pulumi runs the program in infra/, so a relative path cannot be left to the working directory.
-_FROM_ROOT = BeforeValidator(lambda path: ROOT / path if isinstance(path, str) else path)
-Destination = Annotated[str, Field(max_length=2000), AfterValidator(_check_destination)]
-Collector = Annotated[str, Field(max_length=2000), AfterValidator(_check_collector)]
-
-
-class Section(BaseModel):
-    """The base of every group of settings: keys are in camel case, and unknown keys are errors."""
-
-    model_config = ConfigDict(
-        alias_generator=to_camel, extra="forbid", frozen=True, str_strip_whitespace=True
-    )
-
-
-class ExistingVpc(Section):
-    """`network.existing`: a VPC to use instead of creating one."""
-
-    vpc_id: Annotated[str, Field(pattern=r"^vpc-[0-9a-f]+$")]
-    private_subnet_ids: Annotated[SubnetIds, Field(min_length=2, max_length=6)]
-    public_subnet_ids: Annotated[SubnetIds, Field(max_length=6)] = []
-
-
-class NetworkConfig(Section):
-    """`network`: the VPC's address range and availability zones."""
-
-    cidr: IPv4Network = IPv4Network("10.64.0.0/16")
-    zones: Annotated[list[str], Field(min_length=3, max_length=3)] | None = None
-    existing: ExistingVpc | None = None
-    avoid_zones: Annotated[list[str], Field(max_length=5)] = []
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if self.existing and self.model_fields_set & {"cidr", "zones"}:
-            raise ValueError("an existing VPC has its own cidr and zones; remove them")
-        if not 16 <= self.cidr.prefixlen <= 20 or self.cidr.overlaps(SERVICE_CIDR):
-            raise ValueError(f"cidr must be a /16 to /20 that does not overlap {SERVICE_CIDR}")
-        if self.zones and len(set(self.zones)) != len(self.zones):
-            raise ValueError("zones must name three different zones")
-        return self
-
-
-class ClusterConfig(Section):
-    """`cluster`: who may use the Kubernetes API, and from which addresses."""
-
-    admin_arns: list[Annotated[str, Field(pattern=r"^arn:[a-z-]+:iam::\d{12}:(role|user)/.+")]] = []
-    allowed_cidrs: Cidrs = [IPv4Network("0.0.0.0/0")]
+InstanceType = Annotated[str, Field(pattern=r"^[a-z0-9-]+\.[a-z0-9-]+$")]
+AmiId = Annotated[str, Field(pattern=r"^ami-[0-9a-f]+$")]
+KeyArn = Annotated[
+    str, matching(r"arn:[a-z-]+:kms:[a-z0-9-]+:\d{12}:key/[\w-]+", "a KMS key's ARN, not an alias")
+]
+_Reservation = Annotated[
+    str,
+    matching(
+        r"cr-[0-9a-f]+|arn:[a-z-]+:resource-groups:[a-z0-9-]+:\d{12}:group/.+",
+        "a reservation's id (cr-...), or a resource group's ARN",
+    ),
+]
+_Destination = Annotated[
+    str,
+    Field(max_length=2000),
+    matching(
+        r"https://[A-Za-z0-9][!-~]*|[\w.+'-]+@[\w-]+(\.[\w-]+)+",
+        "an https:// URL or an email address",
+    ),
+]
 
 
 class HostGroupConfig(Section):
-    """One entry of `hostGroups`: an Auto Scaling group of identical hosts."""
+    """One entry of `hostGroups`: an Auto Scaling group of hosts of one size."""
 
     instance_type: InstanceType = "m6id.metal"
+    other_instance_types: Annotated[list[InstanceType], Field(max_length=19)] = []
     min_size: Annotated[int, Field(ge=0, le=1000)] = 1
     max_size: Annotated[int, Field(ge=0, le=1000)] = 2
     surge: Annotated[int, Field(ge=1, le=100)] = 1
     priority: Annotated[int, Field(ge=-1000, le=1000)] = 0
     data_volume_gib: Annotated[int, Field(ge=100, le=16_384)] = 1000
-    capacity_reservation: Annotated[str, AfterValidator(_check_reservation)] | None = None
+    data_volume_iops: Annotated[int, Field(ge=3000, le=80_000)] = 16_000
+    data_volume_mib_per_second: Annotated[int, Field(ge=125, le=2000)] = 1000
+    capacity_reservation: _Reservation | None = None
     spot: bool = False
+
+    @property
+    def instance_types(self) -> list[str]:
+        """Return every type that the group may launch, in order of preference."""
+        return list(dict.fromkeys([self.instance_type, *self.other_instance_types]))
 
     @property
     def max_size_with_surge(self) -> int:
@@ -163,6 +86,15 @@ class HostGroupConfig(Section):
             raise ValueError(f"minSize ({self.min_size}) is above maxSize ({self.max_size})")
         if self.spot and self.capacity_reservation:
             raise ValueError("Spot hosts cannot use a capacityReservation; remove one of the two")
+        if (
+            not 4 * self.data_volume_mib_per_second
+            <= self.data_volume_iops
+            <= 500 * self.data_volume_gib
+        ):
+            raise ValueError(
+                "gp3 needs dataVolumeIops to be at least 4 times dataVolumeMibPerSecond, and at "
+                "most 500 times dataVolumeGib"
+            )
         return self
 
 
@@ -170,68 +102,13 @@ class AutoscalingConfig(ScalingPolicy, Section):
     """`autoscaling`: the control plane's scaling policy, with keys in camel case."""
 
 
-# Unlike the API, the pool models accept quoted numbers, which `pulumi config set` may write.
-class ScheduleConfig(PoolSchedule, Section):
-    """One entry of a pool's `schedules`: the API's model, with keys in camel case."""
-
-    model_config = ConfigDict(strict=False)
-
-
-_Schedules = Annotated[list[ScheduleConfig], Field(max_length=limits.POOL_SCHEDULES)]
-
-
-class PoolConfig(PoolSpec, Section):
-    """One entry of `pools`: the API's model, with keys in camel case."""
-
-    model_config = ConfigDict(strict=False)
-
-    schedules: _Schedules = []  # type: ignore[assignment]
-
-
-Pools = Annotated[dict[str, PoolConfig], AfterValidator(TypeAdapter(PoolSpecs).validate_python)]
-
-
-class TemplateConfig(Section):
-    """One entry of `templates`. Paths are relative to the folder of Pulumi.yaml."""
-
-    model_config = ConfigDict(coerce_numbers_to_str=True)
-
-    image: ImageReference | None = None
-    parent: TemplateReference | None = None
-    recipe: Name | None = None
-    dockerfile: Annotated[FilePath, _FROM_ROOT] | None = None
-    context: Annotated[DirectoryPath, _FROM_ROOT] | None = None
-    args: Environment = {}
-    target: Label | None = None
-    run: Annotated[list[ShellText], Field(max_length=limits.BUILD_INSTRUCTIONS)] = []
-    start: ShellText | None = None
-    ready: ShellText | None = None
-    ready_port: Annotated[int, Field(ge=1, le=65_535)] | None = None
-    ready_seconds: Annotated[int, Field(ge=1, le=limits.READY_SECONDS)] | None = None
-    vcpus: Vcpus | None = None
-    memory_mib: MemoryMib | None = None
-    disk_mib: DiskMib | None = None
-    network: Mode | None = None
-    allow: Entries = []
-    login: Annotated[str, Field(min_length=1, max_length=500)] | None = None
-    password: SecretStr | None = None
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if sum(map(bool, (self.image, self.parent, self.recipe, self.dockerfile))) != 1:
-            raise ValueError("give exactly one of image, parent, recipe and dockerfile")
-        if bool(self.login) != bool(self.password):
-            raise ValueError("login and password go together; set both or neither")
-        return self
-
-
 class ControlConfig(Section):
     """`control`: the control plane's nodes and number of replicas."""
 
     instance_type: InstanceType = "m7i.large"
-    nodes: Annotated[int, Field(ge=2, le=20)] = 2
-    min_replicas: Annotated[int, Field(ge=2, le=50)] = 2
-    max_replicas: Annotated[int, Field(ge=2, le=50)] = 6
+    nodes: Annotated[int, Field(ge=1, le=20)] = 2
+    min_replicas: Annotated[int, Field(ge=1, le=50)] = 2
+    max_replicas: Annotated[int, Field(ge=1, le=50)] = 6
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -240,111 +117,141 @@ class ControlConfig(Section):
         return self
 
 
+class ExistingDatabase(Section):
+    """`database.existing`: a PostgreSQL database to use instead of creating an RDS instance."""
+
+    host: HostName
+    port: Port = 5432
+    name: SqlName
+    user: SqlName
+    secret_arn: Annotated[
+        str, matching(r"arn:[a-z-]+:secretsmanager:[!-~]{1,600}", "a Secrets Manager secret's ARN")
+    ]
+    secret_key_arn: KeyArn | None = None
+    security_group_id: Annotated[str, Field(pattern=r"^sg-[0-9a-f]+$")] | None = None
+
+
 class DatabaseConfig(Section):
-    """`database`: the size of the RDS instance."""
+    """`database`: the stack's RDS instance, or an existing database."""
 
     instance_class: Annotated[str, Field(pattern=r"^db\.[a-z0-9]+\.[a-z0-9]+$")] = "db.m7g.large"
     storage_gib: Annotated[int, Field(ge=20, le=16_384)] = 50
-
-
-class ApiConfig(Section):
-    """`api`: the API's domain and certificate, and who may connect."""
-
-    domain: Domain | None = None
-    hosted_zone_id: ZoneId | None = None
-    certificate_arn: CertificateArn | None = None
-    internal: bool = False
-    allowed_cidrs: Cidrs | None = None
-
-    @property
-    def is_public(self) -> bool:
-        """Return whether the load balancer faces the internet."""
-        return self.domain is not None and not self.internal
+    maintenance_window: Annotated[
+        str, matching(f"{_WEEKLY_TIME}-{_WEEKLY_TIME}", "a weekly period in UTC")
+    ] = "sun:04:00-sun:05:00"
+    existing: ExistingDatabase | None = None
+    ca_certificates: Certificates | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if bool(self.domain) != bool(self.hosted_zone_id or self.certificate_arn):
-            raise ValueError("domain goes with hostedZoneId or certificateArn; set both or neither")
+        if self.existing and self.model_fields_set - {"existing", "ca_certificates"}:
+            raise ValueError("an existing database has its own size and maintenance; remove them")
         return self
 
 
-class PortsConfig(Section):
-    """`ports`: the domain under which sandboxes' exposed ports are served."""
+class ExistingBucket(Section):
+    """`bucket.existing`: an S3 bucket to use instead of creating one."""
 
-    domain: Annotated[Domain, Field(max_length=62)]
-    hosted_zone_id: ZoneId | None = None
-    certificate_arn: CertificateArn | None = None
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if not (self.hosted_zone_id or self.certificate_arn):
-            raise ValueError("domain needs a hostedZoneId or a certificateArn")
-        return self
+    name: BucketName
+    key_arn: KeyArn | None = None
 
 
-class EgressConfig(Section):
-    """`egress`: what sandboxes may reach, and the resolvers and CAs that the gateway uses."""
+class BucketConfig(Section):
+    """`bucket`: the stack's bucket for snapshots, templates and volumes, or an existing bucket."""
 
-    open_cidrs: Annotated[list[OpenRange], Field(max_length=40)] = []
-    closed: Annotated[list[ClosedEntry], Field(max_length=100)] = []
+    version_days: Annotated[int, Field(ge=1, le=3650)] = 7
+    existing: ExistingBucket | None = None
+
+
+class KeysConfig(Section):
+    """`keys`: the customer's own KMS keys."""
+
+    data_arn: KeyArn | None = None
+    ebs_arn: KeyArn | None = None
+    logs_arn: KeyArn | None = None
+
+
+class IamConfig(Section):
+    """`iam`: the rules of a governed account for the roles that the stack creates."""
+
+    permissions_boundary: (
+        Annotated[
+            str, matching(r"arn:[a-z-]+:iam::(\d{12}|aws):policy/[!-~]{1,600}", "a policy's ARN")
+        ]
+        | None
+    ) = None
+    role_path: Annotated[str, matching(r"/([\w+=,.@-]{1,60}/){0,8}", "a path between slashes")] = (
+        "/"
+    )
+
+
+class AwsEgressConfig(EgressConfig):
+    """`egress` on AWS, where the VPC's resolver hides public addresses and S3 can be private."""
+
     public_nameservers: Annotated[list[IPv4Address], Field(max_length=4)] = [
         IPv4Address("1.1.1.1"),
         IPv4Address("8.8.8.8"),
     ]
-    ca_certificates: Annotated[str, AfterValidator(_check_certificates)] | None = None
+    allow_gateway_endpoints: bool | None = None
+
+
+class AwsBakeConfig(BakeConfig):
+    """`bakes` on AWS, which also bakes the hosts' AMI."""
+
+    parent_ami: AmiId | None = None
 
 
 class ReleaseConfig(Section):
-    """`release`: images to use instead of building them, and the accounts to share images with."""
+    """`release`: images to use instead of building them, and what becomes of built images."""
 
-    host_ami: Annotated[str, Field(pattern=r"^ami-[0-9a-f]+$")] | None = None
-    image: Annotated[str, Field(pattern=r"^[\w./-]+@sha256:[0-9a-f]{64}$")] | None = None
+    host_ami: AmiId | None = None
+    image: PinnedImage | None = None
     share_with_accounts: list[Annotated[str, Field(pattern=r"^\d{12}$")]] = []
+    keep_images: Annotated[int, Field(ge=2, le=1000)] = 10
+    keep_image_days: Annotated[int, Field(ge=2, le=3650)] = 90
 
 
-class MonitoringConfig(Section):
-    """`monitoring`: where alerts and traces go, and how long metrics and logs are kept."""
+class AwsMonitoringConfig(MonitoringConfig):
+    """`monitoring` on AWS: where alerts go, and how long metrics and logs are kept."""
 
-    page_to: Annotated[list[Destination], Field(max_length=10)] = []
-    ticket_to: Annotated[list[Destination], Field(max_length=10)] = []
+    managed: bool = True
+    page_to: Annotated[list[_Destination], Field(max_length=10)] = []
+    ticket_to: Annotated[list[_Destination], Field(max_length=10)] = []
     metrics_days: Annotated[int, Field(ge=1, le=1095)] = 150
     log_days: Annotated[int, AfterValidator(_check_log_days)] = 30
-    otlp_endpoint: Collector | None = None
     ship_logs: bool = True
     grafana: bool = True
 
-    @property
-    def otlp_port(self) -> int | None:
-        """Return the TCP port of the trace collector, or None if there is no collector."""
-        if self.otlp_endpoint is None:
-            return None
-        url = urlsplit(self.otlp_endpoint)
-        return url.port or (443 if url.scheme == "https" else 80)
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.ticket_to and not self.managed:
+            raise ValueError("only the managed Prometheus sends tickets; remove ticketTo")
+        return self
 
 
-class StackConfig(Section):
-    """All the settings in a stack's `fireyard:` namespace."""
+class AwsConfig(PlatformConfig):
+    """All the settings in the `fireyard:` namespace of an AWS stack."""
 
+    target: Literal["aws"] = "aws"
     production: bool = False
     network: NetworkConfig = NetworkConfig()
     cluster: ClusterConfig = ClusterConfig()
-    host_groups: dict[GroupName, HostGroupConfig] = {"main": HostGroupConfig()}
-    memory_overcommit: Annotated[float, Field(ge=1, le=4)] = 1.0
+    host_groups: Annotated[dict[GroupName, HostGroupConfig], Field(max_length=20)] = {
+        "main": HostGroupConfig()
+    }
     autoscaling: AutoscalingConfig = AutoscalingConfig()
-    pools: Pools | None = None
-    templates: Annotated[dict[Name, TemplateConfig], Field(max_length=_MAX_TEMPLATES)] = {}
-    private_registries: Annotated[list[Registry], Field(max_length=40)] = []
     control: ControlConfig = ControlConfig()
     database: DatabaseConfig = DatabaseConfig()
+    bucket: BucketConfig = BucketConfig()
+    keys: KeysConfig = KeysConfig()
+    iam: IamConfig = IamConfig()
     api: ApiConfig = ApiConfig()
     ports: PortsConfig | None = None
-    egress: EgressConfig = EgressConfig()
+    egress: AwsEgressConfig = AwsEgressConfig()
+    bakes: AwsBakeConfig = AwsBakeConfig()
     release: ReleaseConfig = ReleaseConfig()
-    monitoring: MonitoringConfig = MonitoringConfig()
-    smoke_url: Annotated[str, Field(pattern=r"^(https://[!-~]+|none)$", max_length=2000)] = (
-        "https://checkip.amazonaws.com/"
-    )
-    tuning: dict[str, int | float] = {}
+    monitoring: AwsMonitoringConfig = AwsMonitoringConfig()
+    smoke_url: SmokeUrl = "https://checkip.amazonaws.com/"
 
     @property
     def backup_days(self) -> int:
@@ -357,27 +264,74 @@ class StackConfig(Section):
         return (self.backup_days + 1) * 24 * 3600
 
     @property
-    def pools_json(self) -> str | None:
-        """Return the value of FIREYARD_POOLS, or None if the stack does not set `pools`."""
-        if self.pools is None:
-            return None
-        pools = {name: pool.model_dump(exclude_unset=True) for name, pool in self.pools.items()}
-        return json.dumps(pools, sort_keys=True)
+    def closes_gateway_endpoints(self) -> bool:
+        """Return whether sandboxes are kept away from the region's S3 and DynamoDB."""
+        is_allowed = self.egress.allow_gateway_endpoints
+        return self.network.existing is not None if is_allowed is None else not is_allowed
 
     @property
-    def keeps_default_vm_warm(self) -> bool:
-        """Return whether some pool always has standby VMs of the default template and size."""
-        pools = DEFAULT_POOLS if self.pools is None else self.pools
-        source_fields = {"template", "checkpoint", "vcpus", "memory_mib", "disk_mib"}
-        return any(
-            pool.min_size and not pool.model_dump(include=source_fields, exclude_defaults=True)
-            for pool in pools.values()
-        )
+    def expires_images(self) -> bool:
+        """Return whether old images are deleted. Another account's use of them is not visible."""
+        return not self.release.share_with_accounts
 
-    def tuning_for(self, component: type[Settings]) -> dict[str, str]:
-        """Return the entries of `tuning` that a component reads, as environment variables."""
-        return {
-            f"FIREYARD_{name.upper()}": str(self.tuning[to_camel(name)])
-            for name in component.model_fields
-            if to_camel(name) in self.tuning
-        }
+    def find_conflicts(self) -> Iterator[tuple[str, str]]:
+        """Yield a key and a message for each setting that is wrong because of other settings."""
+        yield from super().find_conflicts()
+        if not any(group.max_size for group in self.host_groups.values()):
+            yield "hostGroups", "give one group a maxSize of 1 or more, to run sandboxes."
+        if self.ports and f".{self.api.domain}".endswith(f".{self.ports.domain}"):
+            yield (
+                "ports.domain",
+                (
+                    "every name under this domain is routed to sandboxes, including api.domain. "
+                    "Give ports a domain of their own."
+                ),
+            )
+        minimum = self.min_object_retention_seconds
+        if self.tuning.get("objectRetentionSeconds", minimum) < minimum:
+            yield (
+                "tuning.objectRetentionSeconds",
+                (
+                    f"it must be at least {minimum}, or a database backup could refer to snapshots "
+                    "that have been deleted."
+                ),
+            )
+        existing = self.network.existing
+        if existing and self.api.is_public and len(existing.public_subnet_ids) < 2:
+            yield (
+                "network.existing.publicSubnetIds",
+                ("a public API needs two subnets. Add them, or set api.internal."),
+            )
+        if not self.cluster.release.startswith(f"{self.cluster.version}."):
+            yield (
+                "cluster.nodeRelease",
+                (
+                    f"{self.cluster.release} is not for Kubernetes {self.cluster.version}. "
+                    "Choose a release of awslabs/amazon-eks-ami."
+                ),
+            )
+        if self.production:
+            yield from self._find_production_gaps()
+
+    def _find_production_gaps(self) -> Iterator[tuple[str, str]]:
+        allowed = self.cluster.allowed_cidrs or [IPv4Network("0.0.0.0/0")]
+        if not self.cluster.private and min(cidr.prefixlen for cidr in allowed) < 8:
+            yield (
+                "cluster.allowedCidrs",
+                (
+                    "production may not open the Kubernetes API to the internet. List the "
+                    "operators' ranges, each a /8 or smaller, or set cluster.private."
+                ),
+            )
+        if not self.cluster.admin_arns:
+            yield (
+                "cluster.adminArns",
+                ("production needs named administrators, including the role that deploys."),
+            )
+        if not self.monitoring.page_to:
+            yield (
+                "monitoring.pageTo",
+                ("production must page somebody. Set a URL with `pulumi config set --secret`."),
+            )
+        if min(self.control.nodes, self.control.min_replicas) < 2:
+            yield "control", "production needs at least 2 nodes and 2 minReplicas."

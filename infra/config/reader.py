@@ -3,28 +3,39 @@
 import difflib
 import json
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, get_args
 
-from pydantic import BaseModel, TypeAdapter, ValidationError
+import pulumi
+from pydantic import TypeAdapter, ValidationError
 from pydantic.alias_generators import to_camel
 
 from fireyard.control.settings import ControlTuning
 from fireyard.gateway.settings import GatewayTuning
 from fireyard.worker.settings import WorkerTuning
-from infra.config.schema import AutoscalingConfig, Section, StackConfig
+from infra.config.aws import AutoscalingConfig, AwsConfig
+from infra.config.examples import find_example
+from infra.config.kubernetes import KubernetesConfig
+from infra.config.section import Section
+
+StackConfig = AwsConfig | KubernetesConfig
 
 _NAMESPACE = "fireyard"
 _OTHER_NAMESPACES = ("aws", "kubernetes", "pulumi")
-_SECRETS = {"pageTo", "ticketTo", "otlpEndpoint", "password"}
-# Linux cannot start a process that has an environment variable of over 128 KiB.
-_MAX_POOLS_BYTES = 120_000
+_TARGETS: dict[str, type[StackConfig]] = {"aws": AwsConfig, "kubernetes": KubernetesConfig}
+_MANUALS = {"aws": "stack-settings.md", "kubernetes": "kubernetes.md"}
+# No error shows a value whose key, or an ancestor's key, is one of these.
+_SECRETS = {
+    *("pageTo", "ticketTo", "otlpEndpoint", "password", "masterKey", "proxy", "endpoint"),
+    *("accessKeyId", "secretAccessKey", "caCertificates"),
+}
+_MAY_HOLD_SECRETS = {"database", "objectStore", "registryLogin"}
 
 
-class ConfigError(Exception):
-    """The settings or the AWS account have problems that stop a deployment."""
+class ConfigError(pulumi.RunError):
+    """The settings, the AWS account or the cluster have problems that stop a deployment."""
 
     def __init__(self, problems: Iterable[str]) -> None:
-        heading = "The stack cannot be deployed. Fix these problems, then run `pulumi up` again:"
+        heading = "The stack cannot be deployed. Fix these problems, then run the command again:"
         super().__init__("\n  ".join([heading, *problems]))
 
 
@@ -34,42 +45,70 @@ def read_config(settings: Mapping[str, str]) -> StackConfig:
     for key, text in settings.items():
         namespace, _, name = key.partition(":")
         if namespace == _NAMESPACE:
-            values[name] = _parse(text)
+            values[name] = _parse(name, text)
         elif namespace not in _OTHER_NAMESPACES:
             problems.append(f"{key}: no such namespace. Did you mean {_NAMESPACE}:{name}?")
+    target = str(values.get("target", "aws"))
+    if target not in _TARGETS:
+        raise ConfigError([_describe("kubernetes", "target", "give aws or kubernetes.")])
     try:
-        config = StackConfig.model_validate(values)
+        config = _TARGETS[target].model_validate(values, by_name=False)
     except ValidationError as error:
-        raise ConfigError(problems + [_explain(dict(found)) for found in error.errors()]) from None
-    if problems := [*problems, *_check_tuning(config), *_check_combinations(config)]:
+        problems += [_explain(target, dict(found)) for found in error.errors()]
+        raise ConfigError(problems) from None
+    if problems := [*problems, *find_problems(config)]:
         raise ConfigError(problems)
     return config
 
 
-def _parse(text: str) -> object:
+def find_problems(config: StackConfig) -> list[str]:
+    """Return the problems of settings whose values are each valid."""
+    conflicts = [_describe(config.target, *found) for found in config.find_conflicts()]
+    return [*_check_tuning(config), *conflicts]
+
+
+def _parse(name: str, text: str) -> object:
     try:
-        return json.loads(text)
+        # A key or a namespace can consist of digits alone.
+        return text if name in ("masterKey", "namespace") else json.loads(text)
     except ValueError:
         return text
 
 
-def _explain(finding: dict[str, Any]) -> str:
+def _describe(target: str, key: str, message: str) -> str:
+    path = key.split(".")
+    while not (example := find_example(target, path)):
+        path.pop()
+    return f"{_NAMESPACE}:{key}: {message}\n    For example, {example}"
+
+
+def _explain(target: str, finding: dict[str, Any]) -> str:
     path = [str(part) for part in finding["loc"] if part != "[key]"]
     if finding["type"] == "extra_forbidden":
-        sections: list[type[BaseModel]] = list(Section.__subclasses__())
-        names = {to_camel(name) for section in sections for name in section.model_fields}
-        return _describe_unknown(".".join(path), path[-1], names)
+        return _describe_unknown(target, ".".join(path), set(_keys_in(_TARGETS[target])))
     message = finding["msg"].removeprefix("Value error, ")
     if finding["type"] == "string_type":
         message += "; put it in quotes"
-    is_shown = not isinstance(finding["input"], dict) and not _SECRETS & set(path)
-    return f"{_NAMESPACE}:{'.'.join(path)}: {message}" + is_shown * f" (it is {finding['input']!r})"
+    is_secret = _SECRETS & set(path) or path[-1] in _MAY_HOLD_SECRETS
+    if not (is_secret or isinstance(finding["input"], dict)):
+        message += f" (it is {finding['input']!r:.200})"
+    return _describe(target, ".".join(path), message)
 
 
-def _describe_unknown(path: str, name: str, known: Iterable[str]) -> str:
+def _keys_in(annotation: Any) -> Iterator[str]:
+    if isinstance(annotation, type) and issubclass(annotation, Section):
+        for name, field in annotation.model_fields.items():
+            yield to_camel(name)
+            yield from _keys_in(field.annotation)
+    for argument in get_args(annotation):
+        yield from _keys_in(argument)
+
+
+def _describe_unknown(target: str, key: str, known: Iterable[str]) -> str:
+    name = key.rpartition(".")[2]
     close = difflib.get_close_matches(name, sorted(set(known) - {name}), n=1)
-    advice = f"Did you mean {close[0]}?" if close else "See docs/reference/stack-settings.md."
-    return f"{_NAMESPACE}:{path}: no such setting here. {advice}"
+    advice = f"Did you mean {close[0]}?" if close else f"See docs/reference/{_MANUALS[target]}."
+    return f"{_NAMESPACE}:{key}: no such setting here. {advice}"
 
 
 def _check_tuning(config: StackConfig) -> Iterator[str]:
@@ -78,43 +117,21 @@ def _check_tuning(config: StackConfig) -> Iterator[str]:
         for component in (ControlTuning, WorkerTuning, GatewayTuning)
         for name, field in component.model_fields.items()
     }
-    section_of = {to_camel(name): "autoscaling." for name in AutoscalingConfig.model_fields}
-    section_of["memoryOvercommit"] = ""
+    moved = {
+        to_camel(name): f"autoscaling.{to_camel(name)}" for name in AutoscalingConfig.model_fields
+    }
+    moved = (moved if config.target == "aws" else {}) | {"memoryOvercommit": "memoryOvercommit"}
     for name, value in config.tuning.items():
-        if name in section_of:
-            yield f"{_NAMESPACE}:tuning.{name}: set {_NAMESPACE}:{section_of[name]}{name} instead."
-            continue
-        if name not in fields:
-            yield _describe_unknown(f"tuning.{name}", name, fields)
-            continue
-        try:
-            TypeAdapter(fields[name].rebuild_annotation()).validate_python(value)
-        except ValidationError as error:
-            yield f"{_NAMESPACE}:tuning.{name}: {error.errors()[0]['msg']} (it is {value})"
-
-
-def _check_combinations(config: StackConfig) -> Iterator[str]:
-    if not any(group.min_size for group in config.host_groups.values()):
-        yield f"{_NAMESPACE}:hostGroups: give one group a minSize of 1 or more, to run sandboxes."
-    if config.ports and f".{config.api.domain}".endswith(f".{config.ports.domain}"):
-        yield (
-            f"{_NAMESPACE}:ports.domain: every name under this domain is routed to sandboxes, "
-            "including api.domain. Give ports a domain of their own."
-        )
-    if (size := len(config.pools_json or "")) > _MAX_POOLS_BYTES:
-        yield (
-            f"{_NAMESPACE}:pools: the pools take {size} bytes, and the limit is "
-            f"{_MAX_POOLS_BYTES}. Use fewer schedules, or create some pools with `fireyard pool`."
-        )
-    minimum = config.min_object_retention_seconds
-    if config.tuning.get("objectRetentionSeconds", minimum) < minimum:
-        yield (
-            f"{_NAMESPACE}:tuning.objectRetentionSeconds: it must be at least {minimum}, or a "
-            "database backup could refer to snapshots that have been deleted."
-        )
-    existing = config.network.existing
-    if existing and config.api.is_public and len(existing.public_subnet_ids) < 2:
-        yield (
-            f"{_NAMESPACE}:network.existing.publicSubnetIds: a public API needs two subnets. "
-            "Add them, or set api.internal."
-        )
+        key = f"tuning.{name}"
+        if name in moved:
+            yield f"{_NAMESPACE}:{key}: set {_NAMESPACE}:{moved[name]} instead."
+        elif name not in fields:
+            yield _describe_unknown(config.target, key, fields)
+        else:
+            try:
+                TypeAdapter(fields[name].rebuild_annotation()).validate_python(value)
+            except ValidationError as error:
+                yield (
+                    f"{_NAMESPACE}:{key}: {error.errors()[0]['msg']} (it is {value})\n"
+                    f"    For example, {key}: {fields[name].default or 4096}"
+                )

@@ -1,7 +1,7 @@
 """The host AMI and the container image: baked by EC2 Image Builder, unless the stack pins them.
 
 Deleting an Image Builder image leaves its AMI or its ECR image behind, and that is how earlier
-releases are kept for a rollback.
+releases are kept for a rollback. `expiry.py` deletes them later.
 """
 
 from collections.abc import Sequence
@@ -10,17 +10,20 @@ from functools import cached_property, partial
 import pulumi
 import pulumi_aws as aws
 
+from infra.aws.account import Account
 from infra.aws.buckets import private_bucket
 from infra.aws.firewall import Firewall
 from infra.aws.iam import Role, allow, document
 from infra.aws.network import Network
-from infra.aws.preflight import BUILDER_INSTANCE_TYPE, Account
+from infra.aws.preflight.instances import BUILDER_INSTANCE_TYPE
 from infra.aws.retries import creation_failed, replacement_trigger
 from infra.component import Component
-from infra.config.schema import ReleaseConfig
+from infra.config.aws import AwsConfig
+from infra.config.section import port_of
 from infra.images.recipes import Recipe, container_recipe, host_recipe
 from infra.paths import ROOT
-from infra.pins import PINS
+
+RELEASES_PATH = "/fireyard/releases"  # As in fireyard.control.cloud.expire_images.
 
 _BAKE_TIME = "2h"
 _BUILDER_POLICIES = (
@@ -38,36 +41,43 @@ _PULL_ACTIONS = [
 class Images(Component):
     """The host AMI and the container image, with the ECR repository that holds the latter."""
 
-    def __init__(
-        self, config: ReleaseConfig, account: Account, network: Network, is_production: bool
-    ) -> None:
-        super().__init__("images")
-        self._config = config
+    def __init__(self, stack: AwsConfig, account: Account, network: Network) -> None:
+        super().__init__(account.scope, "images")
+        self._stack, config = stack, stack.release
         self._account = account
         self._network = network
         # The repository is kept while the image is pinned, because the pin may point into it.
-        self._repository = aws.ecr.Repository(
+        self.repository = aws.ecr.Repository(
             "fireyard",
             # Pods name images by digest. An immutable tag would only stop old code being rebaked.
             image_tag_mutability="MUTABLE",
             image_scanning_configuration={"scan_on_push": True},
             # Another stack may pin an image here, so `destroy` keeps the repository, like the AMIs.
-            opts=self.child(protect=is_production, retain_on_delete=True),
+            opts=self.child(protect=stack.production, retain_on_delete=True),
         )
-        self.repository_name = self._repository.name
         if config.share_with_accounts:
             roots = [f"arn:{account.partition}:iam::{a}:root" for a in config.share_with_accounts]
             pull = {"Effect": "Allow", "Principal": {"AWS": roots}, "Action": _PULL_ACTIONS}
             aws.ecr.RepositoryPolicy(
-                "shared", repository=self._repository.name, policy=document(pull), opts=self.child()
+                "shared", repository=self.repository.name, policy=document(pull), opts=self.child()
             )
         self.host_ami: pulumi.Input[str] = config.host_ami or self._bake_host()
         self.container: pulumi.Input[str] = config.image or self._bake_container()
+        # Other stacks' expiry jobs read these, and keep the images that this stack runs.
+        for kind, value in (("host-ami", self.host_ami), ("image", self.container)):
+            aws.ssm.Parameter(
+                f"release-{kind}",
+                name=f"{RELEASES_PATH}/{account.scope.name}/{kind}",
+                type="String",
+                insecure_value=value,
+                opts=self.child(),
+            )
         self.register_outputs({})
 
     def _bake_host(self) -> pulumi.Output[str]:
-        parent = aws.ssm.get_parameter(name=PINS.kubernetes.node_image_parameter)
-        recipe = host_recipe(parent.insecure_value)
+        bakes, parameter = self._stack.bakes, self._stack.cluster.node_image_parameter
+        parent = bakes.parent_ami or aws.ssm.get_parameter(name=parameter).insecure_value
+        recipe = host_recipe(parent, bakes)
         name = self._name_of(recipe)
         image_recipe = aws.imagebuilder.ImageRecipe(
             name,
@@ -79,7 +89,7 @@ class Images(Component):
             working_directory="/var/tmp",
             opts=self.child(),
         )
-        tags = {"Name": name, "fireyard-stack": pulumi.get_stack()}
+        tags = self._account.tags | {"Name": name}
         amis = aws.ec2.get_ami_ids(
             owners=["self"], filters=[{"name": "name", "values": [f"{name}-*"]}]
         )
@@ -96,7 +106,7 @@ class Images(Component):
             image_recipe_arn=image_recipe.arn,
         )
         ami = built.apply(lambda found: str((found.amis or [])[0].image))
-        for account_id in self._config.share_with_accounts:
+        for account_id in self._stack.release.share_with_accounts:
             # Retained, because that account may still run this AMI after this stack upgrades.
             aws.ec2.AmiLaunchPermission(
                 f"{name}-{account_id}",
@@ -107,8 +117,8 @@ class Images(Component):
         return ami
 
     def _bake_container(self) -> pulumi.Output[str]:
-        recipe = container_recipe()
-        name, repository = self._name_of(recipe), self._repository
+        recipe = container_recipe(self._stack.bakes)
+        name, repository = self._name_of(recipe), self.repository
         image_recipe = aws.imagebuilder.ContainerRecipe(
             name,
             name=name,
@@ -143,7 +153,7 @@ class Images(Component):
         return pulumi.Output.concat(repository.repository_url, "@", pushed.image_digest)
 
     def _name_of(self, recipe: Recipe) -> str:
-        return f"fireyard-{pulumi.get_stack()}-{recipe.kind}-{recipe.hash}"
+        return f"{self._account.name}-{recipe.kind}-{recipe.hash}"
 
     def _add_component(self, recipe: Recipe) -> pulumi.Output[str]:
         name, account_id = self._name_of(recipe), self._account.id
@@ -217,8 +227,10 @@ class Images(Component):
             "builder", self._account, "ec2.amazonaws.com", _BUILDER_POLICIES, [read_sources]
         )
         profile = aws.iam.InstanceProfile("fireyard-builder", role=role.name, opts=self.child())
-        firewall = Firewall(self, "builder", self._network.vpc_id)
-        egress_rules = firewall.allow_out_to_anywhere([80, 443])
+        firewall = Firewall.create(self, "builder", self._network.vpc_id)
+        bakes = self._stack.bakes
+        servers = filter(None, [bakes.proxy, *(line.split()[1] for line in bakes.debian_sources)])
+        egress_rules = firewall.allow_out_to_anywhere(sorted({80, 443, *map(port_of, servers)}))
         zone = self._account.instance_specs[BUILDER_INSTANCE_TYPE].zones[0]
         return aws.imagebuilder.InfrastructureConfiguration(
             "fireyard",
@@ -229,5 +241,9 @@ class Images(Component):
             # The second hop is for the container being built, which downloads the sources.
             instance_metadata_options={"http_tokens": "required", "http_put_response_hop_limit": 2},
             terminate_instance_on_failure=True,
+            # Image Builder reserves these two keys.
+            resource_tags={
+                k: v for k, v in self._account.tags.items() if k not in ("Name", "CreatedBy")
+            },
             opts=self.child([role, self._network, *egress_rules]),
         )

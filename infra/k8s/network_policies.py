@@ -1,90 +1,115 @@
 """The connections that each app may make and accept. A pod with no policy can reach nothing."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from ipaddress import IPv4Network, collapse_addresses
 
 from pulumi_kubernetes.networking import v1
 
 from fireyard.model.address_space import NOT_PUBLIC
-from fireyard.model.connection import DEFAULT_PORT
-from infra.config.schema import SERVICE_CIDR, StackConfig
-from infra.k8s.names import NAMESPACE_OF, POSTGRES_PORT
-from infra.k8s.pods import APP_LABEL, METRICS_PORT, WORKER_PORT
+from fireyard.model.connection import DEFAULT_TLS_PORT
+from infra.config.platform import PlatformConfig
+from infra.config.section import port_of
+from infra.k8s.names import APP_LABEL, METRICS_PORT, WORKER_PORT, Names
+
+Peer = v1.NetworkPolicyPeerArgsDict
+Ingress = v1.NetworkPolicyIngressRuleArgsDict
+Egress = v1.NetworkPolicyEgressRuleArgsDict
 
 DENY_ALL: v1.NetworkPolicySpecArgsDict = {"pod_selector": {}, "policy_types": ["Ingress", "Egress"]}
 
-_POD_IDENTITY_AGENT = "169.254.170.23/32"
+
+@dataclass(frozen=True, kw_only=True)
+class Surroundings:
+    """What the platform's pods talk to besides each other. This differs between clusters."""
+
+    resolvers: Sequence[Peer]
+    api_clients: Sequence[Ingress]
+    scrapers: Sequence[Peer]
+    kubernetes_api: Sequence[Egress]
+    database: Egress
+    object_store: Egress
+    cloud_apis: Sequence[Egress] = ()
+    internal_cidrs: Sequence[IPv4Network]
+    """The cluster's own ranges, which `egress.openCidrs` never opens."""
+    other_apps: dict[str, tuple[Sequence[Ingress], Sequence[Egress]]] = field(default_factory=dict)
 
 
 def policies_by_app(
-    config: StackConfig, vpc_cidrs: tuple[str, ...]
+    names: Names, config: PlatformConfig, around: Surroundings
 ) -> dict[str, v1.NetworkPolicySpecArgsDict]:
     """Return the network policy of each app that the stack runs."""
-    vpc: list[v1.NetworkPolicyPeerArgsDict] = [{"ip_block": {"cidr": cidr}} for cidr in vpc_cidrs]
-    dns: v1.NetworkPolicyEgressRuleArgsDict = {
-        "to": [_pods("kube-system", {"k8s-app": "kube-dns"})],
+    dns: Egress = {
+        "to": around.resolvers or None,
         "ports": [{"port": 53, "protocol": "UDP"}, {"port": 53, "protocol": "TCP"}],
     }
-    # The AWS and Kubernetes APIs have no fixed addresses.
-    anywhere: list[v1.NetworkPolicyPeerArgsDict] = [{"ip_block": {"cidr": "0.0.0.0/0"}}]
-    https = _to(anywhere, 443)
-    aws = [https, _to([{"ip_block": {"cidr": _POD_IDENTITY_AGENT}}], 80)]
-    database = _to(vpc, POSTGRES_PORT)
-    control, workers = _app("control"), _app("worker")
-    api = _to([control], DEFAULT_PORT)
+    control, workers = pods_of(names, "control"), pods_of(names, "worker")
+    clients = [pods_of(names, app) for app in ("worker", "gateway", "smoke", "templates")]
+    api = to(DEFAULT_TLS_PORT, control)
     ports = {int(name.partition(":")[2]) for name in config.private_registries if ":" in name}
-    registries = [_to(anywhere, port) for port in sorted(ports)]
-    monitoring = config.monitoring
-    traces = [_to(anywhere, monitoring.otlp_port)] if monitoring.otlp_port else []
-    # The scraper has no fixed address. The nodes' security group blocks the rest of the VPC, and
-    # no pod's egress policy allows this port inside the VPC.
-    scraper = _from(vpc, METRICS_PORT)
-
-    def policy(
-        app: str,
-        ingress: list[v1.NetworkPolicyIngressRuleArgsDict],
-        *egress: v1.NetworkPolicyEgressRuleArgsDict,
-    ) -> tuple[str, v1.NetworkPolicySpecArgsDict]:
-        return app, {
+    registries = [to(port) for port in sorted({443, *ports})]
+    collector = config.monitoring.otlp_endpoint
+    traces = [to(port_of(collector))] if collector else []
+    scraping = [from_(METRICS_PORT, *around.scrapers)] if around.scrapers else []
+    data = [around.database, around.object_store, *around.cloud_apis]
+    rules: dict[str, tuple[Sequence[Ingress], Sequence[Egress]]] = {
+        "control": (
+            [from_(DEFAULT_TLS_PORT, *clients), *around.api_clients, *scraping],
+            [*data, *around.kubernetes_api, to(WORKER_PORT, workers), *traces],
+        ),
+        "worker": (
+            [from_(WORKER_PORT, control), *scraping],
+            [api, around.object_store, *registries, *traces],
+        ),
+        "gateway": (
+            scraping,
+            [api, _gateway_egress(around.internal_cidrs, config.egress.open_cidrs)],
+        ),
+        "migrate": ([], data),
+        "smoke": ([], [api]),
+        "templates": ([], [api]),
+        **around.other_apps,
+    }
+    return {
+        app: {
             "pod_selector": {"match_labels": {APP_LABEL: app}},
             "policy_types": ["Ingress", "Egress"],
             "ingress": ingress or None,
             "egress": [dns, *egress],
         }
-
-    return dict(
-        [
-            # The load balancer's requests arrive from a node's address.
-            policy(
-                "control",
-                [_from(vpc, DEFAULT_PORT), scraper],
-                *(*aws, database, _to([workers], WORKER_PORT), *traces),
-            ),
-            policy(
-                "worker",
-                [_from([control], WORKER_PORT), scraper],
-                *(https, api, *registries, *traces),
-            ),
-            policy("gateway", [scraper], api, _gateway_egress(vpc_cidrs, config.egress.open_cidrs)),
-            policy("migrate", [], *aws, database),
-            policy("smoke", [], api),
-            policy("templates", [], api),
-            *([policy("log-shipper", [], *aws)] if monitoring.ship_logs else []),
-            *([policy("grafana", [], *aws)] if monitoring.grafana else []),
-        ]
-    )
+        for app, (ingress, egress) in rules.items()
+    }
 
 
-def _gateway_egress(
-    vpc_cidrs: tuple[str, ...], open_cidrs: list[IPv4Network]
-) -> v1.NetworkPolicyEgressRuleArgsDict:
+def to(port: int, *peers: Peer) -> Egress:
+    """Return a rule that allows connections to a port of these peers, or else of any address."""
+    return {"to": peers or None, "ports": [{"port": port, "protocol": "TCP"}]}
+
+
+def from_(port: int, *peers: Peer) -> Ingress:
+    """Return a rule that accepts connections to a port from these peers."""
+    return {"from_": peers, "ports": [{"port": port, "protocol": "TCP"}]}
+
+
+def in_namespace(namespace: str) -> Peer:
+    """Return the peer that is every pod of a namespace."""
+    return {"namespace_selector": {"match_labels": {"kubernetes.io/metadata.name": namespace}}}
+
+
+def pods_of(names: Names, app: str) -> Peer:
+    """Return the peer that is an app's pods."""
+    peer = in_namespace(names.namespace_of(app))
+    return peer | {"pod_selector": {"match_labels": {APP_LABEL: app}}}
+
+
+def _gateway_egress(internal: Sequence[IPv4Network], open_cidrs: list[IPv4Network]) -> Egress:
     """Return the rule that limits the gateway to public addresses and `open_cidrs`.
 
     The gateway enforces the same limit on sandboxes. This rule confines a compromised gateway.
     """
-    internal = [*map(IPv4Network, vpc_cidrs), SERVICE_CIDR]
-    closed = {IPv4Network("0.0.0.0/0"): [*NOT_PUBLIC, *internal]} | dict.fromkeys(
-        open_cidrs, internal
-    )
+    closed = {IPv4Network("0.0.0.0/0"): [*NOT_PUBLIC, *internal]} | {
+        opened: list(internal) for opened in open_cidrs if not any(map(opened.subnet_of, internal))
+    }
     blocks: list[v1.IPBlockArgsDict] = [
         {
             "cidr": str(cidr),
@@ -97,24 +122,3 @@ def _gateway_egress(
         "to": [{"ip_block": block} for block in blocks],
         "ports": [{"protocol": "TCP", "port": 1, "end_port": 65_535}],
     }
-
-
-def _pods(namespace: str, labels: dict[str, str]) -> v1.NetworkPolicyPeerArgsDict:
-    return {
-        "namespace_selector": {"match_labels": {"kubernetes.io/metadata.name": namespace}},
-        "pod_selector": {"match_labels": labels},
-    }
-
-
-def _app(name: str) -> v1.NetworkPolicyPeerArgsDict:
-    return _pods(NAMESPACE_OF[name], {APP_LABEL: name})
-
-
-def _to(peers: list[v1.NetworkPolicyPeerArgsDict], port: int) -> v1.NetworkPolicyEgressRuleArgsDict:
-    return {"to": peers, "ports": [{"port": port, "protocol": "TCP"}]}
-
-
-def _from(
-    peers: list[v1.NetworkPolicyPeerArgsDict], port: int
-) -> v1.NetworkPolicyIngressRuleArgsDict:
-    return {"from_": peers, "ports": [{"port": port, "protocol": "TCP"}]}

@@ -10,10 +10,12 @@ from fireyard.client.contexts import pack_context, read_text
 from fireyard.model.errors import InvalidRequestError
 from fireyard.model.sandboxes import DEFAULT_TEMPLATE
 from fireyard.model.templates import bare_name
+from infra.config.platform import TemplateConfig
 from infra.config.reader import ConfigError
-from infra.config.schema import TemplateConfig
+from infra.k8s.containers import secret_folder
 
-FILES_DIR = "/etc/fireyard/templates"
+FILES_FOLDER = "templates"
+FILES_DIR = secret_folder(FILES_FOLDER)
 
 _MAX_FILES_BYTES = 1_000_000  # All files share one Kubernetes Secret, of at most 1 MiB.
 _SOURCE = re.compile(r"(?:^\s*FROM\s+(?:--\S+\s+)*|--from=)(\S+)", re.IGNORECASE | re.MULTILINE)

@@ -1,51 +1,27 @@
 """The Jobs, Deployment and DaemonSets that run the platform's pods."""
 
-import base64
-from collections.abc import Sequence
+from dataclasses import dataclass
 
 import pulumi
 import pulumi_kubernetes as kubernetes
-from pulumi_kubernetes.core.v1 import PodTemplateSpecArgsDict
+from pulumi_kubernetes.core.v1 import PodTemplateSpecArgsDict, ServicePortArgsDict
 
-from fireyard.model.connection import DEFAULT_PORT
+from fireyard.model.connection import DEFAULT_PORT, DEFAULT_TLS_PORT
 from infra.component import Component
-from infra.config.schema import StackConfig
-from infra.k8s import pods
-from infra.k8s.names import GROUP_LABEL, HOST_NAMESPACE, NAMESPACE, NODE_PORT
-from infra.k8s.template_builds import BuildCommand
-
-CONTROL_URL = f"http://control.{NAMESPACE}.svc.cluster.local:{DEFAULT_PORT}"
-
-_BUILD_SECONDS = 3600
+from infra.k8s.names import Names, labels_of
 
 
-def add_template_builds(
-    owner: Component,
-    builds: Sequence[BuildCommand],
-    image: pulumi.Input[str],
-    keys: pulumi.Input[str],
-    smoke_test: pulumi.Resource,
-) -> None:
-    """Declare the Job that builds the stack's templates after the smoke test."""
-    contents = {
-        name: base64.b64encode(content).decode()
-        for build in builds
-        for name, content in build.files.items()
-    }
-    # A change creates a Secret with a new name, which replaces the Job.
-    files = kubernetes.core.v1.Secret(
-        "templates",
-        metadata={"namespace": NAMESPACE},
-        immutable=True,
-        data=contents,
-        opts=owner.child(),
-    ).metadata.apply(lambda metadata: str(metadata.name))
-    pod = pods.templates_pod(builds, image, {"FIREYARD_URL": CONTROL_URL}, keys, files)
-    add_job(owner, "templates", pod, len(builds) * _BUILD_SECONDS, retries=1, after=[smoke_test])
+@dataclass(frozen=True)
+class ReplicaRange:
+    """The bounds within which CPU use sets the number of replicas. This needs metrics-server."""
+
+    minimum: int
+    maximum: int
 
 
 def add_job(
     owner: Component,
+    names: Names,
     name: str,
     pod: PodTemplateSpecArgsDict,
     timeout_seconds: int,
@@ -56,7 +32,7 @@ def add_job(
     return kubernetes.batch.v1.Job(
         name,
         metadata={
-            "namespace": NAMESPACE,
+            "namespace": names.namespace,
             "annotations": {
                 "pulumi.com/timeoutSeconds": str(timeout_seconds + 60),
                 "pulumi.com/replaceUnready": "true",  # The next `up` reruns a failed Job.
@@ -73,8 +49,10 @@ def add_job(
 
 def add_control(
     owner: Component,
-    config: StackConfig,
+    names: Names,
     pod: PodTemplateSpecArgsDict,
+    replicas: int | ReplicaRange,
+    node_port: int | None,
     migration_job: pulumi.Resource,
 ) -> list[pulumi.Resource]:
     """Declare the control plane's Deployment, autoscaler, disruption budget and Service.
@@ -83,39 +61,24 @@ def add_control(
     """
     metadata: kubernetes.meta.v1.ObjectMetaArgsDict = {
         "name": "control",
-        "namespace": NAMESPACE,
+        "namespace": names.namespace,
     }
-    labels = pods.labels_of("control")
+    labels = labels_of("control")
     deployment = kubernetes.apps.v1.Deployment(
         "control",
         metadata=metadata,
-        # No `replicas`: the HorizontalPodAutoscaler sets the number.
         spec={
+            "replicas": replicas if isinstance(replicas, int) else None,
             "selector": {"match_labels": labels},
             "strategy": {"rolling_update": {"max_unavailable": 0, "max_surge": 1}},
             "template": pod,
         },
         opts=owner.child([migration_job]),
     )
-    cpu: kubernetes.autoscaling.v2.ResourceMetricSourceArgsDict = {
-        "name": "cpu",
-        "target": {"type": "AverageValue", "average_value": "500m"},  # A replica is one thread.
-    }
-    kubernetes.autoscaling.v2.HorizontalPodAutoscaler(
-        "control",
-        metadata=metadata,
-        spec={
-            "scale_target_ref": {
-                "api_version": "apps/v1",
-                "kind": "Deployment",
-                "name": "control",
-            },
-            "min_replicas": config.control.min_replicas,
-            "max_replicas": config.control.max_replicas,
-            "metrics": [{"type": "Resource", "resource": cpu}],
-        },
-        opts=owner.child([deployment]),
-    )
+    if isinstance(replicas, ReplicaRange):
+        kubernetes.autoscaling.v2.HorizontalPodAutoscaler(
+            "control", metadata=metadata, spec=_autoscaler(replicas), opts=owner.child([deployment])
+        )
     kubernetes.policy.v1.PodDisruptionBudget(
         "control",
         metadata=metadata,
@@ -126,40 +89,64 @@ def add_control(
         },
         opts=owner.child([deployment]),
     )
+    # The VPC CNI's network policies need a service's port to be its container's.
+    ports: list[ServicePortArgsDict] = [
+        # For `kubectl port-forward`, which no network policy applies to, and for an ingress.
+        {"name": "http", "port": DEFAULT_PORT, "target_port": DEFAULT_PORT},
+        {
+            "name": "https",
+            "port": DEFAULT_TLS_PORT,
+            "target_port": DEFAULT_TLS_PORT,
+            "node_port": node_port,
+        },
+    ]
     service = kubernetes.core.v1.Service(
         "control",
         metadata=metadata,
-        spec={
-            "type": "NodePort",
-            "selector": labels,
-            # The VPC CNI's network policies need a service's port to be its container's.
-            "ports": [{"port": DEFAULT_PORT, "target_port": DEFAULT_PORT, "node_port": NODE_PORT}],
-        },
+        spec={"type": "NodePort" if node_port else "ClusterIP", "selector": labels, "ports": ports},
         opts=owner.child([deployment]),
     )
     return [deployment, service]
 
 
+def _autoscaler(
+    replicas: ReplicaRange,
+) -> kubernetes.autoscaling.v2.HorizontalPodAutoscalerSpecArgsDict:
+    cpu: kubernetes.autoscaling.v2.ResourceMetricSourceArgsDict = {
+        "name": "cpu",
+        "target": {"type": "AverageValue", "average_value": "500m"},  # A replica is one thread.
+    }
+    return {
+        "scale_target_ref": {"api_version": "apps/v1", "kind": "Deployment", "name": "control"},
+        "min_replicas": replicas.minimum,
+        "max_replicas": replicas.maximum,
+        "metrics": [{"type": "Resource", "resource": cpu}],
+    }
+
+
 def add_daemon_set(
     owner: Component,
+    names: Names,
     app: str,
     group: str,
     pod: PodTemplateSpecArgsDict,
     after: list[pulumi.Resource],
+    is_awaited: bool = False,
 ) -> pulumi.Resource:
-    """Declare the DaemonSet that runs an app on every host of a group."""
+    """Declare the DaemonSet that runs an app on every host of a group.
+
+    Waiting for every pod lets one dead host fail the whole update, so that is not the default.
+    """
     return kubernetes.apps.v1.DaemonSet(
         f"{app}-{group}",
         metadata={
             "name": f"{app}-{group}",
-            "namespace": HOST_NAMESPACE,
-            # Waiting for every pod would let one dead host fail the whole update. The smoke
-            # test waits for the workers that are alive instead.
-            "annotations": {"pulumi.com/skipAwait": "true"},
+            "namespace": names.host_namespace,
+            "annotations": None if is_awaited else {"pulumi.com/skipAwait": "true"},
         },
         spec={
-            "selector": {"match_labels": pods.labels_of(app) | {GROUP_LABEL: group}},
-            # No surge: a host can run only one worker and one gateway at a time.
+            "selector": {"match_labels": labels_of(app) | {names.group_label: group}},
+            # No surge: a host can run only one pod of an app at a time.
             "update_strategy": {"rolling_update": {"max_unavailable": "25%", "max_surge": 0}},
             "min_ready_seconds": 10,
             "template": pod,

@@ -2,16 +2,18 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import pulumi
 import pulumi_aws as aws
 import yaml
 
+from infra.aws.account import Account
+from infra.aws.endpoint import Endpoint
 from infra.aws.iam import allow, document
-from infra.aws.preflight import Account
 from infra.component import Component
-from infra.config.schema import MonitoringConfig
+from infra.config.aws import AwsMonitoringConfig
 from infra.monitoring.metrics import Metrics
 
 _RULES = Path(__file__).with_name("alerts.yaml")
@@ -33,54 +35,65 @@ Labels:{{ range .Labels.SortedPairs }} {{ .Name }}={{ .Value }}{{ end }}
 """
 
 
+@dataclass(frozen=True)
+class _Signal:
+    """A CloudWatch metric that is above zero while the platform is alive."""
+
+    namespace: str
+    metric: str
+    dimensions: Mapping[str, pulumi.Input[str]]
+
+
 class Alerting(Component):
-    """The alert rules, an SNS topic for each severity, and the missing-heartbeat alarm."""
+    """The alert rules, an SNS topic for each severity, and the missing-heartbeat alarm.
+
+    With no managed Prometheus there are no rules, and the heartbeat is the load balancer's check.
+    """
 
     def __init__(
         self,
-        config: MonitoringConfig,
+        config: AwsMonitoringConfig,
         account: Account,
-        metrics: Metrics,
+        metrics: Metrics | None,
+        endpoint: Endpoint,
         watched: list[pulumi.Resource],
     ) -> None:
         """Declare alerting. Nobody is paged before `watched` exists, or while it is destroyed."""
-        super().__init__("alerting")
-        self._account = account
-        self._workspace = workspace = metrics.workspace
-        self._alarm_name = f"fireyard-{pulumi.get_stack()}-heartbeat-missing"
+        super().__init__(account.scope, "alerting")
+        self._account, self._metrics = account, metrics
+        self._alarm_name = f"{account.name}-heartbeat-missing"
         self.topics = {
             # Not encrypted: neither service that publishes may use SNS's default key.
             severity: aws.sns.Topic(f"fireyard-{severity}", opts=self.child())
-            for severity in _TIMING
+            for severity in (_TIMING if metrics else ["page"])
         }
         ready = [self._allow_publishing(severity) for severity in self.topics]
         self._subscribe("page", config.page_to, after=watched)
-        self._subscribe("ticket", config.ticket_to, after=watched)
-        routes = aws.amp.AlertManagerDefinition(
-            "fireyard",
-            workspace_id=workspace.id,
-            definition=pulumi.Output.all(
-                **{severity: topic.arn for severity, topic in self.topics.items()}
-            ).apply(lambda arns: _definition(arns, account.region)),
-            opts=self.child(ready),
-        )
-        rules = aws.amp.RuleGroupNamespace(
-            "fireyard",
-            name="fireyard",
-            workspace_id=workspace.id,
-            data=_RULES.read_text(),
-            opts=self.child([routes]),
-        )
+        if metrics:
+            self._subscribe("ticket", config.ticket_to, after=watched)
+            rules = self._add_rules(metrics.workspace, after=ready)
+            watched = [rules, metrics, *watched]
+            problem = "control is down, or alerts cannot be sent"
+            signal = _Signal(
+                "AWS/SNS", "NumberOfMessagesPublished", {"TopicName": self.topics["heartbeat"].name}
+            )
+        else:
+            problem = "the load balancer cannot reach control"
+            targets = {
+                "LoadBalancer": endpoint.balancer.arn_suffix,
+                "TargetGroup": endpoint.targets.arn_suffix,
+            }
+            signal = _Signal("AWS/ApplicationELB", "HealthyHostCount", targets)
         self.alarm = aws.cloudwatch.MetricAlarm(
             "heartbeat-missing",
             name=self._alarm_name,
             alarm_description=(
-                f"No heartbeat for {_SILENT_MINUTES} minutes: control is down, or alerts cannot be "
-                "sent. Runbook: runbooks/heartbeat-missing.md"
+                f"No heartbeat for {_SILENT_MINUTES} minutes: {problem}. "
+                "Runbook: runbooks/heartbeat-missing.md"
             ),
-            namespace="AWS/SNS",
-            metric_name="NumberOfMessagesPublished",
-            dimensions={"TopicName": self.topics["heartbeat"].name},
+            namespace=signal.namespace,
+            metric_name=signal.metric,
+            dimensions=signal.dimensions,
             statistic="Sum",
             period=60,
             evaluation_periods=_SILENT_MINUTES,
@@ -89,16 +102,36 @@ class Alerting(Component):
             treat_missing_data="breaching",  # SNS reports nothing for a silent topic, and not zero.
             alarm_actions=[self.topics["page"].arn],
             ok_actions=[self.topics["page"].arn],
-            opts=self.child([rules, metrics, *watched]),
+            opts=self.child(watched),
         )
         self.register_outputs({})
+
+    def _add_rules(
+        self, workspace: aws.amp.Workspace, after: list[pulumi.Resource]
+    ) -> pulumi.Resource:
+        routes = aws.amp.AlertManagerDefinition(
+            "fireyard",
+            workspace_id=workspace.id,
+            definition=pulumi.Output.all(
+                **{severity: topic.arn for severity, topic in self.topics.items()}
+            ).apply(lambda arns: _definition(arns, self._account)),
+            opts=self.child(after),
+        )
+        return aws.amp.RuleGroupNamespace(
+            "fireyard",
+            name="fireyard",
+            workspace_id=workspace.id,
+            data=_RULES.read_text(),
+            opts=self.child([routes]),
+        )
 
     def _allow_publishing(self, severity: str) -> pulumi.Resource:
         account, topic = self._account, self.topics[severity]
         alarms = f"arn:{account.partition}:cloudwatch:{account.region}:{account.id}:alarm"
-        publishers: dict[str, tuple[list[str], pulumi.Input[str]]] = {
-            "aps": (["sns:GetTopicAttributes", "sns:Publish"], self._workspace.arn)
-        }
+        publishers: dict[str, tuple[list[str], pulumi.Input[str]]] = {}
+        if self._metrics:
+            workspace = self._metrics.workspace.arn
+            publishers["aps"] = (["sns:GetTopicAttributes", "sns:Publish"], workspace)
         if severity == "page":
             publishers["cloudwatch"] = (["sns:Publish"], f"{alarms}:{self._alarm_name}")
         statements = [
@@ -135,10 +168,10 @@ class Alerting(Component):
             )
 
 
-def _definition(topic_arns: Mapping[str, str], region: str) -> str:
+def _definition(topic_arns: Mapping[str, str], account: Account) -> str:
     # SNS rejects a subject of 100 characters or more.
     subject = (
-        f"[fireyard-{pulumi.get_stack()[:20]}] "
+        f"[fireyard-{account.scope.name[:20]}] "
         '{{ .Status | toUpper }}: {{ printf "%.55s" .CommonLabels.alertname }}'
     )
     receivers = [
@@ -147,7 +180,7 @@ def _definition(topic_arns: Mapping[str, str], region: str) -> str:
             "sns_configs": [
                 {
                     "topic_arn": topic_arns[severity],
-                    "sigv4": {"region": region},
+                    "sigv4": {"region": account.region},
                     "subject": subject,
                     "message": _MESSAGE,
                     "send_resolved": severity != "heartbeat",  # A resolution is not a heartbeat.

@@ -8,14 +8,16 @@ from pathlib import Path
 
 import pulumi
 import pulumi_kubernetes as kubernetes
+from pulumi_kubernetes.core import v1
 
-from infra.aws.access import Access
+from infra.aws.account import Account
 from infra.aws.cluster import Cluster
-from infra.aws.preflight import Account
 from infra.component import Component
-from infra.k8s import pods
-from infra.k8s.names import NAMESPACE
+from infra.k8s.containers import SCRATCH_DIR, PodSettings, container, pod_spec, pod_template
+from infra.k8s.names import Names, labels_of
+from infra.k8s.secrets import Secret
 from infra.monitoring.metrics import SCRAPE_INTERVAL, Metrics
+from infra.pins import PINS
 
 _DASHBOARD = Path(__file__).with_name("dashboard.json")
 _DASHBOARDS_DIR = "/etc/grafana/fireyard"
@@ -28,8 +30,8 @@ _SETTINGS = {
     "GF_SERVER_HTTP_ADDR": "127.0.0.1",
     "GF_AUTH_SIGV4_AUTH_ENABLED": "true",
     "GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH": _PATHS["dashboard.json"],
-    "GF_PATHS_DATA": pods.SCRATCH_DIR,
-    "GF_PATHS_PLUGINS": f"{pods.SCRATCH_DIR}/plugins",
+    "GF_PATHS_DATA": SCRATCH_DIR,
+    "GF_PATHS_PLUGINS": f"{SCRATCH_DIR}/plugins",
     "GF_PLUGINS_PREINSTALL_DISABLED": "true",
     "GF_ANALYTICS_REPORTING_ENABLED": "false",
     "GF_ANALYTICS_CHECK_FOR_UPDATES": "false",
@@ -45,11 +47,12 @@ class Dashboard(Component):
         self,
         account: Account,
         cluster: Cluster,
-        access: Access,
         metrics: Metrics,
         password: pulumi.Output[str],
+        after: list[pulumi.Resource],
     ) -> None:
-        super().__init__("dashboard", after=[cluster, access], kubernetes=cluster.kubernetes)
+        super().__init__(account.scope, "dashboard", after, cluster.kubernetes)
+        namespace = Names().namespace
         source = {
             "name": "Prometheus",
             "type": "prometheus",
@@ -70,7 +73,7 @@ class Dashboard(Component):
         # A change creates a ConfigMap with a new name, which replaces the pod.
         files = kubernetes.core.v1.ConfigMap(
             "grafana",
-            metadata={"namespace": NAMESPACE},
+            metadata={"namespace": namespace},
             immutable=True,
             data={
                 "dashboard.json": _DASHBOARD.read_text(),
@@ -79,26 +82,39 @@ class Dashboard(Component):
             },
             opts=self.child(),
         ).metadata.apply(lambda metadata: str(metadata.name))
-        login = kubernetes.core.v1.Secret(
-            "grafana",
-            metadata={"namespace": NAMESPACE},
-            string_data={"password": password},
-            opts=self.child(),
-        ).metadata.apply(lambda metadata: str(metadata.name))
-        env = _SETTINGS | {"AWS_REGION": account.region}
+        login = Secret(self, "grafana", namespace, {"password": password})
+        settings = PodSettings(_SETTINGS) | {
+            "AWS_REGION": account.region,
+            "GF_SECURITY_ADMIN_PASSWORD": login["password"],
+        }
         kubernetes.apps.v1.Deployment(
             "grafana",
             metadata={
                 "name": "grafana",
-                "namespace": NAMESPACE,
+                "namespace": namespace,
                 # An outage of a third-party registry must not fail an update.
                 "annotations": {"pulumi.com/skipAwait": "true"},
             },
             spec={
                 "replicas": 1,
-                "selector": {"match_labels": pods.labels_of("grafana")},
-                "template": pods.grafana_pod(env, files, _PATHS, login),
+                "selector": {"match_labels": labels_of("grafana")},
+                "template": _pod(settings, files),
             },
             opts=self.child(),
         )
         self.register_outputs({})
+
+
+def _pod(settings: PodSettings, files: pulumi.Input[str]) -> v1.PodTemplateSpecArgsDict:
+    mounts: list[v1.VolumeMountArgsDict] = [
+        {"name": "files", "sub_path": key, "mount_path": path, "read_only": True}
+        for key, path in _PATHS.items()
+    ]
+    mounts.append({"name": "scratch", "mount_path": SCRATCH_DIR})
+    main = container("grafana", PINS.monitoring.grafana, ["/run.sh"], settings, mounts)
+    main["resources"] = {"requests": {"cpu": "50m", "memory": "256Mi"}, "limits": {"memory": "1Gi"}}
+    volumes: list[v1.VolumeArgsDict] = [
+        {"name": "files", "config_map": {"name": files}},
+        {"name": "scratch", "empty_dir": {"size_limit": "1Gi"}},
+    ]
+    return pod_template("grafana", pod_spec("grafana", main, settings, volumes))

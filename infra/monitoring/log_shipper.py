@@ -3,58 +3,97 @@
 import pulumi
 import pulumi_kubernetes as kubernetes
 import yaml
+from pulumi_kubernetes.core import v1
 
-from infra.aws.access import Access
+from infra.aws.account import Account
 from infra.aws.cluster import Cluster
-from infra.aws.preflight import Account
 from infra.component import Component
-from infra.k8s import pods
-from infra.k8s.names import HOST_NAMESPACE, NAMESPACE_OF
+from infra.k8s.containers import (
+    HOST_TOLERATION,
+    UNPRIVILEGED,
+    FromPod,
+    PodSettings,
+    container,
+    host_path,
+    pod_spec,
+    pod_template,
+)
+from infra.k8s.names import Names, labels_of
+from infra.pins import PINS
 
-_THIRD_PARTY_APPS = ("log-shipper", "grafana")
+_APPS = ("control", "migrate", "smoke", "templates", "worker", "gateway", "image-expiry")
+_POD_LOGS_DIR = "/var/log/pods"
+_FILE = "fluent-bit.yaml"
+_STATE_DIR = "/var/lib/fluent-bit"  # A host path, so the state outlives the pod.
 
 
 class LogShipper(Component):
     """The Fluent Bit DaemonSet and its configuration."""
 
     def __init__(
-        self, account: Account, cluster: Cluster, access: Access, log_group: pulumi.Output[str]
+        self,
+        account: Account,
+        cluster: Cluster,
+        log_group: pulumi.Output[str],
+        after: list[pulumi.Resource],
     ) -> None:
-        super().__init__("log-shipper", after=[cluster, access], kubernetes=cluster.kubernetes)
+        super().__init__(account.scope, "log-shipper", after, cluster.kubernetes)
+        namespace = Names().host_namespace
         configuration = log_group.apply(lambda name: _configuration(name, account.region))
         # A change creates a ConfigMap with a new name, which replaces the pods.
         files = kubernetes.core.v1.ConfigMap(
             "log-shipper",
-            metadata={"namespace": HOST_NAMESPACE},
+            metadata={"namespace": namespace},
             immutable=True,
-            data={pods.LOG_SHIPPER_FILE: configuration},
+            data={_FILE: configuration},
             opts=self.child(),
         ).metadata.apply(lambda metadata: str(metadata.name))
         kubernetes.apps.v1.DaemonSet(
             "log-shipper",
             metadata={
                 "name": "log-shipper",
-                "namespace": HOST_NAMESPACE,
+                "namespace": namespace,
                 # Neither a dead host nor a third-party registry may fail an update.
                 "annotations": {"pulumi.com/skipAwait": "true"},
             },
             spec={
-                "selector": {"match_labels": pods.labels_of("log-shipper")},
+                "selector": {"match_labels": labels_of("log-shipper")},
                 "update_strategy": {"rolling_update": {"max_unavailable": "25%"}},
-                "template": pods.log_shipper_pod(files),
+                "template": _pod(files),
             },
             opts=self.child(),
         )
         self.register_outputs({})
 
 
+def _pod(files: pulumi.Input[str]) -> v1.PodTemplateSpecArgsDict:
+    settings = PodSettings({"NODE_NAME": FromPod("spec.nodeName")})
+    command = ["/fluent-bit/bin/fluent-bit", f"--config=/etc/fireyard/{_FILE}"]
+    mounts: list[v1.VolumeMountArgsDict] = [
+        {"name": "logs", "mount_path": _POD_LOGS_DIR, "read_only": True},
+        {"name": "files", "mount_path": "/etc/fireyard", "read_only": True},
+        # Kubelet creates a sub-path with its parent's mode, so any user can write here.
+        {"name": "state", "sub_path": "fireyard-logs", "mount_path": _STATE_DIR},
+    ]
+    main = container("log-shipper", PINS.monitoring.fluent_bit, command, settings, mounts)
+    main |= {
+        # Root's group may read the runtime's log files, so the user need not be root.
+        "security_context": UNPRIVILEGED | {"run_as_group": 0},
+        "resources": {"requests": {"cpu": "50m", "memory": "64Mi"}, "limits": {"memory": "256Mi"}},
+    }
+    volumes: list[v1.VolumeArgsDict] = [
+        host_path("logs", _POD_LOGS_DIR),
+        {"name": "files", "config_map": {"name": files}},
+        host_path("state", "/var/tmp"),
+    ]
+    spec = pod_spec("log-shipper", main, settings, volumes)
+    spec |= {"priority_class_name": "system-node-critical", "tolerations": [HOST_TOLERATION]}
+    return pod_template("log-shipper", spec)
+
+
 def _configuration(log_group: str, region: str) -> str:
     # Kubelet's layout is NAMESPACE_POD_UID/CONTAINER/RESTARTS.log.
-    paths = [
-        f"{pods.POD_LOGS_DIR}/{namespace}_{app}-*/*/*.log"
-        for app, namespace in NAMESPACE_OF.items()
-        if app not in _THIRD_PARTY_APPS
-    ]
+    paths = [f"{_POD_LOGS_DIR}/{Names().namespace_of(app)}_{app}-*/*/*.log" for app in _APPS]
     source = {
         "name": "tail",
         "path": ",".join(paths),
@@ -63,7 +102,7 @@ def _configuration(log_group: str, region: str) -> str:
         "multiline.parser": "cri",  # The runtime cuts a line at 16 KiB, and this joins it again.
         "read_from_head": "on",
         "refresh_interval": 5,
-        "db": f"{pods.LOG_SHIPPER_STATE_DIR}/offsets.db",
+        "db": f"{_STATE_DIR}/offsets.db",
         "buffer_max_size": "256k",  # This bounds one of the runtime's 16 KiB pieces, not a line.
         "storage.type": "filesystem",  # A new pod sends the lines that the old one had only read.
         # During a CloudWatch outage Fluent Bit stops reading, and lines wait in kubelet's files.
@@ -82,7 +121,7 @@ def _configuration(log_group: str, region: str) -> str:
         "flush": 5,
         "log_level": "warn",
         "scheduler.cap": 300,
-        "storage.path": f"{pods.LOG_SHIPPER_STATE_DIR}/chunks",
+        "storage.path": f"{_STATE_DIR}/chunks",
         "storage.max_chunks_up": 32,
     }
     return yaml.safe_dump({"service": service, "pipeline": {"inputs": [source], "outputs": [sink]}})

@@ -4,16 +4,18 @@ import pulumi
 import pulumi_aws as aws
 import yaml
 
+from infra.aws.account import Account
 from infra.aws.cluster import Cluster
+from infra.aws.log_groups import log_group
 from infra.aws.network import Network
-from infra.aws.preflight import Account
 from infra.component import Component
-from infra.config.schema import MonitoringConfig
-from infra.k8s.names import NAMESPACE_OF
-from infra.k8s.pods import METRICS_PORT_NAME
+from infra.config.aws import AwsMonitoringConfig
+from infra.k8s.names import METRICS_PORT_NAME, Names
 
 SCRAPE_INTERVAL = "30s"  # The managed scraper allows nothing shorter.
 
+# A scraper takes about twenty minutes to create, and the provider allows an update only two.
+_SCRAPER_TIMEOUTS = pulumi.CustomTimeouts(create="1h", update="1h", delete="1h")
 _POD = "__meta_kubernetes_pod"
 
 
@@ -21,16 +23,12 @@ class Metrics(Component):
     """The Prometheus workspace, and the scraper that collects the platform's metrics into it."""
 
     def __init__(
-        self, config: MonitoringConfig, account: Account, network: Network, cluster: Cluster
+        self, config: AwsMonitoringConfig, account: Account, network: Network, cluster: Cluster
     ) -> None:
-        super().__init__("metrics")
-        name = f"fireyard-{pulumi.get_stack()}"
-        errors = aws.cloudwatch.LogGroup(
-            "alerting",
-            name=f"/aws/vendedlogs/prometheus/{name}",
-            retention_in_days=config.log_days,
-            opts=self.child(),
-        )
+        super().__init__(account.scope, "metrics")
+        name = account.name
+        path = f"/aws/vendedlogs/prometheus/{name}"
+        errors = log_group(self, account, "alerting", path, config.log_days)
         self.error_log_group = errors.name
         # No KMS key: a scraper cannot write to a workspace that has a customer-managed key.
         self.workspace = aws.amp.Workspace(
@@ -61,7 +59,7 @@ class Metrics(Component):
             },
             destination={"amp": {"workspace_arn": self.workspace.arn}},
             scrape_configuration=_scrape_configuration(),
-            opts=self.child([cluster]),
+            opts=self.child([cluster], custom_timeouts=_SCRAPER_TIMEOUTS),
         )
         self.register_outputs({})
 
@@ -77,7 +75,9 @@ def _job(app: str, **labels: str) -> dict[str, object]:
 
     return {
         "job_name": f"fireyard-{app}",
-        "kubernetes_sd_configs": [{"role": "pod", "namespaces": {"names": [NAMESPACE_OF[app]]}}],
+        "kubernetes_sd_configs": [
+            {"role": "pod", "namespaces": {"names": [Names().namespace_of(app)]}}
+        ],
         "relabel_configs": [
             relabel_rule("keep", "label_app_kubernetes_io_name", app),
             relabel_rule("keep", "container_port_name", METRICS_PORT_NAME),

@@ -13,12 +13,15 @@ Inputs = Mapping[str, Any]
 _WORKLOADS = (
     "kubernetes:apps/v1:Deployment",
     "kubernetes:apps/v1:DaemonSet",
+    "kubernetes:apps/v1:StatefulSet",
+    "kubernetes:batch/v1:CronJob",
     "kubernetes:batch/v1:Job",
 )
 # IAM cannot restrict these actions to particular resources.
 _LIST_ACTIONS = (
     "autoscaling:DescribeAutoScalingGroups",
     "autoscaling:DescribeScalingActivities",
+    "ec2:DescribeImages",
     "ec2:DescribeInstanceStatus",
     "ec2:DescribeInstances",
     "ec2:DescribeSpotInstanceRequests",
@@ -61,7 +64,7 @@ def metadata_is_out_of_reach_of_pods(template: Inputs) -> object:
 
 @rule("aws:ec2/launchTemplate:LaunchTemplate")
 def disks_are_encrypted(template: Inputs) -> object:
-    """A node's disks must be as_list, and encrypted."""
+    """A node's disks must be listed, and encrypted."""
     disks = template.get("blockDeviceMappings", [])
     return disks and all(disk["ebs"].get("encrypted") == "true" for disk in disks)
 
@@ -83,6 +86,12 @@ def auto_scaling_ends_no_host(group: Inputs) -> object:
 def listeners_speak_tls(listener: Inputs) -> object:
     """A load balancer must listen with TLS 1.2 or later."""
     return listener.get("protocol") == "HTTPS" and "TLS13-1-" in listener.get("sslPolicy", "")
+
+
+@rule("aws:lb/targetGroup:TargetGroup")
+def targets_speak_tls(group: Inputs) -> object:
+    """A load balancer must use TLS to its targets."""
+    return group.get("protocol") == "HTTPS"
 
 
 @rule("aws:vpc/securityGroupIngressRule:SecurityGroupIngressRule")
@@ -148,17 +157,21 @@ def permissions_are_named(policy: Inputs) -> object:
 @rule(*_WORKLOADS)
 def images_are_pinned(workload: Inputs) -> object:
     """A container's image must be named by its digest."""
-    containers = workload["spec"]["template"]["spec"]["containers"]
-    return all("@sha256:" in container["image"] for container in containers)
+    return all("@sha256:" in container["image"] for container in _pod_of(workload)["containers"])
 
 
 @rule(*_WORKLOADS)
 def only_workers_are_privileged(workload: Inputs) -> object:
-    """Only a worker may run as root, and no pod may use the host's network."""
-    pod = workload["spec"]["template"]["spec"]
+    """Only a worker and a node's set-up may run as root, and no pod may use the host's network."""
+    pod = _pod_of(workload)
     is_unprivileged = all(
         container.get("securityContext", {}).get("runAsNonRoot")
         and not container["securityContext"].get("privileged")
         for container in pod["containers"]
     )
-    return not pod.get("hostNetwork") and (is_unprivileged or pod["serviceAccountName"] == "worker")
+    may_be_root = pod["serviceAccountName"] in ("worker", "node")
+    return not pod.get("hostNetwork") and (is_unprivileged or may_be_root)
+
+
+def _pod_of(workload: Inputs) -> Any:
+    return workload["spec"].get("jobTemplate", workload)["spec"]["template"]["spec"]

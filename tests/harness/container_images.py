@@ -1,57 +1,61 @@
 """Container images, built with buildah into OCI folders, and a registry to serve them."""
 
 import json
-import re
+import os
 import shutil
-import subprocess
 from contextlib import contextmanager
+from unittest.mock import patch
 
 from fireyard.images import debian
 from fireyard.system.files import remove_tree
 from fireyard.system.programs import run
 from harness import servers
 from harness.platform import free_port
-from infra.images.recipes import container_recipe
-from infra.k8s.pods import IMAGES_DIR
+from infra.config.builds import BakeConfig
+from infra.images.buildah import build_platform_image
 from stand_in.pulumi_tools import TOOLS
 
-# It adds nothing to the image, and fails the build if the image could not do its work.
-_CHECK = f"""
-RUN test "$(id -u)" = 10001 && fireyard smoke --help && command -v nft setsid \\
-    && command -v bwrap && command -v skopeo && command -v umoci && command -v mkfs.ext4 \\
-    && python -c 'import fireyard.control.__main__, fireyard.worker.__main__' \\
-    && cat {IMAGES_DIR}/*/* | wc -c && ! python -c 'import hatchling' \\
-    && grep -l format_version {IMAGES_DIR}/bundle/bundle.json \\
-    && grep -l format_version {IMAGES_DIR}/base/release.json
+_PARENT = "localhost/parent:latest"
+# Without skip_mount_home, buildah leaves a bind mount behind.
+_STORAGE = """[storage]
+driver = "overlay"
+graphroot = "{0}/images"
+runroot = "{0}/run"
+[storage.options.overlay]
+skip_mount_home = "true"
 """
 
 
+@contextmanager
+def building():
+    """In the block, buildah keeps its images with the other tools. Yields the build's settings.
+
+    Only the parent image and Debian's mirror differ from a user's build.
+    """
+    folder = TOOLS.root / "buildah"
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "storage.conf").write_text(_STORAGE.format(folder))
+    variables = {
+        "CONTAINERS_STORAGE_CONF": str(folder / "storage.conf"),
+        "BUILDAH_ISOLATION": "chroot",
+    }
+    with patch.dict(os.environ, variables):
+        parent = TOOLS.get("parent-image", ["in storage"], "Making a parent image", _make_parent)
+        sources = (parent / "sources.list").read_text().strip().splitlines()
+        yield BakeConfig(parent_image=_PARENT, debian_sources=sources)
+        for image in _outdated():
+            run("buildah", "rmi", image)
+
+
 def container_image():
-    """Only the parent image and Debian's mirror differ from what Image Builder is given."""
-    recipe = container_recipe()
-    parent = TOOLS.get("parent-image", [], "Making a parent image", _make_parent)
+    """The image that Image Builder would bake, as an OCI folder."""
+    with building() as config:
+        image = build_platform_image(config)
 
-    def build(folder):
-        context = folder / "context"
-        context.mkdir()
-        shutil.copy(parent / "parent.tar", context)
-        download, steps = json.loads(recipe.component("", ""))["phases"][0]["steps"]
-        (context / "sources.tar").write_bytes(recipe.archive)
-        (context / "component.sh").write_text("\n".join(steps["inputs"]["commands"]))
-        mirrors = (parent / "sources.list").read_text().strip().replace("\n", "\\n")
-        bundle = "/etc/ssl/certs/ca-certificates.crt"
-        dockerfile = re.sub(r"(FROM .*\n)+", "FROM scratch\nADD parent.tar /\n", recipe.dockerfile)
-        dockerfile = re.sub(r"'deb http.* main\\n'", lambda _: f"'{mirrors}\\n'", dockerfile)
-        dockerfile = dockerfile.replace(
-            "{{{ imagebuilder:environments }}}",
-            f"COPY sources.tar {download['inputs'][0]['destination']}\nCOPY component.sh /tmp/",
-        ).replace(
-            "{{{ imagebuilder:components }}}",
-            f"RUN SSL_CERT_FILE={bundle} PIP_CERT={bundle} bash /tmp/component.sh",
-        )
-        _build(folder, dockerfile + _CHECK)
+        def export(folder):
+            run("buildah", "push", "--disable-compression", image, f"oci:{folder}/image:latest")
 
-    built = TOOLS.get("container", [recipe.hash], "Building the container image", build)
+        built = TOOLS.get("container", [image], "Exporting the container image", export)
     for earlier in set(TOOLS.root.glob("container-" + "?" * 16)) - {built}:
         remove_tree(earlier)
     return built / "image"
@@ -59,11 +63,25 @@ def container_image():
 
 def pause_image():
     def build(folder):
-        (folder / "context").mkdir()
-        shutil.copy("/bin/busybox", folder / "context/sleep")
-        _build(folder, 'FROM scratch\nCOPY sleep /\nUSER 65535\nCMD ["/sleep", "inf"]\n')
+        shutil.copy("/bin/busybox", folder / "sleep")
+        dockerfile = 'FROM scratch\nCOPY sleep /\nUSER 65535\nCMD ["/sleep", "inf"]\n'
+        (folder / "Dockerfile").write_text(dockerfile)
+        with building():
+            run("buildah", "build", "--tag", "oci:image:latest", ".", cwd=folder)
 
     return TOOLS.get("pause", [], "Building a pause image", build) / "image"
+
+
+def _outdated():
+    """Every image of the platform but the newest of its kind. Each takes about a gigabyte."""
+    images = json.loads(run("buildah", "images", "--json"))
+    newest, outdated = set(), []
+    for image in sorted(images, key=lambda image: image["created"], reverse=True):
+        for name in image["names"] or []:
+            kind = name.rpartition(":")[0]
+            outdated += [name] * (kind in newest)
+            newest.add(kind)
+    return outdated
 
 
 @contextmanager
@@ -95,10 +113,10 @@ def push(image, port, name, login=None):
     return json.loads(run("skopeo", "inspect", *(f"--{o}" for o in options), there))["Digest"]
 
 
-def push_unpacked(image, port, name, scratch):
-    """With its layers not compressed, for a machine that is slow to inflate them."""
+def push_unpacked(source, port, name, scratch):
+    """With layers not compressed, for a slow machine. `source` is in skopeo's notation."""
     plain, there = f"dir:{scratch / name}", f"docker://127.0.0.1:{port}/{name}:latest"
-    run("skopeo", "copy", "--quiet", "--dest-decompress", f"oci:{image}:latest", plain)
+    run("skopeo", "copy", "--quiet", "--dest-decompress", source, plain)
     run("skopeo", "copy", "--quiet", "--dest-tls-verify=false", "--preserve-digests", plain, there)
     remove_tree(scratch / name)
     return json.loads(run("skopeo", "inspect", "--tls-verify=false", there))["Digest"]
@@ -112,21 +130,7 @@ def _make_parent(folder):
     trusted = "usr/local/share/ca-certificates"
     shutil.copytree(f"/{trusted}", root / trusted, dirs_exist_ok=True)
     run("chroot", root, "update-ca-certificates")
-    run("tar", "-C", root, "-cf", folder / "parent.tar", ".")
+    container = run("buildah", "from", "scratch").decode().strip()
+    run("buildah", "add", container, root, "/")
+    run("buildah", "commit", "--rm", container, _PARENT)
     remove_tree(root)
-
-
-def _build(folder, dockerfile):
-    (folder / "context/Dockerfile").write_text(dockerfile)
-    storage = ["--root", folder / "storage", "--runroot", folder / "run", "--storage-driver=vfs"]
-    options = ["--isolation=chroot", "--cap-add=MKNOD", "--tag", "oci:image:latest"]
-    done = subprocess.run(
-        ["unshare", "--mount", "buildah", *storage, "build", *options, "context"],
-        cwd=folder,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    )
-    for scratch in ("context", "storage", "run"):
-        remove_tree(folder / scratch)
-    assert done.returncode == 0, done.stdout[-5000:]

@@ -31,6 +31,10 @@ def conda_prefix():
     return conda_environment(*_PACKAGES)
 
 
+def kubectl():
+    return conda_environment("kubernetes-client=1.34") / "bin/kubectl"
+
+
 def conda_environment(*packages):
     def install(folder):
         assert shutil.which("micromamba"), "these tests need micromamba; see docs/testing.md"

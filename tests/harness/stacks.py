@@ -14,11 +14,16 @@ import yaml
 from fireyard.serving.certificates import Issuer, new_private_key
 from harness.platform import REPOSITORY
 from stand_in.account import ACCOUNT, DEPLOYER
-from stand_in.engine import write_aws_cli
+from stand_in.cluster import kubectl_script
+from stand_in.engine import write_aws_cli, write_program
+from stand_in.settings import completed
 
 STACKS = ("dev", "staging", "prod")
 PINNED_IMAGE = f"{ACCOUNT}.dkr.ecr.us-east-1.amazonaws.com/fireyard-1@sha256:{'a' * 64}"
 RESERVATIONS = f"arn:aws:resource-groups:us-east-1:{ACCOUNT}:group/launch"
+BOUNDARY = f"arn:aws:iam::{ACCOUNT}:policy/boundary"
+KEY = f"arn:aws:kms:us-east-1:{ACCOUNT}:key/1234abcd-12ab-34cd-56ef-1234567890a"
+COMPANY_CA = Issuer.new_root("Company", new_private_key()).certificate
 # Between them, these take every branch that the three stacks do not.
 VARIANTS = {
     "public": {
@@ -50,7 +55,7 @@ VARIANTS = {
         "egress": {
             "openCidrs": ["10.0.0.0/8"],
             "closed": ["admin.example.com"],
-            "caCertificates": Issuer.new_root("Company", new_private_key()).certificate,
+            "caCertificates": COMPANY_CA,
         },
         "tuning": {"guestSilenceSeconds": 90, "reattachSeconds": 2.5, "egressConnections": 64},
     },
@@ -70,8 +75,49 @@ VARIANTS = {
         "tuning": {"hostMemoryMib": 100_000},
         "release": {"hostAmi": "ami-0123456789abcdef0", "image": PINNED_IMAGE},
     },
+    "governed": {
+        "iam": {"permissionsBoundary": BOUNDARY, "rolePath": "/platform/"},
+        "keys": {name: f"{KEY}{n}" for n, name in enumerate(("dataArn", "ebsArn", "logsArn"))},
+        "network": {"existing": {"vpcId": "vpc-1", "privateSubnetIds": ["subnet-a", "subnet-b"]}},
+        "cluster": {"private": True, "version": "1.37", "nodeRelease": "1.37.1-20261201"},
+        "hostGroups": {"main": {"otherInstanceTypes": ["m6idn.metal"], "spot": True}},
+        "database": {
+            "existing": {
+                "host": "db.example.com",
+                "port": 6432,
+                "name": "agents",
+                "user": "owner",
+                "secretArn": f"arn:aws:secretsmanager:us-east-1:{ACCOUNT}:secret:db-AbCdEf",
+                "securityGroupId": "sg-0123456789abcdef0",
+            },
+            "caCertificates": COMPANY_CA,
+        },
+        "bucket": {"existing": {"name": "company-sandboxes", "keyArn": f"{KEY}3"}},
+        "bakes": {"proxy": "http://proxy.example.com:3128", "parentAmi": "ami-0aaaaaaaaaaaaaaaa"},
+        "monitoring": {"managed": False, "pageTo": ["oncall@example.com"]},
+    },
 }
 EVERY_SHAPE = (*STACKS, *VARIANTS)
+# The Kubernetes stack, with every branch that its trial does not take.
+OWN_SERVERS = {
+    "database": {"host": "db.example.com", "password": "db-s3cret", "caCertificates": COMPANY_CA},
+    "objectStore": {
+        "endpoint": "https://s3.example.com:9443",
+        "bucket": "sandboxes",
+        "accessKeyId": "key-id",
+        "secretAccessKey": "s3-s3cret",
+        "caCertificates": COMPANY_CA,
+    },
+    "masterKey": "12" * 32,
+    "registryLogin": {"user": "ci", "password": "registry-s3cret"},
+    "hostGroups": {"main": {"dataDevice": "/dev/nvme1n1"}, "spare": {}},
+    "api": {"allowedNamespaces": ["ingress"]},
+    "ports": {"domain": "ports.example.net"},
+    "egress": {"openCidrs": ["10.0.0.0/8"]},
+    "clusterCidrs": ["10.244.0.0/16"],
+    "templates": {"browser": {"recipe": "browser"}},
+}
+KUBERNETES_SHAPES = ("kubernetes", "own-servers")
 
 
 @dataclass(frozen=True)
@@ -100,8 +146,12 @@ class Declared:
 
     def pods(self):
         """Each workload, with its pod's template."""
-        workloads = self.all("Deployment") + self.all("DaemonSet") + self.all("Job")
-        return [(workload, workload.inputs["spec"]["template"]) for workload in workloads]
+        kinds = ("Deployment", "DaemonSet", "StatefulSet", "Job", "CronJob")
+        return [
+            (it, it.inputs["spec"].get("jobTemplate", it.inputs)["spec"]["template"])
+            for kind in kinds
+            for it in self.all(kind)
+        ]
 
 
 def as_pulumi_passes(settings):
@@ -117,10 +167,11 @@ def declare(stack, overrides=(), **account):
     config = yaml.safe_load((REPOSITORY / f"stacks/Pulumi.{stack}.yaml").read_text())["config"]
     request = {
         "stack": stack,
-        "config": as_pulumi_passes(config) | as_pulumi_passes(dict(overrides)),
+        "config": as_pulumi_passes(completed(stack, config)) | as_pulumi_passes(dict(overrides)),
     }
     with tempfile.TemporaryDirectory() as programs:
         write_aws_cli(Path(programs), account.get("cli_principal", DEPLOYER))
+        write_program(Path(programs, "kubectl"), kubectl_script(**account.get("cluster", {})))
         env = {"PATH": programs, "STAND_IN": json.dumps(account)}
         env["PYTHONPATH"] = f"{REPOSITORY}:{REPOSITORY / 'tests'}"
         output = subprocess.check_output(
@@ -135,6 +186,8 @@ def declare(stack, overrides=(), **account):
 
 @cache
 def shape(name):
-    declared = declare("staging", VARIANTS[name]) if name in VARIANTS else declare(name)
+    variants = {key: ("staging", it) for key, it in VARIANTS.items()}
+    variants["own-servers"] = "kubernetes", OWN_SERVERS
+    declared = declare(*variants.get(name, [name]))
     assert declared.error is None, declared.error
     return declared

@@ -20,7 +20,7 @@ from harness.platform import free_port
 from harness.query_server import query_server
 from harness.stacks import shape
 from harness.waiting import PATIENCE_SECONDS, eventually
-from infra.k8s.pods import METRICS_PORT
+from infra.k8s.names import METRICS_PORT
 from stand_in.debian_programs import debian_program
 from stand_in.engine import TOKEN
 

@@ -71,9 +71,12 @@ def lint(resource):
 def test_every_iam_policy_passes_the_linter():
     kinds = ("Role", "RolePolicy", "BucketPolicy", "RepositoryPolicy", "TopicPolicy")
     policies = [
-        policy for name in ("prod", "public") for kind in kinds for policy in shape(name).all(kind)
+        policy
+        for name in ("prod", "public", "governed")
+        for kind in kinds
+        for policy in shape(name).all(kind)
     ]
-    misspelt = shape("prod").one("RolePolicy", "control")
+    misspelt = shape("prod").one("RolePolicy", "control-permissions")
     misspelt = replace(
         misspelt, inputs={"policy": misspelt.inputs["policy"].replace("GetObject", "GetObjet")}
     )

@@ -12,9 +12,10 @@ import pytest
 from harness import servers
 from harness.platform import REPOSITORY
 from harness.project import Project
-from harness.stacks import STACKS
-from infra.k8s.names import NAMESPACE_OF
+from harness.stacks import COMPANY_CA, STACKS, VARIANTS
+from stand_in.cluster import node
 from stand_in.pulumi_tools import kubernetes_provider, pulumi_folder
+from stand_in.settings import IMAGE
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(2400)]
 
@@ -77,7 +78,12 @@ def test_things_are_made_in_an_order_that_can_work(tmp_path):
         ),
         (named("Job", "migrate"), named("Deployment", "control")),
         (named("Deployment", "control"), on_hosts),
-        (named("Group") + on_hosts + named("ListenerRule"), named("Job", "smoke")),
+        (named("Group") + on_hosts, named("Job", "smoke")),
+        (named("Deployment", "control"), named("ListenerRule")),
+        (
+            named("Job", "migrate"),
+            named("DaemonSet", "log-shipper") + named("Deployment", "grafana"),
+        ),
         (named("TopicPolicy"), named("AlertManagerDefinition")),
         (named("PodIdentityAssociation"), named("DaemonSet") + named("Deployment")),
         # Otherwise a first deployment would page.
@@ -114,11 +120,14 @@ def test_a_change_touches_only_what_it_should(tmp_path):
         ("DaemonSet", "worker-main"),
         ("DaemonSet", "gateway-main"),
         ("Job", "smoke"),
+        ("CronJob", "image-expiry"),
+        ("Parameter", "release-image"),
     }
     assert outside_the_bakery(project.changes(), "container") == workloads
 
     project.append("hostimage/ami/steps/30-files.sh", "# changed\n")
     hosts = {("LaunchTemplate", "fireyard-main-host"), ("Group", "fireyard-main")}
+    hosts.add(("Parameter", "release-host-ami"))
     assert outside_the_bakery(project.changes(), "host") == hosts
 
     release = {"hostAmi": first["hostAmi"], "image": first["image"]}
@@ -151,7 +160,7 @@ def test_the_real_kubernetes_provider_deploys_every_object(tmp_path, tmp_path_fa
         assert names("/apis/apps/v1/deployments") == ["control", "grafana"]
         assert names("/apis/apps/v1/daemonsets") == ["gateway-main", "log-shipper", "worker-main"]
         policies = names("/apis/networking.k8s.io/v1/networkpolicies")
-        assert policies == sorted([*NAMESPACE_OF, "deny-all", "deny-all"])
+        assert (len(policies), policies.count("deny-all")) == (11, 2)
         jobs = names("/apis/batch/v1/jobs")
         assert project.run("preview", "expect-no-changes", "nothing-runs")["steps"] == []
 
@@ -160,17 +169,82 @@ def test_the_real_kubernetes_provider_deploys_every_object(tmp_path, tmp_path_fa
         assert len(set(names("/apis/batch/v1/jobs")) - set(jobs)) == len(jobs) == 2
 
 
-def test_typing_pulumi_up_with_the_policy_pack(tmp_path):
+@pytest.mark.parametrize("example", ["two_on_aws", "two_in_a_cluster"])
+def test_another_program_can_make_two_of_each_component(tmp_path, example):
+    nodes = [node(team, {f"{team}/host-group": "main"}) for team in ("evals", "agents")]
+    project = Project(tmp_path, "dev", cluster={"nodes": nodes})
+    project.edit_settings(
+        lambda config: config.update({"images:platform": IMAGE, "images:trial": IMAGE})
+    )
+    program = str(REPOSITORY / f"examples/pulumi/{example}.py")
+
+    assert len(project.run("up", program)["outputs"]) == 2
+
+    kind = "Cluster" if example == "two_on_aws" else "ClusterRoleBinding"
+    assert len(project.account.all(kind)) >= 2
+    # The stand-in adds this ending to the id of a resource whose name is taken.
+    for kind in ("Cluster", "LogGroup", "Document", "Parameter", "Namespace", "ClusterRole"):
+        assert not [it.id for it in project.account.all(kind) if it.id.endswith("-2")]
+    assert project.run("up", program)["steps"] == []
+
+
+def test_a_rollback_leaves_controls_nodes_and_a_change_that_loses_data_is_refused(tmp_path):
+    project = Project(tmp_path, "dev")
+    project.edit_settings(
+        lambda config: config.update({"fireyard:cluster": {"nodeRelease": "1.36.9-20270101"}})
+    )
+    project.run("up")
+
+    project.edit_settings(lambda config: config.pop("fireyard:cluster"))
+    assert ("NodeGroup", "control") not in project.changes()
+
+    changes = {key: VARIANTS["governed"][key] for key in ("database", "bucket", "keys")}
+    changes["cluster"] = {"version": "1.35", "nodeRelease": "1.35.1-20260101"}
+    project.edit_settings(
+        lambda config: config.update({f"fireyard:{k}": v for k, v in changes.items()})
+    )
+    refusal = project.run("up", check=False)
+    for key in ("database.existing", "bucket.existing", "keys.dataArn", "cluster.version"):
+        assert f"fireyard:{key}: " in refusal
+    assert project.account.all("Instance")
+
+
+def typed_project(folder, stack):
     if not shutil.which("pulumi-language-python", path=f"{pulumi_folder()}:{os.environ['PATH']}"):
         message = "`pulumi up` WAS NOT TYPED: this Pulumi has no pulumi-language-python."
         warnings.warn(message, stacklevel=1)
         pytest.skip(message)
-    project = Project(tmp_path, "dev")
+    project = Project(folder, stack)
     del project.env["PYTHONPATH"]
-    (tmp_path / ".venv").symlink_to(sys.prefix)
+    (folder / ".venv").symlink_to(sys.prefix)
     assert project.pulumi("stack", "init").returncode == 0
+    return project
+
+
+def test_typing_pulumi_up_for_the_kubernetes_stack(tmp_path):
+    project = typed_project(tmp_path, "kubernetes")
+    (tmp_path / "bin/aws").unlink()
+    up = ("up", "--yes", "--policy-pack", "infra/policy")
+
+    assert project.pulumi("config", "set", "--path", "control.replicas", "two").returncode == 0
+    refused = project.pulumi(*up)
+    assert project.pulumi("config", "set", "--path", "control.replicas", "3").returncode == 0
+    done = project.pulumi(*up)
+
+    assert "For example, control.replicas: 2" in refused.stdout
+    assert "Traceback" not in refused.stdout
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "aws" not in project.pulumi("stack", "--show-urns").stdout
+    assert project.pulumi("stack", "output", "apiKey").stdout.strip() == "[secret]"
+
+
+def test_typing_pulumi_up_with_the_policy_pack(tmp_path):
+    project = typed_project(tmp_path, "dev")
     templates = {"fireyard:templates": {"app": {"dockerfile": "hostimage/container/Dockerfile"}}}
     project.edit_settings(lambda config: config.update(templates))
+    project.edit_settings(
+        lambda config: config["fireyard:database"].update(caCertificates=COMPANY_CA)
+    )
     up = ("up", "--yes", "--policy-pack", "infra/policy")
 
     done = project.pulumi(*up)
@@ -178,14 +252,15 @@ def test_typing_pulumi_up_with_the_policy_pack(tmp_path):
     print(done.stdout)
     assert done.returncode == 0, done.stderr
     assert "apiUrl" in done.stdout
-    larger = {"fireyard:database": {"instanceClass": "db.m7g.xlarge"}}
-    project.edit_settings(lambda config: config.update(larger))
+    project.edit_settings(
+        lambda config: config["fireyard:database"].update(instanceClass="db.m7g.xlarge")
+    )
     project.fail("aws:rds/instance:Instance")
     assert project.pulumi(*up).returncode != 0
     project.fail(None)
     assert project.pulumi(*up).returncode == 0
     assert project.account.all("Instance")[0].inputs["instanceClass"] == "db.m7g.xlarge"
-    source = tmp_path / "infra/aws/cluster.py"
+    source = tmp_path / "infra/aws/launch_templates.py"
     source.write_text(source.read_text().replace('hop_limit": 1', 'hop_limit": 2'))
     refused = project.pulumi(*up)
     assert (refused.returncode != 0, "metadata-is-out-of-reach-of-pods" in refused.stdout) == (

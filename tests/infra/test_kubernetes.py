@@ -1,18 +1,22 @@
 """The stack's objects, given to a real kube-apiserver, and its settings to the real programs."""
 
+import base64
 import os
 
 import pytest
 
 from fireyard import AuthenticationError, Client, UnavailableError
+from fireyard.control.cloud.expire_images import ExpirySettings
 from fireyard.control.settings import ControlSettings, MigrationSettings
-from fireyard.control.workers.identity import open_worker_identity
+from fireyard.control.workers.identity import ServiceAccountToken
 from fireyard.gateway.settings import GatewaySettings
 from fireyard.model.hosts import WORKER_TOKEN_AUDIENCE
+from fireyard.node.settings import NodeSettings
+from fireyard.serving.kubernetes import open_kubernetes
 from fireyard.serving.settings import ProcessSettings
 from fireyard.worker.settings import WorkerSettings
 from harness import servers
-from harness.stacks import EVERY_SHAPE, shape
+from harness.stacks import EVERY_SHAPE, KUBERNETES_SHAPES, shape
 
 FIELDS = {
     "spec.nodeName": "ip-10-64-1-2.eu-central-1.compute.internal",
@@ -28,6 +32,9 @@ def objects_of(stack):
 
 
 def pod_from(workload, template, name="trial", **spec):
+    if workload.kind == "StatefulSet":  # Its controller adds the claimed volume.
+        claimed = {"name": "data", "persistentVolumeClaim": {"claimName": "data"}}
+        spec["volumes"] = [*template["spec"]["volumes"], claimed]
     metadata = {"name": name, "namespace": workload.inputs["metadata"]["namespace"]}
     return {
         "apiVersion": "v1",
@@ -48,10 +55,12 @@ def cluster(tmp_path_factory):
                 "ClusterRoleBinding",
             ):
                 cluster.create(manifest).raise_for_status()
+        for account in shape("kubernetes").all("ServiceAccount"):
+            assert cluster.create(account.outputs).status_code in (201, 409)
         yield cluster
 
 
-@pytest.mark.parametrize("name", EVERY_SHAPE)
+@pytest.mark.parametrize("name", [*EVERY_SHAPE, *KUBERNETES_SHAPES])
 def test_every_object_and_pod_is_accepted_under_its_namespaces_pod_security(cluster, name):
     pods = [pod_from(*pod) for pod in shape(name).pods()]
     assert len(pods) >= 5
@@ -73,28 +82,51 @@ def test_a_worker_would_be_refused_beside_control(cluster):
     assert "violates PodSecurity" in cluster.create(misplaced, dryRun="All").text
 
 
-@pytest.mark.parametrize("name", EVERY_SHAPE)
+@pytest.mark.parametrize("name", [*EVERY_SHAPE, *KUBERNETES_SHAPES])
 def test_the_settings_in_each_pod_load_in_the_program_that_it_starts(name, monkeypatch, tmp_path):
-    secret = shape(name).one("Secret", "keys").inputs["stringData"]
+    secrets = {
+        it.outputs["metadata"]["name"]: {
+            k: base64.b64decode(v) for k, v in it.inputs["data"].items()
+        }
+        for it in shape(name).resources
+        if it.type == "kubernetes:core/v1:Secret"
+    }
+
+    def from_secret(source):
+        return secrets[source["name"]][source["key"]].decode()
+
     programs = {
         "python -m fireyard.control": ControlSettings,
         "python -m fireyard.control migrate": MigrationSettings,
         "python -m fireyard.worker": WorkerSettings,
         "python -m fireyard.gateway": GatewaySettings,
+        "python -m fireyard.node": NodeSettings,
+        "python -m fireyard.control.cloud.expire_images": ExpirySettings,
     }
     for _, pod in shape(name).pods():
         (container,) = pod["spec"]["containers"]
-        if container["name"] in ("grafana", "log-shipper"):
+        if container["name"] in ("grafana", "log-shipper", "database", "objects"):
             continue
         env = {
             entry["name"]: entry.get("value")
             or FIELDS.get(entry["valueFrom"].get("fieldRef", {}).get("fieldPath"))
-            or secret.get(entry["valueFrom"]["secretKeyRef"]["key"])
+            or from_secret(entry["valueFrom"]["secretKeyRef"])
             for entry in container["env"]
         }
+        volumes = {it["name"]: it for it in pod["spec"].get("volumes", [])}
+        for mount in container.get("volumeMounts", []):
+            if source := volumes[mount["name"]].get("secret"):
+                (folder := tmp_path / container["name"] / mount["name"]).mkdir(
+                    parents=True, exist_ok=True
+                )
+                for key, content in secrets[source["secretName"]].items():
+                    (folder / key).write_bytes(content)
+                env = {k: v.replace(mount["mountPath"], str(folder)) for k, v in env.items()}
         if "FIREYARD_EGRESS_CA_FILE" in env:  # The kubelet would write it, from the annotation.
             env["FIREYARD_EGRESS_CA_FILE"] = str(tmp_path / "ca.pem")
             (tmp_path / "ca.pem").write_text(*pod["metadata"]["annotations"].values())
+        else:
+            assert not [path for path in env.values() if path.startswith("/etc/fireyard")]
         monkeypatch.setattr(os, "environ", env)
         if container["command"][0] == "fireyard":
             assert Client()._inner.transport.url == env["FIREYARD_URL"]
@@ -125,7 +157,9 @@ async def test_control_knows_a_worker_by_its_service_account_and_its_node(cluste
 
     pods = {pod[0].name: pod for pod in shape("prod").pods()}
     control, worker = pods["control"], pods["worker-main"]
-    env = {entry["name"]: entry["value"] for entry in control[1]["spec"]["containers"][0]["env"]}
+    env = {
+        entry["name"]: entry.get("value") for entry in control[1]["spec"]["containers"][0]["env"]
+    }
     (tmp_path / "ca.crt").write_bytes(cluster.ca_file.read_bytes())
     (tmp_path / "token").write_text(token("fireyard", "control"))
     settings = ControlSettings(
@@ -138,7 +172,8 @@ async def test_control_knows_a_worker_by_its_service_account_and_its_node(cluste
     )
     genuine = pod_token(*worker, WORKER_TOKEN_AUDIENCE)
 
-    async with open_worker_identity(settings) as identity:
+    async with open_kubernetes(settings) as kubernetes:
+        identity = ServiceAccountToken(kubernetes, settings.worker_service_account)
         await identity.require(genuine, "node-a")
         for impostor, host in (
             (genuine, "node-b"),

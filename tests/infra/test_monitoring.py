@@ -1,5 +1,6 @@
 """What the stack declares for metrics, alerts, logs, the dashboard and traces."""
 
+import base64
 import json
 import subprocess
 from fnmatch import fnmatchcase
@@ -10,7 +11,7 @@ import yaml
 
 from harness.platform import REPOSITORY
 from harness.stacks import declare, shape
-from infra.k8s.pods import METRICS_PORT, POD_LOGS_DIR
+from infra.k8s.names import METRICS_PORT
 from stand_in.debian_programs import debian_program
 
 PAGER = "https://pager.example/integration/s3cret"
@@ -44,7 +45,7 @@ def env_of(stack, name):
 
 
 def ports_of(stack, program, direction):
-    rules = stack.one("NetworkPolicy", program).inputs["spec"].get(direction, [])
+    rules = stack.one("NetworkPolicy", f"allow-{program}").inputs["spec"].get(direction, [])
     return {port["port"] for rule in rules for port in rule["ports"]}
 
 
@@ -72,7 +73,7 @@ def test_only_the_scraper_is_let_through_to_the_metrics():
     }
     for policy in stack.all("NetworkPolicy"):
         if "egress" in policy.inputs["spec"]:
-            assert METRICS_PORT not in ports_of(stack, policy.name, "egress")
+            assert METRICS_PORT not in ports_of(stack, policy.name.removeprefix("allow-"), "egress")
 
 
 def test_promtool_accepts_the_scrape_configuration(tmp_path):
@@ -114,7 +115,7 @@ def test_grafana_needs_the_password_that_the_stack_generated():
     generated = stack.one("SecretVersion", "grafana-password").inputs["secretString"]
 
     assert source["name"] == secret["metadata"]["name"]
-    assert secret["stringData"][source["key"]] == generated
+    assert base64.b64decode(secret["data"][source["key"]]).decode() == generated
     assert generated != shape("dev").one("SecretVersion", "grafana-password").inputs["secretString"]
     assert "GF_AUTH_ANONYMOUS_ENABLED" not in env
 
@@ -169,7 +170,7 @@ def test_the_shipper_runs_on_hosts_too_and_reads_the_logs_of_every_program_but_i
 
     def is_shipped(workload):
         metadata = workload.outputs["metadata"]
-        path = f"{POD_LOGS_DIR}/{metadata['namespace']}_{metadata['name']}-x7_uid/main/0.log"
+        path = f"/var/log/pods/{metadata['namespace']}_{metadata['name']}-x7_uid/main/0.log"
         return any(fnmatchcase(path, pattern) for pattern in source["path"].split(","))
 
     assert {it.name for it, _ in stack.pods() if not is_shipped(it)} == {"log-shipper", "grafana"}
@@ -200,7 +201,9 @@ def test_every_node_may_write_to_the_log_group_that_records_shell_sessions():
 
     assert preferences["cloudWatchLogGroupName"] == group["name"]
     for role in ("host", "control-node"):
-        statements = json.loads(stack.one("RolePolicy", role).inputs["policy"])["Statement"]
+        statements = json.loads(stack.one("RolePolicy", f"{role}-permissions").inputs["policy"])[
+            "Statement"
+        ]
         (write,) = [it for it in statements if "logs:PutLogEvents" in it["Action"]]
         assert f"{group['arn']}:log-stream:*" in write["Resource"]
 

@@ -27,6 +27,7 @@ from fireyard.model.ids import new_api_key
 from fireyard.model.storage import own_key
 from fireyard.objects import open_object_store, put_if_absent
 from fireyard.store.database import open_database
+from fireyard.store.schema import is_migrated
 from fireyard.store.tenancy import keys
 from harness import servers
 from harness.autoscaling import mock_aws
@@ -44,6 +45,7 @@ KEY_USES = {"GetObject": "Decrypt", "GetSecretValue": "Decrypt", "PutObject": "G
 TRANSFERS = {"upload_fileobj": "upload_part"}
 SOURCES = set((REPOSITORY / "platform").rglob("*.py"))
 FLEET_SOURCES = {path for path in SOURCES if path.parent.name == "cloud"}
+EXPIRY_SOURCES = {path for path in FLEET_SOURCES if path.stem == "expire_images"}
 
 
 @pytest.fixture(scope="module")
@@ -73,9 +75,9 @@ def database(platform, aws):
     """A database that demands a password, as RDS does, and the secret that holds it."""
     name = f"deployed_{os.urandom(4).hex()}"
     rules = platform.data_dir / "postgres/data/pg_hba.conf"
-    rules.write_text(f"local {name} {name} scram-sha-256\n{rules.read_text()}")
+    rules.write_text(f"local {name} all scram-sha-256\n{rules.read_text()}")
     for statement in (
-        f"CREATE ROLE {name} LOGIN",
+        f"CREATE ROLE {name} LOGIN CREATEROLE",
         f"CREATE DATABASE {name} OWNER {name}",
         "SELECT pg_reload_conf()",
     ):
@@ -98,8 +100,9 @@ def template():
     return base_template(BuildCache(default_cache_dir()))
 
 
-def migration(database, bucket, template):
+def migration(database, bucket, template, **more):
     return MigrationSettings(
+        **more,
         database_url=database[0],
         database_secret_arn=database[1],
         object_store=f"s3://{bucket}",
@@ -135,6 +138,26 @@ async def test_a_repeated_migration_changes_nothing_and_revives_no_key(aws, data
         assert await keys.authenticate(pool, settings.operator_key.get_secret_value()) is None
         assert await keys.authenticate(pool, settings.smoke_key.get_secret_value())
         assert await pool.value("SELECT count(*) FROM api_keys") == 2
+
+
+async def test_the_migration_gives_control_a_role_with_its_own_password(aws, database, template):
+    aws.client("s3").create_bucket(Bucket="roles")
+    role = f"control_{os.urandom(4).hex()}"
+    login = {"control_database_role": role, "control_database_password": "right"}
+    await run_migration(migration(database, "roles", template, **login))
+    address = database[0].partition("@")[2]
+
+    async with open_database(f"postgresql://{role}:right@{address}") as pool:
+        assert await is_migrated(pool)
+    async with open_database(f"postgresql://{role}:wrong@{address}") as pool:
+        with pytest.raises(UnavailableError):
+            await is_migrated(pool)
+
+
+def test_the_expiry_job_may_make_its_calls_and_no_others(aws):
+    allowed = {xform_name(action.partition(":")[2]) for action, _ in grants("image-expiry")}
+
+    assert allowed == aws_calls_in(EXPIRY_SOURCES, aws)
 
 
 def test_a_link_gives_access_to_one_object_and_one_content(aws):
@@ -202,7 +225,7 @@ async def test_a_reference_reads_the_latest_value_and_only_in_its_organisations_
 
 
 def grants(program):
-    policy = json.loads(shape("prod").one("RolePolicy", program).inputs["policy"])
+    policy = json.loads(shape("prod").one("RolePolicy", f"{program}-permissions").inputs["policy"])
     for statement in policy["Statement"]:
         resources = statement["Resource"]
         for resource in [resources] if isinstance(resources, str) else resources:
@@ -233,7 +256,7 @@ async def test_control_may_make_the_fleets_calls_and_no_others_and_change_only_i
         await cloud.resize(group, 2)
         for change in (cloud.terminate, cloud.extend_hook, cloud.complete_hook):
             await change(group, group.instances[0])
-        in_the_source = aws_calls_in(FLEET_SOURCES, boto3.Session())
+        in_the_source = aws_calls_in(FLEET_SOURCES - EXPIRY_SOURCES, boto3.Session())
 
     assert in_the_source == {xform_name(call.operation) for call in mock.calls}, "untested above"
     made = {f"{call.service}:{call.operation}" for call in mock.calls}
@@ -251,7 +274,10 @@ async def test_each_aws_call_that_a_program_makes_is_allowed_by_its_role(
 ):
     stack = shape("prod")
     bucket = stack.one("Bucket", "fireyard-objects").outputs["bucket"]
-    secret = stack.one("Instance").outputs["masterUserSecrets"][0]["secretArn"]
+    secrets = {
+        "migrate": stack.one("Instance").outputs["masterUserSecrets"][0]["secretArn"],
+        "control": stack.one("Secret", "fireyard-control-database").outputs["arn"],
+    }
     aws.client("s3").create_bucket(Bucket=bucket)
     key, reference = stack.one("Key").outputs["arn"], SecretReference(id="fireyard/prod/acme/a")
     aws.client("secretsmanager").create_secret(Name=reference.id, SecretString="a-value")
@@ -266,7 +292,7 @@ async def test_each_aws_call_that_a_program_makes_is_allowed_by_its_role(
             resource = f"arn:aws:secretsmanager:us-east-1:{ACCOUNT}:secret:{reference.id}-AbCdEf"
         else:
             resource = (
-                secret
+                secrets[program]
                 if "SecretId" in arguments
                 else "/".join(
                     filter(None, [f"arn:aws:s3:::{arguments['Bucket']}", arguments.get("Key")])

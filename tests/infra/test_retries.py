@@ -20,6 +20,7 @@ def use_the_released_program(project):
     extract_release(project.folder, "infra", "Pulumi.yaml")
     # The released program imports the released platform. The images' sources stay the same.
     extract_release(project.folder / "release", "platform")
+    project.edit_settings(lambda config: config["fireyard:hostGroups"]["main"].update(minSize=1))
     project.env["PYTHONPATH"] = f"{project.folder / 'release/platform'}:{project.env['PYTHONPATH']}"
 
 
@@ -86,6 +87,8 @@ def test_a_stack_of_the_released_program_keeps_its_resources(tmp_path):
     # Its first run tries the cluster before the deployer's access entry works.
     assert "cluster is unreachable" in project.run("up", check=False)
     before = project.run("up")["outputs"]
+    kinds = ("Instance", "Bucket", "Key", "Cluster", "Vpc", "Subnet", "Namespace", "SecretVersion")
+    stateful = {(kind, it.name): it for kind in kinds for it in project.account.all(kind)}
     use_the_current_program(project)
 
     previewed, after = project.run("preview"), project.run("up")
@@ -93,6 +96,21 @@ def test_a_stack_of_the_released_program_keeps_its_resources(tmp_path):
     steps = previewed["steps"] + after["steps"]
     assert {step["op"] for step in steps} <= {"create", "update", "delete"}
     deleted = {(step["kind"], step["name"]) for step in steps if step["op"] == "delete"}
-    assert all(name.endswith("worker") for _, name in deleted), "only the workers' role goes"
-    assert {kind for kind, _ in deleted} <= {"Role", "RolePolicy", "PodIdentityAssociation"}
+    assert {kind for kind, _ in deleted} == {
+        *("Role", "PodIdentityAssociation"),  # Workers have no role.
+        *("RolePolicy", "NetworkPolicy", "SecurityGroupIngressRule", "SecurityGroupEgressRule"),
+        "Secret",
+    }
+    assert {name for kind, name in deleted if kind in ("Role", "Secret")} == {
+        "fireyard-worker",
+        "keys",
+    }
+    # The stand-in calls every change an update. AWS would replace these if their identity changed.
+    may_change = {"allowMajorVersionUpgrade", "maintenanceWindow", "backupWindow"}
+    for kind, was in stateful.items():
+        now = project.account.find(was.kind, was.id)
+        assert now.created_at == was.created_at
+        assert {
+            key for key in now.inputs if now.inputs[key] != was.inputs.get(key)
+        } <= may_change, kind
     assert before.items() <= after["outputs"].items()

@@ -19,14 +19,24 @@ from fireyard.control.settings import ControlTuning
 from fireyard.gateway.settings import GatewayTuning
 from fireyard.worker.settings import WorkerTuning
 from harness.platform import REPOSITORY
-from infra.config.schema import StackConfig
+from infra.config.aws import AwsConfig
+from infra.config.kubernetes import KubernetesConfig
 from stand_in.pulumi_tools import pulumi_folder
 from stand_in.shell_commands import simple_commands
 
 MANUAL = REPOSITORY / "docs/reference/stack-settings.md"
 AWS_PAGES = [REPOSITORY / "docs/guides/deploy.md", REPOSITORY / "docs/reference/aws.md"]
-PAGES = [*sorted(REPOSITORY.glob("runbooks/*.md")), *AWS_PAGES, MANUAL]
-OUTPUTS = set(re.findall(r'pulumi\.export\("(\w+)"', (REPOSITORY / "infra/stack.py").read_text()))
+PAGES = [
+    *sorted(REPOSITORY.glob("runbooks/*.md")),
+    *AWS_PAGES,
+    MANUAL,
+    *REPOSITORY.glob("docs/*/kubernetes.md"),
+]
+_OUTPUT_NAME = r'^ +"(\w+)": |outputs\["(\w+)"\]'
+OUTPUTS = {"pageTopic", "ticketTopic", "heartbeatTopic"} | {
+    "".join(found)
+    for found in re.findall(_OUTPUT_NAME, (REPOSITORY / "infra/aws/stack.py").read_text(), re.M)
+}
 FENCE = re.compile(r"^ *```sh(?: aws)?\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 
 GLOBAL_OPTIONS = {"--region", "--profile", "--output", "--query", "--no-paginate", "--no-cli-pager"}
@@ -146,7 +156,8 @@ def pulumi_mistakes(words):
             path = re.split(r"[.\[]", key.removeprefix("fireyard:"))
             programs = (ControlTuning, WorkerTuning, GatewayTuning)
             tuning = {to_camel(name) for program in programs for name in program.model_fields}
-            if not is_setting(StackConfig, path) or (path[0] == "tuning" and {*path[1:]} - tuning):
+            is_known = is_setting(AwsConfig, path) or is_setting(KubernetesConfig, path)
+            if not is_known or (path[0] == "tuning" and {*path[1:]} - tuning):
                 return [key]
             return ["--path"] if path[1:] and "--path" not in words else []
     return []

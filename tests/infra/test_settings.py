@@ -2,19 +2,25 @@
 
 import json
 import re
+from typing import get_args
 
 import pytest
 
 from harness.platform import REPOSITORY
-from harness.stacks import as_pulumi_passes, declare
+from harness.stacks import COMPANY_CA, as_pulumi_passes, declare
 from infra.aws.sign_in import check_sign_in
+from infra.config.aws import AwsConfig
+from infra.config.examples import example_documents, find_example
+from infra.config.kubernetes import KubernetesConfig
 from infra.config.reader import ConfigError, read_config
-from infra.config.schema import Section
+from infra.config.section import Section
 from stand_in.account import ACCOUNT, DEPLOYER
 from stand_in.engine import write_aws_cli
+from stand_in.settings import IMAGE
 
 CI = f"arn:aws:iam::{ACCOUNT}:role/ci"
 CI_WITH_PATH = f"arn:aws:iam::{ACCOUNT}:role/automation/ci"
+TRIAL = {"target": "kubernetes", "image": IMAGE, "trial": {"image": IMAGE}}
 SCHEDULE = {"start": "08:00", "end": "18:00", "minSize": 1}
 TOO_MANY_SCHEDULES = {f"p{n}": {"schedules": [SCHEDULE] * 32} for n in range(100)}
 
@@ -26,7 +32,10 @@ TOO_MANY_SCHEDULES = {f"p{n}": {"schedules": [SCHEDULE] * 32} for n in range(100
         ({"hostGroups": {"a": {"max_size": 3}}}, "hostGroups.a.max_size: no such .* maxSize"),
         ({"hostGroups": {"a": {"minSize": 3}}}, r"hostGroups.a: minSize \(3\) is above maxSize"),
         ({"hostGroups": {"Big Ones": {}}}, "hostGroups.Big Ones: String should match"),
-        ({"hostGroups": {"a": {"minSize": 0}}}, "hostGroups: give one group a minSize"),
+        (
+            {"hostGroups": {"a": {"minSize": 0, "maxSize": 0}}},
+            "hostGroups: give one group a maxSize",
+        ),
         ({"hostGroups": {"a": {"surge": 0}}}, "hostGroups.a.surge: .* or equal to 1"),
         ({"hostGroups": {"a": {"capacityReservation": "r-1"}}}, "Reservation: give a reservation"),
         ({"hostGroups": {"a": {"capacityReservation": "cr-1", "spot": True}}}, "a: Spot hosts"),
@@ -75,19 +84,71 @@ TOO_MANY_SCHEDULES = {f"p{n}": {"schedules": [SCHEDULE] * 32} for n in range(100
             },
             "ports.domain: .* a domain of their own",
         ),
-        ({"monitoring": {"pageTo": ["http://a.example/key"]}}, r"pageTo.0: .* email address$"),
+        ({"monitoring": {"pageTo": ["http://a.example/key"]}}, r"pageTo.0: .* email address\n"),
         ({"monitoring": {"ticketTo": ["a@example.com"] * 11}}, "ticketTo: .* at most 10"),
         ({"monitoring": {"logDays": 10}}, "logDays: give one of 1, 3, 5, 7, 14"),
         ({"monitoring": {"metricsDays": 0}}, "metricsDays: .* or equal to 1"),
         ({"monitoring": {"otlpEndpoint": "collector:4318"}}, "otlpEndpoint: give a URL"),
         ({"monitoring": {"otlpEndpoint": "http://a:99999"}}, "otlpEndpoint: give a URL"),
-        ({"monitoring": {"otlpEndpoint": "https://me:key@a"}}, "no login or query$"),
+        ({"monitoring": {"otlpEndpoint": "https://me:key@a"}}, "no login or query\n"),
+        ({"production": True}, "(?s)allowedCidrs: production may not.*adminArns: .*pageTo: "),
+        ({"production": True, "cluster": {"allowedCidrs": ["0.0.0.0/1"]}}, "cluster.allowedCidrs"),
+        ({"cluster": {"version": "1.37"}}, "nodeRelease: 1.36.* is not for Kubernetes 1.37"),
+        ({"cluster": {"version": 1.4}}, "cluster.version: .*put it in quotes"),
+        ({"hostGroups": {"a": {"dataVolumeIops": 3000}}}, "a: gp3 needs dataVolumeIops"),
+        ({"keys": {"ebsArn": "alias/disks"}}, "keys.ebsArn: give a KMS key's ARN"),
+        ({"bakes": {"debianSources": ["deb http://a b c'; rm -r /"]}}, "a line of sources.list"),
+        ({"target": "gcp"}, "target: give aws or kubernetes"),
+        ({"target": "kubernetes"}, "(?s)fireyard:image: run `scripts/images.*trial.image: "),
+        (TRIAL | {"production": True}, "production: no such setting here. See .*kubernetes.md"),
+        (TRIAL | {"database": {"host": "db", "password": "a"}}, "masterKey: your database outl"),
+        (TRIAL | {"database": "postgresql://me:s3cret@db"}, "database: Input should be a valid d"),
+        (TRIAL | {"masterKey": "s3cret"}, "masterKey: give the output of `openssl"),
+        (TRIAL | {"egress": {"openCidrs": ["10.0.0.0/8"]}}, "clusterCidrs: egress.openCidrs could"),
+        (TRIAL | {"hostGroups": {"a": {"dataDevice": "sdb"}}}, "a.dataDevice: give a path in /dev"),
         ({"fireyrd:production": True}, "Did you mean fireyard:production?"),
     ],
 )
 def test_a_wrong_setting_is_named(settings, message):
-    with pytest.raises(ConfigError, match=message):
+    with pytest.raises(ConfigError, match=message) as refusal:
         read_config(as_pulumi_passes(settings))
+
+    assert re.search("For example, |no such setting|Did you mean| instead", str(refusal.value))
+    assert "s3cret" not in str(refusal.value)
+
+
+def test_an_error_shows_an_example_of_the_wrong_setting():
+    with pytest.raises(ConfigError) as refusal:
+        read_config(as_pulumi_passes({"hostGroups": {"big": {"dataVolumeGib": "1TB"}}}))
+
+    assert str(refusal.value).endswith("For example, hostGroups.main.dataVolumeGib: 1000")
+
+
+@pytest.mark.parametrize("document", example_documents())
+def test_the_examples_are_valid(document):
+    text = json.dumps(document)
+    text = re.sub('"-----BEGIN[^"]*"', lambda _: json.dumps(COMPANY_CA), text)
+
+    assert read_config(as_pulumi_passes(json.loads(text))).target == document.get("target", "aws")
+
+
+def settings_of(annotation, path=()):
+    if isinstance(annotation, type) and issubclass(annotation, Section):
+        for field in annotation.model_fields.values():
+            yield (*path, field.alias)
+            yield from settings_of(field.annotation, (*path, field.alias))
+    is_named = path[-1:] in (("hostGroups",), ("pools",), ("templates",))
+    for argument in get_args(annotation):
+        is_entry = is_named and isinstance(argument, type)
+        yield from settings_of(argument, (*path, "NAME") if is_entry else path)
+
+
+@pytest.mark.parametrize("config", [AwsConfig, KubernetesConfig])
+def test_every_setting_has_an_example(config):
+    paths = list(settings_of(config))
+
+    assert ("pools", "NAME", "minSize") in paths
+    assert [path for path in paths if not find_example(config().target, path)] == []
 
 
 def test_values_as_pulumi_config_set_writes_them_read_the_same():
@@ -162,7 +223,7 @@ def test_the_aws_cli_must_be_able_to_sign_in_as_an_administrator(
     monkeypatch.setenv("PULUMI_CONFIG", json.dumps(as_pulumi_passes(settings)))
     admins = settings.get("cluster", {}).get("adminArns", [DEPLOYER])
 
-    mistakes = "".join(check_sign_in("us-east-1", admins))
+    mistakes = "".join(check_sign_in("fireyard-dev", "us-east-1", admins))
 
     assert re.search(message or "^$", mistakes)
 
@@ -188,9 +249,12 @@ def test_spot_hosts_and_their_surge_count_against_the_spot_quota():
     assert "L-1216C47A" not in error
 
 
-def test_every_setting_is_in_the_manual():
-    manual = (REPOSITORY / "docs/reference/stack-settings.md").read_text()
+@pytest.mark.parametrize(
+    ("config", "pages"),
+    [(AwsConfig, ["stack-settings"]), (KubernetesConfig, ["stack-settings", "kubernetes"])],
+)
+def test_every_setting_is_in_the_manual(config, pages):
+    manual = "".join((REPOSITORY / f"docs/reference/{page}.md").read_text() for page in pages)
 
-    for section in Section.__subclasses__():
-        for field in section.model_fields.values():
-            assert re.search(rf"^\| `[^|]*\b{field.alias}\b", manual, re.MULTILINE), field.alias
+    names = {path[-1] for path in settings_of(config)}
+    assert [it for it in names if not re.search(rf"^\| `[^|]*\b{it}\b", manual, re.MULTILINE)] == []

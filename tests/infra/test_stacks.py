@@ -21,7 +21,8 @@ from fireyard.model.address_space import AddressSpace
 from fireyard.model.destinations import parse_host
 from fireyard.model.gateway import DECISIONS_PATH
 from fireyard.model.pools import PoolSchedule, PoolSpec, PoolSpecs
-from harness.stacks import EVERY_SHAPE, PINNED_IMAGE, RESERVATIONS, shape
+from harness.stacks import EVERY_SHAPE, KUBERNETES_SHAPES, PINNED_IMAGE, RESERVATIONS, shape
+from infra.config.builds import BakeConfig
 from infra.images.recipes import container_recipe, host_recipe
 from infra.pins import PINS
 from infra.policy.rules import RULES
@@ -101,7 +102,7 @@ def test_the_gateway_has_no_role_shares_its_workers_socket_and_shuts_out_the_pla
 
     blocks = [
         to["ipBlock"]
-        for to in stack.one("NetworkPolicy", "gateway").inputs["spec"]["egress"][-1]["to"]
+        for to in stack.one("NetworkPolicy", "allow-gateway").inputs["spec"]["egress"][-1]["to"]
     ]
     for address in map(
         IPv4Address,
@@ -125,6 +126,7 @@ def test_each_kind_of_machine_gets_what_it_needs():
     assert nested["cpuOptions"] == {"nestedVirtualization": "enabled"}
     assert "cpuOptions" not in metal
     assert [len(template["blockDeviceMappings"]) for template in (metal, without_disks)] == [1, 2]
+    assert without_disks["blockDeviceMappings"][1]["ebs"]["throughput"] == 1000
     # The stand-in offers metal in two of the three zones.
     assert len(shape("prod").one("Group").inputs["vpcZoneIdentifiers"]) == 2
 
@@ -260,7 +262,7 @@ def test_a_client_that_trusts_the_exported_ca_accepts_the_load_balancer(tmp_path
 
 
 def test_recipes_fit_image_builders_limits_and_hold_only_their_own_inputs():
-    host, container = host_recipe("ami-1"), container_recipe()
+    host, container = host_recipe("ami-1", BakeConfig()), container_recipe(BakeConfig())
 
     for component in shape("dev").all("Component"):
         assert len(component.inputs["data"]) <= 16_000
@@ -268,12 +270,16 @@ def test_recipes_fit_image_builders_limits_and_hold_only_their_own_inputs():
     assert len(container.dockerfile) <= 16_000
     assert all(name.startswith("hostimage/ami/") for name in host.files)
     assert not any("__pycache__" in name for name in (*host.files, *container.files))
-    assert host.hash == host_recipe("ami-1").hash != host_recipe("ami-2").hash
+    assert (
+        host.hash
+        == host_recipe("ami-1", BakeConfig()).hash
+        != host_recipe("ami-2", BakeConfig()).hash
+    )
 
 
 @pytest.mark.parametrize("is_tampered", [False, True])
 def test_a_component_runs_its_script_only_from_the_archive_that_was_hashed(tmp_path, is_tampered):
-    recipe = host_recipe("ami-1")
+    recipe = host_recipe("ami-1", BakeConfig())
     recipe.files[recipe.script] = f"cp -r . {tmp_path}/unpacked".encode()
     download, build = json.loads(recipe.component("s3://b/k", "1"))["phases"][0]["steps"]
     destination = download["inputs"][0]["destination"].replace("/var/tmp", str(tmp_path))
@@ -289,7 +295,7 @@ def test_a_component_runs_its_script_only_from_the_archive_that_was_hashed(tmp_p
     )
 
 
-@pytest.mark.parametrize("name", EVERY_SHAPE)
+@pytest.mark.parametrize("name", [*EVERY_SHAPE, *KUBERNETES_SHAPES])
 def test_no_stack_breaks_a_rule_of_the_policy_pack(name):
     broken = [
         (rule.name, resource.name)
@@ -310,6 +316,7 @@ WEAKENINGS = {
     "disks-are-encrypted": ("LaunchTemplate", "blockDeviceMappings.0.ebs.encrypted", "false"),
     "auto-scaling-ends-no-host": ("Group", "desiredCapacity", 2),
     "listeners-speak-tls": ("Listener", "protocol", "HTTP"),
+    "targets-speak-tls": ("TargetGroup", "protocol", "HTTP"),
     "only-https-is-open-to-the-world": (
         "SecurityGroupIngressRule",
         "",

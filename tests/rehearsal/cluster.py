@@ -6,6 +6,7 @@ import io
 import json
 import tarfile
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 
 from harness import servers
 from harness.internet import NAMESERVER
@@ -67,6 +68,43 @@ def cluster(folder, node_names):
         is_ready = servers.answers(f"http://127.0.0.1:{port}/ready")
         stack.enter_context(servers.running(command, folder / "coredns.log", is_ready))
         yield api
+
+
+@dataclass
+class Objects:
+    kubernetes: servers.Kubernetes
+
+    def list(self, kind, **query):
+        group = {"jobs": "apis/batch", "daemonsets": "apis/apps", "deployments": "apis/apps"}
+        reply = self.kubernetes.api.get(f"/{group.get(kind, 'api')}/v1/{kind}", params=query)
+        return reply.raise_for_status().json()["items"]
+
+    def pods_of(self, program):
+        return self.list("pods", labelSelector=f"app.kubernetes.io/name={program}")
+
+    def ready_nodes(self):
+        return {node["metadata"]["name"] for node in self.list("nodes") if is_ready(node)}
+
+
+def is_ready(item):
+    conditions = item["status"].get("conditions", [])
+    is_leaving = "deletionTimestamp" in item["metadata"]
+    return not is_leaving and any((c["type"], c["status"]) == ("Ready", "True") for c in conditions)
+
+
+def preload(machine, registry_port, name):
+    """Unpacking an image takes minutes here. Left to kubelet, the machines would do it in turn."""
+    # ctr hands containerd a download in small pieces, at a tenth of curl's rate.
+    registry = f"{vpc.SERVICES}:{registry_port}"
+    machine.run(
+        f"""blobs=/var/lib/containerd/io.containerd.content.v1.content/blobs/sha256
+        at=http://{registry}/v2/{name}
+        kind='Accept: application/vnd.oci.image.manifest.v1+json'
+        for blob in $(curl -fsH "$kind" $at/manifests/latest | grep -Eo '[0-9a-f]{{64}}'); do
+            [ -e $blobs/$blob ] || curl -fsS --create-dirs -o $blobs/$blob $at/blobs/sha256:$blob
+        done
+        ctr --namespace k8s.io images pull --plain-http {registry}/{name}:latest >/dev/null"""
+    )
 
 
 def join(machine, api, registry_port, user_data=None):

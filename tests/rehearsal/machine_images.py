@@ -14,6 +14,7 @@ from fireyard.system import ext4
 from fireyard.system.files import remove_tree
 from fireyard.system.programs import run
 from harness.servers import conda_environment
+from infra.config.builds import BakeConfig
 from infra.images.recipes import host_recipe
 from rehearsal.machine import DISK_MODEL, Machine
 from stand_in.pulumi_tools import TOOLS
@@ -51,7 +52,7 @@ def node_image():
 def host_image(firecracker_dir, scratch):
     """Run Image Builder's document on a builder. One step, and Firecracker's address, differ."""
     parent = node_image()
-    recipe = host_recipe(parent.name)
+    recipe = host_recipe(parent.name, BakeConfig())
     version, release = _as_release(firecracker_dir)
     pins = {
         "VERSION": version,

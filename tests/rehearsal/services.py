@@ -8,6 +8,7 @@ import socket
 import tempfile
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from ipaddress import IPv4Address
 from pathlib import Path
 
 import boto3
@@ -29,6 +30,7 @@ class Services:
     aws: MockAws
     s3: object
     registry_port: int
+    database_ca: str
     outputs: dict
     """What the stack's resources are to say of themselves, by kind."""
     pod_environment: dict
@@ -42,7 +44,7 @@ def services(folder, database):
     with ExitStack() as stack:
         aws = stack.enter_context(mock_aws(folder))
         s3_url = f"http://127.0.0.1:{stack.enter_context(minio(folder))}"
-        stack.enter_context(_postgres(folder, database["dbName"], **login))
+        ca = stack.enter_context(_postgres(folder, database["dbName"], **login))
         key = session.client("kms", endpoint_url=aws.moto_url).create_key()["KeyMetadata"]
         secret = session.client("secretsmanager", endpoint_url=aws.moto_url).create_secret(
             Name="rds!db", SecretString=json.dumps(login)
@@ -60,12 +62,12 @@ def services(folder, database):
             },
         }
         s3 = session.client("s3", endpoint_url=s3_url)
-        yield Services(aws, s3, stack.enter_context(registry(folder)), outputs, environment)
+        yield Services(aws, s3, stack.enter_context(registry(folder)), ca, outputs, environment)
 
 
 @contextmanager
 def _postgres(folder, name, username, password):
-    """As on RDS, it wants TLS and a password, and its owner is no superuser."""
+    """As on RDS, it wants TLS and a password, and its owner is no superuser. Yields its CA."""
     programs = f"/usr/lib/postgresql/{installed_versions()[-1]}/bin"
     as_postgres = ["setpriv", "--reuid=postgres", "--regid=postgres", "--clear-groups"]
     with tempfile.TemporaryDirectory() as scratch:  # It may not enter `folder`.
@@ -75,14 +77,14 @@ def _postgres(folder, name, username, password):
         authority = Issuer.new_root("RDS", new_private_key())
         for file, text in {
             "server.key": private_key_pem(key),
-            "server.crt": authority.certify("database", key.public_key(), FOR_SERVER),
+            "server.crt": authority.certify(IPv4Address(SERVICES), key.public_key(), FOR_SERVER),
             "pg_hba.conf": "hostssl all all all scram-sha-256\n",
         }.items():
             (data / file).write_text(text)
             (data / file).chmod(0o600)
             shutil.chown(data / file, "postgres")
         server = [*as_postgres, f"{programs}/postgres"]
-        owner = f"CREATE ROLE {username} LOGIN PASSWORD '{password}'"
+        owner = f"CREATE ROLE {username} LOGIN CREATEROLE PASSWORD '{password}'"
         statements = f"{owner}\nCREATE DATABASE {name} OWNER {username}\n"
         run(*server, "--single", "-D", data, "postgres", stdin=statements.encode(), cwd=scratch)
 
@@ -92,6 +94,6 @@ def _postgres(folder, name, username, password):
 
         command = [*server, "-D", data, "-k", scratch, "-h", "127.0.0.1", "-l"]
         with servers.running(command, folder / "postgres.log", is_listening) as process:
-            yield
+            yield authority.certificate
             process.send_signal(signal.SIGQUIT)
             process.wait()

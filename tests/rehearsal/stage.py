@@ -18,10 +18,11 @@ from stand_in.account import INSTANCE_TYPES
 from stand_in.pulumi_tools import kubernetes_provider, pulumi_folder
 
 SMOKE_HOST = "allowed.test"
+PATIENCE = 1200
 
 _INSTANCE_TYPE = "c8id.2xlarge"
 # Two layers of emulation make everything dozens of times slower.
-_TIME_LIMITS = {
+TIME_LIMITS = {
     "bootSeconds": 900,
     "guestSilenceSeconds": 300,
     "heartbeatSeconds": 10,
@@ -41,9 +42,8 @@ def say(text):
 
 
 @dataclass
-class Stage:
+class Stage(cluster.Objects):
     internet: Internet
-    kubernetes: servers.Kubernetes
     services: Services
     project: Project
     control_node: Machine
@@ -52,29 +52,10 @@ class Stage:
     user_data: str
 
     def join(self, machine):
-        # Unpacking takes minutes here. Left to kubelet, the two machines would do it in turn.
-        # ctr hands containerd a download in small pieces, at a tenth of curl's rate.
-        registry = f"{vpc.SERVICES}:{self.services.registry_port}"
-        machine.run(
-            f"""blobs=/var/lib/containerd/io.containerd.content.v1.content/blobs/sha256
-            at=http://{registry}/v2/fireyard
-            kind='Accept: application/vnd.oci.image.manifest.v1+json'
-            for blob in $(curl -fsH "$kind" $at/manifests/latest | grep -Eo '[0-9a-f]{{64}}'); do
-                curl -fsS --create-dirs -o $blobs/$blob $at/blobs/sha256:$blob
-            done
-            ctr --namespace k8s.io images pull --plain-http {registry}/fireyard:latest >/dev/null"""
-        )
+        cluster.preload(machine, self.services.registry_port, "fireyard")
         say(f"{machine.name} has the image.")
         user_data = self.user_data if machine is self.host else None
         cluster.join(machine, self.kubernetes, self.services.registry_port, user_data)
-
-    def list(self, kind, **query):
-        group = {"jobs": "apis/batch", "daemonsets": "apis/apps", "deployments": "apis/apps"}
-        reply = self.kubernetes.api.get(f"/{group.get(kind, 'api')}/v1/{kind}", params=query)
-        return reply.raise_for_status().json()["items"]
-
-    def pods_of(self, program):
-        return self.list("pods", labelSelector=f"app.kubernetes.io/name={program}")
 
 
 @contextmanager
@@ -97,7 +78,7 @@ def set_stage(folder, firecracker_dir):
             "monitoring": {"shipLogs": False, "grafana": False},  # Their images are out of reach.
             "pools": {"default": {"maxSize": 1}},
             "smokeUrl": f"https://{SMOKE_HOST}/smoke",
-            "tuning": _TIME_LIMITS,
+            "tuning": TIME_LIMITS,
         }
         # The stand-in gives a resource the same name each time, so it can be made ahead.
         declared = declare("dev", settings)
@@ -106,8 +87,9 @@ def set_stage(folder, firecracker_dir):
 
         say("Starting PostgreSQL, MinIO, moto, a registry and Kubernetes.")
         aws = stack.enter_context(services(folder, declared.one("Instance").inputs))
+        settings["database"] = {"caCertificates": aws.database_ca}
         digests = {
-            name: push_unpacked(image, aws.registry_port, name, folder)
+            name: push_unpacked(f"oci:{image}:latest", aws.registry_port, name, folder)
             for name, image in images.items()
         }
         aws.s3.create_bucket(Bucket=declared.one("Bucket", "fireyard-objects").outputs["bucket"])
@@ -133,10 +115,11 @@ def set_stage(folder, firecracker_dir):
             ca=kubernetes.ca_data,
             image_digest=digests["fireyard"],
             outputs=aws.outputs,
+            secrets_manager=aws.aws.moto_url,
             pod_environment=dict.fromkeys(with_roles, aws.pod_environment),
         )
         project.edit_settings(
             lambda config: config.update({f"fireyard:{key}": it for key, it in settings.items()})
         )
         user_data = declared.one("LaunchTemplate", "fireyard-main-host").inputs["userData"]
-        yield Stage(internet, kubernetes, aws, project, control_node, host, instance_id, user_data)
+        yield Stage(kubernetes, internet, aws, project, control_node, host, instance_id, user_data)

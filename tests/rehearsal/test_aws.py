@@ -1,4 +1,4 @@
-"""One run from first boot to reboot. Each test carries on from the one before."""
+"""The AWS stack, from first boot to reboot. Each test carries on from the one before."""
 
 import hashlib
 from concurrent.futures import ThreadPoolExecutor
@@ -8,12 +8,11 @@ import pytest
 from fireyard import Client, Sandbox
 from harness.emulated_host import require_firecracker
 from harness.waiting import eventually
-from infra.k8s.names import NODE_PORT
-from rehearsal.stage import SMOKE_HOST, say, set_stage
+from rehearsal.cluster import is_ready
+from rehearsal.stage import PATIENCE, SMOKE_HOST, say, set_stage
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(7200)]
 
-PATIENCE = 1200
 COUNT = "n=0; until [ -e stop ]; do n=$((n+1)); echo $n; sleep 2; done"
 
 
@@ -30,22 +29,14 @@ def stage(tmp_path_factory):
 def client(stage):
     """It reaches control through its Service."""
     key = stage.outputs["apiKey"]
-    return Client(f"http://{stage.control_node.address}:{NODE_PORT}", key, retry_seconds=PATIENCE)
+    (service,) = stage.list("services", fieldSelector="metadata.name=control")
+    (port,) = [it["nodePort"] for it in service["spec"]["ports"] if it["name"] == "http"]
+    return Client(f"http://{stage.control_node.address}:{port}", key, retry_seconds=PATIENCE)
 
 
 def digest_of(path):
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").digest()
-
-
-def is_ready(item):
-    conditions = item["status"].get("conditions", [])
-    is_leaving = "deletionTimestamp" in item["metadata"]
-    return not is_leaving and any((c["type"], c["status"]) == ("Ready", "True") for c in conditions)
-
-
-def ready_nodes(stage):
-    return {node["metadata"]["name"] for node in stage.list("nodes") if is_ready(node)}
 
 
 def ready_pods(stage, program):
@@ -60,7 +51,7 @@ def test_without_kvm_a_host_does_not_join(stage):
         booting.result()
         list(threads.map(stage.join, (stage.control_node, stage.host)))
 
-    eventually(lambda: ready_nodes(stage), PATIENCE)
+    eventually(lambda: stage.ready_nodes(), PATIENCE)
     assert [node["metadata"]["name"] for node in stage.list("nodes")] == [stage.control_node.name]
     assert "neither vmx nor svm" in stage.host.run("journalctl -u fireyard-kvm")
     assert stage.host.run("systemctl is-active kubelet || true") == "inactive"
@@ -91,7 +82,7 @@ def test_pulumi_up_ends_with_a_smoke_test_on_firecracker(stage):
     assert "FAILED" not in log, "it should pass at its first try"
     assert f"from a pool, on host {stage.host.name} under firecracker" in log
     assert [job["status"].get("succeeded") for job in stage.list("jobs")] == [1, 1]
-    assert ready_nodes(stage) == {stage.control_node.name, stage.host.name}
+    assert stage.ready_nodes() == {stage.control_node.name, stage.host.name}
     counts = [len(ready_pods(stage, program)) for program in ("control", "worker", "gateway")]
     assert counts == [2, 1, 1]
     for pod in stage.list("pods"):

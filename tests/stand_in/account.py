@@ -20,6 +20,7 @@ INSTANCE_TYPES = {
     "m6i.2xlarge": (8, 32_768, False, False),
     "m6i.metal": (128, 524_288, False, False),
     "m6id.metal": (128, 524_288, True, False),
+    "m6idn.metal": (128, 524_288, True, False),
     "m7g.metal": (64, 262_144, False, False),
     "m7i.large": (2, 8192, False, True),
     "m8id.2xlarge": (8, 32_768, True, True),
@@ -35,6 +36,11 @@ _DEFAULTS = {
     "failing": None,  # The kind of resource whose creates and updates fail.
     "cli_principal": DEPLOYER,  # The AWS CLI's own identity. The provider's is always DEPLOYER.
     "hosts": {},  # The Name tag of each running host, by instance id.
+    "default_tags": {"cost-centre": "agents"},
+    "ebs_key": "alias/aws/ebs",  # The default key for EBS. Any other key is the customer's.
+    "elastic_ips": 0,
+    "vpc_is_broken": False,  # The existing VPC has every fault that the stack looks for.
+    "secrets_manager": None,  # The URL of a mock that also gets every secret.
     "image_digest": None,
     "outputs": {},  # By kind, what real servers have in place of the invented.
     "pod_environment": {},  # By service account, what takes the place of Pod Identity.
@@ -52,7 +58,7 @@ def _hex(text, length=17):
 def look_up(token, arguments, existing=lambda kind: []):
     """Answer a data source. `existing` lists the account's resources of one kind."""
     region = setting("region")
-    zones = [region + letter for letter in "abcd"]
+    zones, is_broken = [region + letter for letter in "abcd"], setting("vpc_is_broken")
     match token.rpartition(":")[2]:
         case "getCallerIdentity":
             return {"accountId": ACCOUNT, "arn": f"arn:aws:sts::{ACCOUNT}:assumed-role/deployer/me"}
@@ -69,7 +75,41 @@ def look_up(token, arguments, existing=lambda kind: []):
         case "getInstanceType":
             return describe_instance_type(arguments["instanceType"])
         case "getServiceQuota":
-            return {"value": setting("vcpu_quota")}
+            return {"value": 5 if arguments["quotaCode"] == "L-0263D0A3" else setting("vcpu_quota")}
+        case "getDefaultTags":
+            return {"tags": setting("default_tags")}
+        case "getDefaultKmsKey":
+            return {"keyArn": setting("ebs_key")}
+        case "getKey":
+            return {"keyManager": "CUSTOMER"}
+        case "getBucket":
+            return {"bucketRegion": "eu-west-1" if "abroad" in arguments["bucket"] else region}
+        case "getZone":
+            return {"privateZone": "PRIVATE" in arguments["zoneId"]}
+        case "getAddonVersion":
+            return {"version": f"v{arguments['kubernetesVersion']}.0-eksbuild.1"}
+        case "getPrefixList":
+            return {
+                "cidrBlocks": [
+                    "52.216.0.0/15" if arguments["name"][-2:] == "s3" else "52.94.0.0/22"
+                ]
+            }
+        case "getEips":
+            return {
+                "allocationIds": ["eipalloc-1"] * (setting("elastic_ips") + len(existing("Eip")))
+            }
+        case "getVpcs":
+            return {
+                "ids": [it.id for it in existing("Vpc") if it.inputs["tags"] == arguments["tags"]]
+            }
+        case "getCluster":
+            (found,) = [it for it in existing("Cluster") if it.inputs["name"] == arguments["name"]]
+            return {"version": found.inputs["version"], "tags": found.inputs.get("tags", {})}
+        case "getRouteTables":
+            return {"ids": ["rtb-1"] * (arguments["filters"][0]["name"] == "association.main")}
+        case "getRouteTable":
+            way_out = {"gatewayId": "igw-1"} if is_broken else {"natGatewayId": "nat-1"}
+            return {"routes": [{"cidrBlock": "0.0.0.0/0", **way_out}]}
         case "getParameter":
             return {"insecureValue": f"ami-{_hex(arguments['name'])}"}
         case "getImage":
@@ -85,18 +125,30 @@ def look_up(token, arguments, existing=lambda kind: []):
         case "getClusters":
             return {"names": [found.outputs["name"] for found in existing("Cluster")]}
         case "getNodeGroups":
-            return {"names": [found.id for found in existing("NodeGroup")]}
+            return {
+                "names": [
+                    it.id
+                    for it in existing("NodeGroup")
+                    if it.inputs["clusterName"] == arguments["clusterName"]
+                ]
+            }
         case "getNodeGroup":
             (found,) = [it for it in existing("NodeGroup") if it.id == arguments["nodeGroupName"]]
-            return {"status": found.outputs["status"]}
+            return {key: found.outputs[key] for key in ("status", "releaseVersion")}
         case "getInstances":
             (patterns,) = [it["values"] for it in arguments["filters"] if it["name"] == "tag:Name"]
             hosts = setting("hosts").items()
             return {"ids": [i for i, name in hosts if any(fnmatchcase(name, p) for p in patterns)]}
         case "getVpc":
-            return {"cidrBlockAssociations": [{"cidrBlock": "10.9.0.0/16"}]}
+            dns = {"enableDnsSupport": True, "enableDnsHostnames": not is_broken}
+            return {"cidrBlockAssociations": [{"cidrBlock": "10.9.0.0/16"}], **dns}
         case "getSubnet":
-            return {"vpcId": "vpc-1", "availabilityZone": region + arguments["id"][-1]}
+            return {
+                "vpcId": "vpc-1",
+                "availabilityZone": region + arguments["id"][-1],
+                "availabilityZoneId": "use1-az3" if is_broken else "use1-az1",
+                "availableIpAddressCount": 5 if is_broken else 4000,
+            }
     raise NotImplementedError(f"the stand-in cannot answer {token}")
 
 
@@ -156,6 +208,11 @@ def create(kind, name, inputs, earlier=None):
             outputs["identifier"] = physical
         case "lb", "LoadBalancer":
             outputs |= {"dnsName": f"{physical}.{region}.elb.amazonaws.com", "zoneId": "Z1"}
+            outputs["arnSuffix"] = f"app/{physical}/{unique}"
+        case "lb", "TargetGroup":
+            outputs["arnSuffix"] = f"targetgroup/{physical}/{unique}"
+        case "secretsmanager", "Secret":
+            outputs["arn"] = arn("secretsmanager", f"secret:{physical}-AbCdEf")
         case "cloudwatch", "LogGroup":
             outputs["arn"] = arn("logs", f"log-group:{physical}")
         case "sns", "Topic":

@@ -12,8 +12,10 @@ import yaml
 from pulumi import automation
 
 from stand_in.account import DEPLOYER
+from stand_in.cluster import kubectl_script
 from stand_in.pulumi_tools import pulumi_folder
 from stand_in.resources import FOLDER_VARIABLE
+from stand_in.settings import completed, stand_in_for_rds_trust_store
 
 REPOSITORY = Path(__file__).parents[2]
 TOKEN = "stand-in-admin"
@@ -46,6 +48,10 @@ def prepare(folder, kubernetes_provider=None, **account):
     """Put a project's settings and the stand-ins in `folder`. Returns the engine's environment."""
     shutil.copy(REPOSITORY / "Pulumi.yaml", folder)
     shutil.copytree(REPOSITORY / "stacks", folder / "stacks", dirs_exist_ok=True)
+    for file in (folder / "stacks").iterdir():
+        # A real stack's file may name a secrets provider, which must not be reached from here.
+        config = completed(file.name.split(".")[1], yaml.safe_load(file.read_bytes())["config"])
+        file.write_text(yaml.safe_dump({"config": config}))
     (folder / "state").mkdir()
     (folder / "resources").mkdir()
     (folder / "infra").mkdir(exist_ok=True)  # The engine insists, even for an inline program.
@@ -57,6 +63,7 @@ def prepare(folder, kubernetes_provider=None, **account):
     write_program(folder / "bin/pulumi-resource-aws", stand_in)
     write_program(folder / "bin/pulumi-resource-kubernetes", real or stand_in)
     write_aws_cli(folder / "bin", account.get("cli_principal", DEPLOYER))
+    write_program(folder / "bin/kubectl", kubectl_script(**account.get("cluster", {})))
     return {
         "PATH": os.pathsep.join([str(folder / "bin"), str(pulumi_folder()), os.environ["PATH"]]),
         "PULUMI_BACKEND_URL": (folder / "state").as_uri(),
@@ -73,11 +80,7 @@ def prepare(folder, kubernetes_provider=None, **account):
 
 def open_stack(folder, name, program):
     """The program runs in this process, whose environment must be the one from `prepare`."""
-    # A real stack's file may name a secrets provider, which must not be reached from here.
-    settings = folder / "stacks" / f"Pulumi.{name}.yaml"
-    loaded = yaml.safe_load(settings.read_bytes())
-    if not any((folder / "state").iterdir()):
-        settings.write_text(yaml.safe_dump({"config": loaded["config"]}))
+    stand_in_for_rds_trust_store()
     options = automation.LocalWorkspaceOptions(work_dir=str(folder))
 
     def in_its_folder():

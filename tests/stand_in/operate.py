@@ -1,6 +1,7 @@
 """One operation of the engine on the project in this folder, reported as JSON."""
 
 import json
+import runpy
 import sys
 from pathlib import Path
 
@@ -15,8 +16,17 @@ def _without_waiting(resource):
     if not resource.type_.startswith("kubernetes:"):
         return None
     metadata = resource.props["metadata"]
-    annotations = metadata.get("annotations", {}) | {"pulumi.com/skipAwait": "true"}
+    annotations = (metadata.get("annotations") or {}) | {"pulumi.com/skipAwait": "true"}
     annotations.pop("pulumi.com/replaceUnready", None)
+    props = resource.props | {"metadata": metadata | {"annotations": annotations}}
+    return pulumi.ResourceTransformationResult(props, resource.opts)
+
+
+def _waiting_longer(resource):
+    if resource.type_.rpartition(":")[2] not in ("Deployment", "DaemonSet", "StatefulSet"):
+        return None
+    metadata = resource.props["metadata"]
+    annotations = (metadata.get("annotations") or {}) | {"pulumi.com/timeoutSeconds": "1800"}
     props = resource.props | {"metadata": metadata | {"annotations": annotations}}
     return pulumi.ResourceTransformationResult(props, resource.opts)
 
@@ -45,12 +55,19 @@ def main(name, operation, *flags):
     def program():
         if "nothing-runs" in flags:  # The cluster has no nodes, so no pod will ever be ready.
             pulumi.runtime.register_stack_transformation(_without_waiting)
+        if "emulated" in flags:
+            pulumi.runtime.register_stack_transformation(_waiting_longer)
         pulumi.runtime.register_stack_transformation(_with_credentials)
-        deploy()
+        if own := [flag for flag in flags if flag.endswith(".py")]:
+            runpy.run_path(own[0])
+        else:
+            deploy()
 
-    steps = []
+    steps, messages = [], []
 
     def on_event(event):
+        if event.diagnostic_event:
+            messages.append(event.diagnostic_event.message)
         step = event.resource_pre_event and event.resource_pre_event.metadata
         if (
             step
@@ -66,6 +83,7 @@ def main(name, operation, *flags):
     ancestors = _ancestors(stack)
     report = {
         "steps": [step | {"waits_for": sorted(ancestors.get(step["urn"], ()))} for step in steps],
+        "messages": messages,
         "outputs": {key: output.value for key, output in stack.outputs().items()},
     }
     json.dump(report, sys.stdout)

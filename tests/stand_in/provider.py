@@ -4,6 +4,7 @@ It stands in for the AWS provider and for the Kubernetes one, and fails as they 
 
 - A create or an update that fails is recorded in Pulumi's state with the requested values.
 - An update sends only what differs from that state.
+- A node group cannot go back to an earlier release.
 - An access entry works only some time after it is created.
 - The Kubernetes provider tries the cluster once, when it is configured.
 """
@@ -13,6 +14,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import boto3
 import grpc
 from google.protobuf import empty_pb2, json_format, struct_pb2
 from google.rpc import status_pb2
@@ -24,6 +26,7 @@ from stand_in.resources import Resource, Resources
 # On AWS an access entry takes seconds to work, and a node group takes minutes to create.
 _ACCESS_SECONDS = 5
 _NODE_GROUP_SECONDS = 6
+_DUMMY_KEYS = {"aws_access_key_id": "stand-in", "aws_secret_access_key": "stand-in"}
 
 
 def _plain(struct):
@@ -94,6 +97,10 @@ class StandIn(proto.ResourceProviderServicer):
         kind, name = _kind_and_name(request.urn)
         inputs = _plain(request.properties)
         made, outputs = account.create(kind, name, inputs)
+        if kind.endswith(":SecretVersion") and (url := account.setting("secrets_manager")):
+            # The mock finds a secret by the name in an ARN that ends in six more characters.
+            client = boto3.client("secretsmanager", "us-east-1", endpoint_url=url, **_DUMMY_KEYS)
+            client.create_secret(Name=inputs["secretId"], SecretString=inputs["secretString"])
         if kind.endswith(":NodeGroup"):
             time.sleep(_NODE_GROUP_SECONDS)
         is_failing = kind == account.setting("failing")
@@ -120,6 +127,8 @@ class StandIn(proto.ResourceProviderServicer):
         inputs, recorded = _plain(request.news), _plain(request.olds)
         if inputs == _plain(request.old_inputs):
             return proto.UpdateResponse(properties=request.olds)
+        if kind.endswith(":NodeGroup") and inputs["releaseVersion"] < recorded["releaseVersion"]:
+            context.abort(grpc.StatusCode.UNKNOWN, "You cannot roll back a node group")
         _, outputs = account.create(kind, name, inputs, recorded)
         if kind == account.setting("failing"):
             _fail_half_way(context, request.id, request.news, outputs)

@@ -10,6 +10,7 @@ from pulumi.runtime.stack import wait_for_rpcs
 
 from infra.stack import deploy
 from stand_in import account
+from stand_in.settings import stand_in_for_rds_trust_store
 
 
 def _revealed(value):
@@ -49,6 +50,7 @@ def main():
     asyncio.set_event_loop(loop)
     pulumi.runtime.set_mocks(recorder, "fireyard", request["stack"])
     pulumi.runtime.set_all_config(request["config"])
+    stand_in_for_rds_trust_store()
     try:
         deploy()
         error = None

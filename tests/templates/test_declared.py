@@ -39,7 +39,8 @@ def test_the_stack_builds_its_templates_in_order_for_everyone(platform, publish,
     pod = stack.one("Job", "templates").inputs["spec"]["template"]["spec"]
     assert login["password"] not in str(pod)
     for container in pod["initContainers"] + pod["containers"]:
-        keys = {e["name"]: e["valueFrom"]["secretKeyRef"]["key"] for e in container["env"][2:]}
+        passwords = [e for e in container["env"] if e["name"].endswith("PASSWORD")]
+        keys = {e["name"]: e["valueFrom"]["secretKeyRef"]["key"] for e in passwords}
         words = [re.sub(r"\$(\$|\(FIREYARD_URL\))", r"\1", word) for word in container["command"]]
         platform.cli(
             *(word.replace(FILES_DIR, str(tmp_path)) for word in words[1:]),
