@@ -1,0 +1,1 @@
+"""IAM policies for the roles that preview and deploy a stack."""
