@@ -18,6 +18,7 @@ from infra.config.kubernetes import KubernetesConfig
 from infra.config.reader import ConfigError, read_config
 from infra.k8s.platform import Platform
 from infra.k8s.preflight import ClusterFacts
+from infra.k8s.secrets import encode
 from infra.paths import ROOT
 
 Manifest = dict[str, Any]
@@ -140,6 +141,10 @@ def main(
         raise SystemExit(str(error)) from None
     hidden = [it for it in manifests if it["kind"] == "Secret"]
     if folder is None:
+        # The stand-in for an encrypted master key is a valid key, so it must not be printed.
+        unknown = {encode(_UNKNOWN_MASTER_KEY): encode(_UNKNOWN_SECRET)}
+        for secret in hidden:
+            secret["data"] = {key: unknown.get(it, it) for key, it in secret["data"].items()}
         yaml.safe_dump_all(hidden, sys.stdout)
         return
     try:

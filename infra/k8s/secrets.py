@@ -30,7 +30,7 @@ class Secret:
             name,
             metadata={"namespace": namespace},
             type=kind,
-            data={key: pulumi.Output.secret(text).apply(_encode) for key, text in values.items()},
+            data={key: pulumi.Output.secret(text).apply(encode) for key, text in values.items()},
             opts=owner.child(ignore_changes=["data"] if is_random else None),
         )
         self.name = self._secret.metadata.apply(lambda metadata: str(metadata.name))
@@ -43,7 +43,8 @@ class Secret:
         return self._secret.data.apply(lambda data: base64.b64decode(data[key]).decode())
 
 
-def _encode(text: str) -> str:
+def encode(text: str) -> str:
+    """Return text as a Secret's `data` holds it."""
     return base64.b64encode(text.encode()).decode()
 
 

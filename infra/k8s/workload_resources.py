@@ -33,6 +33,7 @@ def add_job(
         name,
         metadata={
             "namespace": names.namespace,
+            "labels": labels_of(name),
             "annotations": {
                 "pulumi.com/timeoutSeconds": str(timeout_seconds + 60),
                 "pulumi.com/replaceUnready": "true",  # The next `up` reruns a failed Job.

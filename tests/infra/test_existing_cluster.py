@@ -1,5 +1,6 @@
 """The Kubernetes stack: what it checks first, what it declares, and its plain manifests."""
 
+import base64
 import json
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import yaml
 
 from harness.platform import REPOSITORY
 from harness.stacks import declare, shape
+from infra.k8s import render
 from stand_in.cluster import node
 
 
@@ -122,6 +124,24 @@ def test_the_manifests_are_steady_hold_no_secret_and_refer_to_the_printed_secret
     assert used == keys.keys()
     authority = keys["fireyard", "control-tls"]["ca.crt"]
     assert keys["fireyard-hosts", "control-ca-fireyard-hosts"] == {"ca.crt": authority}
+
+
+def test_an_encrypted_setting_is_printed_as_a_value_to_replace(tmp_path, monkeypatch, capsys):
+    encrypted = {"secure": "v1:ciphertext"}
+    database = {"host": "db.example.com", "password": encrypted}
+    config = {"target": "kubernetes", "masterKey": encrypted, "database": database}
+    stack = {"config": {f"fireyard:{key}": it for key, it in config.items()}}
+    (tmp_path / "stacks").mkdir()
+    (tmp_path / "stacks/Pulumi.own.yaml").write_text(yaml.safe_dump(stack), encoding="utf-16")
+    monkeypatch.setattr(render, "ROOT", tmp_path)
+
+    render.main("own", None, secrets=True)
+
+    printed = {
+        it["metadata"]["name"]: it["data"] for it in yaml.safe_load_all(capsys.readouterr().out)
+    }
+    values = printed["master-key"]["master-key"], printed["database"]["password"]
+    assert [base64.b64decode(value) for value in values] == [b"REPLACE_ME"] * 2
 
 
 def test_a_stack_for_aws_or_a_missing_stack_is_not_rendered(tmp_path):
