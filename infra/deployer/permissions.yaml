@@ -488,6 +488,7 @@ look-ups:
   ec2.get_instance_type: {list: ec2:DescribeInstanceTypes}
   ec2.get_instance_type_offerings: {list: ec2:DescribeInstanceTypeOfferings}
   ec2.get_instances: {list: ec2:DescribeInstances}
+  ec2.get_network_interfaces: {list: ec2:DescribeNetworkInterfaces}
   ec2.get_prefix_list: {list: ec2:DescribePrefixLists}
   ec2.get_route_table: {list: ec2:DescribeRouteTables}
   ec2.get_route_tables: {list: ec2:DescribeRouteTables}

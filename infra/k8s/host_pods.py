@@ -111,7 +111,7 @@ def worker_pod(
     main |= {
         "security_context": PRIVILEGED,
         # No memory limit: the page cache of templates and snapshots is charged to this pod.
-        "resources": {"requests": {"cpu": "500m", "memory": "1Gi"}},
+        "resources": {"requests": {"cpu": "250m", "memory": "1Gi"}},
         "ports": [{"container_port": WORKER_PORT}, METRICS],
         "readiness_probe": {"tcp_socket": {"port": WORKER_PORT}, "period_seconds": 5},
     }

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from fireyard.model.connection import DEFAULT_TLS_PORT
 
 APP_LABEL = "app.kubernetes.io/name"
+SECRET_LABEL = "fireyard/secret"
 HOST_TAINT = "fireyard/host"
 
 WORKER_PORT = 7721

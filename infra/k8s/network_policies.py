@@ -1,8 +1,10 @@
 """The connections that each app may make and accept. A pod with no policy can reach nothing."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from ipaddress import IPv4Network, collapse_addresses
+from urllib.parse import urlsplit
 
 from pulumi_kubernetes.networking import v1
 
@@ -16,6 +18,7 @@ Peer = v1.NetworkPolicyPeerArgsDict
 Ingress = v1.NetworkPolicyIngressRuleArgsDict
 Egress = v1.NetworkPolicyEgressRuleArgsDict
 
+_EVERY_PORT: v1.NetworkPolicyPortArgsDict = {"protocol": "TCP", "port": 1, "end_port": 65_535}
 DENY_ALL: v1.NetworkPolicySpecArgsDict = {"pod_selector": {}, "policy_types": ["Ingress", "Egress"]}
 
 
@@ -49,7 +52,7 @@ def policies_by_app(
     ports = {int(name.partition(":")[2]) for name in config.private_registries if ":" in name}
     registries = [to(port) for port in sorted({443, *ports})]
     collector = config.monitoring.otlp_endpoint
-    traces = [to(port_of(collector))] if collector else []
+    traces = [to_url(collector)] if collector else []
     scraping = [from_(METRICS_PORT, *around.scrapers)] if around.scrapers else []
     data = [around.database, around.object_store, *around.cloud_apis]
     rules: dict[str, tuple[Sequence[Ingress], Sequence[Egress]]] = {
@@ -86,6 +89,19 @@ def to(port: int, *peers: Peer) -> Egress:
     return {"to": peers or None, "ports": [{"port": port, "protocol": "TCP"}]}
 
 
+def to_server(host: str, port: int) -> Egress:
+    """Return a rule that allows connections to a server of the user's."""
+    if service := re.fullmatch(r"[^.]+\.([^.]+)\.svc(\..*)?", host):
+        # A policy sees the pod's port, which often differs from the Service's.
+        return {"to": [in_namespace(service[1])], "ports": [_EVERY_PORT]}
+    return to(port)
+
+
+def to_url(url: str) -> Egress:
+    """Return a rule that allows connections to the server of a URL."""
+    return to_server(str(urlsplit(url).hostname), port_of(url))
+
+
 def from_(port: int, *peers: Peer) -> Ingress:
     """Return a rule that accepts connections to a port from these peers."""
     return {"from_": peers, "ports": [{"port": port, "protocol": "TCP"}]}
@@ -120,5 +136,5 @@ def _gateway_egress(internal: Sequence[IPv4Network], open_cidrs: list[IPv4Networ
     ]
     return {
         "to": [{"ip_block": block} for block in blocks],
-        "ports": [{"protocol": "TCP", "port": 1, "end_port": 65_535}],
+        "ports": [_EVERY_PORT],
     }

@@ -8,7 +8,6 @@ import pulumi
 from fireyard.model.connection import DEFAULT_PORT, DEFAULT_TLS_PORT
 from infra.component import Component, Scope
 from infra.config.kubernetes import KubernetesConfig, RegistryLoginConfig
-from infra.config.section import port_of
 from infra.k8s.names import POSTGRES_PORT, Names
 from infra.k8s.namespaces import add_apps, add_namespaces
 from infra.k8s.network_policies import (
@@ -18,6 +17,8 @@ from infra.k8s.network_policies import (
     pods_of,
     policies_by_app,
     to,
+    to_server,
+    to_url,
 )
 from infra.k8s.nodes import add_drain_guard, add_node_permissions
 from infra.k8s.secrets import Secret
@@ -69,11 +70,11 @@ def _surroundings(names: Names, config: KubernetesConfig) -> Surroundings:
         api_clients=[from_(port, *clients) for port in (DEFAULT_PORT, DEFAULT_TLS_PORT) if clients],
         scrapers=[in_namespace(namespace) for namespace in config.monitoring.scraper_namespaces],
         kubernetes_api=[to(port) for port in _KUBERNETES_PORTS],
-        database=to(database.port) if database else to(POSTGRES_PORT, pods_of(names, "database")),
+        database=to_server(database.host, database.port)
+        if database
+        else to(POSTGRES_PORT, pods_of(names, "database")),
         object_store=(
-            to(port_of(store.endpoint))
-            if store
-            else to(TRIAL_OBJECTS_PORT, pods_of(names, "objects"))
+            to_url(store.endpoint) if store else to(TRIAL_OBJECTS_PORT, pods_of(names, "objects"))
         ),
         internal_cidrs=config.cluster_cidrs,
     )

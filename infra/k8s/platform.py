@@ -56,7 +56,7 @@ class Platform(Component):
             )
             for name, group in config.host_groups.items()
         ]
-        storage = Storage(scope, config, [permissions], provider)
+        storage = Storage(scope, config, cluster.secrets, [permissions], provider)
         new_keys = {"operator": new_api_key(), "smoke": new_api_key()}
         api_keys = Secret(self, "keys", names.namespace, new_keys, is_random=True)
 

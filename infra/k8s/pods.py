@@ -62,7 +62,10 @@ def job_pod(
     app: str, image: pulumi.Input[str], command: Sequence[pulumi.Input[str]], settings: PodSettings
 ) -> v1.PodTemplateSpecArgsDict:
     """Return a pod that runs one command."""
-    spec = pod_spec(app, container(app, image, command, settings), settings)
+    main = container(app, image, command, settings)
+    # A small request, so that a Job still fits on a small node beside everything else.
+    main["resources"] = {"requests": {"cpu": "50m", "memory": "256Mi"}, "limits": {"memory": "2Gi"}}
+    spec = pod_spec(app, main, settings)
     spec["restart_policy"] = "Never"
     return pod_template(app, spec)
 

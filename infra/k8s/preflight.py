@@ -1,12 +1,13 @@
 """Look-ups and checks of an existing cluster, which run before any resource is declared."""
 
+import base64
 import json
 import re
 import shutil
 import subprocess
 from collections.abc import Iterator
-from dataclasses import dataclass
-from ipaddress import ip_address
+from dataclasses import dataclass, field
+from ipaddress import ip_address, ip_network
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import Any, Self
@@ -17,8 +18,9 @@ import pulumi
 from fireyard.model import limits
 from infra.config.kubernetes import KubernetesConfig
 from infra.config.reader import ConfigError
-from infra.k8s.names import HOST_TAINT, Names
+from infra.k8s.names import HOST_TAINT, SECRET_LABEL, Names
 from infra.k8s.nodes import reserved_mib
+from infra.k8s.storage import DeployedSecrets
 
 # From this version, a service account's token names its pod's node.
 _MIN_VERSION = (1, 30)
@@ -70,15 +72,16 @@ class ClusterFacts:
     """The facts about the cluster that the components need."""
 
     public_addresses: tuple[str, ...] = ()
-    """The API server and the nodes' public addresses. Private addresses are closed already."""
+    """The public addresses of the API server, nodes and pods. Private ranges are always closed."""
     are_hosts_ready: bool = True
+    secrets: DeployedSecrets = field(default_factory=dict, repr=False)
 
 
 def inspect_cluster(config: KubernetesConfig, access: ClusterAccess) -> ClusterFacts:
     """Look up the cluster, or raise ConfigError if the cluster cannot run this stack."""
     nodes = access.read("get", "nodes")["items"]
     label = Names(config.namespace).group_label
-    hosts = [node for node in nodes if node["metadata"]["labels"].get(label) in config.host_groups]
+    hosts = [node for node in nodes if label in node["metadata"]["labels"]]
     problems = list(_check_version(access.read("version")["serverVersion"]["gitVersion"]))
     if not hosts:
         problems.append(
@@ -89,6 +92,10 @@ def inspect_cluster(config: KubernetesConfig, access: ClusterAccess) -> ClusterF
         problems += _check_host(config, host, host["metadata"]["labels"][label])
     if config.is_trial:
         problems += _check_storage(config, access.read("get", "storageclasses")["items"])
+    service = access.read("get", "service", "kubernetes", "--namespace=default")
+    problems += _check_service_range(config, service["spec"]["clusterIP"])
+    secrets = _read_secrets(config, access)
+    problems += _check_changes(config, secrets)
     if problems:
         raise ConfigError(problems)
     server = urlsplit(access.read("config", "view", "--minify")["clusters"][0]["cluster"]["server"])
@@ -98,8 +105,49 @@ def inspect_cluster(config: KubernetesConfig, access: ClusterAccess) -> ClusterF
         for address in node["status"].get("addresses", [])
         if address["type"].endswith("IP")
     }
+    addresses |= {cidr for node in nodes for cidr in node["spec"].get("podCIDRs", [])}
     public = sorted(filter(_may_be_public, {str(server.hostname), *addresses}))
-    return ClusterFacts(tuple(public), all(map(_is_ready, hosts)))
+    return ClusterFacts(tuple(public), all(map(_is_ready, hosts)), secrets)
+
+
+def _read_secrets(config: KubernetesConfig, access: ClusterAccess) -> DeployedSecrets:
+    query = [f"--namespace={config.namespace}", f"--selector={SECRET_LABEL}"]
+    found = access.read("get", "secrets", *query)["items"]
+    # A failed update can leave two Secrets with one label. The data was made with the older one.
+    found.sort(key=lambda secret: secret["metadata"]["creationTimestamp"], reverse=True)
+    return {
+        secret["metadata"]["labels"][SECRET_LABEL]: {
+            key: base64.b64decode(value).decode() for key, value in secret["data"].items()
+        }
+        for secret in found
+    }
+
+
+def _check_changes(config: KubernetesConfig, deployed: DeployedSecrets) -> Iterator[str]:
+    """Report each change that would leave the deployed database unable to read its data."""
+    if ("trial-database" if config.database else "database") in deployed:
+        return  # The stack moves to another database, which starts afresh.
+    if ("trial-objects" if config.object_store else "object-store") in deployed:
+        yield (
+            "fireyard:objectStore: the database refers to snapshots and volumes in the current "
+            "store. Add or remove `objectStore` only together with `database`, or destroy first."
+        )
+    keys = deployed.get("master-key", {}).get("master-key", "").split()
+    if keys and config.master_key and keys[0] not in config.master_key.get_secret_value().split():
+        yield (
+            "fireyard:masterKey: the database is encrypted with another key, which is in the "
+            f"Secret labelled {SECRET_LABEL}=master-key. Keep that key on the second line."
+        )
+
+
+def _check_service_range(config: KubernetesConfig, address: str) -> Iterator[str]:
+    if _may_be_public(address) and not any(
+        ip_address(address) in it for it in config.cluster_cidrs
+    ):
+        yield (
+            f"fireyard:clusterCidrs: Services have public addresses here, such as {address}, "
+            "which sandboxes could reach. List their range. On GKE, that is 34.118.224.0/20."
+        )
 
 
 def _check_version(version: str) -> Iterator[str]:
@@ -110,6 +158,12 @@ def _check_version(version: str) -> Iterator[str]:
 
 def _check_host(config: KubernetesConfig, node: Node, group: str) -> Iterator[str]:
     name, system = node["metadata"]["name"], node["status"]["nodeInfo"]
+    if group not in config.host_groups:
+        yield (
+            f"fireyard:hostGroups: node {name} has the label of the group {group}, which is not "
+            "listed. Add the group, or drain the node and remove its label."
+        )
+        return
     if (system["operatingSystem"], system["architecture"]) != ("linux", "amd64"):
         yield f"Node {name} is not x86-64 Linux. Remove its host group label."
     if len(name) > limits.NAME_CHARACTERS:
@@ -146,7 +200,7 @@ def _check_storage(config: KubernetesConfig, classes: list[dict[str, Any]]) -> I
 
 def _may_be_public(host: str) -> bool:
     try:
-        address = ip_address(host)
+        address = ip_network(host)
     except ValueError:
         return True  # A name.
     return address.version == 4 and address.is_global

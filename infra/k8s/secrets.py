@@ -9,7 +9,7 @@ import pulumi_kubernetes as kubernetes
 
 from infra.component import Component
 from infra.k8s.containers import FromSecret, PodSettings, secret_folder
-from infra.k8s.names import Names
+from infra.k8s.names import SECRET_LABEL, Names
 from infra.private_certificate import issue_private_certificate
 
 
@@ -28,7 +28,7 @@ class Secret:
         """With `is_random`, each run makes new values, and those of the first run are kept."""
         self._secret = kubernetes.core.v1.Secret(
             name,
-            metadata={"namespace": namespace},
+            metadata={"namespace": namespace, "labels": {SECRET_LABEL: name}},
             type=kind,
             data={key: pulumi.Output.secret(text).apply(encode) for key, text in values.items()},
             opts=owner.child(ignore_changes=["data"] if is_random else None),

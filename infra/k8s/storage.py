@@ -1,6 +1,7 @@
 """The database and the object store of a stack in an existing cluster: the user's, or a trial's."""
 
 import secrets
+from collections.abc import Mapping
 
 import pulumi
 import pulumi_kubernetes as kubernetes
@@ -20,6 +21,9 @@ from infra.k8s.containers import (
 from infra.k8s.names import POSTGRES_PORT, Names, labels_of
 from infra.k8s.secrets import Secret, add_trust
 
+DeployedSecrets = Mapping[str, Mapping[str, str]]
+"""The values of the platform's Secrets that exist in the cluster, by the Secret's label."""
+
 TRIAL_OBJECTS_PORT = 9000
 
 _SYSTEM_CAS = "/etc/ssl/certs/ca-certificates.crt"
@@ -33,19 +37,23 @@ class Storage(Component):
         self,
         scope: Scope,
         config: KubernetesConfig,
+        deployed: DeployedSecrets,
         after: list[pulumi.Resource],
         provider: pulumi.ProviderResource | None,
     ) -> None:
         super().__init__(scope, "storage", after, provider)
         self._names, self._trial = Names(config.namespace), config.trial
+        self._deployed = deployed
         store = config.object_store
         database = self._use_database(config.database) if config.database else self._run_database()
         objects = self._use_object_store(store) if store else self._run_object_store()
         self.for_migration = database | objects
 
-        given = config.master_key
-        keys = {"master-key": given.get_secret_value() if given else secrets.token_hex(32)}
-        master = Secret(self, "master-key", config.namespace, keys, is_random=given is None)
+        if given := config.master_key:
+            keys = {"master-key": given.get_secret_value()}
+            master = Secret(self, "master-key", config.namespace, keys)
+        else:
+            master = self._generated("master-key", {"master-key": secrets.token_hex(32)})
         self.for_control = self.for_migration | PodSettings(
             {"FIREYARD_MASTER_KEY_FILE": f"{secret_folder('master-key')}/master-key"},
             {"master-key": master.name},
@@ -62,6 +70,11 @@ class Storage(Component):
                 "SSL_CERT_FILE",
             )
         self.register_outputs({})
+
+    def _generated(self, name: str, new_values: Mapping[str, str]) -> Secret:
+        """Declare a Secret that stored data depends on. Its values outlive Pulumi's state."""
+        values = self._deployed.get(name, new_values)
+        return Secret(self, name, self._names.namespace, values, is_random=True)
 
     def _use_database(self, config: PostgresConfig) -> PodSettings:
         namespace = self._names.namespace
@@ -94,7 +107,7 @@ class Storage(Component):
 
     def _run_database(self) -> PodSettings:
         password = {"password": secrets.token_hex(24)}
-        login = Secret(self, "trial-database", self._names.namespace, password, is_random=True)
+        login = self._generated("trial-database", password)
         settings = PodSettings({"PGPASSWORD": login["password"]})
         host = self._add_server("database", POSTGRES_PORT, self._trial.database_gib, settings)
         url = f"postgresql://{_TRIAL_NAME}@{host}/{_TRIAL_NAME}?sslmode=disable"
@@ -102,7 +115,7 @@ class Storage(Component):
 
     def _run_object_store(self) -> PodSettings:
         keys = {"access-key-id": _TRIAL_NAME, "secret-access-key": secrets.token_hex(20)}
-        login = Secret(self, "trial-objects", self._names.namespace, keys, is_random=True)
+        login = self._generated("trial-objects", keys)
         settings = PodSettings(
             {
                 "MINIO_ROOT_USER": login["access-key-id"],

@@ -14,8 +14,6 @@ from infra.k8s.names import METRICS_PORT_NAME, Names
 
 SCRAPE_INTERVAL = "30s"  # The managed scraper allows nothing shorter.
 
-# A scraper takes about twenty minutes to create, and the provider allows an update only two.
-_SCRAPER_TIMEOUTS = pulumi.CustomTimeouts(create="1h", update="1h", delete="1h")
 _POD = "__meta_kubernetes_pod"
 
 
@@ -59,7 +57,9 @@ class Metrics(Component):
             },
             destination={"amp": {"workspace_arn": self.workspace.arn}},
             scrape_configuration=_scrape_configuration(),
-            opts=self.child([cluster], custom_timeouts=_SCRAPER_TIMEOUTS),
+            # Creation takes about twenty minutes, and the provider allows an update only two.
+            timeouts={"create": "1h", "update": "1h", "delete": "1h"},
+            opts=self.child([cluster]),
         )
         self.register_outputs({})
 

@@ -9,8 +9,9 @@ import pytest
 import yaml
 
 from harness.platform import REPOSITORY
-from harness.stacks import declare, shape
+from harness.stacks import OWN_SERVERS, declare, shape
 from infra.k8s import render
+from infra.k8s.network_policies import to_url
 from stand_in.cluster import node
 
 
@@ -57,6 +58,42 @@ def test_every_unsuitable_node_is_named_and_nothing_is_made():
     ]
     problems = declared.error.splitlines()[1:]
     assert [text in line for text, line in zip(expected, problems, strict=True)] == [True] * 6
+
+
+TRIAL_SECRETS = {
+    "master-key": {"master-key": "ab" * 32},
+    "trial-database": {"password": "first"},
+    "trial-objects": {"access-key-id": "fireyard", "secret-access-key": "first"},
+}
+
+
+def test_a_trials_keys_outlive_pulumis_state():
+    stack = declare("kubernetes", cluster={"secrets": TRIAL_SECRETS})
+
+    for name, values in TRIAL_SECRETS.items():
+        declared = stack.one("Secret", name).inputs["data"]
+        assert {key: base64.b64decode(it).decode() for key, it in declared.items()} == values
+
+
+def test_a_change_that_would_strand_data_or_open_the_cluster_is_refused():
+    settings = {key: OWN_SERVERS[key] for key in ("objectStore", "masterKey")}
+    nodes = [node(), node("old", {"fireyard/host-group": "removed"})]
+    cluster = {"secrets": TRIAL_SECRETS, "nodes": nodes, "service": "34.118.224.1"}
+
+    error = declare("kubernetes", settings, cluster=cluster).error
+
+    keys = [line.split(":")[1] for line in error.splitlines()[1:]]
+    assert keys == ["hostGroups", "clusterCidrs", "objectStore", "masterKey"]
+    assert "abab" not in error
+    assert declare("kubernetes", OWN_SERVERS, cluster={"secrets": TRIAL_SECRETS}).error is None
+
+
+def test_a_server_in_the_cluster_is_reached_on_its_pods_port():
+    rule = to_url("https://minio.storage.svc.cluster.local")
+
+    assert list(rule["to"][0]["namespace_selector"]["match_labels"].values()) == ["storage"]
+    assert rule["ports"][0]["port"] <= 9000 <= rule["ports"][0]["end_port"]
+    assert to_url("https://svc.example.com")["ports"] == [{"port": 443, "protocol": "TCP"}]
 
 
 def test_sandboxes_cannot_reach_a_nodes_public_address_and_a_dead_host_fails_no_update():

@@ -11,6 +11,8 @@ from fireyard.system.files import make_sparse_file
 from fireyard.system.mounts import is_mount_point, mount_holding
 from fireyard.system.programs import HostError, run
 
+SMALL = {"file_gib": 4, "reserved_percent": 0}
+
 
 @pytest.fixture
 def folder(tmp_path):
@@ -35,7 +37,7 @@ def digest_of(path):
 
 @pytest.mark.parametrize("uses_device", [False, True])
 def test_the_disk_is_made_once_kept_across_a_reboot_and_removed(folder, device, uses_device):
-    disk = NodeDisk("fireyard", folder, device if uses_device else None, file_gib=4)
+    disk = NodeDisk("fireyard", folder, device if uses_device else None, **SMALL)
 
     disk.mount()
     (folder / "disk/data/note").write_text("kept")
@@ -85,21 +87,33 @@ def test_a_device_that_holds_data_is_never_formatted(folder, device, fill, messa
     before = digest_of(device)
 
     with pytest.raises(HostError, match=message):
-        NodeDisk("fireyard", folder, device, file_gib=4).mount()
+        NodeDisk("fireyard", folder, device, **SMALL).mount()
 
     assert (digest_of(device), is_mount_point(folder / "disk")) == (before, False)
 
 
 def test_a_blank_device_that_is_in_use_or_missing_is_refused(folder, device):
     with pytest.raises(HostError, match="not a block device"):
-        NodeDisk("fireyard", folder, device.with_name("no-such-disk"), file_gib=4).mount()
+        NodeDisk("fireyard", folder, device.with_name("no-such-disk"), **SMALL).mount()
     with open(os.open(device, os.O_RDONLY | os.O_EXCL)), pytest.raises(HostError, match="in use"):
-        NodeDisk("fireyard", folder, device, file_gib=4).mount()
+        NodeDisk("fireyard", folder, device, **SMALL).mount()
+
+
+def test_a_changed_source_is_reported_at_once_and_not_at_the_next_reboot(folder, device):
+    NodeDisk("fireyard", folder, None, **SMALL).mount()
+
+    with pytest.raises(HostError, match=r"data is in .*disk.btrfs, and not in /dev/loop"):
+        NodeDisk("fireyard", folder, device, **SMALL).mount()
+
+
+def test_a_file_leaves_kubelet_its_share_of_the_disk(folder):
+    with pytest.raises(HostError, match="has 0 GiB available"):
+        NodeDisk("fireyard", folder, None, file_gib=4, reserved_percent=100).mount()
 
 
 def test_a_node_serves_one_platform(folder):
-    NodeDisk("evals", folder, None, file_gib=4).mount()
-    second = NodeDisk("agents", folder, None, file_gib=4)
+    NodeDisk("evals", folder, None, **SMALL).mount()
+    second = NodeDisk("agents", folder, None, **SMALL)
 
     with pytest.raises(HostError, match="labelled fireyard:evals"):
         second.mount()

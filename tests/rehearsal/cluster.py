@@ -100,7 +100,8 @@ def preload(machine, registry_port, name):
         f"""blobs=/var/lib/containerd/io.containerd.content.v1.content/blobs/sha256
         at=http://{registry}/v2/{name}
         kind='Accept: application/vnd.oci.image.manifest.v1+json'
-        for blob in $(curl -fsH "$kind" $at/manifests/latest | grep -Eo '[0-9a-f]{{64}}'); do
+        manifest=$(curl -fsH "$kind" $at/manifests/latest)
+        for blob in $(echo "$manifest" | grep -Po '"digest": *"sha256:\\K\\w+'); do
             [ -e $blobs/$blob ] || curl -fsS --create-dirs -o $blobs/$blob $at/blobs/sha256:$blob
         done
         ctr --namespace k8s.io images pull --plain-http {registry}/{name}:latest >/dev/null"""

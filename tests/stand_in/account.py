@@ -98,6 +98,8 @@ def look_up(token, arguments, existing=lambda kind: []):
             return {
                 "allocationIds": ["eipalloc-1"] * (setting("elastic_ips") + len(existing("Eip")))
             }
+        case "getNetworkInterfaces":
+            return {"ids": []}
         case "getVpcs":
             return {
                 "ids": [it.id for it in existing("Vpc") if it.inputs["tags"] == arguments["tags"]]

@@ -1,5 +1,6 @@
 """An imaginary Kubernetes cluster, as kubectl would describe it."""
 
+import base64
 import json
 import shlex
 
@@ -20,12 +21,23 @@ def node(name="node-1", labels=None, memory="32Gi", address="10.0.0.5", ready=Tr
     }
 
 
-def kubectl_script(nodes=None, version="v1.34.1", has_storage=True):
+def _secret(label, values):
+    return {
+        "metadata": {"labels": {"fireyard/secret": label}, "creationTimestamp": ""},
+        "data": {key: base64.b64encode(it.encode()).decode() for key, it in values.items()},
+    }
+
+
+def kubectl_script(
+    nodes=None, version="v1.34.1", has_storage=True, service="10.96.0.1", secrets=None
+):
     default = {"storageclass.kubernetes.io/is-default-class": "true"}
     storage = [{"metadata": {"name": "standard", "annotations": default}}] * has_storage
     replies = {
         "get nodes": {"items": [node()] if nodes is None else nodes},
         "get storageclasses": {"items": storage},
+        "get service": {"spec": {"clusterIP": service}},
+        "get secrets": {"items": [_secret(*item) for item in (secrets or {}).items()]},
         "version": {"serverVersion": {"gitVersion": version}},
         "config view": {"clusters": [{"cluster": {"server": "https://kubernetes.example:6443"}}]},
     }

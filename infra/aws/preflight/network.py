@@ -135,9 +135,15 @@ def _has_route_out(vpc_id: str, subnet_id: str) -> bool:
 def _check_elastic_ips(config: AwsConfig, account: Account) -> Iterator[str]:
     if aws.ec2.get_vpcs(tags={"Name": account.name}).ids:
         return  # An earlier run has taken this stack's addresses.
-    needed = len(aws.ec2.get_eips().allocation_ids) + (
-        len(account.zones) if config.production else 1
+    # The list of addresses includes those of load balancers, which do not count against the quota.
+    balancers = aws.ec2.get_network_interfaces(
+        filters=[
+            {"name": "requester-id", "values": ["amazon-elb"]},
+            {"name": "association.public-ip", "values": ["*"]},
+        ]
     )
+    in_use = len(aws.ec2.get_eips().allocation_ids) - len(balancers.ids)
+    needed = in_use + (len(account.zones) if config.production else 1)
     quota = aws.servicequotas.get_service_quota(service_code="ec2", quota_code=_ELASTIC_IP_QUOTA)
     if quota.value < needed:
         yield (

@@ -27,7 +27,7 @@ def set_up(settings: NodeSettings, disk: NodeDisk) -> list[str]:
         return missing
     try:
         disk.mount()
-    except HostError as error:
+    except (HostError, OSError) as error:
         return [f"Data disk: {error}"]
     return []
 

@@ -18,17 +18,17 @@ def find_missing(kvm_check: Path, needs_loop: bool) -> Iterator[str]:
     """Load the kernel modules that a host needs, and yield each requirement that is not met."""
     release = platform.release()
     if tuple(map(int, re.findall(r"\d+", release)[:2])) < _MIN_KERNEL:
-        yield f"Kernel: {release} is too old. Install {'.'.join(map(str, _MIN_KERNEL))} or later."
+        yield f"Linux {release} is too old. Install {'.'.join(map(str, _MIN_KERNEL))} or later."
     try:
         run(sys.executable, kvm_check)
     except HostError as error:
-        yield f"KVM: {str(error).splitlines()[-1]}"
+        yield str(error).splitlines()[-1]
     for module in (*_MODULES, *(["loop"] if needs_loop else [])):
         try:
             run("modprobe", module)
         except HostError:
-            yield f"Kernel module {module}: not found. Install the extra modules for {release}."
+            yield f"The kernel module {module} is missing. Install the extra modules for {release}."
     try:
         find_hierarchies()
     except HostError as error:
-        yield f"cgroups: {error} Enable the cpu, memory and pids controllers."
+        yield f"{error} Enable the cpu, memory and pids controllers."

@@ -22,10 +22,12 @@ class NoRoomError(HostError):
     """A folder has too little free space for a data disk."""
 
 
-def make_image(image: Path, size_gib: int, label: str = "") -> None:
-    """Create a btrfs filesystem of at most `size_gib` in a sparse file."""
+def make_image(image: Path, size_gib: int, label: str = "", reserved_percent: int = 0) -> None:
+    """Create btrfs in a sparse file, which leaves `reserved_percent` of the outer disk free."""
     # btrfs turns read-only if the file under it cannot grow, so promise no more than is free.
-    free_gib = shutil.disk_usage(image.parent).free * 9 // 10 // limits.GIB
+    outer = shutil.disk_usage(image.parent)
+    usable = min(outer.free * 9 // 10, outer.free - outer.total * reserved_percent // 100)
+    free_gib = max(usable, 0) // limits.GIB
     if free_gib < MIN_DATA_DISK_GIB:
         raise NoRoomError(
             f"The data disk needs {MIN_DATA_DISK_GIB} GiB, but {image.parent} has {free_gib} GiB "

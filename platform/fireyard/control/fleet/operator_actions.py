@@ -86,11 +86,11 @@ class OperatorActions:
         groups = self.settings.host_groups or filter(None, [self.settings.local_group])
         maximum = sum(group.max_size for group in groups)
         if changes.floor and changes.floor.hosts > maximum:
-            remedy = (
-                "Raise a host group's `maxSize` and deploy the stack"
-                if self.settings.host_groups
-                else "On one machine, restart the platform with a higher FIREYARD_MAX_WORKERS"
-            )
+            remedy = "On one machine, restart the platform with a higher FIREYARD_MAX_WORKERS"
+            if self.settings.host_groups:
+                remedy = "Raise a host group's `maxSize` and deploy the stack"
+            elif self.settings.drain_guard_namespace:
+                remedy = "This fleet has a fixed size. To add a host, label another node"
             detail = (
                 f"floor.hosts: cannot keep {changes.floor.hosts} hosts, because the maximum is "
                 f"{maximum}. {remedy}."

@@ -34,7 +34,9 @@ def find_module(cpuinfo: str) -> str:
     for flag, module in MODULES.items():
         if flag in words:
             return module
-    raise SystemExit("The CPU shows neither vmx nor svm. Use metal, or nested virtualisation.")
+    raise SystemExit(
+        "KVM does not work: the CPU shows neither vmx nor svm. Use metal, or nested virtualisation."
+    )
 
 
 def run_guest() -> None:
@@ -61,10 +63,11 @@ def main() -> None:
     """Load the KVM module and run the test guest."""
     module = find_module(Path("/proc/cpuinfo").read_text())
     try:
-        subprocess.run(["modprobe", module], check=True)
+        if subprocess.run(["modprobe", module]).returncode != 0:
+            raise OSError(f"the kernel module {module} cannot be loaded")
         run_guest()
-    except (OSError, subprocess.CalledProcessError) as error:
-        raise SystemExit(f"KVM does not work: {error}") from error
+    except OSError as error:
+        raise SystemExit(f"KVM does not work: {error}.") from error
     print(f"KVM works, with {module}.")
 
 
