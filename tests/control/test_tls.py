@@ -6,7 +6,10 @@ import aiohttp
 import pytest
 
 from fireyard.model import limits
-from fireyard.serving.control_link import ControlLinkSettings, open_control_session
+from fireyard.model.hosts import HEARTBEAT_PATH
+from fireyard.serving.control_link import ControlLinkSettings
+from fireyard.worker.control_plane.client import ControlClient
+from fireyard.worker.settings import WorkerSettings
 from harness import servers
 from harness.platform import free_port
 from infra.private_certificate import issue_private_certificate
@@ -33,8 +36,18 @@ async def test_control_serves_tls_to_clients_that_trust_its_ca(tmp_path, databas
 
     async def status(ca, **headers):
         settings = ControlLinkSettings(control_url=url, control_ca_file=tmp_path / ca)
-        async with open_control_session(settings) as session:
-            return (await session.get(f"{url}/readyz", headers=headers)).status
+        async with aiohttp.ClientSession() as session:
+            reply = await session.get(f"{url}/readyz", headers=headers, ssl=settings.control_tls())
+            return reply.status
+
+    async def call_as_a_worker():
+        settings = WorkerSettings.model_construct(
+            control_url=url, control_ca_file=tmp_path / "own", worker_token_file=tmp_path / "key"
+        )
+        async with aiohttp.ClientSession() as any_session:
+            await ControlClient(settings, any_session).post(
+                HEARTBEAT_PATH, ControlLinkSettings(control_url=url)
+            )
 
     is_ready = servers.answers(f"http://127.0.0.1:{port}/readyz")
     with servers.running(
@@ -42,6 +55,8 @@ async def test_control_serves_tls_to_clients_that_trust_its_ca(tmp_path, databas
     ):
         assert await status("own") == 200
         assert await status("own", large="x" * limits.HTTP_HEAD_BYTES) == 431
+        with pytest.raises(aiohttp.ClientResponseError, match=r"400|422"):
+            await call_as_a_worker()  # Control answers, and the body is not a heartbeat.
         with pytest.raises(aiohttp.ClientConnectorCertificateError):
             await status("other")
 

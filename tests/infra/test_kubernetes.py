@@ -2,6 +2,8 @@
 
 import base64
 import os
+import subprocess
+import sys
 
 import pytest
 
@@ -16,7 +18,9 @@ from fireyard.serving.kubernetes import open_kubernetes
 from fireyard.serving.settings import ProcessSettings
 from fireyard.worker.settings import WorkerSettings
 from harness import servers
+from harness.platform import REPOSITORY
 from harness.stacks import EVERY_SHAPE, KUBERNETES_SHAPES, shape
+from stand_in.engine import TOKEN
 
 FIELDS = {
     "spec.nodeName": "ip-10-64-1-2.eu-central-1.compute.internal",
@@ -71,6 +75,22 @@ def test_every_object_and_pod_is_accepted_under_its_namespaces_pod_security(clus
 
         assert reply.status_code == 201, reply.text
         assert "warning" not in reply.headers, reply.headers["warning"]
+
+
+@pytest.mark.slow
+def test_kubectl_applies_the_rendered_manifests_and_their_secrets(tmp_path):
+    render = [sys.executable, "-m", "infra.k8s.render", "kubernetes"]
+    subprocess.run([*render, tmp_path / "deploy"], cwd=REPOSITORY, check=True)
+    secrets = subprocess.check_output([*render, "--secrets"], cwd=REPOSITORY)
+
+    with servers.kubernetes(tmp_path) as cluster:
+        kubectl = [servers.kubectl(), f"--server={cluster.url}", f"--token={TOKEN}"]
+        kubectl += [f"--certificate-authority={cluster.ca_file}", "--warnings-as-errors"]
+        kubectl += ["--kubeconfig=/dev/null", f"--cache-dir={tmp_path}"]
+        subprocess.run([*kubectl, "apply", "-f", tmp_path / "deploy"], check=True)
+        subprocess.run([*kubectl, "create", "-f", "-"], input=secrets, check=True)
+
+        assert len(cluster.api.get("/apis/apps/v1/daemonsets").json()["items"]) == 3
 
 
 def test_a_worker_would_be_refused_beside_control(cluster):

@@ -14,6 +14,7 @@ from concurrent.futures import thread  # noqa: F401
 from multiprocessing import popen_fork  # noqa: F401
 from multiprocessing.connection import wait
 
+import aiohttp
 import dns.asyncbackend
 import dns.rdata
 import dns.update
@@ -27,7 +28,6 @@ from fireyard.gateway.quotas.heap import prepare_heap
 from fireyard.gateway.settings import GatewaySettings
 from fireyard.gateway.shard import GatewayShard
 from fireyard.serving.certificates import Issuer, new_private_key
-from fireyard.serving.control_link import open_control_session
 from fireyard.serving.metrics import serve_metrics
 from fireyard.serving.process import prepare_process
 
@@ -94,7 +94,8 @@ def _run_shard(
         serve_metrics()
 
     async def serve() -> None:
-        async with open_control_session(settings) as control:
+        connector = aiohttp.TCPConnector(ssl=settings.control_tls())
+        async with aiohttp.ClientSession(connector=connector) as control:
             gateway = GatewayShard(settings, dialer, control, counts, shard)
             await asyncio.gather(gateway.serve_worker(), dialer.platform.watch())
 

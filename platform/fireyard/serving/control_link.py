@@ -2,7 +2,6 @@
 
 import ssl
 
-import aiohttp
 from pydantic import FilePath
 
 from fireyard.serving.settings import Settings
@@ -14,9 +13,7 @@ class ControlLinkSettings(Settings):
     control_url: str
     control_ca_file: FilePath | None = None
 
-
-def open_control_session(settings: ControlLinkSettings) -> aiohttp.ClientSession:
-    """Return an HTTP session that trusts only the control plane's CA, if there is one."""
-    ca_file = settings.control_ca_file
-    tls = ssl.create_default_context(cafile=ca_file) if ca_file else True
-    return aiohttp.ClientSession(connector=aiohttp.TCPConnector(ssl=tls))
+    def control_tls(self) -> ssl.SSLContext | bool:
+        """Return aiohttp's `ssl` option for control. With a CA file, only that CA is trusted."""
+        ca_file = self.control_ca_file
+        return ssl.create_default_context(cafile=ca_file) if ca_file else True

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import aiohttp
 import uvloop
 
 from fireyard.model import limits
@@ -14,7 +15,6 @@ from fireyard.model.errors import FireyardError
 from fireyard.model.sandboxes import MachineSize
 from fireyard.model.templates import DISK_FILE, BuiltTemplate, TemplateVersion
 from fireyard.packs.format1 import unpack_disk
-from fireyard.serving.control_link import open_control_session
 from fireyard.serving.metrics import serve_metrics
 from fireyard.serving.process import listen, prepare_process, serve
 from fireyard.serving.tracing import start_tracing
@@ -56,7 +56,7 @@ async def _serve(machines: Machines, storage: HostStorage, settings: WorkerSetti
     await host.adopt()
     listener = listen(settings.listen_address, settings.worker_port)
     url = f"https://{settings.listen_address}:{listener.getsockname()[1]}"
-    async with open_control_session(settings) as session, asyncio.TaskGroup() as tasks:
+    async with aiohttp.ClientSession() as session, asyncio.TaskGroup() as tasks:
         control = ControlClient(settings, session)
         decisions = DecisionSender(gateway, control, settings)
         forever = (gateway.serve(), decisions.deliver_forever(), host.monitor.run())

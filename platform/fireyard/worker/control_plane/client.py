@@ -15,6 +15,7 @@ class ControlClient:
     def __init__(self, settings: WorkerSettings, session: aiohttp.ClientSession) -> None:
         self._settings = settings
         self._session = session
+        self._tls = settings.control_tls()
 
     async def post(self, path: str, body: BaseModel) -> bytes:
         """Send `body` as JSON, and return the response's body. Raise on an HTTP error."""
@@ -24,6 +25,7 @@ class ControlClient:
             self._settings.control_url + path,
             json=body.model_dump(mode="json"),
             headers={"Authorization": f"Bearer {token}"},
+            ssl=self._tls,
             timeout=aiohttp.ClientTimeout(total=_REQUEST_SECONDS),
         ) as response:
             reply = await response.read()
