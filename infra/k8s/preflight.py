@@ -4,6 +4,7 @@ import base64
 import json
 import re
 import shutil
+import string
 import subprocess
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -27,7 +28,10 @@ _MIN_VERSION = (1, 30)
 _KUBECTL_SECONDS = 60
 _DEFAULT_CLASS = "storageclass.kubernetes.io/is-default-class"
 _HOST_PODS_MIB = 1536  # What the worker and the gateway request.
-_UNITS = {"": 1, "k": 10**3, "M": 10**6, "G": 10**9, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30}
+# A Kubernetes quantity can have any of these suffixes, even "m" for thousandths of a byte.
+_UNITS = {"": 1, "m": 0.001, "k": 1e3, "M": 1e6, "G": 1e9, "T": 1e12} | {
+    f"{prefix}i": 1024**power for power, prefix in enumerate("KMGT", start=1)
+}
 
 Node = dict[str, Any]
 
@@ -176,8 +180,8 @@ def _check_host(config: KubernetesConfig, node: Node, group: str) -> Iterator[st
                 f"To reserve a node for sandboxes, use the taint {HOST_TAINT}=true:NoSchedule."
             )
     memory = node["status"]["allocatable"]["memory"]
-    number = memory.rstrip("kKMGi")
-    has_mib = int(number) * _UNITS[memory.removeprefix(number)] // limits.MIB
+    number = memory.rstrip(string.ascii_letters)
+    has_mib = int(float(number) * _UNITS[memory.removeprefix(number)]) // limits.MIB
     needs_mib = reserved_mib(config.host_groups[group]) + _HOST_PODS_MIB
     if has_mib < needs_mib:
         yield (

@@ -33,10 +33,10 @@ def test_a_trial_runs_its_own_servers_and_nothing_is_of_aws():
 
 def test_every_unsuitable_node_is_named_and_nothing_is_made():
     nodes = [
-        node("arm", cpu="arm64"),
+        node("arm", cpu="arm64", memory="1Ti"),
         node("small", memory="4000000Ki"),
         node("gpu", taints=[{"key": "nvidia.com/gpu", "effect": "NoSchedule"}]),
-        node("n" * 64),
+        node("n" * 64, memory="33000000000400m"),
         node("not-a-host", labels={}, cpu="arm64"),
         node(
             "cordoned", taints=[{"key": "node.kubernetes.io/unschedulable", "effect": "NoSchedule"}]
@@ -51,7 +51,7 @@ def test_every_unsuitable_node_is_named_and_nothing_is_made():
     expected = [
         "runs Kubernetes v1.29.3+k3s1. Upgrade it to 1.30",
         "Node arm is not x86-64 Linux",
-        "hostGroups.main.memoryMib: a host then needs 6656 MiB, and node small offers pods 3814",
+        "hostGroups.main.memoryMib: a host then needs 6656 MiB, and node small offers pods 3906",
         "Node gpu has the taint nvidia.com/gpu",
         "is over 63 characters",
         "fireyard:trial.storageClass",

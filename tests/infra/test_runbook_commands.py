@@ -39,6 +39,7 @@ OUTPUTS = {"pageTopic", "ticketTopic", "heartbeatTopic"} | {
 }
 FENCE = re.compile(r"^ *```sh(?: aws)?\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 
+PROVIDER_KEYS = {"aws:region", "kubernetes:context"}
 GLOBAL_OPTIONS = {"--region", "--profile", "--output", "--query", "--no-paginate", "--no-cli-pager"}
 PAGING_OPTIONS = {"--max-items", "--page-size", "--starting-token"}
 # The CLI's own commands, which are in no model.
@@ -152,7 +153,7 @@ def pulumi_mistakes(words):
     match plain:
         case ["stack", "output", name, *_]:
             return [] if name in OUTPUTS else [name]
-        case ["config", "set" | "get" | "rm", key, *_] if key != "aws:region":
+        case ["config", "set" | "get" | "rm", key, *_] if key not in PROVIDER_KEYS:
             path = re.split(r"[.\[]", key.removeprefix("fireyard:"))
             programs = (ControlTuning, WorkerTuning, GatewayTuning)
             tuning = {to_camel(name) for program in programs for name in program.model_fields}

@@ -152,9 +152,13 @@ def test_every_setting_has_an_example(config):
 
 
 def test_values_as_pulumi_config_set_writes_them_read_the_same():
-    typed = {"production": True, "hostGroups": {"a": {"maxSize": 4}}, "tuning": {"maxSandboxes": 5}}
+    typed = {
+        "api": {"internal": True},
+        "hostGroups": {"a": {"maxSize": 4}},
+        "tuning": {"maxSandboxes": 5},
+    }
     text = {
-        "production": "True",
+        "api": {"internal": "True"},
         "hostGroups": {"a": {"maxSize": "4"}},
         "tuning": {"maxSandboxes": "5"},
     }
