@@ -103,7 +103,7 @@ def test_a_change_touches_only_what_it_should(tmp_path):
     first = project.run("up")["outputs"]
 
     def outside_the_bakery(changes, kind):
-        baked = {change for change in changes if f"-{kind}-" in change[1]}
+        baked = {change for change in changes if f"prod-{kind}-" in change[1]}
         assert {"Image", "Component"} <= {change[0] for change in baked}
         return changes - baked
 
