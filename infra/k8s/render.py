@@ -92,9 +92,12 @@ def render(config: KubernetesConfig) -> list[Manifest]:
 def _read_stack(stack: str) -> KubernetesConfig:
     file = ROOT / f"stacks/Pulumi.{stack}.yaml"
     try:
-        settings = _without_ciphertext(yaml.safe_load(file.read_bytes())["config"])
-    except (OSError, yaml.YAMLError, KeyError, TypeError) as error:
-        raise SystemExit(f"Cannot read the `config` of {file}: {error}") from None
+        document = yaml.safe_load(file.read_bytes())
+    except (OSError, yaml.YAMLError) as error:
+        raise SystemExit(f"Cannot read {file}: {error}") from None
+    if not (isinstance(document, dict) and isinstance(document.get("config"), dict)):
+        raise SystemExit(f"{file} has no `config` section. See stacks/Pulumi.kubernetes.yaml.")
+    settings = _without_ciphertext(document["config"])
     if settings.get("fireyard:target") != "kubernetes":
         raise SystemExit(
             f"Stack {stack} is for AWS, and its manifests depend on resources that only "

@@ -13,7 +13,9 @@ from harness import servers
 from harness.platform import REPOSITORY
 from harness.project import Project
 from harness.stacks import COMPANY_CA, STACKS, VARIANTS
+from rehearsal.cluster import kubeconfig
 from stand_in.cluster import node
+from stand_in.engine import TOKEN
 from stand_in.pulumi_tools import kubernetes_provider, pulumi_folder
 from stand_in.settings import IMAGE
 
@@ -167,6 +169,30 @@ def test_the_real_kubernetes_provider_deploys_every_object(tmp_path, tmp_path_fa
         project.append("platform/fireyard/model/limits.py", "# changed\n")
         project.run("up", "nothing-runs")
         assert len(set(names("/apis/batch/v1/jobs")) - set(jobs)) == len(jobs) == 2
+
+
+def test_the_kubernetes_stack_settles_in_a_real_cluster_and_guards_its_data(
+    tmp_path, tmp_path_factory
+):
+    with servers.kubernetes(tmp_path_factory.mktemp("kubernetes")) as cluster:
+        cluster.create({"apiVersion": "v1", "kind": "Node", **node()}).raise_for_status()
+        kind = {"apiVersion": "storage.k8s.io/v1", "kind": "StorageClass", "provisioner": "a"}
+        cluster.create(kind | {"metadata": {"name": "local"}}).raise_for_status()
+        project = Project(tmp_path, "kubernetes", kubernetes_provider=kubernetes_provider())
+        (tmp_path / "bin/kubectl").unlink()
+        (tmp_path / "bin/kubectl").symlink_to(servers.kubectl())
+        access = {
+            "kubernetes:kubeconfig": kubeconfig(cluster, TOKEN),
+            "kubernetes:context": "cluster",
+        }
+        project.edit_settings(lambda config: config.update(access))
+        project.edit_settings(lambda config: config["fireyard:trial"].update(storageClass="local"))
+
+        assert project.run("up", "nothing-runs")["steps"]
+        assert project.run("up", "nothing-runs")["steps"] == []
+
+        project.edit_settings(lambda config: config.update({"fireyard:masterKey": "12" * 32}))
+        assert "encrypted with another key" in project.run("up", "nothing-runs", check=False)
 
 
 @pytest.mark.parametrize("example", ["two_on_aws", "two_in_a_cluster"])

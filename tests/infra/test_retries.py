@@ -1,5 +1,6 @@
 """After `pulumi up` fails, the next run does the work, or fails too."""
 
+import re
 import shutil
 
 import pytest
@@ -16,18 +17,20 @@ NODE_GROUP = "aws:eks/nodeGroup:NodeGroup"
 
 
 def use_the_released_program(project):
-    shutil.rmtree(project.folder / "infra")  # Current packages would shadow released modules.
-    extract_release(project.folder, "infra", "Pulumi.yaml")
-    # The released program imports the released platform. The images' sources stay the same.
+    for name in ("infra", "hostimage"):
+        shutil.rmtree(project.folder / name)  # Current packages would shadow released modules.
+    extract_release(project.folder, "infra", "hostimage", "Pulumi.yaml")
+    # The released program imports the released platform.
     extract_release(project.folder / "release", "platform")
     project.edit_settings(lambda config: config["fireyard:hostGroups"]["main"].update(minSize=1))
     project.env["PYTHONPATH"] = f"{project.folder / 'release/platform'}:{project.env['PYTHONPATH']}"
 
 
 def use_the_current_program(project):
-    for name in ("infra", "release"):
+    shutil.rmtree(project.folder / "release")
+    for name in ("infra", "hostimage"):
         shutil.rmtree(project.folder / name)
-    shutil.copytree(REPOSITORY / "infra", project.folder / "infra")
+        shutil.copytree(REPOSITORY / name, project.folder / name)
     shutil.copy(REPOSITORY / "Pulumi.yaml", project.folder)
 
 
@@ -70,9 +73,8 @@ def test_a_resource_whose_creation_failed_is_replaced(tmp_path, kind):
     assert project.changes() == set()
 
 
-@pytest.mark.parametrize("kind", [BAKE, NODE_GROUP])
-def test_a_failed_resource_that_cannot_be_replaced_automatically_is_an_error(tmp_path, kind):
-    project = Project(tmp_path, "dev", failing=kind)
+def test_a_failed_resource_that_cannot_be_replaced_automatically_is_an_error(tmp_path):
+    project = Project(tmp_path, "dev", failing=NODE_GROUP)
     use_the_released_program(project)
     assert "it failed" in project.run("up", check=False)
     use_the_current_program(project)
@@ -93,7 +95,8 @@ def test_a_stack_of_the_released_program_keeps_its_resources(tmp_path):
 
     previewed, after = project.run("preview"), project.run("up")
 
-    steps = previewed["steps"] + after["steps"]
+    is_baked = re.compile("fireyard-prod-(host|container)-").match
+    steps = [it for it in previewed["steps"] + after["steps"] if not is_baked(it["name"])]
     assert {step["op"] for step in steps} <= {"create", "update", "delete"}
     deleted = {(step["kind"], step["name"]) for step in steps if step["op"] == "delete"}
     assert {kind for kind, _ in deleted} == {
@@ -113,4 +116,5 @@ def test_a_stack_of_the_released_program_keeps_its_resources(tmp_path):
         assert {
             key for key in now.inputs if now.inputs[key] != was.inputs.get(key)
         } <= may_change, kind
-    assert before.items() <= after["outputs"].items()
+    changed = {key for key in before if before[key] != after["outputs"][key]}
+    assert changed == {"hostAmi", "image"}

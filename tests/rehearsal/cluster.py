@@ -37,7 +37,7 @@ def cluster(folder, node_names):
     with ExitStack() as stack:
         api = stack.enter_context(servers.kubernetes(folder, vpc.SERVICES, 443, users))
         admin = folder / "kubeconfig"
-        admin.write_text(_kubeconfig(api, TOKEN))
+        admin.write_text(kubeconfig(api, TOKEN))
         own_options = {
             "kube-scheduler": [],
             "kube-controller-manager": [
@@ -132,8 +132,8 @@ def join(machine, api, registry_port, user_data=None):
     }
     files = {
         "kubernetes/kubelet.json": json.dumps(kubelet),
-        "kubernetes/kubelet.kubeconfig": _kubeconfig(api, f"system:node:{machine.name}"),
-        "kubernetes/kube-proxy.kubeconfig": _kubeconfig(api, _PROXY),
+        "kubernetes/kubelet.kubeconfig": kubeconfig(api, f"system:node:{machine.name}"),
+        "kubernetes/kube-proxy.kubeconfig": kubeconfig(api, _PROXY),
         "kubernetes/environment": f"KUBELET_FLAGS={' '.join(flags + asked['flags'])}\n",
         "cni/net.d/10-vpc.conflist": json.dumps(network),
         "containerd/config.toml": _CONTAINERD.format(
@@ -159,7 +159,7 @@ def _node_config(user_data):
     return json.loads(found.get_payload())
 
 
-def _kubeconfig(api, token):
+def kubeconfig(api, token):
     server = {"server": api.url, "certificate-authority-data": api.ca_data}
     return json.dumps(
         {
