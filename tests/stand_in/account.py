@@ -214,7 +214,7 @@ def create(kind, name, inputs, earlier=None):
         case "lb", "TargetGroup":
             outputs["arnSuffix"] = f"targetgroup/{physical}/{unique}"
         case "secretsmanager", "Secret":
-            outputs["arn"] = arn("secretsmanager", f"secret:{physical}-AbCdEf")
+            outputs["arn"] = arn("secretsmanager", f"secret:{physical}")
         case "cloudwatch", "LogGroup":
             outputs["arn"] = arn("logs", f"log-group:{physical}")
         case "sns", "Topic":

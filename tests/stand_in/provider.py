@@ -98,7 +98,7 @@ class StandIn(proto.ResourceProviderServicer):
         inputs = _plain(request.properties)
         made, outputs = account.create(kind, name, inputs)
         if kind.endswith(":SecretVersion") and (url := account.setting("secrets_manager")):
-            # The mock finds a secret by the name in an ARN that ends in six more characters.
+            # The mock finds a secret by the name at the end of an ARN.
             client = boto3.client("secretsmanager", "us-east-1", endpoint_url=url, **_DUMMY_KEYS)
             client.create_secret(Name=inputs["secretId"], SecretString=inputs["secretString"])
         if kind.endswith(":NodeGroup"):
