@@ -154,6 +154,11 @@ class Declared:
         ]
 
 
+def env_of(stack, name):
+    (pod,) = [pod for workload, pod in stack.pods() if workload.name == name]
+    return {it["name"]: it.get("value") for it in pod["spec"]["containers"][0]["env"]}
+
+
 def as_pulumi_passes(settings):
     return {
         key if ":" in key else f"fireyard:{key}": value

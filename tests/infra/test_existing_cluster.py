@@ -9,15 +9,10 @@ import pytest
 import yaml
 
 from harness.platform import REPOSITORY
-from harness.stacks import OWN_SERVERS, declare, shape
+from harness.stacks import OWN_SERVERS, declare, env_of, shape
 from infra.k8s import render
 from infra.k8s.network_policies import to_url
 from stand_in.cluster import node
-
-
-def env_of(stack, name):
-    (pod,) = [pod for workload, pod in stack.pods() if workload.name == name]
-    return {it["name"]: it.get("value") for it in pod["spec"]["containers"][0]["env"]}
 
 
 def test_a_trial_runs_its_own_servers_and_nothing_is_of_aws():

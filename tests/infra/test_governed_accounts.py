@@ -3,16 +3,11 @@
 import httpx
 import pytest
 
-from harness.stacks import BOUNDARY, KEY, VARIANTS, declare, shape
+from harness.stacks import BOUNDARY, KEY, VARIANTS, declare, env_of, shape
 from infra.aws import database_cas
 from infra.config.reader import ConfigError
 
 EXISTING_VPC = VARIANTS["governed"]["network"]
-
-
-def env_of(stack, name):
-    (pod,) = [pod for workload, pod in stack.pods() if workload.name == name]
-    return {it["name"]: it.get("value") for it in pod["spec"]["containers"][0]["env"]}
 
 
 def test_every_role_has_the_boundary_and_everything_has_the_customers_keys():

@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from harness.platform import REPOSITORY
-from harness.stacks import declare, shape
+from harness.stacks import declare, env_of, shape
 from infra.k8s.names import METRICS_PORT
 from stand_in.debian_programs import debian_program
 
@@ -38,10 +38,6 @@ def with_settings():
 def pod_of(stack, name):
     (pod,) = [pod["spec"] for workload, pod in stack.pods() if workload.name == name]
     return pod
-
-
-def env_of(stack, name):
-    return {it["name"]: it.get("value") for it in pod_of(stack, name)["containers"][0]["env"]}
 
 
 def ports_of(stack, program, direction):

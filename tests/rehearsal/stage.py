@@ -18,7 +18,7 @@ from stand_in.account import INSTANCE_TYPES
 from stand_in.pulumi_tools import kubernetes_provider, pulumi_folder
 
 SMOKE_HOST = "allowed.test"
-PATIENCE = 1200
+TIMEOUT_SECONDS = 1200
 
 _INSTANCE_TYPE = "c8id.2xlarge"
 # Two layers of emulation make everything dozens of times slower.

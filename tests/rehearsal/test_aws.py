@@ -9,7 +9,7 @@ from fireyard import Client, Sandbox
 from harness.emulated_host import require_firecracker
 from harness.waiting import eventually
 from rehearsal.cluster import is_ready
-from rehearsal.stage import PATIENCE, SMOKE_HOST, say, set_stage
+from rehearsal.stage import SMOKE_HOST, TIMEOUT_SECONDS, say, set_stage
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(7200)]
 
@@ -31,7 +31,7 @@ def client(stage):
     key = stage.outputs["apiKey"]
     (service,) = stage.list("services", fieldSelector="metadata.name=control")
     (port,) = [it["nodePort"] for it in service["spec"]["ports"] if it["name"] == "http"]
-    return Client(f"http://{stage.control_node.address}:{port}", key, retry_seconds=PATIENCE)
+    return Client(f"http://{stage.control_node.address}:{port}", key, retry_seconds=TIMEOUT_SECONDS)
 
 
 def digest_of(path):
@@ -51,7 +51,7 @@ def test_without_kvm_a_host_does_not_join(stage):
         booting.result()
         list(threads.map(stage.join, (stage.control_node, stage.host)))
 
-    eventually(lambda: stage.ready_nodes(), PATIENCE)
+    eventually(lambda: stage.ready_nodes(), TIMEOUT_SECONDS)
     assert [node["metadata"]["name"] for node in stage.list("nodes")] == [stage.control_node.name]
     assert "neither vmx nor svm" in stage.host.run("journalctl -u fireyard-kvm")
     assert stage.host.run("systemctl is-active kubelet || true") == "inactive"
@@ -93,7 +93,9 @@ def test_pulumi_up_ends_with_a_smoke_test_on_firecracker(stage):
 
 
 def test_control_knows_the_hosts_instance_and_its_vms_are_jailed(stage, client):
-    status = eventually(lambda: (it := client.fleet.status()).hosts[0].instance_id and it, PATIENCE)
+    status = eventually(
+        lambda: (it := client.fleet.status()).hosts[0].instance_id and it, TIMEOUT_SECONDS
+    )
 
     assert (status.hosts[0].instance_id, status.alerts) == (stage.instance_id, {})
     with Sandbox.create(client=client) as box:
@@ -138,7 +140,7 @@ def test_a_counter_outlives_its_workers_pod_and_a_roll_of_every_program(stage, c
     (worker,) = stage.pods_of("worker")
     path = "/api/v1/namespaces/{namespace}/pods/{name}".format(**worker["metadata"])
     stage.kubernetes.api.delete(path).raise_for_status()
-    eventually(lambda: ready_pods(stage, "worker") - {worker["metadata"]["name"]}, PATIENCE)
+    eventually(lambda: ready_pods(stage, "worker") - {worker["metadata"]["name"]}, TIMEOUT_SECONDS)
     assert box.run("echo back").stdout == "back\n"
 
     say("pulumi up, with a change that rolls control, the worker and the gateway.")
@@ -154,7 +156,7 @@ def test_a_counter_outlives_its_workers_pod_and_a_roll_of_every_program(stage, c
         reading = threads.submit(counter.wait)
         try:
             stage.project.run("up")
-            eventually(lambda: count_new_pods() == programs, PATIENCE, count_new_pods)
+            eventually(lambda: count_new_pods() == programs, TIMEOUT_SECONDS, count_new_pods)
             assert box.run(f"curl -sS https://{SMOKE_HOST}/").stdout == "hello\n"
         finally:
             box.run("touch stop")

@@ -9,7 +9,7 @@ from harness.emulated_host import require_firecracker
 from harness.waiting import eventually
 from rehearsal.cluster import is_ready
 from rehearsal.plain_cluster import DEVICE, plain_cluster
-from rehearsal.stage import PATIENCE, say
+from rehearsal.stage import TIMEOUT_SECONDS, say
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(7200)]
 
@@ -28,9 +28,9 @@ def stage(tmp_path_factory):
 
 @pytest.fixture
 def client(stage):
-    (pod,) = eventually(lambda: [*filter(is_ready, stage.pods_of("control"))], PATIENCE)
+    (pod,) = eventually(lambda: [*filter(is_ready, stage.pods_of("control"))], TIMEOUT_SECONDS)
     url = f"http://{pod['status']['podIP']}:7720"
-    return Client(url, stage.outputs["apiKey"], retry_seconds=PATIENCE)
+    return Client(url, stage.outputs["apiKey"], retry_seconds=TIMEOUT_SECONDS)
 
 
 def set_up_message(stage, node, expected):
@@ -44,7 +44,7 @@ def set_up_message(stage, node, expected):
                     return ended.get("message", "")
         return ""
 
-    eventually(lambda: expected in message(), PATIENCE, message)
+    eventually(lambda: expected in message(), TIMEOUT_SECONDS, message)
     return message()
 
 
@@ -59,7 +59,7 @@ def test_a_cluster_that_is_not_prepared_is_refused_before_anything_is_made(stage
     nodes = stage.file_node, stage.device_node
     with ThreadPoolExecutor() as threads:
         list(threads.map(lambda node: (node.boot(), stage.join(node)), nodes))
-    eventually(lambda: len(stage.ready_nodes()) == 2, PATIENCE)
+    eventually(lambda: len(stage.ready_nodes()) == 2, TIMEOUT_SECONDS)
 
     refusal = stage.project.run("up", check=False)
 
@@ -122,7 +122,7 @@ def test_kubectl_drain_moves_a_running_sandbox(stage, client):
     counter = box.start(COUNT)
     client.fleet.uncordon(target)
     assert (box.info.host, box.info.vmm) == (source, "firecracker")
-    eventually(lambda: len([*filter(is_ready, stage.pods_of("drain-guard"))]) == 2, PATIENCE)
+    eventually(lambda: len([*filter(is_ready, stage.pods_of("drain-guard"))]) == 2, TIMEOUT_SECONDS)
     stage.box_id, stage.command_id = box.id, counter.id
 
     say("Replacing the set-up's pod, which must leave the VM alone.")
@@ -130,7 +130,7 @@ def test_kubectl_drain_moves_a_running_sandbox(stage, client):
     assert box.run("echo alive").stdout == "alive\n"
 
     say("kubectl drain")
-    stage.kubectl("drain", source, "--ignore-daemonsets", f"--timeout={PATIENCE}s")
+    stage.kubectl("drain", source, "--ignore-daemonsets", f"--timeout={TIMEOUT_SECONDS}s")
     stage.device_node.keep_logs()
     stage.device_node.shut_down()
 
@@ -150,7 +150,7 @@ def test_the_sandbox_outlives_the_drained_nodes_reboot(stage, client):
     def hosts():
         return [(host.is_ready, host.status) for host in client.list_hosts()]
 
-    eventually(lambda: hosts() == [(True, "in_service")] * 2, PATIENCE, hosts)
+    eventually(lambda: hosts() == [(True, "in_service")] * 2, TIMEOUT_SECONDS, hosts)
 
 
 def test_destroy_leaves_the_nodes_clean(stage):
