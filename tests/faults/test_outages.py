@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import permutations
 
 import pytest
 
@@ -232,12 +233,14 @@ def test_what_a_backup_may_refer_to_is_kept_until_that_backup_is_too_old(platfor
 
 @pytest.mark.parametrize("with_delete", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_concurrent_requests_leave_one_sandbox_in_one_state(platform, box, with_delete):
-    def repeat(action):
-        for _ in range(3):
+    def perform(actions):
+        for action in actions:
             getattr(Sandbox.connect(box.id, client=platform.client), action)()
 
     with ThreadPoolExecutor(8) as threads:
-        outcomes = [threads.submit(repeat, action) for action in ("suspend", "resume", "pause") * 2]
+        # Some threads resume after their own suspend, so a new VM starts in any interleaving.
+        orders = permutations(("suspend", "resume", "pause"))
+        outcomes = [threads.submit(perform, actions) for actions in orders]
         if with_delete:
             eventually(
                 lambda: platform.sql(
