@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from fireyard.cli import (
+    backup,
     bench,
     credentials,
     fleet,
@@ -51,6 +52,7 @@ GROUPS = {
     "pool": pools.app,
     "fleet": fleet.app,
     "storage": storage.app,
+    "backup": backup.app,
 }
 
 
