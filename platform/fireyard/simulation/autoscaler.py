@@ -30,7 +30,9 @@ class VirtualAutoscaler:
     def start(self, sandboxes: int, pool_target: int) -> None:
         """Begin with the hosts that the policy wants for the first demand, already joined."""
         plan, _ = plan_hosts(self._view(0, sandboxes, pool_target), Memory(), self._policy)
-        count = max(plan.launch.get(_GROUP, 0), self._scenario.min_hosts)
+        count = max(
+            plan.launch.get(_GROUP, 0), self._scenario.min_hosts, self._scenario.floor_at(0)
+        )
         slots = self._scenario.host_sandboxes
         self._fleet.hosts += [VirtualHost(f"first-{number}", slots, 0) for number in range(count)]
 
@@ -87,5 +89,6 @@ class VirtualAutoscaler:
             hosts=hosts,
             demand_mib=sandboxes * _SANDBOX_MIB,
             pool_mib=pool_target * _SANDBOX_MIB,
+            floor=scenario.floor_at(now),
             may_retire=self._policy.retirements_per_hour - len(self._retired_at),
         )

@@ -78,8 +78,11 @@ def read_numbers(
     raise differing.problem("has two readings; give --decimal point or --decimal comma")
 
 
-def read_moments(cells: list[Cell], order: DateOrder | None) -> list[float]:
-    """Parse a column of dates or times of day, as seconds since the first cell."""
+def read_moments(cells: list[Cell], order: DateOrder | None) -> list[list[float]]:
+    """Parse a column of dates as Unix times, or of times of day as seconds since midnight.
+
+    Returns each possible reading. The readings differ only in the date of the first cell.
+    """
     readings = {name: _moments(cells, name) for name in _NUMERIC_DATES}
     whole = _complete(
         readings, order, cells, "is not a time like the first, or like 2026-03-14 09:30"
@@ -87,7 +90,7 @@ def read_moments(cells: list[Cell], order: DateOrder | None) -> list[float]:
     elapsed = {name: [at - moments[0] for at in moments] for name, moments in whole.items()}
     if differing := _first_difference(elapsed, cells):
         raise differing.problem("has two readings; give --date-order dmy or --date-order mdy")
-    return next(iter(elapsed.values()))
+    return list(whole.values())
 
 
 def _complete(

@@ -37,24 +37,27 @@ class Replay:
 
 def replay(curve: Curve, scenario: Scenario, policy: ScalingPolicy) -> Replay:
     """Simulate the demand curve. Raise `InvalidRequestError` if the run would be too large."""
-    _check_size(curve, scenario)
+    check_size(curve, scenario, runs=1)
     workload = draw_workload(curve, scenario)
     needed = [
         math.ceil((sandboxes + pool) / scenario.host_sandboxes)
         for sandboxes, pool in zip(workload.wanted, workload.pool_targets[1:], strict=True)
     ]
 
-    fleet = VirtualFleet([], scenario)
-    autoscaler = VirtualAutoscaler(fleet, scenario, policy)
-    autoscaler.start(workload.at_start, workload.pool_targets[0])
-    autoscaled = _serve(workload, fleet, autoscaler)
-
     # Both reference fleets always have room, so they differ only in cost.
     most = max(workload.at_start, *workload.wanted) + scenario.pool_max
     roomy = _serve(workload, VirtualFleet([VirtualHost("all", most, 0)], scenario), None)
     perfect = replace(roomy, hosts=_highest_ahead(needed, math.ceil(policy.host_boot_seconds)))
     fixed = replace(roomy, hosts=[max(needed)] * len(needed))
-    return Replay(workload, needed, autoscaled, perfect, fixed)
+    return Replay(workload, needed, autoscale(workload, scenario, policy), perfect, fixed)
+
+
+def autoscale(workload: Workload, scenario: Scenario, policy: ScalingPolicy) -> FleetRun:
+    """Serve the workload with the autoscaled fleet."""
+    fleet = VirtualFleet([], scenario)
+    autoscaler = VirtualAutoscaler(fleet, scenario, policy)
+    autoscaler.start(workload.at_start, workload.pool_targets[0])
+    return _serve(workload, fleet, autoscaler)
 
 
 def _serve(
@@ -93,15 +96,21 @@ def _highest_ahead(needed: list[int], seconds: int) -> list[int]:
     return highest[::-1]
 
 
-def _check_size(curve: Curve, scenario: Scenario) -> None:
+def check_size(curve: Curve, scenario: Scenario, runs: int) -> None:
+    """Raise `InvalidRequestError` if that many runs of the simulation would be too much work."""
     hours = curve[-1].seconds / 3600
-    slot_hours = sandbox_seconds(curve) / 3600 + scenario.pool_min * hours
+    pool_min = max([scenario.pool_min, *(window.min_size for window in scenario.pool_schedule)])
+    slot_hours = sandbox_seconds(curve) / 3600 + pool_min * hours
     host_hours = max(slot_hours / scenario.host_sandboxes, scenario.min_hosts * hours)
+    for floor in scenario.floor:
+        seconds = min(floor.until_seconds, curve[-1].seconds) - max(floor.from_seconds, 0)
+        host_hours += floor.hosts * seconds / 3600
     peak = max(point.sandboxes for point in curve)
+    in_all = f" in {runs} runs" if runs > 1 else ""
     for size, limit, unit in (
         (peak, limits.SIMULATED_SANDBOXES, "sandboxes at once"),
-        (expected_creates(curve, scenario), limits.SIMULATED_CREATES, "creates"),
-        (host_hours, limits.SIMULATED_HOST_HOURS, "host-hours"),
+        (runs * expected_creates(curve, scenario), limits.SIMULATED_CREATES, f"creates{in_all}"),
+        (runs * host_hours, limits.SIMULATED_HOST_HOURS, f"host-hours{in_all}"),
     ):
         if size > limit:
             raise invalid_input(

@@ -7,6 +7,7 @@ from pydantic import BaseModel
 from fireyard.planning.policy import ScalingPolicy
 from fireyard.simulation.replay import FleetRun, Replay
 from fireyard.simulation.scenario import Scenario
+from fireyard.simulation.trace import Reading
 
 _MOST_PERIODS = 288
 
@@ -20,6 +21,8 @@ class FleetOutcome(BaseModel):
     refusals: int
     refusal_percent: float | None
     host_hours: float
+    cost: float | None
+    """The host-hours at the scenario's `host_price`. Null if there is no price."""
     times_perfect: float | None
     peak_hosts: int
 
@@ -36,6 +39,25 @@ class Period(BaseModel):
     refusals: int
 
 
+class Choice(BaseModel):
+    """One way to meet the target for rejected creates."""
+
+    outcome: FleetOutcome
+    options: list[str]
+    """The options to add to `fireyard fleet simulate` to repeat this outcome."""
+    steps: list[str]
+    """How to apply the choice to a platform."""
+
+
+class Recommendation(BaseModel):
+    """The choices that meet the target, cheapest first."""
+
+    max_rejected_percent: float
+    choices: list[Choice]
+    problem: str | None
+    """Why there is no choice."""
+
+
 class Report(BaseModel):
     """The inputs and the results of one simulation."""
 
@@ -49,6 +71,9 @@ class Report(BaseModel):
     perfect: FleetOutcome
     fixed: FleetOutcome
     timeline: list[Period]
+    trace: Reading | None = None
+    compared: list[FleetOutcome] = []
+    recommendation: Recommendation | None = None
 
 
 def summarise(replay: Replay, scenario: Scenario, policy: ScalingPolicy) -> Report:
@@ -59,14 +84,16 @@ def summarise(replay: Replay, scenario: Scenario, policy: ScalingPolicy) -> Repo
         hours=round(len(replay.needed_hosts) / 3600, 3),
         creates=sum(replay.workload.creates),
         needed_host_hours=round(sum(replay.needed_hosts) / 3600, 1),
-        autoscaled=_outcome("autoscaled", replay.autoscaled, replay),
-        perfect=_outcome("perfect forecast", replay.perfect, replay),
-        fixed=_outcome("fixed at peak", replay.fixed, replay),
+        autoscaled=outcome_of("autoscaled", replay.autoscaled, replay, scenario),
+        perfect=outcome_of("perfect forecast", replay.perfect, replay, scenario),
+        fixed=outcome_of("fixed at peak", replay.fixed, replay, scenario),
         timeline=_timeline(replay),
     )
 
 
-def _outcome(name: str, run: FleetRun, replay: Replay) -> FleetOutcome:
+def outcome_of(name: str, run: FleetRun, replay: Replay, scenario: Scenario) -> FleetOutcome:
+    """Return the totals of one fleet that served the replay's workload."""
+    price = scenario.host_price
     creates = sum(replay.workload.creates)
     return FleetOutcome(
         fleet=name,
@@ -74,6 +101,7 @@ def _outcome(name: str, run: FleetRun, replay: Replay) -> FleetOutcome:
         refusals=sum(run.refusals),
         refusal_percent=_ratio(100 * sum(run.refusals), creates),
         host_hours=round(sum(run.hosts) / 3600, 1),
+        cost=None if price is None else round(sum(run.hosts) / 3600 * price, 2),
         times_perfect=_ratio(sum(run.hosts), sum(replay.perfect.hosts)),
         peak_hosts=max(run.hosts),
     )

@@ -3,26 +3,22 @@
 import csv
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
 
 import chardet
 
 from fireyard.model import limits
 from fireyard.model.errors import InvalidRequestError
-from fireyard.simulation.cells import (
-    Cell,
-    DateOrder,
-    DecimalMark,
-    is_number,
-    is_time,
-    read_moments,
-    read_numbers,
-)
+from fireyard.model.fields import Model
+from fireyard.simulation.cells import Cell, DateOrder, DecimalMark, is_number, is_time, read_numbers
+from fireyard.simulation.clock import Clock
+from fireyard.simulation.columns import SAMPLED_LINES, Columns, Row, choose_columns, split_header
 from fireyard.simulation.patterns import Curve, Point
 from fireyard.simulation.scenario import invalid_input
+from fireyard.simulation.times import SHORTEST_SECONDS, read_times
 
 # With more candidates, a short file in Windows-1252 is often taken for another code page.
 _ENCODINGS = (
@@ -30,34 +26,51 @@ _ENCODINGS = (
     *("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
 )
 _DELIMITERS = "\t;|,"
-_SAMPLED_LINES = 200
-_SHORTEST_SECONDS = 60
-# Spreadsheets store a date as the days since 1900. These days are in the years 1982 to 2119.
-_SERIAL_DAYS = (30_000, 80_000)
-_UNITS = {
-    **dict.fromkeys(("ms", "milliseconds"), 0.001),
-    **dict.fromkeys(("second", "seconds"), 1),
-    **dict.fromkeys(("min", "minute", "minutes"), 60),
-    **dict.fromkeys(("h", "hour", "hours"), 3600),
-    **dict.fromkeys(("day", "days"), 86_400),
-}
-_TIME_WORDS = {"time", "timestamp", "date", "datetime", *_UNITS}
+_SUMMARY = re.compile(
+    r"((grand |sub)?totals?|sum|summe|gesamt|average|avg|mean|max(imum)?|min(imum)?|peak)\b",
+    re.IGNORECASE,
+)
 
 
-class _Row(NamedTuple):
-    line: int
-    cells: list[str]
+@dataclass(frozen=True)
+class Hints:
+    """The user's choices for reading a trace."""
+
+    decimal: DecimalMark | None = None
+    date_order: DateOrder | None = None
+    time_column: str | None = None
+    columns: Sequence[str] = ()
+    by_memory: bool = False
+    """If the trace has a column of memory, measure the demand in sandboxes of the mean size."""
 
 
-class _Columns(NamedTuple):
-    times: list[Cell]
-    counts: list[Cell]
-    unit_seconds: float
+class Reading(Model):
+    """How a trace's file was understood."""
+
+    rows: int
+    time_columns: list[str]
+    times_are: str
+    sandbox_columns: list[str]
+    peak_sandboxes: float
+    mean_memory_mib: float | None
+    """Set if the demand was taken from the column of memory."""
+    clock: Clock
+    seconds: int
+    blank_lines: list[int]
+    """Lines that were skipped, because they have a time and no number of sandboxes."""
+    summary_lines: list[int]
+    """Lines that were skipped, because they are totals or averages."""
 
 
-def read_trace(
-    path: Path, decimal: DecimalMark | None = None, date_order: DateOrder | None = None
-) -> Curve:
+class Trace(list[Point]):
+    """A demand curve that was read from a file."""
+
+    def __init__(self, curve: Curve, reading: Reading) -> None:
+        super().__init__(curve)
+        self.reading = reading
+
+
+def read_trace(path: Path, hints: Hints | None = None) -> Trace:
     """Return the demand curve in a CSV file.
 
     Raises `InvalidRequestError`, with the file and the line, if the trace is invalid or ambiguous.
@@ -65,55 +78,73 @@ def read_trace(
     with path.open("rb") as file:
         content = file.read(limits.TRACE_BYTES + 1)
     try:
-        return _parse(content, decimal, date_order)
+        return _parse(_decode(content), hints or Hints())
     except InvalidRequestError as error:
         raise invalid_input(f"{path}: {error}") from None
 
 
-def _parse(content: bytes, decimal: DecimalMark | None, date_order: DateOrder | None) -> Curve:
+def _decode(content: bytes) -> str:
     if len(content) > limits.TRACE_BYTES:
         raise invalid_input(f"a trace may have {limits.TRACE_BYTES // limits.MIB} MiB at most.")
     detected = chardet.detect(content, include_encodings=_ENCODINGS, max_bytes=limits.TRACE_BYTES)
     if detected["encoding"] is None:
         raise invalid_input("this is not a text file; save it as CSV in UTF-8.")
     # A damaged character does no harm in a title, and is reported with its line in a number.
-    text = content.decode(detected["encoding"], errors="replace")
+    return content.decode(detected["encoding"], errors="replace")
+
+
+def _parse(text: str, hints: Hints) -> Trace:
     delimiter = _find_delimiter(text)
-    times, counts, unit_seconds = _find_columns(list(_rows(text, delimiter)))
+    header, rows = split_header(list(_rows(text, delimiter)), hints.columns)
+    _require_two(rows)
+    columns = choose_columns(header, rows[0], hints.time_column, hints.columns)
+    _reject_extra_cells(rows, (header or rows[0]).list_filled()[-1] + 1)
+    summary = {row.line for row in rows if _is_summary(row, columns)}
+    blank = {row.line for row in rows if not any(row.cell(i).text for i in columns.counts)}
+    timed = [row for row in rows if row.line not in summary]
+    skipped = summary | blank
+    rows = [row for row in rows if row.line not in skipped]
+    _require_two(rows)
+
+    def name(index: int) -> str:
+        return header.cells[index] if header else f"column {index + 1}"
+
     # Spreadsheets put commas between cells only where the decimal mark is a point.
     usual: DecimalMark | None = "point" if delimiter == "," else None
-    if is_number(times[0].text):
-        seconds = [number * unit_seconds for number in read_numbers(times, decimal, usual)]
-        if unit_seconds == 1 and _are_serial_dates(seconds):
-            raise times[0].problem(
-                "looks like a spreadsheet's serial date. "
-                "Format the column as dates and save the file again, or name the column `days`"
-            )
-    else:
-        seconds = read_moments(times, date_order)
-    sandboxes = read_numbers(counts, decimal, usual)
-    for cell, count in zip(counts, sandboxes, strict=True):
-        if count > limits.SIMULATED_SANDBOXES:
-            raise cell.problem(f"is above the limit of {limits.SIMULATED_SANDBOXES:,} sandboxes")
-    return _curve(times, seconds, sandboxes)
-
-
-def _are_serial_dates(numbers: list[float]) -> bool:
-    """Return whether the numbers look like dates, and are too close together to be seconds."""
-    first, last = min(numbers), max(numbers)
-    is_in_range = _SERIAL_DAYS[0] <= first < last <= _SERIAL_DAYS[1]
-    return is_in_range and round(last - first) < _SHORTEST_SECONDS
+    cells = [cell for cell in _time_cells(timed, columns.times) if cell.line not in blank]
+    times = read_times(cells, name(columns.times[0]), hints.decimal, usual, hints.date_order)
+    demand = sandboxes = _add_up(rows, columns.counts, hints.decimal, usual)
+    mean_mib = None
+    if hints.by_memory and columns.memory is not None:
+        memory = read_numbers([row.cell(columns.memory) for row in rows], hints.decimal, usual)
+        if sum(memory) and sum(sandboxes):
+            mean_mib = sum(memory) / sum(sandboxes)
+            demand = [mib / mean_mib for mib in memory]
+    curve = _curve(cells, times.seconds, demand)
+    reading = Reading(
+        rows=len(rows),
+        time_columns=list(map(name, columns.times)),
+        times_are=times.meaning,
+        sandbox_columns=list(map(name, columns.counts)),
+        peak_sandboxes=max(sandboxes),
+        mean_memory_mib=mean_mib,
+        clock=times.clock,
+        seconds=curve[-1].seconds,
+        blank_lines=sorted(blank - summary),
+        summary_lines=sorted(summary),
+    )
+    return Trace(curve, reading)
 
 
 def _find_delimiter(text: str) -> str:
     """Return the delimiter. A comma is tried last, as it also appears in numbers and dates."""
-    lines = islice(filter(str.strip, io.StringIO(text, newline=None)), _SAMPLED_LINES)
+    lines = islice(filter(str.strip, io.StringIO(text, newline=None)), SAMPLED_LINES)
     unquoted = [re.sub(r'"[^"]*"', "x", line).strip() for line in lines]
     found = {mark: sum(mark in line for line in unquoted) for mark in _DELIMITERS}
     return next(mark for mark in _DELIMITERS if 2 * found[mark] >= max(found.values()))
 
 
-def _rows(text: str, delimiter: str) -> Iterator[_Row]:
+def _rows(text: str, delimiter: str) -> Iterator[Row]:
     reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
     line = 1
     try:
@@ -124,7 +155,7 @@ def _rows(text: str, delimiter: str) -> Iterator[_Row]:
                 raise csv.Error
             cells = [" ".join(cell.split()) for cell in cells]
             if any(cells) and not _is_comment(cells):
-                yield _Row(line, cells)
+                yield Row(line, cells)
             line = reader.line_num + 1
     except csv.Error:
         raise invalid_input(
@@ -138,65 +169,48 @@ def _is_comment(cells: list[str]) -> bool:
     return cells[0].startswith("#") and not any(map(is_number, cells))
 
 
-def _find_columns(rows: list[_Row]) -> _Columns:
-    header, data = _split_header(rows)
-    if len(data) < 2:
+def _require_two(rows: list[Row]) -> None:
+    if len(rows) < 2:
         raise invalid_input(
             "a trace needs two rows or more, each with a time and a number of sandboxes."
         )
-    filled = _filled(header or data[0])
-    times, counts = _named_columns(header) if header else ([], [])
-    if len(filled) == 2:
-        first, second = filled[:1], filled[1:]
-        times, counts = (second, first) if counts == first or times == second else (first, second)
-    if len(times) != 1 or len(counts) != 1:
-        raise invalid_input(
-            f"line {(header or data[0]).line}: with {len(filled)} columns, a header must name "
-            "one `time` and one `sandboxes`."
-        )
-    for row in data:
-        if extra := next(filter(None, row.cells[filled[-1] + 1 :]), None):
+
+
+def _reject_extra_cells(rows: list[Row], width: int) -> None:
+    for row in rows:
+        if extra := next(filter(None, row.cells[width:]), None):
             raise Cell(row.line, extra).problem("is a cell too many; quote a number with a comma")
-    words = _words(header.cells[times[0]]) if header else set()
-    unit = next((seconds for word, seconds in _UNITS.items() if word in words), 1)
-    return _Columns(_column(data, times[0]), _column(data, counts[0]), unit)
 
 
-def _split_header(rows: list[_Row]) -> tuple[_Row | None, list[_Row]]:
-    """Return the header, if any, and the data rows. Titles above the header are dropped."""
-    above = None
-    for index, row in enumerate(rows[:_SAMPLED_LINES]):
-        if all(_named_columns(row)):
-            return row, rows[index + 1 :]
-        filled = _filled(row)
-        if is_time(row.cells[filled[0]]):
-            if len(filled) == 1:
-                raise Cell(row.line, row.cells[filled[0]]).problem("needs a second cell beside it")
-            if above and any(map(is_number, above.cells)):
-                raise Cell(above.line, above.cells[0]).problem("is not a time")
-            return above, rows[index:]
-        above = row if len(filled) > 1 else None
-    return None, []
+def _is_summary(row: Row, columns: Columns) -> bool:
+    is_labelled = any(map(_SUMMARY.match, row.cells))
+    return is_labelled and not any(is_time(row.cell(index).text) for index in columns.times)
 
 
-def _named_columns(header: _Row) -> tuple[list[int], list[int]]:
-    """Return the indexes of the columns that are named as times, and as sandboxes."""
-    names = dict(enumerate(map(_words, header.cells)))
-    counts = [index for index, words in names.items() if "sandboxes" in words]
-    times = [index for index, words in names.items() if words & _TIME_WORDS]
-    return [index for index in times if index not in counts], counts
+def _time_cells(rows: list[Row], indexes: list[int]) -> list[Cell]:
+    """Return each row's time. With two columns, an empty date repeats the date above it."""
+    if len(indexes) == 1:
+        return [row.cell(indexes[0]) for row in rows]
+    cells, date = [], ""
+    for row in rows:
+        date, time = row.cell(indexes[0]).text or date, row.cell(indexes[1]).text
+        cells.append(Cell(row.line, f"{date} {time}{':00' if time.isdecimal() else ''}".strip()))
+    return cells
 
 
-def _filled(row: _Row) -> list[int]:
-    return [index for index, cell in enumerate(row.cells) if cell]
-
-
-def _words(name: str) -> set[str]:
-    return set(re.findall("[a-z]+", name.lower()))
-
-
-def _column(rows: list[_Row], index: int) -> list[Cell]:
-    return [Cell(row.line, row.cells[index] if index < len(row.cells) else "") for row in rows]
+def _add_up(
+    rows: list[Row], indexes: list[int], decimal: DecimalMark | None, usual: DecimalMark | None
+) -> list[float]:
+    """Return each row's number of sandboxes. An empty cell beside a number counts as zero."""
+    totals = {row.line: 0.0 for row in rows}
+    for index in indexes:
+        cells = [cell for row in rows if (cell := row.cell(index)).text]
+        for cell, count in zip(cells, read_numbers(cells, decimal, usual), strict=True):
+            totals[cell.line] += count
+            if totals[cell.line] > limits.SIMULATED_SANDBOXES:
+                limit = limits.SIMULATED_SANDBOXES
+                raise cell.problem(f"is above the limit of {limit:,} sandboxes")
+    return list(totals.values())
 
 
 def _curve(times: list[Cell], seconds: list[float], sandboxes: list[float]) -> Curve:
@@ -214,6 +228,6 @@ def _curve(times: list[Cell], seconds: list[float], sandboxes: list[float]) -> C
         if elapsed > limits.SIMULATED_HOURS * 3600:
             raise cell.problem(f"is past the limit of {limits.SIMULATED_HOURS} hours")
         curve.append(Point(elapsed, count))
-    if curve[-1].seconds < _SHORTEST_SECONDS:
+    if curve[-1].seconds < SHORTEST_SECONDS:
         raise rows[-1][0].problem("ends the trace within a minute; times are seconds or dates")
     return curve

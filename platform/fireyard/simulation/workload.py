@@ -5,7 +5,6 @@ The workload is drawn once, so that every fleet in a comparison serves the same 
 
 import math
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from itertools import pairwise
 from random import Random
 
@@ -66,15 +65,26 @@ def sandbox_seconds(curve: Curve) -> float:
 
 def _pool_targets(at_start: int, creates: list[int], scenario: Scenario) -> list[int]:
     spec, refill = scenario.pool, scenario.refill_seconds
-    # Only schedules read the time, and the simulated pool has none.
-    now = datetime.fromtimestamp(0, UTC)
+    start = scenario.clock.start
     earlier = round(at_start / scenario.lifetime_seconds * _SETTLING_SECONDS)
     demand = observe(PoolDemand(), earlier, _SETTLING_SECONDS, refill)
-    targets = [pool_target(demand, spec, now)]
+    targets = [pool_target(demand, spec, start)]
     for count in creates:
         demand = observe(demand, count, 1, refill)
-        targets.append(pool_target(demand, spec, now))
-    return targets
+        targets.append(pool_target(demand, spec, start))
+    return _apply_schedules(targets, scenario) if scenario.pool_schedule else targets
+
+
+def _apply_schedules(targets: list[int], scenario: Scenario) -> list[int]:
+    """Raise the targets to the scheduled minimums, which change only on a full minute."""
+    spec, clock = scenario.pool, scenario.clock
+    spec = spec.model_copy(update={"schedules": scenario.pool_schedule})
+    raised, minimum = [], 0
+    for second, target in enumerate(targets):
+        if second == 0 or (clock.start.second + second) % 60 == 0:
+            minimum = pool_target(PoolDemand(), spec, clock.at(second))
+        raised.append(max(target, minimum))
+    return raised
 
 
 def _poisson(mean: float, random: Random) -> int:
