@@ -84,13 +84,34 @@ class EmulatedHost:
     def __init__(self, key, port):
         self._ssh = ["ssh", "-F", "none", "-i", key, "-p", str(port), "-o", "BatchMode=yes"]
         self._ssh += ["-o", "StrictHostKeyChecking=no", "-o", "UserKnownHostsFile=/dev/null"]
-        self._ssh += ["-o", "LogLevel=ERROR", "-o", "ConnectTimeout=30", "root@127.0.0.1"]
+        self._ssh += ["-o", "LogLevel=ERROR", "-o", "ConnectTimeout=30"]
+        self._ssh += ["-o", "ServerAliveInterval=60", "root@127.0.0.1"]
 
     def run(self, script):
         """Run shell text in /payload. Its stderr is merged into its stdout."""
         exports = shlex.join(f"{name}={value}" for name, value in _ENVIRONMENT.items())
         command = [*self._ssh, f"exec 2>&1; cd /payload && export {exports} && {script}"]
         return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+
+    def upload(self, file, destination):
+        with file.open("rb") as content:
+            command = [*self._ssh, f"cat >{shlex.quote(destination)}"]
+            subprocess.run(command, stdin=content, check=True)
+
+    def reboot(self):
+        """Shut down cleanly, and return when the host has booted again."""
+        self._restart("systemctl reboot")
+
+    def cut_power(self):
+        """Reset the host at once, losing its memory and unwritten data, and wait for its boot."""
+        self._restart("echo b >/proc/sysrq-trigger")
+
+    def _restart(self, how):
+        read_boot_id = "cat /proc/sys/kernel/random/boot_id"
+        before = self.run(read_boot_id).stdout
+        # The delay lets ssh disconnect first.
+        self.run(f"systemd-run --no-block sh -c {shlex.quote(f'sleep 3; {how}')}")
+        eventually(lambda: self.run(read_boot_id).stdout not in ("", before), 2 * _BOOT_SECONDS)
 
 
 @contextmanager
@@ -104,7 +125,7 @@ def emulated_host(folder, firecracker_dir=None, blank_disks=0):
     port = free_port()
     command = [
         *("qemu-system-x86_64", "-machine", "q35", "-accel", "tcg", "-cpu", "max", "-m", "6G"),
-        *("-nodefaults", "-display", "none", "-no-reboot", "-serial", "file:console.log"),
+        *("-nodefaults", "-display", "none", "-serial", "file:console.log"),
         *("-kernel", image / "vmlinuz", "-initrd", image / "initrd.img"),
         *("-append", f"root=/dev/vda rw console=ttyS0 mitigations=off {clock_arguments()}"),
         *("-drive", f"file={image / 'root.ext4'},format=raw,if=virtio,snapshot=on"),

@@ -51,7 +51,7 @@ def test_settings_are_kept_until_they_are_changed_or_unset(spare_platform):
 
     unreachable = {"FIREYARD_DATABASE_URL": "postgresql:///none?host=/nonexistent"}
     failed = platform.cli("up", "--restart", env=unreachable, check=False)
-    assert "previous settings" in failed.stderr
+    assert "saved settings" in failed.stderr
     platform.up()
     assert capacity() == (3000, 1000)
     assert box.run("echo alive").stdout == "alive\n"

@@ -10,8 +10,9 @@ import pytest
 from fireyard.control.settings import ControlTuning
 from fireyard.gateway.settings import GatewayTuning
 from fireyard.local.bug_report import Subject, write_bundle
+from fireyard.local.config import export_settings
 from fireyard.local.layout import DataDir
-from fireyard.local.saved_settings import export_saved_settings, read_saved_settings, save_settings
+from fireyard.local.saved_settings import read_saved_settings, save_settings
 from fireyard.local.settings import (
     combine_settings,
     describe_unknown_settings,
@@ -105,7 +106,7 @@ def test_the_file_is_private_and_the_shell_overrides_it(data):
     save_settings(data, {"FIREYARD_BOOT_SECONDS": "1", "FIREYARD_DEBIAN_MIRROR": "deb a\ndeb b"})
     os.environ["FIREYARD_BOOT_SECONDS"] = "2"
 
-    export_saved_settings(data)
+    export_settings(data)
 
     assert stat.S_IMODE(data.settings_file.stat().st_mode) == 0o600
     assert settings_among(os.environ) == {
@@ -121,14 +122,27 @@ def test_a_folder_from_before_the_settings_file_keeps_what_it_recorded(data):
         "FIREYARD_DATABASE_URL": "postgresql://fireyard:hunter22@db.test/fireyard",
         "FIREYARD_OBJECT_STORE": "s3://objects",
         "FIREYARD_MAX_WORKERS": "4",
+        "FIREYARD_WORKERS": "2",
     }
+
+
+def test_a_version_1_file_keeps_the_port_and_workers_until_they_are_unset(data):
+    (data.root / "platform.json").write_text(RELEASED_PLATFORM_JSON.replace("7720", "8000"))
+    text = '{\n"format_version": 1,\n"settings": {"FIREYARD_POOLS": "{}"}\n}\n'
+    data.settings_file.write_text(text, "utf-8-sig", newline="\r\n")
+
+    saved = read_saved_settings(data)
+    assert saved == {"FIREYARD_PORT": "8000", "FIREYARD_WORKERS": "2", "FIREYARD_POOLS": "{}"}
+
+    save_settings(data, combine_settings(saved, {}, ["port", "workers"]))
+    assert read_saved_settings(data) == {"FIREYARD_POOLS": "{}"}
 
 
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
         ("", "line 1"),
-        ('{"format_version": 2, "settings": {}}', "format_version"),
+        ('{"format_version": 3, "settings": {}}', "format_version"),
         ('{"format_version": 1, "settings": {}, "FIREYARD_POOLS": "{}"}', "FIREYARD_POOLS"),
         ('{"format_version": 1, "settings": {"PATH": "/tmp"}}', "PATH"),
         ('{"format_version": 1, "settings": {"FIREYARD_POOLS": {}}}', "valid string"),

@@ -9,14 +9,17 @@ import typer
 from fireyard.cli import (
     backup,
     bench,
+    config,
     credentials,
     fleet,
     local,
+    login,
     mcp,
     network,
     operations,
     pools,
     sandbox,
+    service,
     smoke,
     state,
     storage,
@@ -52,6 +55,8 @@ GROUPS = {
     "pool": pools.app,
     "fleet": fleet.app,
     "storage": storage.app,
+    "service": service.app,
+    "config": config.app,
     "backup": backup.app,
 }
 
@@ -63,7 +68,7 @@ def new_app(groups: Container[str]) -> typer.Typer:
     """
     app = new_group("A Firecracker microVM for every AI-agent task.")
     app.callback()(_options)
-    _add(app, local.up, local.down, local.env, local.doctor)
+    _add(app, local.up, local.down, local.env, local.doctor, login.login, login.logout)
     # Options end at the first argument, so that `fireyard run uname -r` needs no `--`.
     app.command(context_settings={"allow_interspersed_args": False})(sandbox.run)
     _add(app, smoke.smoke, bench.bench, mcp.mcp, operations.audit)

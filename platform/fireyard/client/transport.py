@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import random
+import ssl
 import time
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
@@ -15,9 +16,8 @@ import httpx
 from pydantic import BaseModel, ValidationError
 
 from fireyard.client.connections import shared_pool
-from fireyard.model.connection import Connection, default_data_dir
+from fireyard.client.discovery import find_connection
 from fireyard.model.errors import (
-    AuthenticationError,
     Code,
     FireyardError,
     InvalidRequestError,
@@ -79,7 +79,8 @@ class Transport:
     """Sends calls to one platform with one API key."""
 
     def __init__(self, url: str | None, api_key: str | None, retry_seconds: float) -> None:
-        self.url, self._api_key = find_platform(url, api_key)
+        self.connection = find_connection(url, api_key)
+        self.url = self.connection.url
         self.retry_seconds = retry_seconds
 
     @asynccontextmanager
@@ -118,7 +119,8 @@ class Transport:
         return UnavailableError(Code.UNREACHABLE, f"No answer from Fireyard at {self.url}: {cause}")
 
     async def _send_until_accepted(self, call: Call, read_body: bool) -> httpx.Response:
-        pool, backoff = await shared_pool(), Backoff(self.retry_seconds)
+        pool = await shared_pool(self.connection.ca_certificate)
+        backoff = Backoff(self.retry_seconds)
         give_up_at = time.monotonic() + _LONGEST_OPERATION_SECONDS
         while True:
             sent_at = time.monotonic()
@@ -128,6 +130,10 @@ class Transport:
                     return response
                 await response.aread()
             except httpx.TransportError as fault:
+                if isinstance(fault, httpx.ConnectError) and (
+                    detail := _describe_tls_failure(self.url, fault)
+                ):
+                    raise InvalidRequestError(Code.NOT_CONFIGURED, detail, "url") from fault
                 error: FireyardError = self.lost(str(fault) or type(fault).__name__)
                 may_have_acted = not isinstance(fault, _NEVER_SENT)
                 has_timed_out = isinstance(fault, httpx.ReadTimeout)
@@ -149,7 +155,7 @@ class Transport:
 
     def _build(self, pool: httpx.AsyncClient, call: Call) -> httpx.Request:
         headers = {
-            "Authorization": f"Bearer {self._api_key}",
+            "Authorization": f"Bearer {self.connection.api_key}",
             "Idempotency-Key": call.idempotency_key,
             **call.headers,
         }
@@ -214,29 +220,21 @@ def _not_retried(error: FireyardError) -> FireyardError:
 
 
 def find_platform(url: str | None, api_key: str | None) -> tuple[str, str]:
-    """Return the URL and API key: the arguments, the environment's, or the local platform's."""
-    url = (url or os.environ.get("FIREYARD_URL", "")).strip().rstrip("/")
-    api_key = (api_key or os.environ.get("FIREYARD_API_KEY", "")).strip()
-    local = None if url and api_key else Connection.read(default_data_dir())
-    if local and url in ("", local.url):  # The local key is never sent anywhere else.
-        url, api_key = local.url, api_key or local.api_key
-    if not (url and api_key):
-        raise AuthenticationError(
-            Code.NOT_CONFIGURED,
-            "Set FIREYARD_URL and FIREYARD_API_KEY, or start a platform here with `fireyard up`.",
+    """Return the URL and the API key that a client with these arguments would use."""
+    connection = find_connection(url, api_key)
+    return connection.url, connection.api_key
+
+
+def _describe_tls_failure(url: str, fault: BaseException | None) -> str | None:
+    """Return a message if the fault is a TLS failure that no retry can fix."""
+    while fault and not isinstance(fault, ssl.SSLError):
+        fault = fault.__cause__ or fault.__context__
+    if isinstance(fault, ssl.SSLCertVerificationError):
+        return (
+            f"The TLS certificate of {url} is not trusted: {fault.verify_message.rstrip('.')}. "
+            "If the platform has its own CA, get the CA's certificate from the operator, and run "
+            f"`fireyard login {url} --ca-file FILE` or set SSL_CERT_FILE."
         )
-    if not _is_http_url(url):
-        detail = f"{url!r} is not a URL like https://fireyard.example.com."
-        raise InvalidRequestError(Code.NOT_CONFIGURED, detail, "url")
-    if not (api_key.isascii() and api_key.isprintable()):
-        detail = "The API key contains characters that no key has. Copy it again."
-        raise AuthenticationError(Code.NOT_CONFIGURED, detail, "api_key")
-    return url, api_key
-
-
-def _is_http_url(url: str) -> bool:
-    try:
-        parsed = httpx.URL(url)
-    except httpx.InvalidURL:
-        return False
-    return parsed.scheme in ("http", "https") and bool(parsed.host)
+    if getattr(fault, "reason", None) in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE"):
+        return f"{url} does not serve TLS. Check the URL's scheme and port."
+    return None

@@ -58,6 +58,10 @@ class ControlSettings(ControlTuning, DatabaseSettings, KubernetesSettings):
     tls_dir: DirectoryPath | None = None
     """A folder with `tls.crt` and `tls.key`. Control then serves HTTPS too, on `tls_port`."""
     tls_port: int = DEFAULT_TLS_PORT
+    tls_listen_address: str | None = None
+    """Another address for HTTPS than `listen_address`. That listener then serves no worker."""
+    public_url: str | None = None
+    """Set if other machines reach control, although `listen_address` is loopback."""
     object_store: str
     allow_emulation: bool = False
 

@@ -16,6 +16,10 @@ from fireyard.system.cgroups import find_hierarchies
 from fireyard.system.hardware import has_virtualisation_flag
 from fireyard.system.programs import HostError, find_program, run
 
+SERVER_EXTRA_REMEDY = (
+    "Install Fireyard with its `server` extra. In a clone: pip install '.[server]'"
+)
+
 _PACKAGES = {
     "mkfs.btrfs": "btrfs-progs",
     "mkfs.ext4": "e2fsprogs",
@@ -35,8 +39,14 @@ class Finding(Model):
     """The result of one check, with a remedy unless the check passed."""
 
     name: str
-    status: Literal["ok", "warning", "missing"]
+    status: Literal["ok", "warning", "missing", "failed"]
+    """`missing` is a prerequisite that the machine lacks. `failed` is a fault of the platform."""
     remedy: str | None = None
+
+
+def has_server_dependencies() -> bool:
+    """Return whether the packages of the `server` extra are installed."""
+    return all(map(find_spec, _SERVER_MODULES))
 
 
 def find_kvm_problem() -> str | None:
@@ -61,11 +71,7 @@ def examine_host(needs_postgres: bool, needs_qemu: bool) -> list[Finding]:
     kvm_problem = find_kvm_problem()
     findings = [
         _finding("root", os.geteuid() == 0, "Run the command with sudo."),
-        _finding(
-            "server dependencies",
-            all(map(find_spec, _SERVER_MODULES)),
-            "Install Fireyard with its `server` extra. In a clone: pip install '.[server]'",
-        ),
+        _finding("server dependencies", has_server_dependencies(), SERVER_EXTRA_REMEDY),
         *(
             _finding(program, bool(find_program(program)), f"apt-get install {package}")
             for program, package in _PACKAGES.items()

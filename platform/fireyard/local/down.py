@@ -26,17 +26,21 @@ def take_down(data: DataDir, save_sandboxes: bool) -> None:
     stop_services(data)
     clear_bench(data)
     config = data.read_config()
+    failures = []
     for number in range(1, MAX_WORKERS + 1):
         vms = Cgroup(data.cgroup_parent(number))
         if save_sandboxes and config and vms.children():
             try:
                 programs.run_worker_action(programs.worker(data, config, number), "park")
             except HostError as error:
-                raise HostError(
-                    f"{error}\nThe sandboxes that were not saved are still running. Run "
-                    "`fireyard up` to keep them, or `fireyard down --discard` to terminate them."
-                ) from error
+                failures.append(f"{error}\n")
+                continue  # If the machine is shutting down, the other workers get no second chance.
         vms.destroy()
+    if failures:
+        raise HostError(
+            f"{''.join(failures)}The sandboxes that were not saved are still running. Run "
+            "`fireyard up` to keep them, or `fireyard down --discard` to terminate them."
+        )
     Postgres(data).release()
     unmount_data_disk(data)
 

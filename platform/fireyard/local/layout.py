@@ -2,13 +2,15 @@
 
 import hashlib
 import os
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from pydantic import ValidationError
 
-from fireyard.model.connection import CONNECTION_FILE, Connection
+from fireyard.local.public_access import PublicAccess
+from fireyard.model.connection import CONNECTION_FILE, Connection, default_data_dir
 from fireyard.model.fields import Model
 from fireyard.model.local_hosts import MAX_WORKERS, worker_name
 from fireyard.model.sandboxes import VmmName
@@ -21,7 +23,7 @@ _FIRST_UID = 1_000_000_000
 
 
 class LocalConfig(Model):
-    """The options of the last start, as stored in platform.json."""
+    """What the last start derived from the settings, as stored in platform.json."""
 
     format_version: Literal[1] = 1
     port: int
@@ -34,6 +36,9 @@ class LocalConfig(Model):
     bucket: str | None = None
     database_url: str | None
     """Set only for a database that the platform does not run itself."""
+    public: PublicAccess | None = None
+    tls_dir: Path | None = None
+    """The folder with the certificate of the public listener."""
 
     @property
     def worker_limit(self) -> int:
@@ -42,7 +47,7 @@ class LocalConfig(Model):
 
     @property
     def url(self) -> str:
-        """Return the URL of the API."""
+        """Return the URL of the API on loopback."""
         return f"http://127.0.0.1:{self.port}"
 
 
@@ -56,6 +61,12 @@ class DataDir:
     def name(self) -> str:
         """Return a name, unique on this machine, for the platform's cgroups and sockets."""
         return f"fireyard-{self._digest.hex()[:10]}"
+
+    @property
+    def option(self) -> str:
+        """Return the option, if any, that a suggested command needs in order to use this folder."""
+        is_default = self.root == default_data_dir().resolve()
+        return "" if is_default else f" --data-dir {shlex.quote(str(self.root))}"
 
     @property
     def volume(self) -> Path:
@@ -103,6 +114,21 @@ class DataDir:
         return self.root / "settings.json"
 
     @property
+    def config_file(self) -> Path:
+        """Return the file that records the last start."""
+        return self.root / "platform.json"
+
+    @property
+    def tls(self) -> Path:
+        """Return the folder that holds the certificates of the public listener."""
+        return self.root / "tls"
+
+    @property
+    def generated_ca(self) -> Path:
+        """Return the file with the certificate of the generated CA, which clients must trust."""
+        return self.tls / "generated" / "ca.crt"
+
+    @property
     def lock(self) -> Path:
         """Return the file that `up` and `down` lock while they run."""
         return self.root / "platform.lock"
@@ -136,7 +162,7 @@ class DataDir:
 
     def read_config(self) -> LocalConfig | None:
         """Return the options of the last start, or None if the platform has never started."""
-        path = self.root / "platform.json"
+        path = self.config_file
         try:
             return LocalConfig.model_validate_json(path.read_bytes()) if path.exists() else None
         except ValidationError as error:
@@ -147,11 +173,13 @@ class DataDir:
 
     def write_config(self, config: LocalConfig) -> None:
         """Record the options of this start."""
-        write_atomically(self.root / "platform.json", config.model_dump_json(indent=2))
+        write_atomically(self.config_file, config.model_dump_json(indent=2))
 
     def write_connection(self, connection: Connection) -> None:
         """Record the URL and the API key that `fireyard env` prints."""
-        write_atomically(self.root / CONNECTION_FILE, connection.model_dump_json(indent=2))
+        write_atomically(
+            self.root / CONNECTION_FILE, connection.model_dump_json(indent=2, exclude_none=True)
+        )
 
     def _slot(self, number: int) -> int:
         return int.from_bytes(self._digest[:2]) * MAX_WORKERS + number - 1

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from collections.abc import Sequence
 
 from fireyard.control.cloud.provider import GroupSettings
 from fireyard.local.layout import DataDir, LocalConfig, gateway_name
@@ -28,6 +29,9 @@ def control(data: DataDir, config: LocalConfig) -> Service:
         max_size=config.worker_limit,
         host_mib=_memory_mib(config),
     )
+    public = config.public
+    listener = public.listener if public else None
+    local_ports_url = os.environ.get("FIREYARD_PORTS_URL") or f"http://localhost:{config.port}"
     settings = _settings(
         local_group=group.model_dump_json(),
         fleet_seconds=os.environ.get("FIREYARD_FLEET_SECONDS") or 1,
@@ -37,7 +41,11 @@ def control(data: DataDir, config: LocalConfig) -> Service:
         object_store=config.bucket or data.objects,
         allow_emulation=True,
         master_key_file=data.master_key,
-        ports_url=os.environ.get("FIREYARD_PORTS_URL") or f"http://localhost:{config.port}",
+        ports_url=(public.ports_url or "") if public else local_ports_url,
+        public_url=public.url if public else "",
+        tls_dir=config.tls_dir or "",
+        tls_listen_address=listener.address if listener else "",
+        tls_port=listener.port if listener else "",
         worker_token_file=data.worker_token,
         metrics_port=_metrics_port(0),
     )
@@ -83,16 +91,19 @@ def gateway(data: DataDir, config: LocalConfig, number: int) -> Service:
 
 def servers(data: DataDir, config: LocalConfig) -> list[Service]:
     """Return the control plane, and the worker and gateway of each host that is not terminating."""
-    numbers = [host.number for host in read_hosts(data.hosts) if not host.is_terminating]
+    numbers = _host_numbers(data)
     per_host = [service(data, config, n) for n in numbers for service in (worker, gateway)]
     return [control(data, config), *per_host]
 
 
+def expected_servers(data: DataDir) -> list[Service]:
+    """Return the same components as `servers`. These can only be inspected and stopped."""
+    return _servers_by_name(data, _host_numbers(data))
+
+
 def all_possible_servers(data: DataDir) -> list[Service]:
     """Return a service for every component that could be running. These can only be stopped."""
-    numbers = range(1, MAX_WORKERS + 1)
-    names = ["control", *map(worker_name, numbers), *map(gateway_name, numbers)]
-    return [Service(data, name) for name in names]
+    return _servers_by_name(data, range(1, MAX_WORKERS + 1))
 
 
 def watchdog(data: DataDir) -> Service:
@@ -110,6 +121,15 @@ def run_worker_action(service: Service, action: str, stdin: str = "") -> None:
     )
     if done.returncode != 0:
         raise HostError(last_lines(done.stderr))
+
+
+def _host_numbers(data: DataDir) -> list[int]:
+    return [host.number for host in read_hosts(data.hosts) if not host.is_terminating]
+
+
+def _servers_by_name(data: DataDir, numbers: Sequence[int]) -> list[Service]:
+    names = ["control", *map(worker_name, numbers), *map(gateway_name, numbers)]
+    return [Service(data, name) for name in names]
 
 
 def _memory_mib(config: LocalConfig) -> int:

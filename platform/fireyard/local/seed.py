@@ -12,6 +12,7 @@ from fireyard.store.database import open_database
 from fireyard.store.fleet import hosts
 from fireyard.store.leadership import has_leader
 from fireyard.store.schema import migrate
+from fireyard.store.schema_presence import has_any_schema
 from fireyard.store.tenancy import keys
 from fireyard.system.programs import HostError
 
@@ -37,6 +38,12 @@ async def wait_for_database(url: str, seconds: float, check_server: Callable[[],
                 f"Cannot connect to PostgreSQL: {error.__cause__ or error}\n"
                 "Check the server and FIREYARD_DATABASE_URL, then run the command again."
             ) from error
+
+
+async def has_schema(url: str) -> bool:
+    """Return whether any release of Fireyard has used the database."""
+    async with open_database(url) as database:
+        return await has_any_schema(database)
 
 
 async def seed(url: str, objects: ObjectStore, base: BuiltTemplate, earlier_key: str | None) -> str:

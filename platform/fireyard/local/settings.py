@@ -3,14 +3,16 @@
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
+from unittest.mock import patch
 
 from pydantic import Field, PositiveFloat
 
 from fireyard.control.settings import ControlTuning
 from fireyard.gateway.settings import EgressNetwork, GatewayTuning
 from fireyard.local.layout import UIDS_PER_WORKER
-from fireyard.local.saved_settings import Variables
+from fireyard.local.public_access import PublicAccess, plan_public_access
+from fireyard.local.saved_settings import Variables, encode_settings
 from fireyard.model.connection import DEFAULT_PORT
 from fireyard.model.local_hosts import MAX_WORKERS
 from fireyard.serving.settings import PREFIX, describe_unknown_variable, find_unknown_variables
@@ -21,7 +23,10 @@ from fireyard.worker.settings import Registries, WorkerTuning
 _BOOT_UIDS = 16  # A worker reserves these user ids for the VMs that boot templates.
 _READER = "`fireyard up`"
 _TRACING_PREFIXES = ("OTEL_EXPORTER_OTLP_", "OTEL_TRACES_SAMPLER")
-_PATHS = ("FIREYARD_CACHE_DIR", "FIREYARD_EGRESS_CA_FILE", "FIREYARD_FIRECRACKER_DIR")
+_PATHS = {
+    f"{PREFIX}{name}"
+    for name in ("CACHE_DIR", "EGRESS_CA_FILE", "FIRECRACKER_DIR", "TLS_CERT", "TLS_KEY")
+}
 
 
 class LocalSettings(ControlTuning, WorkerTuning, Registries, GatewayTuning, EgressNetwork):
@@ -30,7 +35,13 @@ class LocalSettings(ControlTuning, WorkerTuning, Registries, GatewayTuning, Egre
     The components' settings are included, so that a bad value is rejected before anything starts.
     """
 
-    port: int = DEFAULT_PORT
+    port: Annotated[int, Field(ge=1, le=65_535)] = DEFAULT_PORT
+    workers: Annotated[int, Field(ge=1, le=MAX_WORKERS)] = 1
+    vmm: Literal["auto", "firecracker", "qemu"] = "auto"
+    listen: str | None = None
+    public_url: str | None = None
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
     cache_dir: Path | None = None
     debian_mirror: str | None = None
     database_url: str | None = None
@@ -45,9 +56,17 @@ class LocalSettings(ControlTuning, WorkerTuning, Registries, GatewayTuning, Egre
     max_workers: Annotated[int, Field(ge=0, le=MAX_WORKERS)] = 0
     max_sandboxes: Annotated[int, Field(ge=1, le=UIDS_PER_WORKER - _BOOT_UIDS)] = 1000
 
+    def public_access(self) -> PublicAccess | None:
+        """Return how other machines reach the platform. Raise HostError for a bad address."""
+        return plan_public_access(self.listen, self.public_url, self.ports_url, self.port)
 
-# The port is remembered with the other options of `up`, in platform.json.
-_SAVED = LocalSettings.variables() - {"FIREYARD_PORT"}
+    def may_fall_back_to_qemu(self) -> bool:
+        """Return whether `auto` may choose QEMU, which it may only on loopback."""
+        public = self.public_access()
+        return not (public and public.is_beyond_loopback)
+
+
+_SAVED = LocalSettings.variables()
 
 
 def settings_among(environment: Mapping[str, str]) -> Variables:
@@ -61,17 +80,28 @@ def settings_among(environment: Mapping[str, str]) -> Variables:
     }
 
 
+def parse_settings(pairs: Mapping[str, str]) -> Variables:
+    """Return the variables for names in any spelling. Raise HostError for an unknown name."""
+    variables = {_variable_named(name): value for name, value in pairs.items()}
+    for name, value in variables.items():
+        if not _is_saved(name):
+            raise HostError(describe_unknown_variable(name, _SAVED, _READER))
+        if not value:
+            raise HostError(f"{name} has no value. For its default, run `fireyard config unset`.")
+    return settings_among(variables)
+
+
 def combine_settings(saved: Variables, given: Variables, unset: Iterable[str]) -> Variables:
     """Return the saved settings with the given ones added, and those named in `unset` removed."""
     combined = saved | given
     for name in map(_variable_named, unset):
         if name in given:
             raise HostError(
-                f"--unset {name} conflicts with the variable {name} in this shell. "
-                f"Run `unset {name}` first."
+                f"--unset {name} conflicts with an option, or with the variable {name} in this "
+                f"shell. Run `unset {name}` first."
             )
         if not (name in saved or _is_saved(name)):
-            raise HostError(f"--unset: {describe_unknown_variable(name, _SAVED, _READER)}")
+            raise HostError(describe_unknown_variable(name, _SAVED, _READER))
         combined.pop(name, None)
     return combined
 
@@ -79,16 +109,28 @@ def combine_settings(saved: Variables, given: Variables, unset: Iterable[str]) -
 def load_local_settings(variables: Variables) -> LocalSettings:
     """Export the settings, so that the components inherit them, and return them validated."""
     given = settings_among(os.environ)
-    os.environ.update(variables)
     try:
-        return LocalSettings.load()
-    except SystemExit as error:
+        settings = validate_settings(variables)
+    except HostError as error:
         advice = [
-            f"{name} was saved by an earlier start. Set a new value, or add `--unset {name}`."
+            f"{name} is a saved setting. Set a new value, or add `--unset {name}`."
             for name in variables
             if name not in given and f"{name}:" in str(error)
         ]
         raise HostError("\n".join([str(error), *advice])) from None
+    os.environ.update(variables)
+    return settings
+
+
+def validate_settings(variables: Variables) -> LocalSettings:
+    """Return these settings validated, whatever the environment has. Raise HostError if invalid."""
+    encode_settings(variables)
+    try:
+        # The components parse their environment, so the check must do the same.
+        with patch.dict(os.environ, variables, clear=True):
+            return LocalSettings.load()
+    except SystemExit as error:
+        raise HostError(str(error)) from None
 
 
 def describe_unknown_settings() -> list[str]:

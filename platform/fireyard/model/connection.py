@@ -1,11 +1,12 @@
-"""The file in which `fireyard up` records the platform's URL and API key for local clients."""
+"""The file in which `fireyard up` or `fireyard login` records a platform's URL and an API key."""
 
 import os
+from ipaddress import ip_address
 from pathlib import Path
 from typing import Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import ValidationError
+from pydantic import Field
 
 from fireyard.model.fields import Model
 
@@ -19,7 +20,9 @@ class Connection(Model):
 
     format_version: Literal[1] = 1
     url: str
-    api_key: str
+    api_key: str = Field(repr=False)
+    ca_certificate: str | None = None
+    """The only CAs to trust for this URL, in PEM. None means the usual public CAs."""
 
     @property
     def variables(self) -> dict[str, str]:
@@ -36,14 +39,28 @@ class Connection(Model):
         }
 
     @classmethod
-    def read(cls, data_dir: Path) -> Self | None:
-        """Read the connection file in `data_dir`. Return None if it is missing or unreadable."""
+    def read(cls, folder: Path) -> Self | None:
+        """Read the connection file in `folder`. Return None if it is missing or unreadable."""
         try:
-            return cls.model_validate_json((data_dir / CONNECTION_FILE).read_bytes())
-        except (OSError, ValidationError):
+            return cls.model_validate_json((folder / CONNECTION_FILE).read_text("utf-8-sig"))
+        except (OSError, ValueError):
             return None
 
 
 def default_data_dir() -> Path:
     """Return $FIREYARD_DATA_DIR, or /var/lib/fireyard."""
     return Path(os.environ.get("FIREYARD_DATA_DIR") or "/var/lib/fireyard")
+
+
+def login_dir() -> Path:
+    """Return the folder of `fireyard login`: $FIREYARD_LOGIN_DIR, or ~/.config/fireyard."""
+    config = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
+    return Path(os.environ.get("FIREYARD_LOGIN_DIR") or Path(config, "fireyard"))
+
+
+def is_loopback(host: str) -> bool:
+    """Return whether a host name or an IP address always means this machine."""
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host.rpartition(".")[2] == "localhost"

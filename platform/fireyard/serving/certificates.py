@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from ipaddress import IPv4Address
+from ipaddress import IPv4Address, IPv6Address
 from typing import Self
 
 from cryptography import x509
@@ -13,6 +13,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 PrivateKey = ec.EllipticCurvePrivateKey | rsa.RSAPrivateKey
 PublicKey = ec.EllipticCurvePublicKey | rsa.RSAPublicKey
+Host = str | IPv4Address | IPv6Address
 
 FOR_SERVER = ExtendedKeyUsageOID.SERVER_AUTH
 FOR_CLIENT = ExtendedKeyUsageOID.CLIENT_AUTH
@@ -92,17 +93,21 @@ class Issuer:
 
     def certify(
         self,
-        host: str | IPv4Address,
+        host: Host,
         key: PublicKey,
         purpose: x509.ObjectIdentifier = FOR_SERVER,
         lifetime: timedelta = _TEN_YEARS,
+        other_hosts: Sequence[Host] = (),
     ) -> str:
-        """Sign a server's or a client's certificate for `host`, and return it in PEM."""
-        name = x509.DNSName(host) if isinstance(host, str) else x509.IPAddress(host)
+        """Sign a server's or a client's certificate for the hosts, and return it in PEM."""
+        names = [
+            x509.DNSName(name) if isinstance(name, str) else x509.IPAddress(name)
+            for name in (host, *other_hosts)
+        ]
         extensions = [
             x509.BasicConstraints(False, None),
             x509.ExtendedKeyUsage([purpose]),
-            x509.SubjectAlternativeName([name]),
+            x509.SubjectAlternativeName(names),
         ]
         return self._sign(str(host), key, extensions, lifetime)
 

@@ -34,7 +34,10 @@ def prepare_process() -> None:
 
 def listen(address: str, port: int) -> socket.socket:
     """Return a listening TCP socket with a backlog that can absorb a burst."""
-    return socket.create_server((address, port), backlog=_BACKLOG)
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    return socket.create_server(
+        (address, port), family=family, backlog=_BACKLOG, dualstack_ipv6=address == "::"
+    )
 
 
 def configure_server(app: FastAPI, budgets: Budgets | None) -> uvicorn.Config:

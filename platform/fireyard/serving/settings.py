@@ -19,7 +19,10 @@ PREFIX = "FIREYARD_"
 # Clients, image builds and the test suite read these directly.
 _OTHER_VARIABLES = {
     f"{PREFIX}{name}"
-    for name in ("URL", "API_KEY", "DATA_DIR", "REGISTRY_PASSWORD", "ENV_FILE", "CACHE_DIR")
+    for name in (
+        *("URL", "API_KEY", "DATA_DIR", "LOGIN_DIR"),
+        *("REGISTRY_PASSWORD", "ENV_FILE", "CACHE_DIR"),
+    )
 }
 _TEST_PREFIX = f"{PREFIX}TEST_"
 # What Kubernetes appends to the name of each Service in a pod's namespace.
