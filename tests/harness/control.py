@@ -140,7 +140,7 @@ class Control:
         self.services = await enter(open_services(self.database, self.settings, self.clock))
         self._lasting_tasks = self.services.background.tasks
         self.budgets = Budgets(self.settings.request_read_seconds)
-        self.url = await enter(_serving(self.services, self.budgets))
+        self.url, self.drop_connections = await enter(_serving(self.services, self.budgets))
         self.client = AsyncClient(self.url, self.api_key, retry_seconds=0)
         self.http = await enter(self.http_with(self.api_key))
         self.workers = {}
@@ -157,7 +157,7 @@ class Control:
             verify=False,  # There is no TLS, and loading the CA bundle is slow.
         )
 
-    async def cli(self, *arguments):
+    async def cli(self, *arguments, exit_code=0):
         """Run the `fireyard` command with the operator's key, and return its stdout."""
         process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-m", "fireyard", *arguments),
@@ -166,12 +166,16 @@ class Control:
             stderr=asyncio.subprocess.PIPE,
         )
         stdout, stderr = await process.communicate()
-        assert process.returncode == 0, stderr.decode()
+        assert process.returncode == exit_code, stderr.decode()
         return stdout.decode()
 
-    async def add_worker(self, memory_mib=8192, max_sandboxes=100, kind=ScriptedWorker, **loads):
+    async def add_worker(
+        self, memory_mib=8192, max_sandboxes=100, kind=ScriptedWorker, name=None, **loads
+    ):
         """Add a ready host: `host-1`, then `host-2`. `loads` changes its `Loadable`."""
-        worker = kind(f"host-{len(self.workers) + 1}", self._as_worker, memory_mib, max_sandboxes)
+        worker = kind(
+            name or f"host-{len(self.workers) + 1}", self._as_worker, memory_mib, max_sandboxes
+        )
         worker.loads = worker.loads.model_copy(update=loads)
         self.workers[worker.name] = worker
         await worker.register(self._workers_url)
@@ -229,12 +233,16 @@ async def _serving(services, budgets):
     server = uvicorn.Server(configure_server(app, budgets))
     server.lifespan = LifespanOff(server.config)
     await server.startup([listener])
-    try:
-        yield f"http://127.0.0.1:{listener.getsockname()[1]}"
-    finally:
-        server.servers[0].close()
+
+    def drop_connections():
         for connection in list(server.server_state.connections):
             connection.transport.abort()
+
+    try:
+        yield f"http://127.0.0.1:{listener.getsockname()[1]}", drop_connections
+    finally:
+        server.servers[0].close()
+        drop_connections()
         for task in server.server_state.tasks:
             task.cancel()
         await asyncio.gather(*server.server_state.tasks, return_exceptions=True)

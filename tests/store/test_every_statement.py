@@ -36,7 +36,7 @@ RUNS_SQL = re.compile(
     r"(database|transaction)\.(all|one|page|value|run_for_each)|_?change(_all)?|_advance|_delete"
 )
 SCALARS = {str: "x", int: 1, float: 1.0, bytes: b"x", object: "x", Any: "x"}
-BY_NAME = {"table": "credentials", "problem": "new", "reported": ["unknown"]}
+BY_NAME = {"table": "credentials", "problem": "new", "reported": ["unknown"], "through": 2**62}
 BY_NAME_IF_FULL = BY_NAME | {"reference": "x@x"}
 REJECTED_DATA = (
     FireyardError,

@@ -27,6 +27,7 @@ from fireyard.model.hosts import (
     ca_set_id,
 )
 from fireyard.model.ids import new_id
+from fireyard.model.load import HostLoad, Load
 from fireyard.model.snapshots import Captured, Changed, SnapshotTraits, StoreSnapshot
 from fireyard.model.storage import PACK_FORMAT
 from fireyard.model.volumes import Versions
@@ -56,6 +57,7 @@ _ROUTES = {
     "fetch": ("POST", "/v1/snapshots/fetch"),
     "fetch_template": ("POST", "/v1/templates/fetch"),
     "deliver_decisions": ("POST", "/v1/decisions"),
+    "measure": ("GET", "/v1/load"),
 }
 
 
@@ -75,6 +77,8 @@ class SimulatedWorker:
         """What the guest agents answer, by method. Any other method gets an empty result."""
         self.unchanged: set[str] = set()
         """The ids of the VMs that have not changed since their last save."""
+        self.loads_by_vm: dict[str, Load] = {}
+        """What the VMs use. Any other VM is idle."""
         self._control = control
         self._memory_mib = memory_mib
         self._max_sandboxes = max_sandboxes
@@ -189,6 +193,10 @@ class SimulatedWorker:
 
     async def _on_has_changed(self, request: web.Request) -> Changed:
         return Changed(has_changed=request.match_info["id"] not in self.unchanged)
+
+    async def _on_measure(self, request: web.Request) -> HostLoad:
+        chosen = (vm_id for vm_id in self.vms if request.query.get("only", vm_id) == vm_id)
+        return HostLoad(vms={vm_id: self.loads_by_vm.get(vm_id, Load()) for vm_id in chosen})
 
     async def _on_store(self, request: web.Request) -> None:
         wanted = StoreSnapshot.model_validate_json(await request.read())

@@ -77,6 +77,8 @@ def cell(value: object) -> str:
     """Format a value for one cell of a table. Times are local, and None is `-`."""
     if isinstance(value, datetime):
         return f"{value.astimezone():%Y-%m-%d %H:%M:%S}"
+    if isinstance(value, float):
+        return str(round(value, 3))
     if hasattr(value, "model_fields_set"):
         return " ".join(f"{name}={cell(item)}" for name, item in vars(value).items() if item)
     if isinstance(value, dict):

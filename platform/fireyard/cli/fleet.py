@@ -1,5 +1,6 @@
 """`fireyard fleet`: the operator's commands for hosts, the autoscaler and key rotation."""
 
+import json
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -8,16 +9,21 @@ import typer
 
 import fireyard
 from fireyard.cli.display import cell, show, show_table, table, tell
+from fireyard.cli.fleet_reports import demand, objectives
 from fireyard.cli.fleet_status import describe, status
+from fireyard.cli.host_changes import DryRun, recover, show_drain_plan, show_roll_plan
 from fireyard.cli.options import AsJson, Host, new_group
 from fireyard.cli.simulate import simulate
 from fireyard.cli.timing import parse_time
+from fireyard.cli.top import top
 
 if TYPE_CHECKING:
     from fireyard.model.rotation import KeyStatus
 
 app = new_group("Manage hosts, autoscaling and platform keys. For operators.")
 app.command()(status)
+app.command()(top)
+app.command()(objectives)
 
 Switch = Literal["on", "dry-run", "off"] | None
 Wait = Annotated[
@@ -97,13 +103,18 @@ def drain(
         bool, typer.Option("--retire", help="Terminate the host once it is empty.")
     ] = False,
     wait: Wait = True,
+    dry_run: DryRun = False,
+    as_json: AsJson = False,
 ) -> None:
     """Move a host's sandboxes to other hosts.
 
     Their processes keep running, but their connections to the outside are lost. Afterwards the host
-    is cordoned. Exits 1 if the drain is stopped before the host is empty.
+    is cordoned. Exits 1 if the drain is stopped before the host is empty, or if a dry run finds
+    that the drain would not finish.
     """
     fleet = fireyard.Client().fleet
+    if dry_run:
+        return show_drain_plan(fleet.plan_drain(host), as_json)
     fleet.drain(host, retire=retire)
 
     def poll() -> tuple[str, str]:
@@ -114,7 +125,7 @@ def drain(
         blocker = found.problem or ("" if found.is_ready else "The host is not sending heartbeats.")
         return found.status, f"{found.used_sandboxes} sandbox(es) left. {blocker}".strip()
 
-    _follow(poll, "draining", ("cordoned", "ending", "ended"), wait)
+    return _follow(poll, "draining", ("cordoned", "ending", "ended"), wait, as_json)
 
 
 @app.command()
@@ -143,28 +154,32 @@ def roll(
         ),
     ] = False,
     wait: Wait = True,
+    dry_run: DryRun = False,
+    as_json: AsJson = False,
 ) -> None:
     """Replace every host, one batch at a time.
 
     New hosts are launched, and must pass a canary, before old hosts are drained. Exits 1 if the
     roll fails, or is paused or cancelled while you wait.
     """
-    if pause + resume + cancel > 1 or (strand and not resume):
-        raise typer.BadParameter("give one of --pause, --resume [--strand] and --cancel")
-    fleet = fireyard.Client().fleet
+    if pause + resume + cancel + dry_run > 1 or (strand and not resume):
+        raise typer.BadParameter("give one of --pause, --resume [--strand], --cancel and --dry-run")
+    fleet, size = fireyard.Client().fleet, 1 if batch is None else batch
+    if dry_run:
+        return show_roll_plan(fleet.plan_roll(batch=size), as_json)
     if pause or cancel:
-        return print((fleet.pause_roll if pause else fleet.cancel_roll)().state)
+        return _print_state((fleet.pause_roll if pause else fleet.cancel_roll)().state, as_json)
     if resume:
         fleet.resume_roll(batch=batch, may_strand=strand or None)
     else:
-        fleet.roll(batch=1 if batch is None else batch)
+        fleet.roll(batch=size)
 
     def poll() -> tuple[str, str]:
         latest = fleet.status().roll
         assert latest is not None
         return latest.state, latest.reason
 
-    return _follow(poll, "running", ("done",), wait)
+    return _follow(poll, "running", ("done",), wait, as_json)
 
 
 @app.command()
@@ -175,6 +190,10 @@ def fence(host: Host, as_json: AsJson = False) -> None:
     the host is off first, or two copies of a sandbox may run.
     """
     show(fireyard.Client().fence_host(host), as_json)
+    tell(f"Next, run `fireyard fleet recover {host}`.")
+
+
+app.command()(recover)
 
 
 @app.command()
@@ -250,6 +269,7 @@ def rotate(
     _follow(poll, "spreading", ("begun", "rotated"), wait)
 
 
+app.command()(demand)
 app.command()(simulate)
 
 
@@ -259,11 +279,16 @@ def _describe_pending(found: "KeyStatus") -> str:
     return f"Waiting for {' and '.join(hosts + gateways)}." if hosts or gateways else ""
 
 
+def _print_state(state: str, as_json: bool) -> None:
+    print(json.dumps({"state": state}) if as_json else state)
+
+
 def _follow(
     poll: Callable[[], tuple[str, str]],
     in_progress: str,
     success_states: tuple[str, ...],
     wait: bool,
+    as_json: bool = False,
 ) -> None:
     """Poll until the state is not `in_progress`, then print the state and exit.
 
@@ -275,6 +300,6 @@ def _follow(
         if message and message != last_message:
             tell(last_message := message)
         if state != in_progress or not wait:
-            print(state)
+            _print_state(state, as_json)
             raise typer.Exit(0 if state in (in_progress, *success_states) else 1)
         time.sleep(_POLL_SECONDS)

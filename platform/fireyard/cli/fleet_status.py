@@ -2,21 +2,25 @@
 
 import json
 import sys
+import textwrap
 import time
+from collections import Counter
+from collections.abc import Iterable
 from contextlib import suppress
-from typing import Annotated
+from itertools import starmap
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 import fireyard
-from fireyard.cli.display import aligned, cell, table
+from fireyard.cli.display import aligned, cell
 from fireyard.cli.options import AsJson
-from fireyard.cli.pools import POOL_COLUMNS
 
-_HOST_COLUMNS = (
-    "name is_ready has_gateway vmm vmm_version used_sandboxes used_memory_mib memory_mib lost_at "
-    "unknown_vms status cause pooled_vms pressure"
-)
+if TYPE_CHECKING:
+    from pydantic import BaseModel
+
+_WIDTH = 100
+_LABEL = 10
 _WATCH_SECONDS = 2
 _EVENTS_SHOWN = 5
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
@@ -32,7 +36,7 @@ def status(
         typer.Option("--full", help="With --json: print the whole status, not only the hosts."),
     ] = False,
 ) -> None:
-    """Show hosts, pools, free memory, autoscaling and alerts."""
+    """Show alerts with their runbooks, and then hosts, pools, free memory and autoscaling."""
 
     def render(fleet: "fireyard.FleetStatus") -> str:
         if not as_json:
@@ -55,14 +59,43 @@ def status(
 
 
 def describe(fleet: "fireyard.FleetStatus") -> str:
-    """Format the fleet's status as tables of hosts, groups and pools, and then a summary."""
-    sections = [table(fleet.hosts, _HOST_COLUMNS)]
-    if fleet.groups:
-        sections.append(table(fleet.groups, "name min_size max_size desired booting outdated"))
-    if fleet.pools:
-        sections.append(table(fleet.pools, POOL_COLUMNS))
-    sections.append(aligned([[name, cell(text)] for name, text in _summarise(fleet)]))
-    return "\n\n".join(sections)
+    """Format the alerts, tables of hosts, groups and pools, and a summary, within 100 columns."""
+    alerts = [
+        _labelled("ALERT", f"{alert.name}: {alert.detail}") + f"\n{'':{_LABEL}}{alert.runbook}"
+        for alert in fleet.active_alerts
+    ]
+    hosts = [
+        [host.name, host.health, str(host.used_sandboxes), f"{_share_reserved(host):.0%}"]
+        for host in sorted(fleet.hosts, key=lambda host: host.health == "ok")
+    ]
+    sections = [
+        "\n".join(alerts) or "No alerts.",
+        aligned([["HOST", "HEALTH", "SANDBOXES", "MEMORY"], *hosts]),
+        fleet.groups
+        and _table("GROUP", fleet.groups, "min_size max_size desired booting outdated"),
+        fleet.pools and _table("POOL", fleet.pools, "target ready starting"),
+        "\n".join(starmap(_labelled, _summarise(fleet))),
+    ]
+    return "\n\n".join(section for section in sections if section)
+
+
+def _table(title: str, items: Iterable["BaseModel"], columns: str) -> str:
+    rows = [[cell(getattr(item, name)) for name in f"name {columns}".split()] for item in items]
+    return aligned([[title, *columns.upper().split()], *rows])
+
+
+def _share_reserved(host: "fireyard.HostInfo") -> float:
+    return host.used_memory_mib / max(host.memory_mib, 1)
+
+
+def _labelled(label: str, text: str) -> str:
+    return textwrap.fill(
+        cell(text),
+        _WIDTH,
+        initial_indent=label.ljust(_LABEL),
+        subsequent_indent=" " * _LABEL,
+        break_on_hyphens=False,
+    )
 
 
 def _summarise(fleet: "fireyard.FleetStatus") -> list[tuple[str, str]]:
@@ -71,10 +104,10 @@ def _summarise(fleet: "fireyard.FleetStatus") -> list[tuple[str, str]]:
         f"{room.free_mib} of {room.capacity_mib} MiB free, "
         f"including {room.pooled_mib} MiB that warm pools use"
     )
-    if room.refused_mib:
-        headroom += f"; {room.refused_mib} MiB of unmet demand in the last minute"
+    vmms = Counter(f"{host.vmm} {host.vmm_version}" for host in fleet.hosts)
     lines = [
         ("headroom", headroom),
+        *(("vmm", f"{vmm} on {count} host(s)") for vmm, count in vmms.items()),
         ("switches", f"growing {fleet.growing}, retiring {fleet.retiring}"),
     ]
     if fleet.floor:
@@ -84,8 +117,9 @@ def _summarise(fleet: "fireyard.FleetStatus") -> list[tuple[str, str]]:
         lines.append(("decision", f"{cell(fleet.decision.at)}  {fleet.decision.reason}"))
     if fleet.roll:
         lines.append(("roll", f"{fleet.roll.state}: {fleet.roll.reason}"))
+    lines += [("cause", f"{it.name} is {it.status}: {it.cause}") for it in fleet.hosts if it.cause]
     lines += [("problem", f"{host.name}: {host.problem}") for host in fleet.hosts if host.problem]
-    lines += [("ALERT", f"{name}: {detail}") for name, detail in fleet.alerts.items()]
+    lines += [("problem", f"pool {it.name}: {it.problem}") for it in fleet.pools if it.problem]
     return lines + [
         ("dry run" if event.is_dry_run else "event", f"{cell(event.at)}  {event.detail}")
         for event in fleet.events[:_EVENTS_SHOWN]

@@ -17,9 +17,7 @@ app = new_group("Manage warm pools of pre-started VMs. For operators.")
 
 PoolName = Annotated[str, typer.Argument(help="The pool's name.")]
 
-POOL_COLUMNS = (
-    "name template checkpoint min_size max_size target ready starting hits misses problem"
-)
+_COLUMNS = "name template checkpoint min_size max_size target ready starting hits misses problem"
 _EXAMPLE = "'mon-fri 08:00-18:00 Europe/Paris=50'"
 _SCHEDULE = re.compile(
     r"(?:(?P<days>[a-zA-Z,-]+)\s+)?(?P<start>\d\d?:\d\d)-(?P<end>\d\d?:\d\d)"
@@ -86,7 +84,7 @@ def set_pool(
 @app.command("list")
 def list_pools(as_json: AsJson = False) -> None:
     """List the pools, and how many VMs each has ready."""
-    show_table(fireyard.Client().pools.list(), POOL_COLUMNS, as_json)
+    show_table(fireyard.Client().pools.list(), _COLUMNS, as_json)
 
 
 @app.command("show")

@@ -169,6 +169,13 @@ def show_sandbox(sandbox_id: SandboxId, as_json: AsJson = False) -> None:
 
 
 @app.command()
+def metrics(sandbox_id: SandboxId, over: timing.Over = "30s", as_json: AsJson = False) -> None:
+    """Show a sandbox's current CPU, memory, disk and network use."""
+    seconds = timing.parse_seconds("over", over) or 0
+    show(fireyard.Client().get_metrics(sandbox_id, seconds=seconds), as_json)
+
+
+@app.command()
 def update(
     sandbox_id: SandboxId,
     env: options.Env = None,

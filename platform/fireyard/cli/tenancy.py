@@ -1,6 +1,5 @@
 """`fireyard key`, `fireyard project` and `fireyard org`."""
 
-import sys
 from typing import TYPE_CHECKING, Annotated, Any, Literal, cast
 
 import typer
@@ -8,12 +7,13 @@ import typer
 import fireyard
 from fireyard.cli import options
 from fireyard.cli.display import show, show_table, tell
+from fireyard.cli.key_activity import activity, revoke
 from fireyard.cli.options import AsJson, new_group
 
 if TYPE_CHECKING:
     from fireyard.client.platform import QuotaOptions
 
-keys = new_group("Create, list and revoke API keys. For admins.")
+keys = new_group("Create, list, trace and revoke API keys. For admins.")
 projects = new_group("Create and list an organisation's projects. For admins.")
 organisations = new_group("Manage organisations, their quotas and network policies.")
 
@@ -65,18 +65,8 @@ def list_keys(organisation: Organisation = None, as_json: AsJson = False) -> Non
     show_table(found, "id name role project hint created_at revoked_at", as_json)
 
 
-@keys.command("revoke")
-def revoke_key(
-    id_or_key: Annotated[
-        str,
-        typer.Argument(
-            metavar="ID_OR_KEY", help="A key's id, the key itself, or - to read either from stdin."
-        ),
-    ],
-) -> None:
-    """Revoke an API key permanently."""
-    key = fireyard.Client().revoke_key(sys.stdin.readline() if id_or_key == "-" else id_or_key)
-    tell(f"Revoked key {key.id} ({key.name!r}) of {key.organisation}/{key.project}.")
+keys.command()(activity)
+keys.command()(revoke)
 
 
 @projects.command("create")
@@ -165,11 +155,43 @@ def set_network(
         show(client.set_network(name, ceiling=policy), as_json)
 
 
+@organisations.command()
+def suspend(
+    name: OrganisationName,
+    reason: Annotated[
+        str, typer.Option(help="Why. The organisation's users can read the reason.")
+    ] = "none",
+    as_json: AsJson = False,
+) -> None:
+    """Lock an organisation out, without changing its settings. For operators.
+
+    Its keys and exposed ports stop working. Its sandboxes keep running, with no network.
+    """
+    suspended = fireyard.Client().incidents.suspend_organisation(name, reason)
+    if as_json:
+        show(suspended, as_json)
+    else:
+        tell(
+            f"Suspended {suspended.name}. To undo this, run `fireyard org resume {suspended.name}`."
+        )
+
+
+@organisations.command()
+def resume(name: OrganisationName, as_json: AsJson = False) -> None:
+    """Let a suspended organisation back in. For operators."""
+    resumed = fireyard.Client().incidents.resume_organisation(name)
+    if as_json:
+        show(resumed, as_json)
+    else:
+        tell(f"Resumed {resumed.name}.")
+
+
 @organisations.command("list")
 def list_organisations(as_json: AsJson = False) -> None:
     """List every organisation. For operators."""
     found = fireyard.Client().list_organisations()
-    show_table(found, "name used_sandboxes max_sandboxes used_memory_mib max_memory_mib", as_json)
+    columns = "name used_sandboxes max_sandboxes used_memory_mib max_memory_mib suspension"
+    show_table(found, columns, as_json)
 
 
 @organisations.command("show")

@@ -43,6 +43,15 @@ CheckpointEvery = Annotated[
 ]
 
 
+Time = Annotated[
+    str | None,
+    typer.Option(metavar="TIME", help="A date such as 2031-05-01, or a time ago such as 7d."),
+]
+Over = Annotated[
+    str, typer.Option(metavar="TIME", help="Rates are averages over this period, of up to 5m.")
+]
+
+
 def parse_timing(
     current: "IdlePolicy | None", wake: bool | None, **durations: str | None
 ) -> "SandboxChanges":

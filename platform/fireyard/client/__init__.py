@@ -6,6 +6,7 @@ from fireyard.client.blocking import (
     Credentials,
     Files,
     Fleet,
+    Incidents,
     Pools,
     Ports,
     Sandbox,
@@ -16,6 +17,7 @@ from fireyard.client.commands import AsyncCommand
 from fireyard.client.credentials import AsyncCredentials
 from fireyard.client.files import AsyncFiles
 from fireyard.client.fleet import AsyncFleet, AsyncPools
+from fireyard.client.incidents import AsyncIncidents
 from fireyard.client.platform import AsyncClient
 from fireyard.client.ports import AsyncPorts
 from fireyard.client.sandbox import AsyncSandbox
@@ -43,12 +45,16 @@ from fireyard.model.errors import (
     UnavailableError,
 )
 from fireyard.model.files import FileEntry, FileEvent
-from fireyard.model.fleet import FleetStatus, RollInfo
+from fireyard.model.fleet import Alert, FleetStatus, RollInfo
+from fireyard.model.host_changes import DrainPlan, RecoveredSandbox, RollPlan
 from fireyard.model.hosts import Fenced, HostInfo, SnapshotGroup
+from fireyard.model.key_activity import KeyEffect, KeyRequests, UndoneEffect
+from fireyard.model.load import SandboxMetrics, Top, TopEntry
 from fireyard.model.network import EgressDecision, NetworkPolicy
+from fireyard.model.objectives import Objective, Objectives
 from fireyard.model.pools import PoolInfo
 from fireyard.model.ports import PortInfo
-from fireyard.model.records import AuditEntry, SandboxEvent, Usage
+from fireyard.model.records import AuditEntry, Demand, FeedEvent, SandboxEvent, Usage
 from fireyard.model.sandboxes import HostedSandbox, Quarantine, SandboxInfo, State
 from fireyard.model.snapshots import CheckpointInfo
 from fireyard.model.templates import TemplateInfo
@@ -56,12 +62,14 @@ from fireyard.model.tenancy import ApiKey, Identity, NewApiKey, Organisation, Pr
 from fireyard.model.volumes import MountedVolume, VolumeInfo
 
 __all__ = [
+    "Alert",
     "ApiKey",
     "AsyncClient",
     "AsyncCommand",
     "AsyncCredentials",
     "AsyncFiles",
     "AsyncFleet",
+    "AsyncIncidents",
     "AsyncPools",
     "AsyncPorts",
     "AsyncSandbox",
@@ -81,9 +89,12 @@ __all__ = [
     "CredentialInfo",
     "CredentialUse",
     "Credentials",
+    "Demand",
     "DiskFullError",
+    "DrainPlan",
     "EgressDecision",
     "Exit",
+    "FeedEvent",
     "Fenced",
     "FileEntry",
     "FileEvent",
@@ -98,12 +109,17 @@ __all__ = [
     "HostInfo",
     "HostedSandbox",
     "Identity",
+    "Incidents",
     "InvalidRequestError",
+    "KeyEffect",
+    "KeyRequests",
     "LogEntry",
     "MountedVolume",
     "NetworkPolicy",
     "NewApiKey",
     "NotFoundError",
+    "Objective",
+    "Objectives",
     "Organisation",
     "Output",
     "PoolInfo",
@@ -114,17 +130,23 @@ __all__ = [
     "Quarantine",
     "RangeError",
     "RateLimitError",
+    "RecoveredSandbox",
     "RequestTimeoutError",
     "RollInfo",
+    "RollPlan",
     "Sandbox",
     "SandboxEvent",
     "SandboxInfo",
+    "SandboxMetrics",
     "SnapshotGroup",
     "State",
     "TemplateInfo",
     "Templates",
     "TooLargeError",
+    "Top",
+    "TopEntry",
     "UnavailableError",
+    "UndoneEffect",
     "Usage",
     "VolumeInfo",
     "Volumes",

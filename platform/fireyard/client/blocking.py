@@ -16,6 +16,7 @@ from fireyard.client.commands import AsyncCommand, CommandOptions
 from fireyard.client.credentials import AsyncCredentials
 from fireyard.client.files import AsyncFiles
 from fireyard.client.fleet import AsyncFleet, AsyncPools
+from fireyard.client.incidents import AsyncIncidents
 from fireyard.client.platform import AsyncClient
 from fireyard.client.ports import AsyncPorts
 from fireyard.client.sandbox import AsyncSandbox, SandboxOptions
@@ -100,6 +101,9 @@ class Fleet(Blocking[AsyncFleet]):
     """The hosts and their autoscaler."""
 
     status = blocking(AsyncFleet.status)
+    top = blocking(AsyncFleet.top)
+    objectives = blocking(AsyncFleet.objectives)
+    demand = blocking_iterator(AsyncFleet.demand)
     set_floor = blocking(AsyncFleet.set_floor)
     remove_floor = blocking(AsyncFleet.remove_floor)
     switch = blocking(AsyncFleet.switch)
@@ -107,12 +111,27 @@ class Fleet(Blocking[AsyncFleet]):
     cordon = blocking(AsyncFleet.cordon)
     uncordon = blocking(AsyncFleet.uncordon)
     drain = blocking(AsyncFleet.drain)
+    plan_drain = blocking(AsyncFleet.plan_drain)
+    recover = blocking(AsyncFleet.recover)
+    plan_roll = blocking(AsyncFleet.plan_roll)
     roll = blocking(AsyncFleet.roll)
     pause_roll = blocking(AsyncFleet.pause_roll)
     resume_roll = blocking(AsyncFleet.resume_roll)
     cancel_roll = blocking(AsyncFleet.cancel_roll)
     keys = blocking(AsyncFleet.keys)
     rotate = blocking(AsyncFleet.rotate)
+
+
+@documented_by(AsyncIncidents)
+class Incidents(Blocking[AsyncIncidents]):
+    """Responses to a leaked API key or an abusive tenant."""
+
+    find_key = blocking(AsyncIncidents.find_key)
+    key_requests = blocking_iterator(AsyncIncidents.key_requests)
+    key_effects = blocking_iterator(AsyncIncidents.key_effects)
+    undo_key = blocking(AsyncIncidents.undo_key)
+    suspend_organisation = blocking(AsyncIncidents.suspend_organisation)
+    resume_organisation = blocking(AsyncIncidents.resume_organisation)
 
 
 @documented_by(AsyncClient)
@@ -129,6 +148,7 @@ class Client(Blocking[AsyncClient]):
         super().__init__(AsyncClient(url, api_key, retry_seconds=retry_seconds))
         self.credentials = Credentials(self._inner.credentials)
         self.fleet = Fleet(self._inner.fleet)
+        self.incidents = Incidents(self._inner.incidents)
         self.pools = Pools(self._inner.pools)
         self.templates = Templates(self._inner.templates)
         self.volumes = Volumes(self._inner.volumes)
@@ -136,10 +156,13 @@ class Client(Blocking[AsyncClient]):
     list_sandboxes = blocking_iterator(AsyncClient.list_sandboxes)
     list_egress = blocking_iterator(AsyncClient.list_egress)
     list_events = blocking_iterator(AsyncClient.list_events)
+    events = blocking_iterator(AsyncClient.events)
+    get_metrics = blocking(AsyncClient.get_metrics)
     quarantine = blocking(AsyncClient.quarantine)
     release = blocking(AsyncClient.release)
     list_audit = blocking_iterator(AsyncClient.list_audit)
     usage = blocking(AsyncClient.usage)
+    list_usage = blocking_iterator(AsyncClient.list_usage)
     list_checkpoints = blocking_iterator(AsyncClient.list_checkpoints)
     get_checkpoint = blocking(AsyncClient.get_checkpoint)
     delete_checkpoint = blocking(AsyncClient.delete_checkpoint)
@@ -278,6 +301,7 @@ class Sandbox(Blocking[AsyncSandbox]):
     list_commands = blocking_iterator(AsyncSandbox.list_commands)
     egress = blocking_iterator(AsyncSandbox.egress)
     events = blocking_iterator(AsyncSandbox.events)
+    metrics = blocking(AsyncSandbox.metrics)
 
     @documented_by(AsyncSandbox.fork)
     def fork(self, count: int = 1) -> list[Self]:

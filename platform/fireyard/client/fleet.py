@@ -4,10 +4,16 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 from datetime import datetime
 from typing import TypedDict, Unpack
 
+from fireyard.client.periods import period
 from fireyard.client.transport import Call, Transport, segment
+from fireyard.model.fields import Page
 from fireyard.model.fleet import FleetStatus, RollInfo, Switch
+from fireyard.model.host_changes import DrainPlan, RecoveredSandbox, RollPlan
 from fireyard.model.hosts import HostInfo
+from fireyard.model.load import DEFAULT_LOAD_SECONDS, Grouping, Ranking, Top
+from fireyard.model.objectives import Objectives
 from fireyard.model.pools import PoolInfo
+from fireyard.model.records import Demand
 from fireyard.model.rotation import KeyStatus, PlatformKey, RotationStep
 
 
@@ -76,6 +82,31 @@ class AsyncFleet:
         """Return the hosts, the pools, the free memory, the alerts and the autoscaler's state."""
         return await self._transport.fetch(FleetStatus, Call("GET", "/v1/fleet"))
 
+    async def top(
+        self,
+        by: Grouping = "sandbox",
+        *,
+        sort: Ranking = "cpu",
+        host: str | None = None,
+        organisation: str | None = None,
+        seconds: int = DEFAULT_LOAD_SECONDS,
+        limit: int = 20,
+    ) -> Top:
+        """Return the hosts, tenants or sandboxes that have used the most in the last `seconds`."""
+        query = {"by": by, "sort": sort, "seconds": seconds, "limit": limit}
+        call = Call("GET", "/v1/fleet/top", query | {"host": host, "organisation": organisation})
+        return await self._transport.fetch(Top, call)
+
+    async def objectives(self) -> Objectives:
+        """Return the service level objectives, with what is left of their error budgets."""
+        return await self._transport.fetch(Objectives, Call("GET", "/v1/fleet/objectives"))
+
+    def demand(
+        self, *, since: datetime, until: datetime | None = None
+    ) -> AsyncGenerator[Demand, None]:
+        """Yield the number and memory of all sandboxes at each minute, oldest first."""
+        return self._transport.each(Demand, "/v1/fleet/demand", **period(since, until))
+
     async def set_floor(self, hosts: int, *, until: datetime) -> FleetStatus:
         """Keep at least `hosts` hosts until the time `until`. A naive time is local time.
 
@@ -118,6 +149,30 @@ class AsyncFleet:
         Afterwards the host is cordoned or, with `retire=True`, terminated.
         """
         return await self._act_on_host(host, "drain", {"retire": retire})
+
+    async def plan_drain(self, host: str) -> DrainPlan:
+        """Predict where `drain` would move each of a host's sandboxes. Nothing changes."""
+        call = Call("GET", f"/v1/hosts/{segment(host)}/drain-plan")
+        return await self._transport.fetch(DrainPlan, call)
+
+    async def recover(
+        self, host: str, *, from_disk: bool = False, dry_run: bool = False
+    ) -> list[RecoveredSandbox]:
+        """Return a fenced host's sandboxes to their last saves, and report what each has lost.
+
+        `from_disk=True` also boots the failed sandboxes whose disks still exist. Check each
+        result's `outcome`, because one failure does not stop the other recoveries.
+
+        Raises `ConflictError` (`host_not_fenced`) if the host is silent but not fenced.
+        """
+        body = {"from_disk": from_disk, "dry_run": dry_run}
+        call = Call("POST", f"/v1/hosts/{segment(host)}/recover", json=body)
+        return (await self._transport.fetch(Page[RecoveredSandbox], call)).items
+
+    async def plan_roll(self, *, batch: int = 1) -> RollPlan:
+        """Predict which hosts `roll` would replace, and whose sandboxes would move."""
+        call = Call("GET", "/v1/fleet/roll-plan", {"batch": batch})
+        return await self._transport.fetch(RollPlan, call)
 
     async def roll(self, *, batch: int = 1) -> RollInfo:
         """Start replacing every host, `batch` hosts at a time. New hosts are launched first.

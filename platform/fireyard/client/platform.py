@@ -5,14 +5,18 @@ from datetime import datetime
 from typing import TypedDict, Unpack
 
 from fireyard.client.credentials import AsyncCredentials
+from fireyard.client.event_feed import follow_feed
 from fireyard.client.fleet import AsyncFleet, AsyncPools
+from fireyard.client.incidents import AsyncIncidents
 from fireyard.client.network import OrganisationNetworkOptions
+from fireyard.client.periods import period
 from fireyard.client.templates import AsyncTemplates
 from fireyard.client.transport import DEFAULT_RETRY_SECONDS, Call, Transport, segment
 from fireyard.client.volumes import AsyncVolumes
 from fireyard.model.hosts import Fenced, HostInfo, SnapshotGroup
+from fireyard.model.load import DEFAULT_LOAD_SECONDS, SandboxMetrics
 from fireyard.model.network import EgressDecision
-from fireyard.model.records import AuditEntry, SandboxEvent, Usage
+from fireyard.model.records import AuditEntry, FeedEvent, SandboxEvent, Usage
 from fireyard.model.sandboxes import HostedSandbox, SandboxInfo
 from fireyard.model.snapshots import CheckpointInfo
 from fireyard.model.storage import StorageCheck
@@ -49,9 +53,9 @@ class AsyncClient:
     `fireyard up` started on this machine. If the server is busy or unreachable, a request is
     retried for up to `retry_seconds`.
 
-    More calls are grouped under the attributes `templates`, `volumes`, `credentials`, `pools` and
-    `fleet`. A method that needs an admin's or an operator's key raises `ForbiddenError` for any
-    other key.
+    More calls are grouped under the attributes `templates`, `volumes`, `credentials`, `pools`,
+    `fleet` and `incidents`. A method that needs an admin's or an operator's key raises
+    `ForbiddenError` for any other key.
 
     Raises `AuthenticationError` (`not_configured`) if no URL and key are found.
     """
@@ -66,6 +70,7 @@ class AsyncClient:
         self.transport = Transport(url, api_key, retry_seconds)
         self.credentials = AsyncCredentials(self.transport)
         self.fleet = AsyncFleet(self.transport)
+        self.incidents = AsyncIncidents(self.transport)
         self.pools = AsyncPools(self.transport)
         self.templates = AsyncTemplates(self.transport)
         self.volumes = AsyncVolumes(self.transport)
@@ -91,6 +96,33 @@ class AsyncClient:
     def list_events(self, sandbox_id: str) -> AsyncGenerator[SandboxEvent, None]:
         """Yield a sandbox's history, like `Sandbox.events`, even after its deletion."""
         return self.transport.each(SandboxEvent, f"/v1/sandboxes/{segment(sandbox_id)}/events")
+
+    def events(
+        self,
+        *,
+        cursor: str | None = None,
+        since: datetime | None = None,
+        follow: bool = True,
+        sandbox: str | None = None,
+        all_organisations: bool = False,
+    ) -> AsyncGenerator[FeedEvent, None]:
+        """Yield the lifecycle events of the sandboxes that the key can see, as they happen.
+
+        The events start after an earlier event's `cursor`, or at the time `since`, or else when
+        iteration starts. A lost connection is resumed with no gap and no repeat. `follow=False`
+        stops at the present. `all_organisations` needs an operator's key.
+
+        Raises `ConflictError` (`cursor_expired`) if events after `cursor` have been deleted.
+        """
+        query = {"cursor": cursor, "follow": follow, "sandbox": sandbox, "all": all_organisations}
+        return follow_feed(self.transport, {**query, **period(since)})
+
+    async def get_metrics(
+        self, sandbox_id: str, *, seconds: int = DEFAULT_LOAD_SECONDS
+    ) -> SandboxMetrics:
+        """Return what a sandbox uses now, like `Sandbox.metrics`. An operator can name any id."""
+        call = Call("GET", f"/v1/sandboxes/{segment(sandbox_id)}/metrics", {"seconds": seconds})
+        return await self.transport.fetch(SandboxMetrics, call)
 
     async def quarantine(self, sandbox_id: str, reason: str) -> SandboxInfo:
         """Cut a sandbox's network, pause the sandbox, and save a checkpoint as evidence.
@@ -128,10 +160,14 @@ class AsyncClient:
 
         Needs an admin's key, or an operator's key to name another `organisation`.
         """
-        times = {"since": since, "until": until}
-        query = {name: time and time.astimezone().isoformat() for name, time in times.items()}
-        call = Call("GET", "/v1/usage", query={"organisation": organisation, **query})
+        call = Call("GET", "/v1/usage", {"organisation": organisation, **period(since, until)})
         return await self.transport.fetch(Usage, call)
+
+    def list_usage(
+        self, *, since: datetime | None = None, until: datetime | None = None
+    ) -> AsyncGenerator[Usage, None]:
+        """Yield every organisation's usage between two times. Needs an operator's key."""
+        return self.transport.each(Usage, "/v1/usage/organisations", **period(since, until))
 
     def list_checkpoints(
         self, *, sandbox: str | None = None

@@ -12,6 +12,7 @@ from fireyard.client.ports import AsyncPorts
 from fireyard.client.transport import Call, Transport, segment
 from fireyard.client.volumes import MountOptions
 from fireyard.model.commands import CommandEvent, CommandInfo, CommandResult
+from fireyard.model.load import DEFAULT_LOAD_SECONDS, SandboxMetrics
 from fireyard.model.network import EgressDecision
 from fireyard.model.records import SandboxEvent
 from fireyard.model.sandboxes import DEFAULT_TEMPLATE, Forked, SandboxInfo
@@ -270,6 +271,14 @@ class AsyncSandbox:
     def events(self) -> AsyncGenerator[SandboxEvent, None]:
         """Yield the sandbox's history of state changes and other events, newest first."""
         return self._transport.each(SandboxEvent, f"{self._path}/events")
+
+    async def metrics(self, *, seconds: int = DEFAULT_LOAD_SECONDS) -> SandboxMetrics:
+        """Return the sandbox's CPU, memory, disk and network use, without waking the sandbox.
+
+        Rates are averages over the last `seconds`.
+        """
+        call = Call("GET", f"{self._path}/metrics", {"seconds": seconds})
+        return await self._transport.fetch(SandboxMetrics, call)
 
     async def __aenter__(self) -> Self:
         return self

@@ -6,9 +6,11 @@ import ssl
 import sys
 
 import uvloop
+from starlette.middleware import Middleware
 
 from fireyard.control.controllers.leader import run_controllers_when_leader
 from fireyard.control.http.app import create_app
+from fireyard.control.http.shared.worker_routes import HideWorkerRoutes
 from fireyard.control.migration import run_migration
 from fireyard.control.runtime.clock import Clock
 from fireyard.control.runtime.database_watch import watch_database
@@ -38,6 +40,10 @@ async def run_control(settings: ControlSettings) -> None:
         ):
             app = create_app()
             app.state.services = services
+            if settings.tls_listen_address:
+                # This middleware goes last, because an exposed port may serve any path.
+                plain = (settings.listen_address, settings.port)
+                app.user_middleware.append(Middleware(HideWorkerRoutes, plain))
             controllers = tasks.create_task(
                 run_controllers_when_leader(services, list_controllers(settings))
             )
@@ -54,7 +60,8 @@ def _listeners(settings: ControlSettings) -> dict[socket.socket, ssl.SSLContext 
     if folder := settings.tls_dir:
         tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
         tls.load_cert_chain(folder / "tls.crt", folder / "tls.key")
-        listeners[listen(settings.listen_address, settings.tls_port)] = tls
+        address = settings.tls_listen_address or settings.listen_address
+        listeners[listen(address, settings.tls_port)] = tls
     return listeners
 
 

@@ -33,6 +33,7 @@ def list_controllers(settings: ControlSettings) -> list[Controller]:
         Controller(node_drains.follow_node_drains, settings.fleet_seconds),
         Controller(fleet.reconcile_fleet, settings.fleet_seconds),
         Controller(clean_up.expire_old_sandboxes, usual),
+        Controller(clean_up.publish_events, usual),
         Controller(clean_up.purge_old_records, usual),
         Controller(expire_e2b_records, usual),
         Controller(storage.collect_garbage, sweep),

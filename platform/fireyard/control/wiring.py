@@ -23,6 +23,12 @@ from fireyard.control.egress.enforcement import Egress
 from fireyard.control.fleet.canary import Canary
 from fireyard.control.guest.access import GuestAccess
 from fireyard.control.guest.streams import Streams
+from fireyard.control.oversight.event_feed import EventFeed
+from fireyard.control.oversight.flushing import flushing
+from fireyard.control.oversight.key_undo import KeyUndoer
+from fireyard.control.oversight.objectives import ObjectiveLog
+from fireyard.control.oversight.request_log import RequestLog
+from fireyard.control.oversight.top import LoadMeter
 from fireyard.control.runtime.background import Background
 from fireyard.control.runtime.clock import Clock
 from fireyard.control.runtime.fair_database import FairDatabase
@@ -112,6 +118,12 @@ class Services:
     build_runner: BuildRunner
     build_submitter: BuildSubmitter
 
+    event_feed: EventFeed
+    key_undoer: KeyUndoer
+    load_meter: LoadMeter
+    objective_log: ObjectiveLog
+    request_log: RequestLog
+
 
 @asynccontextmanager
 async def open_services(
@@ -126,7 +138,9 @@ async def open_services(
     objects = open_object_store(settings.object_store)
     bucket = Bucket(objects)
     background, readers = Background(), Readers()
+    request_log, objective_log = RequestLog(database, clock), ObjectiveLog(database)
     async with (
+        flushing(background, clock, request_log.flush, objective_log.flush),
         open_workers(
             database,
             worker_ca,
@@ -148,6 +162,9 @@ async def open_services(
         suspender = Suspender(database, executor)
         resumer = Resumer(database, executor, scheduler, pauser, settings)
         checkpoints = Checkpoints(database, executor)
+        updater = Updater(database, executor, egress)
+        quarantines = Quarantines(database, executor, egress, pauser, checkpoints)
+        event_feed = EventFeed(database)
         guests = GuestAccess(database, executor, resumer, workers, egress, settings)
         streams = Streams(database, background, settings)
         sent_values = SentValues(database, vault, secrets, egress)
@@ -163,6 +180,7 @@ async def open_services(
             StepRunner(database, executor, workers, egress, guests, streams),
         )
         background.start(rotation.poll_forever())
+        background.start(event_feed.poll_forever())
         try:
             yield Services(
                 settings=settings,
@@ -186,7 +204,7 @@ async def open_services(
                 launcher=launcher,
                 executor=executor,
                 creator=creator,
-                updater=Updater(database, executor, egress),
+                updater=updater,
                 deleter=deleter,
                 pauser=pauser,
                 suspender=suspender,
@@ -195,7 +213,7 @@ async def open_services(
                 rollbacks=Rollbacks(database, executor, scheduler, workers, suspender, resumer),
                 forks=Forks(database, executor, scheduler),
                 checkpoints=checkpoints,
-                quarantines=Quarantines(database, executor, egress, pauser, checkpoints),
+                quarantines=quarantines,
                 volumes=Volumes(database, executor),
                 guests=guests,
                 streams=streams,
@@ -208,6 +226,11 @@ async def open_services(
                 build_submitter=BuildSubmitter(
                     database, vault, egress, uploads, readers, build_runner
                 ),
+                event_feed=event_feed,
+                key_undoer=KeyUndoer(database, executor, egress, updater, quarantines),
+                load_meter=LoadMeter(database, workers),
+                objective_log=objective_log,
+                request_log=request_log,
             )
         finally:
             await background.cancel_all()

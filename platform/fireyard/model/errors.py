@@ -17,6 +17,7 @@ class Code(StrEnum):
     INVALID_REQUEST = "invalid_request"
     UNAUTHENTICATED = "unauthenticated"
     FORBIDDEN = "forbidden"
+    ORGANISATION_SUSPENDED = "organisation_suspended"
     NOT_FOUND = "not_found"
     METHOD_NOT_ALLOWED = "method_not_allowed"
     ALREADY_EXISTS = "already_exists"
@@ -27,6 +28,7 @@ class Code(StrEnum):
     RATE_LIMITED = "rate_limited"
     QUOTA_EXCEEDED = "quota_exceeded"
     TOO_MANY_STREAMS = "too_many_streams"
+    CURSOR_EXPIRED = "cursor_expired"
 
     TEMPLATE_NOT_FOUND = "template_not_found"
     INVALID_DOCKERFILE = "invalid_dockerfile"
@@ -49,6 +51,7 @@ class Code(StrEnum):
     STORAGE_FAILED = "storage_failed"
     DISK_WRITE_FAILED = "disk_write_failed"
     HOST_IS_ALIVE = "host_is_alive"
+    HOST_NOT_FENCED = "host_not_fenced"
     HOST_IS_ENDING = "host_is_ending"
     POOL_IS_DECLARED = "pool_is_declared"
     ROLL_IN_PROGRESS = "roll_in_progress"

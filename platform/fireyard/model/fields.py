@@ -2,9 +2,10 @@
 
 import json
 from collections.abc import Callable
+from datetime import datetime
 from typing import Annotated, Generic, TypeVar
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, AwareDatetime, BaseModel, ConfigDict, Field
 
 from fireyard.model import limits
 from fireyard.model.ids import derived_id
@@ -78,6 +79,14 @@ def _pairs(limit: int) -> Callable[[dict[str, str]], dict[str, str]]:
     return check
 
 
+def _check_year(time: datetime) -> datetime:
+    if not 2000 <= time.year < 3000:
+        raise ValueError("a time must be in the years 2000 to 2999")
+    return time
+
+
+Time = Annotated[AwareDatetime, Field(strict=False), AfterValidator(_check_year)]
+Reason = Annotated[str, Field(min_length=1), AfterValidator(text_within(limits.REASON_BYTES))]
 Name = Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9._-]*$", max_length=limits.NAME_CHARACTERS)]
 _NAME = r"[a-z0-9][a-z0-9._-]{0,62}"
 _TAG = r"[A-Za-z0-9_][A-Za-z0-9._-]{0,62}"

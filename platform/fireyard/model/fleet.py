@@ -150,6 +150,14 @@ class Headroom(Model):
     )
 
 
+class Alert(Model):
+    """A problem that needs an operator."""
+
+    name: str = Field(description="The name of the Prometheus alert for the same problem.")
+    detail: str
+    runbook: str = Field(description="The page that says what to do.")
+
+
 class FleetStatus(Model):
     """The hosts, the warm pools and the autoscaler's state."""
 
@@ -164,7 +172,10 @@ class FleetStatus(Model):
     )
     decision: Decision | None
     alerts: dict[str, str] = Field(
-        description="The active alerts, as a description for each alert's name."
+        description="The autoscaler's findings, as a description for each finding's name."
+    )
+    active_alerts: list[Alert] = Field(
+        [], description="Every problem that the control plane sees, most urgent first."
     )
     roll: RollInfo | None = Field(description="The latest roll, which may have ended.")
     events: list[FleetEvent] = Field(description="Recent events, newest first.")

@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, computed_field
 
 from fireyard.model.fields import Model, Request
 from fireyard.model.gateway import EgressSettings
@@ -106,6 +106,13 @@ class StartVmRequest(Model):
     drives: list[Drive] = []
     organisation_id: str | None = None
     """The tenant whose share of the host's queues this uses. None for a pooled VM."""
+
+
+class VmStarted(Model):
+    """A worker's reply to a `StartVmRequest`."""
+
+    phases: dict[str, float] = {}
+    """The seconds of each phase of the start."""
 
 
 class VmReport(Model):
@@ -240,6 +247,20 @@ class HostInfo(Model):
     usage: HostUsage | None = Field(
         None, description="Measured usage. Null until the host's first heartbeat."
     )
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def health(self) -> str:
+        """`ok`, or the host's worst problem, or its `status` if it is not in service."""
+        problems = {
+            "ending": self.status == "ending",
+            "lost": self.lost_at,
+            "silent": not self.is_ready,
+            "no_gateway": not self.has_gateway,
+            f"low_{self.usage and self.usage.short_of}": self.pressure != "none",
+            self.status: self.status != "in_service",
+        }
+        return next((name for name, applies in problems.items() if applies), "ok")
 
     @property
     def pressure(self) -> Pressure:

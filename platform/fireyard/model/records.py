@@ -1,4 +1,4 @@
-"""Historical records: sandbox events, the audit log, and usage."""
+"""Historical records: sandbox events, the audit log, usage and demand."""
 
 from datetime import datetime
 
@@ -13,6 +13,27 @@ class SandboxEvent(Model):
     at: datetime
     kind: str = Field(description="Such as `created`, `suspended`, `moved` or `failed`.")
     detail: str
+    phases: dict[str, float] | None = Field(
+        None, description="On the `created` event of a slow create: the seconds of each phase."
+    )
+
+
+class FeedEvent(Model):
+    """One event in the feed of all sandboxes' events."""
+
+    cursor: str = Field(description="Pass this as `cursor` to get the events after this event.")
+    at: datetime
+    sandbox: str = Field(description="The sandbox's id.")
+    organisation: str
+    project: str
+    kind: str = Field(description="The same kinds as in a sandbox's own history.")
+    detail: str
+
+
+class FeedPosition(Model):
+    """How far an event stream has got."""
+
+    cursor: str
 
 
 class AuditEntry(Model):
@@ -51,3 +72,11 @@ class Usage(Model):
     vcpu_hours: float
     memory_gib_hours: float
     stored_gib_hours: float
+
+
+class Demand(Model):
+    """What all organisations' creating, running and paused sandboxes reserved at one moment."""
+
+    time: datetime
+    sandboxes: int
+    memory_mib: int

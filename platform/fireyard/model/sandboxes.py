@@ -4,7 +4,7 @@ from datetime import datetime
 from enum import StrEnum
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, Field, field_serializer
+from pydantic import Field, field_serializer
 
 from fireyard.model import limits
 from fireyard.model.fields import (
@@ -12,9 +12,9 @@ from fireyard.model.fields import (
     Metadata,
     Model,
     Name,
+    Reason,
     Request,
     TemplateReference,
-    text_within,
 )
 from fireyard.model.network import NetworkPolicy, SetNetwork
 from fireyard.model.volumes import MountedVolume, Mounts
@@ -27,7 +27,6 @@ Seconds = Annotated[int, Field(ge=1, le=limits.IDLE_SECONDS)]
 Vcpus = Annotated[int, Field(ge=1, le=limits.MAX_VCPUS)]
 MemoryMib = Annotated[int, Field(ge=limits.MIN_MEMORY_MIB, le=limits.MAX_MEMORY_MIB)]
 DiskMib = Annotated[int, Field(ge=limits.MIN_DISK_MIB, le=limits.MAX_DISK_MIB)]
-Reason = Annotated[str, Field(min_length=1), AfterValidator(text_within(limits.REASON_BYTES))]
 DEFAULT_SUSPEND_SECONDS = 6 * 3600
 DEFAULT_CHECKPOINT_SECONDS = 300
 

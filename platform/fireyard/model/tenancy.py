@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from fireyard.model.fields import Label, Model, Name, Request, text_within
+from fireyard.model.fields import Label, Model, Name, Reason, Request, text_within
 from fireyard.model.network import NetworkPolicy
 
 OPERATOR_ORGANISATION = "default"
@@ -42,6 +42,19 @@ class CreateOrganisation(Quota):
     name: Name
 
 
+class SuspendOrganisation(Request):
+    """A request to lock an organisation out."""
+
+    reason: Reason = Field(description="Why. The organisation's users can read the reason.")
+
+
+class Suspension(Model):
+    """When and why an operator locked an organisation out."""
+
+    at: datetime
+    reason: str
+
+
 class Organisation(Model):
     """A tenant, with its quota and current usage. A limit that is null is not enforced."""
 
@@ -65,6 +78,9 @@ class Organisation(Model):
     used_memory_mib: int
     used_stored_bytes: int
     created_at: datetime
+    suspension: Suspension | None = Field(
+        None, description="Set while the organisation is suspended."
+    )
 
 
 class CreateProject(Request):
@@ -101,8 +117,8 @@ class CreateKey(Request):
     )
 
 
-class RevokeKey(Request):
-    """A request to revoke an API key permanently."""
+class NameKey(Request):
+    """A request that names an API key, which must not appear in a URL."""
 
     key: Annotated[str, AfterValidator(text_within(_PASTED_KEY_BYTES))] = Field(
         repr=False, description="A key's id, or the key itself."

@@ -12,11 +12,13 @@ CREATE TABLE api_keys (
     hint text NOT NULL,
     created_at timestamptz NOT NULL DEFAULT now(),
     revoked_at timestamptz,
+    created_by_key text,
     UNIQUE (hash),
     PRIMARY KEY (id),
     FOREIGN KEY (project_id) REFERENCES projects(id),
     CHECK (role = ANY (ARRAY['admin', 'user']))
 );
+CREATE INDEX api_keys_created_by_key_idx ON api_keys (created_by_key);
 CREATE INDEX api_keys_project_id_idx ON api_keys (project_id);
 
 
@@ -239,6 +241,9 @@ CREATE TABLE credentials (
     created_at timestamptz NOT NULL DEFAULT now(),
     revoked_at timestamptz,
     is_rule boolean NOT NULL DEFAULT false,
+    -- The API key that gave the credential its current value.
+    set_by_key text,
+    set_at timestamptz,
     PRIMARY KEY (id),
     FOREIGN KEY (organisation_id) REFERENCES organisations(id),
     FOREIGN KEY (project_id) REFERENCES projects(id),
@@ -307,6 +312,42 @@ CREATE TRIGGER redact BEFORE INSERT OR UPDATE ON egress_decisions FOR EACH ROW W
     (new.decision::text ~* 'e2b_') EXECUTE FUNCTION redact_row();
 
 
+-- The events of all sandboxes. Rows become visible in order of position, so a reader skips none.
+CREATE TABLE event_feed (
+    position bigint NOT NULL,
+    sandbox_id text NOT NULL,
+    organisation_id text NOT NULL,
+    project_id text NOT NULL,
+    at timestamptz NOT NULL,
+    kind text NOT NULL,
+    detail text NOT NULL,
+    facts jsonb,
+    PRIMARY KEY ("position")
+);
+CREATE INDEX event_feed_organisation_id_position_idx ON event_feed (organisation_id, "position");
+
+
+-- One row: the last position that was purged from event_feed, and the last that was given out.
+CREATE TABLE event_feed_bounds (
+    purged_through bigint NOT NULL,
+    head bigint NOT NULL
+);
+
+
+-- Events that have no position in event_feed yet.
+CREATE TABLE event_outbox (
+    number bigint NOT NULL GENERATED ALWAYS AS IDENTITY,
+    sandbox_id text NOT NULL,
+    organisation_id text NOT NULL,
+    project_id text NOT NULL,
+    at timestamptz NOT NULL,
+    kind text NOT NULL,
+    detail text NOT NULL,
+    facts jsonb,
+    PRIMARY KEY (number)
+);
+
+
 -- Exposed ports. A token is derived from the nonce and the platform's seed, so this table alone
 -- gives no access.
 CREATE TABLE exposed_ports (
@@ -315,6 +356,9 @@ CREATE TABLE exposed_ports (
     is_public boolean NOT NULL,
     nonce text NOT NULL,
     created_at timestamptz NOT NULL DEFAULT now(),
+    -- The API key that exposed the port, or last changed whether the port is public.
+    exposed_by_key text,
+    exposed_at timestamptz,
     PRIMARY KEY (sandbox_id, port),
     FOREIGN KEY (sandbox_id) REFERENCES sandboxes(id) ON DELETE CASCADE
 );
@@ -352,6 +396,21 @@ CREATE TABLE fleet_events (
 CREATE INDEX fleet_events_at_idx ON fleet_events (at);
 
 
+-- The sandboxes that failed because their host was fenced, as they were at that time.
+CREATE TABLE host_losses (
+    sandbox_id text NOT NULL,
+    host text NOT NULL,
+    generation integer NOT NULL,
+    fenced_at timestamptz NOT NULL DEFAULT now(),
+    last_heard_at timestamptz,
+    saved_at timestamptz,
+    volume_loss text,
+    PRIMARY KEY (sandbox_id),
+    FOREIGN KEY (sandbox_id) REFERENCES sandboxes(id) ON DELETE CASCADE
+);
+CREATE INDEX host_losses_host_idx ON host_losses (host);
+
+
 -- The machines that run sandboxes. Triggers on sandboxes maintain the used_* columns.
 CREATE TABLE hosts (
     name text NOT NULL,
@@ -383,6 +442,22 @@ CREATE TABLE hosts (
     CHECK (status = ANY (ARRAY['on_trial', 'in_service', 'cordoned', 'draining', 'ending',
         'ended']))
 );
+
+
+-- How many requests each API key made, for each sandbox, route and hour.
+CREATE TABLE key_requests (
+    key_id text NOT NULL,
+    -- Empty if the request concerned no sandbox.
+    sandbox_id text NOT NULL,
+    action text NOT NULL,
+    hour timestamptz NOT NULL,
+    requests bigint NOT NULL,
+    failures bigint NOT NULL,
+    first_at timestamptz NOT NULL,
+    last_at timestamptz NOT NULL,
+    PRIMARY KEY (key_id, sandbox_id, action, hour)
+);
+CREATE INDEX key_requests_hour_idx ON key_requests (hour);
 
 
 -- The worker CA as release 0.1.0 stores it, unencrypted. Control moves the row to
@@ -432,6 +507,17 @@ CREATE TABLE meter_readings (
 CREATE INDEX meter_readings_at_idx ON meter_readings (at);
 
 
+-- The good and bad events of the service level objectives, summed over all replicas.
+CREATE TABLE objective_counts (
+    minute timestamptz NOT NULL,
+    requests bigint NOT NULL,
+    failed_requests bigint NOT NULL,
+    creates bigint NOT NULL,
+    slow_creates bigint NOT NULL,
+    PRIMARY KEY (minute)
+);
+
+
 -- Tenants, with their quotas and meters. Triggers maintain the used_* columns and the meters.
 CREATE TABLE organisations (
     id text NOT NULL,
@@ -460,6 +546,8 @@ CREATE TABLE organisations (
     vcpu_hours double precision NOT NULL DEFAULT 0,
     memory_gib_hours double precision NOT NULL DEFAULT 0,
     stored_gib_hours double precision NOT NULL DEFAULT 0,
+    -- When and why an operator locked the organisation out.
+    suspension jsonb,
     UNIQUE (name),
     PRIMARY KEY (id)
 );
@@ -508,6 +596,23 @@ CREATE TABLE platform_secrets (
     PRIMARY KEY (is_the_one),
     CHECK (is_the_one)
 );
+
+
+-- Changes to the egress settings of a sandbox or an organisation, with the value before each.
+CREATE TABLE policy_changes (
+    number bigint NOT NULL GENERATED ALWAYS AS IDENTITY,
+    at timestamptz NOT NULL DEFAULT now(),
+    key_id text NOT NULL,
+    owner_id text NOT NULL,
+    -- The name of the column that changed.
+    setting text NOT NULL,
+    previous jsonb NOT NULL,
+    PRIMARY KEY (number)
+);
+CREATE INDEX policy_changes_at_idx ON policy_changes (at);
+CREATE INDEX policy_changes_key_id_at_idx ON policy_changes (key_id, at);
+CREATE INDEX policy_changes_owner_id_setting_number_idx ON policy_changes (owner_id, setting,
+    number);
 
 
 -- VMs that wait in warm pools. They reserve no room, and are evicted for any sandbox. A claim
@@ -653,6 +758,9 @@ CREATE TABLE sandbox_events (
     FOREIGN KEY (sandbox_id) REFERENCES sandboxes(id) ON DELETE CASCADE
 );
 CREATE INDEX sandbox_events_at_idx ON sandbox_events (at);
+-- Copies the event to event_outbox.
+CREATE TRIGGER queue_event AFTER INSERT ON sandbox_events FOR EACH ROW EXECUTE FUNCTION
+    queue_event();
 -- Removes API keys from the row.
 CREATE TRIGGER redact BEFORE INSERT ON sandbox_events FOR EACH ROW WHEN (new.detail ~* 'e2b_')
     EXECUTE FUNCTION redact_row();
@@ -720,6 +828,8 @@ CREATE TABLE sandboxes (
     has_default_saves boolean NOT NULL DEFAULT true,
     -- When the sandbox was last created or resumed.
     started_at timestamptz NOT NULL DEFAULT now(),
+    created_by_key text,
+    slow_create jsonb,
     UNIQUE (project_id, idempotency_key),
     PRIMARY KEY (id),
     FOREIGN KEY (disk_snapshot_id) REFERENCES snapshots(id),
@@ -793,6 +903,9 @@ CREATE CONSTRAINT TRIGGER legacy_delete_periodic_checkpoint AFTER UPDATE OF stat
 CREATE TRIGGER legacy_restart_timeout BEFORE UPDATE OF state ON sandboxes FOR EACH ROW WHEN
     (old.state <> 'running' AND new.state = 'running' AND old.suspends_at <= now()) EXECUTE
     FUNCTION legacy_restart_timeout();
+-- Adds the created event to event_outbox.
+CREATE TRIGGER queue_created_event AFTER INSERT ON sandboxes FOR EACH ROW EXECUTE FUNCTION
+    queue_created_event();
 -- Records each change of state, host, network or quarantine in sandbox_events.
 CREATE TRIGGER record_events AFTER UPDATE OF state, host, timeline, network, quarantine ON
     sandboxes FOR EACH ROW EXECUTE FUNCTION record_events();
@@ -1330,6 +1443,28 @@ BEGIN
         OLD.sandbox_hours, OLD.vcpu_hours, OLD.memory_gib_hours, OLD.stored_gib_hours,
         OLD.used_sandboxes, OLD.used_vcpus, OLD.used_memory_mib, OLD.used_stored_bytes
     );
+    RETURN NULL;
+END
+$$;
+
+
+CREATE FUNCTION queue_created_event() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO event_outbox (sandbox_id, organisation_id, project_id, at, kind, detail, facts)
+    VALUES (
+        NEW.id, NEW.organisation_id, NEW.project_id, NEW.created_at, 'created', '',
+        jsonb_build_object('parent', NEW.parent, 'template', NEW.template, 'source', NEW.source)
+    );
+    RETURN NULL;
+END
+$$;
+
+
+CREATE FUNCTION queue_event() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO event_outbox (sandbox_id, organisation_id, project_id, at, kind, detail, facts)
+    SELECT id, organisation_id, project_id, NEW.at, NEW.kind, NEW.detail, NEW.facts
+    FROM sandboxes WHERE id = NEW.sandbox_id;
     RETURN NULL;
 END
 $$;

@@ -59,7 +59,12 @@ async def _serve(machines: Machines, storage: HostStorage, settings: WorkerSetti
     async with aiohttp.ClientSession() as session, asyncio.TaskGroup() as tasks:
         control = ControlClient(settings, session)
         decisions = DecisionSender(gateway, control, settings)
-        forever = (gateway.serve(), decisions.deliver_forever(), host.monitor.run())
+        forever = (
+            gateway.serve(),
+            decisions.deliver_forever(),
+            host.monitor.run(),
+            host.load.run(),
+        )
         background = list(map(tasks.create_task, forever))
         membership = Membership(host, machines, settings, url, control)
         registration = await membership.register()

@@ -11,7 +11,8 @@ from fastapi import Depends, FastAPI, Path, Query, Request, Response
 
 from fireyard.model.errors import Code, UnavailableError
 from fireyard.model.gateway import EgressInForce, EgressSettings
-from fireyard.model.hosts import StartVmRequest
+from fireyard.model.hosts import StartVmRequest, VmStarted
+from fireyard.model.load import HostLoad
 from fireyard.model.snapshots import (
     Captured,
     CaptureLeftDisk,
@@ -22,6 +23,7 @@ from fireyard.model.snapshots import (
 )
 from fireyard.model.templates import TemplateVersion
 from fireyard.model.volumes import Versions
+from fireyard.serving import phases
 from fireyard.serving.problems import answer_errors_with_problems
 from fireyard.serving.requests import ObserveRequests
 from fireyard.worker.egress.decision_sender import DecisionSender
@@ -35,7 +37,7 @@ Id = Annotated[str, Path(pattern=r"^[a-z0-9]{1,64}$")]
 TenantId = Annotated[str | None, Query()]
 
 # These routes are polled, or are called for every command.
-_ROUTINE = r"/(guest|changes/\w+|decisions|resolve-image|import-image|pack-snapshot)$"
+_ROUTINE = r"/(guest|changes/\w+|decisions|load|resolve-image|import-image|pack-snapshot)$"
 
 
 async def report_busy_to_old_control(request: Request) -> AsyncIterator[None]:
@@ -61,11 +63,14 @@ def create_app(
     app.add_middleware(ObserveRequests, routine=_ROUTINE)
 
     # During an upgrade from fc98081, old control starts most sandboxes through /v1.
-    @app.put("/v1/sandboxes/{sandbox_id}", status_code=204)
-    @app.put("/v2/sandboxes/{sandbox_id}", status_code=204)
-    @app.put("/v3/sandboxes/{sandbox_id}", status_code=204)
-    async def start(sandbox_id: Id, request: StartVmRequest) -> None:
+    @app.put("/v1/sandboxes/{sandbox_id}")
+    @app.put("/v2/sandboxes/{sandbox_id}")
+    @app.put("/v3/sandboxes/{sandbox_id}")
+    async def start(sandbox_id: Id, request: StartVmRequest) -> VmStarted:
+        stopwatch = phases.start()
         await host.start(sandbox_id, request, sources)
+        phases.end("network")
+        return VmStarted(phases=stopwatch.seconds)
 
     @app.put("/v1/sandboxes/{sandbox_id}/egress")
     async def set_egress(
@@ -135,6 +140,10 @@ def create_app(
     @app.post("/v1/templates/fetch", status_code=204)
     async def fetch_template(template: TemplateVersion, tenant: TenantId = None) -> None:
         await templates.get(template.disk_sha256, Requester(tenant))
+
+    @app.get("/v1/load")
+    async def measure(seconds: int, only: str | None = None) -> HostLoad:
+        return await host.load.measure(seconds, only)
 
     @app.post("/v1/decisions", status_code=204)
     async def deliver_decisions() -> None:

@@ -1,10 +1,12 @@
 """Controllers that finish interrupted work and remove expired records."""
 
+from fireyard.control.oversight.objectives import WINDOW_SECONDS
 from fireyard.control.wiring import Services
 from fireyard.store.egress import credentials, sent_values
 from fireyard.store.fleet import hosts
 from fireyard.store.images import builds
 from fireyard.store.lifecycle import events, quarantines, sandboxes, transitions
+from fireyard.store.oversight import event_feed, key_requests, objectives, policy_changes
 from fireyard.store.tenancy import audit, meters
 
 
@@ -51,3 +53,12 @@ async def purge_old_records(services: Services) -> None:
     await audit.purge(database, settings.audit_retention_seconds)
     await events.purge(database, settings.event_retention_seconds)
     await meters.purge(database, settings.usage_retention_seconds)
+    await key_requests.purge(database, settings.event_retention_seconds)
+    await policy_changes.purge(database, settings.audit_retention_seconds)
+    await event_feed.purge(database, settings.event_retention_seconds)
+    await objectives.purge(database, WINDOW_SECONDS)
+
+
+async def publish_events(services: Services) -> None:
+    """Move new events into the feed, so that the outbox stays small while no stream is open."""
+    await services.event_feed.publish()

@@ -9,6 +9,7 @@ from prometheus_client import REGISTRY, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from fireyard.control.fleet.alerts import SAVE_GRACE_SECONDS, troubles_of
 from fireyard.control.scheduling.rank import free_mib, is_scaled_to_zero
 from fireyard.control.wiring import Services
 from fireyard.model import limits
@@ -19,7 +20,6 @@ from fireyard.store.fleet.hosts import HostRow
 from fireyard.store.lifecycle import background_saves, sandboxes
 
 _PASSES_UNTIL_STALE = 30
-_SAVE_GRACE_SECONDS = 300
 
 
 class _Latest(Collector):
@@ -56,7 +56,7 @@ async def measure_fleet(services: Services) -> None:
         and any(group.booting for group in fleet.groups)
         and not alerts
     )
-    behind = await background_saves.count_behind(database, _SAVE_GRACE_SECONDS)
+    behind = await background_saves.count_behind(database, SAVE_GRACE_SECONDS)
     found = [pool.info for pool in await pools.list_all(database)]
     creates = CounterMetricFamily(
         "fireyard_pool_creates", "Creates that match a warm pool.", labels=["pool", "outcome"]
@@ -67,7 +67,7 @@ async def measure_fleet(services: Services) -> None:
     _latest.metrics = [
         *_of_hosts(hosts),
         _by("state", "fireyard_sandboxes", "Sandboxes.", states),
-        _by("name", "fireyard_fleet_alert", "The alerts of `fleet status`.", alerts),
+        _by("name", "fireyard_fleet_alert", "The autoscaler's findings.", alerts),
         GaugeMetricFamily("fireyard_refused_bytes", "Memory of recent unmet demand.", unmet),
         GaugeMetricFamily(
             "fireyard_fleet_waking", "Whether an empty fleet's first host is booting.", is_waking
@@ -95,22 +95,9 @@ def _of_hosts(hosts: list[HostRow]) -> Iterator[Metric]:
         "fireyard_host_trouble", "1 while a host has this problem.", labels=["host", "trouble"]
     )
     for host in hosts:
-        for trouble in _troubles_of(host):
+        for trouble in troubles_of(host):
             troubles.add_metric([host.name, trouble], 1)
     yield troubles
-
-
-def _troubles_of(host: HostRow) -> list[str]:
-    if host.status == "ending":
-        return []
-    if host.lost_at:
-        return ["lost"] if host.used_sandboxes or host.unknown_vms else []
-    has = {
-        "drain_stuck": host.status == "draining" and host.problem,
-        "unknown_vms": host.unknown_vms,
-        "no_gateway": host.is_ready and not host.has_gateway,
-    }
-    return [trouble for trouble, is_present in has.items() if is_present]
 
 
 def _by(label: str, name: str, meaning: str, values: Mapping[str, int]) -> Metric:

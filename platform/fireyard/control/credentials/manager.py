@@ -47,7 +47,9 @@ class Credentials:
         digest = self._secrets.digest(request.model_dump_json())
         credential_id = idempotent_id(idempotency_key, owner.id, digest)
         encrypted = await self._encrypt_or_check_source(caller, credential_id, request)
-        created = await credentials.create(self._database, credential_id, owner, request, encrypted)
+        created = await credentials.create(
+            self._database, credential_id, owner, request, encrypted, caller.id
+        )
         if not (created := created or await credentials.find(self._database, credential_id)):
             await self._find_owner(caller, request)
             owned = await credentials.list_owned_by(self._database, owner.id)
@@ -75,7 +77,10 @@ class Credentials:
         credential = await self.find(caller, credential_id)
         _require_may_change(caller, credential.scope)
         encrypted = await self._encrypt_or_check_source(caller, credential.id, changes)
-        if updated := await credentials.update(self._database, credential.id, changes, encrypted):
+        updated = await credentials.update(
+            self._database, credential.id, changes, encrypted, caller.id
+        )
+        if updated:
             return updated
         raise NotFoundError(Code.CREDENTIAL_NOT_FOUND, f"Credential {credential.id} was revoked.")
 

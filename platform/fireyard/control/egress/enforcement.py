@@ -72,8 +72,8 @@ class Egress:
         self._queues: WeakValueDictionary[str, FairQueue] = WeakValueDictionary()
 
     async def credentials_of(self, sandbox: SandboxRow) -> list[CredentialInfo]:
-        """Return the credentials that the sandbox may use. A quarantined sandbox has none."""
-        if sandbox.quarantine:
+        """Return the credentials that the sandbox may use."""
+        if sandbox.is_cut_off:
             return []
         owners = (sandbox.id, sandbox.project_id, sandbox.organisation_id)
         in_scope = await credentials.list_owned_by(self._database, *owners)
@@ -97,7 +97,7 @@ class Egress:
         masks_every_host = len(masked) > limits.MASKED_HOSTS
         return EgressSettings(
             version=sandbox.egress_version,
-            policy=NetworkPolicy() if sandbox.quarantine else sandbox.network,
+            policy=NetworkPolicy() if sandbox.is_cut_off else sandbox.network,
             ceiling=sandbox.network_ceiling,
             credentials=[Binding(**vars(found)) for found in await self.credentials_of(sandbox)],
             key=self._secrets.gateway_key(sandbox.id, generation),

@@ -8,7 +8,11 @@ from fireyard.store.tenancy import organisations
 
 
 async def change_network_policies(
-    database: Database, egress: Egress, organisation: Organisation, changes: SetOrganisationNetwork
+    database: Database,
+    egress: Egress,
+    organisation: Organisation,
+    changes: SetOrganisationNetwork,
+    key_id: str,
 ) -> Organisation:
     """Store the policies, and apply the maximum policy to running sandboxes.
 
@@ -21,6 +25,6 @@ async def change_network_policies(
         ceiling = changes.ceiling.policy if changes.ceiling else None
     if changes.default and default:
         require_within(ceiling, default, "default")
-    changed = await organisations.change_network(database, organisation.name, changes)
+    changed = await organisations.change_network(database, organisation.name, changes, key_id)
     await egress.enforce_for_owner(changed.id)
     return changed

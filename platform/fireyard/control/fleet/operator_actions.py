@@ -3,21 +3,35 @@
 from dataclasses import dataclass
 
 from fireyard.control.cloud.provider import Cloud
+from fireyard.control.fleet import dry_runs
 from fireyard.control.fleet.fencing import fence
+from fireyard.control.fleet.recovery import recover_host
+from fireyard.control.fleet.unrestorable import CANARY_CHECKPOINT
+from fireyard.control.sandboxes.resume import Resumer
 from fireyard.control.sandboxes.sources import source_for_pool
 from fireyard.control.settings import ControlSettings
 from fireyard.control.workers.client import Workers
 from fireyard.model import limits
 from fireyard.model.errors import Code, ConflictError, InvalidRequestError, NotFoundError
 from fireyard.model.fleet import ChangeRoll, RollInfo, ScaleFleet, StartRoll
+from fireyard.model.host_changes import DrainPlan, RecoveredSandbox, RecoverHost, RollPlan
 from fireyard.model.hosts import Cause, Fenced, HostStatus
 from fireyard.model.pools import PoolSpec
 from fireyard.model.sandboxes import State
 from fireyard.store.database import Database
-from fireyard.store.fleet import autoscaler, host_status, hosts, pools, rolls
+from fireyard.store.fleet import (
+    autoscaler,
+    host_losses,
+    host_status,
+    hosts,
+    pools,
+    residents,
+    rolls,
+)
 from fireyard.store.fleet.hosts import HostRow
 from fireyard.store.fleet.pools import PoolRow
-from fireyard.store.lifecycle import sandboxes
+from fireyard.store.lifecycle import failed_disks, sandboxes
+from fireyard.store.storage import snapshots
 
 
 @dataclass(frozen=True)
@@ -26,6 +40,7 @@ class OperatorActions:
 
     database: Database
     workers: Workers
+    resumer: Resumer
     cloud: Cloud | None
     settings: ControlSettings
 
@@ -53,6 +68,14 @@ class OperatorActions:
             raise InvalidRequestError(Code.INVALID_REQUEST, detail, "retire")
         return await self._set_status(name, "draining", "retire" if retire else "operator")
 
+    async def plan_drain(self, name: str) -> DrainPlan:
+        """Predict what `drain` would do."""
+        host = await self.find_host(name)
+        fleet = await hosts.list_all(self.database, self.settings.host_silence_seconds)
+        moving = await sandboxes.list_resident(self.database, name)
+        disks = await failed_disks.list_unstored(self.database, name)
+        return dry_runs.plan_drain(host, fleet, moving, len(disks))
+
     async def fence_silent_host(self, name: str) -> Fenced:
         """Fence a host, unless the host still sends heartbeats."""
         silence = self.settings.host_silence_seconds
@@ -66,6 +89,19 @@ class OperatorActions:
             )
             raise ConflictError(Code.HOST_IS_ALIVE, detail)
         return await fence(self.database, name)
+
+    async def recover(self, name: str, request: RecoverHost) -> list[RecoveredSandbox]:
+        """Recover the sandboxes that failed with a host, which may since have been terminated."""
+        if not await host_losses.has_existed(self.database, name):
+            raise _no_such_host(name)
+        host = await hosts.find(self.database, self.settings.host_silence_seconds, name)
+        if host and host.used_sandboxes and not host.is_ready:
+            detail = (
+                f"Host {name} is silent, but its {host.used_sandboxes} sandbox(es) may still be "
+                f"running. Confirm that the host is off, and run `fireyard fleet fence {name}`."
+            )
+            raise ConflictError(Code.HOST_NOT_FENCED, detail)
+        return await recover_host(self.database, self.resumer, name, request)
 
     async def discard_unknown_vm(self, name: str, vm_id: str) -> None:
         """Destroy a VM that the host reports as unknown, unless its sandbox still exists."""
@@ -100,13 +136,26 @@ class OperatorActions:
 
     async def start_roll(self, request: StartRoll) -> RollInfo:
         """Start replacing every host."""
-        if self.cloud is None:
-            detail = "This platform has no host group, so it cannot launch replacement hosts."
-            raise InvalidRequestError(Code.INVALID_REQUEST, detail)
+        self._require_host_group()
         if started := await rolls.start(self.database, request.batch, replaces_all=True):
             return started
         detail = "An earlier roll is unfinished. Run `fireyard fleet roll --resume` or `--cancel`."
         raise ConflictError(Code.ROLL_IN_PROGRESS, detail)
+
+    async def plan_roll(self, batch: int) -> RollPlan:
+        """Predict what `start_roll` would do."""
+        self._require_host_group()
+        database = self.database
+        fleet = await hosts.list_all(database, self.settings.host_silence_seconds)
+        leaving = [host for host in fleet if host.instance_id and host.status != "ending"]
+        return dry_runs.plan_roll(
+            leaving,
+            batch,
+            await autoscaler.read(database),
+            await rolls.latest(database),
+            await residents.list_on(database, [host.name for host in leaving], organisation=None),
+            await snapshots.count_dependants(database, CANARY_CHECKPOINT),
+        )
 
     async def change_roll(self, changes: ChangeRoll) -> RollInfo:
         """Pause, resume, cancel or adjust the unfinished roll."""
@@ -139,6 +188,11 @@ class OperatorActions:
             )
             raise ConflictError(Code.POOL_IS_DECLARED, detail)
         await pools.delete(self.database, name)
+
+    def _require_host_group(self) -> None:
+        if self.cloud is None:
+            detail = "This platform has no host group, so it cannot launch replacement hosts."
+            raise InvalidRequestError(Code.INVALID_REQUEST, detail)
 
     async def _set_status(self, name: str, status: HostStatus, cause: Cause | None) -> HostRow:
         # The update fails if the host's status has changed since it was read.

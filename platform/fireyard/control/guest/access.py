@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from fireyard.control.egress.enforcement import Egress
 from fireyard.control.guest.client import Guest
 from fireyard.control.sandboxes.activity import note_activity
-from fireyard.control.sandboxes.checks import require_not_quarantined
+from fireyard.control.sandboxes.checks import require_not_locked_out, require_not_quarantined
 from fireyard.control.sandboxes.executor import Executor
 from fireyard.control.sandboxes.resume import Resumer
 from fireyard.control.settings import ControlSettings
@@ -27,6 +27,7 @@ class GuestAccess:
 
     async def reach(self, sandbox: SandboxRow, kind: type[Guest] = Guest) -> Guest:
         """Return a client for a user's request. This counts as activity and wakes the sandbox."""
+        require_not_locked_out(sandbox)
         require_not_quarantined(sandbox)
         if sandbox.idle.wake or sandbox.is_awake:
             sandbox = await note_activity(self.database, sandbox)

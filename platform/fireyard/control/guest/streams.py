@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 from fireyard.control.guest.client import Guest
 from fireyard.control.runtime.background import Background
 from fireyard.control.sandboxes.activity import noting_interval
+from fireyard.control.sandboxes.checks import require_not_locked_out
 from fireyard.control.settings import ControlSettings
 from fireyard.model import limits
 from fireyard.model.errors import (
@@ -129,6 +130,7 @@ class Streams:
                     latest = await activity.note(self._database, latest.id) or latest
                 await stream.guest.call_if_awake(StreamRenew(stream=stream.id))
             try:
+                require_not_locked_out(latest)
                 await authorise()
             except UnavailableError:
                 continue

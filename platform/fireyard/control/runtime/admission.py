@@ -14,6 +14,7 @@ from starlette.types import Scope
 from fireyard.guest.framing import WINDOW_BYTES
 from fireyard.model import limits
 from fireyard.model.errors import Code, RateLimitError
+from fireyard.serving import logs
 from fireyard.serving.budgets import ACCOUNT_EXTENSION, Account, Budget
 from fireyard.serving.connections import REQUEST_BYTES
 
@@ -31,6 +32,8 @@ class OpenRequest:
     def __init__(self, scope: Scope) -> None:
         headers = Headers(scope=scope)
         self.tenant = _ANONYMOUS
+        self.key_id: str | None = None
+        self.sandbox_id: str | None = None
         self.declared_bytes = (
             None if "transfer-encoding" in headers else int(headers.get("content-length", 0))
         )
@@ -84,12 +87,12 @@ _REQUEST: ContextVar[OpenRequest] = ContextVar("open_request")
 
 
 @contextmanager
-def open_request(scope: Scope) -> Iterator[None]:
+def open_request(scope: Scope) -> Iterator[OpenRequest]:
     """Make this the current request, and release its charge when the block ends."""
     request = OpenRequest(scope)
     _REQUEST.set(request)
     try:
-        yield
+        yield request
     finally:
         request.close()
 
@@ -97,6 +100,13 @@ def open_request(scope: Scope) -> Iterator[None]:
 def current_request() -> OpenRequest:
     """Return the request that this task is serving."""
     return _REQUEST.get()
+
+
+def note_sandbox(sandbox_id: str) -> None:
+    """Name the sandbox that this task concerns, in its log lines and in its key's activity."""
+    logs.bind(sandbox_id=sandbox_id)
+    if request := _REQUEST.get(None):
+        request.sandbox_id = sandbox_id
 
 
 def current_tenant() -> str:

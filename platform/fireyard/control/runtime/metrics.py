@@ -3,11 +3,13 @@
 A series that an alert reads is created at start-up, so that its first increase is visible.
 """
 
+import collections
 import time
 from collections.abc import Awaitable, Callable
 
 from prometheus_client import Counter, Gauge, Histogram
 
+from fireyard.model.objectives import SLOW_CREATE_SECONDS
 from fireyard.serving import logs, tracing
 from fireyard.serving.metrics import SECONDS_BUCKETS
 from fireyard.store.lifecycle.sandbox_rows import SandboxRow
@@ -51,6 +53,26 @@ def count_broken_stream(status: int) -> None:
     """Count a stream that began with 200, and that the platform then had to end with an error."""
     if is_our_fault(status):
         _FAILED.inc()
+
+
+def read_objective_totals() -> collections.Counter[str]:
+    """Return this process's events of both objectives, and how many of the events were bad."""
+    totals = collections.Counter[str]()
+    for name, labels, value, *_ in (
+        sample
+        for metric in (_REQUESTS, CREATE_SECONDS)
+        for family in metric.collect()
+        for sample in family.samples
+    ):
+        if name == "fireyard_api_requests_total":
+            totals["requests"] += int(value)
+            totals["failed_requests"] += int(value) * (labels["outcome"] == "failed")
+        elif name == "fireyard_create_seconds_count":
+            totals["creates"] += int(value)
+            totals["slow_creates"] += int(value)
+        elif float(labels.get("le", 0)) == SLOW_CREATE_SECONDS and labels["source"] != "failed":
+            totals["slow_creates"] -= int(value)
+    return totals
 
 
 async def observed(

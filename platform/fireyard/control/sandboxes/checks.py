@@ -1,6 +1,6 @@
 """Checks that a sandbox is usable, with the errors that users see when it is not."""
 
-from fireyard.model.errors import Code, ConflictError, NotFoundError
+from fireyard.model.errors import Code, ConflictError, ForbiddenError, NotFoundError
 from fireyard.model.sandboxes import State
 from fireyard.store.lifecycle.sandbox_rows import SandboxRow, quarantined_error
 
@@ -36,6 +36,13 @@ def require_not_quarantined(sandbox: SandboxRow) -> None:
     """Raise if the sandbox is in quarantine."""
     if sandbox.quarantine:
         raise quarantined_error(sandbox.id)
+
+
+def require_not_locked_out(sandbox: SandboxRow) -> None:
+    """Raise if the sandbox's organisation is suspended. A port's visitors can read this error."""
+    if sandbox.is_locked_out:
+        detail = f"An operator has suspended the organisation that owns sandbox {sandbox.id}."
+        raise ForbiddenError(Code.ORGANISATION_SUSPENDED, detail)
 
 
 def require_no_volume_loss(sandbox: SandboxRow) -> None:

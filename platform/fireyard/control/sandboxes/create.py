@@ -5,11 +5,13 @@ import time
 from dataclasses import dataclass
 
 from fireyard.control.egress.enforcement import Egress, require_within
+from fireyard.control.runtime.admission import note_sandbox
 from fireyard.control.runtime.metrics import CREATE_SECONDS, is_our_fault
 from fireyard.control.sandboxes.checks import require_alive
 from fireyard.control.sandboxes.executor import Executor
 from fireyard.control.sandboxes.lookup import find_by_idempotency_key
 from fireyard.control.sandboxes.pool_claims import PoolClaims
+from fireyard.control.sandboxes.slow_creates import record_if_slow
 from fireyard.control.sandboxes.sources import source_for_create
 from fireyard.control.sandboxes.volumes import describe_mounts
 from fireyard.control.scheduling.rank import no_capacity_error
@@ -17,6 +19,7 @@ from fireyard.control.scheduling.scheduler import Scheduler
 from fireyard.model.errors import (
     Code,
     ConflictError,
+    FireyardError,
     ForbiddenError,
     NotFoundError,
     UnavailableError,
@@ -25,7 +28,7 @@ from fireyard.model.fields import fingerprint
 from fireyard.model.hosts import HostInfo
 from fireyard.model.network import NetworkPolicy
 from fireyard.model.sandboxes import CreateSandbox, State
-from fireyard.serving import logs
+from fireyard.serving import phases
 from fireyard.store.database import Database
 from fireyard.store.fleet import pooled_vms
 from fireyard.store.lifecycle import inserts, sandboxes, transitions
@@ -61,14 +64,19 @@ class Creator:
             if is_our_fault(getattr(error, "status", 500)):
                 CREATE_SECONDS.labels("failed").observe(time.monotonic() - started)
             raise
-        logs.bind(sandbox_id=sandbox.id)
+        note_sandbox(sandbox.id)
         CREATE_SECONDS.labels(sandbox.source).observe(time.monotonic() - started)
         return sandbox
 
     async def create_on(self, new: NewSandbox, host: HostInfo) -> SandboxRow | None:
         """Start a new VM on the given host. Return None if the idempotency key is taken."""
         placed = await inserts.place(self.database, new, host)
-        return placed and await self._await_running(placed)
+        phases.end("placement")
+        try:
+            return placed and await self._await_running(placed)
+        except FireyardError:
+            phases.end("failed_attempts")
+            raise
 
     async def _create_or_find(
         self,
@@ -77,10 +85,14 @@ class Creator:
         idempotency_key: str | None,
         source: SandboxSource | None,
     ) -> SandboxRow:
+        stopwatch = phases.start()
         try:
             source = source or await source_for_create(self.database, caller, request)
             new = await self._describe(caller, request, source, idempotency_key)
+            phases.end("checks")
             if sandbox := await self._claim_or_start(new):
+                phases.end("database")
+                await record_if_slow(self.database, new, sandbox, stopwatch)
                 return sandbox
             failure: Exception = no_capacity_error("Another request has the same Idempotency-Key.")
         except (ForbiddenError, NotFoundError, UnavailableError) as error:
@@ -108,7 +120,14 @@ class Creator:
         await self.egress.require_known(request.credentials, *owners)
         mounts = await describe_mounts(self.database, caller, request.volumes)
         return NewSandbox(
-            *owners, request, source, network, idempotency_key, fingerprint(request), mounts
+            *owners,
+            request,
+            source,
+            network,
+            idempotency_key,
+            fingerprint(request),
+            mounts,
+            caller.id,
         )
 
     async def _claim_or_start(self, new: NewSandbox) -> SandboxRow | None:
@@ -120,6 +139,7 @@ class Creator:
             if claimed is None or (sandbox := await self._keep_if_alive(claimed)):
                 break
             failed_hosts.add(claimed.host)
+        phases.end("pool")
         sandbox = sandbox or await self.scheduler.place_new(
             new, lambda host: self.create_on(new, host), try_last=failed_hosts
         )

@@ -31,7 +31,7 @@ class Forks:
     scheduler: Scheduler
 
     async def fork(
-        self, parent: SandboxRow, count: int, idempotency_key: str | None
+        self, parent: SandboxRow, count: int, idempotency_key: str | None, key_id: str
     ) -> list[SandboxRow]:
         """Return `count` running children. If any child cannot start, none is kept."""
         request_fingerprint = derived_id("fork", parent.id, str(count))
@@ -46,7 +46,8 @@ class Forks:
                 parent = await self.executor.wait_until_idle(parent)
                 continue
             require_alive(parent)
-            if first := await self._begin(parent, count, idempotency_key, request_fingerprint):
+            first = await self._begin(parent, count, idempotency_key, request_fingerprint, key_id)
+            if first:
                 break
             parent = await self.executor.get(parent.id)
         children = await sandboxes.list_children(self.database, first.id)
@@ -61,7 +62,12 @@ class Forks:
         return children
 
     async def _begin(
-        self, parent: SandboxRow, count: int, idempotency_key: str | None, request_fingerprint: str
+        self,
+        parent: SandboxRow,
+        count: int,
+        idempotency_key: str | None,
+        request_fingerprint: str,
+        key_id: str,
     ) -> SandboxRow | None:
         """Record the parent's save and the children's creates, and return the first child.
 
@@ -91,6 +97,7 @@ class Forks:
                     places,
                     idempotency_key,
                     request_fingerprint,
+                    key_id,
                 )
         except asyncpg.UniqueViolationError:
             return None

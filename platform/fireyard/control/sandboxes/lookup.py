@@ -1,10 +1,10 @@
 """Finding a sandbox on behalf of a caller."""
 
+from fireyard.control.runtime.admission import note_sandbox
 from fireyard.control.sandboxes.checks import deleted_error
 from fireyard.model.errors import Code, ConflictError, NotFoundError
 from fireyard.model.ids import is_id
 from fireyard.model.sandboxes import State
-from fireyard.serving import logs
 from fireyard.store.database import Database
 from fireyard.store.lifecycle import sandboxes
 from fireyard.store.lifecycle.sandbox_rows import SandboxRow
@@ -34,7 +34,7 @@ async def find_sandbox(
         else:
             detail = f"There is no sandbox {sandbox_id[:64]!r}. Run `fireyard sandbox list`."
         raise NotFoundError(Code.SANDBOX_NOT_FOUND, detail)
-    logs.bind(sandbox_id=sandbox.id)
+    note_sandbox(sandbox.id)
     if sandbox.state == State.DELETED and not or_deleted:
         raise deleted_error(sandbox_id)
     return sandbox

@@ -32,8 +32,8 @@ class Quarantines:
     pauser: Pauser
     checkpoints: Checkpoints
 
-    async def impose(self, caller: Caller, sandbox: SandboxRow, reason: str) -> SandboxRow:
-        """Quarantine the sandbox, and return once the evidence is stored."""
+    async def mark(self, caller: Caller, sandbox: SandboxRow, reason: str) -> SandboxRow:
+        """Begin a quarantine. A controller finishes the quarantine if the caller does not."""
         while not (
             marked := await quarantines.impose(
                 self.database, sandbox.id, reason, caller.is_operator
@@ -41,6 +41,11 @@ class Quarantines:
         ):
             await self.executor.wait_until_idle(await self.executor.get(sandbox.id))
         log.warning("sandbox %s is quarantined: %r", sandbox.id, reason)
+        return marked
+
+    async def impose(self, caller: Caller, sandbox: SandboxRow, reason: str) -> SandboxRow:
+        """Quarantine the sandbox, and return once the evidence is stored."""
+        marked = await self.mark(caller, sandbox, reason)
         try:
             await self.finish(marked)
         except UnavailableError as error:

@@ -19,13 +19,21 @@ class Updater:
     executor: Executor
     egress: Egress
 
-    async def update(self, sandbox: SandboxRow, changes: UpdateSandbox) -> SandboxRow:
-        """Store the changes. Return only when the gateway enforces any new egress settings."""
+    async def update(
+        self, sandbox: SandboxRow, changes: UpdateSandbox, key_id: str | None = None
+    ) -> SandboxRow:
+        """Check the changes that an API key asks for, and apply them."""
         if changes.network:
             require_within(sandbox.network_ceiling, changes.network.policy, "network")
         owners = (sandbox.id, sandbox.project_id, sandbox.organisation_id)
         await self.egress.require_known(changes.credentials, *owners)
-        if not (updated := await sandboxes.update(self.database, sandbox.id, changes)):
+        return await self.apply(sandbox, changes, key_id)
+
+    async def apply(
+        self, sandbox: SandboxRow, changes: UpdateSandbox, key_id: str | None
+    ) -> SandboxRow:
+        """Store the changes. Return only when the gateway enforces any new egress settings."""
+        if not (updated := await sandboxes.update(self.database, sandbox.id, changes, key_id)):
             raise deleted_error(sandbox.id)
         if not changes.changes_egress:
             return updated

@@ -5,7 +5,7 @@ from functools import partial
 
 from fireyard.control.runtime.admission import current_request
 from fireyard.control.tenancy.rate_limits import RateLimiter
-from fireyard.model.errors import AuthenticationError, Code
+from fireyard.model.errors import AuthenticationError, Code, ForbiddenError
 from fireyard.model.ids import hash_api_key
 from fireyard.serving import logs
 from fireyard.store.database import Database
@@ -56,11 +56,16 @@ class Callers:
             owner = await ports.find_organisation(self._database, sandbox_id)
             self._remember(sandbox_id, f"(visitors of {owner})")
 
+    async def require_still_valid(self, caller: Caller) -> None:
+        """Raise if the key has since been revoked, or its organisation suspended."""
+        await self._find(caller.id, partial(keys.find_caller, self._database, caller.id))
+
     async def _admit(
         self, name: bytes | str, lookup: Callable[[], Awaitable[Caller | None]]
     ) -> Caller:
         self._charge_owner(name)
         caller = await self._find(name, lookup)
+        current_request().key_id = caller.id
         await self._rate_limiter.admit(caller.organisation_id, caller.requests_per_second)
         return caller
 
@@ -75,6 +80,12 @@ class Callers:
             raise AuthenticationError(Code.UNAUTHENTICATED, detail)
         logs.bind(key_id=caller.id)
         self._remember(name, caller.organisation_id)
+        if caller.suspension:
+            detail = (
+                f"An operator has suspended organisation {caller.organisation}. "
+                f"Ask an operator to resume it. The reason given: {caller.suspension.reason}"
+            )
+            raise ForbiddenError(Code.ORGANISATION_SUSPENDED, detail)
         return caller
 
     def _remember(self, name: bytes | str, owner: str) -> None:

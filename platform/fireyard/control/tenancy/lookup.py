@@ -1,9 +1,9 @@
-"""Finding the organisation that a request names."""
+"""Finding the organisation or the API key that a request names."""
 
 from fireyard.model.errors import Code, NotFoundError
-from fireyard.model.tenancy import Organisation
+from fireyard.model.tenancy import ApiKey, Organisation
 from fireyard.store.database import Database
-from fireyard.store.tenancy import organisations
+from fireyard.store.tenancy import keys, organisations
 from fireyard.store.tenancy.keys import Caller
 
 
@@ -21,3 +21,17 @@ def no_such_organisation(name: str) -> NotFoundError:
     return NotFoundError(
         Code.NOT_FOUND, f"There is no organisation named {name!r}.", "organisation"
     )
+
+
+async def find_key(database: Database, caller: Caller, id_or_key: str) -> ApiKey:
+    """Return a key of the caller's organisation, or any key for an operator. It may be revoked."""
+    within = None if caller.is_operator else caller.organisation_id
+    if key := await keys.find(database, id_or_key, within):
+        return key
+    raise no_such_key()
+
+
+def no_such_key() -> NotFoundError:
+    """Return the error for an API key that is missing or hidden from the caller."""
+    detail = "There is no key with that id or value. `fireyard key list` shows the ids."
+    return NotFoundError(Code.NOT_FOUND, detail)

@@ -30,9 +30,10 @@ from fireyard.model.errors import (
     error_from_problem,
 )
 from fireyard.model.gateway import EgressInForce, EgressSettings
-from fireyard.model.hosts import StartVmRequest
+from fireyard.model.hosts import StartVmRequest, VmStarted
 from fireyard.model.ids import new_id
 from fireyard.model.images import JobStatus
+from fireyard.model.load import HostLoad, Load
 from fireyard.model.snapshots import (
     Captured,
     CaptureLeftDisk,
@@ -44,6 +45,7 @@ from fireyard.model.snapshots import (
 )
 from fireyard.model.templates import TemplateVersion
 from fireyard.model.volumes import Versions
+from fireyard.serving import phases
 from fireyard.serving.tracing import outgoing_headers
 from fireyard.store.database import Database
 from fireyard.store.fleet.hosts import HostRow
@@ -109,7 +111,10 @@ class Workers:
         await grants.give(self._database, vm.host, needed)
         # A worker of release 0.1.0 lacks the route /v3, and so declines what it could not read.
         version = 3 if await stored_objects.has_any_only_in_packs(self._database, needed) else 2
-        await self._call(vm, "PUT", body=_as_json(request), version=version, is_transfer=True)
+        body = _as_json(request)
+        reply = await self._call(vm, "PUT", body=body, version=version, is_transfer=True)
+        # A worker of release 0.1.0 replies with no body.
+        phases.end("host_call", within=VmStarted.model_validate_json(reply or "{}").phases)
 
     async def set_egress(self, sandbox: SandboxRow, egress: EgressSettings) -> int:
         """Give the sandbox's gateway new settings. Return the version that is now in force."""
@@ -204,6 +209,12 @@ class Workers:
     async def deliver_decisions(self, sandbox: SandboxRow) -> None:
         """Have the sandbox's host send its queued egress decisions to control now."""
         await self._send(sandbox, "POST", "/v1/decisions")
+
+    async def measure(self, subject: HostRow | SandboxRow, seconds: int) -> dict[str, Load]:
+        """Return the load of a host's VMs, or of one sandbox's VM, by sandbox id."""
+        only = f"&only={subject.id}" if isinstance(subject, SandboxRow) else ""
+        reply = await self._send(subject, "GET", f"/v1/load?seconds={seconds}{only}")
+        return HostLoad.model_validate_json(reply).vms
 
     async def _let_write(self, sandbox: SandboxRow, ids: list[str]) -> None:
         await grants.give(self._database, sandbox.host, objects_of(sandbox.release))

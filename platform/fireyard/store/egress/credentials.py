@@ -94,6 +94,7 @@ async def create(
     owner: Owner,
     request: CreateCredential,
     encrypted: Encrypted | None,
+    key_id: str,
     is_rule: bool = False,
 ) -> CredentialRow | None:
     """Add a credential.
@@ -105,10 +106,11 @@ async def create(
         database,
         """INSERT INTO credentials (
             id, name, scope, owner_id, organisation_id, project_id, hosts, path_prefix, methods,
-            header, format, username, env, uses_per_minute, sealed, secret_id, secret_key, is_rule
+            header, format, username, env, uses_per_minute, sealed, secret_id, secret_key, is_rule,
+            set_by_key, set_at
         ) SELECT :id, :name, :scope, :owner_id, :organisation_id, :project_id, :hosts, :path_prefix,
             :methods, :header, :format, :username, :env, :uses_per_minute, :encrypted, :secret_id,
-            :secret_key, :is_rule
+            :secret_key, :is_rule, :key_id, now()
         WHERE (
             SELECT count(*) FROM credentials WHERE owner_id = :owner_id AND revoked_at IS NULL
         ) < :most AND (:scope <> 'sandbox' OR EXISTS (
@@ -133,11 +135,16 @@ async def create(
         secret_key=secret and secret.key,
         most=limits.CREDENTIALS_PER_SCOPE,
         is_rule=is_rule,
+        key_id=key_id,
     )
 
 
 async def update(
-    database: Database, credential_id: str, changes: UpdateCredential, encrypted: Encrypted | None
+    database: Database,
+    credential_id: str,
+    changes: UpdateCredential,
+    encrypted: Encrypted | None,
+    key_id: str,
 ) -> CredentialRow | None:
     """Change a credential's rate limit or value. Returns None if it has been revoked."""
     secret = changes.secret
@@ -147,10 +154,13 @@ async def update(
             version = version + :has_new_value::boolean::integer,
             sealed = CASE WHEN :has_new_value THEN :encrypted ELSE sealed END,
             secret_id = CASE WHEN :has_new_value THEN :secret_id ELSE secret_id END,
-            secret_key = CASE WHEN :has_new_value THEN :secret_key ELSE secret_key END
+            secret_key = CASE WHEN :has_new_value THEN :secret_key ELSE secret_key END,
+            set_by_key = CASE WHEN :has_new_value THEN :key_id ELSE set_by_key END,
+            set_at = CASE WHEN :has_new_value THEN now() ELSE set_at END
         WHERE id = :credential_id AND revoked_at IS NULL""",
         credential_id=credential_id,
         uses_per_minute=changes.uses_per_minute,
+        key_id=key_id,
         has_new_value=bool(encrypted or secret),
         encrypted=encrypted,
         secret_id=secret and secret.id,

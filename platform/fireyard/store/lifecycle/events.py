@@ -4,17 +4,36 @@ Triggers record a change of state, host, network or quarantine, a fork and a che
 statement that causes it. They record only the kind and the facts. `describe` makes the text.
 """
 
+from typing import Literal
+
 from fireyard.model.fields import Model
 from fireyard.model.records import SandboxEvent
 from fireyard.store.database import Database
 
+PoolMiss = Literal["empty", "no_pool", "volumes"]
+
 _DETAIL_CHARACTERS = 1000
+_SHORTEST_PHASE_SECONDS = 0.05
+_POOL_MISSES: dict[PoolMiss, str] = {
+    "empty": "The warm pool had no VM ready.",
+    "no_pool": "No warm pool has this template and size.",
+    "volumes": "A sandbox with volumes cannot come from a warm pool.",
+}
 
 
 class NumberedEvent(SandboxEvent):
     """An event, with the number that is its cursor."""
 
     number: int
+
+
+class SlowCreate(Model):
+    """Where the time of a slow create went."""
+
+    format_version: Literal[1] = 1
+    phases: list[tuple[str, float]]
+    """The name and the seconds of each phase. This is a list, because jsonb reorders keys."""
+    pool_miss: PoolMiss | None
 
 
 class EventFacts(Model):
@@ -27,6 +46,7 @@ class EventFacts(Model):
     parent: str | None = None
     template: str | None = None
     source: str | None = None
+    slow_create: SlowCreate | None = None
 
 
 class _EventRow(NumberedEvent):
@@ -40,7 +60,8 @@ def describe(kind: str, facts: EventFacts) -> str:
         case "created" if facts.parent:
             return f"Forked from {facts.parent}."
         case "created":
-            return f"Template {facts.template}, from a {facts.source}."
+            origin = f"Template {facts.template}, from a {facts.source}."
+            return f"{origin} {_explain(facts.slow_create)}" if facts.slow_create else origin
         case "started" | "resumed" | "paused":
             return f"On {facts.host}."
         case "suspended":
@@ -52,6 +73,23 @@ def describe(kind: str, facts: EventFacts) -> str:
         case "deleted" if facts.has_expired:
             return "Its lifetime was over."
     return ""
+
+
+def _explain(slow: SlowCreate) -> str:
+    total = sum(seconds for _, seconds in slow.phases)
+    phases = ", ".join(
+        f"{name} {seconds:.1f} s"
+        for name, seconds in slow.phases
+        if seconds >= _SHORTEST_PHASE_SECONDS
+    )
+    cause = _POOL_MISSES[slow.pool_miss] if slow.pool_miss else ""
+    return f"Took {total:.1f} s: {phases}. {cause}".strip()
+
+
+async def note_slow_create(database: Database, sandbox_id: str, slow: SlowCreate) -> None:
+    """Add the phases of a slow create to the sandbox's `created` event."""
+    statement = "UPDATE sandboxes SET slow_create = :slow WHERE id = :sandbox_id"
+    await database.value(statement, sandbox_id=sandbox_id, slow=slow.model_dump())
 
 
 async def add(database: Database, sandbox_id: str, kind: str, detail: str) -> None:
@@ -77,9 +115,9 @@ async def list_before(
         """SELECT * FROM (
             SELECT number, at, kind, detail, facts
             FROM sandbox_events WHERE sandbox_id = :sandbox_id
-            UNION ALL SELECT 1, created_at, 'created', '',
-                jsonb_build_object('parent', parent, 'template', template, 'source', source)
-            FROM sandboxes WHERE id = :sandbox_id
+            UNION ALL SELECT 1, created_at, 'created', '', jsonb_build_object(
+                'parent', parent, 'template', template, 'source', source, 'slow_create', slow_create
+            ) FROM sandboxes WHERE id = :sandbox_id
         ) AS events WHERE number < :before ORDER BY number DESC LIMIT :limit""",
         sandbox_id=sandbox_id,
         before=before,
@@ -91,6 +129,7 @@ async def list_before(
             at=row.at,
             kind=row.kind,
             detail=describe(row.kind, row.facts) if row.facts else row.detail,
+            phases=dict(slow.phases) if (slow := row.facts and row.facts.slow_create) else None,
         )
         for row in rows
     ]

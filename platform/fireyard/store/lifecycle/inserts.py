@@ -17,9 +17,11 @@ from fireyard.store.lifecycle.sandbox_rows import SandboxRow, change, change_all
 
 _REQUESTED_COLUMNS = """organisation_id, project_id, template, release_id, snapshot_id,
     vcpus, memory_mib, disk_mib, env, metadata, idempotency_key, request_fingerprint,
+    created_by_key,
     network, credentials, idle, checkpoint_every, has_default_saves, expires_at, volumes"""
 _REQUESTED_VALUES = """:organisation_id, :project_id, :template, :release_id, :snapshot_id,
     :vcpus, :memory_mib, :disk_mib, :env, :metadata, :idempotency_key, :fingerprint,
+    :key_id,
     :network, :credentials, :idle, :checkpoint_every, false,
     now() + make_interval(secs => :lifetime), :volumes"""
 
@@ -54,6 +56,8 @@ class NewSandbox:
     idempotency_key: str | None
     fingerprint: str
     volumes: Sequence[MountedVolume] = ()
+    key_id: str | None = None
+    """The API key that asked for the sandbox. None for the platform's own sandboxes."""
 
 
 async def place(database: Database, new: NewSandbox, host: HostInfo) -> SandboxRow | None:
@@ -124,6 +128,7 @@ async def place_children(
     hosts: list[str],
     idempotency_key: str | None,
     fingerprint: str,
+    key_id: str,
 ) -> list[SandboxRow]:
     """Add a fork's children, one on each of `hosts`, or none at all.
 
@@ -134,11 +139,12 @@ async def place_children(
         database,
         """INSERT INTO sandboxes (
             id, host, snapshot_id, fork_id, parent, idempotency_key, request_fingerprint,
+            created_by_key,
             state, operation, source, organisation_id, project_id, template, release_id,
             vcpus, memory_mib, disk_mib, env, metadata, vmm, network, credentials,
             idle, may_keep_awake, checkpoint_every, has_default_saves, expires_at, volumes
         ) SELECT child.id, child.host, :snapshot_id, :fork_id, parent.id,
-            CASE child.id WHEN :fork_id THEN :idempotency_key END, :fingerprint,
+            CASE child.id WHEN :fork_id THEN :idempotency_key END, :fingerprint, :key_id,
             'creating', 'create', 'snapshot', organisation_id, project_id, template, release_id,
             vcpus, memory_mib, disk_mib, env, metadata, vmm, network, credentials,
             idle, may_keep_awake, checkpoint_every, has_default_saves, expires_at,
@@ -152,6 +158,7 @@ async def place_children(
         fork_id=ids[0],
         idempotency_key=idempotency_key,
         fingerprint=fingerprint,
+        key_id=key_id,
     )
 
 
@@ -160,6 +167,7 @@ def _requested(new: NewSandbox) -> dict[str, object]:
     return {
         "organisation_id": new.organisation_id,
         "project_id": new.project_id,
+        "key_id": new.key_id,
         "template": source.template,
         "release_id": source.release_id,
         "snapshot_id": source.snapshot_id,

@@ -18,20 +18,40 @@ class PortRow(Model):
     created_at: datetime
 
 
-async def expose(database: Database, sandbox_id: str, port: int, is_public: bool) -> PortRow | None:
+async def expose(
+    database: Database, sandbox_id: str, port: int, is_public: bool, key_id: str
+) -> PortRow | None:
     """Expose a port. Returns None at the sandbox's limit. An exposed port keeps its token."""
     return await database.one(
         PortRow,
-        """INSERT INTO exposed_ports (sandbox_id, port, is_public, nonce)
-        SELECT :sandbox_id, :port, :is_public, :nonce
+        """INSERT INTO exposed_ports AS old (
+            sandbox_id, port, is_public, nonce, exposed_by_key, exposed_at
+        ) SELECT :sandbox_id, :port, :is_public, :nonce, :key_id, now()
         WHERE (SELECT count(*) FROM exposed_ports WHERE sandbox_id = :sandbox_id AND port <> :port)
             < :most
-        ON CONFLICT (sandbox_id, port) DO UPDATE SET is_public = :is_public RETURNING *""",
+        ON CONFLICT (sandbox_id, port) DO UPDATE SET is_public = :is_public,
+            exposed_by_key = CASE old.is_public
+                WHEN :is_public THEN old.exposed_by_key ELSE :key_id
+            END,
+            exposed_at = CASE old.is_public WHEN :is_public THEN old.exposed_at ELSE now() END
+        RETURNING *""",
         sandbox_id=sandbox_id,
         port=port,
         is_public=is_public,
         nonce=new_id(),
+        key_id=key_id,
         most=limits.EXPOSED_PORTS,
+    )
+
+
+async def replace_token(database: Database, sandbox_id: str, port: int) -> None:
+    """Give a port a new token, as if the port had been closed and exposed again."""
+    await database.value(
+        """UPDATE exposed_ports SET nonce = :nonce, created_at = now()
+        WHERE sandbox_id = :sandbox_id AND port = :port""",
+        sandbox_id=sandbox_id,
+        port=port,
+        nonce=new_id(),
     )
 
 

@@ -120,6 +120,8 @@ class SandboxRow(ListedSandbox):
     request_fingerprint: str
     network_ceiling: NetworkPolicy | None
     """The organisation's maximum network policy."""
+    is_locked_out: bool
+    """The organisation is suspended."""
     egress_version: int
     egress_version_in_force: int
     """The latest version of the egress settings that the host has confirmed."""
@@ -141,6 +143,11 @@ class SandboxRow(ListedSandbox):
     def is_awake(self) -> bool:
         """Return whether the guest is running, and no operation is about to stop it."""
         return self.state == State.RUNNING and self.operation in (None, "save")
+
+    @property
+    def is_cut_off(self) -> bool:
+        """Return whether the sandbox gets no network and no credentials, whatever its settings."""
+        return self.is_locked_out or self.quarantine is not None
 
     @property
     def is_egress_behind(self) -> bool:
@@ -168,6 +175,7 @@ def _rows_of(sandboxes: str) -> str:
             organisation.name AS organisation,
             host.url AS host_url, host.lost_at IS NOT NULL AS host_is_lost,
             organisation.network_ceiling, {EGRESS_VERSION} AS egress_version,
+            organisation.suspension IS NOT NULL AS is_locked_out,
             extract(epoch FROM now() - sandbox.active_at) AS idle_seconds,
             sandbox.expires_at < now() IS TRUE AS has_expired,
             sandbox.suspends_at <= now() IS TRUE AS has_timed_out, sandbox.e2b AS timeout_policy,

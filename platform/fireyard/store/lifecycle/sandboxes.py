@@ -12,11 +12,28 @@ from fireyard.store.lifecycle.sandbox_rows import (
     SandboxRow,
     change,
 )
+from fireyard.store.oversight import policy_changes
 from fireyard.store.tenancy.keys import Caller
 
 
-async def update(database: Database, sandbox_id: str, changes: UpdateSandbox) -> SandboxRow | None:
-    """Apply the settings that `changes` names. Returns None if the sandbox is deleted."""
+async def update(
+    database: Database, sandbox_id: str, changes: UpdateSandbox, key_id: str | None = None
+) -> SandboxRow | None:
+    """Apply the settings that `changes` names. Returns None if the sandbox is deleted.
+
+    A change to the egress settings is recorded as that key's.
+    """
+    if not (key_id and changes.changes_egress):
+        return await _update(database, sandbox_id, changes)
+    values: dict[str, object] = {"network": changes.network.model_dump()} if changes.network else {}
+    if "credentials" in changes.model_fields_set:
+        values["credentials"] = changes.credentials
+    async with database.transaction() as transaction:
+        await policy_changes.note(transaction, "sandboxes", sandbox_id, key_id, values)
+        return await _update(transaction, sandbox_id, changes)
+
+
+async def _update(database: Database, sandbox_id: str, changes: UpdateSandbox) -> SandboxRow | None:
     named = changes.model_fields_set
     return await change(
         database,

@@ -4,7 +4,7 @@ from datetime import datetime
 
 from fireyard.model.ids import api_key_in, hash_api_key, is_id, new_api_key, new_id
 from fireyard.model.network import NetworkPolicy
-from fireyard.model.tenancy import ApiKey, CreateKey, NewApiKey
+from fireyard.model.tenancy import ApiKey, CreateKey, NewApiKey, Suspension
 from fireyard.store.database import Database
 
 
@@ -17,6 +17,7 @@ class Caller(ApiKey):
     requests_per_second: int | None
     network_default: NetworkPolicy | None
     network_ceiling: NetworkPolicy | None
+    suspension: Suspension | None
 
     @property
     def is_admin(self) -> bool:
@@ -41,7 +42,7 @@ def _with_owner(keys: str) -> str:
     return f"""
         SELECT key.*, project.name AS project, organisation.name AS organisation,
             organisation.id AS organisation_id, organisation.requests_per_second,
-            organisation.network_default, organisation.network_ceiling,
+            organisation.network_default, organisation.network_ceiling, organisation.suspension,
             organisation.is_operator AS in_operator_organisation
         FROM {keys} AS key
         JOIN projects AS project ON project.id = key.project_id
@@ -67,7 +68,11 @@ async def is_revoked(database: Database, key_id: str) -> bool:
 
 
 async def create(
-    database: Database, organisation: str, request: CreateKey, key: str | None = None
+    database: Database,
+    organisation: str,
+    request: CreateKey,
+    key: str | None = None,
+    created_by_key: str | None = None,
 ) -> NewApiKey | None:
     """Add a key, with a random value unless `key` is given.
 
@@ -77,8 +82,8 @@ async def create(
     created = await database.one(
         ApiKey,
         f"""WITH created AS (
-            INSERT INTO api_keys (id, project_id, name, role, hash, hint)
-            SELECT :id, project.id, :name, :role, :hash, :hint
+            INSERT INTO api_keys (id, project_id, name, role, hash, hint, created_by_key)
+            SELECT :id, project.id, :name, :role, :hash, :hint, :created_by_key
             FROM projects AS project JOIN organisations AS organisation
                 ON organisation.id = project.organisation_id
             WHERE organisation.name = :organisation AND project.name = :project
@@ -91,6 +96,7 @@ async def create(
         role=request.role,
         hash=hash_api_key(key),
         hint=key[-4:],
+        created_by_key=created_by_key,
     )
     return None if created is None else NewApiKey(**created.model_dump(), key=key)
 

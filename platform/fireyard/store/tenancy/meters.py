@@ -2,11 +2,12 @@
 
 from datetime import datetime
 
-from fireyard.model.records import Usage
+from fireyard.model.records import Demand, Usage
 from fireyard.store.database import Database
 
 _METERS = ("starts", "sandbox_hours", "vcpu_hours", "memory_gib_hours", "stored_gib_hours")
 _COLUMNS = ", ".join(_METERS)
+_FIRST_SCHEMA_WITH_CHANGES = 14
 
 
 async def purge(database: Database, older_than_seconds: float) -> None:
@@ -35,6 +36,44 @@ async def between(
             since=since,
             until=until,
         )
+
+
+async def list_demand(
+    database: Database,
+    since: datetime,
+    until: datetime | None,
+    retention_seconds: float,
+    limit: int,
+) -> list[Demand]:
+    """Return the demand at each whole minute of a period, as far as it was recorded.
+
+    A row of `meter_changes` has the usage just before the row's time. So the usage at a whole
+    minute is that of the next row, or the present usage if there is no next row.
+    """
+    return await database.all(
+        Demand,
+        """WITH minutes AS (
+            SELECT first + step * interval '1 minute' AS time
+            FROM date_trunc('minute', interval '59.999999 seconds' + greatest(
+                :since::timestamptz, now() - make_interval(secs => :retention_seconds),
+                (SELECT applied_at FROM schema_migrations WHERE version = :first_version)
+            )) AS first, generate_series(0, :limit - 1) AS step
+        ) SELECT time, coalesce(sum(used.used_sandboxes), 0) AS sandboxes,
+            coalesce(sum(used.used_memory_mib), 0) AS memory_mib
+        FROM minutes LEFT JOIN organisations AS owner ON owner.created_at < time
+        LEFT JOIN LATERAL ((
+            SELECT at, used_sandboxes, used_memory_mib FROM meter_changes
+            WHERE organisation_id = owner.id AND at >= time ORDER BY at LIMIT 1
+        ) UNION ALL SELECT 'infinity', owner.used_sandboxes, owner.used_memory_mib
+            ORDER BY at LIMIT 1
+        ) AS used ON true
+        WHERE time <= least(:until::timestamptz, now()) GROUP BY time ORDER BY time""",
+        since=since,
+        until=until,
+        retention_seconds=retention_seconds,
+        first_version=_FIRST_SCHEMA_WITH_CHANGES,
+        limit=limit,
+    )
 
 
 def _reading_at(time: str) -> str:

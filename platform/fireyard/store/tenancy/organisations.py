@@ -4,6 +4,7 @@ from fireyard.model.ids import new_id
 from fireyard.model.network import SetOrganisationNetwork
 from fireyard.model.tenancy import DEFAULT_PROJECT, CreateOrganisation, Organisation, Project, Quota
 from fireyard.store.database import Database
+from fireyard.store.oversight import policy_changes
 
 
 class OrganisationRow(Organisation):
@@ -71,21 +72,45 @@ async def change_quota(database: Database, name: str, changes: Quota) -> Organis
 
 
 async def change_network(
-    database: Database, name: str, changes: SetOrganisationNetwork
+    database: Database, name: str, changes: SetOrganisationNetwork, key_id: str
 ) -> OrganisationRow:
     """Set the default and maximum network policies that `changes` names."""
+    values = {
+        f"network_{field}": policy
+        for field, policy in changes.model_dump().items()
+        if field in changes.model_fields_set
+    }
+    async with database.transaction() as transaction:
+        query = "SELECT id FROM organisations WHERE name = :name"
+        owner_id = await transaction.value(query, name=name)
+        await policy_changes.note(transaction, "organisations", owner_id, key_id, values)
+        changed = await transaction.one(
+            OrganisationRow,
+            """UPDATE organisations AS organisation
+            SET egress_changes = egress_changes + (:values::jsonb ? 'network_ceiling')::integer,
+                (network_default, network_ceiling) = (
+                    SELECT network_default, network_ceiling
+                    FROM jsonb_populate_record(organisation, :values)
+                )
+            WHERE name = :name RETURNING *""",
+            name=name,
+            values=values,
+        )
+    assert changed is not None, "organisations are never removed"
+    return changed
+
+
+async def set_suspension(database: Database, name: str, reason: str | None) -> OrganisationRow:
+    """Suspend the organisation, or resume it if `reason` is None. A repeat keeps the first time."""
     changed = await database.one(
         OrganisationRow,
-        """UPDATE organisations
-        SET egress_changes = egress_changes + :sets_ceiling::boolean::integer,
-            network_default = CASE WHEN :sets_default THEN :default ELSE network_default END,
-            network_ceiling = CASE WHEN :sets_ceiling THEN :ceiling ELSE network_ceiling END
+        """UPDATE organisations SET egress_changes = egress_changes + 1,
+            suspension = CASE WHEN :reason::text IS NOT NULL THEN jsonb_build_object(
+                'at', coalesce(suspension -> 'at', to_jsonb(now())), 'reason', :reason::text
+            ) END
         WHERE name = :name RETURNING *""",
         name=name,
-        sets_default="default" in changes.model_fields_set,
-        default=changes.model_dump()["default"],
-        sets_ceiling="ceiling" in changes.model_fields_set,
-        ceiling=changes.model_dump()["ceiling"],
+        reason=reason,
     )
     assert changed is not None, "organisations are never removed"
     return changed

@@ -17,6 +17,7 @@ from fireyard.model.hosts import base_shape
 from fireyard.model.ids import derived_id, new_id
 from fireyard.model.sandboxes import MachineSize
 from fireyard.model.templates import TemplateVersion
+from fireyard.serving import phases
 from fireyard.system.files import discard_folder, is_partial, remove_tree
 from fireyard.system.threads import in_thread
 from fireyard.worker.agent import start_command
@@ -81,8 +82,10 @@ class BootSnapshots:
         folder = self._folder_for(template, size)
         while not folder.exists():
             disk = await fetch_disk()
+            phases.end("download")
             make = partial(self._make, disk, template, size, folder)
             await self._queue.share(folder, tenant, template.start is not None, make)
+            phases.end("cold_boot")
         os.utime(folder)
         with suppress(FileNotFoundError):  # This also counts as a use of the template.
             os.utime(self._settings.worker_dir / TEMPLATES_FOLDER / template.disk_sha256)
@@ -134,6 +137,7 @@ class BootSnapshots:
             manifest = self._manifest(new_id(), template)
             manifest.set_boot_snapshot(snapshot, snapshot / MEMORY_FILE, snapshot / ROOT_DISK_FILE)
 
+        phases.end("boot_queue")
         # Another tenant may have made this snapshot meanwhile, or the disk may have been evicted.
         if folder.exists() or not disk.exists():
             return

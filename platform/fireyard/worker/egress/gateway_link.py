@@ -12,7 +12,7 @@ import math
 import os
 import socket
 import zlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -57,6 +57,8 @@ class GatewayLink:
 
     def __init__(self, settings: WorkerSettings) -> None:
         self.decisions = DecisionQueue()
+        self.denials: Counter[str] = Counter()
+        """How many attempts the gateway has denied to each attached sandbox."""
         self._settings = settings
         self._wanted: dict[str, tuple[Path, Attachment]] = {}
         self._shards: list[_Shard | None] = [None]
@@ -130,6 +132,7 @@ class GatewayLink:
 
     async def detach(self, sandbox_id: str) -> None:
         """Take away a sandbox's network access."""
+        self.denials.pop(sandbox_id, None)
         if self._wanted.pop(sandbox_id, None):
             await self._sync_sandbox(sandbox_id)
 
@@ -245,4 +248,7 @@ class GatewayLink:
             return False
         shard.authority, shard.unsent_journal_file = authority, None
         self.decisions.add(report.decisions)
+        for sandbox_id in report.decisions.keys() & self._wanted.keys():
+            decisions = report.decisions[sandbox_id]
+            self.denials[sandbox_id] += sum(it.count for it in decisions if not it.is_allowed)
         return True

@@ -33,6 +33,7 @@ from fireyard.worker.storage.manifests import SnapshotManifest
 from fireyard.worker.storage.template_cache import TemplateCache
 from fireyard.worker.storage.transfers import Requester
 from fireyard.worker.storage.wiring import HostStorage
+from fireyard.worker.usage.load import LoadSampler
 from fireyard.worker.usage.monitor import UsageMonitor
 from fireyard.worker.usage.pressure import HostBudget
 from fireyard.worker.vmm import drives
@@ -66,6 +67,7 @@ class SandboxHost:
         self._data_disk = DataDisk(settings.worker_dir)
         budget = HostBudget(real_mib, self.memory_mib > real_mib, settings.disk_reserve_mib)
         self.monitor = UsageMonitor(self._sandboxes, self._data_disk, budget)
+        self.load = LoadSampler(self._sandboxes, self.monitor, gateway)
         # A start request may arrive after the remove request, and must not revive the sandbox.
         self._removed: OrderedDict[str, int] = OrderedDict()
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()

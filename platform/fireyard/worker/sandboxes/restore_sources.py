@@ -10,6 +10,7 @@ from fireyard.model.errors import Code, ConflictError
 from fireyard.model.hosts import StartVmRequest
 from fireyard.model.ids import new_id
 from fireyard.model.volumes import Drive
+from fireyard.serving import phases
 from fireyard.system.threads import in_thread
 from fireyard.worker.boot.snapshots import BootSnapshots
 from fireyard.worker.storage.transfers import Requester
@@ -73,6 +74,7 @@ class RestoreSources:
             return await self._boot_snapshots.get(template, size, disk, tenant)
         fetched = self._storage.snapshots.fetched(restore.source, template, tenant)
         snapshot = await stack.enter_async_context(fetched)
+        phases.end("download")
         if not restore.from_disk:
             return snapshot
         booted = self._boot_snapshots.booted_from(snapshot / ROOT_DISK_FILE, template, size, tenant)

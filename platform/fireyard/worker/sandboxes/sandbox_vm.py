@@ -14,6 +14,7 @@ from fireyard.model.errors import Code, ConflictError, GuestError, UnavailableEr
 from fireyard.model.gateway import EgressSettings
 from fireyard.model.hosts import StartVmRequest, VmReport
 from fireyard.model.snapshots import Captured, CaptureRequest
+from fireyard.serving import phases
 from fireyard.system.files import remove_tree
 from fireyard.system.hardware import boot_id
 from fireyard.system.programs import HostError
@@ -283,8 +284,10 @@ class SandboxVm:
             self._live.channel = channel = await self._machines.restore(
                 self.vm, snapshot, is_new, to_warm
             )
+        phases.end("restore")
         for slot, drive in enumerate(await sources.load_volumes(self.vm, request)):
             await self._machines.mount(self.vm, channel, slot, drive, request.release.user)
+            phases.end("volumes")
 
     async def _flush_to_detach(self) -> bool:
         """Return whether the guest flushed. Raise if it has not, but still may."""

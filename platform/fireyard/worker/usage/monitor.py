@@ -28,12 +28,13 @@ _BLOCK_BYTES = 512
 
 
 class UsageMonitor:
-    """Samples the host's usage twice a second. `usage` is the latest result."""
+    """Samples the host's usage twice a second. `usage` and `footprints` are the latest result."""
 
     def __init__(
         self, sandboxes: Mapping[str, SandboxVm], data_disk: DataDisk, budget: HostBudget
     ) -> None:
         self.usage = HostUsage()
+        self.footprints: dict[str, VmFootprint] = {}
         self._sandboxes = sandboxes
         self._data_disk = data_disk
         self._budget = budget
@@ -63,7 +64,7 @@ class UsageMonitor:
         record_usage(usage, space, len(resident))
         if usage.pressure != self.usage.pressure:
             log.warning("pressure is now %s (%s)", usage.pressure, usage.short_of or "relieved")
-        self.usage = usage
+        self.usage, self.footprints = usage, footprints
         if usage.pressure != "critical":
             self._before_critical = footprints
             await asyncio.gather(*(sandbox.thaw_vcpus() for sandbox in resident))

@@ -71,7 +71,7 @@ async def run_command(
     if request.background:
         return Response(command.model_dump_json(), 202, media_type="application/json")
     if EVENT_STREAM in http.headers.get("accept", ""):
-        return event_response(stream, _events(stream, command, offset=0))
+        return event_response(stream.wait_seconds, _events(stream, command, offset=0))
     return await commands.collect(stream, command.id, http.is_disconnected)
 
 
@@ -95,7 +95,7 @@ async def attach_to_command(
 ) -> Response:
     """Stream a command's output as events. Send `Last-Event-ID` to resume a stream."""
     command = await commands.describe(stream.guest, command_id)
-    return event_response(stream, _events(stream, command, offset))
+    return event_response(stream.wait_seconds, _events(stream, command, offset))
 
 
 @router.post("/{command_id}/stdin", status_code=204, openapi_extra=RAW_BODY)

@@ -162,7 +162,7 @@ async def watch_directory(stream: AStream, query: Annotated[TreeQuery, Query()])
         async for change in changes:
             yield event("change", change)
 
-    return event_response(stream, events())
+    return event_response(stream.wait_seconds, events())
 
 
 def _exact_path(http: Request) -> bytes:

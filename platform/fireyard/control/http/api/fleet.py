@@ -1,12 +1,25 @@
 """Operators' routes for the fleet's size, host replacement and the platform's keys."""
 
-from fastapi import APIRouter
+from typing import Annotated
 
+from fastapi import APIRouter, Query
+
+from fireyard.control.fleet.alerts import SAVE_GRACE_SECONDS, list_alerts
 from fireyard.control.http.shared.dependencies import AnOperator, TheActions, TheServices
 from fireyard.control.scheduling.rank import free_mib
-from fireyard.model.fleet import ChangeRoll, FleetStatus, Headroom, RollInfo, ScaleFleet, StartRoll
+from fireyard.model.fleet import (
+    ChangeRoll,
+    FleetStatus,
+    Headroom,
+    HostCount,
+    RollInfo,
+    ScaleFleet,
+    StartRoll,
+)
+from fireyard.model.host_changes import RollPlan
 from fireyard.model.rotation import KeyStatus, PlatformKey, RotateKey
 from fireyard.store.fleet import autoscaler, pools, rolls, unmet_demand
+from fireyard.store.lifecycle import background_saves
 
 router = APIRouter(prefix="/v1/fleet", tags=["fleet"])
 
@@ -17,6 +30,9 @@ async def show_fleet(services: TheServices, _: AnOperator) -> FleetStatus:
     database = services.database
     row, hosts = await autoscaler.read(database), await services.scheduler.list_hosts()
     serving = [host for host in hosts if host.takes_sandboxes]
+    refused_mib = await unmet_demand.unmet_mib(database)
+    saves_behind = await background_saves.count_behind(database, SAVE_GRACE_SECONDS)
+    runbooks_url = "runbooks"
     return FleetStatus(
         hosts=list(hosts),
         groups=row.groups,
@@ -25,13 +41,14 @@ async def show_fleet(services: TheServices, _: AnOperator) -> FleetStatus:
             capacity_mib=sum(host.memory_mib for host in serving),
             free_mib=free_mib(serving),
             pooled_mib=sum(host.pooled_memory_mib for host in serving),
-            refused_mib=await unmet_demand.unmet_mib(database),
+            refused_mib=refused_mib,
         ),
         floor=row.current_floor,
         growing=row.growing,
         retiring=row.retiring,
         decision=row.decision,
         alerts=row.alerts,
+        active_alerts=list_alerts(row.alerts, hosts, refused_mib, saves_behind, runbooks_url),
         roll=await rolls.latest(database),
         events=await autoscaler.list_events(database),
     )
@@ -52,6 +69,14 @@ async def start_roll(
 ) -> RollInfo:
     """Start a roll, which replaces every host."""
     return await actions.start_roll(request or StartRoll())
+
+
+@router.get("/roll-plan")
+async def plan_roll(
+    actions: TheActions, _: AnOperator, batch: Annotated[HostCount, Query()] = 1
+) -> RollPlan:
+    """Predict which hosts a roll would replace, and whose sandboxes would move. Nothing changes."""
+    return await actions.plan_roll(batch)
 
 
 @router.patch("/roll")

@@ -7,6 +7,7 @@ from fastapi import APIRouter, Query
 from fireyard.control.http.shared.dependencies import AnOperator, TheActions, TheServices
 from fireyard.control.http.shared.queries import PageQuery, page
 from fireyard.model.fields import Name, Page
+from fireyard.model.host_changes import DrainPlan, RecoveredSandbox, RecoverHost
 from fireyard.model.hosts import DrainHost, Fenced, HostInfo, SnapshotGroup
 from fireyard.model.sandboxes import HostedSandbox
 from fireyard.store.fleet import hosts
@@ -74,10 +75,28 @@ async def drain_host(
     return await actions.drain(name, (request or DrainHost()).retire)
 
 
+@router.get("/v1/hosts/{name}/drain-plan")
+async def plan_drain(actions: TheActions, _: AnOperator, name: Name) -> DrainPlan:
+    """Predict where a drain would move each of the host's sandboxes. Nothing changes."""
+    return await actions.plan_drain(name)
+
+
 @router.post("/v1/hosts/{name}/fence")
 async def fence_host(actions: TheActions, _: AnOperator, name: Name) -> Fenced:
     """Declare that nothing runs on an unresponsive host, so its sandboxes can run elsewhere."""
     return await actions.fence_silent_host(name)
+
+
+@router.post("/v1/hosts/{name}/recover")
+async def recover_host(
+    actions: TheActions, _: AnOperator, name: Name, request: RecoverHost | None = None
+) -> Page[RecoveredSandbox]:
+    """Return every organisation's sandboxes that failed in the host's fence to their last saves.
+
+    The response says what each sandbox lost. A repeat tries the failures again, and reports on
+    the same sandboxes.
+    """
+    return Page(items=await actions.recover(name, request or RecoverHost()))
 
 
 @router.delete("/v1/hosts/{name}/unknown-vms/{vm_id}", status_code=204)

@@ -53,12 +53,14 @@ async def resume_sandbox(
 @router.post("/sandboxes/{sandbox_id}/fork", status_code=201)
 async def fork_sandbox(
     services: TheServices,
+    caller: TheCaller,
     sandbox: TheSandbox,
     request: ForkSandbox | None = None,
     idempotency_key: IdempotencyKey = None,
 ) -> Forked:
     """Fork a sandbox, with its memory and processes. Either every child is created, or none is."""
-    children = await services.forks.fork(sandbox, (request or ForkSandbox()).count, idempotency_key)
+    count = (request or ForkSandbox()).count
+    children = await services.forks.fork(sandbox, count, idempotency_key, caller.id)
     return Forked(items=list(children))
 
 

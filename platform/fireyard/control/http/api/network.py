@@ -36,7 +36,9 @@ async def change_organisation_network(
     does not allow.
     """
     organisation = await find_organisation(services.database, caller, name)
-    return await change_network_policies(services.database, services.egress, organisation, changes)
+    return await change_network_policies(
+        services.database, services.egress, organisation, changes, caller.id
+    )
 
 
 @router.get("/sandboxes/{sandbox_id}/egress")

@@ -6,7 +6,7 @@ from fastapi import APIRouter, Path
 
 from fireyard.control.http.ports.addressing import port_url
 from fireyard.control.http.ports.exposure import expose, may_be_public
-from fireyard.control.http.shared.dependencies import TheSandbox, TheServices
+from fireyard.control.http.shared.dependencies import TheCaller, TheSandbox, TheServices
 from fireyard.control.wiring import Services
 from fireyard.model.fields import Page
 from fireyard.model.ports import PORT_HEADER, SANDBOX_HEADER, TOKEN_HEADER, ExposePort, PortInfo
@@ -19,11 +19,16 @@ Port = Annotated[int, Path(ge=1, le=65_535)]
 
 @router.put("/{port}")
 async def expose_port(
-    services: TheServices, sandbox: TheSandbox, port: Port, request: ExposePort | None = None
+    services: TheServices,
+    caller: TheCaller,
+    sandbox: TheSandbox,
+    port: Port,
+    request: ExposePort | None = None,
 ) -> PortInfo:
     """Expose a sandbox's port. A port that is already exposed keeps its token."""
     is_public = (request or ExposePort()).public
-    return _describe(services, await expose(services.database, sandbox.id, port, is_public))
+    exposed = await expose(services.database, sandbox.id, port, is_public, caller.id)
+    return _describe(services, exposed)
 
 
 @router.get("")

@@ -75,14 +75,14 @@ async def show_sandbox(sandbox: TheSandbox) -> SandboxInfo:
 
 @router.patch("/{sandbox_id}")
 async def update_sandbox(
-    services: TheServices, sandbox: TheSandbox, changes: UpdateSandbox
+    services: TheServices, caller: TheCaller, sandbox: TheSandbox, changes: UpdateSandbox
 ) -> SandboxInfo:
     """Change a sandbox's settings.
 
     With a new network policy, the response comes once every connection that the policy does not
     allow is closed.
     """
-    return await services.updater.update(sandbox, changes)
+    return await services.updater.update(sandbox, changes, caller.id)
 
 
 @router.delete("/{sandbox_id}", status_code=204)

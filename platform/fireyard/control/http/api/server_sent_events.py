@@ -6,7 +6,6 @@ from typing import Any
 from pydantic import BaseModel
 from sse_starlette import EventSourceResponse, ServerSentEvent
 
-from fireyard.control.guest.streams import Stream
 from fireyard.control.runtime.metrics import count_broken_stream
 from fireyard.model.errors import FireyardError
 
@@ -28,7 +27,7 @@ def event(name: str, body: BaseModel, offset: int | None = None) -> bytes:
     return b"%b\ndata: %b\n\n" % (head.encode(), body.model_dump_json().encode())
 
 
-def event_response(stream: Stream, events: AsyncIterator[bytes]) -> EventSourceResponse:
+def event_response(heartbeat_seconds: float, events: AsyncIterator[bytes]) -> EventSourceResponse:
     """Stream `events`, with heartbeats. A failure ends the stream with an `error` event."""
 
     async def ending_in_errors() -> AsyncIterator[bytes]:
@@ -41,6 +40,6 @@ def event_response(stream: Stream, events: AsyncIterator[bytes]) -> EventSourceR
 
     return EventSourceResponse(
         ending_in_errors(),
-        ping=stream.wait_seconds,
+        ping=heartbeat_seconds,
         ping_message_factory=lambda: ServerSentEvent(comment="heartbeat", sep="\n"),
     )

@@ -13,7 +13,8 @@ from fireyard.control.http.shared.dependencies import (
     TheServices,
 )
 from fireyard.control.http.shared.queries import PageQuery, page
-from fireyard.control.tenancy.lookup import find_organisation, no_such_organisation
+from fireyard.control.oversight import suspension
+from fireyard.control.tenancy.lookup import find_organisation, no_such_key, no_such_organisation
 from fireyard.control.wiring import Services
 from fireyard.model.errors import Code, ConflictError, NotFoundError
 from fireyard.model.fields import Name, Page
@@ -23,11 +24,12 @@ from fireyard.model.tenancy import (
     CreateOrganisation,
     CreateProject,
     Identity,
+    NameKey,
     NewApiKey,
     Organisation,
     Project,
     Quota,
-    RevokeKey,
+    SuspendOrganisation,
 )
 from fireyard.store.tenancy import keys, organisations
 from fireyard.store.tenancy.keys import Caller
@@ -83,6 +85,30 @@ async def change_quota(
     raise no_such_organisation(name)
 
 
+@router.post("/organisations/{name}/suspend")
+async def suspend_organisation(
+    services: TheServices, operator: AnOperator, name: Name, request: SuspendOrganisation
+) -> Organisation:
+    """Lock an organisation out, without changing any of its settings.
+
+    Its keys and its exposed ports get 403 `organisation_suspended`. Its sandboxes keep running,
+    with no network.
+    """
+    organisation = await find_organisation(services.database, operator, name)
+    return await suspension.suspend(
+        services.database, services.egress, organisation, request.reason
+    )
+
+
+@router.post("/organisations/{name}/resume")
+async def resume_organisation(
+    services: TheServices, operator: AnOperator, name: Name
+) -> Organisation:
+    """End an organisation's suspension."""
+    organisation = await find_organisation(services.database, operator, name)
+    return await suspension.resume(services.database, services.egress, organisation)
+
+
 @router.post("/projects", status_code=201)
 async def create_project(services: TheServices, caller: AnAdmin, request: CreateProject) -> Project:
     """Create a project."""
@@ -109,7 +135,8 @@ async def list_projects(
 async def create_key(services: TheServices, caller: AnAdmin, request: CreateKey) -> NewApiKey:
     """Create an API key. Only this response contains the key's value."""
     owner = await find_organisation(services.database, caller, request.organisation)
-    if created := await keys.create(services.database, owner.name, request):
+    created = await keys.create(services.database, owner.name, request, created_by_key=caller.id)
+    if created:
         return created
     detail = f"Organisation {owner.name} has no project named {request.project!r}."
     raise NotFoundError(Code.NOT_FOUND, detail, "project")
@@ -129,7 +156,7 @@ async def list_keys(
 
 @router.post("/keys/revoke")
 async def revoke_key_by_id_or_value(
-    services: TheServices, caller: AnUnauditedAdmin, http: Request, request: RevokeKey
+    services: TheServices, caller: AnUnauditedAdmin, http: Request, request: NameKey
 ) -> ApiKey:
     """Revoke an API key by its id or value, and return the key's details.
 
@@ -153,6 +180,5 @@ async def _revoke(services: Services, caller: Caller, http: Request, id_or_key: 
     path = f"{router.prefix}/keys/{key.id if key else 'unknown'}"
     async with audited_as(database, caller, revoke_key.__name__, path):
         if key is None:
-            detail = "There is no key with that id or value. `fireyard key list` shows the ids."
-            raise NotFoundError(Code.NOT_FOUND, detail)
+            raise no_such_key()
         return key.model_copy(update={"revoked_at": await keys.revoke(database, key.id)})

@@ -13,7 +13,9 @@ def may_be_public(port: int) -> bool:
     return port != INTERPRETER_PORT
 
 
-async def expose(database: Database, sandbox_id: str, port: int, is_public: bool) -> ports.PortRow:
+async def expose(
+    database: Database, sandbox_id: str, port: int, is_public: bool, key_id: str
+) -> ports.PortRow:
     """Expose a port. A port that is already exposed keeps its token."""
     if is_public and not may_be_public(port):
         detail = (
@@ -21,7 +23,7 @@ async def expose(database: Database, sandbox_id: str, port: int, is_public: bool
             "it is sent. Expose the port without `public`, and send its token."
         )
         raise InvalidRequestError(Code.INVALID_REQUEST, detail, "public")
-    if exposed := await ports.expose(database, sandbox_id, port, is_public):
+    if exposed := await ports.expose(database, sandbox_id, port, is_public, key_id):
         return exposed
     detail = f"The sandbox exposes {limits.EXPOSED_PORTS} ports, the limit. Close a port first."
     raise InvalidRequestError(Code.INVALID_REQUEST, detail, "port")

@@ -86,12 +86,17 @@ async def _admin(
         yield caller
 
 
-async def _operator(
-    services: TheServices, caller: TheCaller, http: Request
-) -> AsyncIterator[Caller]:
+def require_operator(caller: Caller) -> None:
+    """Raise unless the key may administer the platform."""
     if not caller.is_operator:
         detail = "This request needs an admin key of the organisation that operates the platform."
         raise ForbiddenError(Code.FORBIDDEN, detail)
+
+
+async def _operator(
+    services: TheServices, caller: TheCaller, http: Request
+) -> AsyncIterator[Caller]:
+    require_operator(caller)
     async with audited(services.database, caller, http, with_body=True):
         yield caller
 
@@ -106,7 +111,9 @@ AUDITED_WITHOUT_BODY = Depends(_audit, scope="function")
 
 
 async def _operator_actions(services: TheServices) -> OperatorActions:
-    return OperatorActions(services.database, services.workers, services.cloud, services.settings)
+    return OperatorActions(
+        services.database, services.workers, services.resumer, services.cloud, services.settings
+    )
 
 
 TheActions = Annotated[OperatorActions, Depends(_operator_actions)]

@@ -33,9 +33,11 @@ async def is_ready(services: TheServices) -> str:
 async def show_metrics(services: TheServices, bearer: Bearer) -> Response:
     """Get the control plane's Prometheus metrics.
 
-    This route needs an operator's key, unless the control plane listens only on loopback.
+    This route needs an operator's key, unless the control plane listens only on loopback and has no
+    public URL.
     """
-    if services.settings.listen_address != "127.0.0.1":
+    settings = services.settings
+    if settings.listen_address != "127.0.0.1" or settings.tls_listen_address or settings.public_url:
         if bearer is None:
             raise AuthenticationError(Code.UNAUTHENTICATED, _NEEDS_OPERATOR)
         if not (await services.callers.admit_key(bearer.credentials)).is_operator:

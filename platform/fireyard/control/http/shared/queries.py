@@ -6,7 +6,9 @@ from typing import Annotated, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from fireyard.control.runtime.clock import Clock
 from fireyard.model import limits
+from fireyard.model.errors import Code, InvalidRequestError
 from fireyard.model.fields import Name, Page
 from fireyard.store.database import ShortPage
 
@@ -56,6 +58,15 @@ class NewestFirstQuery(QueryString):
         """The creation time and id of the previous page's last item."""
         microseconds, _, last_id = (self.cursor or _FIRST_PAGE).partition(".")
         return _EPOCH + int(microseconds) * _MICROSECOND, last_id
+
+
+def require_past(clock: Clock, since: datetime | None) -> None:
+    """Reject a start in the future, for which the answer would be a misleading empty list."""
+    if since and since > clock.now():
+        detail = (
+            f"since: {since.isoformat(timespec='seconds')} is in the future. Check its time zone."
+        )
+        raise InvalidRequestError(Code.INVALID_REQUEST, detail, "since")
 
 
 def cursor_after(created_at: datetime, last_id: str) -> str:

@@ -11,7 +11,7 @@ from datetime import UTC, datetime, timedelta
 
 from fireyard.control.guest.client import Guest
 from fireyard.control.http.e2b.common.guest import EnvdGuest, paused_error
-from fireyard.control.sandboxes.checks import deleted_error
+from fireyard.control.sandboxes.checks import deleted_error, require_not_locked_out
 from fireyard.control.sandboxes.lookup import find_sandbox
 from fireyard.control.wiring import Services
 from fireyard.model.errors import Code, FireyardError, NotFoundError
@@ -39,6 +39,7 @@ async def find(services: Services, caller: Caller, sandbox_id: str) -> SandboxRo
 
 async def reach(services: Services, sandbox: SandboxRow) -> Guest:
     """Return the sandbox's guest. A paused E2B sandbox is resumed only with `autoResume`."""
+    require_not_locked_out(sandbox)
     settings = _require_not_ended(sandbox).e2b
     if settings and sandbox.has_timed_out:
         if settings.boots or not settings.wakes:

@@ -111,14 +111,16 @@ async def encrypt(services: Services, headers: list[Header]) -> list[EncryptedHe
     return encrypted
 
 
-async def replace(database: Database, sandbox: SandboxRow, headers: list[EncryptedHeader]) -> None:
+async def replace(
+    database: Database, sandbox: SandboxRow, headers: list[EncryptedHeader], key_id: str
+) -> None:
     """Replace a sandbox's header rules, in a transaction that has already updated its row."""
     await credentials.revoke_rules(database, sandbox.id)
     owner = Owner(sandbox.id, sandbox.organisation_id, sandbox.project_id)
     for header in headers:
         binding = header.binding.model_copy(update={"sandbox": sandbox.id})
         if not await credentials.create(
-            database, header.id, owner, binding, header.encrypted, True
+            database, header.id, owner, binding, header.encrypted, key_id, is_rule=True
         ):
             most = f"{limits.CREDENTIALS_PER_SCOPE} credentials and headers"
             raise invalid("network.rules", f"a sandbox may have {most} in all")

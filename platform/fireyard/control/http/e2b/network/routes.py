@@ -4,7 +4,7 @@ from fastapi import APIRouter
 
 from fireyard.control.egress.enforcement import require_within
 from fireyard.control.http.e2b.common import timeouts
-from fireyard.control.http.e2b.common.dependencies import TheSandbox
+from fireyard.control.http.e2b.common.dependencies import TheCaller, TheSandbox
 from fireyard.control.http.e2b.network import header_rules
 from fireyard.control.http.e2b.network.policy import NetworkChange, to_policy
 from fireyard.control.http.shared.dependencies import TheServices
@@ -16,15 +16,19 @@ router = APIRouter()
 
 
 @router.put("/sandboxes/{sandbox_id}/network", status_code=204)
-async def change_network(services: TheServices, sandbox: TheSandbox, body: NetworkChange) -> None:
+async def change_network(
+    services: TheServices, caller: TheCaller, sandbox: TheSandbox, body: NetworkChange
+) -> None:
     """Replace a sandbox's egress options and header rules, and apply them before responding."""
     network = to_policy(body, body.allow_internet_access, sandbox.network_ceiling)
     require_within(sandbox.network_ceiling, network.policy, "network")
     headers = await header_rules.encrypt(services, header_rules.headers_of(body.rules))
     async with services.database.transaction() as transaction:
-        changed = await native.update(transaction, sandbox.id, UpdateSandbox(network=network))
+        changed = await native.update(
+            transaction, sandbox.id, UpdateSandbox(network=network), caller.id
+        )
         await header_rules.replace(
-            transaction, timeouts.require_not_deleted(sandbox, changed), headers
+            transaction, timeouts.require_not_deleted(sandbox, changed), headers, caller.id
         )
         await sandboxes.update_settings(
             transaction,

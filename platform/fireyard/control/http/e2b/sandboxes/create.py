@@ -32,6 +32,7 @@ from fireyard.model.sandboxes import CreateSandbox, MemoryMib, SetIdle, Vcpus
 from fireyard.model.volumes import MountVolume
 from fireyard.store.e2b import sandboxes
 from fireyard.store.lifecycle.sandbox_rows import SandboxRow
+from fireyard.store.tenancy.keys import Caller
 
 router = APIRouter()
 
@@ -123,7 +124,9 @@ async def create_sandbox(
     sandbox = await services.creator.create(caller, request, key)
     if sandbox.e2b is None:  # Otherwise this request is a repeat.
         try:
-            sandbox = await _apply_e2b_settings(services, sandbox, settings, body.timeout, headers)
+            sandbox = await _apply_e2b_settings(
+                services, caller, sandbox, settings, body.timeout, headers
+            )
         except FireyardError:
             await services.deleter.delete(sandbox)
             raise
@@ -142,12 +145,12 @@ async def fork_sandbox(
     body = body or Fork()
     headers = await header_rules.read_headers(services, parent)
     encrypted = [await header_rules.encrypt(services, headers) for _ in range(body.count)]
-    children = await services.forks.fork(parent, body.count, key)
+    children = await services.forks.fork(parent, body.count, key, caller.id)
     settings = parent.e2b or E2bSettings(is_public=False)
     settings = settings.model_copy(update={"boots": settings.boots_after_timeout})
     try:
         children = [
-            await _apply_e2b_settings(services, child, settings, body.timeout, own)
+            await _apply_e2b_settings(services, caller, child, settings, body.timeout, own)
             for child, own in zip(children, encrypted, strict=True)
         ]
     except FireyardError:
@@ -158,6 +161,7 @@ async def fork_sandbox(
 
 async def _apply_e2b_settings(
     services: Services,
+    caller: Caller,
     sandbox: SandboxRow,
     settings: E2bSettings,
     timeout: int,
@@ -166,7 +170,7 @@ async def _apply_e2b_settings(
     if headers:
         async with services.database.transaction() as transaction:
             await sandboxes.update_settings(transaction, sandbox.id)
-            await header_rules.replace(transaction, sandbox, headers)
+            await header_rules.replace(transaction, sandbox, headers, caller.id)
         await services.egress.require_in_force(await services.executor.get(sandbox.id))
     changed = await sandboxes.set_settings(services.database, sandbox.id, settings, timeout)
     sandbox = timeouts.require_not_deleted(sandbox, changed)

@@ -1,0 +1,1 @@
+"""Watching and restraining tenants: key activity, suspensions, load, objectives and events."""

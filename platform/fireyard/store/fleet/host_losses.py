@@ -1,0 +1,66 @@
+"""The sandboxes that failed with their host, and what each of them lost."""
+
+from datetime import datetime
+
+from fireyard.store.database import Database
+from fireyard.store.lifecycle.sandbox_rows import ROWS, SandboxRow
+
+
+class FailedOnHost(SandboxRow):
+    """A sandbox that has failed on a host, and that may since have been recovered."""
+
+    was_fenced: bool
+    """The sandbox failed because the host was fenced."""
+    awaits_recovery: bool
+    saved_before_failure: datetime | None
+    lost_seconds: float | None
+    volume_loss_at_failure: str | None
+
+
+async def record(transaction: Database, host: str, reason: str) -> None:
+    """Record the sandboxes that a fence has failed, for that reason, in this transaction."""
+    await transaction.value(
+        f"""INSERT INTO host_losses
+        SELECT id, host, generation, now(),
+            (SELECT last_heartbeat_at FROM hosts WHERE name = host), saved_at, volume_loss
+        FROM ({ROWS}) AS sandbox
+        WHERE state = 'failed' AND state_changed_at = now() AND host = :host AND reason = :reason
+        ON CONFLICT (sandbox_id) DO UPDATE
+        SET (host, generation, fenced_at, last_heard_at, saved_at, volume_loss) = (
+            excluded.host, excluded.generation, excluded.fenced_at, excluded.last_heard_at,
+            excluded.saved_at, excluded.volume_loss
+        )""",
+        host=host,
+        reason=reason,
+    )
+
+
+async def list_failed(database: Database, host: str) -> list[FailedOnHost]:
+    """Return the sandboxes that are failed on the host, and all that its latest fence failed."""
+    return await database.all(
+        FailedOnHost,
+        f"""SELECT sandbox.*, loss.host IS NOT NULL AS was_fenced,
+            state = 'failed' AND coalesce(loss.generation = sandbox.generation, true)
+                AS awaits_recovery,
+            CASE WHEN loss.host IS NULL THEN sandbox.saved_at ELSE loss.saved_at END
+                AS saved_before_failure,
+            extract(epoch FROM greatest(last_heard_at, loss.saved_at) - loss.saved_at)
+                AS lost_seconds,
+            coalesce(loss.volume_loss, sandbox.volume_loss) AS volume_loss_at_failure
+        FROM ({ROWS} WHERE sandbox.state <> 'deleted' AND sandbox.id IN (
+            SELECT id FROM sandboxes WHERE state = 'failed' AND host = :host
+            UNION SELECT sandbox_id FROM host_losses WHERE host = :host
+                AND fenced_at = (SELECT max(fenced_at) FROM host_losses WHERE host = :host)
+        )) AS sandbox
+        LEFT JOIN host_losses AS loss ON loss.sandbox_id = sandbox.id AND loss.host = :host
+            AND (state <> 'failed' OR loss.generation = sandbox.generation)
+        WHERE loss.host IS NOT NULL OR sandbox.host = :host
+        ORDER BY organisation, project, id""",
+        host=host,
+    )
+
+
+async def has_existed(database: Database, host: str) -> bool:
+    """Return whether there is or was such a host."""
+    query = "SELECT EXISTS (SELECT FROM hosts WHERE name = :host)"
+    return bool(await database.value(query, host=host))

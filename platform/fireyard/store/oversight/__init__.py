@@ -1,0 +1,1 @@
+"""What operators ask in an incident: what keys did, the objectives, demand and the event feed."""

@@ -1,0 +1,39 @@
+"""The history of egress settings: which key changed a setting, and what the setting was before."""
+
+from collections.abc import Mapping
+from typing import Literal
+
+from fireyard.store.database import Database
+
+
+async def note(
+    transaction: Database,
+    owners: Literal["sandboxes", "organisations"],
+    owner_id: str,
+    key_id: str,
+    values: Mapping[str, object],
+) -> None:
+    """Lock the owner's row, and record each column that `values` is about to change."""
+    await transaction.value(
+        f"""INSERT INTO policy_changes (key_id, owner_id, setting, previous)
+        SELECT :key_id, :owner_id, new.key, old -> new.key
+        FROM (
+            SELECT to_jsonb(owner) AS old FROM {owners} AS owner
+            WHERE id = :owner_id FOR NO KEY UPDATE
+        ) AS locked, jsonb_each(:values) AS new
+        WHERE old -> new.key <> new.value""",
+        key_id=key_id,
+        owner_id=owner_id,
+        values=values,
+    )
+
+
+async def purge(database: Database, older_than_seconds: float) -> None:
+    """Delete a batch of old changes."""
+    await database.value(
+        """DELETE FROM policy_changes WHERE number IN (
+            SELECT number FROM policy_changes
+            WHERE at < now() - make_interval(secs => :seconds) LIMIT 10000
+        )""",
+        seconds=older_than_seconds,
+    )
