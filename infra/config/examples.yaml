@@ -56,6 +56,7 @@ monitoring:
   metricsDays: 150
   logDays: 30
   otlpEndpoint: http://collector.example.com:4318
+  runbooksUrl: https://git.example.com/fireyard/blob/main/runbooks
   shipLogs: true
   grafana: true
 ---
@@ -131,7 +132,10 @@ egress:
   closed: [admin.example.com]
   publicNameservers: [1.1.1.1]
   caCertificates: *pem
-monitoring: {otlpEndpoint: "http://collector.example.com:4318", scraperNamespaces: [monitoring]}
+monitoring:
+  otlpEndpoint: http://collector.example.com:4318
+  runbooksUrl: https://git.example.com/fireyard/blob/main/runbooks
+  scraperNamespaces: [monitoring]
 ---
 # This document has no target, so it serves both.
 memoryOvercommit: 1.5

@@ -22,6 +22,7 @@ from fireyard.gateway.settings import ClosedEntry, OpenRange
 from fireyard.model import limits
 from fireyard.model.builds import Registry
 from fireyard.model.fields import Environment, Label, Name, ShellText, TemplateReference
+from fireyard.model.fleet import RunbooksUrl
 from fireyard.model.images import ImageReference
 from fireyard.model.network import Entries, Mode
 from fireyard.model.pools import DEFAULT_POOLS, PoolSchedule, PoolSpec, PoolSpecs
@@ -104,9 +105,10 @@ class EgressConfig(Section):
 
 
 class MonitoringConfig(Section):
-    """`monitoring`: where traces go."""
+    """`monitoring`: where traces go, and where alerts link to."""
 
     otlp_endpoint: ServerUrl | None = None
+    runbooks_url: RunbooksUrl | None = None
 
 
 class PlatformConfig(Section):

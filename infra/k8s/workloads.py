@@ -94,6 +94,7 @@ class Workloads(Component):
 
     def _add_control(self) -> list[pulumi.Resource]:
         args, config = self._args, self._args.config
+        runbooks_url = config.monitoring.runbooks_url
         settings = (
             args.control
             | self.tls.for_control
@@ -101,6 +102,7 @@ class Workloads(Component):
                 **self._traces,
                 **config.tuning_for(ControlTuning),
                 **({"FIREYARD_POOLS": config.pools_json} if config.pools_json else {}),
+                **({"FIREYARD_RUNBOOKS_URL": runbooks_url} if runbooks_url else {}),
                 "FIREYARD_LISTEN_ADDRESS": "0.0.0.0",
                 "FIREYARD_WORKER_SERVICE_ACCOUNT": f"{args.names.host_namespace}:worker",
             }

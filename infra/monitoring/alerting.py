@@ -61,6 +61,7 @@ class Alerting(Component):
         """Declare alerting. Nobody is paged before `watched` exists, or while it is destroyed."""
         super().__init__(account.scope, "alerting")
         self._account, self._metrics = account, metrics
+        self._runbooks_url = config.runbooks_url or "runbooks"
         self._alarm_name = f"{account.name}-heartbeat-missing"
         self.topics = {
             # Not encrypted: neither service that publishes may use SNS's default key.
@@ -89,7 +90,7 @@ class Alerting(Component):
             name=self._alarm_name,
             alarm_description=(
                 f"No heartbeat for {_SILENT_MINUTES} minutes: {problem}. "
-                "Runbook: runbooks/heartbeat-missing.md"
+                f"Runbook: {self._runbooks_url}/heartbeat-missing.md"
             ),
             namespace=signal.namespace,
             metric_name=signal.metric,
@@ -121,7 +122,7 @@ class Alerting(Component):
             "fireyard",
             name="fireyard",
             workspace_id=workspace.id,
-            data=_RULES.read_text(),
+            data=_RULES.read_text().replace(" runbooks/", f" {self._runbooks_url}/"),
             opts=self.child([routes]),
         )
 

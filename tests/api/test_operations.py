@@ -40,6 +40,21 @@ def test_a_timeline_outlives_its_sandbox_and_is_for_its_owner(platform, api):
         list(platform.new_tenant("nosy").list_events(box.id))
 
 
+def test_each_kind_of_load_is_measured_in_the_sandbox_that_causes_it(platform, box):
+    with platform.create() as busy:
+        busy.run("head -c 64M /dev/zero >/dev/shm/filler")
+        busy.start("while :; do getent hosts denied.test; head -c 1M /dev/urandom >f; sync; done")
+        figures = ("cpu_percent", "memory_mib", "disk_write_bytes_per_second", "denied_per_second")
+
+        def quieter_figures():
+            mine, other = busy.metrics(seconds=3), box.metrics(seconds=3)
+            names = (*figures, "sent_bytes_per_second", "received_bytes_per_second")
+            return [name for name in names if getattr(mine, name) <= getattr(other, name)]
+
+        eventually(lambda: not quieter_figures(), explain=quieter_figures)
+        assert platform.client.fleet.top(sort="denied", seconds=5).items[0].name == busy.id
+
+
 def test_a_quarantined_sandbox_is_kept_whatever_its_owner_tries(platform):
     tenant = platform.new_tenant("suspect")
     box = Sandbox.create(client=tenant, network={"allow": ["pypi"]})

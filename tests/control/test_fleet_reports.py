@@ -57,7 +57,7 @@ async def test_measuring_a_suspended_sandbox_does_not_wake_it(control):
 
 
 async def test_the_status_leads_with_alerts_and_fits_100_columns(start_control):
-    control = await start_control()
+    control = await start_control(runbooks_url="https://wiki.example/fireyard/")
     await control.add_worker(name="ip-10-123-123-123." + "a" * 45)
     await control.create()
     await control.add_worker()
@@ -70,7 +70,7 @@ async def test_the_status_leads_with_alerts_and_fits_100_columns(start_control):
     lines = (await control.cli("fleet", "status")).splitlines()
 
     assert lines[0].startswith("ALERT     HostLost: ")
-    assert lines[2].strip() == "runbooks/host-lost.md"
+    assert lines[2].strip() == "https://wiki.example/fireyard/host-lost.md"
     assert [line.split()[1] for line in lines[4:7]] == ["HEALTH", "cordoned", "lost"]
     assert max(map(len, lines)) <= 100
 
@@ -118,7 +118,7 @@ async def test_the_objectives_count_failures_and_forget_them_after_30_days(contr
 
 
 async def test_a_slow_create_says_where_its_time_went(control):
-    worker = control.workers["host-1"]
+    worker, since = control.workers["host-1"], control.clock.now()
     with worker.blocking("start"):
         creating = asyncio.create_task(control.create())
         await until(lambda: worker.count("start"))
@@ -130,6 +130,8 @@ async def test_a_slow_create_says_where_its_time_went(control):
     assert created.phases["host_call"] >= 1
     assert list(created.phases) == ["checks", "pool", "placement", "host_call", "database"]
     assert created.detail.endswith("No warm pool has this template and size.")
+    feed = [event async for event in control.client.events(since=since, follow=False)]
+    assert feed[0].detail == created.detail
 
 
 async def test_usage_of_all_tenants_is_csv_in_which_names_stay_text(control):

@@ -16,6 +16,7 @@ from stand_in.debian_programs import debian_program
 
 PAGER = "https://pager.example/integration/s3cret"
 COLLECTOR = "http://collector.example:4318"
+RUNBOOKS = "https://git.example/fireyard/runbooks"
 PROGRAMS = {"control": "control", "worker": "worker-main", "gateway": "gateway-main"}
 
 
@@ -25,6 +26,7 @@ def with_settings():
         "pageTo": [PAGER, "oncall@example.com", PAGER],
         "ticketTo": ["queue@example.com"],
         "otlpEndpoint": COLLECTOR,
+        "runbooksUrl": RUNBOOKS,
         "logDays": 90,
         "metricsDays": 30,
         "shipLogs": False,
@@ -220,6 +222,17 @@ def test_control_and_workers_alone_are_told_of_a_collector_and_may_reach_it():
         assert (4318 in ports_of(with_settings(), program, "egress")) == is_traced
         assert "OTEL_EXPORTER_OTLP_ENDPOINT" not in env_of(shape("dev"), name)
         assert 4318 not in ports_of(shape("dev"), program, "egress")
+
+
+def test_alerts_and_the_status_link_to_the_companys_copy_of_the_runbooks():
+    stack = with_settings()
+    groups = yaml.safe_load(stack.one("RuleGroupNamespace").inputs["data"])["groups"]
+    links = [it["annotations"]["runbook"] for g in groups for it in g["rules"] if "alert" in it]
+
+    assert {link.rpartition("/")[0] for link in links} == {RUNBOOKS}
+    assert env_of(stack, "control")["FIREYARD_RUNBOOKS_URL"] == RUNBOOKS
+    alarm = stack.one("MetricAlarm", "heartbeat-missing").inputs["alarmDescription"]
+    assert alarm.endswith(f"{RUNBOOKS}/heartbeat-missing.md")
 
 
 def test_avoiding_a_zone_takes_it_from_the_host_groups_and_from_nothing_else():

@@ -10,6 +10,7 @@ import typer
 import yaml
 
 from fireyard.cli.main import GROUPS, new_app
+from fireyard.control.fleet.alerts import RUNBOOKS
 from harness.prometheus import RULES, program
 from harness.runbooks import FOLDER, INCIDENT_SECTIONS, PROCEDURE_SECTIONS, Runbook
 
@@ -79,6 +80,12 @@ def test_an_alert_links_to_a_page_that_names_it_and_has_a_rule_test(alert):
 
     assert f"`{alert['alert']}`" in page.read_text()
     assert f'alertname="{alert["alert"]}"' in RULE_TESTS.read_text()
+
+
+def test_the_status_and_prometheus_link_each_alert_to_the_same_page():
+    linked = {alert["alert"]: Path(alert["annotations"]["runbook"]).stem for alert in ALERTS}
+
+    assert {name: linked.get(name) for name in RUNBOOKS} == RUNBOOKS
 
 
 def test_promtool_passes_the_rules_tests():

@@ -4,7 +4,7 @@ import json
 import sys
 from collections.abc import Sequence
 from itertools import takewhile
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -12,6 +12,9 @@ import fireyard
 from fireyard.cli.display import aligned, cell, show, show_table, table, tell
 from fireyard.cli.options import AsJson
 from fireyard.cli.timing import parse_time
+
+if TYPE_CHECKING:
+    from pydantic import BaseModel
 
 IdOrKey = Annotated[
     str,
@@ -44,6 +47,7 @@ def activity(
     ]
     changes.sort(key=lambda entry: entry.at)
     if as_json:
+        lists: dict[str, Sequence[BaseModel]]
         lists = {"effects": effects, "requests": requests, "audit": changes}
         document = {"key": key.model_dump(mode="json"), "since": start.isoformat()} | {
             name: [item.model_dump(mode="json") for item in items] for name, items in lists.items()

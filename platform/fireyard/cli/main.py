@@ -72,6 +72,7 @@ def new_app(groups: Container[str]) -> typer.Typer:
     # Options end at the first argument, so that `fireyard run uname -r` needs no `--`.
     app.command(context_settings={"allow_interspersed_args": False})(sandbox.run)
     _add(app, smoke.smoke, bench.bench, mcp.mcp, operations.audit)
+    app.command("events")(operations.follow_events)
     for name, group in GROUPS.items():
         app.add_typer(group if name in groups else new_group(str(group.info.help)), name=name)
     return app

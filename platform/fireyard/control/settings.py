@@ -7,6 +7,7 @@ from pydantic import DirectoryPath, PositiveFloat, SecretStr, model_validator
 
 from fireyard.control.cloud.provider import GroupSettings
 from fireyard.model.connection import DEFAULT_PORT, DEFAULT_TLS_PORT
+from fireyard.model.fleet import RunbooksUrl
 from fireyard.model.pools import DEFAULT_POOLS, PoolSpecs
 from fireyard.planning.policy import ScalingPolicy
 from fireyard.serving.kubernetes import KubernetesSettings
@@ -40,6 +41,7 @@ class ControlTuning(Settings, ScalingPolicy):
     fleet_seconds: PositiveFloat = 10
     host_join_seconds: PositiveFloat = 2400
     host_replace_seconds: PositiveFloat = 600
+    runbooks_url: RunbooksUrl | None = None
 
 
 class DatabaseSettings(Settings):

@@ -12,6 +12,12 @@ from fireyard.model.pools import PoolInfo
 
 Switch = Literal["on", "dry-run", "off"]
 HostCount = Annotated[int, Field(ge=1, le=limits.FLEET_HOSTS)]
+RunbooksUrl = Annotated[
+    str,
+    # The URL goes into YAML and into Prometheus's templates, so it may not have their syntax.
+    Field(pattern=r"^https?://[\w.:/@%~+=-]+$", max_length=500),
+    AfterValidator(lambda url: url.rstrip("/")),
+]
 
 
 def _check_end(until: datetime) -> datetime:

@@ -69,7 +69,7 @@ def list_alerts(
     if saves_behind:
         found.append(("SavesBehind", f"{saves_behind} sandbox(es) are late for a background save."))
     return [
-        Alert(name=name, detail=detail, runbook=f"{runbooks_url.rstrip('/')}/{RUNBOOKS[name]}.md")
+        Alert(name=name, detail=detail, runbook=f"{runbooks_url}/{RUNBOOKS[name]}.md")
         for name, detail in sorted(found, key=lambda alert: list(RUNBOOKS).index(alert[0]))
     ]
 

@@ -23,6 +23,7 @@ class PoolRow(Model):
     name: str
     spec: PoolSpec
     declared: PoolSpec | None
+    shape: str | None
     size: MachineSize | None
     hits: int
     misses: int

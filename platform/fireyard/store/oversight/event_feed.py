@@ -95,13 +95,17 @@ async def list_between(
     )
     rows = await database.all(
         _Row,
-        f"""SELECT event.*, organisation.name AS organisation, project.name AS project FROM (
+        f"""SELECT position, sandbox_id, at, kind, detail,
+            facts || jsonb_build_object('slow_create', sandbox.slow_create) AS facts,
+            organisation.name AS organisation, project.name AS project
+        FROM (
             SELECT * FROM event_feed
             WHERE position > :after AND position <= :through AND organisation_id {tenant}
                 AND project_id = coalesce(:project_id, project_id)
                 AND sandbox_id = coalesce(:sandbox_id, sandbox_id)
             ORDER BY position LIMIT :limit
         ) AS event
+        LEFT JOIN sandboxes AS sandbox ON kind = 'created' AND sandbox.id = sandbox_id
         JOIN organisations AS organisation ON organisation.id = event.organisation_id
         JOIN projects AS project ON project.id = event.project_id ORDER BY position""",
         organisation_id=audience.organisation_id,

@@ -32,7 +32,7 @@ async def show_fleet(services: TheServices, _: AnOperator) -> FleetStatus:
     serving = [host for host in hosts if host.takes_sandboxes]
     refused_mib = await unmet_demand.unmet_mib(database)
     saves_behind = await background_saves.count_behind(database, SAVE_GRACE_SECONDS)
-    runbooks_url = "runbooks"
+    runbooks_url = services.settings.runbooks_url or "runbooks"
     return FleetStatus(
         hosts=list(hosts),
         groups=row.groups,
