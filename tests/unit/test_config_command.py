@@ -8,8 +8,10 @@ import pytest
 from typer.testing import CliRunner
 
 from fireyard.cli.main import new_app
+from fireyard.local.config import change_settings
+from fireyard.local.health import examine_platform
 from fireyard.local.layout import DataDir
-from fireyard.local.saved_settings import read_saved_settings
+from fireyard.local.saved_settings import read_saved_settings, save_settings
 from fireyard.model.connection import Connection
 from fireyard.system.programs import HostError
 
@@ -83,6 +85,21 @@ def test_a_bad_setting_is_rejected_and_nothing_is_saved(data, setting, cause):
         fireyard(data, "config", "set", "port=9000", setting)
 
     assert read_saved_settings(data) == {"FIREYARD_PORT": "8000"}
+
+
+def test_a_misspelt_name_in_the_file_is_reported_until_it_is_unset(data):
+    data.root.mkdir()
+    save_settings(data, {"FIREYARD_MEMORY_OVERCOMIT": "2"})
+    advice = "Did you mean FIREYARD_MEMORY_OVERCOMMIT?"
+
+    (warning,) = change_settings(data, {"FIREYARD_PORT": "8000"})
+    finding = examine_platform(data, must_be_up=False)[0]
+    assert advice in warning
+    assert (finding.status, finding.remedy) == ("warning", warning)
+
+    fireyard(data, "config", "unset", "FIREYARD_MEMORY_OVERCOMIT")
+
+    assert examine_platform(data, must_be_up=False)[0].status == "ok"
 
 
 def test_env_exports_the_folder_that_it_was_given(data):

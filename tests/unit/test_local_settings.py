@@ -115,6 +115,16 @@ def test_the_file_is_private_and_the_shell_overrides_it(data):
     }
 
 
+@pytest.mark.parametrize("value", ['"soon"', "unquoted"])
+def test_down_uses_the_defaults_if_the_file_is_invalid(data, value):
+    settings = f'{{"FIREYARD_BOOT_SECONDS": {value}}}'
+    data.settings_file.write_text(f'{{"format_version": 2, "settings": {settings}}}')
+
+    export_settings(data)
+
+    assert settings_among(os.environ) == {}
+
+
 def test_a_folder_from_before_the_settings_file_keeps_what_it_recorded(data):
     (data.root / "platform.json").write_text(RELEASED_PLATFORM_JSON)
 

@@ -93,7 +93,7 @@ def _read_ca(file: Path) -> str:
 
     from fireyard.local.small_files import read_small_file
 
-    text = read_small_file(file).decode("ascii", errors="ignore")
+    text = "\n".join(read_small_file(file).decode("ascii", errors="ignore").splitlines())
     blocks = re.findall(r"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----", text)
     certificates = "".join(f"{block}\n" for block in blocks)
     try:

@@ -15,12 +15,14 @@ from fireyard.local.settings import (
     LocalSettings,
     changed_settings,
     combine_settings,
+    describe_unknown_saved_settings,
     settings_among,
     validate_settings,
 )
 from fireyard.model.fields import Model
 from fireyard.serving.settings import PREFIX
 from fireyard.system.files import locked
+from fireyard.system.programs import HostError
 
 _OPTIONS = ("port", "workers", "vmm")
 
@@ -51,7 +53,7 @@ def change_settings(data: DataDir, given: Variables, unset: Sequence[str] = ()) 
         variables = combine_settings(read_current_settings(data), given, unset)
         warnings = check_settings(data, validate_settings(variables))
         save_settings(data, variables)
-    return warnings
+    return describe_unknown_saved_settings(variables) + warnings
 
 
 def read_current_settings(data: DataDir) -> Variables:
@@ -64,11 +66,16 @@ def read_current_settings(data: DataDir) -> Variables:
 def export_settings(data: DataDir) -> None:
     """Add the platform's settings to the environment. A variable that is set there wins.
 
-    A running platform's settings come from its process, so that a bad edit of the settings file
-    cannot stop `down` from saving sandboxes at a reboot.
+    A bad edit of the settings file must not stop `down` from saving sandboxes at a reboot. So a
+    running platform's settings come from its process, and an invalid file is ignored.
     """
-    in_use = _read_settings_in_use(data)
-    for name, value in (read_saved_settings(data) if in_use is None else in_use).items():
+    variables = _read_settings_in_use(data)
+    if variables is None:
+        try:
+            validate_settings(variables := read_saved_settings(data))
+        except HostError:
+            return
+    for name, value in variables.items():
         os.environ[name] = os.environ.get(name) or value
 
 

@@ -15,7 +15,7 @@ from fireyard.local.postgres import Postgres
 from fireyard.local.preflight import check_settings, require_complete_data
 from fireyard.local.saved_settings import read_saved_settings
 from fireyard.local.server_certificate import describe_weaknesses, read_installed_certificate
-from fireyard.local.settings import validate_settings
+from fireyard.local.settings import describe_unknown_saved_settings, validate_settings
 from fireyard.model.connection import Connection
 from fireyard.model.errors import FireyardError
 from fireyard.model.fleet import FleetStatus
@@ -60,13 +60,15 @@ def _check_saved_state(data: DataDir) -> Finding:
     """Check what the next start would check."""
     name = "settings and data"
     try:
-        settings = validate_settings(read_saved_settings(data))
+        saved = read_saved_settings(data)
+        settings = validate_settings(saved)
         check_settings(data, settings)
         require_complete_data(data, settings)
         pending = describe_pending_settings(data)
     except HostError as error:
         return _failed(name, f"The next start would fail. {error}")
-    return _warning(name, pending) if pending else _ok(name)
+    warnings = " ".join(filter(None, [*describe_unknown_saved_settings(saved), pending]))
+    return _warning(name, warnings) if warnings else _ok(name)
 
 
 def _check_service(data: DataDir, is_installed: bool) -> Finding:

@@ -139,6 +139,19 @@ def describe_unknown_settings() -> list[str]:
     return [describe_unknown_variable(n, known, _READER) for n in find_unknown_variables(known)]
 
 
+def describe_unknown_saved_settings(variables: Variables) -> list[str]:
+    """Return a message for each name in the settings file that is not a setting.
+
+    Such a name is not an error, because a release that was rolled back may have saved the name.
+    """
+    return [
+        f"{describe_unknown_variable(name, _SAVED, _READER)} "
+        f"To remove the name from the saved settings, run `fireyard config unset {name}`."
+        for name in variables
+        if not _is_saved(name)
+    ]
+
+
 def changed_settings(before: Variables, after: Variables) -> list[str]:
     """Return the names of the settings that differ. Values are left out, as they may be secret."""
     return sorted(name for name in {*before, *after} if before.get(name) != after.get(name))

@@ -38,6 +38,7 @@ from fireyard.local.server_certificate import ensure_generated_certificate, inst
 from fireyard.local.settings import (
     LocalSettings,
     combine_settings,
+    describe_unknown_saved_settings,
     describe_unknown_settings,
     load_local_settings,
     settings_among,
@@ -78,8 +79,9 @@ def bring_up(
     with locked(data.lock):
         previous, is_up = data.read_config(), programs.watchdog(data).is_running()
         variables = combine_settings(read_current_settings(data), settings_among(os.environ), unset)
+        unknown = describe_unknown_settings() + describe_unknown_saved_settings(variables)
         settings = load_local_settings(variables)
-        for message in [*describe_unknown_settings(), *check_settings(data, settings)]:
+        for message in [*unknown, *check_settings(data, settings)]:
             tell(f"Warning: {message}")
         require_complete_data(data, settings)
         if previous and is_up and not restart:
