@@ -302,5 +302,6 @@ async def test_running_sandboxes_are_reported_and_fail_at_their_last_save(storin
 
     assert (created.running_sandboxes, created.unsaved_sandboxes) == (2, 1)
     assert (adjusted.recoverable, adjusted.never_saved) == ([saved.id], [unsaved.id])
+    assert adjusted.hosts_to_recover == sorted({saved.info.host, unsaved.info.host})
     states = [(await box.refresh()).state for box in (saved, unsaved, suspended)]
     assert states == ["failed", "failed", "suspended"]

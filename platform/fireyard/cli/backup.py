@@ -1,7 +1,6 @@
 """`fireyard backup`: back up, verify and restore a platform that runs on one server."""
 
 import os
-import shlex
 import signal
 import sys
 from datetime import datetime
@@ -125,8 +124,9 @@ def restore(
         show(restored, as_json)
         return
     _describe(restored)
-    flag = f" --data-dir {shlex.quote(str(data.root))}" if data_dir else ""
-    print(f"Start the platform with `fireyard up --detach{flag}`.")
+    print(f"Start the platform with `fireyard up --detach{data.option}`.")
+    for host in restored.hosts_to_recover:
+        print(f"Then run `fireyard fleet recover {host}`.")
     if keep_data_disk:
         print("When every worker is ready, run `fireyard fleet scale --retiring on`.")
 
@@ -136,7 +136,7 @@ def _describe(restored: "Restored") -> None:
     for label, items in {
         "API keys that stay revoked": restored.revoked_keys,
         "Credentials that stay revoked": restored.revoked_credentials,
-        "Sandboxes that need `fireyard sandbox resume ID --recover`": restored.recoverable,
+        "Sandboxes that were running, and can return to their last save": restored.recoverable,
         "Sandboxes that are lost, because they were never saved": restored.never_saved,
         "Settings removed, because the data is now in the data folder": restored.removed_settings,
     }.items():

@@ -19,6 +19,8 @@ class Adjustments(Model):
     """Sandboxes that were running. They are `failed`, and can be recovered to their last save."""
     never_saved: list[str]
     """Sandboxes that were running, and had no save."""
+    hosts_to_recover: list[str]
+    """The hosts that those sandboxes were on, for `fireyard fleet recover`."""
 
 
 async def adjust_database(
@@ -27,7 +29,7 @@ async def adjust_database(
     """Bring the schema up to date, repeat the revocations, and forget what the backup lacks."""
     await migrate(database)
     await _forget_unused_objects(database)
-    recoverable, never_saved = [], []
+    recoverable, never_saved, hosts_to_recover = [], [], []
     if keeps_data_disk:
         # On the basis of old data, the autoscaler could delete a worker that has newer sandboxes.
         await autoscaler.scale(database, ScaleFleet(retiring="off"))
@@ -38,12 +40,15 @@ async def adjust_database(
             fenced = await fence(database, host.name)
             recoverable += fenced.recoverable
             never_saved += fenced.never_saved
+            if fenced.recoverable or fenced.never_saved:
+                hosts_to_recover.append(host.name)
     credentials = revocations.credentials
     return Adjustments(
         revoked_keys=await backups.revoke_keys_again(database, revocations.keys),
         revoked_credentials=await backups.revoke_credentials_again(database, credentials),
         recoverable=sorted(recoverable),
         never_saved=sorted(never_saved),
+        hosts_to_recover=sorted(hosts_to_recover),
     )
 
 

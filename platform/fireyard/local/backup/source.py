@@ -76,7 +76,9 @@ def _read_files(data: DataDir) -> dict[str, bytes]:
     paths = [
         data.master_key,
         data.settings_file,
-        data.root / "platform.json",
+        data.config_file,
         data.root / CONNECTION_FILE,
+        # With a new CA, every user would have to log in again.
+        *sorted(data.generated_ca.parent.glob("*")),
     ]
     return {str(path.relative_to(data.root)): path.read_bytes() for path in paths if path.exists()}
