@@ -44,8 +44,9 @@ async def list_failed(database: Database, host: str) -> list[FailedOnHost]:
                 AS awaits_recovery,
             CASE WHEN loss.host IS NULL THEN sandbox.saved_at ELSE loss.saved_at END
                 AS saved_before_failure,
-            extract(epoch FROM greatest(last_heard_at, loss.saved_at) - loss.saved_at)
-                AS lost_seconds,
+            CASE WHEN last_heard_at IS NOT NULL
+                THEN extract(epoch FROM greatest(last_heard_at, loss.saved_at) - loss.saved_at)
+            END AS lost_seconds,
             coalesce(loss.volume_loss, sandbox.volume_loss) AS volume_loss_at_failure
         FROM ({ROWS} WHERE sandbox.state <> 'deleted' AND sandbox.id IN (
             SELECT id FROM sandboxes WHERE state = 'failed' AND host = :host
