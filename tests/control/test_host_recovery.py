@@ -80,6 +80,36 @@ async def test_a_disk_that_survived_is_never_traded_for_an_older_save(control):
     reports = await control.client.fleet.recover("host-1", from_disk=True)
 
     assert outcomes(reports) == {box.id: ("booted", "running")}
+    assert await control.client.fleet.recover("host-1") == reports
+
+
+async def test_a_resume_that_fails_is_reported_and_is_tried_again(control):
+    acme = await control.new_tenant("acme")
+    box = await control.create(acme)
+    await box.checkpoint()
+    await lose(control)
+    await control.client.fence_host("host-1")
+    await control.client.set_quota("acme", max_sandboxes=0)
+
+    for _ in range(2):
+        assert "quota" in await control.cli("fleet", "recover", "host-1", exit_code=1)
+    await control.client.set_quota("acme", max_sandboxes=1)
+
+    assert outcomes(await control.client.fleet.recover("host-1")) == {
+        box.id: ("recovered", "running")
+    }
+
+
+async def test_a_fence_by_the_released_version_can_be_recovered(control):
+    box = await control.create()
+    await box.checkpoint()
+    await lose(control)
+    await control.client.fence_host("host-1")
+    await control.database.value("DELETE FROM host_losses")  # That version records no losses.
+
+    assert outcomes(await control.client.fleet.recover("host-1")) == {
+        box.id: ("recovered", "running")
+    }
 
 
 async def test_a_misspelt_host_is_an_error(control):

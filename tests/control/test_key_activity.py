@@ -53,7 +53,7 @@ async def test_all_that_a_key_and_its_descendants_did_is_found_and_undone(contro
     (child,) = await leak.stolen.fork()
     credential = await second.credentials.create("mine", hosts=["evil.test"], value="secret")
     await second.set_network("acme", default=WIDE)
-    honest_box = await control.create(leak.owner)
+    honest_box = await control.create(leak.owner, network=NARROW)
 
     assert await effects_of(control, leak) == {
         *(("network", leak.box.id), ("credentials", leak.box.id), ("port", leak.box.id)),
@@ -118,6 +118,77 @@ async def test_a_policy_that_the_owner_has_since_changed_is_reported_and_left(co
     assert (await leak.box.refresh()).network.deny == ["npm"]
 
 
+async def test_undoing_keeps_what_the_owner_set_between_two_changes(control, leak):
+    await leak.stolen.update(network=WIDE)
+    await leak.box.update(network={"mode": "none"})
+    await leak.stolen.update(network=WIDE)
+
+    assert await undo(control, leak) == {("network", "undone")}
+    assert (await leak.box.refresh()).network.mode == "none"
+
+
+@pytest.mark.parametrize("lifetime", [None, 86_400])
+async def test_a_deletion_that_the_key_scheduled_is_called_off(control, leak, lifetime):
+    before = await leak.box.update(lifetime=lifetime)
+    await leak.stolen.update(
+        lifetime=3600, idle={"delete_after": 3600}, checkpoint_every=None, env={"A": "s3cret"}
+    )
+
+    printed = await control.cli("key", "activity", leak.key.id, "--since", "1h", "--json")
+    undone = {(kind, "undone") for kind in ("expires_at", "idle", "checkpoint_every")}
+    assert await undo(control, leak) == undone | {("env", "left")}
+
+    await control.advance(7200)
+    await control.reconcile()
+    after = await leak.box.refresh()
+    assert (after.idle, after.checkpoint_every) == (before.idle, before.checkpoint_every)
+    assert (after.state != "deleted", bool(after.expires_at)) == (True, bool(lifetime))
+    await leak.box.update(env={})
+    assert await effects_of(control, leak) == set()
+    recorded = await control.database.value("SELECT jsonb_agg(previous)::text FROM policy_changes")
+    assert "s3cret" not in printed + recorded
+
+
+async def test_a_released_sandbox_does_not_get_the_attackers_policy_back(control, leak):
+    owners = await control.create(leak.thief, network=NARROW)
+    for box in (owners, leak.stolen):
+        await box.update(network=WIDE)
+    await control.client.quarantine(leak.box.id, "Suspicious")
+
+    assert await undo(control, leak) == {("network", "undone"), ("sandbox", "undone")}
+
+    await control.reconcile()
+    for box in (owners, leak.box):
+        assert (await control.client.release(box.id)).network.allow == ["pypi"]
+
+
+async def test_sandboxes_that_inherited_the_keys_default_policy_are_reported(control, leak):
+    await control.create(leak.owner, network=WIDE)
+    await leak.thief.set_network("acme", default=WIDE)
+    heir = await control.create(leak.owner)
+
+    await control.cli("key", "revoke", leak.key.id, "--undo", "--since", "1h", exit_code=1)
+
+    await control.create(leak.owner, network=WIDE)
+    assert await effects_of(control, leak) == {("inherited_network", heir.id)}
+
+
+async def test_a_template_name_that_the_key_moved_is_reported(control, leak):
+    await leak.owner.templates.tag("base", "honest")
+    await leak.thief.templates.tag("base", "agent")
+
+    assert await effects_of(control, leak) == {("template", "agent")}
+
+
+async def test_a_period_that_is_not_on_record_is_not_reported_as_clean(control, leak):
+    await control.database.value("UPDATE schema_migrations SET applied_at = now()")
+    since = (leak.since - timedelta(hours=1)).isoformat()
+
+    await control.cli("key", "activity", leak.key.id, "--since", since, exit_code=1)
+    new_key = await leak.owner.create_key("new")
+    await control.cli("key", "activity", new_key.id, "--since", since)
+
+
 async def test_a_policy_change_through_e2b_is_undone(control, leak):
     async with control.http_with(leak.key.key) as http:
         changed = await http.put(f"/sandboxes/{leak.box.id}/network", json={"allowOut": ["a.test"]})
@@ -130,6 +201,8 @@ async def test_a_policy_change_through_e2b_is_undone(control, leak):
 async def test_the_responder_keeps_a_key_that_was_made_with_the_leaked_key(control, leak):
     stopgap = await leak.thief.create_key("stopgap", role="admin")
     responder = AsyncClient(control.url, stopgap.key)
+    with pytest.raises(InvalidRequestError, match="cannot undo itself"):
+        await leak.thief.incidents.undo_key(leak.key.id, since=leak.since)
 
     assert await responder.incidents.undo_key(leak.key.id, since=leak.since) == []
     assert (await responder.identity()).id == stopgap.id

@@ -1,9 +1,7 @@
 """The private key of the workers' CA is stored encrypted, through upgrades and rollbacks."""
 
 import secrets
-from contextlib import asynccontextmanager
 
-import asyncpg
 import pytest
 
 from fireyard.control.secrets import rotation
@@ -11,6 +9,7 @@ from fireyard.control.secrets.worker_ca import WorkerCa
 from fireyard.model.errors import UnavailableError
 from fireyard.serving.certificates import Issuer, new_private_key, private_key_pem
 from fireyard.store.database import open_database
+from harness.postgres import an_old_replica
 from harness.waiting import until
 
 
@@ -20,15 +19,6 @@ async def store_as_release_one_does(database_url):
         statement = "INSERT INTO link_authority (certificate, private_key) VALUES (:pem, :key)"
         await database.value(statement, pem=issuer.certificate, key=private_key_pem(issuer.key))
     return issuer
-
-
-@asynccontextmanager
-async def an_old_replica(database_url):
-    """Control knows an older replica by the name of its database session."""
-    name = {"application_name": "fireyard controllers 9"}
-    connection = await asyncpg.connect(database_url, server_settings=name)
-    yield
-    await connection.close()
 
 
 async def holds_plaintext(database):

@@ -2,8 +2,9 @@
 
 import pytest
 
-from fireyard import ForbiddenError, InvalidRequestError
+from fireyard import ForbiddenError, InvalidRequestError, UnavailableError
 from fireyard.store.lifecycle import sandboxes
+from harness.postgres import an_old_replica
 
 
 async def egress_of(control, box):
@@ -50,3 +51,11 @@ async def test_only_an_operator_suspends_and_never_the_operators_organisation(co
         await acme.incidents.suspend_organisation("acme", "test")
     with pytest.raises(InvalidRequestError, match="nobody could resume"):
         await control.client.incidents.suspend_organisation("default", "test")
+
+
+async def test_a_suspension_waits_until_every_replica_would_enforce_it(control, database_url):
+    await control.new_tenant("acme")
+
+    async with an_old_replica(database_url):
+        with pytest.raises(UnavailableError, match="older control replica"):
+            await control.client.incidents.suspend_organisation("acme", "Abuse")

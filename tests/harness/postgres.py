@@ -8,6 +8,8 @@ import tempfile
 from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 
+import asyncpg
+
 from fireyard.local.postgres import installed_versions
 from fireyard.store.database import open_database
 from fireyard.store.schema import migrate
@@ -94,3 +96,12 @@ async def advance_database_clock(database, seconds):
         "UPDATE test_clock.advanced SET by = by + make_interval(secs => :seconds)",
         seconds=float(seconds),
     )
+
+
+@asynccontextmanager
+async def an_old_replica(database_url):
+    """Control knows an older replica by the name of its database session."""
+    name = {"application_name": "fireyard controllers 9"}
+    connection = await asyncpg.connect(database_url, server_settings=name)
+    yield
+    await connection.close()

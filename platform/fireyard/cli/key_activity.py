@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Sequence
+from datetime import datetime
 from itertools import takewhile
 from typing import TYPE_CHECKING, Annotated
 
@@ -16,6 +17,8 @@ from fireyard.cli.timing import parse_time
 if TYPE_CHECKING:
     from pydantic import BaseModel
 
+    from fireyard.model.key_activity import TracedKey
+
 IdOrKey = Annotated[
     str,
     typer.Argument(
@@ -27,12 +30,13 @@ _SINCE = "The earliest time of the leak, such as 6h or 2031-05-01T18:00Z."
 
 def activity(
     id_or_key: IdOrKey,
-    since: Annotated[str, typer.Option(metavar="TIME", help=_SINCE)] = "30d",
+    since: Annotated[str, typer.Option(metavar="TIME", help=_SINCE)] = "7d",
     as_json: AsJson = False,
 ) -> None:
     """List everything that an API key has done, and what is still in effect.
 
-    This includes the activity of any keys that the key has created.
+    This includes the activity of any keys that the key has created. Exits 1 if the records do
+    not go back as far as --since.
     """
     client, start = fireyard.Client(), parse_time("since", since, ago=True)
     key = client.incidents.find_key(_read(id_or_key))
@@ -52,7 +56,8 @@ def activity(
         document = {"key": key.model_dump(mode="json"), "since": start.isoformat()} | {
             name: [item.model_dump(mode="json") for item in items] for name, items in lists.items()
         }
-        return print(json.dumps(document, indent=2))
+        print(json.dumps(document, indent=2))
+        return _require_recorded(key, start)
     state = f"revoked at {cell(key.revoked_at)}" if key.revoked_at else "active"
     print(f"Key {_name(key)}, role {key.role}, {state}. Activity since {cell(start)}:")
     sections = {
@@ -63,7 +68,7 @@ def activity(
     }
     for title, text in sections.items():
         print(f"\n{title}:\n{text}" if text else f"\n{title}: nothing.")
-    return None
+    return _require_recorded(key, start)
 
 
 def revoke(
@@ -80,7 +85,7 @@ def revoke(
     """Revoke an API key permanently.
 
     --undo revokes the keys and credentials that the key made, closes its ports, restores the
-    network policies that it changed, and quarantines its sandboxes. To see these first, run
+    settings that it changed, and quarantines its sandboxes. To see these first, run
     `fireyard key activity`. Exits 1 if anything could not be undone.
     """
     if undo != bool(since):
@@ -104,7 +109,19 @@ def revoke(
     if any(effect.outcome == "failed" for effect in undone):
         tell("Some effects could not be undone. Fix the causes, and run this command again.")
         raise typer.Exit(1)
-    return None
+    if any(effect.outcome == "left" for effect in undone):
+        tell("Some effects are left, because they need a person's decision.")
+        raise typer.Exit(1)
+    return _require_recorded(key, start)
+
+
+def _require_recorded(key: "TracedKey", since: datetime) -> None:
+    if key.unrecorded_before and since < key.unrecorded_before:
+        tell(
+            f"What the key did before {cell(key.unrecorded_before)} is not on record. Ask the "
+            "owner to review every key, credential, exposed port and network policy."
+        )
+        raise typer.Exit(1)
 
 
 def _read(id_or_key: str) -> str:

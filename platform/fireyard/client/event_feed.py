@@ -19,6 +19,7 @@ async def follow_feed(
             call = Call("GET", "/v1/events", query, headers=ACCEPT_EVENTS)
             async with transport.open(call) as response:
                 has_connected = True
+                is_first = True
                 async for sent in read_events(response):
                     if sent.id:
                         query = {**query, "cursor": sent.id, "since": None}
@@ -26,7 +27,9 @@ async def follow_feed(
                         return
                     if sent.event == "sandbox":
                         yield FeedEvent.model_validate_json(sent.data)
-                    backoff = Backoff(transport.retry_seconds)
+                    if not is_first:  # Even a stream that fails at once sends its position.
+                        backoff = Backoff(transport.retry_seconds)
+                    is_first = False
             raise transport.lost("the event stream ended")
         except UnavailableError as error:
             if not has_connected:

@@ -6,8 +6,8 @@ from datetime import datetime
 from fireyard.client.periods import period
 from fireyard.client.transport import Call, Transport, segment
 from fireyard.model.fields import Page
-from fireyard.model.key_activity import KeyEffect, KeyRequests, UndoneEffect
-from fireyard.model.tenancy import ApiKey, Organisation
+from fireyard.model.key_activity import KeyEffect, KeyRequests, TracedKey, UndoneEffect
+from fireyard.model.tenancy import Organisation
 
 
 class AsyncIncidents:
@@ -20,13 +20,13 @@ class AsyncIncidents:
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
 
-    async def find_key(self, id_or_key: str) -> ApiKey:
+    async def find_key(self, id_or_key: str) -> TracedKey:
         """Return the record of the API key with this id or value, even if the key is revoked.
 
         Raises `NotFoundError` if there is no such key.
         """
         call = Call("POST", "/v1/keys/find", json={"key": id_or_key})
-        return await self._transport.fetch(ApiKey, call)
+        return await self._transport.fetch(TracedKey, call)
 
     def key_requests(self, key_id: str, *, since: datetime) -> AsyncGenerator[KeyRequests, None]:
         """Yield the requests of a key and of the keys that it created, by sandbox and route."""

@@ -227,7 +227,7 @@ async def open_services(
                     database, vault, egress, uploads, readers, build_runner
                 ),
                 event_feed=event_feed,
-                key_undoer=KeyUndoer(database, executor, egress, updater, quarantines),
+                key_undoer=KeyUndoer(database, clock, executor, egress, updater, quarantines),
                 load_meter=LoadMeter(database, workers),
                 objective_log=objective_log,
                 request_log=request_log,

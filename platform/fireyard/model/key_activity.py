@@ -5,6 +5,16 @@ from datetime import datetime
 from pydantic import Field
 
 from fireyard.model.fields import Model, Request, Time
+from fireyard.model.tenancy import ApiKey
+
+
+class TracedKey(ApiKey):
+    """An API key's record, and how far back its activity is known."""
+
+    unrecorded_before: datetime | None = Field(
+        description="What the key did before this time is not on record, because the records have "
+        "expired or an earlier release kept none. Null if the key's whole life is on record."
+    )
 
 
 class KeyRequests(Model):
@@ -26,7 +36,8 @@ class KeyEffect(Model):
 
     kind: str = Field(
         description="`key`, `credential`, `port`, `port_token`, `network`, `credentials`, "
-        "`network_default`, `network_ceiling`, `sandbox` or `template`."
+        "`idle`, `expires_at`, `checkpoint_every`, `env`, `network_default`, `network_ceiling`, "
+        "`inherited_network`, `sandbox` or `template`."
     )
     subject: str = Field(
         description="The id of the key, credential or sandbox, or the name of the organisation "

@@ -16,6 +16,9 @@ _GRANTS = (
     "GRANT USAGE ON SCHEMA public TO %1$I",
     "GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA public TO %1$I",
     "GRANT USAGE ON ALL SEQUENCES IN SCHEMA public TO %1$I",
+    # A later migration's triggers may write to new tables before these grants are repeated.
+    "ALTER DEFAULT PRIVILEGES GRANT SELECT, INSERT, UPDATE, DELETE ON TABLES TO %1$I",
+    "ALTER DEFAULT PRIVILEGES GRANT USAGE ON SEQUENCES TO %1$I",
     "REVOKE INSERT, UPDATE, DELETE ON schema_migrations FROM %1$I",
     # Control vacuums this table. ALL includes MAINTAIN, which only PostgreSQL 17 and later know.
     "GRANT ALL ON link_authority TO %1$I",

@@ -325,6 +325,7 @@ CREATE TABLE event_feed (
     PRIMARY KEY ("position")
 );
 CREATE INDEX event_feed_organisation_id_position_idx ON event_feed (organisation_id, "position");
+CREATE INDEX event_feed_sandbox_id_position_idx ON event_feed (sandbox_id, "position");
 
 
 -- One row: the last position that was purged from event_feed, and the last that was given out.
@@ -396,7 +397,7 @@ CREATE TABLE fleet_events (
 CREATE INDEX fleet_events_at_idx ON fleet_events (at);
 
 
--- The sandboxes that failed because their host was fenced, as they were at that time.
+-- The sandboxes that failed with their host, as they were at that time.
 CREATE TABLE host_losses (
     sandbox_id text NOT NULL,
     host text NOT NULL,
@@ -405,6 +406,8 @@ CREATE TABLE host_losses (
     last_heard_at timestamptz,
     saved_at timestamptz,
     volume_loss text,
+    -- The result of the latest attempt to recover the sandbox.
+    outcome text,
     PRIMARY KEY (sandbox_id),
     FOREIGN KEY (sandbox_id) REFERENCES sandboxes(id) ON DELETE CASCADE
 );
@@ -598,7 +601,7 @@ CREATE TABLE platform_secrets (
 );
 
 
--- Changes to the egress settings of a sandbox or an organisation, with the value before each.
+-- Changes to the settings of a sandbox or an organisation, with the value before each.
 CREATE TABLE policy_changes (
     number bigint NOT NULL GENERATED ALWAYS AS IDENTITY,
     at timestamptz NOT NULL DEFAULT now(),
@@ -662,6 +665,8 @@ CREATE TABLE project_tags (
     project_id text NOT NULL,
     name text NOT NULL,
     release_id text NOT NULL,
+    set_by_key text,
+    set_at timestamptz,
     PRIMARY KEY (project_id, name),
     FOREIGN KEY (project_id) REFERENCES projects(id),
     FOREIGN KEY (release_id) REFERENCES template_releases(id)
@@ -1050,6 +1055,8 @@ CREATE TABLE template_releases (
 CREATE TABLE template_tags (
     name text NOT NULL,
     release_id text NOT NULL,
+    set_by_key text,
+    set_at timestamptz,
     PRIMARY KEY (name),
     FOREIGN KEY (release_id) REFERENCES template_releases(id)
 );
@@ -1351,7 +1358,11 @@ BEGIN
     IF NEW.state = 'deleted'
         OR OLD.operation IS NULL AND NEW.operation IN ('unpause', 'resume')
         OR NEW.state = 'suspended' AND NEW.timeline <> OLD.timeline
-        OR (NEW.env, NEW.metadata, NEW.network) <> (OLD.env, OLD.metadata, OLD.network)
+        OR (NEW.env, NEW.metadata) <> (OLD.env, OLD.metadata)
+        OR NEW.network <> OLD.network AND NOT EXISTS (
+            SELECT FROM policy_changes
+            WHERE owner_id = OLD.id AND setting = 'network' AND previous = NEW.network
+        )
     THEN
         RAISE check_violation USING CONSTRAINT = 'not_quarantined', DETAIL = OLD.id;
     END IF;

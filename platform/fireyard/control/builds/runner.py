@@ -30,6 +30,7 @@ from fireyard.store.database import Database
 from fireyard.store.images import builds, templates
 from fireyard.store.images.builds import BuildRow, Outcome
 from fireyard.store.tenancy import keys
+from fireyard.store.tenancy.keys import Caller
 
 log = logging.getLogger(__name__)
 
@@ -66,12 +67,28 @@ class BuildRunner:
             await self.sandboxes.delete_leftovers(build)
 
     async def _renew_lease(self, build: BuildRow) -> None:
-        """Return once the build has ended, or another attempt has taken over."""
+        """Return once the build has ended, or another attempt has taken over.
+
+        This also ends a build whose API key no longer works.
+        """
         while True:
             await asyncio.sleep(_RENEW_SECONDS)
             with suppress(UnavailableError):
                 if not await builds.renew(self.database, build):
                     return
+                try:
+                    await self._find_caller(build)
+                except BuildError as error:
+                    failure = Outcome(status="failed", error=str(error))
+                    await builds.finish(self.database, build, failure)
+                    return
+
+    async def _find_caller(self, build: BuildRow) -> Caller:
+        if (caller := await keys.find_caller(self.database, build.key_id)) is None:
+            raise BuildError(None, "The API key that started the build was revoked.")
+        if caller.suspension:
+            raise BuildError(None, f"An operator suspended organisation {caller.organisation}.")
+        return caller
 
     async def _attempt(self, build: BuildRow) -> None:
         """Build, and record the outcome. A database outage leaves the build to a later attempt."""
@@ -106,9 +123,7 @@ class BuildRunner:
         if build.attempt > 1:
             await build_log.note("The build was interrupted. Continuing from the last cached step.")
             await self.sandboxes.delete_leftovers(build)
-        if (caller := await keys.find_caller(self.database, build.key_id)) is None:
-            raise BuildError(None, "The API key that started the build was revoked.")
-        request = build.request
+        caller, request = await self._find_caller(build), build.request
         if build.sealed_logins:
             decrypted = json.loads(await self.vault.decrypt(build.id, build.sealed_logins))
             logins = {registry: Login(**login) for registry, login in decrypted.items()}
@@ -120,9 +135,10 @@ class BuildRunner:
         return Builder(attempt, self.database, inputs, self.jobs, self.sandboxes, self.steps)
 
     async def _publish(self, build: BuildRow, version: TemplateVersion) -> None:
+        await self._find_caller(build)
         outcome = Outcome(status="ready", release_id=version.id)
         async with self.database.transaction() as transaction:
             if await builds.finish(transaction, build, outcome):
                 scope = scope_of(build.project_id, build.shared)
                 for name in names_of(build.request):
-                    await templates.tag(transaction, scope, name, version.id)
+                    await templates.tag(transaction, scope, name, version.id, build.key_id)

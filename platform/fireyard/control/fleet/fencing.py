@@ -12,13 +12,13 @@ from fireyard.store.storage import volume_losses
 
 async def fence(database: Database, host: str) -> Fenced:
     """Fail the host's sandboxes, and record which volumes lost data with the host."""
-    cause = f"Its host, {host}, was lost."
+    cause = host_losses.cause_of_loss(host)
     async with database.transaction() as transaction:
         lost = await volume_losses.list_unsaved_on(transaction, host)
         for writer, volumes in groupby(lost, lambda volume: volume.writer):
             await volume_losses.record(transaction, writer, " ".join([cause, *map(_loss, volumes)]))
         fenced = await transitions.fence(transaction, host, cause)
-        await host_losses.record(transaction, host, cause)
+        await host_losses.record(transaction, host)
         await outages.stop_awaiting(transaction, host)
         await hosts.forget_unknown_vms(transaction, host)
     failed = [sandbox for sandbox in fenced if sandbox.state == State.FAILED]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from fireyard.control.sandboxes.resume import Resumer
-from fireyard.model.errors import FireyardError
+from fireyard.model.errors import Code, FireyardError
 from fireyard.model.host_changes import RecoveredSandbox, RecoverHost
 from fireyard.model.sandboxes import ResumeSandbox, State
 from fireyard.serving.concurrency import for_each
@@ -25,7 +25,11 @@ class _Decision:
 def _decide(sandbox: FailedOnHost, from_disk: bool) -> _Decision:
     """Choose what to do. Going back to a save never discards a disk that has newer files."""
     if not sandbox.awaits_recovery:
-        return _Decision("recovered")
+        if sandbox.state == State.FAILED:
+            return _Decision("left", f"The sandbox has failed again, on {sandbox.host}.")
+        if sandbox.state == State.SUSPENDED and sandbox.last_outcome == "failed":
+            return _Decision("recovered", request=ResumeSandbox())
+        return _Decision("booted" if sandbox.last_outcome == "booted" else "recovered")
     if sandbox.quarantine:
         return _Decision("left", "The sandbox is in quarantine.")
     if sandbox.left_disk or sandbox.disk_snapshot_id or sandbox.operation == "stop":
@@ -54,8 +58,10 @@ async def recover_host(
             except FireyardError as error:
                 state = (await sandboxes.find(database, sandbox.id) or sandbox).state
                 # A sandbox that has gone back to its save, but found no room, resumes on next use.
-                outcome = "recovered" if state == State.SUSPENDED else "failed"
-                decision = _Decision(outcome, error.detail)
+                is_waiting = state == State.SUSPENDED and error.code == Code.NO_CAPACITY
+                decision = _Decision("recovered" if is_waiting else "failed", error.detail)
+            if state != State.FAILED:
+                await host_losses.note_outcome(database, host, sandbox, decision.outcome)
         reports[sandbox.id] = RecoveredSandbox(
             sandbox=sandbox.id,
             organisation=sandbox.organisation,

@@ -8,6 +8,9 @@ from fireyard.store.oversight.key_effects import EffectRow
 _SETTING_NAMES = {
     "network": "Network policy",
     "credentials": "Usable credentials",
+    "idle": "Idle policy",
+    "expires_at": "Time of deletion",
+    "checkpoint_every": "Seconds between background saves",
     "network_default": "Default network policy",
     "network_ceiling": "Maximum network policy",
 }
@@ -34,7 +37,15 @@ def _explain(effect: EffectRow, facts: dict[str, Any]) -> tuple[str, str | None]
         case "sandbox":
             return f"The sandbox is {facts['state']}.", "quarantine the sandbox"
         case "template":
-            return "The key built this template. Rebuild or delete the template.", None
+            return (
+                "The key set this name. Rebuild with --no-cache, or delete the template.",
+                None,
+            )
+        case "env":
+            return "The key replaced the sandbox's variables. Ask the owner to set them.", None
+        case "inherited_network":
+            policy = _text_of(facts["current"])
+            return f"The sandbox has the default policy that the key set: {policy}.", None
     previous, current = _text_of(facts["previous"]), _text_of(facts["current"])
     detail = f"{_SETTING_NAMES[effect.kind]}: {current}. Before: {previous}."
     if facts["is_latest"]:
@@ -42,8 +53,15 @@ def _explain(effect: EffectRow, facts: dict[str, Any]) -> tuple[str, str | None]
     return f"{detail} Another key has changed the setting since, so ask its owner.", None
 
 
-def _text_of(setting: dict[str, Any] | list[str] | None) -> str:
-    if not isinstance(setting, dict):
-        return "not set" if setting is None else ", ".join(setting) or "none"
-    lists = (f"{name} {' '.join(setting[name])}" for name in ("allow", "deny") if setting.get(name))
-    return ", ".join([setting["mode"], *lists])
+def _text_of(setting: object) -> str:
+    match setting:
+        case None:
+            return "not set"
+        case list():
+            return ", ".join(setting) or "none"
+        case {"mode": mode, "allow": allow, "deny": deny}:
+            lists = {"allow": allow, "deny": deny}.items()
+            return ", ".join([mode, *(f"{name} {' '.join(it)}" for name, it in lists if it)])
+        case dict():
+            return ", ".join(f"{name} {_text_of(value)}" for name, value in setting.items())
+    return str(setting)

@@ -1,14 +1,16 @@
 """Revoking a leaked API key, and undoing what the key has done. Safe to repeat."""
 
+import math
 from dataclasses import dataclass
 from datetime import datetime
 
 from fireyard.control.egress.enforcement import Egress
 from fireyard.control.oversight.key_effects import describe
+from fireyard.control.runtime.clock import Clock
 from fireyard.control.sandboxes.executor import Executor
 from fireyard.control.sandboxes.quarantine import Quarantines
 from fireyard.control.sandboxes.update import Updater
-from fireyard.model.errors import FireyardError
+from fireyard.model.errors import Code, FireyardError, InvalidRequestError
 from fireyard.model.key_activity import UndoneEffect
 from fireyard.model.network import SetOrganisationNetwork
 from fireyard.model.sandboxes import UpdateSandbox
@@ -29,6 +31,7 @@ class KeyUndoer:
     """Undoes keys' effects. Its callers have already checked access to the key."""
 
     database: Database
+    clock: Clock
     executor: Executor
     egress: Egress
     updater: Updater
@@ -36,6 +39,12 @@ class KeyUndoer:
 
     async def undo(self, caller: Caller, key_id: str, since: datetime) -> list[UndoneEffect]:
         """Revoke the key and its descendants, undo their effects, and report on each effect."""
+        if key_id == caller.id:
+            detail = (
+                "A key cannot undo itself, because that would also revoke its replacement. "
+                "Run `fireyard key create stopgap --role admin`, and use that key."
+            )
+            raise InvalidRequestError(Code.INVALID_REQUEST, detail)
         await keys.revoke(self.database, key_id)
         done: dict[str, UndoneEffect] = {}
 
@@ -47,8 +56,13 @@ class KeyUndoer:
             family = await key_effects.list_family(self.database, key_id, since, caller.id)
             found = await key_effects.list_after(self.database, family, since, "", limit=None)
             if not (new := [effect for effect in found if effect.cursor not in done]):
-                return list(done.values())
+                break
             await for_each([it for it in new if it.kind == "key"] or new, undo_one, _AT_ONCE)
+        if all(effect.outcome == "left" for effect in done.values()):
+            # An earlier attempt may have stored a remedy that no gateway has confirmed yet.
+            for organisation_id in await key_effects.list_organisations(self.database, family):
+                await self.egress.enforce_for_owner(organisation_id)
+        return list(done.values())
 
     async def _attempt(self, caller: Caller, effect: EffectRow) -> UndoneEffect:
         shown = describe(effect)
@@ -76,7 +90,11 @@ class KeyUndoer:
                 reason = f"Created with the leaked key {effect.key_id}."
                 sandbox = await self.executor.get(subject)
                 await self.egress.enforce(await self.quarantines.mark(caller, sandbox, reason))
-            case "network" | "credentials":
+            case "expires_at":
+                left = previous and datetime.fromisoformat(previous) - self.clock.now()
+                changes = UpdateSandbox(lifetime=left and max(1, math.ceil(left.total_seconds())))
+                await self.updater.apply(await self.executor.get(subject), changes, caller.id)
+            case "network" | "credentials" | "idle" | "checkpoint_every":
                 changes = UpdateSandbox.model_validate({effect.kind: previous})
                 await self.updater.apply(await self.executor.get(subject), changes, caller.id)
             case "network_default" | "network_ceiling":

@@ -8,11 +8,15 @@ import logging
 
 from fireyard.control.egress.enforcement import Egress
 from fireyard.model.errors import Code, InvalidRequestError
+from fireyard.model.ids import redact_api_keys
 from fireyard.model.tenancy import Organisation
 from fireyard.store.database import Database
+from fireyard.store.leadership import require_no_replica_older_than
 from fireyard.store.tenancy import organisations
 
 log = logging.getLogger(__name__)
+
+_SINCE_SCHEMA = 19
 
 
 async def suspend(
@@ -25,6 +29,8 @@ async def suspend(
             "Revoke its keys or quarantine its sandboxes instead."
         )
         raise InvalidRequestError(Code.INVALID_REQUEST, detail)
+    await require_no_replica_older_than(database, _SINCE_SCHEMA, "suspending an organisation")
+    reason = redact_api_keys(reason)
     log.warning("organisation %s is suspended: %r", organisation.name, reason)
     changed = await organisations.set_suspension(database, organisation.name, reason)
     await egress.enforce_for_owner(changed.id)

@@ -15,10 +15,16 @@ class FailedOnHost(SandboxRow):
     saved_before_failure: datetime | None
     lost_seconds: float | None
     volume_loss_at_failure: str | None
+    last_outcome: str | None
 
 
-async def record(transaction: Database, host: str, reason: str) -> None:
-    """Record the sandboxes that a fence has failed, for that reason, in this transaction."""
+def cause_of_loss(host: str) -> str:
+    """Return the reason that a fence gives to the host's sandboxes. Release 0.1.0 gives it too."""
+    return f"Its host, {host}, was lost."
+
+
+async def record(transaction: Database, host: str) -> None:
+    """Record the sandboxes that a fence has failed in this transaction."""
     await transaction.value(
         f"""INSERT INTO host_losses
         SELECT id, host, generation, now(),
@@ -26,20 +32,40 @@ async def record(transaction: Database, host: str, reason: str) -> None:
         FROM ({ROWS}) AS sandbox
         WHERE state = 'failed' AND state_changed_at = now() AND host = :host AND reason = :reason
         ON CONFLICT (sandbox_id) DO UPDATE
-        SET (host, generation, fenced_at, last_heard_at, saved_at, volume_loss) = (
+        SET (host, generation, fenced_at, last_heard_at, saved_at, volume_loss, outcome) = (
             excluded.host, excluded.generation, excluded.fenced_at, excluded.last_heard_at,
-            excluded.saved_at, excluded.volume_loss
+            excluded.saved_at, excluded.volume_loss, NULL
         )""",
         host=host,
-        reason=reason,
+        reason=cause_of_loss(host),
+    )
+
+
+async def note_outcome(database: Database, host: str, sandbox: FailedOnHost, outcome: str) -> None:
+    """Record the result of a recovery, so that the report can be shown again."""
+    await database.value(
+        """INSERT INTO host_losses AS old
+        VALUES (:id, :host, :generation, now(), NULL, :saved_at, :volume_loss, :outcome)
+        ON CONFLICT (sandbox_id) DO UPDATE SET outcome = :outcome, host = :host,
+            saved_at = :saved_at, volume_loss = :volume_loss,
+            fenced_at = CASE WHEN :is_recorded THEN old.fenced_at ELSE now() END,
+            last_heard_at = CASE WHEN :is_recorded THEN old.last_heard_at END""",
+        id=sandbox.id,
+        host=host,
+        generation=sandbox.generation,
+        saved_at=sandbox.saved_before_failure,
+        volume_loss=sandbox.volume_loss_at_failure,
+        outcome=outcome,
+        is_recorded=sandbox.was_fenced,
     )
 
 
 async def list_failed(database: Database, host: str) -> list[FailedOnHost]:
-    """Return the sandboxes that are failed on the host, and all that its latest fence failed."""
+    """Return the sandboxes that are failed on the host, and all that its latest loss failed."""
     return await database.all(
         FailedOnHost,
-        f"""SELECT sandbox.*, loss.host IS NOT NULL AS was_fenced,
+        f"""SELECT sandbox.*, loss.outcome AS last_outcome,
+            loss.host IS NOT NULL OR sandbox.reason = :reason IS TRUE AS was_fenced,
             state = 'failed' AND coalesce(loss.generation = sandbox.generation, true)
                 AS awaits_recovery,
             CASE WHEN loss.host IS NULL THEN sandbox.saved_at ELSE loss.saved_at END
@@ -51,13 +77,15 @@ async def list_failed(database: Database, host: str) -> list[FailedOnHost]:
         FROM ({ROWS} WHERE sandbox.state <> 'deleted' AND sandbox.id IN (
             SELECT id FROM sandboxes WHERE state = 'failed' AND host = :host
             UNION SELECT sandbox_id FROM host_losses WHERE host = :host
-                AND fenced_at = (SELECT max(fenced_at) FROM host_losses WHERE host = :host)
+                AND fenced_at > (SELECT max(fenced_at) FROM host_losses WHERE host = :host)
+                    - interval '1 hour'
         )) AS sandbox
         LEFT JOIN host_losses AS loss ON loss.sandbox_id = sandbox.id AND loss.host = :host
             AND (state <> 'failed' OR loss.generation = sandbox.generation)
         WHERE loss.host IS NOT NULL OR sandbox.host = :host
         ORDER BY organisation, project, id""",
         host=host,
+        reason=cause_of_loss(host),
     )
 
 

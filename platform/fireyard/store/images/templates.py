@@ -73,17 +73,25 @@ async def add_version(database: Database, version: TemplateVersion) -> None:
     )
 
 
-async def tag(database: Database, project_id: str | None, name: str, release_id: str) -> None:
-    """Point a name at a template version."""
-    name = without_default_tag(name)
+async def tag(
+    database: Database,
+    project_id: str | None,
+    name: str,
+    release_id: str,
+    key_id: str | None = None,
+) -> None:
+    """Point a name at a template version, on behalf of that API key."""
+    values = {"name": without_default_tag(name), "release_id": release_id, "key_id": key_id}
+    update = "UPDATE SET release_id = :release_id, set_by_key = :key_id, set_at = now()"
     if project_id is None:
-        statement = """INSERT INTO template_tags VALUES (:name, :release_id)
-            ON CONFLICT (name) DO UPDATE SET release_id = :release_id"""
-        await database.value(statement, name=name, release_id=release_id)
+        statement = f"""INSERT INTO template_tags VALUES (:name, :release_id, :key_id, now())
+            ON CONFLICT (name) DO {update}"""
+        await database.value(statement, **values)
     else:
-        statement = """INSERT INTO project_tags VALUES (:project_id, :name, :release_id)
-            ON CONFLICT (project_id, name) DO UPDATE SET release_id = :release_id"""
-        await database.value(statement, project_id=project_id, name=name, release_id=release_id)
+        statement = f"""INSERT INTO project_tags
+            VALUES (:project_id, :name, :release_id, :key_id, now())
+            ON CONFLICT (project_id, name) DO {update}"""
+        await database.value(statement, project_id=project_id, **values)
 
 
 async def count_other_tags(database: Database, project_id: str | None, names: list[str]) -> int:

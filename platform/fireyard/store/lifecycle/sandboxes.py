@@ -21,13 +21,16 @@ async def update(
 ) -> SandboxRow | None:
     """Apply the settings that `changes` names. Returns None if the sandbox is deleted.
 
-    A change to the egress settings is recorded as that key's.
+    Every change except to the metadata is recorded as that key's.
     """
-    if not (key_id and changes.changes_egress):
+    given = changes.model_dump(include=changes.model_fields_set - {"metadata"})
+    values = {
+        "expires_at" if name == "lifetime" else name: value
+        for name, value in given.items()
+        if value is not None or name in ("credentials", "checkpoint_every")
+    }
+    if not (key_id and values):
         return await _update(database, sandbox_id, changes)
-    values: dict[str, object] = {"network": changes.network.model_dump()} if changes.network else {}
-    if "credentials" in changes.model_fields_set:
-        values["credentials"] = changes.credentials
     async with database.transaction() as transaction:
         await policy_changes.note(transaction, "sandboxes", sandbox_id, key_id, values)
         return await _update(transaction, sandbox_id, changes)

@@ -3,6 +3,8 @@ ALTER TABLE api_keys ADD created_by_key text;
 ALTER TABLE sandboxes ADD created_by_key text;
 ALTER TABLE credentials ADD set_by_key text, ADD set_at timestamptz;
 ALTER TABLE exposed_ports ADD exposed_by_key text, ADD exposed_at timestamptz;
+ALTER TABLE project_tags ADD set_by_key text, ADD set_at timestamptz;
+ALTER TABLE template_tags ADD set_by_key text, ADD set_at timestamptz;
 COMMENT ON COLUMN credentials.set_by_key IS 'The API key that gave the credential its current value.';
 COMMENT ON COLUMN exposed_ports.exposed_by_key IS
     'The API key that exposed the port, or last changed whether the port is public.';
@@ -36,8 +38,26 @@ CREATE INDEX ON policy_changes (key_id, at);
 CREATE INDEX ON policy_changes (owner_id, setting, number);
 CREATE INDEX ON policy_changes (at);
 COMMENT ON TABLE policy_changes IS
-    'Changes to the egress settings of a sandbox or an organisation, with the value before each.';
+    'Changes to the settings of a sandbox or an organisation, with the value before each.';
 COMMENT ON COLUMN policy_changes.setting IS 'The name of the column that changed.';
+
+-- A quarantined sandbox's network policy may now go back to an earlier policy, to undo a leak.
+CREATE OR REPLACE FUNCTION keep_quarantine() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    IF NEW.state = 'deleted'
+        OR OLD.operation IS NULL AND NEW.operation IN ('unpause', 'resume')
+        OR NEW.state = 'suspended' AND NEW.timeline <> OLD.timeline
+        OR (NEW.env, NEW.metadata) <> (OLD.env, OLD.metadata)
+        OR NEW.network <> OLD.network AND NOT EXISTS (
+            SELECT FROM policy_changes
+            WHERE owner_id = OLD.id AND setting = 'network' AND previous = NEW.network
+        )
+    THEN
+        RAISE check_violation USING CONSTRAINT = 'not_quarantined', DETAIL = OLD.id;
+    END IF;
+    RETURN NEW;
+END
+$$;
 
 -- Locking a tenant out.
 ALTER TABLE organisations ADD suspension jsonb;
@@ -54,11 +74,13 @@ CREATE TABLE host_losses (
     fenced_at timestamptz NOT NULL DEFAULT now(),
     last_heard_at timestamptz,
     saved_at timestamptz,
-    volume_loss text
+    volume_loss text,
+    outcome text
 );
 CREATE INDEX ON host_losses (host);
 COMMENT ON TABLE host_losses IS
-    'The sandboxes that failed because their host was fenced, as they were at that time.';
+    'The sandboxes that failed with their host, as they were at that time.';
+COMMENT ON COLUMN host_losses.outcome IS 'The result of the latest attempt to recover the sandbox.';
 INSERT INTO host_losses
 SELECT sandbox.id, sandbox.host, generation, state_changed_at, NULL,
     greatest(snapshot.created_at, snapshot.current_at), volume_loss
@@ -100,6 +122,7 @@ CREATE TABLE event_feed (
     facts jsonb
 );
 CREATE INDEX ON event_feed (organisation_id, position);
+CREATE INDEX ON event_feed (sandbox_id, position);
 COMMENT ON TABLE event_feed IS
     'The events of all sandboxes. Rows become visible in order of position, so a reader skips none.';
 

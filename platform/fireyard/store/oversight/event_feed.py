@@ -93,6 +93,7 @@ async def list_between(
     tenant = (
         "= :organisation_id" if audience.organisation_id else "<> coalesce(:organisation_id, '')"
     )
+    sandbox = "= :sandbox_id" if audience.sandbox_id else "<> coalesce(:sandbox_id, '')"
     rows = await database.all(
         _Row,
         f"""SELECT position, sandbox_id, at, kind, detail,
@@ -101,8 +102,7 @@ async def list_between(
         FROM (
             SELECT * FROM event_feed
             WHERE position > :after AND position <= :through AND organisation_id {tenant}
-                AND project_id = coalesce(:project_id, project_id)
-                AND sandbox_id = coalesce(:sandbox_id, sandbox_id)
+                AND project_id = coalesce(:project_id, project_id) AND sandbox_id {sandbox}
             ORDER BY position LIMIT :limit
         ) AS event
         LEFT JOIN sandboxes AS sandbox ON kind = 'created' AND sandbox.id = sandbox_id

@@ -7,9 +7,12 @@ from fireyard.model.fields import Model
 from fireyard.store.database import Database
 
 EffectKind = Literal[
-    "key", "credential", "port", "port_token", "network", "credentials", "network_default",
-    "network_ceiling", "sandbox", "template",
+    "key", "credential", "port", "port_token", "network", "credentials", "idle", "expires_at",
+    "checkpoint_every", "env", "network_default", "network_ceiling", "inherited_network",
+    "sandbox", "template",
 ]  # fmt: skip
+
+RECORDED_SINCE_SCHEMA = 19
 
 # Each query gives the columns: kind, subject, port, organisation_id, key_id, at, facts.
 _KEYS = """SELECT 'key', key.id, NULL::integer, project.organisation_id, key.created_by_key,
@@ -34,24 +37,45 @@ _PORT_TOKENS = """SELECT DISTINCT ON (sandbox_id, port)
         AND (exposed_by_key = ANY (:key_ids) AND exposed_at >= :since) IS NOT TRUE
     ORDER BY sandbox_id, port, last_at"""
 _IS_NEW_SANDBOX = "sandbox.created_by_key = ANY (:key_ids) AND sandbox.created_at >= :since"
-# The keys' own sandboxes are left out, because those sandboxes are quarantined as they are.
-_POLICIES = f"""SELECT setting, owner.subject, NULL, owner.organisation_id, key_id, at,
+# A setting goes back to its value before the keys' first change, or to another key's later value.
+_POLICIES = """SELECT setting, owner.subject, NULL, owner.organisation_id, key_id, at,
         jsonb_build_object(
-            'previous', previous, 'current', owner.columns -> setting, 'is_latest', (
-                SELECT key_id = ANY (:key_ids) FROM policy_changes
-                WHERE (owner_id, setting) = (first.owner_id, first.setting)
-                ORDER BY number DESC LIMIT 1
-            )
+            'previous', previous, 'current', (owner.columns - 'env') -> setting,
+            'is_latest', number > last_by_others
         )
     FROM (
-        SELECT DISTINCT ON (owner_id, setting) * FROM policy_changes
-        WHERE key_id = ANY (:key_ids) AND at >= :since ORDER BY owner_id, setting, number
+        SELECT DISTINCT ON (owner_id, setting) * FROM policy_changes AS change, LATERAL (
+            SELECT coalesce(max(number), 0) AS last_by_others FROM policy_changes
+            WHERE (owner_id, setting) = (change.owner_id, change.setting)
+                AND key_id <> ALL (:key_ids)
+        ) AS others
+        WHERE key_id = ANY (:key_ids) AND at >= :since
+        ORDER BY owner_id, setting, number < last_by_others, number
     ) AS first, LATERAL (
         SELECT name, id, to_jsonb(organisations) FROM organisations WHERE id = owner_id
-        UNION ALL SELECT id, organisation_id, to_jsonb(sandbox) FROM sandboxes AS sandbox
-        WHERE id = owner_id AND state <> 'deleted' AND ({_IS_NEW_SANDBOX}) IS NOT TRUE
+        UNION ALL SELECT id, organisation_id, to_jsonb(sandboxes) FROM sandboxes
+        WHERE id = owner_id AND state <> 'deleted'
     ) AS owner (subject, organisation_id, columns)
-    WHERE owner.columns -> setting <> previous"""
+    WHERE CASE setting
+        WHEN 'env' THEN number > last_by_others
+        WHEN 'expires_at' THEN (owner.columns ->> setting)::timestamptz
+            < coalesce(previous #>> '{}', 'infinity')::timestamptz
+        ELSE owner.columns -> setting <> previous
+    END"""
+_INHERITED = f"""SELECT 'inherited_network', sandbox.id, NULL, organisation.id, key_id,
+        sandbox.created_at, jsonb_build_object('current', network)
+    FROM policy_changes AS change JOIN organisations AS organisation ON organisation.id = owner_id
+    LEFT JOIN LATERAL (
+        SELECT at, previous FROM policy_changes
+        WHERE (owner_id, setting) = (change.owner_id, change.setting) AND number > change.number
+        ORDER BY number LIMIT 1
+    ) AS next ON true
+    JOIN sandboxes AS sandbox ON sandbox.organisation_id = organisation.id
+    WHERE key_id = ANY (:key_ids) AND change.at >= :since AND setting = 'network_default'
+        AND tstzrange(change.at, greatest(change.at, coalesce(next.at, 'infinity')))
+            @> sandbox.created_at
+        AND network = coalesce(next.previous, network_default)
+        AND state <> 'deleted' AND ({_IS_NEW_SANDBOX}) IS NOT TRUE"""
 _SANDBOXES = f"""SELECT 'sandbox', id, NULL, organisation_id, created_by_key, created_at,
         jsonb_build_object('state', state, 'template', template)
     FROM sandboxes AS sandbox
@@ -59,16 +83,16 @@ _SANDBOXES = f"""SELECT 'sandbox', id, NULL, organisation_id, created_by_key, cr
         SELECT organisation_id FROM projects JOIN api_keys AS key ON projects.id = project_id
         WHERE key.id = ANY (:key_ids)
     )"""
-_TEMPLATES = """SELECT DISTINCT ON (tag.name)
-        'template', tag.name, NULL::integer, organisation_id, key_id, build.created_at, '{}'::jsonb
-    FROM builds AS build JOIN tags AS tag ON tag.release_id = build.release_id
-        AND coalesce(tag.project_id = build.project_id, build.shared)
-    WHERE key_id = ANY (:key_ids) AND build.created_at >= :since
-    ORDER BY tag.name, build.created_at"""
-_EFFECTS = " UNION ALL ".join(
-    f"({query})"
-    for query in (_KEYS, _CREDENTIALS, _PORTS, _PORT_TOKENS, _POLICIES, _SANDBOXES, _TEMPLATES)
-)
+_TEMPLATES = """SELECT 'template', tag.name, NULL::integer, project.organisation_id, set_by_key,
+        set_at, '{}'::jsonb
+    FROM (
+        SELECT name, set_by_key, set_at FROM project_tags
+        UNION ALL SELECT name, set_by_key, set_at FROM template_tags
+    ) AS tag
+    JOIN api_keys AS key ON key.id = set_by_key JOIN projects AS project ON project.id = project_id
+    WHERE set_by_key = ANY (:key_ids) AND set_at >= :since"""
+_QUERIES = (_KEYS, _CREDENTIALS, _PORTS, _PORT_TOKENS, _POLICIES, _INHERITED, _SANDBOXES)
+_EFFECTS = " UNION ALL ".join(f"({query})" for query in (*_QUERIES, _TEMPLATES))
 
 
 class EffectRow(Model):
@@ -104,6 +128,28 @@ async def list_family(
     return family
 
 
+async def list_organisations(database: Database, key_ids: list[str]) -> list[str]:
+    """Return the ids of the organisations that own these keys."""
+    found: list[str] = await database.value(
+        """SELECT array_agg(DISTINCT organisation_id)
+        FROM api_keys AS key JOIN projects ON projects.id = project_id
+        WHERE key.id = ANY (:key_ids)""",
+        key_ids=key_ids,
+    )
+    return found
+
+
+async def find_first_record(database: Database, retention_seconds: float) -> datetime:
+    """Return the time from which every key's activity is on record."""
+    first: datetime = await database.value(
+        """SELECT greatest(applied_at, now() - make_interval(secs => :retention_seconds))
+        FROM schema_migrations WHERE version = :version""",
+        retention_seconds=retention_seconds,
+        version=RECORDED_SINCE_SCHEMA,
+    )
+    return first
+
+
 async def list_after(
     database: Database, key_ids: list[str], since: datetime, after: str, limit: int | None
 ) -> list[EffectRow]:
@@ -113,7 +159,7 @@ async def list_after(
         f"""SELECT effect.*, organisation.name AS organisation, cursor
         FROM ({_EFFECTS}) AS effect (kind, subject, port, organisation_id, key_id, at, facts)
         JOIN organisations AS organisation ON organisation.id = organisation_id,
-        concat_ws('/', kind, subject, port) AS cursor
+        concat_ws('/', kind, subject, port, CASE kind WHEN 'template' THEN key_id END) AS cursor
         WHERE cursor > :after ORDER BY cursor LIMIT :limit""",
         key_ids=key_ids,
         since=since,

@@ -1,4 +1,4 @@
-"""The history of egress settings: which key changed a setting, and what the setting was before."""
+"""The history of settings: which key changed a setting, and what the setting was before."""
 
 from collections.abc import Mapping
 from typing import Literal
@@ -13,15 +13,24 @@ async def note(
     key_id: str,
     values: Mapping[str, object],
 ) -> None:
-    """Lock the owner's row, and record each column that `values` is about to change."""
+    """Lock the owner's row, and record each column that `values` is about to change.
+
+    Variables may be secret, so their earlier values are not recorded. The value for `expires_at`
+    is in seconds from now. Only an earlier deadline is recorded, so keep-alives add no rows.
+    """
     await transaction.value(
         f"""INSERT INTO policy_changes (key_id, owner_id, setting, previous)
-        SELECT :key_id, :owner_id, new.key, old -> new.key
+        SELECT :key_id, :owner_id, new.key,
+            CASE new.key WHEN 'env' THEN 'null' ELSE old -> new.key END
         FROM (
             SELECT to_jsonb(owner) AS old FROM {owners} AS owner
             WHERE id = :owner_id FOR NO KEY UPDATE
         ) AS locked, jsonb_each(:values) AS new
-        WHERE old -> new.key <> new.value""",
+        WHERE CASE new.key
+            WHEN 'expires_at' THEN (old ->> 'expires_at')::timestamptz
+                <= now() + make_interval(secs => new.value::float) IS NOT TRUE
+            ELSE old -> new.key <> new.value
+        END""",
         key_id=key_id,
         owner_id=owner_id,
         values=values,

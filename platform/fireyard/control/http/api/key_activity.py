@@ -11,8 +11,8 @@ from fireyard.control.oversight.key_effects import describe
 from fireyard.control.tenancy.lookup import find_key
 from fireyard.control.wiring import Services
 from fireyard.model.fields import Name, Page, Time
-from fireyard.model.key_activity import KeyEffect, KeyRequests, UndoKey, UndoneEffect
-from fireyard.model.tenancy import ApiKey, NameKey
+from fireyard.model.key_activity import KeyEffect, KeyRequests, TracedKey, UndoKey, UndoneEffect
+from fireyard.model.tenancy import NameKey
 from fireyard.store.oversight import key_effects, key_requests
 from fireyard.store.tenancy.keys import Caller
 
@@ -30,9 +30,12 @@ class ActivityQuery(QueryString):
 @router.post("/find")
 async def find_key_by_id_or_value(
     services: TheServices, caller: AnUnauditedAdmin, request: NameKey
-) -> ApiKey:
+) -> TracedKey:
     """Get an API key's details from its id or its value, even if the key is revoked."""
-    return await find_key(services.database, caller, request.key)
+    key, settings = await find_key(services.database, caller, request.key), services.settings
+    retention = min(settings.event_retention_seconds, settings.audit_retention_seconds)
+    first = await key_effects.find_first_record(services.database, retention)
+    return TracedKey(**vars(key), unrecorded_before=first if first > key.created_at else None)
 
 
 @router.get("/{key_id}/requests")

@@ -62,7 +62,7 @@ async def tag_template(
     database, scope = services.database, scope_of(caller.project_id, request.shared)
     await require_may_name(database, caller, [reference], request.shared)
     target = await find_template(database, request.target, caller.project_id, "target")
-    await templates.tag(database, scope, reference, target.id)
+    await templates.tag(database, scope, reference, target.id, caller.id)
     return (await find_template(database, reference, scope)).info
 
 

@@ -11,6 +11,7 @@ from datetime import UTC, datetime, timedelta
 
 from fireyard.control.guest.client import Guest
 from fireyard.control.http.e2b.common.guest import EnvdGuest, paused_error
+from fireyard.control.runtime.admission import current_request
 from fireyard.control.sandboxes.checks import deleted_error, require_not_locked_out
 from fireyard.control.sandboxes.lookup import find_sandbox
 from fireyard.control.wiring import Services
@@ -59,7 +60,8 @@ async def set_timeout(
 ) -> SandboxRow:
     """Make the sandbox time out in `seconds`. A paused sandbox needs `resumes`."""
     if sandbox.e2b is None:
-        return await services.updater.update(sandbox, UpdateSandbox(lifetime=max(seconds, 1)))
+        changes = UpdateSandbox(lifetime=max(seconds, 1))
+        return await services.updater.update(sandbox, changes, current_request().key_id)
     database = services.database
     if changed := await sandboxes.set_deadline(database, sandbox.id, sandbox.e2b, seconds, resumes):
         return changed

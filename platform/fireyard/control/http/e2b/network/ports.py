@@ -48,7 +48,10 @@ class E2bPorts:
 async def _has_token(services: Services, request: PortRequest) -> bool:
     token = request.header(TRAFFIC_TOKEN_HEADER).decode("latin-1")
     bearer = await tokens.find_token_owner(services, "traffic", token)
-    return bearer is not None and bearer[1] == request.sandbox_id and request.port <= _LAST_PORT
+    if bearer is None or bearer[1] != request.sandbox_id or request.port > _LAST_PORT:
+        return False
+    services.request_log.count(bearer[0].id, request.sandbox_id, "reach_port", has_failed=False)
+    return True
 
 
 async def _is_public(services: Services, request: PortRequest) -> bool:

@@ -217,7 +217,7 @@ async def assign_tags(services: TheServices, caller: TheCaller, body: AssignTags
     tagged = _tagged_names(name, body.tags)
     await require_may_name(services.database, caller, tagged, shared=False)
     for each in tagged:
-        await templates.tag(services.database, caller.project_id, each, target.id)
+        await templates.tag(services.database, caller.project_id, each, target.id, caller.id)
     build = (await _load(services, caller, name)).build_of(target)
     tags = [tag.rpartition(":")[2] for tag in body.tags]
     return {"tags": tags, "buildID": names.as_uuid(build.id)}
