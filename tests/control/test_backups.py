@@ -22,6 +22,7 @@ from fireyard.local.backup.revocations import Revocations, list_revocations
 from fireyard.local.backup.verify import verify_backup
 from fireyard.objects.folder import FolderStore
 from fireyard.store.database import open_database
+from fireyard.store.fleet import host_losses
 from fireyard.system.programs import HostError
 from harness.file_worker import content_of
 from harness.storage_walk import collect_everything
@@ -200,9 +201,9 @@ async def test_the_next_backup_repairs_a_damaged_copy(back_up, folder):
 @pytest.mark.parametrize("damage", [os.unlink, lambda path: os.truncate(path, 9)])
 async def test_a_damaged_platform_does_not_replace_a_good_backup(storing, back_up, folder, damage):
     good = await back_up()
-    before = set(files_in(storing.objects))
     await save_a_change(storing, await storing.create())
-    victim = min(set(files_in(storing.objects)) - before)
+    query = "SELECT manifest FROM stored_objects WHERE kind = 'snapshot'"
+    victim = await storing.database.value(query)
     damage(storing.objects / victim)
 
     with pytest.raises(HostError, match=f"{victim} is (missing|truncated).*storage verify"):
@@ -294,6 +295,7 @@ async def test_a_restore_repeats_later_revocations_and_no_others(storing, back_u
 
 async def test_running_sandboxes_are_reported_and_fail_at_their_last_save(storing, back_up):
     saved, unsaved, suspended = [await storing.create() for _ in range(3)]
+    host = saved.info.host
     await saved.checkpoint()
     await suspended.suspend()
 
@@ -302,6 +304,8 @@ async def test_running_sandboxes_are_reported_and_fail_at_their_last_save(storin
 
     assert (created.running_sandboxes, created.unsaved_sandboxes) == (2, 1)
     assert (adjusted.recoverable, adjusted.never_saved) == ([saved.id], [unsaved.id])
-    assert adjusted.hosts_to_recover == sorted({saved.info.host, unsaved.info.host})
+    assert adjusted.hosts_to_recover == sorted({host, unsaved.info.host})
     states = [(await box.refresh()).state for box in (saved, unsaved, suspended)]
     assert states == ["failed", "failed", "suspended"]
+    losses = await host_losses.list_failed(storing.database, host)
+    assert {loss.lost_seconds for loss in losses} == {None}, "the backup cannot know the time"

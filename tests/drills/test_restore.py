@@ -1,10 +1,13 @@
 """runbooks/restore-from-backup.md, pasted into a shell."""
 
+import os
+import re
 import subprocess
+from contextlib import suppress
 
 import pytest
 
-from fireyard import State
+from fireyard import Sandbox, State
 from fireyard.local.layout import DataDir
 from fireyard.local.postgres import Postgres
 from fireyard.local.service import stop_all
@@ -15,9 +18,11 @@ from harness.waiting import eventually
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
-STOP = ["2. Check the dump", "3. Stop the control plane"]
-LOAD = "5. Load the dump"
-START = ["7. Start the control plane", "Verify"]
+FIND = "1. On one server, find an intact backup"
+RESTORE = "2. On one server, restore the backup"
+RECOVER = "3. On one server, recover the sandboxes that were running"
+CHECK_DUMP = "2. On AWS, check the dump"
+LOAD_DUMP = "4. On AWS, load the dump"
 
 
 @pytest.fixture
@@ -38,6 +43,7 @@ def database_url(tmp_path):
 def test_suspended_sandboxes_come_back_from_a_dump_and_the_object_store(
     database_url, spare_platform, tmp_path
 ):
+    """The steps for AWS, with `down` and `up` in place of kubectl."""
     platform = spare_platform(
         database_url=database_url, metrics_port=free_metrics_ports(), pools="{}", **SHORT_LIMITS
     )
@@ -49,6 +55,8 @@ def test_suspended_sandboxes_come_back_from_a_dump_and_the_object_store(
     variables = {"DATABASE_URL": database_url, "DUMP": str(tmp_path / "backup.dump")}
     dump = ["pg_dump", "--format", "custom", "--file", variables["DUMP"], database_url]
     subprocess.run(dump, check=True)
+    decoy = tmp_path / "newer.dump"
+    decoy.write_bytes((tmp_path / "backup.dump").read_bytes()[:-300])
     runbook = Runbook("restore-from-backup")
 
     with prometheus(tmp_path, platform) as watcher:
@@ -56,9 +64,14 @@ def test_suspended_sandboxes_come_back_from_a_dump_and_the_object_store(
         _, page = watcher.until_firing("DatabaseUnavailable")
         assert "restore-from-backup.md" in Runbook(page).sections["Diagnosis"]
 
-        runbook.run(STOP, platform, **variables)
+        with pytest.raises(AssertionError, match="end of file"):
+            runbook.run(CHECK_DUMP, platform, DUMP=str(decoy))
+        runbook.run(CHECK_DUMP, platform, **variables)
+        platform.cli("down")
         (platform.data_dir / "volume.btrfs").unlink()  # No host has anything of it either.
-        runbook.run([LOAD, *START], platform, **variables)
+        runbook.run(LOAD_DUMP, platform, **variables)
+        platform.up()
+        runbook.run("Verify", platform)
         watcher.until_clear("DatabaseUnavailable")
 
     assert box.refresh().state == State.SUSPENDED
@@ -66,20 +79,48 @@ def test_suspended_sandboxes_come_back_from_a_dump_and_the_object_store(
     assert sleeper.info().exit is None
 
 
-def test_the_built_in_database_is_backed_up_and_restored(spare_platform, tmp_path):
+def first_intact(runbook, platform, folders):
+    for folder in folders:
+        with suppress(AssertionError):
+            runbook.run(FIND, platform, BACKUP=str(folder))
+            return folder
+    return None
+
+
+def status_with(platform, key):
+    with platform.http(key.key) as http:
+        return http.get("/v1/sandboxes").status_code
+
+
+def test_one_server_returns_to_its_newest_intact_backup(spare_platform, tmp_path):
     platform = spare_platform(pools="{}", **SHORT_LIMITS)
     platform.up()
-    box = platform.create()
-    box.run("echo memory >/dev/shm/note")
-    box.suspend()
-    runbook, dump, truncated = Runbook("restore-from-backup"), tmp_path / "a", tmp_path / "b"
-    runbook.run("Make a backup on one machine", platform, DUMP=str(dump))
-    truncated.write_bytes(dump.read_bytes()[:-300])
-    platform.sql("DROP SCHEMA public CASCADE")
+    runbook, monday, tuesday = Runbook("restore-from-backup"), tmp_path / "mon", tmp_path / "tue"
+    box = Sandbox.create(client=platform.new_tenant("acme"))
+    leaked, innocent = (platform.client.create_key(name) for name in ("leaked", "innocent"))
+    for folder in (monday, tuesday):
+        box.run(f"echo {folder.name} >/dev/shm/note")
+        box.checkpoint()
+        platform.cli("backup", "create", folder)
+    (dump,) = tuesday.glob("state/*/database.dump")
+    os.truncate(dump, dump.stat().st_size - 3000)
+    box.run("echo wed >/dev/shm/note")
+    platform.client.revoke_key(leaked.id)
 
-    with pytest.raises(AssertionError, match="end of file"):
-        runbook.run("2. Check the dump", platform, DUMP=str(truncated))
-    load = ["4. Start the built-in PostgreSQL", LOAD, "6. Stop the built-in PostgreSQL"]
-    runbook.run([*STOP, *load, *START], platform, DUMP=str(dump))
+    chosen = first_intact(runbook, platform, [tuesday, monday])
+    assert chosen == monday
+    with pytest.raises(AssertionError, match=r"Nothing was restored, .*dump is truncated"):
+        runbook.run(RESTORE, platform, BACKUP=str(tuesday))
+    printed = runbook.run(RESTORE, platform, BACKUP=str(chosen))
+    (host,) = re.findall(r"`fireyard fleet recover (\S+)`", printed)
+    report = runbook.run([RECOVER, "Verify"], platform, HOST=host)
 
-    assert box.run("cat /dev/shm/note").stdout == "memory\n"
+    assert re.search(rf"acme/default\n +{box.id} +recovered .* Lost the work after ", report)
+    assert box.run("cat /dev/shm/note").stdout == "mon\n"
+    assert f"API keys that stay revoked: {leaked.id}\n" in printed
+    assert [status_with(platform, key) for key in (leaked, innocent)] == [401, 200]
+
+    (replaced,) = re.findall(r"The replaced platform is in (\S+)\.", printed)
+    runbook.run("Roll back", platform, REPLACED=replaced)
+    (platform.data_dir / "volume.btrfs.~1~").unlink()
+    assert box.run("cat /dev/shm/note").stdout == "wed\n"
