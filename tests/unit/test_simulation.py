@@ -99,7 +99,8 @@ def test_a_trace_reads_the_same_however_it_was_saved(read, content):
         ("0,5\n60,-1\n", "line 2: '-1' is not a number"),
         ("0,\n60,5\n120,5\n", "line 1: '0' needs a second cell"),
         ("0,5\n60\n", "two rows or more"),
-        ("0,5\n60,5\n,10\n", "line 3: '' is not a number"),
+        ("0,5\n60,5\n,10\n", "line 3: `column 1` is empty"),
+        ("time,sandboxes\n,count\n0,5\n60,5\n", "line 2: `time` is empty"),
         (f"0,5\n{'9' * 400},5\n", "line 2: '9999"),
         ("time,sandboxes\n9:00,NaN\n9:10,5\n9:20,5\n", "line 2: 'NaN' is not a number"),
         ("#REF!,5\n60,5\n120,5\n", "line 1: '#REF!' is not a time"),
@@ -170,6 +171,8 @@ def test_the_platforms_own_export_is_read_by_count_or_by_memory(read):
     assert read(content) == [(0, 10), (60, 10)]
     assert (by_memory, by_memory.reading.mean_memory_mib) == ([(0, 5), (60, 15)], 1024)
     assert read(content.replace(",10,", ",0,"), by_memory=True) == [(0, 0), (60, 0)]
+    with pytest.raises(InvalidRequestError, match=r"line 3: `memory_mib` is empty.*--sandbox-mem"):
+        read(content.replace("15360", ""), by_memory=True)
 
 
 def test_bursts_take_a_tenth_of_the_time_at_moments_that_the_seed_picks():

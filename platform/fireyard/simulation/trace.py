@@ -112,11 +112,14 @@ def _parse(text: str, hints: Hints) -> Trace:
     # Spreadsheets put commas between cells only where the decimal mark is a point.
     usual: DecimalMark | None = "point" if delimiter == "," else None
     cells = [cell for cell in _time_cells(timed, columns.times) if cell.line not in blank]
+    _require_filled(cells, name(columns.times[0]), "delete the line")
     times = read_times(cells, name(columns.times[0]), hints.decimal, usual, hints.date_order)
     demand = sandboxes = _add_up(rows, columns.counts, hints.decimal, usual)
     mean_mib = None
     if hints.by_memory and columns.memory is not None:
-        memory = read_numbers([row.cell(columns.memory) for row in rows], hints.decimal, usual)
+        memory_cells = [row.cell(columns.memory) for row in rows]
+        _require_filled(memory_cells, name(columns.memory), "give --sandbox-memory-mib")
+        memory = read_numbers(memory_cells, hints.decimal, usual)
         if sum(memory) and sum(sandboxes):
             mean_mib = sum(memory) / sum(sandboxes)
             demand = [mib / mean_mib for mib in memory]
@@ -173,6 +176,13 @@ def _require_two(rows: list[Row]) -> None:
     if len(rows) < 2:
         raise invalid_input(
             "a trace needs two rows or more, each with a time and a number of sandboxes."
+        )
+
+
+def _require_filled(cells: list[Cell], column: str, alternative: str) -> None:
+    if empty := next((cell for cell in cells if not cell.text), None):
+        raise invalid_input(
+            f"line {empty.line}: `{column[:40]}` is empty. Fill in the cell, or {alternative}."
         )
 
 
