@@ -11,6 +11,7 @@ from fireyard import Sandbox, State
 from fireyard.local.layout import DataDir
 from fireyard.local.postgres import Postgres
 from fireyard.local.service import stop_all
+from harness.bucket import GatedBucket, minio
 from harness.platform import SHORT_LIMITS, free_metrics_ports
 from harness.prometheus import prometheus
 from harness.runbooks import Runbook
@@ -124,3 +125,35 @@ def test_one_server_returns_to_its_newest_intact_backup(spare_platform, tmp_path
     runbook.run("Roll back", platform, REPLACED=replaced)
     (platform.data_dir / "volume.btrfs.~1~").unlink()
     assert box.run("cat /dev/shm/note").stdout == "wed\n"
+
+
+@pytest.fixture
+def bucket(tmp_path):
+    with minio(tmp_path) as port, (bucket := GatedBucket(port)).running():
+        yield bucket
+
+
+def test_an_external_database_and_bucket_are_copied_and_never_written(
+    database_url, bucket, spare_platform, tmp_path
+):
+    external = {"database_url": database_url, "object_store": f"s3://{bucket.name}"}
+    platform, backup = spare_platform(pools="{}", **external, **SHORT_LIMITS), tmp_path / "backup"
+    platform.env = {k: v for k, v in platform.env.items() if not k.startswith("AWS_")} | bucket.env
+    platform.up()
+    box, leaked = platform.create(), platform.client.create_key("leaked")
+    box.run("echo memory >/dev/shm/note")
+    box.suspend()
+    platform.cli("backup", "create", backup)
+    platform.client.revoke_key(leaked.id)
+    platform.cli("down")
+    objects = bucket.list()
+    del platform.env["FIREYARD_DATABASE_URL"], platform.env["FIREYARD_OBJECT_STORE"]
+
+    printed = Runbook("restore-from-backup").run([FIND, RESTORE], platform, BACKUP=str(backup))
+
+    assert "FIREYARD_DATABASE_URL FIREYARD_OBJECT_STORE" in printed
+    assert box.run("cat /dev/shm/note").stdout == "memory\n"
+    assert status_with(platform, leaked) == 401
+    box.checkpoint()
+    states = subprocess.check_output(["psql", database_url, "-AtXc", "SELECT state FROM sandboxes"])
+    assert (states, bucket.list()) == (b"suspended\n", objects)
