@@ -1,5 +1,6 @@
 """Drills whose faults are AWS's, and so are staged in the mock of Auto Scaling."""
 
+import re
 from functools import partial
 
 import pytest
@@ -26,6 +27,7 @@ def paged(cloud, tmp_path):
 
 
 def test_cloud_failing(cloud, paged):
+    decoys = cloud.serving()  # These hosts seem to have no instances, and must not be removed.
     cloud.aws.fail("DescribeAutoScalingGroups", times=10_000)
 
     drill = paged("CloudFailing")
@@ -33,6 +35,7 @@ def test_cloud_failing(cloud, paged):
     cloud.aws.fail("DescribeAutoScalingGroups", times=0)  # The fix is `pulumi up`.
 
     assert drill.see_it_clear() == "true\n"
+    assert len(cloud.serving()) == len(decoys) > 0
 
 
 def test_host_not_joining(cloud, paged):
@@ -42,10 +45,12 @@ def test_host_not_joining(cloud, paged):
     (late,) = eventually(lambda: set(aws.instances(cloud.main)) - set(before))
     cloud.name(late)
     cloud.boots = True
+    for decoy in before:  # These instances are older, but have joined.
+        aws.age(decoy, 2 * 3600)
     aws.age(late, 31 * 60)
 
     drill = paged("HostNotJoining")
-    assert late in drill.paste("Diagnosis")
+    assert re.findall(r"\bi-\w+", drill.paste("Diagnosis")) == [late]
     aws.age(late, 3600)
     eventually(lambda: "switched off" in cloud.platform.client.fleet.status().decision.reason)
     assert late in aws.instances(cloud.main), "it is kept to be looked at"
@@ -63,7 +68,10 @@ def test_no_ec2_capacity(cloud, paged):
     cloud.platform.cli("fleet", "scale", "--min", 4, "--until", "1h")
 
     drill = paged("NoEc2Capacity")
-    assert "capacity" in drill.paste("Diagnosis")
+    found = drill.paste("Diagnosis")
+    assert "sufficient" in found
+    # The decoy is the groups' maximum, which gives the same shortage but has another fix.
+    assert re.findall(r"^ALERT +(\w+)", found, re.MULTILINE) == ["NoEc2Capacity"]
     drill.paste("Fix")
 
     assert drill.see_it_clear().startswith("true\n")

@@ -314,6 +314,7 @@ def test_after_a_rotation_the_old_worker_token_is_refused(scene):
 
 def test_only_the_stacks_old_keys_are_revoked(scene):
     old = [scene.client.create_key(name, role="admin") for name in ("first", "smoke")]
+    decoy = scene.platform.new_tenant("decoy").create_key("first", role="admin")
 
     Runbook("key-rotation").run("The stack's API keys", scene.platform)
 
@@ -321,6 +322,7 @@ def test_only_the_stacks_old_keys_are_revoked(scene):
         with pytest.raises(AuthenticationError):
             Client(scene.platform.url, key.key).identity()
     assert scene.client.identity().name == "local"
+    assert Client(scene.platform.url, decoy.key).identity().name == "first"
 
 
 def test_a_rotation_that_could_do_harm_or_nothing_is_refused(scene):

@@ -23,6 +23,7 @@ _WIDTH = 100
 _LABEL = 10
 _WATCH_SECONDS = 2
 _EVENTS_SHOWN = 5
+_NO_ALERTS = "No alerts. Alerts on rates, such as ApiErrors, appear only in Prometheus."
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 
 
@@ -69,7 +70,7 @@ def describe(fleet: "fireyard.FleetStatus") -> str:
         for host in sorted(fleet.hosts, key=lambda host: host.health == "ok")
     ]
     sections = [
-        "\n".join(alerts) or "No alerts.",
+        "\n".join(alerts) or _NO_ALERTS,
         aligned([["HOST", "HEALTH", "SANDBOXES", "MEMORY"], *hosts]),
         fleet.groups
         and _table("GROUP", fleet.groups, "min_size max_size desired booting outdated"),

@@ -70,7 +70,7 @@ class RecoveredSandbox(Model):
     state: str = Field(description="The sandbox's state afterwards.")
     saved_at: datetime | None = Field(description="The last save before the sandbox failed.")
     lost_seconds: float | None = Field(
-        description="The time from that save until the host's last heartbeat."
+        description="The time from that save until the host's last heartbeat. Null if unknown."
     )
     volume_loss: str | None = Field(description="What the sandbox's volumes lost.")
     detail: str | None = None
