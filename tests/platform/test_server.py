@@ -92,7 +92,7 @@ def test_doctor_finds_each_fault_and_config_applies_at_a_restart(spare_platform)
         code, statuses = examine(platform)
         assert (code, statuses["gateway-1"], statuses["worker-1"]) == (1, "failed", "ok")
     with platform.cut_off("worker-1"):
-        eventually(lambda: not platform.client.list_hosts()[0].is_ready)
+        eventually(lambda: not next(platform.client.list_hosts()).is_ready)
         assert examine(platform)[1]["hosts"] == "failed"
     with platform.cut_off("control"):
         assert examine(platform)[1]["API"] == "failed"
@@ -101,7 +101,7 @@ def test_doctor_finds_each_fault_and_config_applies_at_a_restart(spare_platform)
     assert "Not yet in use: FIREYARD_MAX_SANDBOXES" in changed.stderr
     assert examine(platform)[1]["settings and data"] == "warning"
     platform.cli("up", "--restart")
-    eventually(lambda: platform.client.list_hosts()[0].max_sandboxes == 7)
+    eventually(lambda: next(platform.client.list_hosts()).max_sandboxes == 7)
     assert examine(platform) == (0, healthy)
 
     platform.cli("down")

@@ -128,4 +128,4 @@ def test_the_service_keeps_a_sandbox_through_a_reboot_and_a_power_cut(server):
 
     server.root("fireyard service uninstall")
     assert server.root(LIST_UNITS, check=False) == ""
-    assert server.root("pgrep -c 'firecracker|postgres'", check=False) == "0"
+    assert server.root("ps -o comm= -C firecracker,postgres", check=False) == ""

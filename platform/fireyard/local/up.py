@@ -118,9 +118,9 @@ class _Startup:
     def run(self) -> Started:
         data, settings = self.data, self.settings
         public = settings.public_access()
-        _require_free("127.0.0.1", settings.port, "--port")
+        _require_free("127.0.0.1", settings.port, "port")
         if public and public.listener:
-            _require_free(public.listener.address, public.listener.port, "--listen")
+            _require_free(public.listener.address, public.listener.port, "listen")
         cache = BuildCache(default_cache_dir().resolve(), self.progress)
         bundle, template = guest_bundle(cache), base_template(cache)
         with self.progress("Preparing the data disk"):
@@ -222,7 +222,7 @@ class _Startup:
         )
 
 
-def _require_free(address: str, port: int, option: str) -> None:
+def _require_free(address: str, port: int, setting: str) -> None:
     try:
         listen(address, port).close()
     except OSError as error:
@@ -231,4 +231,7 @@ def _require_free(address: str, port: int, option: str) -> None:
             if error.errno == errno.EADDRINUSE
             else f"Cannot listen on {address}, port {port}: {os.strerror(error.errno or 0)}"
         )
-        raise HostError(f"{problem}. Run `fireyard up` with another {option}.") from error
+        raise HostError(
+            f"{problem}. Give another value with `fireyard up --{setting}` or "
+            f"`fireyard config set {setting}=VALUE`."
+        ) from error
