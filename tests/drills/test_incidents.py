@@ -367,9 +367,10 @@ def test_program_down(platform, paged):
 def test_snapshots_incompatible(platform, paged):
     box = with_note(platform)
     box.suspend()
-    for checkpoint in platform.client.list_checkpoints():
-        platform.client.delete_checkpoint(checkpoint.id)
-    platform.sql("""UPDATE snapshots SET traits = traits || '{"host_kernel": "gone"}'""")
+    platform.sql(
+        f"""UPDATE snapshots SET traits = traits || '{{"host_kernel": "gone"}}'
+        WHERE id = (SELECT snapshot_id FROM sandboxes WHERE id = '{box.id}')"""
+    )
     decoy = with_note(platform)  # It is suspended too, but any host can restore it.
     decoy.suspend()
 

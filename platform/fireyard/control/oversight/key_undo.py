@@ -91,8 +91,7 @@ class KeyUndoer:
                 sandbox = await self.executor.get(subject)
                 await self.egress.enforce(await self.quarantines.mark(caller, sandbox, reason))
             case "expires_at":
-                left = previous and datetime.fromisoformat(previous) - self.clock.now()
-                changes = UpdateSandbox(lifetime=left and max(1, math.ceil(left.total_seconds())))
+                changes = UpdateSandbox(lifetime=previous and self._seconds_until(previous))
                 await self.updater.apply(await self.executor.get(subject), changes, caller.id)
             case "network" | "credentials" | "idle" | "checkpoint_every":
                 changes = UpdateSandbox.model_validate({effect.kind: previous})
@@ -103,3 +102,7 @@ class KeyUndoer:
                     database, subject, SetOrganisationNetwork.model_validate(policy), caller.id
                 )
                 await self.egress.enforce_for_owner(changed.id)
+
+    def _seconds_until(self, deadline: str) -> int:
+        left = datetime.fromisoformat(deadline) - self.clock.now()
+        return max(1, math.ceil(left.total_seconds()))
