@@ -120,7 +120,8 @@ def test_the_service_keeps_a_sandbox_through_a_reboot_and_a_power_cut(server):
 
     show = f"fireyard sandbox show {box} --json"
     server.developer(f"for _ in $(seq 60); do {show} | grep -q '\"failed\"' && break; done")
-    assert json.loads(server.developer(show))["state"] == "failed"
+    failed = json.loads(server.developer(show))
+    assert (failed["state"], "host restarted" in failed["reason"]) == ("failed", True)
     server.developer(f"fireyard sandbox resume {box} --from-disk")
     assert server.in_sandbox(box, "cat note") == "after the save"
     server.developer(f"fireyard sandbox rollback {box} saved")

@@ -8,6 +8,7 @@ from fireyard.model.fields import Model
 from fireyard.model.gateway import EgressSettings
 from fireyard.model.sandboxes import MachineSize
 from fireyard.system.files import write_atomically
+from fireyard.system.hardware import boot_id
 
 _RECORD_FILE = "record.json"
 
@@ -45,6 +46,11 @@ class VmRecord(Model):
     largest_volume_mib: int = 0
     host_boot: str | None = None
     """The host's boot id. After a host restart, the VM's disks may lack some of its writes."""
+
+    @property
+    def is_from_earlier_boot(self) -> bool:
+        """Whether the host is known to have restarted since the VM started."""
+        return self.host_boot not in (None, boot_id())
 
     @classmethod
     def read(cls, folder: Path) -> Self:

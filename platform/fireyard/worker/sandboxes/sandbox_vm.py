@@ -342,7 +342,10 @@ class SandboxVm:
         await self._machines.stop(self.vm.id)
 
     def _find_fault(self) -> str | None:
-        return self._fault if self._fault or not self._has_vm else self._live.find_fault()
+        fault = self._fault if self._fault or not self._has_vm else self._live.find_fault()
+        if fault and self.record.status == "running" and self.record.is_from_earlier_boot:
+            return "Its host restarted without saving the VM, as in a power cut."
+        return fault
 
     def _require_vm(self) -> None:
         if self._why_still_hibernated and not self._fault:
