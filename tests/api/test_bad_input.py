@@ -133,6 +133,7 @@ def test_what_does_not_exist_is_a_problem_too(api):
     ("phases", "examples"),
     [("fuzzing", "5"), pytest.param("coverage,fuzzing", "25", marks=pytest.mark.slow)],
 )
+@pytest.mark.slow
 def test_no_generated_request_gets_a_server_error_or_an_undocumented_reply(
     platform, box, tmp_path, phases, examples
 ):

@@ -219,6 +219,7 @@ def test_a_tree_is_copied_in_and_out_exactly(box, tmp_path):
     assert [item for item in box.list_commands() if "python" in item.command] == []
 
 
+@pytest.mark.slow
 def test_a_tree_copy_names_what_it_cannot_read_or_write(shared_box, tmp_path):
     shared_box.run("mkdir partly; echo a >partly/a; sudo install -m600 /dev/null partly/secret")
 

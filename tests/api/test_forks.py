@@ -99,6 +99,7 @@ def test_a_fork_makes_all_its_children_or_none_and_only_once(platform):
             api.delete(f"/v1/sandboxes/{child_id}")
 
 
+@pytest.mark.slow
 def test_a_checkpoint_outlives_its_sandbox_and_starts_others(platform):
     with platform.create(env={"A": "kept"}) as box:
         box.run("echo disk >note; echo memory >/dev/shm/note")

@@ -120,6 +120,7 @@ def test_a_lifetime_ends_even_a_busy_sandbox(platform):
     eventually(lambda: not platform.traces_of(box.id))
 
 
+@pytest.mark.slow
 def test_periodic_checkpoints_bound_what_a_dead_vm_loses(platform):
     with platform.create(checkpoint_every=1) as box:
         written_at = float(box.run("echo saved >/dev/shm/note; date +%s.%N").stdout)

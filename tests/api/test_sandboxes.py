@@ -160,6 +160,7 @@ def test_with_its_worker_away_a_sandbox_gives_503_and_can_still_be_deleted(platf
     eventually(lambda: next(platform.client.list_hosts()).is_ready)
 
 
+@pytest.mark.slow
 def test_sandboxes_outlive_a_crash_of_postgresql(platform, api, box):
     counter = box.start("sleep 9999")
 

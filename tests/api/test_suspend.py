@@ -34,6 +34,7 @@ def test_a_paused_sandbox_stays_on_its_host_and_does_nothing(platform, box):
     assert platform.vmm_of(box.id) == vmm
 
 
+@pytest.mark.slow
 def test_five_rounds_of_append_suspend_and_resume_give_five_lines(platform, box):
     for round_number in range(5):
         box.run(f"echo {round_number} | tee -a on-disk >>/dev/shm/in-memory")
@@ -146,6 +147,7 @@ def test_with_no_host_that_can_load_it_the_error_says_so_and_the_disk_alone_boot
     assert box.run("cat note; uname -n").stdout == expected
 
 
+@pytest.mark.slow
 def test_stored_bytes_count_against_the_quota_and_a_suspended_sandbox_against_no_other(platform):
     tenant = platform.new_tenant("thrifty", max_sandboxes=1, max_stored_mib=1)
 

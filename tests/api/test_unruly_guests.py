@@ -49,7 +49,9 @@ def test_when_root_kills_the_agent_open_commands_end_with_an_error_and_it_restar
     ("command", "reason"),
     [
         ("echo c >/proc/sysrq-trigger", "kernel panicked"),
-        ("echo o >/proc/sysrq-trigger; sleep 9999", "powered off|halted"),
+        pytest.param(
+            "echo o >/proc/sysrq-trigger; sleep 9999", "powered off|halted", marks=pytest.mark.slow
+        ),
         pytest.param("kill -STOP $PPID; sleep 9999", "agent was stopped", marks=pytest.mark.slow),
     ],
 )

@@ -98,6 +98,7 @@ def test_a_watcher_is_polled_for_each_change_once(e2b, create):
     watch.stop()
 
 
+@pytest.mark.slow
 def test_a_file_has_metadata_and_an_event_its_entry(create):
     files = create().files
     watch = files.watch_dir("/tmp", include_entry=True)

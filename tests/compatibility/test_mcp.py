@@ -75,6 +75,7 @@ async def test_an_agent_takes_a_sandbox_through_its_life(platform):
         assert left.info.network.allow == ["allowed.test"]
 
 
+@pytest.mark.slow
 async def test_output_and_files_come_in_bounded_pieces_and_refusals_say_why(platform, marked):
     numbers = "".join(f"{number}\n" for number in range(1, 100_001))
     text, binary = "a" + "€" * 25_000, bytes(range(256)) * 200

@@ -88,6 +88,7 @@ def test_a_timeout_can_pause_and_traffic_resume(platform, newest, create):
     assert seconds_left(sandbox) > 100
 
 
+@pytest.mark.slow
 def test_an_upload_that_is_under_way_does_not_undo_a_pause(platform, newest, create):
     sandbox = create()
 
@@ -140,6 +141,7 @@ def test_a_pause_without_memory_keeps_files_and_no_process(create):
     assert (sandbox.files.read("kept"), sandbox.commands.list()) == ("unflushed", [])
 
 
+@pytest.mark.slow
 def test_snapshots_and_forks_carry_the_state(newest, create):
     sandbox, name = create(), f"Snap-{secrets.token_hex(4)}"
     sandbox.files.write("step", "one")

@@ -47,7 +47,7 @@ def assert_cut(command, internet):
     [
         ({"allow": ["*.test"]}, {"allow": ["other.test"]}, "--http1.1"),
         slow({"allow": ["*.test"]}, {"allow": ["*.test"], "deny": [CDN]}, "--http2"),
-        ({"mode": "internet"}, {"mode": "none"}, ""),
+        slow({"mode": "internet"}, {"mode": "none"}, ""),
         slow({"mode": "internet"}, {"mode": "internet", "deny": ["*.cut.test"]}, ""),
     ],
 )
@@ -78,6 +78,7 @@ def test_a_change_leaves_alone_what_it_still_allows(guest, internet):
     assert (events.wait().stdout[-6:], echo.wait().stdout) == ("last\n\n", "still here")
 
 
+@pytest.mark.slow
 def test_an_organisations_default_and_ceiling(platform, internet):
     platform.client.create_organisation("bounded")
     keys = [
@@ -125,6 +126,7 @@ def test_egress_outlasts_control_postgresql_and_the_worker(platform, guest, inte
     assert held.wait().stdout.endswith("last\n\n")
 
 
+@pytest.mark.slow
 def test_with_no_gateway_there_is_no_network_and_the_next_has_the_latest_policy(
     platform, guest, internet
 ):

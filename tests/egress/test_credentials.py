@@ -259,6 +259,7 @@ def test_without_control_a_host_that_has_one_is_refused_and_others_pass(
     assert "the control plane did not supply it" in loop.wait().stdout
 
 
+@pytest.mark.slow
 def test_a_used_secret_is_nowhere_in_the_guest_the_database_or_the_logs(
     platform, box, internet, credential
 ):

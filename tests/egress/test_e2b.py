@@ -27,6 +27,7 @@ def rule(**headers):
     return [{"transform": {"headers": headers}}]
 
 
+@pytest.mark.slow
 def test_the_internet_is_open_until_it_is_denied(internet):
     with e2b.Sandbox.create() as sandbox:
         assert reached(sandbox) == ["allowed.test", "other.test"]

@@ -34,6 +34,7 @@ def wheel(internet):
     (folder / "simple/tiny/index.html").write_text(link)
 
 
+@pytest.mark.slow
 def test_pip(box, wheel):
     result = box.run("pip install -q --target /tmp/pip tiny && python /tmp/pip/tiny.py")
 

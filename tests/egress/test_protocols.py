@@ -77,6 +77,7 @@ def test_a_connection_is_kept_on_both_sides(box, internet):
     assert internet.queries.count("a.test") == 2, "one for the guest, and one for the only dial"
 
 
+@pytest.mark.slow
 def test_requests_and_websockets_work_from_python(box, python):
     program = """
 import asyncio, os, requests, websockets.asyncio.client

@@ -8,6 +8,7 @@ import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from itertools import product
 
 import psutil
 import pytest
@@ -29,6 +30,12 @@ COLLECTING_STEPS = {
     "deleting": "DELETE ON packs FOR EACH ROW",
 }
 VICTIMS = ("worker", "control", "vmm", "gateway")
+QUICK_CASES = {
+    ("create", "committing", "vmm"),
+    ("suspend", "transferring", "vmm"),
+    ("suspend", "releasing", "control"),
+    ("resume", "committing", "worker"),
+}
 WORKERS = ("worker-1", "worker-2")
 
 
@@ -39,16 +46,9 @@ def is_possible(operation, step, victim):
 
 
 def cases():
-    for row, operation in enumerate(OPERATIONS):
-        for column, step in enumerate(STEPS):
-            possible = [victim for victim in VICTIMS if is_possible(operation, step, victim)]
-            for number, victim in enumerate(possible):
-                is_quick = number == (row + column) % len(possible) and (
-                    operation in ("suspend", "resume") or step == "committing"
-                )
-                yield pytest.param(
-                    operation, step, victim, marks=[] if is_quick else pytest.mark.slow
-                )
+    for case in product(OPERATIONS, STEPS, VICTIMS):
+        if is_possible(*case):
+            yield pytest.param(*case, marks=[] if case in QUICK_CASES else pytest.mark.slow)
 
 
 @contextmanager

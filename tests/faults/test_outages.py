@@ -48,6 +48,7 @@ def test_a_resume_prefers_the_host_with_a_copy_and_works_on_any(platform, bucket
     assert children[1].info.host == home
 
 
+@pytest.mark.slow
 def test_with_the_object_store_down_a_suspend_fails_and_the_sandbox_runs_on(platform, bucket, box):
     events = box.stream("echo one; until [ -e go ]; do sleep 0.2; done; echo two")
     next(events)
@@ -67,6 +68,7 @@ def test_with_the_object_store_down_a_suspend_fails_and_the_sandbox_runs_on(plat
 
 
 @pytest.mark.parametrize("kind", ["pack", pytest.param("manifest", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_a_damaged_object_is_an_error_and_never_an_older_state(platform, bucket, box, kind):
     anchor, inherited = manifest_of(platform, box), platform.packs_of(platform.last_save_of(box))
     box.suspend()
@@ -164,6 +166,7 @@ def test_once_fenced_its_sandboxes_go_back_to_their_last_durable_point_if_asked(
     assert note_of(box) == "anchor"
 
 
+@pytest.mark.slow
 def test_a_suspend_outlasts_a_restart_of_postgresql(platform, bucket, box):
     with ThreadPoolExecutor() as threads:
         with bucket.gate("held"):

@@ -37,10 +37,12 @@ def forget_fetched(platform):
             remove_tree(discard_folder(folder))
 
 
+@pytest.mark.slow
 def test_after_a_reboot_a_sandbox_that_was_never_saved_boots_from_its_disk(platform, writer):
     home = writer.info.host
     writer.run("echo root >note; echo volume >/data/note; sync")
     crash(platform, writer, with_reboot=True)
+    assert "host restarted" in writer.info.reason
     refused = platform.cli("sandbox", "exec", writer.id, "true", check=False)
     assert f"fireyard sandbox resume {writer.id} --from-disk" in refused.stderr
 

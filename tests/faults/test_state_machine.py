@@ -143,6 +143,7 @@ def test_any_walk_through_the_lifecycle_keeps_what_it_should(platform, walks):
     )
 
 
+@pytest.mark.slow
 def test_one_walk_takes_every_step(platform):
     """Hypothesis leaves some rules out of each walk, and may leave one out of all of a few."""
     walk = Lifecycle(platform)

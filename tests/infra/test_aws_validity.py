@@ -18,17 +18,20 @@ def terraform(tmp_path_factory):
     return Terraform(tmp_path_factory.mktemp("terraform"))
 
 
-def test_terraforms_provider_accepts_every_resource_of_every_stack(terraform):
+@pytest.mark.parametrize(
+    "shapes", [["prod"], pytest.param(EVERY_SHAPE, marks=pytest.mark.slow)], ids=["prod", "all"]
+)
+def test_terraforms_provider_accepts_every_resource(terraform, shapes):
     paging = declare("dev", {"monitoring": {"pageTo": ["https://a.example/1", "a@example.com"]}})
     resources = [
         # Terraform has its own name for this service.
         replace(r, type=r.type.replace("aws:amp/", "aws:prometheus/"))
-        for stack in (*map(shape, EVERY_SHAPE), paging)
+        for stack in (*map(shape, shapes), paging)
         for r in stack.resources
         if r.type.startswith("aws:")
     ]
 
-    assert len(resources) > 400
+    assert len(resources) > 50 * len(shapes)
     assert terraform.validate(resources) == []
 
 

@@ -112,6 +112,7 @@ def migration(database, bucket, template, **more):
     )
 
 
+@pytest.mark.slow
 async def test_the_database_is_reached_through_a_rotation_of_its_password(database):
     url, secret_arn, rotate = database
     async with open_database(url) as without_password:
@@ -124,6 +125,7 @@ async def test_the_database_is_reached_through_a_rotation_of_its_password(databa
         assert await pool.value("SELECT pg_backend_pid()") != old.get_server_pid()
 
 
+@pytest.mark.slow
 async def test_a_repeated_migration_changes_nothing_and_revives_no_key(aws, database, template):
     aws.client("s3").create_bucket(Bucket="repeated")
     settings = migration(database, "repeated", template)

@@ -141,6 +141,7 @@ def test_background_commands_can_be_listed_attached_to_and_killed(platform, box)
     assert (attached.stdout, attached.returncode) == ("up\n", 143)
 
 
+@pytest.mark.slow
 def test_cp_copies_a_tree_in_and_out(platform, box, tmp_path):
     tree = tmp_path / "tree"
     (tree / "deep/er/empty").mkdir(parents=True)

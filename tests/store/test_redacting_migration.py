@@ -1,7 +1,10 @@
-from fireyard.model.tenancy import CreateKey, CreateOrganisation
+from types import SimpleNamespace
+
+from fireyard.model.ids import hash_api_key
+from fireyard.model.tenancy import CreateOrganisation
 from fireyard.store import schema
 from fireyard.store.database import open_database
-from fireyard.store.tenancy import audit, keys, organisations
+from fireyard.store.tenancy import audit, organisations
 
 
 async def test_keys_leave_old_audit_entries_and_an_old_replica_adds_none(postgres, monkeypatch):
@@ -11,8 +14,15 @@ async def test_keys_leave_old_audit_entries_and_an_old_replica_adds_none(postgre
             patch.setattr(schema, "_MIGRATIONS", released)
             await schema.migrate(database)
         await organisations.create(database, CreateOrganisation(name="acme"))
-        key = await keys.create(database, "acme", CreateKey(name="leaked"))
-        caller = await keys.authenticate(database, key.key)
+        key = SimpleNamespace(id="leaked", key="e2b_" + "5e" * 20)
+        await database.value(
+            """INSERT INTO api_keys (id, project_id, name, role, hash, hint)
+            SELECT :id, id, 'ci', 'user', :hash, '5e5e' FROM projects""",
+            id=key.id,
+            hash=hash_api_key(key.key),
+        )
+        acme = await database.value("SELECT id FROM organisations")
+        caller = SimpleNamespace(id=key.id, organisation_id=acme)
         await audit.begin(database, caller, "a", "revoke_key", f"/v1/keys/{key.key}", None)
         await audit.begin(database, caller, key.key, "create_key", "/v1/keys", f'"{key.key[:30]}')
 

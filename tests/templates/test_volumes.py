@@ -61,6 +61,7 @@ def test_a_volume_outlives_its_sandbox_and_works_on_another_host(platform, volum
         assert reader.run("sha256sum </data/file").stdout == written
 
 
+@pytest.mark.slow
 def test_there_is_one_writer_or_many_readers(platform, volumes, name, mount):
     def try_to_write(_):
         with suppress(ConflictError):
@@ -88,6 +89,7 @@ def test_there_is_one_writer_or_many_readers(platform, volumes, name, mount):
         assert later.files.read("/data/file") == b"original\n"
 
 
+@pytest.mark.slow
 def test_it_is_durable_on_request_and_at_suspend(platform, volumes, name, mount, saved):
     with mount(name) as box:
         box.run("echo asked >/data/file")

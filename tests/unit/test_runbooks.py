@@ -21,6 +21,7 @@ ALERTS = [
     for rule in group["rules"]
     if "alert" in rule
 ]
+CLI = typer.main.get_command(new_app(GROUPS))
 RULE_TESTS = Path(__file__).with_name("alerts_test.yaml")
 _COMMAND = re.compile(
     r"""(?<![\w/.=-])(?<!-n )(?<!--name )fireyard"""
@@ -30,7 +31,7 @@ _COMMAND = re.compile(
 
 def fault_in(words):
     """What the CLI would refuse in these arguments, apart from their values."""
-    command = typer.main.get_command(new_app(GROUPS))
+    command = CLI
     while words and hasattr(command, "commands") and not words[0].startswith("-"):
         if words[0] not in command.commands:
             return f"no command {words[0]}"

@@ -25,7 +25,7 @@ Folder = Annotated[Path, typer.Argument(help="The backup's folder.")]
 
 @app.command()
 def create(folder: Folder, data_dir: DataDirOption = None, as_json: AsJson = False) -> None:
-    """Back up the database, the objects, the master key and the settings.
+    """Back up the database, objects, master key and settings.
 
     Needs root. The platform keeps running. If the folder already holds a backup, only new objects
     are copied, and the new backup replaces the old backup once it is complete.
@@ -58,7 +58,7 @@ def verify(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Read a whole backup, and exit 1 if any file is missing, truncated or altered."""
+    """Exit 1 if a backup has a missing, truncated or altered file."""
     from fireyard.local.backup.verify import verify_backup
 
     verified = verify_backup(folder.expanduser().resolve())
@@ -96,7 +96,7 @@ def restore(
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Restore a backup into an empty folder, or in place of a stopped platform.
+    """Restore a backup to an empty folder or a stopped platform.
 
     Needs root. A replaced platform is moved aside, and the keys and credentials that it had revoked
     stay revoked. Afterwards, run `fireyard up`.

@@ -46,7 +46,7 @@ def set_(
     ],
     data_dir: DataDirOption = None,
 ) -> None:
-    """Check and save settings, which apply from the next start or restart.
+    """Check and save settings, for the next start or restart.
 
     If any value is invalid, nothing is saved.
     """
@@ -62,7 +62,7 @@ def unset(
     names: Annotated[list[str], typer.Argument(metavar="NAME...", help="The settings' names.")],
     data_dir: DataDirOption = None,
 ) -> None:
-    """Return settings to their defaults, from the next start or restart."""
+    """Reset settings to their defaults, for the next start."""
     _change(_open(data_dir), {}, names)
 
 

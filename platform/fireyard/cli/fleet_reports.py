@@ -14,7 +14,7 @@ _GOOD_EVENTS = {"requests": "requests succeed", "creates": "creates take under 1
 
 
 def objectives(as_json: AsJson = False) -> None:
-    """Show the service level objectives, and what is left of their error budgets.
+    """Show the service level objectives and their error budgets.
 
     BURN_RATE is how fast the last hour spent the budget. At 1, the budget lasts 30 days.
     """
@@ -45,7 +45,7 @@ def demand(
     until: Time = None,
     as_json: AsJson = False,
 ) -> None:
-    """Print the number of sandboxes at each minute, as a trace for `fireyard fleet simulate`."""
+    """Export each minute's demand, as a trace for the simulator."""
     minutes = fireyard.Client().fleet.demand(
         since=parse_time("since", since, ago=True),
         until=parse_time("until", until, ago=True) if until else None,

@@ -37,7 +37,7 @@ def status(
         typer.Option("--full", help="With --json: print the whole status, not only the hosts."),
     ] = False,
 ) -> None:
-    """Show alerts with their runbooks, and then hosts, pools, free memory and autoscaling."""
+    """Show alerts, hosts, pools, free memory and autoscaling."""
 
     def render(fleet: "fireyard.FleetStatus") -> str:
         if not as_json:

@@ -27,7 +27,7 @@ def recover(
     dry_run: DryRun = False,
     as_json: AsJson = False,
 ) -> None:
-    """Recover every tenant's sandboxes from a fenced host, and report who lost what.
+    """Recover a fenced host's sandboxes, and report who lost what.
 
     Each sandbox goes back to its last save. Run the command again to retry, or to see the report
     again. Exits 1 if a recovery failed, or if a sandbox needs --from-disk.

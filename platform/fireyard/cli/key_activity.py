@@ -33,7 +33,7 @@ def activity(
     since: Annotated[str, typer.Option(metavar="TIME", help=_SINCE)] = "7d",
     as_json: AsJson = False,
 ) -> None:
-    """List everything that an API key has done, and what is still in effect.
+    """List what an API key has done, and what is still in effect.
 
     This includes the activity of any keys that the key has created. Exits 1 if the records do
     not go back as far as --since.

@@ -227,7 +227,7 @@ def doctor(
     data_dir: DataDirOption = None,
     as_json: AsJson = False,
 ) -> None:
-    """Check that this machine can run a platform, and that its platform is healthy.
+    """Check this machine's prerequisites, and its platform's health.
 
     Lists each problem with its remedy, and exits 1 if a check is `missing` or `failed`. With
     --bundle, writes an archive for a bug report instead.

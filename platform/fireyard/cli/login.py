@@ -26,7 +26,7 @@ def login(
         typer.Option(help="The certificate of the platform's own CA, to trust for this URL only."),
     ] = None,
 ) -> None:
-    """Check and store a URL and an API key, for this user's CLI and SDK.
+    """Store a URL and an API key for this user's CLI and SDK.
 
     The key is read from a prompt or stdin, or else from FIREYARD_API_KEY. The login is stored in
     ~/.config/fireyard, and replaces any earlier login.

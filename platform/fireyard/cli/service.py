@@ -10,7 +10,7 @@ from fireyard.cli.display import progress, tell
 from fireyard.cli.options import new_group
 from fireyard.system.programs import HostError
 
-app = new_group("Start the platform on this machine at boot, and save its sandboxes at shutdown.")
+app = new_group("Run this machine's platform as a systemd service.")
 
 
 @app.command()

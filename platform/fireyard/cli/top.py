@@ -32,7 +32,7 @@ def top(
     limit: Annotated[int, typer.Option("--limit", "-n", help="How many rows to show.")] = 20,
     as_json: AsJson = False,
 ) -> None:
-    """Show who is using CPU, memory, disk and network now, and whose egress is being denied.
+    """Show who is using CPU, memory, disk and network now.
 
     CPU% is 100 for each busy core. Exits 1 if no host could be measured.
     """

@@ -16,10 +16,10 @@ class TrackRequests:
         """Track the request until it ends."""
         if scope["type"] == "lifespan":
             return await self._app(scope, receive, send)
-        services: Services = scope["app"].state.services
 
         def count(has_failed: bool) -> None:
             if request.key_id and (endpoint := scope.get("endpoint")):
+                services: Services = scope["app"].state.services
                 key_id, request.key_id = request.key_id, None
                 services.request_log.count(
                     key_id, request.sandbox_id, endpoint.__name__, has_failed
