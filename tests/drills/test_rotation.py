@@ -1,6 +1,7 @@
 """runbooks/key-rotation.md, pasted into a shell. Two replicas of control serve throughout."""
 
 import json
+import re
 import secrets
 import ssl
 import subprocess
@@ -300,6 +301,8 @@ def test_after_a_rotation_the_old_worker_token_is_refused(scene):
         "snapshots": [],
         "has_gateway": True,
         "collected_after": None,
+        "usage": {},
+        "authorities": "",
     }
     with platform.http(old) as worker:
         assert_problem(worker.post(HEARTBEAT_PATH, json=heartbeat), 404, "not_found")
@@ -348,7 +351,8 @@ def test_the_stack_draws_new_keys_and_a_new_certificate_and_then_settles(tmp_pat
         block for block in Runbook("key-rotation").blocks(with_aws=True) if "state rename" in block
     ]
 
-    script = ["bash", "-euo", "pipefail", "-c", "\n".join(renames)]
+    without_up = re.sub(r"^pulumi up .*", "", "\n".join(renames), flags=re.MULTILINE)
+    script = ["bash", "-euo", "pipefail", "-c", without_up]
     subprocess.run(script, cwd=tmp_path, env=project.env | {"STACK": "prod"}, check=True)
     after = project.run("up")
 
@@ -356,5 +360,6 @@ def test_the_stack_draws_new_keys_and_a_new_certificate_and_then_settles(tmp_pat
     assert changed == {"apiKey", "caCertificate"}
     steps = {(step["kind"], step["name"]) for step in after["steps"]}
     assert steps >= {("SecretVersion", "smoke-key"), ("Secret", "keys")}
+    assert steps >= {("SecretVersion", "control-database"), ("Secret", "control-database")}
     assert not {kind for kind, _ in steps} & {"Instance", "Key", "Group", "DaemonSet"}
     assert project.run("preview", "expect-no-changes")["steps"] == []
