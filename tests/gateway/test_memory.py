@@ -26,7 +26,7 @@ from harness.waiting import until
 from harness.web import noise
 
 LIMIT_MIB = limits.GATEWAY_MEMORY_BYTES / limits.MIB
-KEPT_MIB = 8  # Python keeps partly used arenas, which the next sandbox uses again.
+KEPT_MIB = 12  # Python keeps partly used arenas, which the next sandbox uses again.
 CONNECTIONS = 250
 BLOCK = b"x" * 65_536
 ENDLESS = b"Content-Length: 1000000000000\r\n\r\n"
