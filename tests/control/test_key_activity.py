@@ -1,5 +1,6 @@
 """Tracing a leaked API key, and undoing what it did. The owner's own work is the decoy."""
 
+import asyncio
 import json
 from datetime import timedelta
 from types import SimpleNamespace
@@ -14,6 +15,9 @@ from fireyard import (
     InvalidRequestError,
     NotFoundError,
 )
+from fireyard.control.http.e2b.common import tokens
+from fireyard.control.workers.client import Workers
+from fireyard.model.e2b import TRAFFIC_TOKEN_HEADER
 
 NARROW, WIDE = {"allow": ["pypi"]}, {"mode": "internet"}
 
@@ -105,8 +109,8 @@ async def test_a_port_token_that_the_key_read_is_replaced(control, leak):
 
     assert await undo(control, leak) == {("port_token", "undone")}
 
-    tokens = [it.token async for it in leak.box.ports.list()]
-    assert (tokens[0] != port.token, tokens[1]) == (True, later.token)
+    after = [it.token async for it in leak.box.ports.list()]
+    assert (after[0] != port.token, after[1]) == (True, later.token)
     assert await effects_of(control, leak) == set()
 
 
@@ -240,3 +244,36 @@ async def test_the_cli_finds_a_key_by_its_value_and_undoes_only_with_a_time(cont
     assert "Port 8000 is public." in printed
     assert "expose_port" in printed
     assert [(it["port"], it["outcome"]) for it in json.loads(undone)] == [(8000, "undone")]
+
+
+@pytest.mark.parametrize("cause", ["revoked", "suspended"])
+async def test_a_running_build_ends_when_its_key_stops_working(control, leak, monkeypatch, cause):
+    is_running = asyncio.Event()
+
+    async def run_for_ever(*_):
+        is_running.set()
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr(Workers, "run_job", run_for_ever)
+    build = await leak.thief.templates.start_build("agent", image="registry.test/image")
+    await is_running.wait()
+
+    if cause == "revoked":
+        await undo(control, leak)
+    else:
+        await control.client.incidents.suspend_organisation("acme", "Abuse")
+    await control.settle()
+
+    await control.client.incidents.resume_organisation("acme")
+    ended = await leak.owner.templates.get_build(build.id)
+    assert (ended.status, cause in ended.error) == ("failed", True)
+
+
+async def test_a_visit_with_an_e2b_traffic_token_is_counted(control, leak):
+    token = tokens.issue(control.services, "traffic", leak.box.id, leak.key.id)
+    headers = {"E2b-Sandbox-Id": leak.box.id, "E2b-Sandbox-Port": "49999"}
+
+    await control.http.get("/", headers=headers | {TRAFFIC_TOKEN_HEADER: token})
+
+    found = control.client.incidents.key_requests(leak.key.id, since=leak.since)
+    assert ("reach_port", leak.box.id) in {(it.action, it.sandbox) async for it in found}
