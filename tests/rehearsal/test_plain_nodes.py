@@ -156,6 +156,8 @@ def test_the_sandbox_outlives_the_drained_nodes_reboot(stage, client):
 def test_destroy_leaves_the_nodes_clean(stage):
     nodes = stage.file_node, stage.device_node
     assert "firecracker" in stage.file_node.run(TRACES)
+    # The set-up pod does the cleaning, and the rebooted node's pod may not have started yet.
+    eventually(lambda: "btrfs" in stage.device_node.run(TRACES), TIMEOUT_SECONDS)
     for node in nodes:
         node.keep_logs()
 
