@@ -20,7 +20,7 @@ class Updater:
     egress: Egress
 
     async def update(
-        self, sandbox: SandboxRow, changes: UpdateSandbox, key_id: str | None = None
+        self, sandbox: SandboxRow, changes: UpdateSandbox, key_id: str | None
     ) -> SandboxRow:
         """Check the changes that an API key asks for, and apply them."""
         if changes.network:
