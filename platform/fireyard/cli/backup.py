@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fireyard.cli.display import cell, progress, show, tell
-from fireyard.cli.local import DataDirOption
+from fireyard.cli.local import DataDirOption, find_data_dir
 from fireyard.cli.options import AsJson, new_group
 from fireyard.system.programs import HostError
 
@@ -148,8 +148,6 @@ def _describe(restored: "Restored") -> None:
 
 def _prepare(command: str, folder: Path, data_dir: Path | None) -> "tuple[Path, DataDir]":
     from fireyard.local.backup.folder import require_separate
-    from fireyard.local.layout import DataDir
-    from fireyard.model.connection import default_data_dir
 
     if os.geteuid() != 0:
         raise HostError(f"`fireyard backup {command}` needs root. Run it with sudo.")
@@ -158,7 +156,7 @@ def _prepare(command: str, folder: Path, data_dir: Path | None) -> "tuple[Path, 
         if signal.getsignal(number) != signal.SIG_IGN:  # nohup
             signal.signal(number, signal.default_int_handler)
     folder = folder.expanduser().resolve()
-    data = DataDir((data_dir or default_data_dir()).expanduser().resolve())
+    data = find_data_dir(data_dir)
     require_separate(folder, data.root)
     return folder, data
 

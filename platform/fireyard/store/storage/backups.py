@@ -5,6 +5,7 @@ from datetime import datetime
 
 from fireyard.model.fields import Model
 from fireyard.store.database import Database
+from fireyard.store.schema_presence import has_any_schema
 from fireyard.store.storage.dependants import WholeObject
 from fireyard.store.storage.packs import PackRow
 
@@ -39,7 +40,7 @@ async def freeze_view(transaction: Database) -> None:
 
 async def read_schema_version(database: Database) -> int | None:
     """Return the number of the newest migration, or None if this is not a platform's database."""
-    if await database.value("SELECT to_regclass('schema_migrations')") is None:
+    if not await has_any_schema(database):
         return None
     version: int | None = await database.value("SELECT max(version) FROM schema_migrations")
     return version
