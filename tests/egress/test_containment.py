@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from fireyard import Sandbox
 from fireyard.worker.network import inside
 from harness.internet import (
     CDN,
@@ -393,6 +394,13 @@ MAIN_CASES = [
 VARIATIONS = [
     pytest.param(name, marks=pytest.mark.slow) for name in CASES if name not in MAIN_CASES
 ]
+
+
+@pytest.fixture(scope="module")
+def guest(platform):
+    """A project that has used a credential is always inspected, which would stop the twins too."""
+    with Sandbox.create(client=platform.new_tenant("no-credentials")) as box:
+        yield box
 
 
 @pytest.mark.parametrize("name", [*MAIN_CASES, *VARIATIONS])
