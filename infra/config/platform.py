@@ -20,7 +20,7 @@ from pydantic.alias_generators import to_camel
 
 from fireyard.gateway.settings import ClosedEntry, OpenRange
 from fireyard.model import limits
-from fireyard.model.builds import Registry
+from fireyard.model.builds import Init, Registry
 from fireyard.model.fields import Environment, Label, Name, ShellText, TemplateReference
 from fireyard.model.fleet import RunbooksUrl
 from fireyard.model.images import ImageReference
@@ -70,10 +70,13 @@ class TemplateConfig(Section):
     parent: TemplateReference | None = None
     recipe: Name | None = None
     dockerfile: Annotated[FilePath, _FROM_ROOT] | None = None
+    compose: Annotated[FilePath, _FROM_ROOT] | None = None
     context: Annotated[DirectoryPath, _FROM_ROOT] | None = None
     args: Environment = {}
     target: Label | None = None
     run: Annotated[list[ShellText], Field(max_length=limits.BUILD_INSTRUCTIONS)] = []
+    init: Init | None = None
+    start_image_command: bool = False
     start: ShellText | None = None
     ready: ShellText | None = None
     ready_port: Annotated[int, Field(ge=1, le=65_535)] | None = None
@@ -88,8 +91,11 @@ class TemplateConfig(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if sum(map(bool, (self.image, self.parent, self.recipe, self.dockerfile))) != 1:
+        sources = (self.image, self.parent, self.recipe, self.dockerfile)
+        if sum(map(bool, sources)) != 1:
             raise ValueError("give exactly one of image, parent, recipe and dockerfile")
+        if self.compose and not self.parent:
+            raise ValueError("compose needs a parent that has Docker, such as the recipe docker")
         if bool(self.login) != bool(self.password):
             raise ValueError("login and password go together; set both or neither")
         return self

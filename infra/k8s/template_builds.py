@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 
-from fireyard.client.contexts import pack_context, read_text
+from fireyard.client.contexts import find_ignore_file, name_in_context, pack_context, read_text
 from fireyard.model.errors import InvalidRequestError
 from fireyard.model.sandboxes import DEFAULT_TEMPLATE
 from fireyard.model.templates import bare_name
@@ -67,22 +67,30 @@ def _plan(name: str, template: TemplateConfig) -> BuildCommand:
     if name == DEFAULT_TEMPLATE:
         raise ValueError("this name belongs to the built-in template. Choose another name.")
     options = template.model_dump(
-        exclude={"dockerfile", "context", "password", "args"}, exclude_none=True
+        exclude={"dockerfile", "compose", "context", "password", "args", "start_image_command"},
+        exclude_none=True,
     )
     options["arg"] = [f"{key}={value}" for key, value in sorted(template.args.items())]
     command = ["fireyard", "template", "build", name, "--shared"]
     for option, given in options.items():
         values = given if isinstance(given, list) else [given]
         command += [f"--{option.replace('_', '-')}={value}" for value in values]
+    command += ["--start-image-command"] if template.start_image_command else []
 
     files, sources = {}, [template.parent or ""]
     if dockerfile := template.dockerfile:
         text, packed = read_text(dockerfile), io.BytesIO()
         # Leaving out file times makes every checkout produce the same archive.
-        pack_context(template.context or dockerfile.parent, dockerfile, packed, keeps_times=False)
+        context = template.context or dockerfile.parent
+        pack_context(context, find_ignore_file(context, dockerfile), packed, keeps_times=False)
         files = {f"{name}.dockerfile": text.encode(), f"{name}.context": packed.getvalue()}
         command += [f"--dockerfile={FILES_DIR}/{name}.dockerfile", f"{FILES_DIR}/{name}.context"]
         sources = _SOURCE.findall(text)
+    if compose := template.compose:
+        context, packed = template.context or compose.parent, io.BytesIO()
+        pack_context(context, None, packed, keeps_times=False)
+        files = {f"{name}.context": packed.getvalue()}
+        command += [f"--compose={name_in_context(compose, context)}", f"{FILES_DIR}/{name}.context"]
     password_file = f"{name}.password" if template.password else None
     if template.password:
         files[str(password_file)] = template.password.get_secret_value().encode()

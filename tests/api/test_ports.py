@@ -1,6 +1,9 @@
 import hashlib
+import json
 import os
 import socket
+import subprocess
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -128,7 +131,7 @@ def test_a_link_turns_its_token_into_a_cookie_that_other_pages_cannot_use(
     link = httpx.URL(platform.cli("sandbox", "expose", server.id, 8000).stdout.strip())
     host = {"Host": link.netloc.decode()}
 
-    opened = outside.get(f"/page?{link.query.decode()}&a=1", headers=host)
+    opened = outside.get(f"/page?{link.query.decode()}&a=1", headers=host | {"Accept": "text/html"})
 
     assert (opened.status_code, opened.headers["location"]) == (303, "/page?a=1")
     assert "HttpOnly" in opened.headers["set-cookie"]
@@ -140,6 +143,19 @@ def test_a_link_turns_its_token_into_a_cookie_that_other_pages_cannot_use(
     planted = {"Cookie": f"fireyard_token=planted; {browser['Cookie']}"}
     assert outside.get("/page", headers=browser | own_form | planted).status_code == 200
     assert str(link) in platform.cli("sandbox", "ports", server.id).stdout
+
+
+@pytest.mark.parametrize("client", ["python", pytest.param("node", marks=pytest.mark.slow)])
+def test_a_link_works_in_a_client_with_no_dns_and_no_cookies(server, client):
+    link = server.ports.expose(8000).link
+    fetch = "fetch(process.argv[1]).then(reply => reply.text()).then(console.log)"
+
+    if client == "python":
+        body = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(link).read()
+    else:
+        body = subprocess.check_output(["node", "-e", fetch, link])
+
+    assert json.loads(body)["path"] == "/"
 
 
 def test_bodies_of_any_size_pass_and_a_cut_one_is_an_error(server, outside):

@@ -128,6 +128,49 @@ async def test_output_and_files_come_in_bounded_pieces_and_refusals_say_why(plat
             marked.update(metadata=MARK)
 
 
+async def test_an_agent_finishes_a_coding_task_inside_the_allowed_folders(platform, tmp_path):
+    for folder in ("work/repo/.git", "reference", "private"):
+        (tmp_path / folder).mkdir(parents=True)
+    (tmp_path / "work/repo/app.py").write_bytes(b"a = 6\r\nprint(a - 7)\r\n")
+    (tmp_path / "work/repo/plot.png").write_bytes(png := b"\x89PNG\r\n\x1a\npixels")
+    (tmp_path / "work/link").symlink_to(tmp_path / "private")
+    folders = "--folder", f"{tmp_path}/work", "--read-only-folder", f"{tmp_path}/reference"
+
+    async with agent_of(platform, *folders) as agent:
+        here = {"sandbox_id": (await agent.call("create_sandbox"))["sandbox_id"]}
+        app = here | {"path": "repo/app.py"}
+        for _ in range(2):  # A repeated copy must not nest.
+            await agent.call(
+                "upload_files", **here, local_path="repo", path="repo", exclude=[".git"]
+            )
+        await agent.call("create_checkpoint", **here, name="clean")
+        await agent.call("edit_file", **app, old_text="6", new_text="0")
+        await agent.call("rollback_sandbox", **here, checkpoint="clean")
+        assert "2 times" in await agent.refusal("edit_file", **app, old_text="a ", new_text="")
+        await agent.call("edit_file", **app, old_text="6\nprint(a -", new_text="6\nprint(a *")
+        ran = await agent.run(here["sandbox_id"], "python app.py; ls -A", cwd="repo")
+        assert ran["stdout"] == "42\napp.py\nplot.png\n"
+
+        (image,) = (
+            await agent.client.call_tool("view_image", here | {"path": "repo/plot.png"})
+        ).content
+        assert (image.mime_type, base64.b64decode(image.data)) == ("image/png", png)
+        assert "not a PNG" in await agent.refusal("view_image", **app)
+        assert "fireyard_token=" in (await agent.call("expose_port", **here, port=8000))["url"]
+
+        await agent.call("download_files", **here, path="repo", local_path="repo")
+        for outside in ("link", "../private", f"{tmp_path}/private", "../reference"):
+            assert "may not" in await agent.refusal("download_files", **app, local_path=outside)
+        assert "may not" in await agent.refusal("upload_files", **app, local_path="link")
+        unknown = await agent.refusal("run_command", **here, command="true", background=True)
+        assert "no argument 'background'" in unknown
+        await agent.call("delete_sandbox", **here)
+
+    assert (tmp_path / "work/repo/app.py").read_bytes() == b"a = 6\r\nprint(a * 7)\r\n"
+    assert [*(tmp_path / "private").iterdir(), *(tmp_path / "reference").iterdir()] == []
+    assert list(platform.client.list_checkpoints(sandbox=here["sandbox_id"])) == []
+
+
 def test_sandboxes_cannot_be_kept_for_ever(platform):
     refusal = platform.cli("mcp", "--delete-after", "never", check=False)
 

@@ -24,6 +24,8 @@ from starlette.responses import (
 from starlette.routing import Route, WebSocketRoute
 from starlette.websockets import WebSocketDisconnect
 
+from harness.small_image import MANIFEST_TYPE
+
 METHODS = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "TRACE", "CONNECT"]
 GIT_USER = "x-access-token"
 
@@ -92,7 +94,8 @@ class WebHosts:
         path = self.folder / request.path_params["path"]
         path = path / "index.html" if path.is_dir() else path
         if path.is_file():
-            return FileResponse(path)
+            is_manifest = path.parent.name == "manifests"
+            return FileResponse(path, media_type=MANIFEST_TYPE if is_manifest else None)
         return PlainTextResponse("hello\n", 404 if "debian" in path.parts else 200)
 
     async def _sink(self, request):

@@ -34,7 +34,15 @@ def sources(tmp_path_factory):
         check(*git, *step, cwd=clone)
     check(*UV, "build", "--out-dir", folder, cwd=clone)
     locked = check(
-        *UV, "export", "--frozen", "--all-extras", "--no-hashes", "--no-emit-project", cwd=clone
+        *UV,
+        "export",
+        "--frozen",
+        "--extra=server",
+        "--extra=mcp",
+        "--extra=infra",
+        "--no-hashes",
+        "--no-emit-project",
+        cwd=clone,
     )
     (folder / "constraints.txt").write_text(locked)
     return {

@@ -5,7 +5,7 @@ import tarfile
 
 import pytest
 
-from fireyard.client.contexts import pack_context, read_text
+from fireyard.client.contexts import find_ignore_file, pack_context, read_text
 from fireyard.control.builds.builder import choose_start
 from fireyard.control.builds.context import Context
 from fireyard.control.builds.instructions import BuildError
@@ -51,8 +51,8 @@ def request_for(text, **options):
     return BuildTemplate(name="t", dockerfile=text, context="0" * 64, **options)
 
 
-async def plan(text, inputs=None, **options):
-    return await Planner(request_for(text, **options), inputs or Inputs()).plan()
+async def plan(text, inputs=None, build_id="first", **options):
+    return await Planner(request_for(text, **options), inputs or Inputs(), build_id).plan()
 
 
 @pytest.mark.parametrize(
@@ -228,7 +228,7 @@ def test_dockerignore(tmp_path, rules, kept):
         (tmp_path / name).touch()
     (tmp_path / ".dockerignore").write_text(f"{rules}\n.dockerignore")
 
-    pack_context(tmp_path, None, packed := io.BytesIO())
+    pack_context(tmp_path, find_ignore_file(tmp_path, None), packed := io.BytesIO())
 
     with tarfile.open(fileobj=io.BytesIO(packed.getvalue())) as archive:
         assert [member.name for member in archive if member.isreg()] == kept.split()

@@ -28,7 +28,7 @@ CALLS = Call.__subclasses__()
 
 @pytest.fixture(scope="module")
 def agent():
-    return Dispatcher()
+    return Dispatcher("serial")
 
 
 def wire_types(annotation):

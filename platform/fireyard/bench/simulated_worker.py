@@ -46,6 +46,7 @@ _ROUTES = {
     "set_egress": ("PUT", f"{_SANDBOX}/egress"),
     "pause": ("POST", f"{_SANDBOX}/pause"),
     "unpause": ("POST", f"{_SANDBOX}/unpause"),
+    "grow_disk": ("PUT", f"{_SANDBOX}/disk"),
     "capture": ("POST", f"{_SANDBOX}/capture"),
     "capture_left_disk": ("POST", f"{_SANDBOX}/capture-left-disk"),
     "stop": ("POST", f"{_SANDBOX}/stop"),
@@ -151,7 +152,7 @@ class SimulatedWorker:
         self._require_running(request)
         self._change(request, is_spare=False)
 
-    _on_unpause = _on_pause
+    _on_unpause = _on_grow_disk = _on_pause
 
     async def _on_capture(self, request: web.Request) -> Captured:
         self._require_running(request)

@@ -23,6 +23,8 @@ class Suite(StrEnum):
     SUSPEND = "suspend"
     STORAGE = "storage"
     TRANSFER = "transfer"
+    TREES = "trees"
+    COMPOSE = "compose"
     FOOTPRINT = "footprint"
     NEIGHBOURS = "neighbours"
     GATEWAY = "gateway"

@@ -80,7 +80,8 @@ def cell(value: object) -> str:
     if isinstance(value, float):
         return str(round(value, 3))
     if hasattr(value, "model_fields_set"):
-        return " ".join(f"{name}={cell(item)}" for name, item in vars(value).items() if item)
+        shown = [(name, item) for name, item in vars(value).items() if item or name == "exit_code"]
+        return " ".join(f"{name}={cell(item)}" for name, item in shown)
     if isinstance(value, dict):
         value = [f"{name}={item}" for name, item in value.items()]
     if isinstance(value, list):

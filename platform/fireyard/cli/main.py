@@ -12,6 +12,7 @@ from fireyard.cli import (
     config,
     credentials,
     fleet,
+    forward,
     local,
     login,
     mcp,
@@ -21,6 +22,7 @@ from fireyard.cli import (
     sandbox,
     service,
     smoke,
+    ssh,
     state,
     storage,
     templates,
@@ -29,6 +31,9 @@ from fireyard.cli import (
 )
 from fireyard.cli.display import reporting_errors
 from fireyard.cli.options import new_group
+
+# With this, `fireyard run uname -r` needs no `--`.
+_OPTIONS_END_AT_ARGUMENTS = {"allow_interspersed_args": False}
 
 
 def _add(group: typer.Typer, *commands: Callable[..., None]) -> None:
@@ -39,6 +44,9 @@ def _add(group: typer.Typer, *commands: Callable[..., None]) -> None:
 _add(sandbox.app, state.pause, state.suspend, state.resume)
 _add(sandbox.app, state.fork, state.checkpoint, state.rollback)
 _add(sandbox.app, network.egress, network.expose, network.unexpose, network.ports)
+_add(sandbox.app, forward.forward, ssh.ssh_config)
+sandbox.app.command(context_settings=_OPTIONS_END_AT_ARGUMENTS)(ssh.ssh)
+sandbox.app.command(hidden=True)(ssh.ssh_proxy)
 _add(sandbox.app, operations.events, operations.quarantine, operations.release)
 _add(fleet.app, operations.sandboxes, operations.discard)
 _add(tenancy.organisations, operations.usage)
@@ -69,8 +77,7 @@ def new_app(groups: Container[str]) -> typer.Typer:
     app = new_group("A Firecracker microVM for every AI-agent task.")
     app.callback()(_options)
     _add(app, local.up, local.down, local.env, local.doctor, login.login, login.logout)
-    # Options end at the first argument, so that `fireyard run uname -r` needs no `--`.
-    app.command(context_settings={"allow_interspersed_args": False})(sandbox.run)
+    app.command(context_settings=_OPTIONS_END_AT_ARGUMENTS)(sandbox.run)
     _add(app, smoke.smoke, bench.bench, mcp.mcp, operations.audit)
     app.command("events")(operations.follow_events)
     for name, group in GROUPS.items():

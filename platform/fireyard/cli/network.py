@@ -32,13 +32,19 @@ def expose(
     public: Annotated[
         bool, typer.Option("--public", help="Let anyone who has the URL connect, with no token.")
     ] = False,
+    keep_host: Annotated[
+        bool,
+        typer.Option("--keep-host", help="Give the server the URL's host name, not `localhost`."),
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Make a sandbox's port reachable, and print its URL.
 
     The port must serve HTTP or WebSocket. The URL includes the port's token.
     """
-    exposed = fireyard.Sandbox.connect(sandbox_id).ports.expose(port, public=public)
+    exposed = fireyard.Sandbox.connect(sandbox_id).ports.expose(
+        port, public=public, keep_host=keep_host
+    )
     if as_json:
         return show(exposed, as_json)
     headers = " ".join(f"-H '{name}: {value}'" for name, value in exposed.headers.items())

@@ -20,6 +20,7 @@ Checkpoint = Annotated[
 Vcpus = Annotated[int | None, typer.Option(help="The number of vCPUs. Default: the template's.")]
 MemoryMib = Annotated[int | None, typer.Option(help="Memory in MiB. Default: the template's.")]
 DiskMib = Annotated[int | None, typer.Option(help="Disk size in MiB. Default: the template's.")]
+LargerDiskMib = Annotated[int | None, typer.Option(help="Grow the disk to this size in MiB.")]
 Env = Annotated[
     list[str] | None,
     typer.Option("--env", "-e", metavar="NAME=VALUE", help="An environment variable. Repeatable."),
@@ -43,7 +44,7 @@ Allow = Annotated[
     typer.Option(
         metavar="ENTRY",
         help="Allow a host name, *.wildcard, address, CIDR range or preset (debian, "
-        "github, npm, pypi). Repeatable.",
+        "dockerhub, github, npm, pypi). Repeatable.",
     ),
 ]
 Deny = Annotated[

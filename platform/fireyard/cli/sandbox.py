@@ -126,12 +126,12 @@ def create(
         checkpoint_every=checkpoint_every,
     )
     settings |= _changes(env, metadata, parse_network(network, allow, deny), credential)
+    settings["disk_mib"] = disk_mib
     box = fireyard.Sandbox.create(
         template,
         checkpoint=checkpoint,
         vcpus=vcpus,
         memory_mib=memory_mib,
-        disk_mib=disk_mib,
         volumes=options.parse_mounts(volume),
         **settings,
     )
@@ -178,6 +178,7 @@ def metrics(sandbox_id: SandboxId, over: timing.Over = "30s", as_json: AsJson = 
 @app.command()
 def update(
     sandbox_id: SandboxId,
+    disk_mib: options.LargerDiskMib = None,
     env: options.Env = None,
     metadata: options.Metadata = None,
     network: options.Network = None,
@@ -208,6 +209,8 @@ def update(
         lifetime=lifetime,
         checkpoint_every=checkpoint_every,
     )
+    if disk_mib is not None:
+        changes["disk_mib"] = disk_mib
     show(box.update(**changes), as_json)
 
 
@@ -311,20 +314,27 @@ def kill(
 def cp(
     source: Annotated[str, typer.Argument(help="A local path, or ID:PATH.")],
     destination: Annotated[str, typer.Argument(help="A local path, or ID:PATH.")],
+    exclude: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="PATTERN",
+            help="Leave out names like `.git` or `*.pyc`, or paths like `docs/build`. Repeatable.",
+        ),
+    ] = None,
     user: options.User = None,
 ) -> None:
     """Copy a file or a directory into or out of a sandbox.
 
     Write the sandbox's side as ID:PATH. The copy behaves like `cp -r`, and keeps permissions,
-    modification times and symbolic links.
+    modification times and symbolic links. To copy only the contents of `dir`, write `dir/.`.
     """
     outward, inward = _REMOTE_PATH.fullmatch(source), _REMOTE_PATH.fullmatch(destination)
     if outward and not inward:
         files = fireyard.Sandbox.connect(outward[1]).files
-        copied = files.download(outward[2] or ".", destination, user=user)
+        copied = files.download(outward[2] or ".", destination, exclude=exclude or (), user=user)
     elif inward and not outward:
         files = fireyard.Sandbox.connect(inward[1]).files
-        copied = files.upload(source, inward[2] or ".", user=user)
+        copied = files.upload(source, inward[2] or ".", exclude=exclude or (), user=user)
     else:
         raise typer.BadParameter("write exactly one side as ID:PATH, and a local a:b as ./a:b")
     for path in copied.skipped:

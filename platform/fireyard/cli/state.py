@@ -6,7 +6,7 @@ import typer
 
 import fireyard
 from fireyard.cli.display import show, show_table
-from fireyard.cli.options import AsJson, SandboxId, new_group
+from fireyard.cli.options import AsJson, LargerDiskMib, SandboxId, new_group
 
 checkpoints = new_group("Manage checkpoints: saved states of sandboxes.")
 
@@ -47,11 +47,21 @@ def resume(
             "of its last save.",
         ),
     ] = False,
+    vcpus: Annotated[
+        int | None, typer.Option(help="A new number of vCPUs. Needs --from-disk.")
+    ] = None,
+    memory_mib: Annotated[
+        int | None, typer.Option(help="A new memory size in MiB. Needs --from-disk.")
+    ] = None,
+    disk_mib: LargerDiskMib = None,
     as_json: AsJson = False,
 ) -> None:
     """Run a paused, suspended or failed sandbox again."""
     box = fireyard.Sandbox.connect(sandbox_id)
-    _report(box.resume(recover=recover, from_disk=from_disk), as_json)
+    info = box.resume(
+        recover=recover, from_disk=from_disk, vcpus=vcpus, memory_mib=memory_mib, disk_mib=disk_mib
+    )
+    _report(info, as_json)
 
 
 def fork(

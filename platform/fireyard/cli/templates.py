@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -61,8 +61,13 @@ def build(
         Path | None, _option("Build from an OCI archive, or an archive from `docker save`.")
     ] = None,
     parent: Annotated[str | None, _option("Build on this existing template.")] = None,
+    checkpoint: Annotated[str | None, _option("Build from this checkpoint's files.")] = None,
     recipe: Annotated[
-        str | None, _option("Build a bundled recipe: `browser` or `code-interpreter-v1`.")
+        str | None, _option("Build a bundled recipe: `browser`, `code-interpreter-v1` or `docker`.")
+    ] = None,
+    compose: Annotated[
+        list[Path] | None,
+        _option("A Compose file, whose project is healthy in every new sandbox. Repeatable."),
     ] = None,
     arg: Annotated[
         list[str] | None,
@@ -80,8 +85,19 @@ def build(
     run: Annotated[
         list[str] | None, _option("A shell command to run as a step after the source. Repeatable.")
     ] = None,
+    init: Annotated[
+        Literal["systemd", "auto", "none"] | None,
+        _option("The init system. `auto` is systemd if the image has it. Default: the parent's."),
+    ] = None,
+    start_image_command: Annotated[
+        bool,
+        _option(
+            "Use the image's ENTRYPOINT and CMD as the start command.", "--start-image-command"
+        ),
+    ] = False,
     start: Annotated[
-        str | None, _option("A command that is already running in every new sandbox.")
+        str | None,
+        _option("A command that is already running in every new sandbox. '' means none."),
     ] = None,
     ready: Annotated[
         str | None, _option("A command that succeeds once the start command is ready.")
@@ -120,18 +136,23 @@ def build(
 ) -> None:
     """Build a template, and print NAME@VERSION.
 
-    Give one source: a Dockerfile, --image, --archive, --parent or --recipe. With none, the source
-    is ./Dockerfile. The log goes to stderr, and Ctrl-C cancels the build. The network and
-    credential options apply to the build's steps.
+    Give one source: a Dockerfile, --image, --archive, --parent, --checkpoint, --recipe or
+    --compose. With none, the source is ./Dockerfile. The log goes to stderr, and Ctrl-C cancels the
+    build. The network and credential options apply to the build's steps.
     """
     variables = [{"env": parse_pairs(env, "--env")}] if env else []
+    has_source = any((context, image, archive, parent, checkpoint, recipe, compose))
     build_options: BuildOptions = {
-        "context": context if context or image or archive or parent or recipe else Path(),
+        "context": context if has_source else Path(),
         "dockerfile": dockerfile,
         "image": image,
         "archive": archive,
         "parent": parent,
+        "checkpoint": checkpoint,
         "recipe": recipe,
+        "compose": compose,
+        "init": init,
+        "start_image_command": start_image_command,
         "args": parse_pairs(arg, "--arg"),
         "target": target,
         "steps": [*variables, *({"run": command} for command in run or [])],

@@ -1,14 +1,16 @@
 """The blocking SDK. Each class and method wraps its asyncio twin, and shares its docstring."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AsyncExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Self, Unpack
 
 from fireyard.client.bridge import (
     Blocking,
     blocking,
+    blocking_context,
     blocking_iterator,
     documented_by,
+    entered,
     iterate,
     wait,
 )
@@ -227,12 +229,8 @@ class Files(Blocking[AsyncFiles]):
         self, path: str, *, recursive: bool = False, user: str | None = None
     ) -> Iterator[Iterator[FileEvent]]:
         """Watch a directory for changes."""
-        stack = AsyncExitStack()
-        watching = self._inner.watch(path, recursive=recursive, user=user)
-        try:
-            yield iterate(wait(stack.enter_async_context(watching)))
-        finally:
-            wait(stack.aclose())
+        with entered(self._inner.watch(path, recursive=recursive, user=user)) as changes:
+            yield iterate(changes)
 
 
 @documented_by(AsyncPorts)
@@ -242,6 +240,8 @@ class Ports(Blocking[AsyncPorts]):
     expose = blocking(AsyncPorts.expose)
     list = blocking_iterator(AsyncPorts.list)
     close = blocking(AsyncPorts.close)
+    forward = blocking_context(AsyncPorts.forward)
+    reverse = blocking_context(AsyncPorts.reverse)
 
 
 @documented_by(AsyncSandbox)

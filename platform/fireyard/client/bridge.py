@@ -8,7 +8,13 @@ import asyncio
 import os
 import sys
 import threading
-from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterator
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    AsyncExitStack,
+    contextmanager,
+)
 from functools import wraps
 from typing import Concatenate, Generic, ParamSpec, TypeVar
 
@@ -80,6 +86,30 @@ def blocking_iterator(
         self: Blocking[Inner], /, *args: Parameters.args, **named: Parameters.kwargs
     ) -> Generator[Result, None, None]:
         return iterate(method(self._inner, *args, **named))
+
+    return call
+
+
+@contextmanager
+def entered(manager: AbstractAsyncContextManager[Result]) -> Iterator[Result]:
+    """Use an async context manager from blocking code."""
+    stack = AsyncExitStack()
+    try:
+        yield wait(stack.enter_async_context(manager))
+    finally:
+        wait(stack.aclose())
+
+
+def blocking_context(
+    method: Callable[Concatenate[Inner, Parameters], AbstractAsyncContextManager[Result]],
+) -> Callable[Concatenate[Blocking[Inner], Parameters], AbstractContextManager[Result]]:
+    """Wrap a method that returns an async context manager as a method of a `Blocking` class."""
+
+    @wraps(method)
+    def call(
+        self: Blocking[Inner], /, *args: Parameters.args, **named: Parameters.kwargs
+    ) -> AbstractContextManager[Result]:
+        return entered(method(self._inner, *args, **named))
 
     return call
 

@@ -1,7 +1,8 @@
 """Commands in a sandbox: their input, their signals, and their stream of events."""
 
+import asyncio
 from collections.abc import AsyncGenerator, Mapping
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import TypedDict
 
 from fireyard.client.events import ACCEPT_EVENTS, read_events
@@ -17,7 +18,13 @@ from fireyard.model.commands import (
     OutputBuffer,
     SignalName,
 )
-from fireyard.model.errors import Code, RateLimitError, TooLargeError, UnavailableError
+from fireyard.model.errors import (
+    Code,
+    FireyardError,
+    RateLimitError,
+    TooLargeError,
+    UnavailableError,
+)
 
 _EVENT_TYPES: dict[str, type[CommandEvent]] = {
     "start": CommandInfo,
@@ -154,26 +161,56 @@ async def follow(
 
 
 async def gather(
-    transport: Transport, commands_path: str, events: AsyncGenerator[CommandEvent, None]
+    transport: Transport,
+    commands_path: str,
+    events: AsyncGenerator[CommandEvent, None],
+    max_output_bytes: int | None = None,
+    stdin: bytes | None = None,
+    kill_on_cancel: bool = False,
 ) -> CommandResult:
     """Collect a command's events into a result. Kill the command if its output is too large."""
-    buffer = OutputBuffer(command_id="")
+    buffer = OutputBuffer("", max_output_bytes)
+    command = feeding = None
     try:
         async with aclosing(events):
             async for event in events:
                 match event:
                     case CommandInfo():
                         buffer.command_id = event.id
+                        command = AsyncCommand(transport, commands_path, event.id)
+                        if stdin is not None:
+                            feeding = asyncio.create_task(_feed(command, stdin))
                     case Gap():
                         buffer.dropped_bytes += event.dropped_bytes
                     case Output():
                         buffer.add(event.source, event.data)
                     case Exit():
+                        if feeding:
+                            await feeding
                         return buffer.result(event)
-    except TooLargeError:
-        await AsyncCommand(transport, commands_path, buffer.command_id).kill()
+    except (TooLargeError, asyncio.CancelledError) as error:
+        if command and (kill_on_cancel or isinstance(error, TooLargeError)):
+            await asyncio.shield(_kill_quietly(command))
         raise
+    finally:
+        if feeding:
+            feeding.cancel()
     raise AssertionError("`follow` ends with an exit or an error")
+
+
+async def _feed(command: AsyncCommand, data: bytes) -> None:
+    try:
+        await command.write(data)
+        await command.close_stdin()
+    except FireyardError as error:
+        if error.code != Code.STDIN_CLOSED:  # The command must not take part of its input for all.
+            await _kill_quietly(command)
+            raise
+
+
+async def _kill_quietly(command: AsyncCommand) -> None:
+    with suppress(FireyardError):  # The caller is about to get the error that matters.
+        await command.kill()
 
 
 def _attach(command_path: str, last_event_id: str) -> Call:

@@ -6,9 +6,19 @@ from collections.abc import AsyncGenerator
 
 import httpx
 
+LOOPBACK_HOSTS = ("127.0.0.1", "localhost")
+"""A proxy from the environment cannot reach these hosts."""
+
 _PoolKey = tuple[asyncio.AbstractEventLoop, str | None]
 
 _pools: dict[_PoolKey, tuple[httpx.AsyncClient, AsyncGenerator[None, None]]] = {}
+
+
+def tls_context(ca_certificate: str | None) -> ssl.SSLContext:
+    """Return a context that trusts this CA. None means the usual public CAs."""
+    if ca_certificate:
+        return ssl.create_default_context(cadata=ca_certificate)
+    return httpx.create_ssl_context()
 
 
 async def shared_pool(ca_certificate: str | None = None) -> httpx.AsyncClient:
@@ -16,11 +26,10 @@ async def shared_pool(ca_certificate: str | None = None) -> httpx.AsyncClient:
     key = asyncio.get_running_loop(), ca_certificate
     if key not in _pools:
         pool = httpx.AsyncClient(
-            verify=ssl.create_default_context(cadata=ca_certificate) if ca_certificate else True,
+            verify=tls_context(ca_certificate),
             # A stream holds its connection, and must not make a delete wait for a connection.
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=32),
-            # A proxy from the environment cannot reach this machine's loopback.
-            mounts={"all://127.0.0.1": None, "all://localhost": None},
+            mounts={f"all://{host}": None for host in LOOPBACK_HOSTS},
         )
         closer = _close_with_loop(key, pool)
         _pools[key] = pool, closer

@@ -41,15 +41,38 @@ def read_text(path: Path) -> str:
     return re.sub(r"\r\n?", "\n", text)
 
 
+def read_dockerfile(path: Path) -> str:
+    """Read a Dockerfile, or explain what to do if there is none."""
+    try:
+        return read_text(path)
+    except FileNotFoundError as error:
+        advice = "There is no Dockerfile here. Name one, or another source such as an image"
+        raise FileNotFoundError(error.errno, advice, str(path)) from None
+
+
+def find_ignore_file(folder: Path, dockerfile: Path | None) -> Path | None:
+    """Return the .dockerignore that applies to a Dockerfile's context, if there is one."""
+    specific = [Path(f"{dockerfile}{IGNORE_FILE}")] if dockerfile else []
+    return next(filter(Path.is_file, [*specific, folder / IGNORE_FILE]), None)
+
+
+def name_in_context(file: Path, folder: Path) -> str:
+    """Return a file's path relative to the context. A file of a tar is named that way already."""
+    if folder.is_file():
+        return file.as_posix()
+    file, folder = file.resolve(strict=True), folder.resolve()
+    if not file.is_relative_to(folder):
+        raise _invalid(f"{file} is outside the build context, {folder}.")
+    return file.relative_to(folder).as_posix()
+
+
 def pack_context(
-    folder: Path, dockerfile: Path | None, destination: IO[bytes], keeps_times: bool = True
+    folder: Path, ignore_file: Path | None, destination: IO[bytes], keeps_times: bool = True
 ) -> None:
-    """Write the files in `folder` as a gzipped tar, leaving out what .dockerignore lists.
+    """Write the files in `folder` as a gzipped tar, leaving out what `ignore_file` lists.
 
     The same files always give the same bytes, so an unchanged context is not uploaded again.
     """
-    specific = [Path(f"{dockerfile}{IGNORE_FILE}")] if dockerfile else []
-    ignore_file = next(filter(Path.is_file, [*specific, folder / IGNORE_FILE]), None)
     rules = _read_rules(ignore_file) if ignore_file else []
     total = 0
     with (

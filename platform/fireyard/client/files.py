@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing, asynccontextmanager
 from typing import BinaryIO
 
@@ -152,29 +152,44 @@ class AsyncFiles:
                 yield iterator
 
     async def upload(
-        self, local: str | os.PathLike[str], remote: str, *, user: str | None = None
+        self,
+        local: str | os.PathLike[str],
+        remote: str,
+        *,
+        exclude: Sequence[str] = (),
+        user: str | None = None,
     ) -> trees.Copied:
         """Copy a local file or directory into the sandbox, as `cp -r` would.
 
         Permissions, modification times and symbolic links are kept. If `remote` is a directory, the
-        copy goes inside it.
+        copy goes inside it. To copy only the contents of `src`, as when you repeat a copy, write
+        `"src/."`. `exclude` has names like `.git` or `*.pyc`, and paths like `docs/build`.
 
         Raises `OSError` if `local` cannot be read.
         """
-        return await trees.upload(self._transport, self._path, os.fspath(local), remote, user)
+        return await trees.upload(
+            self._transport, self._path, os.fspath(local), remote, exclude, user
+        )
 
     async def download(
-        self, remote: str, local: str | os.PathLike[str], *, user: str | None = None
+        self,
+        remote: str,
+        local: str | os.PathLike[str],
+        *,
+        exclude: Sequence[str] = (),
+        user: str | None = None,
     ) -> trees.Copied:
         """Copy a file or directory out of the sandbox, as `cp -r` would.
 
         If `local` is a directory, the copy goes inside it. Nothing in the sandbox can make the copy
-        write outside its destination.
+        write outside its destination. `exclude` and `"src/."` work as for `upload`.
 
         Raises `OSError` if `local` cannot be written, and `UnavailableError` if the connection is
         lost partway.
         """
-        return await trees.download(self._transport, self._path, remote, os.fspath(local), user)
+        return await trees.download(
+            self._transport, self._path, remote, os.fspath(local), exclude, user
+        )
 
     async def _post(self, action: str, **body: object) -> FileEntry:
         call = Call("POST", f"{self._path}/{action}", json=body)

@@ -35,6 +35,8 @@ class IdleOptions(TypedDict, total=False):
 class SandboxChanges(TypedDict, total=False):
     """The settings of a sandbox that can be changed later."""
 
+    disk_mib: int | None
+    """The size of the disk. An existing sandbox's disk can grow, but cannot shrink."""
     env: Mapping[str, str] | None
     """Environment variables for every command."""
     metadata: Mapping[str, str] | None
@@ -62,7 +64,6 @@ class SandboxOptions(SandboxChanges, total=False):
     """The id or name of a checkpoint to start from, instead of a template."""
     vcpus: int | None
     memory_mib: int | None
-    disk_mib: int | None
     volumes: Sequence[MountOptions] | None
     """The volumes to mount, such as `[{"name": "data", "path": "/data"}]`."""
 
@@ -89,7 +90,7 @@ class AsyncSandbox:
         self.files = AsyncFiles(transport, self._path)
         """The sandbox's files."""
         self.ports = AsyncPorts(transport, self._path)
-        """The sandbox's exposed ports."""
+        """The sandbox's exposed and forwarded ports."""
 
     @classmethod
     async def create(
@@ -162,7 +163,15 @@ class AsyncSandbox:
         """
         return await self._change_state("suspend")
 
-    async def resume(self, *, recover: bool = False, from_disk: bool = False) -> SandboxInfo:
+    async def resume(
+        self,
+        *,
+        recover: bool = False,
+        from_disk: bool = False,
+        vcpus: int | None = None,
+        memory_mib: int | None = None,
+        disk_mib: int | None = None,
+    ) -> SandboxInfo:
         """Run a paused, suspended or failed sandbox again.
 
         `from_disk=True` boots the sandbox from its disk, which keeps its files but not its
@@ -170,10 +179,15 @@ class AsyncSandbox:
         restores a failed sandbox to its last save (`info.saved_at`), and later changes are lost.
         With both, the disk of the last save is booted.
 
+        With `from_disk`, a suspended or failed sandbox can get other `vcpus` and `memory_mib`.
+        `disk_mib` grows the disk.
+
         Raises `ConflictError` (`no_compatible_host`) if no host can restore the snapshot, and the
         same quota and capacity errors as `create`.
         """
-        return await self._change_state("resume", recover=recover, from_disk=from_disk)
+        size = {"vcpus": vcpus, "memory_mib": memory_mib, "disk_mib": disk_mib}
+        given = {name: value for name, value in size.items() if value is not None}
+        return await self._change_state("resume", recover=recover, from_disk=from_disk, **given)
 
     async def fork(self, count: int = 1) -> list[Self]:
         """Create `count` copies of the sandbox, with its memory, processes and files.
@@ -217,17 +231,33 @@ class AsyncSandbox:
         await self._transport.send(Call("DELETE", self._path))
 
     async def run(
-        self, command: str | Sequence[str], **options: Unpack[CommandOptions]
+        self,
+        command: str | Sequence[str],
+        *,
+        stdin_bytes: bytes | None = None,
+        max_output_bytes: int | None = None,
+        kill_on_cancel: bool = False,
+        **options: Unpack[CommandOptions],
     ) -> CommandResult:
         """Run a command, wait for it to end, and return its exit code and output.
 
         `command` is shell text, or a list of a program and its arguments. A non-zero exit code or a
         timeout raises nothing: check the result's `exit_code` and `reason`.
 
+        `stdin_bytes` is binary input of any size. `max_output_bytes` keeps only that much of the
+        start and the end of each of stdout and stderr. With `kill_on_cancel`, the command is killed
+        if this call is cancelled or interrupted.
+
         Raises `InvalidRequestError` if the program or the user does not exist. Raises
-        `TooLargeError`, and kills the command, if the output passes 8 MiB; use `stream` for more.
+        `TooLargeError`, and kills the command, if the output passes 8 MiB and there is no
+        `max_output_bytes`.
         """
-        return await gather(self._transport, self._commands_path, self.stream(command, **options))
+        if stdin_bytes is not None:
+            options["stdin"] = True
+        events, path = self.stream(command, **options), self._commands_path
+        return await gather(
+            self._transport, path, events, max_output_bytes, stdin_bytes, kill_on_cancel
+        )
 
     def stream(
         self, command: str | Sequence[str], **options: Unpack[CommandOptions]

@@ -9,25 +9,31 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, TypedDict, Unpack, cast
 
-from fireyard.client.contexts import pack_context, read_text
+from fireyard.client.contexts import (
+    find_ignore_file,
+    name_in_context,
+    pack_context,
+    read_dockerfile,
+)
 from fireyard.client.files import RetryableBody
 from fireyard.client.network import Network
 from fireyard.client.transport import Call, Transport, segment
-from fireyard.model.builds import BuildInfo, LogEntry
+from fireyard.model.builds import BuildInfo, Init, LogEntry
 from fireyard.model.errors import BuildFailedError, Code, NotFoundError
 from fireyard.model.templates import TemplateInfo
 
 LocalPath = str | os.PathLike[str]
 
 _PATH = "/v1/templates"
-_SOURCES = ("image", "archive", "parent", "dockerfile", "dockerfile_text", "recipe")
+_SOURCES = ("image", "archive", "parent", "checkpoint", "dockerfile", "dockerfile_text", "recipe")
 
 
 class BuildOptions(TypedDict, total=False):
     """How to build a template.
 
-    Give one source: `image`, `archive`, `parent`, `dockerfile`, `dockerfile_text` or `recipe`. With
-    only `context`, the source is the file named Dockerfile in that folder.
+    Give one source: `image`, `archive`, `parent`, `checkpoint`, `dockerfile`, `dockerfile_text`
+    or `recipe`. With only `context`, the source is the file named Dockerfile in that folder. With
+    only `compose`, the source is the template `docker`.
     """
 
     image: str | None
@@ -36,15 +42,21 @@ class BuildOptions(TypedDict, total=False):
     """The path of an OCI archive, or of an archive from `docker save`."""
     parent: str | None
     """An existing template to build on."""
+    checkpoint: str | None
+    """The id or name of a checkpoint, whose files the template gets."""
     dockerfile: LocalPath | None
     """The path of a Dockerfile."""
     dockerfile_text: str | None
     """The text of a Dockerfile."""
     recipe: str | None
-    """A recipe that ships with Fireyard: `browser` or `code-interpreter-v1`."""
+    """A recipe that ships with Fireyard: `browser`, `code-interpreter-v1` or `docker`."""
 
     context: LocalPath | None
     """The folder or tar that COPY reads from. The default is the Dockerfile's folder."""
+    compose: Sequence[LocalPath] | None
+    """Compose files, whose project is healthy in every new sandbox. The default `context` is the
+    first file's folder.
+    """
     args: Mapping[str, str] | None
     """Values for the Dockerfile's ARG instructions."""
     target: str | None
@@ -55,6 +67,12 @@ class BuildOptions(TypedDict, total=False):
     """
     logins: Mapping[str, Mapping[str, str]] | None
     """Registry logins, such as `{"ghcr.io": {"username": "...", "password": "..."}}`."""
+    init: Init | None
+    """`systemd` boots the image's systemd, and `auto` does so if the image has it. The default is
+    the parent's, or else `none`.
+    """
+    start_image_command: bool
+    """Use the source image's own ENTRYPOINT and CMD as the start command."""
     start: str | Sequence[str] | None
     """A command that is already running in every new sandbox."""
     ready: str | Sequence[str] | None
@@ -118,15 +136,20 @@ class AsyncTemplates:
         """
         body: dict[str, object] = {k: v for k, v in options.items() if v is not None}
         context, dockerfile = options.get("context"), options.get("dockerfile")
-        if context is not None and not body.keys() & _SOURCES:
+        if compose := options.get("compose"):
+            context = Path(compose[0]).parent if context is None else context
+            body["compose"] = [name_in_context(Path(file), Path(context)) for file in compose]
+        elif context is not None and not body.keys() & _SOURCES:
             dockerfile = Path(context, "Dockerfile")
         if dockerfile is not None:
-            body["dockerfile"] = read_text(dockerfile := Path(dockerfile))
+            body["dockerfile"] = read_dockerfile(dockerfile := Path(dockerfile))
             context = dockerfile.parent if context is None else context
         elif "dockerfile_text" in body:
             body["dockerfile"] = body.pop("dockerfile_text")
         if context is not None:
-            body["context"] = await self._upload_context(Path(context), dockerfile)
+            # A .dockerignore is for one image, and often lists the files that Compose reads.
+            ignore_file = None if compose else find_ignore_file(Path(context), dockerfile)
+            body["context"] = await self._upload_context(Path(context), ignore_file)
         if archive := options.get("archive"):
             body["archive"] = await self.upload(archive)
         call = Call("POST", "/v1/builds", json={"name": name, **body})
@@ -202,11 +225,11 @@ class AsyncTemplates:
         """
         await self._transport.send(Call("DELETE", f"{_PATH}/{segment(name)}", {"shared": shared}))
 
-    async def _upload_context(self, context: Path, dockerfile: Path | None) -> str:
+    async def _upload_context(self, context: Path, ignore_file: Path | None) -> str:
         if context.is_file():
             return await self.upload(context)
         with tempfile.TemporaryFile() as packed:
-            await asyncio.to_thread(pack_context, context, dockerfile, packed)
+            await asyncio.to_thread(pack_context, context, ignore_file, packed)
             packed.seek(0)
             return await self._send(cast(BinaryIO, packed))
 

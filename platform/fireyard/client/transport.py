@@ -9,13 +9,13 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import quote, urlencode
 
 import httpx
 from pydantic import BaseModel, ValidationError
 
-from fireyard.client.connections import shared_pool
+from fireyard.client.connections import LOOPBACK_HOSTS, shared_pool, tls_context
 from fireyard.client.discovery import find_connection
 from fireyard.model.errors import (
     Code,
@@ -27,6 +27,9 @@ from fireyard.model.errors import (
 )
 from fireyard.model.fields import Page
 from fireyard.model.ids import new_id
+
+if TYPE_CHECKING:
+    from websockets.asyncio.client import ClientConnection
 
 Result = TypeVar("Result", bound=BaseModel)
 
@@ -113,6 +116,36 @@ class Transport:
             if page.next_cursor is None:
                 return
             query["cursor"] = page.next_cursor
+
+    async def open_websocket(self, path: str, query: Mapping[str, Any]) -> "ClientConnection":
+        """Open a WebSocket to a route, and retry as for a call. The caller must close it."""
+        from websockets.asyncio.client import connect  # Most programs never need this import.
+        from websockets.exceptions import InvalidHandshake, InvalidStatus
+
+        url, ca = self.url + path + _query_string(query), self.connection.ca_certificate
+        backoff = Backoff(self.retry_seconds)
+        while True:
+            try:
+                return await connect(
+                    "ws" + url.removeprefix("http"),
+                    additional_headers={"Authorization": f"Bearer {self.connection.api_key}"},
+                    ssl=tls_context(ca) if url.startswith("https:") else None,
+                    proxy=None if httpx.URL(url).host in LOOPBACK_HOSTS else True,
+                    compression=None,
+                    open_timeout=_TIMEOUT.read,  # The sandbox may have to resume first.
+                    ping_timeout=None,  # A pong waits behind any data that is not being read.
+                )
+            except InvalidStatus as denial:
+                sent, request = denial.response, httpx.Request("GET", url)
+                headers, body = list(sent.headers.raw_items()), bytes(sent.body)
+                error = _error_from_response(
+                    httpx.Response(sent.status_code, headers=headers, content=body, request=request)
+                )
+            except (OSError, InvalidHandshake) as fault:
+                error = self.lost(fault)
+            if error.status not in (429, 503) or error.code == Code.QUOTA_EXCEEDED:
+                raise error
+            await backoff.wait_or_raise(error)
 
     def lost(self, cause: object) -> UnavailableError:
         """Return the error to raise when the connection to the platform fails."""

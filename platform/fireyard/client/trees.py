@@ -5,7 +5,7 @@ import errno
 import io
 import os
 import posixpath
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
@@ -49,7 +49,12 @@ class Copied:
 
 
 async def upload(
-    transport: Transport, files_path: str, local: str, remote: str, user: str | None
+    transport: Transport,
+    files_path: str,
+    local: str,
+    remote: str,
+    exclude: Sequence[str],
+    user: str | None,
 ) -> Copied:
     """Copy `local` to `remote`, or into `remote` if that is a directory."""
     os.stat(local)  # A missing source fails before any request.
@@ -62,7 +67,7 @@ async def upload(
     async def archive() -> AsyncIterator[bytes]:
         nonlocal copied
         copied = Copied()  # Each attempt counts from the start.
-        parts = archives.pack(local, name, copied._count)
+        parts = archives.pack(local, name, copied._count, _as_list(exclude))
         try:
             while batch := await asyncio.to_thread(_next_batch, parts):
                 yield batch
@@ -75,13 +80,19 @@ async def upload(
 
 
 async def download(
-    transport: Transport, files_path: str, remote: str, local: str, user: str | None
+    transport: Transport,
+    files_path: str,
+    remote: str,
+    local: str,
+    exclude: Sequence[str],
+    user: str | None,
 ) -> Copied:
     """Copy `remote` to `local`, or into `local` if that is a directory."""
     target = Path(local).resolve()
     if local.endswith(os.sep) or target.is_dir():
         target /= _name_of(remote)
-    call = Call("GET", f"{files_path}/archive", {"path": _as_bytes(remote), "user": user})
+    query = {"path": _as_bytes(remote), "exclude": _as_list(exclude) or None, "user": user}
+    call = Call("GET", f"{files_path}/archive", query)
     async with transport.open(call) as response:
         target.parent.mkdir(parents=True, exist_ok=True)
         with _BlockingBody(response.aiter_bytes()) as body:
@@ -177,6 +188,11 @@ def _next_batch(parts: Iterator[bytes]) -> bytes:
     while len(batch) < limits.MIB and (part := next(parts, None)) is not None:
         batch += part
     return bytes(batch)
+
+
+def _as_list(patterns: Sequence[str]) -> list[str]:
+    """A lone string is one pattern. Its characters, which may include `*`, would exclude more."""
+    return [patterns] if isinstance(patterns, str) else list(patterns)
 
 
 def _is_one_name(part: str) -> bool:

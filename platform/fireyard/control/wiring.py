@@ -41,6 +41,7 @@ from fireyard.control.sandboxes.move import Mover
 from fireyard.control.sandboxes.pause import Pauser
 from fireyard.control.sandboxes.pool_claims import PoolClaims
 from fireyard.control.sandboxes.quarantine import Quarantines
+from fireyard.control.sandboxes.resize import Resizer
 from fireyard.control.sandboxes.resume import Resumer
 from fireyard.control.sandboxes.rollback import Rollbacks
 from fireyard.control.sandboxes.steps.context import StepContext
@@ -100,6 +101,7 @@ class Services:
     pauser: Pauser
     suspender: Suspender
     resumer: Resumer
+    resizer: Resizer
     mover: Mover
     rollbacks: Rollbacks
     forks: Forks
@@ -162,7 +164,8 @@ async def open_services(
         suspender = Suspender(database, executor)
         resumer = Resumer(database, executor, scheduler, pauser, settings)
         checkpoints = Checkpoints(database, executor)
-        updater = Updater(database, executor, egress)
+        resizer = Resizer(database, executor, resumer, workers)
+        updater = Updater(database, executor, egress, resizer)
         quarantines = Quarantines(database, executor, egress, pauser, checkpoints)
         event_feed = EventFeed(database)
         guests = GuestAccess(database, executor, resumer, workers, egress, settings)
@@ -209,6 +212,7 @@ async def open_services(
                 pauser=pauser,
                 suspender=suspender,
                 resumer=resumer,
+                resizer=resizer,
                 mover=Mover(database, executor, workers, scheduler, clock),
                 rollbacks=Rollbacks(database, executor, scheduler, workers, suspender, resumer),
                 forks=Forks(database, executor, scheduler),

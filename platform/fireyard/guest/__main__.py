@@ -19,7 +19,7 @@ def main(transport: str) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, _OPEN_FILES)
     threading.stack_size(_THREAD_STACK_BYTES)
     cgroups.prepare()
-    server = Server()
+    server = Server(transport)
     # The collector would otherwise write to every page that clones share.
     gc.freeze()
     if transport == "vsock":

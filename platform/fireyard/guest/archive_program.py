@@ -35,12 +35,13 @@ class _Stdin(io.RawIOBase):
         return os.readv(0, [buffer]) if is_ready else 0
 
 
-def send(path: str) -> dict[str, int]:
+def send(path: str, exclude: list[str]) -> dict[str, int]:
     """Write an archive of `path` to stdout."""
     name = os.path.basename(path.rstrip("/"))
+    parts = pack(path, "." if name in ("", "..") else name, lambda *_: None, exclude)
     with open(1, "wb", _BUFFER_BYTES, closefd=False) as output:
         try:
-            output.writelines(pack(path, "." if name in ("", "..") else name, lambda *_: None))
+            output.writelines(parts)
         except ArchiveError as error:
             raise CallError("stream_lost", str(error)) from error
     return {}
@@ -92,12 +93,15 @@ def _write_file(path: str, entry: Entry, reader: Reader) -> None:
         set_time(path, entry)
 
 
-def main(action: str, path_in_hex: str, silence_seconds: str) -> None:
+def main(action: str, path_in_hex: str, silence_seconds: str, exclude: str) -> None:
     """Pack or unpack a path, and report the result or the error on stderr."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # Exiting removes a staged file.
     path = os.fsdecode(bytes.fromhex(path_in_hex))
     try:
-        counts = send(path) if action == "pack" else receive(path, float(silence_seconds))
+        if action == "pack":
+            counts = send(path, json.loads(exclude))
+        else:
+            counts = receive(path, float(silence_seconds))
     except OSError as error:
         failure = translate_os_error(error, _shortened(error.filename or path))
     except ArchiveError as error:

@@ -11,9 +11,10 @@ import operator
 import os
 import stat
 import tarfile
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from itertools import takewhile
 from typing import IO
 
@@ -66,7 +67,22 @@ def naming(path: str) -> Iterator[None]:
         raise OSError(error.errno, error.strerror or str(error), path) from error
 
 
-def pack(root: str, name: str, note: Callable[[str, Entry], None]) -> Generator[bytes, None, None]:
+def is_excluded(path: str, patterns: Sequence[str]) -> bool:
+    """Return whether a path below a tree's root matches a pattern.
+
+    A pattern with no slash inside it matches a name at any depth. Any other matches the whole path.
+    """
+    name = path.rpartition("/")[2]
+    stripped = (pattern.rstrip("/") for pattern in patterns)
+    return any(
+        fnmatchcase(path if "/" in pattern else name, pattern.removeprefix("./").lstrip("/"))
+        for pattern in stripped
+    )
+
+
+def pack(
+    root: str, name: str, note: Callable[[str, Entry], None], exclude: Sequence[str] = ()
+) -> Generator[bytes, None, None]:
     """Yield an archive of `root`, stored under `name`. `note` is told each path and its entry.
 
     `root` itself is followed if it is a link. A device, pipe or socket is stored as an empty pipe.
@@ -74,6 +90,8 @@ def pack(root: str, name: str, note: Callable[[str, Entry], None]) -> Generator[
     pending = [(root, name)]
     while pending:
         path, name = pending.pop()
+        if exclude and path != root and is_excluded(name.partition("/")[2], exclude):
+            continue
         with naming(path):
             try:
                 status = os.stat(path) if path == root else os.lstat(path)

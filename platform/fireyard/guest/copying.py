@@ -2,7 +2,7 @@
 
 This is a separate program, so that the agent need not load it. The two ends exchange a tar whose
 names are relative to the destination. A cached step's snapshot keeps its version of this program,
-so never rename or remove an argument.
+so after changing an argument, raise `_KEY_VERSION` in `control/builds/stages.py`.
 """
 
 import glob
@@ -10,16 +10,18 @@ import json
 import os
 import posixpath
 import shutil
+import subprocess
 import sys
 import tarfile
 from collections.abc import Callable
 
 from .accounts import find_account, find_group
 from .errors import CallError
-from .framing import IS_A_SOURCE
+from .framing import BUILD_FOLDER, IS_A_SOURCE
 
 _ATTRIBUTE = "SCHILY.xattr."
 _BUFFER_BYTES = 256 * 1024
+_BUSYBOX = "/.fireyard/busybox"
 
 Ids = tuple[int, int]
 
@@ -40,9 +42,9 @@ def pack(sources: list[str]) -> None:
                     _add(archive, source, os.path.basename(match), None)
 
 
-def unpack(destination: str, owner: str | None, mode: int | None) -> None:
+def unpack(destination: str, owner: str | None, mode: str | None) -> None:
     """Unpack the tar on stdin at `destination`, with Docker's rules for COPY."""
-    ids = _ids_of(owner) if owner else None
+    ids = ids_of(owner) if owner else None
     folders = []
     placed: dict[str, str] = {}
     is_taken = False
@@ -52,27 +54,37 @@ def unpack(destination: str, owner: str | None, mode: int | None) -> None:
             path = os.path.join(destination, name)
             if is_taken:
                 raise SystemExit(f"With several sources, write the destination as {destination}/")
-            if IS_A_SOURCE in member.pax_headers and not _is_for_a_folder(destination):
+            if IS_A_SOURCE in member.pax_headers and not is_for_a_folder(destination):
                 path, is_taken = destination, True
             if not name:
-                _make_folders(destination, ids)
+                make_folders(destination, ids)
                 continue
-            _make_folders(os.path.dirname(path), ids)
+            make_folders(os.path.dirname(path), ids)
             _make(archive, member, path, placed)
             placed[name] = path
             if member.isdir():
                 folders.append((member, path))
             elif not member.islnk():
-                _set_metadata(member, path, ids, mode)
+                _set_metadata(member, path, ids)
     for member, path in reversed(folders):
-        _set_metadata(member, os.path.realpath(path), ids, mode)
+        _set_metadata(member, os.path.realpath(path), ids)
+    if mode:
+        change_modes(mode, [path for path in placed.values() if not os.path.islink(path)])
+
+
+def change_modes(mode: str, paths: list[str]) -> None:
+    """Apply an octal or symbolic mode, such as `+x`, to each path."""
+    names = b"\0".join(map(os.fsencode, paths))
+    command = [_BUSYBOX, "xargs", "-0r", _BUSYBOX, "chmod", "--", mode]
+    if subprocess.run(command, input=names, umask=0, check=False).returncode:
+        raise SystemExit(f"--chmod={mode} could not be applied.")
 
 
 def mkdir(path: str, user: str) -> None:
     """Create a folder and its parents, owned by `user`, unless the folder exists."""
     if not os.path.isdir(path):
         account = find_account(user)
-        _make_folders(path, (account.uid, account.gid))
+        make_folders(path, (account.uid, account.gid))
 
 
 def _matches(pattern: str) -> list[str]:
@@ -82,7 +94,7 @@ def _matches(pattern: str) -> list[str]:
 def _add(archive: tarfile.TarFile, path: str, name: str, device: int | None) -> None:
     """Add a named file if `device` is None. Otherwise add a tree, without leaving that device."""
     member = archive.gettarinfo(path, name)
-    if member is None or path == "/.fireyard":  # A socket, or the agent's drive.
+    if member is None or path in ("/.fireyard", BUILD_FOLDER):  # None means a socket.
         return None
     headers = {IS_A_SOURCE: "1"} if device is None else {}
     for attribute in os.listxattr(path, follow_symlinks=False):
@@ -99,11 +111,12 @@ def _add(archive: tarfile.TarFile, path: str, name: str, device: int | None) -> 
     return None
 
 
-def _is_for_a_folder(destination: str) -> bool:
+def is_for_a_folder(destination: str) -> bool:
+    """Return whether a COPY puts its files inside the destination, instead of at that path."""
     return destination.endswith("/") or os.path.isdir(destination)
 
 
-def _ids_of(owner: str) -> Ids:
+def ids_of(owner: str) -> Ids:
     """Parse `--chown`. As in Docker, a user with no group also determines the group."""
     user, _, group = owner.partition(":")
     account = find_account(user)
@@ -112,9 +125,10 @@ def _ids_of(owner: str) -> Ids:
     return account.uid, account.uid if user.isdecimal() else account.gid
 
 
-def _make_folders(path: str, ids: Ids | None) -> None:
+def make_folders(path: str, ids: Ids | None) -> None:
+    """Create a folder and its missing parents, owned by `ids` or else by root."""
     if not os.path.isdir(path := path.rstrip("/") or "/"):
-        _make_folders(os.path.dirname(path), ids)
+        make_folders(os.path.dirname(path), ids)
         os.mkdir(path, 0o755)
         os.chown(path, *(ids or (0, 0)))
 
@@ -142,11 +156,11 @@ def _make(
             shutil.copyfileobj(content, file, _BUFFER_BYTES)
 
 
-def _set_metadata(member: tarfile.TarInfo, path: str, ids: Ids | None, mode: int | None) -> None:
+def _set_metadata(member: tarfile.TarInfo, path: str, ids: Ids | None) -> None:
     os.lchown(path, *(ids or (member.uid, member.gid)))  # First, as chown clears capabilities.
     if member.issym():
         return
-    os.chmod(path, member.mode if mode is None else mode)
+    os.chmod(path, member.mode)
     for header, value in member.pax_headers.items():
         if header.startswith(_ATTRIBUTE):
             os.setxattr(path, header.removeprefix(_ATTRIBUTE), os.fsencode(value))

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from . import attributes, files, machine, trust, volumes
+from . import attributes, files, machine, systemd, trust, volumes
 from .activity import ACTIVITY
 from .commands import Commands
 from .errors import CallError, printable
@@ -27,7 +27,7 @@ Handler = Callable[..., Message | dict[str, Any] | None]
 class Dispatcher:
     """Owns the agent's state. `handlers` maps each call's name to its function."""
 
-    def __init__(self) -> None:
+    def __init__(self, channel: str) -> None:
         streams = Streams()
         commands, transfers, watches = Commands(streams), Transfers(streams), Watches(streams)
         ports, usage = Ports(streams), Usage()
@@ -44,10 +44,12 @@ class Dispatcher:
             "ping": lambda: None,
             "machine.refresh": machine.refresh,
             "machine.activity": ACTIVITY.report,
+            "machine.adjust_clock": machine.adjust_clock,
             "machine.become": become,
             "machine.flush": machine.flush,
             "machine.freeze": FREEZER.freeze,
             "machine.grow": machine.grow_root_filesystem,
+            "machine.start_systemd": lambda: systemd.start(channel),
             "machine.use_gateway": trust.use_gateway,
             "machine.usage": usage.read,
             "machine.warm_up": machine.warm_up,
@@ -82,6 +84,9 @@ class Dispatcher:
             "watch.read": watches.read,
             "watch.take": watches.take,
             "port.open": ports.open,
+            "port.listen": ports.listen,
+            "port.accept": ports.accept,
+            "port.end_input": ports.end_input,
             "port.read": ports.read,
             "port.write": ports.write,
         }

@@ -16,6 +16,7 @@ _INOTIFY_INIT1 = 294
 _INOTIFY_ADD_WATCH = 254
 _INOTIFY_RM_WATCH = 255
 _MOUNT = 165
+_UMOUNT2, _MNT_DETACH = 166, 0x2
 _SYNCFS = 306
 _DIRENT = struct.Struct("=QqHB")
 
@@ -63,9 +64,19 @@ def read_directory(descriptor: int, position: int) -> Iterator[tuple[str, int]]:
                 yield os.fsdecode(name), following
 
 
-def mount_ext4(device: str, path: str, flags: int, options: str) -> None:
-    """Mount or remount an ext4 filesystem."""
-    _syscall(_MOUNT, device.encode(), os.fsencode(path), b"ext4", flags, options.encode())
+def mount(source: str, path: str, kind: str, flags: int, options: str) -> None:
+    """Mount, bind or remount a filesystem."""
+    _syscall(_MOUNT, os.fsencode(source), os.fsencode(path), kind.encode(), flags, options.encode())
+
+
+def detach(path: str) -> None:
+    """Unmount a filesystem, even if a process still uses it."""
+    _syscall(_UMOUNT2, os.fsencode(path), _MNT_DETACH)
+
+
+def slew_clock(microseconds: int) -> None:
+    """Speed the clock up or slow it down slightly, until it has gained this much."""
+    _libc.adjtime((ctypes.c_long * 2)(*divmod(microseconds, 10**6)), None)
 
 
 def sync_filesystem(descriptor: int) -> None:

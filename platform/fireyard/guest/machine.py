@@ -24,6 +24,7 @@ _EXT4_IOC_RESIZE_FS = 0x40086610
 _FITRIM = 0xC0185879
 _REMOUNT, _NO_ACCESS_TIMES = 0x20, 0x400
 _OWN_ADDRESS = "127.0.1.1"
+_LARGEST_SLEW_NS = 100_000_000  # The kernel slews 0.5 ms in a second.
 
 
 def refresh(*, time_ns: int, data: bytes) -> None:
@@ -33,6 +34,15 @@ def refresh(*, time_ns: int, data: bytes) -> None:
         fcntl.ioctl(pool, _RNDADDENTROPY, struct.pack("ii", 8 * len(data), len(data)) + data)
         fcntl.ioctl(pool, _RNDRESEEDCRNG)
     FREEZER.thaw()
+
+
+def adjust_clock(*, offset_ns: int = 0) -> dict[str, int]:
+    """Add an offset to the clock, and return the time. A small offset is added gradually."""
+    if abs(offset_ns) > _LARGEST_SLEW_NS:
+        time.clock_settime_ns(time.CLOCK_REALTIME, time.time_ns() + offset_ns)
+    elif offset_ns:
+        linux.slew_clock(offset_ns // 1000)
+    return {"time_ns": time.time_ns()}
 
 
 def flush() -> None:
@@ -75,10 +85,10 @@ def grow_root_filesystem(*, size_bytes: int) -> None:
         # The number keeps the background zeroing from getting anywhere in the meantime.
         _remount_root("init_itable=100000")
         fcntl.ioctl(root, _EXT4_IOC_RESIZE_FS, struct.pack("Q", blocks))
+        _trim(root)  # The first trim reads every block group. Later trims skip unchanged groups.
     finally:
         os.close(root)
         _remount_root("noinit_itable")
-    flush()  # The first trim reads every block group. Later trims skip those that are unchanged.
 
 
 def warm_up(*, user: str) -> None:
@@ -97,7 +107,7 @@ def _trim(folder: int) -> None:
 
 
 def _remount_root(options: str) -> None:
-    linux.mount_ext4("/dev/vda", "/", _REMOUNT | _NO_ACCESS_TIMES, options)
+    linux.mount("/dev/vda", "/", "ext4", _REMOUNT | _NO_ACCESS_TIMES, options)
 
 
 def _mounted_drives() -> list[str]:

@@ -50,8 +50,8 @@ class _Session:
 class Server:
     """Reads calls from the host, and answers each call on a thread."""
 
-    def __init__(self) -> None:
-        self._dispatcher = Dispatcher()
+    def __init__(self, channel: str) -> None:
+        self._dispatcher = Dispatcher(channel)
         self._threads = ThreadPoolExecutor(_THREADS)
 
     def serve_vsock(self) -> None:

@@ -26,7 +26,7 @@ def mount(*, slot: int, path: str, size_bytes: int, read_only: bool, owner: str 
         if os.stat(path).st_dev != os.stat(f"/dev/{device}").st_rdev:  # A call may be repeated.
             _require_unused(os.path.realpath(path))
             flags = _NO_ACCESS_TIMES | (_READ_ONLY if read_only else 0)
-            linux.mount_ext4(f"/dev/{device}", path, flags, "noinit_itable")
+            linux.mount(f"/dev/{device}", path, "ext4", flags, "noinit_itable")
         if owner and not read_only:
             account = find_account(owner)
             os.chown(path, account.uid, account.gid)

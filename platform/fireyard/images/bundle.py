@@ -1,10 +1,12 @@
 """The guest bundle: Debian's runtime, with the agent and its start-up scripts added."""
 
 import hashlib
+import json
 import shutil
 from functools import partial
 from pathlib import Path
 
+from fireyard.guest.trust import TRUST_ENVIRONMENT
 from fireyard.images.cache import BuildCache
 from fireyard.images.pins import DATA
 from fireyard.images.runtime import DRIVE_FOLDER, compile_python, guest_runtime, standard_library
@@ -23,7 +25,10 @@ from fireyard.system.programs import run
 
 _AGENT_SOURCES = sorted((Path(__file__).parents[1] / "guest").glob("*.py"))
 _INIT = DATA / "init.sh"
-_DRIVE_SCRIPTS = [DATA / "supervise.sh", DATA / "modprobe.sh"]
+_DRIVE_SCRIPTS = {
+    name: DATA / f"{Path(name).name}.sh"
+    for name in ("supervise", "modprobe", "python", "containers/runc")
+}
 _BOOT_MODULES = (
     "virtio_mmio",
     "virtio_blk",
@@ -39,7 +44,7 @@ def guest_bundle(cache: BuildCache) -> Path:
     """Return the folder with the kernel, initramfs and agent drive, building it if needed."""
     runtime = guest_runtime(cache)
     inputs: list[Path | str] = [runtime.name, Path(__file__), _INIT]
-    inputs += _DRIVE_SCRIPTS + _AGENT_SOURCES
+    inputs += [*_DRIVE_SCRIPTS.values(), *_AGENT_SOURCES]
     return cache.get("bundle", inputs, "Packing the guest agent", partial(_build, runtime))
 
 
@@ -91,13 +96,16 @@ def _build_agent_drive(runtime_drive: Path, folder: Path) -> None:
     for source in _AGENT_SOURCES:
         shutil.copyfile(source, package / source.name)
     compile_python(tree, package)
-    for script in _DRIVE_SCRIPTS:
-        _install_script(script, tree / script.stem)
+    for name, script in _DRIVE_SCRIPTS.items():
+        _install_script(script, tree / name)
+    variables = (json.dumps(f"{name}={value}") for name, value in TRUST_ENVIRONMENT.items())
+    (tree / "containers/variables").write_text(",".join(variables) + "\n")
     content_mib = sum(path.lstat().st_blocks for path in tree.rglob("*")) * 512 // limits.MIB
     ext4.make_ext4(tree, folder / AGENT_DRIVE_FILE, content_mib + 16, "-O", "^has_journal")
     remove_tree(tree)
 
 
 def _install_script(source: Path, destination: Path) -> None:
+    destination.parent.mkdir(exist_ok=True)
     shutil.copyfile(source, destination)
     destination.chmod(0o755)

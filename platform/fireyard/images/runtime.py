@@ -1,4 +1,4 @@
-"""The parts of the guest bundle that come from Debian: kernel, modules, busybox and Python."""
+"""The parts of the guest bundle that come from Debian: kernel, modules, busybox, Python, CAs."""
 
 import re
 import shutil
@@ -17,7 +17,7 @@ DRIVE_FOLDER = "drive"
 _LOADER = "ld-linux-x86-64.so.2"
 _LIBRARIES = "lib/x86_64-linux-gnu"
 _UNUSED_MODULES = ("test", "unittest", "lib2to3", "pydoc_data", "config-*", "sitecustomize.py")
-_EXTENSIONS = ("_ctypes", "_json", "_queue", "_typing", "resource", "termios")
+_EXTENSIONS = ("_ctypes", "_json", "_queue", "_ssl", "_typing", "resource", "termios")
 
 
 def guest_runtime(cache: BuildCache) -> Path:
@@ -43,7 +43,8 @@ def compile_python(drive: Path, folder: Path) -> None:
 def _build(folder: Path) -> None:
     root, drive = folder / "root", folder / DRIVE_FOLDER
     python = pins().debian.python
-    debian.bootstrap(root, "extract", ["linux-image-cloud-amd64", "kmod", "busybox-static", python])
+    packages = ["linux-image-cloud-amd64", "kmod", "busybox-static", "ca-certificates", python]
+    debian.bootstrap(root, "extract", packages)
     (kernel,) = (root / "boot").glob("vmlinuz-*")
     (folder / KERNEL_FILE).write_bytes(_unpack_kernel(kernel.read_bytes()))
 
@@ -51,6 +52,9 @@ def _build(folder: Path) -> None:
     shutil.copytree(root / "lib/modules" / version, drive / "lib/modules" / version)
     shutil.copy(root / "bin/busybox", drive)
     run(*_loader_of(root), "--argv0", "depmod", root / "bin/kmod", "-b", drive, version)
+
+    public_roots = sorted((root / "usr/share/ca-certificates/mozilla").glob("*.crt"))
+    (drive / "public-roots.crt").write_bytes(b"".join(map(Path.read_bytes, public_roots)))
 
     _copy_python(root, drive, python)
     compile_python(drive, standard_library(drive))

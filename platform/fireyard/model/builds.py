@@ -30,8 +30,16 @@ BuildStatus = Literal["building", "ready", "failed", "cancelled"]
 Owner = Annotated[str, Field(pattern=r"^[\w.$-]{1,63}(:[\w.$-]{1,63})?$")]
 Registry = Annotated[str, Field(pattern=r"^[a-z0-9.-]{1,253}(:[0-9]{1,5})?$")]
 
-_SOURCES = ("image", "archive", "parent", "dockerfile", "recipe")
-_MAX_LOGINS = _MAX_TAGS = 16
+Init = Literal["systemd", "auto", "none"]
+ComposeFile = Annotated[GuestPath, Field(pattern=r"^[^/:$][^:$]*$")]
+
+DOCKER_TEMPLATE = "docker"
+COMPOSE_FOLDER = "/srv/compose"
+COMPOSE_UP = "docker compose --progress plain up --wait --no-build --pull missing"
+
+_SOURCES = ("image", "archive", "parent", "checkpoint", "dockerfile", "recipe")
+_MAX_LOGINS = _MAX_TAGS = _MAX_COMPOSE_FILES = 16
+_COMPOSE_STEPS = 4
 
 
 class CopyFiles(Request):
@@ -76,7 +84,8 @@ class BuildStep(Request):
 class BuildTemplate(Request):
     """A request to build a template.
 
-    Set exactly one source: `image`, `archive`, `parent`, `dockerfile` or `recipe`.
+    Set exactly one source: `image`, `archive`, `parent`, `checkpoint`, `dockerfile` or `recipe`.
+    With `compose`, the default source is the template `docker`.
     """
 
     name: TaggedName
@@ -95,15 +104,24 @@ class BuildTemplate(Request):
         None, description="The SHA-256 of an uploaded OCI or `docker save` archive."
     )
     parent: TemplateReference | None = Field(None, description="An existing template to build on.")
+    checkpoint: Name | None = Field(
+        None, description="The id or name of a checkpoint, whose files the template gets."
+    )
     dockerfile: Annotated[str, AfterValidator(text_within(limits.DOCKERFILE_BYTES))] | None = Field(
         None, description="The text of a Dockerfile."
     )
     recipe: Name | None = Field(
-        None, description="A recipe that ships with Fireyard: `browser` or `code-interpreter-v1`."
+        None,
+        description="A recipe that ships with Fireyard: `browser`, `code-interpreter-v1` or "
+        "`docker`.",
     )
 
     context: Sha256 | None = Field(
         None, description="The SHA-256 of an uploaded tar of the files that COPY reads."
+    )
+    compose: Annotated[list[ComposeFile], Field(max_length=_MAX_COMPOSE_FILES)] = Field(
+        [],
+        description="Compose files in the context. Their project is healthy in every new sandbox.",
     )
     args: Environment = Field(
         default_factory=dict, description="Values for the Dockerfile's ARG instructions."
@@ -119,6 +137,14 @@ class BuildTemplate(Request):
         description="Logins for private images, by registry, such as `ghcr.io` or `docker.io`.",
     )
 
+    init: Init | None = Field(
+        None,
+        description="`systemd` boots the image's systemd, and `auto` does so if the image has it. "
+        "The default is the parent's, or else `none`.",
+    )
+    start_image_command: bool = Field(
+        False, description="Use the source image's own ENTRYPOINT and CMD as the start command."
+    )
     start: ShellText | Argv | None = Field(
         None,
         description="A command that is already running in every new sandbox. An empty string "
@@ -153,9 +179,21 @@ class BuildTemplate(Request):
 
     @model_validator(mode="after")
     def _check_one_source(self) -> Self:
-        if sum(getattr(self, source) is not None for source in _SOURCES) != 1:
+        count = sum(getattr(self, source) is not None for source in _SOURCES)
+        if count > 1 or not (count or self.compose):
             raise ValueError(f"give exactly one of {', '.join(_SOURCES)}")
+        if self.compose and not self.context:
+            raise ValueError("`compose` needs a `context` that holds the Compose files")
+        if self.compose and len(self.steps) > limits.BUILD_INSTRUCTIONS - _COMPOSE_STEPS:
+            raise ValueError(f"`compose` counts as {_COMPOSE_STEPS} steps, which is too many")
+        if self.checkpoint and self.shared:
+            raise ValueError("a shared template cannot be built from a checkpoint")
         return self
+
+    @property
+    def has_source(self) -> bool:
+        """Whether the request names what the build starts from."""
+        return any(getattr(self, source) is not None for source in _SOURCES)
 
 
 class BuildInfo(Model):

@@ -88,6 +88,13 @@ class RunCommand(Request):
     pty: TerminalSize | None = Field(
         None, description="Run the command on a terminal of this size. All output is then `stdout`."
     )
+    max_output_bytes: Annotated[int, Field(ge=1, le=limits.BUFFERED_OUTPUT_BYTES // 2)] | None = (
+        Field(
+            None,
+            description="Keep at most this much of the start and the end of each of stdout and "
+            "stderr, instead of killing a command that writes too much. Streams ignore this.",
+        )
+    )
     background: bool = Field(False, description="Reply as soon as the command has started.")
     keep_awake: bool = Field(
         False,
@@ -180,6 +187,7 @@ class CommandResult(Exit):
     dropped_bytes: int = Field(
         0, description="How much output was dropped while no client was attached."
     )
+    cut_bytes: int = Field(0, description="How much output `max_output_bytes` left out.")
 
     @property
     def stdout_bytes(self) -> bytes:
@@ -193,28 +201,39 @@ class CommandResult(Exit):
 
 
 class OutputBuffer:
-    """Collects a command's output in memory, up to `limits.BUFFERED_OUTPUT_BYTES`."""
+    """Collects a command's output in memory.
 
-    def __init__(self, command_id: str) -> None:
+    With `max_bytes`, each stream keeps only its start and its end. Without, the output may not pass
+    `limits.BUFFERED_OUTPUT_BYTES`.
+    """
+
+    def __init__(self, command_id: str, max_bytes: int | None = None) -> None:
         self.command_id = command_id
         self.dropped_bytes = 0
+        self._max_bytes = max_bytes
         self._output = {"stdout": bytearray(), "stderr": bytearray()}
+        self._cut = {"stdout": 0, "stderr": 0}
 
     def add(self, source: Literal["stdout", "stderr"], data: bytes) -> None:
         """Append output. Past the limit, raise TooLargeError; the caller must kill the command."""
-        self._output[source] += data
-        if sum(map(len, self._output.values())) > limits.BUFFERED_OUTPUT_BYTES:
+        kept = self._output[source]
+        kept += data
+        if self._max_bytes:
+            if (excess := len(kept) - self._max_bytes) > 0:
+                del kept[self._max_bytes // 2 : self._max_bytes // 2 + excess]
+                self._cut[source] += excess
+        elif sum(map(len, self._output.values())) > limits.BUFFERED_OUTPUT_BYTES:
             raise TooLargeError(
                 Code.OUTPUT_TOO_LARGE,
                 f"Command {self.command_id} wrote more than {limits.BUFFERED_OUTPUT_BYTES} bytes, "
-                "the limit for buffered output, and was killed. Stream its output, or send it to "
-                "a file.",
+                "the limit for buffered output, and was killed. Set `max_output_bytes` to keep "
+                "only the start and the end, stream the output, or send it to a file.",
             )
 
     def result(self, outcome: Exit) -> CommandResult:
         """Combine the collected output with the command's exit."""
-        stdout, exact_stdout = _as_text(bytes(self._output["stdout"]))
-        stderr, exact_stderr = _as_text(bytes(self._output["stderr"]))
+        stdout, exact_stdout = _as_text(self._with_gap_marked("stdout"))
+        stderr, exact_stderr = _as_text(self._with_gap_marked("stderr"))
         return CommandResult(
             id=self.command_id,
             exit_code=outcome.exit_code,
@@ -224,4 +243,10 @@ class OutputBuffer:
             stdout_base64=exact_stdout,
             stderr_base64=exact_stderr,
             dropped_bytes=self.dropped_bytes,
+            cut_bytes=sum(self._cut.values()),
         )
+
+    def _with_gap_marked(self, source: str) -> bytes:
+        kept, middle = self._output[source], (self._max_bytes or 0) // 2
+        mark = f"\n[{self._cut[source]} bytes cut]\n".encode() if self._cut[source] else b""
+        return bytes(kept[:middle] + mark + kept[middle:])

@@ -16,6 +16,11 @@ EVERY_PORT = range(1, 65_536)
 
 PRESETS = {
     "debian": ("deb.debian.org", "security.debian.org", "snapshot.debian.org"),
+    "dockerhub": (
+        *("registry-1.docker.io", "auth.docker.io"),
+        *("production.cloudflare.docker.com", "production.cloudfront.docker.com"),
+        "docker-images-prod.6aa30f8b08e16409b46e0173d6de2f56.r2.cloudflarestorage.com",
+    ),
     "github": ("github.com", "api.github.com", "codeload.github.com", "*.githubusercontent.com"),
     "npm": ("registry.npmjs.org", "registry.yarnpkg.com"),
     "pypi": ("pypi.org", "files.pythonhosted.org"),

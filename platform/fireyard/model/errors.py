@@ -8,6 +8,8 @@ from pydantic import BaseModel, Field
 
 from fireyard.model.ids import redact_api_keys
 
+QUOTA_IS_FULL = "This would exceed the organisation's quota"
+"""How `quota_exceeded` begins if the request may succeed once another sandbox has ended."""
 PROBLEM_MEDIA_TYPE = "application/problem+json"
 
 
@@ -42,6 +44,7 @@ class Code(StrEnum):
     SANDBOX_NOT_RESUMED = "sandbox_not_resumed"
     SANDBOX_FAILED = "sandbox_failed"
     SANDBOX_DELETED = "sandbox_deleted"
+    SANDBOX_NOT_SUSPENDED = "sandbox_not_suspended"
     SANDBOX_ASLEEP = "sandbox_asleep"
     SANDBOX_QUARANTINED = "sandbox_quarantined"
     CHECKPOINT_NOT_FOUND = "checkpoint_not_found"
@@ -85,6 +88,7 @@ class Code(StrEnum):
     SECRET_UNREADABLE = "secret_unreadable"
     KEYS_UNAVAILABLE = "keys_unavailable"
     PORT_NOT_EXPOSED = "port_not_exposed"
+    PORT_UNAVAILABLE = "port_unavailable"
     PORT_NOT_ANSWERING = "port_not_answering"
     GUEST_ERROR = "guest_error"
     HOST_UNREACHABLE = "host_unreachable"

@@ -87,17 +87,18 @@ def _check_year(time: datetime) -> datetime:
 
 Time = Annotated[AwareDatetime, Field(strict=False), AfterValidator(_check_year)]
 Reason = Annotated[str, Field(min_length=1), AfterValidator(text_within(limits.REASON_BYTES))]
-Name = Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9._-]*$", max_length=limits.NAME_CHARACTERS)]
+_NAME_PATTERN = r"^[a-z0-9][a-z0-9._-]*$"
+Name = Annotated[str, Field(pattern=_NAME_PATTERN, max_length=limits.NAME_CHARACTERS)]
 _NAME = r"[a-z0-9][a-z0-9._-]{0,62}"
 _TAG = r"[A-Za-z0-9_][A-Za-z0-9._-]{0,62}"
+_TAGGED_PATTERN = f"^{_NAME}(:{_TAG})?$"
+_REFERENCE_PATTERN = f"^{_NAME}(:{_TAG}|@[a-z0-9]{{1,64}})?$"
 Tag = Annotated[str, Field(pattern=f"^{_TAG}$")]
-TaggedName = Annotated[
-    str, Field(pattern=f"^{_NAME}(:{_TAG})?$", description="`name` or `name:tag`.")
-]
+TaggedName = Annotated[str, Field(pattern=_TAGGED_PATTERN, description="`name` or `name:tag`.")]
 TemplateReference = Annotated[
     str,
     Field(
-        pattern=f"^{_NAME}(:{_TAG}|@[a-z0-9]{{1,64}})?$",
+        pattern=_REFERENCE_PATTERN,
         description="A template: `name`, `name:tag`, or `name@id` for one template version.",
     ),
 ]
@@ -118,10 +119,22 @@ Metadata = Annotated[
 ]
 
 
+_NAME_RULE = (
+    "use up to 63 lower-case letters, digits, `.`, `_` and `-`, starting with a letter or digit"
+)
+# pydantic would show the regular expression.
+_NAME_RULES = {
+    f"'{_NAME_PATTERN}'": _NAME_RULE,
+    f"'{_TAGGED_PATTERN}'": f"write name or name:tag. In the name, {_NAME_RULE}",
+    f"'{_REFERENCE_PATTERN}'": f"write name, name:tag or name@version. In the name, {_NAME_RULE}",
+}
+
+
 def describe_invalid(location: tuple[int | str, ...], message: str) -> tuple[str, str]:
     """Turn one pydantic validation error into the field's name and a sentence for the user."""
     field = ".".join(map(str, location))[:200].encode(errors="backslashreplace").decode()
     message = message.removeprefix("Value error, ").replace(
         "Extra inputs are not permitted", "no such field"
     )
+    message = _NAME_RULES.get(message.removeprefix("String should match pattern "), message)
     return field, f"{field}: {message}." if field else f"{message}."

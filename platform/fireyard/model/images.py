@@ -91,6 +91,7 @@ class ImportedImage(Model):
     user: str | None
     workdir: str | None
     entrypoint: list[str]
+    command: list[str] = []
 
 
 class PackSnapshot(Model):

@@ -18,6 +18,11 @@ class ExposePort(Request):
     public: bool = Field(
         False, description="Allow anyone who knows the address to connect, with no token."
     )
+    keep_host: bool = Field(
+        False,
+        description="Give the server the Host header that the client sent. By default the server "
+        "gets `localhost`, because development servers reject other names.",
+    )
 
 
 class PortInfo(Model):
@@ -25,6 +30,7 @@ class PortInfo(Model):
 
     port: int
     public: bool = Field(description="Whether the port can be reached without a token.")
+    keep_host: bool = Field(True, description="Whether the server gets the client's Host header.")
     url: str | None = Field(
         description="The port's own URL. Null if the platform has no domain for exposed ports."
     )

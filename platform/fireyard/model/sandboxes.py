@@ -2,9 +2,9 @@
 
 from datetime import datetime
 from enum import StrEnum
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, field_serializer
+from pydantic import Field, field_serializer, model_validator
 
 from fireyard.model import limits
 from fireyard.model.fields import (
@@ -119,6 +119,7 @@ class CreateSandbox(Request):
 class UpdateSandbox(Request):
     """A change to a sandbox. Each field that is given replaces the whole old value."""
 
+    disk_mib: DiskMib | None = Field(None, description="A larger size for the disk.")
     env: Environment | None = None
     metadata: Metadata | None = None
     network: SetNetwork | None = None
@@ -155,6 +156,20 @@ class ResumeSandbox(Request):
         "sandbox boots the disk as it was left or, with `recover`, the disk of its last "
         "save.",
     )
+    vcpus: Vcpus | None = Field(None, description="A new number of vCPUs. Needs `from_disk`.")
+    memory_mib: MemoryMib | None = Field(None, description="A new memory size. Needs `from_disk`.")
+    disk_mib: DiskMib | None = Field(None, description="A larger size for the disk.")
+
+    @model_validator(mode="after")
+    def _check_boots_to_resize(self) -> Self:
+        if self.new_size and not self.from_disk:
+            raise ValueError("`vcpus` and `memory_mib` can change only with `from_disk`")
+        return self
+
+    @property
+    def new_size(self) -> dict[str, int]:
+        """The vCPUs and memory that the request sets."""
+        return self.model_dump(include={"vcpus", "memory_mib"}, exclude_none=True)
 
 
 class ForkSandbox(Request):

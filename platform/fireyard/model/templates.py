@@ -56,6 +56,10 @@ class TemplateVersion(Model):
     entrypoint: list[str] | None = None
     """The ENTRYPOINT that precedes the CMD of a child template."""
     filesystem_mib: int | None = None
+    init: Literal["systemd", "auto"] | None = None
+    """`auto` means systemd, if the disk has it."""
+    image_command: list[str] | None = None
+    """The CMD of the image that the template came from, which is started only on request."""
 
     @property
     def id(self) -> str:
@@ -65,7 +69,7 @@ class TemplateVersion(Model):
     @property
     def boot_id(self) -> str:
         """An id that is equal for versions that can share a boot snapshot."""
-        return self.id if self.start else self.disk_sha256
+        return self.id if self.start or self.init else self.disk_sha256
 
     @property
     def min_disk_mib(self) -> int:
@@ -120,6 +124,8 @@ class TemplateInfo(Model):
     )
     env: dict[str, str]
     start: Start | None
+    init: str = Field("none", description="The init system: `systemd`, `auto` or `none`.")
+    entrypoint: list[str] = Field([], description="The image's or Dockerfile's ENTRYPOINT.")
     created_at: datetime
 
 

@@ -360,6 +360,8 @@ CREATE TABLE exposed_ports (
     -- The API key that exposed the port, or last changed whether the port is public.
     exposed_by_key text,
     exposed_at timestamptz,
+    -- The server gets the Host header that the client sent, and not localhost.
+    keeps_host boolean NOT NULL DEFAULT true,
     PRIMARY KEY (sandbox_id, port),
     FOREIGN KEY (sandbox_id) REFERENCES sandboxes(id) ON DELETE CASCADE
 );
@@ -908,6 +910,9 @@ CREATE CONSTRAINT TRIGGER legacy_delete_periodic_checkpoint AFTER UPDATE OF stat
 CREATE TRIGGER legacy_restart_timeout BEFORE UPDATE OF state ON sandboxes FOR EACH ROW WHEN
     (old.state <> 'running' AND new.state = 'running' AND old.suspends_at <= now()) EXECUTE
     FUNCTION legacy_restart_timeout();
+-- Ensures that a suspended sandbox has the vCPUs and memory of the VM in its snapshot.
+CREATE TRIGGER match_snapshot_size BEFORE UPDATE OF state, holds_host ON sandboxes FOR EACH ROW
+    WHEN (new.state = 'suspended' AND NOT new.holds_host) EXECUTE FUNCTION match_snapshot_size();
 -- Adds the created event to event_outbox.
 CREATE TRIGGER queue_created_event AFTER INSERT ON sandboxes FOR EACH ROW EXECUTE FUNCTION
     queue_created_event();
@@ -980,6 +985,9 @@ CREATE TABLE snapshots (
     volumes text[] NOT NULL DEFAULT '{}',
     -- The last time that the sandbox was found not to have changed since this snapshot.
     current_at timestamptz,
+    vcpus integer,
+    -- With vcpus, the size of the VM in the snapshot. Set when a sandbox is resized away from it.
+    memory_mib integer,
     PRIMARY KEY (id),
     FOREIGN KEY (base_object) REFERENCES bases(object_id),
     FOREIGN KEY (organisation_id) REFERENCES organisations(id)
@@ -1167,8 +1175,9 @@ BEGIN
     IF share <> 0 THEN
         UPDATE organisations
         SET used_sandboxes = used_sandboxes + share,
-            used_vcpus = used_vcpus + share * NEW.vcpus,
-            used_memory_mib = used_memory_mib + share * NEW.memory_mib
+            used_vcpus = used_vcpus + share * CASE share WHEN 1 THEN NEW.vcpus ELSE OLD.vcpus END,
+            used_memory_mib = used_memory_mib
+                + share * CASE share WHEN 1 THEN NEW.memory_mib ELSE OLD.memory_mib END
         WHERE id = NEW.organisation_id
         RETURNING CASE
             WHEN used_sandboxes > max_sandboxes THEN format('%s sandboxes', max_sandboxes)
@@ -1188,7 +1197,9 @@ BEGIN
         ) AS changes (host, count)
         WHERE host IS NOT NULL GROUP BY host HAVING sum(count) <> 0 ORDER BY host
     LOOP
-        PERFORM take_room(room.host, room.count, NEW.memory_mib);
+        PERFORM take_room(
+            room.host, room.count, CASE room.count WHEN 1 THEN NEW.memory_mib ELSE OLD.memory_mib END
+        );
     END LOOP;
     RETURN NULL;
 END
@@ -1388,6 +1399,15 @@ BEGIN
     NEW.expires_at := deadline + interval '1 s'
         * CASE WHEN pauses THEN (NEW.e2b ->> 'paused_retention')::bigint ELSE 0 END;
     NEW.e2b := NEW.e2b || jsonb_build_object('boots', NEW.e2b -> 'boots_after_timeout');
+    RETURN NEW;
+END
+$$;
+
+
+CREATE FUNCTION match_snapshot_size() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    SELECT coalesce(max(vcpus), NEW.vcpus), coalesce(max(memory_mib), NEW.memory_mib)
+    INTO NEW.vcpus, NEW.memory_mib FROM snapshots WHERE id = NEW.snapshot_id;
     RETURN NEW;
 END
 $$;

@@ -64,6 +64,7 @@ async def _serve(machines: Machines, storage: HostStorage, settings: WorkerSetti
             decisions.deliver_forever(),
             host.monitor.run(),
             host.load.run(),
+            host.keep_clocks_right(),
         )
         background = list(map(tasks.create_task, forever))
         membership = Membership(host, machines, settings, url, control)

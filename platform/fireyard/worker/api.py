@@ -13,6 +13,7 @@ from fireyard.model.errors import Code, UnavailableError
 from fireyard.model.gateway import EgressInForce, EgressSettings
 from fireyard.model.hosts import StartVmRequest, VmStarted
 from fireyard.model.load import HostLoad
+from fireyard.model.sandboxes import MachineSize
 from fireyard.model.snapshots import (
     Captured,
     CaptureLeftDisk,
@@ -85,6 +86,10 @@ def create_app(
     @app.post("/v1/sandboxes/{sandbox_id}/unpause", status_code=204)
     async def unpause(sandbox_id: Id, generation: int, sequence: int) -> None:
         await host.require(sandbox_id, generation).unpause(sequence)
+
+    @app.put("/v1/sandboxes/{sandbox_id}/disk", status_code=204)
+    async def grow_disk(sandbox_id: Id, generation: int, size: MachineSize) -> None:
+        await host.require(sandbox_id, generation).grow_disk(size.disk_mib)
 
     @app.post("/v1/sandboxes/{sandbox_id}/capture")
     async def capture(

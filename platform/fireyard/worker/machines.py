@@ -6,17 +6,19 @@ import os
 import shutil
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 
 from fireyard.model import limits
-from fireyard.model.errors import FireyardError
-from fireyard.model.guest_protocol.machine import MachineBecome, Ping, VolumeMount
+from fireyard.model.errors import FireyardError, GuestError
+from fireyard.model.guest_protocol.machine import MachineBecome, MachineGrow, Ping, VolumeMount
 from fireyard.model.hosts import SnapshotCompatibility
 from fireyard.model.sandboxes import MachineSize
 from fireyard.model.snapshots import SnapshotTraits
 from fireyard.model.storage import PACK_FORMAT
 from fireyard.model.templates import TemplateVersion
 from fireyard.model.volumes import Drive
+from fireyard.serving.retry import retry
 from fireyard.system.cgroups import Cgroup
 from fireyard.system.files import begin_folder, commit_folder, remove_tree
 from fireyard.system.hardware import cpu_model
@@ -141,6 +143,17 @@ class Machines:
                 )
             )
 
+    async def grow_disk(self, vm: Vm, channel: GuestChannel, size_mib: int) -> None:
+        """Grow a running VM's root disk, and then the filesystem on the disk."""
+        size_bytes = size_mib * limits.MIB
+        await self.driver.grow_root_disk(vm, size_bytes)
+        async with asyncio.timeout(self.tuning.boot_seconds):
+            await retry(  # The guest's kernel may not have seen the new size yet.
+                partial(channel.call, MachineGrow(size_bytes=size_bytes)),
+                when=lambda error: isinstance(error, GuestError),
+                timeout=self.short_timeout,
+            )
+
     def open_channel(self, vm: Vm) -> GuestChannel:
         """Open a channel to a VM that is already running."""
         return self._new_channel(vm, self.tuning.guest_silence_seconds)
@@ -198,16 +211,16 @@ class Machines:
         With a channel, the VM is paused for the save and then runs on. With no channel, the VM must
         already be paused.
         """
-        partial = await in_thread(lambda: begin_folder(destination))
+        unfinished = await in_thread(lambda: begin_folder(destination))
         try:
             async with self._paused(vm, channel) if channel else nullcontext():
-                await self.driver.snapshot(vm, partial)
+                await self.driver.snapshot(vm, unfinished)
             if channel:
                 await self.thaw_processes(channel)
-            await in_thread(lambda: describe(partial))
-            await in_thread(lambda: commit_folder(partial, destination))
+            await in_thread(lambda: describe(unfinished))
+            await in_thread(lambda: commit_folder(unfinished, destination))
         finally:
-            await in_thread(lambda: remove_tree(partial))
+            await in_thread(lambda: remove_tree(unfinished))
 
     def traits(self, vm: Vm, guest_bundle: str) -> SnapshotTraits:
         """Return what a host must match in order to load a snapshot of this VM."""
@@ -263,5 +276,7 @@ class Machines:
                 yield
         except (TimeoutError, FireyardError) as error:
             cause = str(error) or f"The guest did not answer within {seconds:g} seconds."
-            printed = [logs.tail(vm), log_tail(vm.console_log)]
+            # If the agent reported the error, the VM itself works and its logs would mislead.
+            is_from_agent = isinstance(error, GuestError)
+            printed = [] if is_from_agent else [logs.tail(vm), log_tail(vm.console_log)]
             raise VmmError("\n".join(filter(None, [cause, *printed]))) from error

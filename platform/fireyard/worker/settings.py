@@ -28,6 +28,7 @@ class WorkerTuning(Settings):
     vm_network_mib_per_second: PositiveInt = 125
 
     heartbeat_seconds: PositiveFloat = 2
+    clock_check_seconds: PositiveFloat = 300
     boot_seconds: PositiveFloat = 120
     probe_seconds: PositiveFloat = 10
     guest_silence_seconds: PositiveFloat = 60

@@ -11,29 +11,6 @@ READ_BYTES = 32 * KIB
 _REST_OF_A_CHARACTER = re.compile(rb"[\x80-\xbf]{0,3}")
 
 
-class OutputExcerpt:
-    """The start and the end of a stream. The middle is counted in `cut_bytes` and discarded."""
-
-    def __init__(self) -> None:
-        self.cut_bytes = 0
-        self._kept = bytearray()
-
-    def add(self, data: bytes) -> None:
-        """Append output, and discard from the middle whatever is past the limit."""
-        self._kept += data
-        if (excess := len(self._kept) - OUTPUT_BYTES) > 0:
-            del self._kept[OUTPUT_BYTES // 2 : OUTPUT_BYTES // 2 + excess]
-            self.cut_bytes += excess
-
-    def text(self) -> str:
-        """Return the excerpt, with a note where output was cut."""
-        shown = self._kept.copy()
-        if self.cut_bytes:
-            note = f"\n[{self.cut_bytes} bytes cut. To see all, send it to a file and read that.]\n"
-            shown[OUTPUT_BYTES // 2 : OUTPUT_BYTES // 2] = note.encode()
-        return shown.decode(errors="replace")
-
-
 def whole_characters(data: bytes, is_start: bool, is_end: bool) -> tuple[int, str] | None:
     """Decode a piece of a file, leaving out a character that is split at either end.
 

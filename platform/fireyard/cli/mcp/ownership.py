@@ -2,14 +2,26 @@
 
 import json
 import os
+from typing import Annotated
+
+from mcp.server.mcpserver.exceptions import ToolError
+from pydantic import Field
 
 from fireyard.client.platform import AsyncClient
-from fireyard.client.sandbox import SandboxChanges
+from fireyard.client.sandbox import AsyncSandbox, SandboxChanges
 from fireyard.model.ids import derived_id
 from fireyard.model.sandboxes import SandboxInfo
 
 MADE_BY_MCP = {"made-by": "mcp"}
 _AGENT_KEY = "mcp-agent"
+
+SandboxId = Annotated[
+    str,
+    Field(
+        pattern=r"^[a-z0-9]{1,63}$",
+        description="The id from create_sandbox, list_sandboxes or fork_sandbox.",
+    ),
+]
 
 
 class Agent:
@@ -38,3 +50,13 @@ class Agent:
         """Return whether the sandbox is this agent's, or is marked `made-by=mcp` with no agent."""
         ours = await self.metadata()
         return ours.items() <= ({_AGENT_KEY: ours[_AGENT_KEY]} | sandbox.metadata).items()
+
+    async def connect(self, sandbox_id: str) -> AsyncSandbox:
+        """Return the sandbox if it is this agent's. The API key can reach the whole project."""
+        box = await AsyncSandbox.connect(sandbox_id, client=self._client)
+        if not await self.may_use(box.info):
+            raise ToolError(
+                f"Sandbox {sandbox_id} was not made by these tools for this agent. "
+                "Call list_sandboxes or create_sandbox."
+            )
+        return box

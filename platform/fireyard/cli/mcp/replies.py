@@ -72,3 +72,37 @@ class WrittenFile(BaseModel):
 
     path: str
     size: int
+
+
+class EditedFile(WrittenFile):
+    """The file that was edited."""
+
+    replacements: int
+
+
+class CopiedFiles(BaseModel):
+    """What a copy transferred."""
+
+    files: int
+    bytes: int
+    skipped: list[str] = Field(description="Devices, pipes and sockets, which cannot be copied.")
+
+
+class ExposedPort(BaseModel):
+    """How to reach a server in a sandbox from the user's machine."""
+
+    url: str
+    headers: dict[str, str] = Field(description="Headers that each request must have, if any.")
+
+
+class Checkpoints(BaseModel):
+    """The checkpoints that you have made of one sandbox, newest first."""
+
+    names: list[str]
+
+
+class Templates(BaseModel):
+    """The templates that a sandbox can start from."""
+
+    names: list[str]
+    default: str

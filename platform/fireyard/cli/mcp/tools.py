@@ -1,56 +1,37 @@
-"""The MCP tools. The agent reads these docstrings and descriptions."""
+"""The MCP tools for sandboxes and commands. The agent reads these docstrings and descriptions."""
 
-import base64
-from contextlib import aclosing, suppress
-from typing import Annotated, Literal
+from contextlib import aclosing
+from typing import Annotated
 
-import anyio
 from mcp.server.mcpserver.exceptions import ToolError
 from pydantic import Field
 
-from fireyard.cli.mcp.excerpts import OUTPUT_BYTES, READ_BYTES, OutputExcerpt, whole_characters
-from fireyard.cli.mcp.ownership import MADE_BY_MCP, Agent
+from fireyard.cli.mcp.excerpts import OUTPUT_BYTES
+from fireyard.cli.mcp.ownership import MADE_BY_MCP, Agent, SandboxId
 from fireyard.cli.mcp.replies import (
+    Checkpoints,
     CommandOutcome,
-    FilePiece,
+    ExposedPort,
     Sandboxes,
     SandboxList,
     SandboxSummary,
-    WrittenFile,
+    Templates,
 )
 from fireyard.client.platform import AsyncClient
-from fireyard.client.sandbox import AsyncSandbox, SandboxChanges
-from fireyard.model.commands import CommandInfo, Exit, Gap, Output
-from fireyard.model.errors import FireyardError, RangeError
+from fireyard.client.sandbox import AsyncSandbox, SandboxOptions
+from fireyard.model.templates import without_default_tag
 
+_CHECKPOINT_PREFIX = "mcp-"
 _MAX_LISTED = 100
 _MAX_CHILDREN = 16
 _LONGEST_COMMAND_SECONDS = 3600
-_KILL_SECONDS = 10
-_LONGEST_CHARACTER_BYTES = 4
-
-SandboxId = Annotated[
-    str,
-    Field(
-        pattern=r"^[a-z0-9]{1,63}$",
-        description="The id from create_sandbox, list_sandboxes or fork_sandbox.",
-    ),
-]
-FilePath = Annotated[
-    str,
-    Field(description="A path in the sandbox. A relative path starts at the working directory."),
-]
-Encoding = Annotated[
-    Literal["utf-8", "base64"],
-    Field(description="How `content` is encoded. Use `base64` for binary files."),
-]
 
 
 class Tools:
     """The tools of one server. The agent cannot change `settings`, which apply to each create."""
 
     def __init__(
-        self, client: AsyncClient, template: str, settings: SandboxChanges, agent_name: str | None
+        self, client: AsyncClient, template: str, settings: SandboxOptions, agent_name: str | None
     ) -> None:
         self.agent = Agent(client, settings, agent_name)
         self._client = client
@@ -72,9 +53,15 @@ class Tools:
         whoever started this server, and you cannot change it.
         """
         metadata = await self.agent.metadata()
-        settings: SandboxChanges = {**self._settings, "env": env, "metadata": metadata}
+        settings: SandboxOptions = {**self._settings, "env": env, "metadata": metadata}
         box = await AsyncSandbox.create(template or self._template, client=self._client, **settings)
         return SandboxSummary.of(box.info)
+
+    async def list_templates(self) -> Templates:
+        """List the templates that create_sandbox can start from."""
+        listed = self._client.templates.list()
+        names = [without_default_tag(f"{it.name}:{it.tag}") async for it in listed]
+        return Templates(names=names, default=self._template)
 
     async def list_sandboxes(self) -> SandboxList:
         """List your sandboxes, from this session and earlier ones, newest first."""
@@ -115,81 +102,55 @@ class Tools:
         Each call starts a new shell with no input, so variables and `cd` do not carry over. To
         leave a server running, write `server >log 2>&1 &`.
         """
-        box = await self._connect(sandbox_id)
-        excerpts = {"stdout": OutputExcerpt(), "stderr": OutputExcerpt()}
-        command_id, dropped_bytes = None, 0
-        try:
-            async with aclosing(box.stream(command, cwd=cwd, timeout=timeout)) as events:
-                async for event in events:
-                    match event:
-                        case CommandInfo():
-                            command_id = event.id
-                        case Output():
-                            excerpts[event.source].add(event.data)
-                        case Gap():
-                            dropped_bytes += event.dropped_bytes
-                        case Exit():
-                            outcome = event
-        except anyio.get_cancelled_exc_class():
-            if command_id:
-                with anyio.move_on_after(_KILL_SECONDS, shield=True), suppress(FireyardError):
-                    await box.command(command_id).kill()
-            raise
+        box = await self.agent.connect(sandbox_id)
+        result = await box.run(
+            command, cwd=cwd, timeout=timeout, max_output_bytes=OUTPUT_BYTES, kill_on_cancel=True
+        )
         return CommandOutcome(
-            exit_code=outcome.exit_code,
-            reason=outcome.reason,
-            stdout=excerpts["stdout"].text(),
-            stderr=excerpts["stderr"].text(),
-            cut_bytes=dropped_bytes + sum(excerpt.cut_bytes for excerpt in excerpts.values()),
+            exit_code=result.exit_code,
+            reason=result.reason,
+            stdout=result.stdout,
+            stderr=result.stderr,
+            cut_bytes=result.dropped_bytes + result.cut_bytes,
         )
 
-    async def read_file(
+    async def expose_port(
         self,
         sandbox_id: SandboxId,
-        path: FilePath,
-        offset: Annotated[int, Field(ge=0, description="The byte offset to start reading at.")] = 0,
-        max_bytes: Annotated[
-            int,
-            Field(
-                ge=_LONGEST_CHARACTER_BYTES, le=READ_BYTES, description="The most bytes to return."
-            ),
-        ] = READ_BYTES,
-        encoding: Encoding = "utf-8",
-    ) -> FilePiece:
-        """Read part of a file. If `next_offset` is not null, pass it as `offset` to read more."""
-        files = (await self._connect(sandbox_id)).files
-        entry = await files.stat(path)
-        try:
-            # One byte more shows whether the file goes on, even if it is growing.
-            data = await files.read(path, start=offset, end=offset + max_bytes + 1)
-        except RangeError:
-            data = b""
-        data, is_end = data[:max_bytes], len(data) <= max_bytes
-        if encoding == "base64":
-            content, length = base64.b64encode(data).decode(), len(data)
-        elif piece := whole_characters(data, offset == 0, is_end):
-            skipped, content = piece
-            offset, length = offset + skipped, len(content.encode())
-        else:
-            raise ToolError(f"{entry.path} is not UTF-8 text. Read it with encoding `base64`.")
-        return FilePiece(
-            content=content,
-            offset=offset,
-            next_offset=None if is_end else offset + length,
-            size=entry.size if entry.type == "file" else None,
-        )
+        port: Annotated[int, Field(ge=1, le=65_535, description="The server's port.")],
+    ) -> ExposedPort:
+        """Get a private link that the user can open, for an HTTP server in a sandbox."""
+        exposed = await (await self.agent.connect(sandbox_id)).ports.expose(port)
+        url = exposed.link or self._client.transport.url
+        return ExposedPort(url=url, headers={} if exposed.link else exposed.headers)
 
-    async def write_file(
-        self, sandbox_id: SandboxId, path: FilePath, content: str, encoding: Encoding = "utf-8"
-    ) -> WrittenFile:
-        """Create or overwrite a file, and create any missing parent directories."""
-        try:
-            is_text = encoding == "utf-8"
-            data = content.encode() if is_text else _from_base64(content)
-        except ValueError as error:
-            raise ToolError(f"The content is not {encoding}: {error}.") from error
-        entry = await (await self._connect(sandbox_id)).files.write(path, data)
-        return WrittenFile(path=entry.path, size=entry.size)
+    async def create_checkpoint(
+        self,
+        sandbox_id: SandboxId,
+        name: Annotated[str, Field(description="A new name, such as `before-refactor`.")],
+    ) -> Checkpoints:
+        """Save a sandbox's files and processes, so that rollback_sandbox can return to them."""
+        await (await self.agent.connect(sandbox_id)).checkpoint(_CHECKPOINT_PREFIX + name)
+        return await self.list_checkpoints(sandbox_id)
+
+    async def list_checkpoints(self, sandbox_id: SandboxId) -> Checkpoints:
+        """List a sandbox's checkpoints, newest first."""
+        await self.agent.connect(sandbox_id)
+        listed = self._client.list_checkpoints(sandbox=sandbox_id)
+        names = [it.name async for it in listed if it.name.startswith(_CHECKPOINT_PREFIX)]
+        return Checkpoints(names=[name.removeprefix(_CHECKPOINT_PREFIX) for name in names])
+
+    async def rollback_sandbox(
+        self,
+        sandbox_id: SandboxId,
+        checkpoint: Annotated[str, Field(description="A name from list_checkpoints.")],
+    ) -> SandboxSummary:
+        """Return a sandbox to one of its checkpoints. Everything since then is lost."""
+        # The API would also accept a checkpoint of another agent's sandbox.
+        if checkpoint not in (names := (await self.list_checkpoints(sandbox_id)).names):
+            raise ToolError(f"There is no such checkpoint. The sandbox has: {', '.join(names)}.")
+        box = await self.agent.connect(sandbox_id)
+        return SandboxSummary.of(await box.rollback(_CHECKPOINT_PREFIX + checkpoint))
 
     async def fork_sandbox(
         self,
@@ -199,32 +160,21 @@ class Tools:
         ] = 1,
     ) -> Sandboxes:
         """Make independent copies of a sandbox, with its files, memory and running processes."""
-        children = await (await self._connect(sandbox_id)).fork(count)
+        children = await (await self.agent.connect(sandbox_id)).fork(count)
         return Sandboxes(sandboxes=[SandboxSummary.of(child.info) for child in children])
 
     async def suspend_sandbox(self, sandbox_id: SandboxId) -> SandboxSummary:
         """Save a sandbox and stop it. The next command or file call resumes it as it was."""
-        return SandboxSummary.of(await (await self._connect(sandbox_id)).suspend())
+        return SandboxSummary.of(await (await self.agent.connect(sandbox_id)).suspend())
 
     async def resume_sandbox(self, sandbox_id: SandboxId) -> SandboxSummary:
         """Resume a suspended sandbox, so that its background processes run again."""
-        return SandboxSummary.of(await (await self._connect(sandbox_id)).resume())
+        return SandboxSummary.of(await (await self.agent.connect(sandbox_id)).resume())
 
     async def delete_sandbox(self, sandbox_id: SandboxId) -> str:
-        """Delete a sandbox and its files permanently. Its forks are not affected."""
-        await (await self._connect(sandbox_id)).delete()
+        """Delete a sandbox, its files and its checkpoints permanently. Its forks are kept."""
+        await (await self.agent.connect(sandbox_id)).delete()
+        for checkpoint in [it async for it in self._client.list_checkpoints(sandbox=sandbox_id)]:
+            if checkpoint.name.startswith(_CHECKPOINT_PREFIX):  # A person may have made others.
+                await self._client.delete_checkpoint(checkpoint.id)
         return f"Deleted {sandbox_id}."
-
-    async def _connect(self, sandbox_id: str) -> AsyncSandbox:
-        """Return the sandbox if it is this agent's. The API key can reach the whole project."""
-        box = await AsyncSandbox.connect(sandbox_id, client=self._client)
-        if not await self.agent.may_use(box.info):
-            raise ToolError(
-                f"Sandbox {sandbox_id} was not made by these tools for this agent. "
-                "Call list_sandboxes or create_sandbox."
-            )
-        return box
-
-
-def _from_base64(text: str) -> bytes:
-    return base64.b64decode("".join(text.split()), validate=True)

@@ -1,5 +1,6 @@
 """Turning a plan into a template version, reusing as many cached steps as possible."""
 
+import shlex
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
@@ -10,20 +11,22 @@ from fireyard.control.builds.inputs import BuildInputs
 from fireyard.control.builds.instructions import BuildError
 from fireyard.control.builds.jobs import HostJobs
 from fireyard.control.builds.sandboxes import BuildSandbox, BuildSandboxes
-from fireyard.control.builds.stages import Copy, MakeFolder, Run, Stage, Step
+from fireyard.control.builds.stages import Copy, Download, MakeFolder, Run, Stage, Step
 from fireyard.control.builds.steps import StepRunner
 from fireyard.control.guest.files import all_at_once
 from fireyard.model.builds import BuildTemplate
 from fireyard.model.errors import Code, ConflictError, FireyardError
 from fireyard.model.ids import derived_id
-from fireyard.model.images import PackSnapshot
 from fireyard.model.templates import Start, TemplateVersion
 from fireyard.store.database import Database
 from fireyard.store.images import builds
 from fireyard.store.images.build_cache import Cached
-from fireyard.store.storage import snapshots
 
 _UNRESTORABLE = (Code.NO_COMPATIBLE_HOST, Code.SNAPSHOT_DAMAGED)
+_WITHOUT_START = (
+    "\nThat command is the CMD or ENTRYPOINT, or the parent's start command. If sandboxes do not "
+    "need it, build with --start ''. If it needs a variable, add --env NAME=VALUE."
+)
 
 
 class Builder:
@@ -50,7 +53,11 @@ class Builder:
     async def build(self) -> TemplateVersion:
         """Build the template version, and check that a sandbox starts from it."""
         stage = await self._inputs.plan()
+        request = self._attempt.request
+        start = choose_start(stage, request)
         disk = await self._build_disk(stage) if stage.steps else stage.base
+        init = request.init or (stage.parent and stage.parent.init)
+        keeps_image_command = stage.command is None
         version = TemplateVersion(
             disk_sha256=disk.disk_sha256,
             filesystem_mib=disk.filesystem_mib,
@@ -60,14 +67,28 @@ class Builder:
             env=stage.env or None,
             workdir=stage.workdir,
             entrypoint=list(stage.entrypoint) or None,
-            start=choose_start(stage, self._attempt.request),
+            start=start,
+            init=None if init == "none" else init,
+            image_command=stage.base.image_command if keeps_image_command else None,
         )
+        if version.image_command and not start and request.start is None and not stage.parent:
+            await self._attempt.log.note(
+                f"The image's own command, {shlex.join(version.image_command)[:200]}, is not "
+                "started. To start it in every sandbox, build with --start-image-command."
+            )
         await self._attempt.log.step("Starting a sandbox from the template")
-        try:
+
+        async def try_out() -> TemplateVersion:
             async with self._sandboxes.open(self._attempt, version):
                 return version
+
+        try:
+            return await self._sandboxes.wait_for_quota(self._attempt, try_out)
         except ConflictError as error:
-            raise BuildError(None, f"The template does not start. {error}") from error
+            cause = f"The template does not start. {error}"
+            if start and start.command and request.start is None:
+                cause += _WITHOUT_START
+            raise BuildError(None, cause) from error
 
     async def _build_disk(self, stage: Stage) -> TemplateVersion:
         """Return the stage's base, with the disk that the stage's steps produce."""
@@ -76,13 +97,14 @@ class Builder:
             await self._cache.find([step.key for step in stage.steps])  # Postpones their expiry.
             await self._report_cached(stage.steps)
             return cached[key].release
-        async with self._run_stage(stage):
-            snapshot_id = (await self._cache.find([stage.key]))[stage.key].snapshot_id
+
+        async def run_steps() -> str | None:
+            async with self._run_stage(stage):
+                return (await self._cache.find([stage.key]))[stage.key].snapshot_id
+
+        snapshot_id = await self._sandboxes.wait_for_quota(self._attempt, run_steps)
         await self._attempt.log.step("Packing the template's disk")
-        source = await snapshots.find(self._database, snapshot_id)
-        assert source is not None, "the cache keeps a snapshot while its project is building"
-        request = PackSnapshot(source=source, release=stage.base)
-        disk = await self._jobs.pack_snapshot(self._attempt, request, preferred_host=source.host)
+        disk = await self._jobs.pack_snapshot(self._attempt, snapshot_id, stage.base)
         changes = {"disk_sha256": disk.id, "filesystem_mib": stage.base.size.disk_mib}
         version = stage.base.model_copy(update=changes)
         await self._cache.put(Cached(key=key, release=version), disk)
@@ -96,7 +118,8 @@ class Builder:
             await self._report_cached(stage.steps[:done])
             for step in stage.steps[done:]:
                 await self._run_step(sandbox, step)
-                if step is stage.steps[-1] or not isinstance(step.action, MakeFolder):
+                is_cheap = step.only_prepares or isinstance(step.action, MakeFolder)
+                if step is stage.steps[-1] or not is_cheap:
                     snapshot_id = await self._steps.save(sandbox)
                     await self._cache.put(
                         Cached(key=step.key, release=stage.base, snapshot_id=snapshot_id)
@@ -124,13 +147,16 @@ class Builder:
             source = None
             if isinstance(step.copies_from, Stage):
                 source = await stack.enter_async_context(self._run_stage(step.copies_from))
-            await self._attempt.log.step(str(step.instruction))
+            if not step.only_prepares:
+                await self._attempt.log.step(str(step.instruction))
             try:
                 match action := step.action:
                     case Run():
                         await self._steps.run(sandbox, action)
                     case MakeFolder():
                         await self._steps.make_folder(sandbox, action)
+                    case Download():
+                        await self._steps.download(sandbox, action)
                     case Copy() if source:
                         await self._steps.unpack(sandbox, action, self._steps.pack(source, action))
                     case Copy() if isinstance(step.copies_from, str):
@@ -144,7 +170,8 @@ class Builder:
                     raise
                 raise BuildError(step.instruction, error.detail) from error
         self._reported.add(step.key)
-        await builds.count_steps(self._database, self._attempt.build, run=1)
+        if not step.only_prepares:
+            await builds.count_steps(self._database, self._attempt.build, run=1)
 
     async def _report_cached(self, steps: tuple[Step, ...]) -> None:
         for step in steps:
@@ -152,8 +179,9 @@ class Builder:
                 if isinstance(step.copies_from, Stage):
                     await self._report_cached(step.copies_from.steps)
                 self._reported.add(step.key)
-                await self._attempt.log.step(f"{step.instruction} (cached)")
-                await builds.count_steps(self._database, self._attempt.build, cached=1)
+                if not step.only_prepares:
+                    await self._attempt.log.step(f"{step.instruction} (cached)")
+                    await builds.count_steps(self._database, self._attempt.build, cached=1)
 
 
 def choose_start(stage: Stage, request: BuildTemplate) -> Start | None:
@@ -164,6 +192,10 @@ def choose_start(stage: Stage, request: BuildTemplate) -> Start | None:
     start = (stage.parent and stage.parent.start) or Start()
     if stage.command is not None:
         start = Start(command=[*stage.entrypoint, *stage.command] or None)
+    elif request.start_image_command:
+        start = Start(command=[*stage.entrypoint, *(stage.base.image_command or ())] or None)
+        if not start.command:
+            raise BuildError(None, "start_image_command: the image has no CMD or ENTRYPOINT.")
     if stage.health_check is not None and (start.command or request.start):
         start = start.model_copy(update={"ready": list(stage.health_check) or None})
     if request.start == "" or (request.start and stage.health_check is None):

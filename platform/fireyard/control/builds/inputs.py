@@ -14,6 +14,7 @@ from fireyard.control.builds.readers import Readers
 from fireyard.control.builds.stages import Copy, Stage
 from fireyard.control.builds.template_names import scope_of
 from fireyard.control.builds.uploads import Uploads
+from fireyard.control.sandboxes.checkpoint import find_checkpoint
 from fireyard.control.sandboxes.sources import find_template, size_for
 from fireyard.model import limits
 from fireyard.model.errors import InvalidRequestError, NotFoundError
@@ -55,7 +56,7 @@ class BuildInputs:
         """Plan the build in a reader process, and look up each input that the plan needs."""
         known = reading.Known()
         request = self._attempt.request.model_copy(update={"logins": {}})
-        job = partial(reading.try_to_plan, request, known)
+        job = partial(reading.try_to_plan, request, self._attempt.build.id, known)
         owner = self._attempt.build.organisation_id
         while True:
             (result,) = await self._readers.read_dockerfile(owner, job, _PLAN_CPU_SECONDS)
@@ -80,6 +81,9 @@ class BuildInputs:
 
     async def _base(self, name: str, instruction: Instruction) -> Stage:
         await self._attempt.log.step(str(instruction) if instruction.keyword == "FROM" else name)
+        if self._attempt.request.checkpoint:
+            saved = await self._disk_of_checkpoint(name)
+            return self._as_stage(saved, tuple(saved.entrypoint or ()), parent=saved)
         if template := await self._find_template(name):
             return self._as_stage(template, tuple(template.entrypoint or ()), parent=template)
         image = await self._import(await self._describe_pull(name, instruction))
@@ -108,15 +112,41 @@ class BuildInputs:
         entrypoint: tuple[str, ...] = (),
         parent: TemplateVersion | None = None,
     ) -> Stage:
-        size = size_for(version, self._attempt.request)
+        request = self._attempt.request
+        # Steps run under systemd too, unless they have yet to install it.
+        init = None if (request.init or version.init) in (None, "none") else "auto"
+        size = size_for(version, request)
+        changes = {"start": None, "entrypoint": None, "size": size, "init": init}
         return Stage(
-            base=version.model_copy(update={"start": None, "entrypoint": None, "size": size}),
+            base=version.model_copy(update=changes),
             env=version.env or {},
             user=version.build_user,
             workdir=version.workdir,
             entrypoint=entrypoint,
             parent=parent,
         )
+
+    async def _disk_of_checkpoint(self, name: str) -> TemplateVersion:
+        """Return the checkpoint's template version, with the checkpoint's disk and size."""
+        attempt = self._attempt
+        checkpoint = await find_checkpoint(self._database, attempt.caller, name)
+        key = derived_id("checkpoint", checkpoint.snapshot_id)
+        if (cached := await self._cache.find_image(key)) and not cached.snapshot_id:
+            return cached.release
+        await snapshots.require_quota(self._database, attempt.build.organisation_id)
+        # This entry keeps the snapshot, in case the checkpoint is deleted during the job.
+        held = Cached(key=key, release=checkpoint.release, snapshot_id=checkpoint.snapshot_id)
+        await self._cache.put(held)
+        disk = await self._jobs.pack_snapshot(attempt, checkpoint.snapshot_id, checkpoint.release)
+        version = checkpoint.release.model_copy(
+            update={
+                "disk_sha256": disk.id,
+                "size": checkpoint.size,
+                "filesystem_mib": checkpoint.disk_mib,
+            }
+        )
+        await self._cache.put(Cached(key=key, release=version), disk)
+        return version
 
     async def _find_template(self, name: str) -> TemplateVersion | None:
         """Return the template that FROM names, or None if FROM names an image.
@@ -155,7 +185,7 @@ class BuildInputs:
     async def _import(self, pull: PullImage) -> Cached:
         attempt = self._attempt
         source = attempt.request.archive or re.sub(".*@", "", pull.image or _SCRATCH)
-        key = derived_id("image", source)
+        key = derived_id("image and command", source)
         if cached := await self._cache.find_image(key):
             return cached
         await snapshots.require_quota(self._database, attempt.build.organisation_id)
@@ -170,6 +200,7 @@ class BuildInputs:
             workdir=image.workdir,
             build_user=image.user,
             filesystem_mib=image.filesystem_mib,
+            image_command=image.command or None,
         )
         entry = Cached(key=key, release=version, entrypoint=image.entrypoint)
         await self._cache.put(entry, image.disk)

@@ -4,6 +4,8 @@ import re
 import shlex
 from dataclasses import dataclass, field, replace
 
+from fireyard.control.builds.mounts import read_mount
+from fireyard.control.builds.words import WordError
 from fireyard.model import limits
 from fireyard.model.builds import BuildStep, BuildTemplate
 from fireyard.model.errors import Code, InvalidRequestError
@@ -12,9 +14,9 @@ _SHOWN_CHARACTERS = 200
 # Each instruction's flags, and its minimum and maximum number of arguments.
 _GRAMMAR: dict[str, tuple[tuple[str, ...], int, int | None]] = {
     "FROM": (("platform",), 1, 3),
-    "RUN": (("network",), 1, None),
+    "RUN": (("network", "mount", "security"), 1, None),
     "COPY": (("from", "chown", "chmod", "link"), 2, None),
-    "ADD": (("chown", "chmod", "link"), 2, None),
+    "ADD": (("chown", "chmod", "link", "checksum"), 2, None),
     "ENV": ((), 2, None),
     "ARG": ((), 1, None),
     "USER": ((), 1, 1),
@@ -25,6 +27,14 @@ _GRAMMAR: dict[str, tuple[tuple[str, ...], int, int | None]] = {
     "HEALTHCHECK": (("interval", "timeout", "start-period", "start-interval", "retries"), 1, None),
     # These are accepted and ignored, because they have no meaning for a sandbox.
     **dict.fromkeys(("LABEL", "MAINTAINER", "EXPOSE", "VOLUME", "STOPSIGNAL"), ((), 0, None)),
+}
+_SYMBOLIC_MODE = "[ugoa]*([-+=][rwxXst]*)+"
+# A step is root in its own VM, so the VM's own network and every privilege are always there.
+_FLAG_FORMATS = {
+    "network": "default|host",
+    "security": "sandbox|insecure",
+    "checksum": "sha256:[0-9a-f]{64}",
+    "chmod": f"0?[0-7]{{1,4}}|{_SYMBOLIC_MODE}(,{_SYMBOLIC_MODE})*",
 }
 _ESCAPE_DIRECTIVE = re.compile(r"(?:#\s*\w+\s*=.*\n)*?#\s*escape\s*=\s*`", re.IGNORECASE)
 _HEREDOC_MARK = re.compile(r"<<(-?)([\"']?)([^\s\"'<]+)\2")
@@ -48,6 +58,8 @@ class Instruction:
     text: str
     is_json: bool = False
     flags: dict[str, str] = field(default_factory=dict)
+    mounts: tuple[str, ...] = ()
+    """The value of each --mount, which unlike other flags may be repeated."""
     heredocs: tuple[Heredoc, ...] = ()
     escape: str = "\\"
     line: int | None = None
@@ -75,7 +87,7 @@ class BuildError(Exception):
 def read_instructions(request: BuildTemplate) -> list[Instruction]:
     """Return the Dockerfile's instructions, or a single FROM if there is no Dockerfile."""
     if request.dockerfile is None:
-        source = request.image or request.parent or "archive"
+        source = request.image or request.parent or request.checkpoint or "archive"
         return [Instruction("FROM", (source,), f"FROM {source}")]
     try:
         return _parse(request.dockerfile)
@@ -88,6 +100,22 @@ def read_steps(request: BuildTemplate) -> list[Instruction]:
     """Return the request's `steps` as instructions."""
     numbered = enumerate(request.steps, start=1)
     return [replace(_as_instruction(step), step=number) for number, step in numbered]
+
+
+def check_flags(instruction: Instruction, flags: dict[str, str]) -> None:
+    """Raise unless each flag has a supported value. Variables must already be expanded."""
+    for flag, value in flags.items():
+        if flag in _FLAG_FORMATS and not re.fullmatch(_FLAG_FORMATS[flag], value):
+            detail = f"{instruction.keyword} --{flag}={value[:80]} is not supported."
+            raise BuildError(instruction, detail)
+
+
+def is_url(instruction: Instruction, source: str) -> bool:
+    """Return whether ADD must download a source. Raise if ADD cannot, as for a Git repository."""
+    is_http = source.lower().startswith(("http://", "https://"))
+    if re.search(r"\.git(#|$)", source) if is_http else re.match(r"\w+://|git@", source):
+        raise BuildError(instruction, "ADD supports only HTTP and HTTPS files. Use RUN git clone.")
+    return is_http
 
 
 def _parse(text: str) -> list[Instruction]:
@@ -104,13 +132,14 @@ def _parse(text: str) -> list[Instruction]:
     instructions = []
     for command in commands:
         marks = {mark[3]: mark for mark in _HEREDOC_MARK.finditer(" ".join(command.value))}
-        flags = (flag.removeprefix("--").partition("=") for flag in command.flags)
+        flags = [flag.removeprefix("--").partition("=") for flag in command.flags]
         instruction = Instruction(
             keyword=command.cmd.upper(),
             values=command.value,
             text=command.original,
             is_json=command.json,
             flags={name: value for name, _, value in flags},
+            mounts=tuple(value for name, _, value in flags if name == "mount"),
             heredocs=tuple(
                 _heredoc(h.name, h.content, marks.get(h.name)) for h in command.heredocs
             ),
@@ -151,16 +180,21 @@ def _checked(instruction: Instruction) -> Instruction:
     if keyword not in _GRAMMAR:
         raise BuildError(instruction, f"{keyword[:50]} is not a supported instruction.")
     flags, least, most = _GRAMMAR[keyword]
-    for flag, value in instruction.flags.items():
-        if flag not in flags or (flag == "network" and value != "default"):
-            raise BuildError(instruction, f"{keyword} --{flag[:50]} is not supported.")
+    if unknown := [flag for flag in instruction.flags if flag not in flags]:
+        raise BuildError(instruction, f"{keyword} --{unknown[0][:50]} is not supported.")
+    check_flags(instruction, {k: v for k, v in instruction.flags.items() if "$" not in v})
+    try:
+        for mount in instruction.mounts:
+            read_mount(mount, is_expanded=False)
+    except WordError as error:
+        raise BuildError(instruction, str(error)) from None
     is_misnamed = keyword == "FROM" and values[1:] and [v.upper() for v in values[1:-1]] != ["AS"]
     if not least <= len(values) <= (most or len(values)) or is_misnamed:
         raise BuildError(instruction, f"{keyword} has the wrong number of arguments.")
     if keyword == "SHELL" and not instruction.is_json:
         raise BuildError(instruction, 'write SHELL as a list, like ["/bin/bash", "-c"].')
-    if keyword == "ADD" and any(re.match(r"\w+://|git@", source) for source in values[:-1]):
-        raise BuildError(instruction, "ADD from a URL is not supported. Fetch it with RUN.")
+    for source in values[:-1] if keyword == "ADD" else ():
+        is_url(instruction, source)
     return instruction
 
 

@@ -15,10 +15,11 @@ from fireyard.control.workers.client import Workers, objects_of
 from fireyard.model.errors import Code, UnavailableError
 from fireyard.model.images import Digest, ImportedImage, PackSnapshot, PullImage, StoredDisk
 from fireyard.model.sandboxes import MachineSize
+from fireyard.model.templates import TemplateVersion
 from fireyard.store.database import Database
 from fireyard.store.fleet import unmet_demand
 from fireyard.store.fleet.hosts import HostRow
-from fireyard.store.storage import grants, stored_objects
+from fireyard.store.storage import grants, snapshots, stored_objects
 
 Result = TypeVar("Result", bound=BaseModel)
 
@@ -48,12 +49,14 @@ class HostJobs:
         return await self._on_any_host(attempt, run_on)
 
     async def pack_snapshot(
-        self, attempt: BuildAttempt, request: PackSnapshot, preferred_host: str
+        self, attempt: BuildAttempt, snapshot_id: str | None, parent: TemplateVersion
     ) -> StoredDisk:
-        """Store the disk of a build's snapshot as a change to the disk that the build began on."""
-        inputs = objects_of(request.release, request.source)
+        """Store a snapshot's disk, as a change to the template disk that its sandbox began on."""
+        source = await snapshots.find(self.database, snapshot_id)
+        assert source is not None, "the cache keeps a snapshot while its project is building"
+        request, inputs = PackSnapshot(source=source, release=parent), objects_of(parent, source)
         run_on = partial(self._make_disk, attempt, "pack-snapshot", request, StoredDisk, inputs)
-        return await self._on_any_host(attempt, run_on, preferred_host)
+        return await self._on_any_host(attempt, run_on, preferred_host=source.host)
 
     async def _make_disk(
         self,

@@ -10,14 +10,19 @@ from typing import Protocol
 from fireyard.control.builds.instructions import (
     BuildError,
     Instruction,
+    check_flags,
+    is_url,
     read_instructions,
     read_steps,
 )
-from fireyard.control.builds.stages import Copy, MakeFolder, Run, Stage, Step
+from fireyard.control.builds.mounts import MountOptions, read_mount
+from fireyard.control.builds.stages import Copy, Download, MakeFolder, Mount, Run, Secret, Stage
 from fireyard.control.builds.words import WordError, expand
+from fireyard.guest.framing import BUILD_FOLDER, STEP_FOLDER
 from fireyard.model import limits
 from fireyard.model.builds import BuildTemplate
 from fireyard.model.errors import InvalidRequestError, NotFoundError
+from fireyard.model.ids import derived_id
 
 _PLATFORM = "linux/amd64"
 _PREDEFINED = {
@@ -47,7 +52,8 @@ class Inputs(Protocol):
 class Planner:
     """Plans the target stage, and only the stages that the target depends on."""
 
-    def __init__(self, request: BuildTemplate, inputs: Inputs) -> None:
+    def __init__(self, request: BuildTemplate, inputs: Inputs, build_id: str) -> None:
+        self._build_id = build_id
         self._request = request
         self._inputs = inputs
         self._globals = dict(_PREDEFINED)
@@ -68,7 +74,7 @@ class Planner:
         count, target = len(self._sections), self._request.target
         if (last := self._find_section(target, count) if target else count - 1) is None:
             raise BuildError(None, f"target: there is no stage named {target!r}.")
-        return await self._apply_all(await self._section(last), steps, last)
+        return _without_caches(await self._apply_all(await self._section(last), steps, last))
 
     def _find_section(self, name: str, before: int) -> int | None:
         for number, (start, *_) in enumerate(self._sections[:before]):
@@ -93,9 +99,9 @@ class Planner:
     async def _named(self, name: str, instruction: Instruction, before: int) -> Stage:
         if (earlier := self._find_section(name, before)) is not None:
             return await self._section(earlier)
-        if name.isdecimal() and instruction.keyword == "COPY" and int(name[:9]) < before:
+        if name.isdecimal() and instruction.keyword != "FROM" and int(name[:9]) < before:
             return await self._section(int(name))
-        if instruction.keyword == "COPY" and self._find_section(name, len(self._sections)):
+        if instruction.keyword != "FROM" and self._find_section(name, len(self._sections)):
             raise BuildError(instruction, f"Stage {name} must come before this one.")
         return await self._inputs.base(name, instruction)
 
@@ -133,9 +139,9 @@ class Planner:
             case "WORKDIR":
                 path = _absolute(stage, word(values[0])).rstrip("/") or "/"
                 folder = MakeFolder(path, stage.user or "root")
-                return _with_step(replace(stage, workdir=path), instruction, folder)
+                return replace(stage, workdir=path).with_step(instruction, folder)
             case "RUN":
-                return _with_step(stage, instruction, _run(stage, instruction))
+                return await self._run_with_mounts(stage, instruction, variables, number)
             case "COPY" | "ADD":
                 return await self._copy(stage, instruction, variables, number)
         return stage
@@ -159,12 +165,13 @@ class Planner:
             return expand(text, variables, instruction.escape, has_quotes)
 
         flags = {name: word(value) for name, value in instruction.flags.items()}
+        check_flags(instruction, flags)
         *named, destination = instruction.values
         sources = [word(s) for s in named if not (instruction.heredocs and s.startswith("<<"))]
-        if "chmod" in flags and not re.fullmatch("0?[0-7]{1,4}", flags["chmod"]):
-            raise BuildError(instruction, "Only an octal --chmod is supported.")
+        is_add = instruction.keyword == "ADD"
+        urls = [source for source in sources if is_add and is_url(instruction, source)]
         copy = Copy(
-            sources,
+            [source for source in sources if source not in urls],
             written={
                 document.name: word(document.content, False)
                 if document.expands
@@ -173,20 +180,56 @@ class Planner:
             },
             destination=_absolute(stage, word(destination)),
             owner=flags.get("chown") or None,
-            mode=int(flags["chmod"], 8) if "chmod" in flags else None,
-            unpacks=instruction.keyword == "ADD",
+            mode=flags.get("chmod"),
+            unpacks=is_add,
         )
+        if "checksum" in flags and (len(urls), len(named)) != (1, 1):
+            raise BuildError(instruction, "--checksum needs exactly one source, which is a URL.")
+        if urls and len(named) > 1 and not copy.destination.endswith("/"):
+            raise BuildError(instruction, "With several sources, end the destination with /.")
+        sha256 = flags.get("checksum", "").removeprefix("sha256:") or None
+        for url in urls:
+            download = Download(url, sha256, copy.destination, copy.owner, copy.mode)
+            # Without a checksum, nothing shows that an earlier build's download is still current.
+            stage = stage.with_step(instruction, download, content=sha256 or self._build_id)
+        if "from" in flags and copy.written:
+            raise BuildError(instruction, "A here-document cannot be used with --from.")
+        if not copy.sources:
+            return stage.with_step(instruction, copy) if copy.written else stage
+        return stage.with_step(
+            instruction, copy, *await self._origin(instruction, copy, flags, number)
+        )
+
+    async def _origin(
+        self, instruction: Instruction, copy: Copy, flags: dict[str, str], number: int
+    ) -> tuple[Stage | str, str]:
+        """Return the stage or the upload that a copy reads, and a hash of what is copied."""
         if "from" in flags:
-            if copy.written:
-                raise BuildError(instruction, "A here-document cannot be used with --from.")
             other = await self._named(flags["from"], instruction, number)
-            return _with_step(stage, instruction, copy, other, other.key)
-        if not sources:
-            return _with_step(stage, instruction, copy)
+            return other, other.key
         if not (upload := flags.get("context") or self._request.context):
             raise BuildError(instruction, "The build has no context to copy from.")
-        content = await self._inputs.fingerprint(upload, sources)
-        return _with_step(stage, instruction, copy, upload, content)
+        return upload, await self._inputs.fingerprint(upload, copy.sources)
+
+    async def _run_with_mounts(
+        self, stage: Stage, instruction: Instruction, variables: dict[str, str], number: int
+    ) -> Stage:
+        mounts, secrets = [], []
+        for place, text in enumerate(instruction.mounts):
+            options = read_mount(expand(text, variables, instruction.escape), is_expanded=True)
+            values, mount = options.values, _mount(stage, options, f"{STEP_FOLDER}/{place}")
+            if options.kind == "secret":
+                name = values.get("id") or posixpath.basename(mount.target)
+                file = mount if "target" in values or "env" not in values else None
+                secrets.append(Secret(name, options.is_set("required"), values.get("env"), file))
+            elif options.kind != "ssh":  # As in Docker, a step that gets no agent still runs.
+                mounts.append(mount)
+            if options.kind == "bind" or "from" in values:
+                copy = Copy([values.get("source") or "."], {}, mount.source, None, None, False)
+                origin = await self._origin(instruction, copy, values, number)
+                stage = stage.with_step(instruction, copy, *origin, only_prepares=True)
+        run = replace(_run(stage, instruction), mounts=tuple(mounts), secrets=tuple(secrets))
+        return stage.with_step(instruction, run)
 
 
 @contextmanager
@@ -195,17 +238,6 @@ def _blaming(instruction: Instruction) -> Iterator[None]:
         yield
     except (WordError, InvalidRequestError, NotFoundError) as error:
         raise BuildError(instruction, str(error)) from error
-
-
-def _with_step(
-    stage: Stage,
-    instruction: Instruction,
-    action: Run | MakeFolder | Copy,
-    copies_from: Stage | str | None = None,
-    content: str = "",
-) -> Stage:
-    step = Step(instruction, action, stage.next_key(action, content), copies_from)
-    return replace(stage, steps=(*stage.steps, step))
 
 
 def _argv(stage: Stage, instruction: Instruction, skipped: int = 0) -> tuple[str, ...]:
@@ -224,6 +256,35 @@ def _run(stage: Stage, instruction: Instruction) -> Run:
             argv[-1] = documents[0].content
     user = instruction.flags.get("user") or stage.user or "root"
     return Run(argv, stage.args | stage.env, user, stage.workdir or "/", script)
+
+
+def _mount(stage: Stage, options: MountOptions, step_path: str) -> Mount:
+    """Describe a mount. Only a cache outlasts the step, and only one that starts empty."""
+    values = options.values
+    target = _absolute(stage, values.get("target") or f"/run/secrets/{values.get('id')}")
+    target = target.rstrip("/") or "/"
+    if target == "/":
+        raise WordError("A mount's target cannot be /. Set a WORKDIR, or use another target.")
+    is_kept = options.kind == "cache" and "from" not in values
+    return Mount(
+        options.kind,
+        f"{BUILD_FOLDER}/{derived_id(values.get('id') or target)}" if is_kept else step_path,
+        target,
+        options.is_read_only,
+        mode=int(values.get("mode", "400" if options.kind == "secret" else "755"), 8),
+        uid=int(values.get("uid", 0)),
+        gid=int(values.get("gid", 0)),
+        size_bytes=options.size_bytes,
+    )
+
+
+def _without_caches(stage: Stage) -> Stage:
+    """Add a last step that removes the content of cache mounts, if the stage has any."""
+    runs = (step.action for step in stage.steps if isinstance(step.action, Run))
+    if not any(mount.kind == "cache" for run in runs for mount in run.mounts):
+        return stage
+    removal = Run(["/.fireyard/busybox", "rm", "-rf", BUILD_FOLDER], {}, "root", "/")
+    return stage.with_step(Instruction("RUN", (), "Removing the cache mounts"), removal)
 
 
 def _absolute(stage: Stage, path: str) -> str:

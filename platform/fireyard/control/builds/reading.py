@@ -50,7 +50,7 @@ def check_dockerfile(request: BuildTemplate) -> Iterator[None]:
 
 
 def try_to_plan(
-    request: BuildTemplate, known: Known
+    request: BuildTemplate, build_id: str, known: Known
 ) -> Iterator[Stage | NeedsBase | NeedsFingerprints]:
     """Yield the plan, or what control must look up before it asks again.
 
@@ -58,7 +58,7 @@ def try_to_plan(
     """
     inputs = _KnownInputs(known)
     try:
-        stage = asyncio.run(Planner(request, inputs).plan())
+        stage = asyncio.run(Planner(request, inputs, build_id).plan())
     except _UnknownBaseError as error:
         yield NeedsBase(*error.args)
     else:

@@ -1,11 +1,40 @@
 """A build's plan: stages of steps, with every variable expanded."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 
 from fireyard.control.builds.instructions import Instruction
 from fireyard.model.ids import derived_id
 from fireyard.model.templates import TemplateVersion
+
+# Raise this when the guest's build programs change, because a cached step keeps its own copies.
+_KEY_VERSION = "2"
+
+
+@dataclass(frozen=True)
+class Mount:
+    """One mount of a RUN step. The fields are the arguments of `guest.mounting.mount`."""
+
+    kind: str
+    source: str
+    """The path in the build's sandbox that is bound at `target`."""
+    target: str
+    is_read_only: bool
+    mode: int
+    uid: int
+    gid: int
+    size_bytes: int | None = None
+    content: str | None = None
+
+
+@dataclass(frozen=True)
+class Secret:
+    """A secret that a RUN step asks for. The step gets a credential's placeholder."""
+
+    id: str
+    is_required: bool
+    env: str | None
+    mount: Mount | None
 
 
 @dataclass(frozen=True)
@@ -18,6 +47,8 @@ class Run:
     workdir: str
     script: str | None = None
     """A script to write to `argv[0]` before the command runs."""
+    mounts: tuple[Mount, ...] = ()
+    secrets: tuple[Secret, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -37,8 +68,22 @@ class Copy:
     """The name and content of each here-document."""
     destination: str
     owner: str | None
-    mode: int | None
+    mode: str | None
     unpacks: bool
+
+
+@dataclass(frozen=True)
+class Download:
+    """An ADD step for one URL. The fields are the arguments of `guest.downloading.download`."""
+
+    url: str
+    sha256: str | None
+    destination: str
+    owner: str | None
+    mode: str | None
+
+
+Action = Run | MakeFolder | Copy | Download
 
 
 @dataclass(frozen=True)
@@ -46,10 +91,12 @@ class Step:
     """An instruction that changes the disk, with its cache key."""
 
     instruction: Instruction
-    action: Run | MakeFolder | Copy
+    action: Action
     key: str
     copies_from: "Stage | str | None" = None
     """The stage, or the SHA-256 of the upload, that a COPY reads."""
+    only_prepares: bool = False
+    """The step copies the source of a mount, for the RUN step that follows."""
 
 
 @dataclass(frozen=True)
@@ -76,8 +123,17 @@ class Stage:
         """The cache key of the disk after the last step."""
         if self.steps:
             return self.steps[-1].key
-        return derived_id(self.base.disk_sha256, self.base.size.model_dump_json())
+        return derived_id(_KEY_VERSION, self.base.boot_id, self.base.size.model_dump_json())
 
-    def next_key(self, action: Run | MakeFolder | Copy, content: str = "") -> str:
-        """Return the cache key for one more step. `content` identifies the files it copies."""
-        return derived_id(self.key, json.dumps(asdict(action), sort_keys=True), content)
+    def with_step(
+        self,
+        instruction: Instruction,
+        action: Action,
+        copies_from: "Stage | str | None" = None,
+        content: str = "",
+        only_prepares: bool = False,
+    ) -> "Stage":
+        """Return the stage with one more step. `content` identifies the files that it copies."""
+        key = derived_id(self.key, json.dumps(asdict(action), sort_keys=True), content)
+        step = Step(instruction, action, key, copies_from, only_prepares)
+        return replace(self, steps=(*self.steps, step))

@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 from functools import partial
 
+from fireyard.control.builds.compose import with_compose
 from fireyard.control.builds.readers import Readers
 from fireyard.control.builds.reading import check_dockerfile
 from fireyard.control.builds.recipes import with_recipe
@@ -11,6 +12,7 @@ from fireyard.control.builds.runner import BuildRunner
 from fireyard.control.builds.template_names import names_of, require_may_name, scope_of
 from fireyard.control.builds.uploads import Uploads
 from fireyard.control.egress.enforcement import Egress, require_within
+from fireyard.control.sandboxes.checkpoint import find_checkpoint
 from fireyard.control.sandboxes.sources import find_template
 from fireyard.control.secrets.vault import Vault
 from fireyard.model import limits
@@ -39,7 +41,7 @@ class BuildSubmitter:
         self, caller: Caller, request: BuildTemplate, idempotency_key: str | None
     ) -> BuildRow:
         """Start a build, or return the build that this idempotency key has already started."""
-        request = with_recipe(request)
+        request = with_compose(with_recipe(request))
         await self._require_buildable(caller, request)
         build_id = build_id_for(caller, idempotency_key or new_id())
         logins = {registry: login.model_dump() for registry, login in request.logins.items()}
@@ -68,6 +70,8 @@ class BuildSubmitter:
         if request.parent:
             scope = scope_of(caller.project_id, request.shared)
             await find_template(self.database, request.parent, scope, "parent")
+        if request.checkpoint:
+            await find_checkpoint(self.database, caller, request.checkpoint)
         if request.network:
             require_within(caller.network_ceiling, request.network.policy, "network")
         owners = (caller.organisation_id, caller.project_id)

@@ -39,9 +39,14 @@ def for_request(
     return list(by_header.values())
 
 
+def placeholder(credential: CredentialInfo) -> str:
+    """Return the text that stands in for a credential's value inside the guest."""
+    return f"fireyard-placeholder-{credential.name}"
+
+
 def placeholders(credentials: list[CredentialInfo]) -> dict[str, str]:
     """Return the environment variables that stand in for credentials inside the guest."""
-    return {c.env: f"fireyard-placeholder-{c.name}" for c in reversed(credentials) if c.env}
+    return {c.env: placeholder(c) for c in reversed(credentials) if c.env}
 
 
 def as_header(credential: CredentialInfo, value: str) -> CredentialHeader:

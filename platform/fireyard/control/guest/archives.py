@@ -6,7 +6,7 @@ version of the sandbox's agent. Control relays the archive and never parses it.
 
 import json
 import time
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from importlib.resources import files as package_files
 
@@ -27,11 +27,11 @@ from fireyard.model.guest_protocol.machine import Ping
 _MODULES = ("errors", "contents", "archives", "archive_program")
 _LOADER = """
 import sys, types
-for name, source in zip(sys.argv[4::2], sys.argv[5::2]):
+for name, source in zip(sys.argv[5::2], sys.argv[6::2]):
     module = sys.modules["copy_tree." + name] = types.ModuleType("copy_tree." + name)
     module.__package__ = "copy_tree"
     exec(source, vars(module))
-module.main(*sys.argv[1:4])
+module.main(*sys.argv[1:5])
 """
 _SOURCES = [
     word
@@ -43,9 +43,19 @@ _STDERR_BYTES = 16 * limits.KIB
 _BETWEEN_ENTRIES = (Code.FILE_NOT_FOUND, Code.PERMISSION_DENIED, Code.INVALID_PATH)
 
 
-def program_arguments(action: str, path: bytes, silence_seconds: float) -> list[str]:
+def program_arguments(
+    action: str, path: bytes, silence_seconds: float, exclude: Sequence[str] = ()
+) -> list[str]:
     """Return the arguments that make a Python interpreter run `guest/archive_program.py`."""
-    return ["-c", _LOADER, action, path.hex(), str(silence_seconds), *_SOURCES]
+    return [
+        "-c",
+        _LOADER,
+        action,
+        path.hex(),
+        str(silence_seconds),
+        json.dumps(exclude, ensure_ascii=False),
+        *_SOURCES,
+    ]
 
 
 class _Program:
@@ -78,11 +88,11 @@ class _Program:
 
 
 async def download(
-    stream: Stream, background: Background, path: bytes, user: str | None
+    stream: Stream, background: Background, path: bytes, user: str | None, exclude: Sequence[str]
 ) -> AsyncGenerator[bytes, None]:
     """Yield an archive of `path`. An error between two entries is also written to the archive."""
     sent = 0
-    async with _running(stream, background, "pack", path, user) as program:
+    async with _running(stream, background, "pack", path, user, exclude) as program:
         try:
             async for part in program.output():
                 sent += len(part)
@@ -111,12 +121,19 @@ async def upload(
 
 @asynccontextmanager
 async def _running(
-    stream: Stream, background: Background, action: str, path: bytes, user: str | None
+    stream: Stream,
+    background: Background,
+    action: str,
+    path: bytes,
+    user: str | None,
+    exclude: Sequence[str] = (),
 ) -> AsyncIterator[_Program]:
     guest = stream.guest
     # Control waits this long for the client, and then for the worker.
     silence_seconds = 2 * (stream.stall_seconds + stream.lease_seconds)
-    arguments = program_arguments(action, await _absolute(guest, path, user), silence_seconds)
+    arguments = program_arguments(
+        action, await _absolute(guest, path, user), silence_seconds, exclude
+    )
     request = RunCommand(
         argv=[*commands.DRIVE_PYTHON, *arguments], user=user, cwd="/", stdin=action == "unpack"
     )

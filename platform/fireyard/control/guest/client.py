@@ -47,6 +47,7 @@ _GUEST_ERRORS: dict[str, type[FireyardError]] = {
     Code.FILE_EXISTS: ConflictError,
     Code.DIRECTORY_NOT_EMPTY: ConflictError,
     Code.STDIN_CLOSED: ConflictError,
+    Code.PORT_UNAVAILABLE: ConflictError,
     Code.NO_TERMINAL: ConflictError,
     Code.IDEMPOTENCY_KEY_REUSED: ConflictError,
     Code.STDIN_FULL: RateLimitError,

@@ -139,10 +139,13 @@ async def follow(
 
 
 async def collect(
-    stream: Stream, command_id: str, has_client_left: Callable[[], Awaitable[bool]]
+    stream: Stream,
+    command_id: str,
+    max_bytes: int | None,
+    has_client_left: Callable[[], Awaitable[bool]],
 ) -> CommandResult:
     """Wait for the command and gather its output. The command outlives a disconnected client."""
-    buffer = OutputBuffer(command_id)
+    buffer = OutputBuffer(command_id, max_bytes)
     try:
         async for _, event in follow(stream, command_id, offset=0):
             match event:

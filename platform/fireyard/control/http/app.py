@@ -26,6 +26,7 @@ from fireyard.control.http.api import (
     storage,
     templates,
     tenancy,
+    tunnels,
     volumes,
 )
 from fireyard.control.http.console import pages
@@ -76,6 +77,7 @@ def create_app() -> FastAPI:
         commands,
         files,
         ports,
+        tunnels,
         network,
         credentials,
         templates,

@@ -17,6 +17,7 @@ from fireyard.store.fleet import outages
 from fireyard.store.fleet.hosts import HostRow
 from fireyard.store.lifecycle import transitions
 from fireyard.store.lifecycle.sandbox_rows import SandboxRow
+from fireyard.store.storage import snapshots
 
 _POLL_SECONDS = 0.2
 
@@ -36,13 +37,15 @@ class Resumer:
         if sandbox.state == State.FAILED and request.recover:
             sandbox = await self._go_back_to_last_save(sandbox, request.from_disk)
         elif sandbox.state == State.FAILED and request.from_disk:
-            sandbox = await self._boot_failed_disk(sandbox)
+            sandbox = await self._boot_failed_disk(sandbox, request)
         while not sandbox.is_awake:
             sandbox = await self.executor.wait_until_usable(sandbox)
             if sandbox.state == State.PAUSED:
+                _require_size(sandbox, request)
                 sandbox = await self.pauser.unpause(sandbox)
             elif sandbox.state == State.SUSPENDED:
-                sandbox = await self._restore(sandbox, request.from_disk)
+                sandbox = await self._restore(sandbox, request)
+        _require_size(sandbox, request)
         return sandbox
 
     async def wake(self, sandbox: SandboxRow) -> SandboxRow:
@@ -71,17 +74,20 @@ class Resumer:
         await outages.require_every_host_heard(self.database, sandbox)
         return True
 
-    async def _restore(self, sandbox: SandboxRow, from_disk: bool) -> SandboxRow:
+    async def _restore(self, sandbox: SandboxRow, request: ResumeSandbox) -> SandboxRow:
         """Start a VM from the sandbox's snapshot, trying hosts in turn."""
         if not await self.have_hosts_reported(sandbox):
             return await self.executor.get(sandbox.id)
-        state = sandbox.state
+        state, from_disk = sandbox.state, request.from_disk
         snapshot = await rewind.find_snapshot(self.database, sandbox, _snapshot_to_resume(sandbox))
 
         async def resume_on(host: HostRow) -> SandboxRow:
             nonlocal sandbox
             try:
-                recorded = await transitions.begin_resume(self.database, sandbox, host, from_disk)
+                if request.new_size:
+                    await snapshots.note_size(self.database, sandbox)
+                resized = sandbox.model_copy(update=request.new_size)
+                recorded = await transitions.begin_resume(self.database, resized, host, from_disk)
                 return await self.executor.complete(sandbox, recorded)
             except FireyardError as error:
                 if error.code in (*HOST_DECLINED, *RESTORE_ERRORS):
@@ -91,8 +97,9 @@ class Resumer:
                         return sandbox  # Another request has changed the sandbox meanwhile.
                 raise
 
-        able = await self.scheduler.hosts_for_resume(sandbox, snapshot, from_disk)
-        return await self.scheduler.place_restore(sandbox, snapshot, able, resume_on)
+        wanted = sandbox.model_copy(update=request.new_size)
+        able = await self.scheduler.hosts_for_resume(wanted, snapshot, from_disk)
+        return await self.scheduler.place_restore(wanted, snapshot, able, resume_on)
 
     async def _go_back_to_last_save(self, sandbox: SandboxRow, from_disk: bool) -> SandboxRow:
         """Turn a failed sandbox into a sandbox that is suspended at its last save."""
@@ -111,18 +118,28 @@ class Resumer:
             sandbox = await self.executor.get(sandbox.id)
         return sandbox
 
-    async def _boot_failed_disk(self, sandbox: SandboxRow) -> SandboxRow:
+    async def _boot_failed_disk(self, sandbox: SandboxRow, request: ResumeSandbox) -> SandboxRow:
         """Store the disk that a failed sandbox left on its host, then boot the disk."""
         while (sandbox := await self.executor.wait_until_idle(sandbox)).state == State.FAILED:
             require_not_quarantined(sandbox)
             if sandbox.disk_snapshot_id:
-                sandbox = await self._restore(sandbox, from_disk=True)
+                sandbox = await self._restore(sandbox, request)
             elif sandbox.left_disk:
                 recorded = await begin_disk_save(self.database, sandbox)
                 sandbox = await self.executor.complete(sandbox, recorded)
             else:
                 raise failed_error(sandbox, "failed, and its disk no longer exists")
         return sandbox
+
+
+def _require_size(sandbox: SandboxRow, request: ResumeSandbox) -> None:
+    """Raise if the request asks for another size than that of the sandbox's existing VM."""
+    if any(getattr(sandbox, name) != value for name, value in request.new_size.items()):
+        detail = (
+            f"Sandbox {sandbox.id} is {sandbox.state}, so its vCPUs and memory cannot change. "
+            f"Run `fireyard sandbox suspend {sandbox.id}` first."
+        )
+        raise ConflictError(Code.SANDBOX_NOT_SUSPENDED, detail)
 
 
 def _snapshot_to_resume(sandbox: SandboxRow) -> str | None:

@@ -38,13 +38,13 @@ class Rollbacks:
         self, sandbox: SandboxRow, checkpoint: CheckpointRow, idempotency_key: str | None
     ) -> SandboxRow:
         """Return once the sandbox is running from the checkpoint."""
-        _require_compatible(sandbox, checkpoint)
         key = idempotency_key and f"{checkpoint.id} {idempotency_key}"
         are_volumes_saved = False
         while key is None or sandbox.last_rollback_key != key:
             if sandbox.operation:
                 sandbox = await self.executor.wait_until_idle(sandbox)
                 continue
+            _require_compatible(sandbox, checkpoint)
             require_not_quarantined(sandbox)
             if not (sandbox.holds_host or await self.resumer.have_hosts_reported(sandbox)):
                 sandbox = await self.executor.get(sandbox.id)
@@ -90,7 +90,11 @@ class Rollbacks:
 
 
 def _require_compatible(sandbox: SandboxRow, checkpoint: CheckpointRow) -> None:
-    if (checkpoint.size, checkpoint.release_id) != (sandbox.size, sandbox.release_id):
+    # A disk that has grown since the checkpoint grows again after the rollback.
+    size = checkpoint.size.model_copy(
+        update={"disk_mib": max(checkpoint.disk_mib, sandbox.disk_mib)}
+    )
+    if (size, checkpoint.release_id) != (sandbox.size, sandbox.release_id):
         problem = f"has another size or template than sandbox {sandbox.id}"
     elif (sandbox.volumes or checkpoint.volumes) and checkpoint.sandbox != sandbox.id:
         problem = "is from another sandbox, and one of the two sandboxes has volumes"

@@ -1,6 +1,9 @@
 """Resolving the template or checkpoint that a new sandbox or a pool starts from."""
 
+from dataclasses import replace
+
 from fireyard.control.sandboxes.checkpoint import find_checkpoint
+from fireyard.model.builds import DOCKER_TEMPLATE
 from fireyard.model.errors import Code, InvalidRequestError, NotFoundError
 from fireyard.model.fields import Request
 from fireyard.model.pools import PoolSpec
@@ -29,12 +32,15 @@ async def source_for_create(
     checkpoint = await find_checkpoint(database, caller, request.checkpoint)
     template = request.model_dump(include={"template"}, exclude_defaults=True)
     for name, value in (_requested_size(request) | template).items():
-        if value != (actual := getattr(checkpoint, name)):
+        may_grow = name == "disk_mib"
+        if value != (actual := getattr(checkpoint, name)) and not (may_grow and value > actual):
+            change = "shrink" if may_grow else "change"
             detail = (
-                f"{name}: the checkpoint has {actual}, which cannot change. Leave `{name}` out."
+                f"{name}: the checkpoint has {actual}, which cannot {change}. Leave `{name}` out."
             )
             raise InvalidRequestError(Code.INVALID_REQUEST, detail, name)
-    return checkpoint.source
+    size = checkpoint.size.model_copy(update=_requested_size(request))
+    return replace(checkpoint.source, size=size)
 
 
 async def source_for_pool(database: Database, spec: PoolSpec) -> SandboxSource:
@@ -66,7 +72,10 @@ async def find_template(
     """Return the template version that `reference` names for the project."""
     if found := await templates.resolve(database, reference, project_id):
         return found
-    detail = f"There is no template named {reference!r}. Run `fireyard template list`."
+    advice = "Run `fireyard template list`."
+    if reference == DOCKER_TEMPLATE:
+        advice = f"Run `fireyard template build {reference} --recipe {reference}`."
+    detail = f"There is no template named {reference!r}. {advice}"
     raise NotFoundError(Code.TEMPLATE_NOT_FOUND, detail, field)
 
 

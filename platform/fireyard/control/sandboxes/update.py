@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from fireyard.control.egress.enforcement import Egress, require_within
 from fireyard.control.sandboxes.checks import deleted_error
 from fireyard.control.sandboxes.executor import Executor
+from fireyard.control.sandboxes.resize import Resizer
 from fireyard.model.sandboxes import UpdateSandbox
 from fireyard.store.database import Database
 from fireyard.store.lifecycle import sandboxes
@@ -18,6 +19,7 @@ class Updater:
     database: Database
     executor: Executor
     egress: Egress
+    resizer: Resizer
 
     async def update(
         self, sandbox: SandboxRow, changes: UpdateSandbox, key_id: str | None
@@ -27,6 +29,8 @@ class Updater:
             require_within(sandbox.network_ceiling, changes.network.policy, "network")
         owners = (sandbox.id, sandbox.project_id, sandbox.organisation_id)
         await self.egress.require_known(changes.credentials, *owners)
+        if changes.disk_mib:
+            sandbox = await self.resizer.grow_disk(sandbox, changes.disk_mib)
         return await self.apply(sandbox, changes, key_id)
 
     async def apply(

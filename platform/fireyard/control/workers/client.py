@@ -110,7 +110,8 @@ class Workers:
         needed += [drive.version for drive in request.drives if drive.version]
         await grants.give(self._database, vm.host, needed)
         # A worker of release 0.1.0 lacks the route /v3, and so declines what it could not read.
-        version = 3 if await stored_objects.has_any_only_in_packs(self._database, needed) else 2
+        is_in_packs = await stored_objects.has_any_only_in_packs(self._database, needed)
+        version = 3 if is_in_packs or request.release.init else 2
         body = _as_json(request)
         reply = await self._call(vm, "PUT", body=body, version=version, is_transfer=True)
         # A worker of release 0.1.0 replies with no body.
@@ -128,6 +129,10 @@ class Workers:
     async def unpause(self, sandbox: SandboxRow) -> None:
         """Restart the VM's CPUs. For a running VM, this only checks that it is alive."""
         await self._call(sandbox, "POST", "/unpause")
+
+    async def grow_disk(self, sandbox: SandboxRow) -> None:
+        """Grow the running VM's disk and filesystem to the size that the row has."""
+        await self._call(sandbox, "PUT", "/disk", _as_json(sandbox.size), is_transfer=True)
 
     async def capture(self, sandbox: SandboxRow, request: CaptureRequest) -> Captured:
         """Write a snapshot of the VM to the host's data disk."""

@@ -26,6 +26,13 @@ ln -s /proc/self/fd /dev/fd
 ln -s fd/0 /dev/stdin
 ln -s fd/1 /dev/stdout
 ln -s fd/2 /dev/stderr
+# Opening one of these nodes loads its module. Each line is like `tun net/tun c10:200`.
+grep -hv '^#' /root/.fireyard/lib/modules/*/modules.devname | tr : ' ' |
+    while read -r _ name major minor; do
+        mkdir -p "$(dirname "/dev/$name")"
+        mknod -m 600 "/dev/$name" "${major%%[0-9]*}" "${major#?}" "$minor"
+    done
+chmod 666 /dev/fuse /dev/net/tun
 mount --move /dev /root/dev
 
 # Without this the kernel would look for its modules in the image.

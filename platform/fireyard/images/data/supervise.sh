@@ -1,11 +1,18 @@
 #!/.fireyard/busybox sh
 # shellcheck shell=dash
 # Process 1, which even root cannot kill. It reaps orphans and restarts the agent.
-# The agent runs on its drive's own loader and libraries, so the image needs none.
 
 drive=/.fireyard
+# Container engines need mounts to propagate.
+$drive/busybox mount --make-rshared /
+# The image's own modprobe looks here. An image may have a file in the way.
+$drive/busybox mkdir -p /lib/modules &&
+    $drive/busybox ln -s $drive/lib/modules/* /lib/modules/ 2>/dev/null
+
 while :; do
-    $drive/lib/ld-linux-x86-64.so.2 --library-path $drive/lib \
-        $drive/bin/python -I -S -X utf8 -m fireyard_agent "$1"
+    $drive/python -m fireyard_agent "$1"
+    if [ $? = 75 ]; then # See guest/systemd.py.
+        exec "$($drive/busybox readlink /run/systemd/fireyard-init)"
+    fi
     $drive/busybox sleep 0.2
 done

@@ -44,6 +44,18 @@ class UserActivity(Model):
     has_run: bool
 
 
+class GuestClock(Model):
+    """The guest's time, in nanoseconds since 1970."""
+
+    time_ns: int
+
+
+class SystemdStarted(Model):
+    """Whether the image has systemd. If so, systemd is now process 1."""
+
+    is_installed: bool
+
+
 @dataclass(frozen=True, kw_only=True)
 class Hello(Call[AgentVersion], method="hello"):
     """Ask for the protocol version. This is the first call on every connection."""
@@ -60,6 +72,18 @@ class MachineRefresh(Call[EmptyReply], method="machine.refresh"):
 
     time_ns: int
     data: bytes = field(repr=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MachineAdjustClock(Call[GuestClock], method="machine.adjust_clock"):
+    """Add an offset to the guest's clock, and read the clock."""
+
+    offset_ns: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class MachineStartSystemd(Call[SystemdStarted], method="machine.start_systemd"):
+    """Make the image's systemd process 1. The agent restarts, and loses its commands."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,4 +1,4 @@
-"""Calls that carry a TCP connection to a server in the guest."""
+"""Calls that carry TCP connections to and from the guest."""
 
 from dataclasses import dataclass, field
 
@@ -21,6 +21,12 @@ class PortWritten(Model):
     is_closed: bool
 
 
+class PortAccepted(Model):
+    """Whether a process in the guest has connected."""
+
+    has_accepted: bool
+
+
 @dataclass(frozen=True, kw_only=True)
 class PortOpen(Call[EmptyReply], method="port.open"):
     """Connect to `port` on the first of `addresses` that accepts."""
@@ -31,6 +37,34 @@ class PortOpen(Call[EmptyReply], method="port.open"):
     addresses: list[str]
     most: int
     """The limit on open connections to all the guest's ports together."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PortListen(Call[EmptyReply], method="port.listen"):
+    """Listen for connections from the guest's processes."""
+
+    stream: str
+    lease_seconds: float
+    address: str
+    port: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class PortAccept(Call[PortAccepted], method="port.accept"):
+    """Wait up to `wait` seconds for a listener's next connection, which becomes `connection`."""
+
+    stream: str
+    connection: str
+    lease_seconds: float
+    wait: float
+    most: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class PortEndInput(Call[EmptyReply], method="port.end_input"):
+    """Close the writing half of a connection."""
+
+    stream: str
 
 
 @dataclass(frozen=True, kw_only=True)

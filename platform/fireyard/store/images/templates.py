@@ -60,6 +60,8 @@ class TemplateVersionRow(Model):
             workdir=version.workdir,
             env=version.env or {},
             start=version.start,
+            init=version.init or "none",
+            entrypoint=version.entrypoint or [],
             created_at=self.created_at,
         )
 
@@ -163,8 +165,8 @@ async def list_outlines(
 ) -> list[TemplateVersionRow]:
     """Return every visible tag. The versions lack their variables and commands, which are large."""
     query = f"""SELECT name, shared, id, created_at,
-        release - '{{env, start, entrypoint, workdir}}'::text[] AS release FROM ({_VISIBLE}) AS tag
-        ORDER BY name"""
+        release - '{{env, start, entrypoint, image_command, workdir}}'::text[] AS release
+        FROM ({_VISIBLE}) AS tag ORDER BY name"""
     return await database.all(TemplateVersionRow, query, project_id=project_id, name=name, after="")
 
 

@@ -14,22 +14,24 @@ class PortRow(Model):
     sandbox_id: str
     port: int
     is_public: bool
+    keeps_host: bool
     nonce: str
     created_at: datetime
 
 
 async def expose(
-    database: Database, sandbox_id: str, port: int, is_public: bool, key_id: str
+    database: Database, sandbox_id: str, port: int, is_public: bool, keeps_host: bool, key_id: str
 ) -> PortRow | None:
     """Expose a port. Returns None at the sandbox's limit. An exposed port keeps its token."""
     return await database.one(
         PortRow,
         """INSERT INTO exposed_ports AS old (
-            sandbox_id, port, is_public, nonce, exposed_by_key, exposed_at
-        ) SELECT :sandbox_id, :port, :is_public, :nonce, :key_id, now()
+            sandbox_id, port, is_public, keeps_host, nonce, exposed_by_key, exposed_at
+        ) SELECT :sandbox_id, :port, :is_public, :keeps_host, :nonce, :key_id, now()
         WHERE (SELECT count(*) FROM exposed_ports WHERE sandbox_id = :sandbox_id AND port <> :port)
             < :most
         ON CONFLICT (sandbox_id, port) DO UPDATE SET is_public = :is_public,
+            keeps_host = :keeps_host,
             exposed_by_key = CASE old.is_public
                 WHEN :is_public THEN old.exposed_by_key ELSE :key_id
             END,
@@ -38,6 +40,7 @@ async def expose(
         sandbox_id=sandbox_id,
         port=port,
         is_public=is_public,
+        keeps_host=keeps_host,
         nonce=new_id(),
         key_id=key_id,
         most=limits.EXPOSED_PORTS,

@@ -8,6 +8,7 @@ from pydantic import model_validator
 
 from fireyard.model.e2b import E2bSettings
 from fireyard.model.errors import (
+    QUOTA_IS_FULL,
     Code,
     ConflictError,
     NotFoundError,
@@ -209,7 +210,7 @@ def _quota_error(quota: str) -> RateLimitError:
         return RateLimitError(Code.QUOTA_EXCEEDED, detail + "Ask an operator to raise the quota.")
     return RateLimitError(
         Code.QUOTA_EXCEEDED,
-        f"This would exceed the organisation's quota of {quota}. Run `fireyard sandbox suspend ID` "
+        f"{QUOTA_IS_FULL} of {quota}. Run `fireyard sandbox suspend ID` "
         "or `fireyard sandbox delete ID` to free some, or ask an operator to raise the quota.",
     )
 

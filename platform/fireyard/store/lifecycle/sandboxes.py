@@ -21,9 +21,9 @@ async def update(
 ) -> SandboxRow | None:
     """Apply the settings that `changes` names. Returns None if the sandbox is deleted.
 
-    Every change except to the metadata is recorded as that key's.
+    Every change except to the metadata and the disk is recorded as that key's.
     """
-    given = changes.model_dump(include=changes.model_fields_set - {"metadata"})
+    given = changes.model_dump(include=changes.model_fields_set - {"metadata", "disk_mib"})
     values = {
         "expires_at" if name == "lifetime" else name: value
         for name, value in given.items()
@@ -63,6 +63,13 @@ async def _update(database: Database, sandbox_id: str, changes: UpdateSandbox) -
         lifetime=changes.lifetime,
         changes_egress=changes.changes_egress,
     )
+
+
+async def grow_disk(database: Database, sandbox_id: str, disk_mib: int) -> SandboxRow | None:
+    """Raise the size of the sandbox's disk. Returns None if the sandbox is deleted."""
+    statement = """UPDATE sandboxes SET disk_mib = greatest(disk_mib, :disk_mib)
+        WHERE id = :sandbox_id AND state <> 'deleted'"""
+    return await change(database, statement, sandbox_id=sandbox_id, disk_mib=disk_mib)
 
 
 async def note_egress_in_force(

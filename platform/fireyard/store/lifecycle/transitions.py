@@ -63,11 +63,17 @@ async def begin(
 async def begin_resume(
     database: Database, sandbox: SandboxRow, host: HostInfo, from_disk: bool
 ) -> SandboxRow | None:
-    """Begin a resume on `host`, taking quota and room on that host."""
+    """Begin a resume on `host`, taking quota and room for the vCPUs and memory in `sandbox`.
+
+    Call `snapshots.note_size` before you change those. If the resume is undone, or the sandbox
+    later goes back to that snapshot, a trigger then restores the earlier size.
+    """
     return await _advance(
         database,
         sandbox,
-        _RESUMING,
+        f"{_RESUMING}, vcpus = :vcpus, memory_mib = :memory_mib",
+        vcpus=sandbox.vcpus,
+        memory_mib=sandbox.memory_mib,
         guard="(state = 'suspended' OR disk_snapshot_id IS NOT NULL) AND operation IS NULL",
         detail=OperationDetail(from_disk=from_disk).model_dump(),
         host=host.name,

@@ -98,6 +98,17 @@ async def note_captured(database: Database, captured: Captured) -> bool:
     )
 
 
+async def note_size(database: Database, sandbox: SandboxRow) -> None:
+    """Record the size of the VM in the sandbox's last save, before the sandbox is resized."""
+    await database.value(
+        """UPDATE snapshots SET vcpus = :vcpus, memory_mib = :memory_mib
+        WHERE id = :snapshot_id AND vcpus IS NULL""",
+        snapshot_id=sandbox.snapshot_id,
+        vcpus=sandbox.vcpus,
+        memory_mib=sandbox.memory_mib,
+    )
+
+
 async def note_stored(database: Database, snapshot_id: str) -> SnapshotRow | None:
     """Mark a snapshot as stored, and return it. Returns None unless its volumes are stored too."""
     return await database.one(

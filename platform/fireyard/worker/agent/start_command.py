@@ -72,6 +72,16 @@ async def warm_up(channel: GuestChannel, template: TemplateVersion) -> None:
             )
 
 
+async def run_to_end(
+    channel: GuestChannel, template: TemplateVersion, program: str | list[str], timeout: float
+) -> tuple[int, str]:
+    """Run a command as the template's user, and return its exit code and last lines of output."""
+    command_id = await _spawn(channel, template, program, timeout)
+    while (exited := await _exit_of(channel, command_id)) is None:
+        await asyncio.sleep(_POLL_SECONDS / 4)
+    return exited.exit_code, await _output_of(channel, command_id)
+
+
 async def _check_readiness(
     channel: GuestChannel, template: TemplateVersion, start: Start, deadline: float
 ) -> str | None:
@@ -91,12 +101,9 @@ async def _check_readiness(
             return f"Nothing listens on port {start.ready_port}."
     if start.ready:
         seconds = max(deadline - time.monotonic(), _SETTLING_SECONDS)
-        check = await _spawn(channel, template, start.ready, seconds)
-        while (exited := await _exit_of(channel, check)) is None:
-            await asyncio.sleep(_POLL_SECONDS / 4)
-        if exited.exit_code:
-            printed = await _output_of(channel, check)
-            return f"The check exited with {exited.exit_code}.\n{printed}".strip()
+        exit_code, printed = await run_to_end(channel, template, start.ready, seconds)
+        if exit_code:
+            return f"The check exited with {exit_code}.\n{printed}".strip()
     return None
 
 

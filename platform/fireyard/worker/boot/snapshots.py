@@ -22,6 +22,7 @@ from fireyard.system.files import discard_folder, is_partial, remove_tree
 from fireyard.system.threads import in_thread
 from fireyard.worker.agent import start_command
 from fireyard.worker.agent.channel import GuestChannel
+from fireyard.worker.agent.init_system import start_systemd
 from fireyard.worker.agent.quiesce import refresh
 from fireyard.worker.boot.queue import BOOT_SLOTS, BootQueue
 from fireyard.worker.machines import Machines
@@ -84,7 +85,7 @@ class BootSnapshots:
             disk = await fetch_disk()
             phases.end("download")
             make = partial(self._make, disk, template, size, folder)
-            await self._queue.share(folder, tenant, template.start is not None, make)
+            await self._queue.share(folder, tenant, bool(template.start or template.init), make)
             phases.end("cold_boot")
         os.utime(folder)
         with suppress(FileNotFoundError):  # This also counts as a use of the template.
@@ -118,8 +119,11 @@ class BootSnapshots:
                 self._queue.slot(tenant, runs_tenant_code=True) as uid,
                 self._booted(disk, template, size, uid) as (vm, channel),
             ):
-                # The owner may have removed the start command's program, and still needs the files.
+                # The owner may have broken what these steps need, and still needs the files.
                 with suppress(GuestError):
+                    await channel.call(MachineGrow(size_bytes=size.disk_mib * limits.MIB))
+                with suppress(GuestError):
+                    await start_systemd(channel, template)
                     await start_command.begin(channel, template)
                 await self._save(vm, channel, folder, describe)
             yield folder
@@ -148,6 +152,7 @@ class BootSnapshots:
                 MachineUseGateway(resolver=GATEWAY_ADDRESS, authority=self._egress_ca)
             )
             await channel.call(MachineWarmUp(user=template.user))
+            await start_systemd(channel, template)
             if template.start:
                 await start_command.run_until_ready(channel, template, template.start)
             await self._save(vm, channel, folder, describe)
@@ -159,9 +164,8 @@ class BootSnapshots:
     async def _booted(
         self, disk: Path, template: TemplateVersion, size: MachineSize, uid: int
     ) -> AsyncIterator[tuple[Vm, GuestChannel]]:
-        seconds = self._settings.boot_seconds + (
-            template.start.ready_seconds if template.start else 0
-        )
+        seconds = self._settings.boot_seconds + (limits.READY_SECONDS if template.init else 0)
+        seconds += template.start.ready_seconds if template.start else 0
         vm = self._machines.locate(f"base-{new_id()}", size, uid)
         async with self._machines.booted(vm, self._bundle, disk, seconds) as channel:
             await refresh(channel)

@@ -39,6 +39,7 @@ class _Settings(Model):
     user: ShellText | None = Field(None, alias="User")
     workdir: ShellText | None = Field(None, alias="WorkingDir")
     entrypoint: list[ShellText] | None = Field(None, alias="Entrypoint")
+    command: list[ShellText] | None = Field(None, alias="Cmd")
 
 
 class _Configuration(Model):
@@ -100,6 +101,7 @@ class ImageImporter:
             user=settings.user or None,
             workdir=settings.workdir or None,
             entrypoint=settings.entrypoint or [],
+            command=settings.command or [],
         )
 
     async def _pull(self, request: PullImage, workspace: Workspace) -> None:

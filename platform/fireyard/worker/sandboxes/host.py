@@ -108,6 +108,12 @@ class SandboxHost:
 
         return list(filter(None, await asyncio.gather(*map(hibernate_one, self._sandboxes))))
 
+    async def keep_clocks_right(self) -> None:
+        """Correct each guest's clock at intervals, until cancelled."""
+        while True:
+            await asyncio.sleep(self._settings.clock_check_seconds)
+            await asyncio.gather(*(vm.correct_clock() for vm in self._sandboxes.values()))
+
     def reports(self) -> dict[str, VmReport]:
         """Return the state of every VM, by sandbox id, for a heartbeat."""
         return {sandbox_id: sandbox.report() for sandbox_id, sandbox in self._sandboxes.items()}

@@ -5,10 +5,11 @@ import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager, suppress
 
-from fireyard.model.errors import Code, FireyardError
+from fireyard.model.errors import Code, ConflictError, FireyardError, GuestError
 from fireyard.model.guest_protocol.machine import MachineActivity
 from fireyard.worker.agent import quiesce
 from fireyard.worker.agent.channel import GuestChannel
+from fireyard.worker.agent.clock import correct_drift
 from fireyard.worker.agent.quiesce import LostWritesError, QuiesceError
 from fireyard.worker.machines import Machines
 from fireyard.worker.vmm.vm import Vm
@@ -124,6 +125,24 @@ class LiveVm:
                 async with asyncio.timeout(self._machines.short_timeout):
                     return (await self.channel.call(MachineActivity())).has_run
         return True
+
+    async def correct_clock(self) -> None:
+        """Correct the drift of the guest's clock, if the VM is running."""
+        if self.channel and not self._frozen:
+            # The agent in a snapshot of release 0.1.0 does not have this call.
+            with suppress(FireyardError, TimeoutError):
+                async with asyncio.timeout(self._machines.short_timeout):
+                    await correct_drift(self.channel)
+
+    async def grow_disk(self, size_mib: int) -> None:
+        """Grow the root disk and its filesystem."""
+        if self.channel is None:
+            raise ConflictError(Code.SANDBOX_ASLEEP, PAUSED)
+        await self.thaw_vcpus()
+        try:
+            await self._machines.grow_disk(self._vm, self.channel, size_mib)
+        except TimeoutError:
+            raise GuestError(Code.GUEST_ERROR, "The guest did not grow its filesystem.") from None
 
     def shorten_flush(self, at_once: bool = False) -> None:
         """Cut the timeout of a flush in progress to the short timeout, or to zero if `at_once`."""

@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
+from fireyard.model import limits
 from fireyard.model.errors import Code, ConflictError, GuestError, UnavailableError
 from fireyard.model.gateway import EgressSettings
 from fireyard.model.hosts import StartVmRequest, VmReport
@@ -28,7 +29,7 @@ from fireyard.worker.sandboxes.restore_sources import RestoreSources
 from fireyard.worker.sandboxes.saver import VmSaver
 from fireyard.worker.storage.manifests import SnapshotManifest
 from fireyard.worker.vmm import drives, jail
-from fireyard.worker.vmm.vm import VmmError
+from fireyard.worker.vmm.vm import ROOT_DISK_FILE, VmmError
 
 log = logging.getLogger(__name__)
 
@@ -187,6 +188,16 @@ class SandboxVm:
                 await self._saver.capture(request, destination)
             return SnapshotManifest.read(destination).captured
 
+    async def grow_disk(self, size_mib: int) -> None:
+        """Grow the root disk and its filesystem. Repeating the request is harmless."""
+        async with self._request_lock(None, "given a larger disk"):
+            await self._live.grow_disk(size_mib)
+
+    async def correct_clock(self) -> None:
+        """Correct the drift of the guest's clock, unless an operation is in progress."""
+        if not self._lock.locked():
+            await self._live.correct_clock()
+
     async def freeze_vcpus(self) -> None:
         """Stop the vCPUs to relieve the host. Control is not told, and calls to the guest wait.
 
@@ -249,9 +260,10 @@ class SandboxVm:
             await self._machines.destroy(self.vm.id)
 
     @asynccontextmanager
-    async def _request_lock(self, sequence: int, done: str) -> AsyncIterator[None]:
+    async def _request_lock(self, sequence: int | None, done: str) -> AsyncIterator[None]:
         """Run a request under the lock, unless a later request has overtaken it."""
         async with self._lock:
+            sequence = self.record.sequence if sequence is None else sequence
             if sequence < self.record.sequence:
                 raise ConflictError(
                     Code.STALE_GENERATION, "A later request for this sandbox has already run."
@@ -284,6 +296,12 @@ class SandboxVm:
             self._live.channel = channel = await self._machines.restore(
                 self.vm, snapshot, is_new, to_warm
             )
+            saved_disk_mib = (snapshot / ROOT_DISK_FILE).stat().st_size // limits.MIB
+        if saved_disk_mib < request.size.disk_mib:  # The disk has grown since the snapshot.
+            try:
+                await self._live.grow_disk(request.size.disk_mib)
+            except GuestError as error:  # The owner still needs the sandbox, and can ask again.
+                log.warning("the filesystem of sandbox %s did not grow: %.300r", self.vm.id, error)
         phases.end("restore")
         for slot, drive in enumerate(await sources.load_volumes(self.vm, request)):
             await self._machines.mount(self.vm, channel, slot, drive, request.release.user)

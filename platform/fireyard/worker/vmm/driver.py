@@ -5,6 +5,8 @@ that an earlier worker started.
 """
 
 import asyncio
+import os
+import resource
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
@@ -15,6 +17,7 @@ from fireyard.model import limits
 from fireyard.model.gateway import GATEWAY_ADDRESS, GUEST_ADDRESS
 from fireyard.model.sandboxes import MachineSize, VmmName
 from fireyard.system.cgroups import CgroupLimits
+from fireyard.system.files import open_untrusted
 from fireyard.system.threads import in_thread
 from fireyard.worker import network
 from fireyard.worker.settings import WorkerTuning
@@ -22,7 +25,7 @@ from fireyard.worker.stall_timeout import stall_timeout
 from fireyard.worker.vmm import jail, logs
 from fireyard.worker.vmm.launch import launch
 from fireyard.worker.vmm.pages import disk_traffic_bytes
-from fireyard.worker.vmm.vm import CHANNEL_SOCKET, Vm, VmmError
+from fireyard.worker.vmm.vm import CHANNEL_SOCKET, ROOT_DISK_FILE, Vm, VmmError
 
 Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
@@ -75,6 +78,16 @@ class Driver(ABC):
         """Fill an empty folder with all that `restore` needs. The VM must be paused."""
         await self._save(vm, destination)
         await in_thread(lambda: jail.finish_snapshot(vm, destination))
+
+    async def grow_root_disk(self, vm: Vm, size_bytes: int) -> None:
+        """Make the root disk's file at least this large, and tell the guest."""
+        with open(open_untrusted(vm.jail / ROOT_DISK_FILE, os.O_WRONLY), "wb") as disk:
+            disk.truncate(max(size_bytes, os.fstat(disk.fileno()).st_size))
+        for pid in vm.cgroup.pids():  # Firecracker's jailer limits the size of files.
+            limit, _ = resource.prlimit(pid, resource.RLIMIT_FSIZE)
+            if limit != resource.RLIM_INFINITY and limit < size_bytes:
+                resource.prlimit(pid, resource.RLIMIT_FSIZE, (size_bytes, size_bytes))
+        await self.announce_size(vm, ROOT_DISK_FILE)
 
     def is_running(self, vm: Vm) -> bool:
         """Return whether the VMM's process exists. A paused VM counts as running."""

@@ -72,7 +72,9 @@ async def run_command(
         return Response(command.model_dump_json(), 202, media_type="application/json")
     if EVENT_STREAM in http.headers.get("accept", ""):
         return event_response(stream.wait_seconds, _events(stream, command, offset=0))
-    return await commands.collect(stream, command.id, http.is_disconnected)
+    return await commands.collect(
+        stream, command.id, request.max_output_bytes, http.is_disconnected
+    )
 
 
 @router.get("")

@@ -52,6 +52,16 @@ class TreeQuery(PathQuery):
     recursive: bool = False
 
 
+class ArchiveQuery(PathQuery):
+    """A tree to download, and what to leave out."""
+
+    exclude: list[Annotated[GuestPath, Field(max_length=limits.EXCLUDE_CHARACTERS)]] = Field(
+        [],
+        max_length=limits.EXCLUDE_PATTERNS,
+        description="Patterns for names at any depth, such as `*.pyc`, or for paths below `path`.",
+    )
+
+
 class ListQuery(PathQuery):
     """A directory, and the page to list."""
 
@@ -102,10 +112,12 @@ async def write_archive(
 
 @router.get("/archive", response_class=Response, responses={200: _BYTES})
 async def read_archive(
-    http: Request, services: TheServices, stream: AStream, query: Annotated[PathQuery, Query()]
+    http: Request, services: TheServices, stream: AStream, query: Annotated[ArchiveQuery, Query()]
 ) -> Response:
     """Download a file or directory as a tar archive. A failure leaves the response unfinished."""
-    parts = archives.download(stream, services.background, _exact_path(http), query.user)
+    parts = archives.download(
+        stream, services.background, _exact_path(http), query.user, query.exclude
+    )
     first = await anext(parts, b"")  # An error at the start gets its own status.
 
     async def whole() -> AsyncIterator[bytes]:

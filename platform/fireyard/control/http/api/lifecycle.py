@@ -46,8 +46,11 @@ async def suspend_sandbox(services: TheServices, sandbox: TheSandbox) -> Sandbox
 async def resume_sandbox(
     services: TheServices, sandbox: TheSandbox, request: ResumeSandbox | None = None
 ) -> SandboxInfo:
-    """Resume a paused or suspended sandbox."""
-    return await services.resumer.resume(sandbox, request or ResumeSandbox())
+    """Resume a paused or suspended sandbox. With `from_disk`, its size can change."""
+    request = request or ResumeSandbox()
+    if request.disk_mib:
+        sandbox = await services.resizer.grow_disk(sandbox, request.disk_mib)
+    return await services.resumer.resume(sandbox, request)
 
 
 @router.post("/sandboxes/{sandbox_id}/fork", status_code=201)

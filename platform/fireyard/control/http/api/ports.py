@@ -26,8 +26,7 @@ async def expose_port(
     request: ExposePort | None = None,
 ) -> PortInfo:
     """Expose a sandbox's port. A port that is already exposed keeps its token."""
-    is_public = (request or ExposePort()).public
-    exposed = await expose(services.database, sandbox.id, port, is_public, caller.id)
+    exposed = await expose(services.database, sandbox.id, port, request or ExposePort(), caller.id)
     return _describe(services, exposed)
 
 
@@ -51,6 +50,7 @@ def _describe(services: Services, exposed: ports.PortRow) -> PortInfo:
     return PortInfo(
         port=exposed.port,
         public=is_public,
+        keep_host=exposed.keeps_host,
         url=port_url(services.settings.ports_url, exposed.sandbox_id, exposed.port),
         token=token,
         headers=headers | ({TOKEN_HEADER: token} if token else {}),

@@ -13,6 +13,7 @@ from fireyard.serving.headers import Headers, end_to_end, without
 
 _TOKEN_IS = f"{TOKEN_PARAMETER}=".encode()
 _PORT_AND_ID = re.compile(rb"([1-9][0-9]{0,4})-([a-z0-9]{1,64})")
+_FORWARDED_ORIGIN = {b"x-forwarded-host", b"x-forwarded-proto", b"x-forwarded-port"}
 _KEY_OR_TOKEN = re.compile(rb"(?i:bearer )?(e2b_[0-9a-f]{40}|fy1\.[a-z0-9.]+)")
 
 
@@ -44,6 +45,8 @@ class PortRequest:
     """Every API's headers. The guest receives none of them."""
     host_mask: str | None = None
     """The Host header to send to the guest, in which `${PORT}` stands for the port."""
+    keeps_host: bool = True
+    """Whether the guest may get the host name that the client used."""
 
     @classmethod
     def recognise(
@@ -100,8 +103,25 @@ class PortRequest:
         """The Host header for the guest. Development servers reject unknown hosts."""
         if self.host_mask:
             return self.host_mask.replace("${PORT}", str(self.port)).encode()
-        given: bytes = dict(self.scope["headers"]).get(b"host", b"")
-        return given if self.is_by_name else b"localhost:%d" % self.port
+        is_kept = self.is_by_name and not self.poses_as_localhost
+        return self.header("Host") if is_kept else b"localhost:%d" % self.port
+
+    @property
+    def poses_as_localhost(self) -> bool:
+        """Whether the port's own origin is replaced. Servers accept any name under .localhost."""
+        is_local = _host_name(self.header("Host")).endswith(b".localhost")
+        return self.is_by_name and not (self.keeps_host or self.host_mask or is_local)
+
+    @property
+    def is_from_a_browser(self) -> bool:
+        """Whether the client wants a page, and so follows redirects and keeps cookies."""
+        return b"text/html" in self.header("Accept")
+
+    def for_client(self, location: bytes) -> bytes:
+        """Return a redirect's target, with the port's own origin instead of localhost."""
+        if not self.poses_as_localhost:
+            return location
+        return _with_origin(location, self.host, b"//" + self.header("Host"))
 
     @property
     def headers(self) -> Headers:
@@ -112,6 +132,15 @@ class PortRequest:
         kept = without(end_to_end(self.scope["headers"]), {*hidden, b"cookie"})
         if (cookies := _not_tokens(self._cookies)) and not self.is_from_another_sandbox:
             kept.append((b"cookie", b"; ".join(cookies)))
+        if self.poses_as_localhost:  # A server compares these headers with Host, to stop CSRF.
+            own, local = self.header("Host"), b"http://" + self.host
+            kept = [
+                (
+                    name,
+                    _with_origin(value, own, local) if name in (b"origin", b"referer") else value,
+                )
+                for name, value in without(kept, _FORWARDED_ORIGIN)
+            ]
         return [(name, value) for name, value in kept if not _KEY_OR_TOKEN.fullmatch(value)]
 
     @property
@@ -172,6 +201,12 @@ def _label_in_host(scope: Scope, ports_url: str | None) -> bytes | None:
     host = _host_name(dict(scope["headers"]).get(b"host", b""))
     suffix = f".{urlsplit(ports_url).hostname}".encode() if ports_url else None
     return host.removesuffix(suffix) if suffix and host.endswith(suffix) else None
+
+
+def _with_origin(url: bytes, host: bytes, origin: bytes) -> bytes:
+    """Replace the URL's scheme and host with `origin`, if the URL is for `host`."""
+    start = re.match(rb"https?://" + re.escape(host) + rb"(?=[/?#]|$)", url, re.IGNORECASE)
+    return origin + url[start.end() :] if start else url
 
 
 def _key(header_name: str) -> bytes:

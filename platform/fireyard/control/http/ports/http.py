@@ -94,6 +94,10 @@ def response_headers(request: PortRequest, status: int, headers: Headers) -> Hea
         (name, _without_cookies(value) if name.lower() == b"clear-site-data" else value)
         for name, value in headers
     ]
+    headers = [
+        (name, request.for_client(value) if name.lower() == b"location" else value)
+        for name, value in headers
+    ]
     if request.is_from_another_sandbox:
         unwanted.add(b"set-cookie")
     kept = without(

@@ -60,16 +60,23 @@ class RoutePorts:
     async def _serve(
         self, services: Services, request: PortRequest, receive: Receive, send: Send
     ) -> None:
-        await _require_admitted(services, self._extension, request)
+        exposed = await _require_admitted(services, self._extension, request)
         await services.callers.recognise_visitor(request.sandbox_id)
         if request.is_by_name and request.token_in_query and request.scope.get("method") == "GET":
-            return await _move_token_to_cookie(services, request)(request.scope, receive, send)
+            redirect = _move_token_to_cookie(services, request)
+            if request.is_from_a_browser:
+                return await redirect(request.scope, receive, send)
+            send = _adding_header(send, b"set-cookie", redirect.headers["set-cookie"])
         forward = forward_http if request.scope["type"] == "http" else self._websockets.forward
         async with self._connection_slot(
             request.sandbox_id, services.settings.worker_outage_seconds
         ):
             guest = await self._reach(services, request.sandbox_id)
-            request = replace(request, host_mask=self._extension.host_mask(guest.sandbox))
+            request = replace(
+                request,
+                host_mask=self._extension.host_mask(guest.sandbox),
+                keeps_host=exposed is None or exposed.keeps_host,
+            )
 
             async def authorise() -> None:
                 await _require_admitted(services, self._extension, request)
@@ -106,10 +113,11 @@ class RoutePorts:
 
 async def _require_admitted(
     services: Services, extension: PortExtension, request: PortRequest
-) -> None:
+) -> ports.PortRow | None:
+    """Raise unless the request may reach its port. Return the port, if it is exposed."""
     exposed = await ports.find(services.database, request.sandbox_id, request.port)
     if await extension.admits(services, request, is_exposed=exposed is not None):
-        return
+        return exposed
     if exposed is None:
         detail = (
             f"Port {request.port} of sandbox {request.sandbox_id} is not exposed. "
@@ -121,6 +129,16 @@ async def _require_admitted(
     if not (is_public or any(hmac.compare_digest(token, expected) for token in request.tokens)):
         detail = f"This port is private. Send its token in the header {TOKEN_HEADER}."
         raise ForbiddenError(Code.FORBIDDEN, detail)
+    return exposed
+
+
+def _adding_header(send: Send, name: bytes, value: str) -> Send:
+    async def send_with_header(message: Message) -> None:
+        if message["type"] == "http.response.start":
+            message["headers"] = [*message["headers"], (name, value.encode("latin-1"))]
+        await send(message)
+
+    return send_with_header
 
 
 def _move_token_to_cookie(services: Services, request: PortRequest) -> Response:

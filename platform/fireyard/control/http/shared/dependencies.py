@@ -3,8 +3,9 @@
 from collections.abc import AsyncIterator
 from typing import Annotated
 
-from fastapi import Depends, Header, Request
+from fastapi import Depends, Header, Request, WebSocket
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from fastapi.security.utils import get_authorization_scheme_param
 
 from fireyard.control.builds.access import require_may_use
 from fireyard.control.fleet.operator_actions import OperatorActions
@@ -57,6 +58,14 @@ async def identify_caller(http: Request) -> None:
 
 async def _caller(services: TheServices, bearer: Bearer) -> Caller:
     return await services.callers.admit_key(_key_in(bearer))
+
+
+async def admit_websocket(socket: WebSocket) -> Caller:
+    """Return the caller of a WebSocket route, for which FastAPI's bearer scheme does not work."""
+    scheme, key = get_authorization_scheme_param(socket.headers.get("authorization"))
+    is_bearer = scheme.lower() == "bearer"
+    bearer = HTTPAuthorizationCredentials(scheme=scheme, credentials=key) if is_bearer else None
+    return await _caller(socket.app.state.services, bearer)
 
 
 def _key_in(bearer: Bearer) -> str:

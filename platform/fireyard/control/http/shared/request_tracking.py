@@ -27,8 +27,8 @@ class TrackRequests:
 
         # A stream is counted when it starts, so that an open stream is already on record.
         async def counting(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                count(has_failed=message["status"] >= 400)
+            if message["type"].endswith(("http.response.start", "websocket.accept")):
+                count(has_failed=message.get("status", 101) >= 400)
             await send(message)
 
         with open_request(scope) as request:

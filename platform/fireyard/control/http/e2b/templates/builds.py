@@ -12,6 +12,7 @@ from fireyard.control.builds.submit import build_id_for
 from fireyard.control.builds.template_names import require_may_name
 from fireyard.control.http.e2b.common import tokens
 from fireyard.control.http.e2b.common.dependencies import TheCaller
+from fireyard.control.http.e2b.common.errors import at_capacity
 from fireyard.control.http.e2b.common.wire import (
     Body,
     Json,
@@ -26,7 +27,7 @@ from fireyard.control.http.shared.dependencies import IdempotencyKey, TheService
 from fireyard.control.wiring import Services
 from fireyard.model import limits
 from fireyard.model.builds import BuildTemplate, LogEntry
-from fireyard.model.errors import AuthenticationError, Code, NotFoundError
+from fireyard.model.errors import AuthenticationError, Code, NotFoundError, RateLimitError
 from fireyard.model.fields import Sha256, Tag
 from fireyard.model.ids import derived_id, new_id
 from fireyard.model.images import Login, registry_of
@@ -149,7 +150,7 @@ async def start_build(
     """Translate the template's steps, and start the announced build."""
     build_id = names.from_uuid(build_uuid)
     announcement = await _find_announcement(services, caller, build_id)
-    parent = await _find_parent(services, caller, body)
+    parent = await _find_parent(services, caller, body, announcement.name)
     prepared = build_steps.preparation(parent.release if parent else None, body.steps)
     contexts = {s.files_hash: _upload_name(s.files_hash) for s in body.steps if s.files_hash}
     user = next((step.user for step in reversed(prepared) if step.user), "root")
@@ -162,6 +163,7 @@ async def start_build(
             image=None if parent else body.from_image,
             logins=_logins_of(body),
             steps=[*prepared, *build_steps.translate(body.steps, user, contexts)],
+            init="auto",  # E2B's sandboxes boot systemd.
             start=build_steps.in_login_shell(body.start_cmd) if body.start_cmd else None,
             ready=build_steps.in_login_shell(body.ready_cmd) if body.ready_cmd else None,
             ready_seconds=limits.READY_SECONDS,
@@ -172,7 +174,10 @@ async def start_build(
         )
     counted = announcement.model_copy(update={"added_steps": len(prepared)})
     await announced.announce(services.database, build_id, caller.project_id, counted)
-    await services.build_submitter.submit(caller, request, announcement.idempotency_key)
+    try:
+        await services.build_submitter.submit(caller, request, announcement.idempotency_key)
+    except RateLimitError as error:
+        raise RateLimitError(error.code, at_capacity("template builds", error.detail)) from error
     return {}
 
 
@@ -210,9 +215,12 @@ async def _find_announcement(services: Services, caller: Caller, build_id: str) 
 
 
 async def _find_parent(
-    services: Services, caller: Caller, body: Start
+    services: Services, caller: Caller, body: Start, own_name: str
 ) -> TemplateVersionRow | None:
-    """Return the template to build on, if any. E2B's base image maps to the shared `base`."""
+    """Return the template to build on, if any.
+
+    As in a Dockerfile, an image's name may be a template's. E2B's base image is the shared `base`.
+    """
     if (body.from_image is None) == (body.from_template is None):
         raise invalid("fromImage", "give exactly one of fromImage and fromTemplate")
     if body.from_template:
@@ -224,6 +232,8 @@ async def _find_parent(
         base := await templates.resolve(services.database, DEFAULT_TEMPLATE)
     ):
         return base.model_copy(update={"name": f"{DEFAULT_TEMPLATE}@{base.id}"})
+    if body.from_image and bare_name(body.from_image) != own_name:
+        return await templates.resolve(services.database, body.from_image, caller.project_id)
     return None
 
 

@@ -1,0 +1,36 @@
+"""Turning a request with `compose` into ordinary steps and a start command."""
+
+from fireyard.model import limits
+from fireyard.model.builds import COMPOSE_FOLDER, COMPOSE_UP, DOCKER_TEMPLATE, BuildTemplate
+
+_HEALTHY = "/dev/shm/fireyard-compose-is-healthy"
+_GET_IMAGES = (
+    "docker compose --progress plain build"
+    " && docker compose --progress plain pull --ignore-buildable --policy missing"
+)
+
+
+def with_compose(request: BuildTemplate) -> BuildTemplate:
+    """Return a request that gets the project's images in a step, and starts the project at boot.
+
+    The request's own steps come first, so that they can set variables or log in to a registry.
+    """
+    if not request.compose:
+        return request
+    given = request.model_dump(exclude={"compose"}, exclude_defaults=True)
+    defaults: dict[str, object] = {} if request.has_source else {"parent": DOCKER_TEMPLATE}
+    if request.start is None:
+        defaults |= {
+            "start": f"{COMPOSE_UP} && touch {_HEALTHY}",
+            "ready": f"test -e {_HEALTHY}",
+            "ready_seconds": limits.READY_SECONDS,
+        }
+    files = ":".join(f"{COMPOSE_FOLDER}/{name}" for name in request.compose)
+    given["steps"] = [
+        *given.get("steps", []),
+        {"files": {"sources": ["."], "destination": f"{COMPOSE_FOLDER}/"}},
+        {"env": {"COMPOSE_FILE": files}},
+        {"workdir": COMPOSE_FOLDER},
+        {"run": _GET_IMAGES},
+    ]
+    return BuildTemplate.model_validate(defaults | given)

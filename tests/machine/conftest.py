@@ -1,0 +1,34 @@
+"""A platform in a sealed network, with the `docker` recipe and a registry of one image."""
+
+import pytest
+
+from fireyard.model.destinations import PRESETS
+from harness.sealed_platform import sealed_platform
+from harness.small_image import publish_small_image
+
+
+@pytest.fixture(scope="package")
+def world(tmp_path_factory):
+    # Docker and its containers keep an emulated guest's agent waiting for longer than usual.
+    settings = {"guest_silence_seconds": 120, "clock_check_seconds": 2}
+    with sealed_platform(tmp_path_factory.mktemp("machine"), **settings) as world:
+        yield world
+
+
+@pytest.fixture(scope="package")
+def platform(world):
+    return world[0]
+
+
+@pytest.fixture(scope="package")
+def internet(world):
+    publish_small_image(world[1].web.folder)
+    return world[1]
+
+
+@pytest.fixture(scope="package")
+def docker(platform, internet):
+    """The name of the template that the recipe builds."""
+    internet.web.mirrored = PRESETS["debian"]
+    platform.cli("template", "build", "docker", "--recipe", "docker")
+    return "docker"
