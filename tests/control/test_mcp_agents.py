@@ -4,13 +4,16 @@ from mcp import Client
 from mcp.types import Implementation
 
 from fireyard import AsyncClient
+from fireyard.cli.mcp.file_tools import FileTools
+from fireyard.cli.mcp.folders import AllowedFolders
 from fireyard.cli.mcp.server import create_server
 from fireyard.cli.mcp.tools import Tools
 
 
 async def call(client, tool, arguments, program="editor", name=None, **settings):
     """Make one call in a new session of a new server."""
-    server = create_server(Tools(client, "base", settings, name), delete_after=60)
+    tools = Tools(client, "base", settings, name)
+    server = create_server(tools, FileTools(tools.agent, AllowedFolders([], [])), "1m")
     async with Client(server, client_info=Implementation(name=program, version="1")) as session:
         return await session.call_tool(tool, arguments)
 

@@ -85,3 +85,11 @@ def test_a_stack_that_fails_to_start_is_not_saved(platform, docker, tmp_path):
         platform.client.templates.build(
             "broken", compose=[tmp_path / "compose.yaml"], network={"allow": [REGISTRY]}
         )
+
+
+def test_the_benchmark_runs_and_leaves_no_template(platform, docker):
+    done = platform.cli("bench", "compose", "--quick", "--json", check=False)
+
+    (row,) = json.loads(done.stdout)["rows"]
+    assert row["baseline"]["name"] == "docker compose up"
+    assert list(platform.client.templates.list("fireyard-bench")) == []

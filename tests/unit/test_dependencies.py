@@ -15,6 +15,12 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 OWN_PACKAGES = {"fireyard", "infra"}
 # These programs run inside a template, which installs their dependencies itself.
 SHIPPED_TO_GUESTS = ROOT / "platform/fireyard/control/builds/shipped"
+# Each of these files may import its framework, which only the slow tests install.
+FRAMEWORKS = {
+    "harbor.py": {"harbor"},
+    "inspect.py": {"inspect_ai", "yaml"},
+    "deepagents.py": {"deepagents"},
+}
 
 
 def declared_modules(extras: list[str]) -> set[str]:
@@ -60,6 +66,7 @@ def test_every_third_party_import_is_declared(folder, extras):
         f"{file.relative_to(ROOT)} imports {module}"
         for file in files
         for module in undeclared_imports(file.read_text(), declared)
+        if module.partition(".")[0] not in FRAMEWORKS.get(file.name, ())
     }
 
     assert files

@@ -156,10 +156,19 @@ async def test_the_start_command(lines, options, command, ready):
     [
         ("ONBUILD RUN x", "ONBUILD is not a supported"),
         ("RUNN x", "RUNN is not a supported"),
-        ("RUN --mount=type=cache,target=/x y", "RUN --mount is not supported"),
+        ("RUN --mount=type=cache y", "needs a target"),
+        ("RUN --mount=type=nfs,target=/x y", "no type 'nfs'"),
+        ("RUN --mount=type=tmpfs,target=/x,size=big y", "not a valid size"),
+        ("RUN --mount=type=cache,target=/x,uid=${U:-me} y", "not a valid uid"),
+        ("RUN --mount=type=cache,target=/x --mount=target=/y,mode=1 y", "no option 'mode'"),
+        ("RUN --mount=type=ssh,required y", "no SSH agent"),
+        ("RUN --mount=source=missing,target=/x y", "not in the context"),
+        ("RUN --network=none y", "--network=none is not supported"),
         ("COPY --parents a b", "COPY --parents is not supported"),
-        ("ADD https://example.com/x /", "from a URL is not supported"),
-        ("COPY --chmod=u+x a b", "octal"),
+        ("ADD https://example.com/x.git#main /", "Use RUN git clone"),
+        ("ADD git@example.com:x /", "Use RUN git clone"),
+        (f"ADD --checksum=sha256:{'0' * 64} a /", "exactly one source, which is a URL"),
+        ("COPY --chmod=rwx a b", "--chmod=rwx is not supported"),
         ("COPY a", "number of arguments"),
         ("COPY missing /", "not in the context"),
         ("COPY loop /", "not in the context"),
@@ -172,6 +181,19 @@ async def test_the_start_command(lines, options, command, ready):
 async def test_what_cannot_be_built_is_named_with_its_line(line, cause):
     with pytest.raises((BuildError, InvalidRequestError), match=f"(?s)line 3: .*{cause}"):
         await plan(f"FROM x\nRUN true\n{line}\nRUN true\n")
+
+
+async def test_a_step_is_rebuilt_when_what_it_mounts_or_downloads_may_have_changed():
+    async def key(line, files=FILES, build_id="first"):
+        return (await plan(f"FROM x\n{line}", Inputs(files), build_id)).key
+
+    mount, add = "RUN --mount=source=a,target=/a y", "ADD https://example.com/x /"
+    pinned = add.replace("ADD", f"ADD --checksum=sha256:{'0' * 64}")
+
+    assert await key(mount) == await key(mount, [entry("a", b"A")], "second")
+    assert await key(mount) != await key(mount, [entry("a", b"changed")])
+    assert await key(add) != await key(add, build_id="second")
+    assert await key(pinned) == await key(pinned, build_id="second")
 
 
 @pytest.mark.parametrize(

@@ -82,7 +82,9 @@ def ssh_config(
         print(f"    {name} {value}")
 
 
-def ssh_proxy(host: str, user: options.User = None) -> None:
+def ssh_proxy(
+    host: Annotated[str, typer.Argument(help="ID.fireyard")], user: options.User = None
+) -> None:
     """Serve one ssh connection on stdin and stdout. This is ssh's ProxyCommand."""
     from fireyard.cli.terminal import run_attached
 
