@@ -157,3 +157,15 @@ async def test_a_host_saves_a_few_at_once_and_keeps_room_for_other_tenants(start
     await control.settle()
 
     assert await saves_after(control, 0) == 13
+
+
+async def test_the_periodic_checkpoint_has_the_size_of_its_latest_save(control):
+    box = await control.create()
+    await saves_after(control, 301)
+    await box.suspend()
+    await box.resume(from_disk=True, vcpus=2, memory_mib=1024, disk_mib=9000)
+
+    await saves_after(control, 301)
+
+    (saved,) = [found async for found in control.client.list_checkpoints()]
+    assert (saved.vcpus, saved.memory_mib, saved.disk_mib) == (2, 1024, 9000)

@@ -3,6 +3,7 @@
 import pytest
 
 from fireyard import ConflictError, InvalidRequestError, RateLimitError
+from fireyard.integrations.provisioning import leased_sandbox
 from fireyard.model.errors import Code
 
 
@@ -72,7 +73,7 @@ async def test_sizes_that_cannot_apply_are_refused(control):
     box = await control.create()
 
     with pytest.raises(ConflictError, match=f"fireyard sandbox suspend {box.id}"):
-        await box.resume(from_disk=True, vcpus=2)
+        await box.resume(from_disk=True, vcpus=2, disk_mib=9000)
     with pytest.raises(InvalidRequestError, match="only with `from_disk`"):
         await box.resume(memory_mib=1024)
     with pytest.raises(InvalidRequestError, match="cannot shrink"):
@@ -100,3 +101,11 @@ async def test_only_a_sandbox_with_a_vm_needs_its_host_to_grow_the_disk(control)
         ("suspended", 9000),
     ]
     assert sum(worker.count("grow_disk") for worker in control.workers.values()) == 2
+
+
+async def test_a_trial_that_could_never_fit_the_quota_does_not_wait(control):
+    client = await control.new_tenant("small", max_vcpus=4)
+
+    with pytest.raises(RateLimitError, match=r"with 8 vCPUs .* does not fit"):
+        async with leased_sandbox(client, "base", vcpus=8):
+            pass

@@ -1,16 +1,19 @@
 """A platform in a sealed network, with the `docker` recipe and a registry of one image."""
 
+import os
+
 import pytest
 
 from fireyard.model.destinations import PRESETS
 from harness.sealed_platform import sealed_platform
 from harness.small_image import publish_small_image
+from harness.waiting import PATIENCE_SECONDS
 
 
 @pytest.fixture(scope="package")
 def world(tmp_path_factory):
     # Docker and its containers keep an emulated guest's agent waiting for longer than usual.
-    settings = {"guest_silence_seconds": 120, "clock_check_seconds": 2}
+    settings = {"guest_silence_seconds": max(120, PATIENCE_SECONDS), "clock_check_seconds": 2}
     with sealed_platform(tmp_path_factory.mktemp("machine"), **settings) as world:
         yield world
 
@@ -29,6 +32,10 @@ def internet(world):
 @pytest.fixture(scope="package")
 def docker(platform, internet):
     """The name of the template that the recipe builds."""
-    internet.web.mirrored = PRESETS["debian"]
-    platform.cli("template", "build", "docker", "--recipe", "docker")
+    if archive := os.environ.get("FIREYARD_TEST_DOCKER_ARCHIVE"):  # The recipe's files, prebuilt.
+        size = {"memory_mib": 1536, "disk_mib": 4096}
+        platform.client.templates.build("docker", archive=archive, init="systemd", **size)
+    else:
+        internet.web.mirrored = PRESETS["debian"]
+        platform.cli("template", "build", "docker", "--recipe", "docker")
     return "docker"

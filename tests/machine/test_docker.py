@@ -64,6 +64,7 @@ def test_a_compose_template_restores_a_healthy_stack_with_no_network(platform, d
     (tmp_path / "compose.yaml").write_text(COMPOSE)
     (tmp_path / "Dockerfile").write_text(f'FROM {IMAGE}\nCMD ["sleep", "inf"]')
     (tmp_path / ".dockerignore").write_text("*")
+    (tmp_path / ".env").touch(mode=0o600)
     build = ("template", "build", "stack", "--compose", tmp_path / "compose.yaml")
     ask = "docker compose exec app wget -qO- store/id"
 

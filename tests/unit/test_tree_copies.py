@@ -173,3 +173,13 @@ def test_no_series_of_downloads_changes_anything_outside_the_target(tmp_path_fac
             download(forged(*entries), outside / "copy")
 
     assert everything_else() == before
+
+
+@pytest.mark.parametrize("name", ["t/.git", "t/deep/.git/hooks/pre-commit"])
+def test_a_guest_that_ignores_exclude_is_refused(tmp_path, name):
+    source = io.BytesIO(forged(("t", tarfile.DIRTYPE), (name, FILE)))
+
+    with pytest.raises(GuestError, match="is not allowed"):
+        unpack(io.BufferedReader(source), str(tmp_path), "/t", [".git"])
+
+    assert list(tmp_path.iterdir()) == []

@@ -5,6 +5,7 @@ authorises the connection and the API's TLS identifies the sandbox, so host keys
 """
 
 import os
+import re
 import shlex
 import sys
 from pathlib import Path
@@ -94,7 +95,13 @@ def ssh_proxy(
 
 
 def _settings(user: str) -> dict[str, str]:
-    this_program = shlex.join([sys.executable, "-m", "fireyard"]).replace("%", "%%")
+    from fireyard.model.fields import USER_NAME_PATTERN
+
+    # The name may come from the guest, and ssh pastes it into a command for this machine's shell.
+    if not re.fullmatch(USER_NAME_PATTERN, user):
+        raise typer.BadParameter(f"{user[:80]!r} is not a user's name", param_hint="--user")
+    # Without -P, Python would import from the current folder, which may hold a sandbox's files.
+    this_program = shlex.join([sys.executable, "-P", "-m", "fireyard"]).replace("%", "%%")
     return {
         "User": user,
         "ProxyCommand": f"{this_program} sandbox ssh-proxy --user '%r' '%h'",

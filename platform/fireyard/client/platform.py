@@ -94,7 +94,7 @@ class AsyncClient:
         return self.transport.each(EgressDecision, path, allowed=allowed)
 
     def list_events(self, sandbox_id: str) -> AsyncGenerator[SandboxEvent, None]:
-        """Yield a sandbox's history, like `Sandbox.events`, even after its deletion."""
+        """Yield a sandbox's history, newest first, even after its deletion."""
         return self.transport.each(SandboxEvent, f"/v1/sandboxes/{segment(sandbox_id)}/events")
 
     def events(

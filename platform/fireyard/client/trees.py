@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
+from itertools import accumulate
 from pathlib import Path
 from typing import IO, Any
 
@@ -96,10 +97,11 @@ async def download(
     async with transport.open(call) as response:
         target.parent.mkdir(parents=True, exist_ok=True)
         with _BlockingBody(response.aiter_bytes()) as body:
-            return await asyncio.to_thread(unpack, io.BufferedReader(body), str(target), remote)
+            source = io.BufferedReader(body)
+            return await asyncio.to_thread(unpack, source, str(target), remote, _as_list(exclude))
 
 
-def unpack(source: IO[bytes], target: str, remote: str) -> Copied:
+def unpack(source: IO[bytes], target: str, remote: str, exclude: Sequence[str] = ()) -> Copied:
     """Unpack a guest's archive of `remote` as `target`, and write nowhere else.
 
     The guest is hostile. The name that it gives the archive's root is ignored, no link is
@@ -112,7 +114,7 @@ def unpack(source: IO[bytes], target: str, remote: str) -> Copied:
                 parts = archives.parts_of(entry.name.partition("/")[2])
                 # A link as the root would redirect the next download to the same target.
                 is_bad_link = entry.kind == "hardlink" or (entry.kind == "symlink" and not parts)
-                if is_bad_link or not all(map(_is_one_name, parts)):
+                if is_bad_link or not all(map(_is_one_name, parts)) or _is_excluded(parts, exclude):
                     raise archives.ArchiveError(f"The entry {entry.name!r} is not allowed.")
                 if entry.kind == "directory":
                     folders.enter(parts, entry)
@@ -193,6 +195,12 @@ def _next_batch(parts: Iterator[bytes]) -> bytes:
 def _as_list(patterns: Sequence[str]) -> list[str]:
     """A lone string is one pattern. Its characters, which may include `*`, would exclude more."""
     return [patterns] if isinstance(patterns, str) else list(patterns)
+
+
+def _is_excluded(parts: Sequence[str], exclude: Sequence[str]) -> bool:
+    """Return whether the guest should have left out this path, or a folder that holds it."""
+    paths = accumulate(parts, posixpath.join) if exclude else ()
+    return any(archives.is_excluded(path, exclude) for path in paths)
 
 
 def _is_one_name(part: str) -> bool:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import socket
 import struct
 from collections.abc import AsyncIterator, Coroutine
@@ -13,14 +14,12 @@ from websockets.exceptions import ConnectionClosed, ConnectionClosedOK
 
 from fireyard.client.transport import Backoff, Transport
 from fireyard.model import limits
-from fireyard.model.errors import Code, FireyardError
+from fireyard.model.errors import FireyardError
 from fireyard.model.tunnels import Incoming
 
 log = logging.getLogger("fireyard")
 
 _READ_BYTES = 256 * limits.KIB
-# After a lost connection, the sandbox keeps the old listener until its lease runs out.
-_RELISTEN_SECONDS = 120
 
 _Ends = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
@@ -35,6 +34,11 @@ class _Tasks:
         task = asyncio.create_task(work)
         self._running.add(task)
         task.add_done_callback(self._finish)
+
+    async def wait_for_room(self) -> None:
+        """Wait while the tunnel is at its limit of connections, which a guest may not obey."""
+        while len(self._running) > limits.PORT_CONNECTIONS_IN_ALL:
+            await asyncio.wait(self._running, return_when=asyncio.FIRST_COMPLETED)
 
     async def close(self) -> None:
         for task in self._running:
@@ -87,13 +91,15 @@ async def reverse(
                 await _relay(accepted, ends)
 
     async def listen_again() -> ClientConnection:
-        backoff = Backoff(_RELISTEN_SECONDS)
+        """Never give up, because the sandbox may come back while the caller still needs this."""
+        backoff, reported = Backoff(math.inf), None
         while True:
             try:
                 return await transport.open_websocket(f"{path}/listen", query)
             except FireyardError as error:
-                if error.code != Code.PORT_UNAVAILABLE and error.status != 503:
-                    raise
+                if error.code != reported:
+                    log.warning("fireyard: a reverse tunnel is down, and will retry. %s", error)
+                reported = error.code
                 await backoff.wait_or_raise(error)
 
     async def accept_forever() -> None:
@@ -101,6 +107,7 @@ async def reverse(
         while True:
             with suppress(ConnectionClosed):
                 async for message in listening:
+                    await tasks.wait_for_room()
                     tasks.start(serve(Incoming.model_validate_json(message).connection))
             listening = await listen_again()
 

@@ -40,6 +40,8 @@ from fireyard.model.sandboxes import DEFAULT_TEMPLATE
 
 _MADE_BY_INSPECT = {"made-by": "inspect"}
 _COMPOSE_FILES = ["compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml"]
+# These change with every run, and would make every build miss the cache.
+_NOT_STAGED = (".git", ".venv", "__pycache__", "*.eval")
 _DEFAULT = "default"
 _NOT_FOUND, _NOT_RUNNABLE = 127, 126
 
@@ -253,7 +255,7 @@ class _ComposeProject:
         if not (is_offline if settings.prestart is None else settings.prestart):
             options["start"] = ""
         return await provisioning.build_compose_template(
-            client, label, self._folder, self._files, **options
+            client, label, self._folder, self._files, _NOT_STAGED, **options
         )
 
     async def start(self, box: AsyncSandbox) -> dict[str, Target]:

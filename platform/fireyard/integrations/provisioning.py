@@ -6,7 +6,7 @@ import math
 import re
 import shutil
 import tempfile
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import TypeVar, Unpack
@@ -18,8 +18,10 @@ from fireyard.client.sandbox import AsyncSandbox, SandboxOptions
 from fireyard.client.templates import BuildOptions
 from fireyard.client.transport import Backoff
 from fireyard.model.builds import DOCKER_TEMPLATE
-from fireyard.model.errors import QUOTA_IS_FULL, Code, FireyardError, NotFoundError
+from fireyard.model.errors import QUOTA_IS_FULL, Code, FireyardError, NotFoundError, RateLimitError
 from fireyard.model.ids import derived_id
+from fireyard.model.sandboxes import MachineSize
+from fireyard.model.tenancy import Organisation
 
 Result = TypeVar("Result")
 
@@ -27,8 +29,6 @@ DEFAULT_LIFETIME_SECONDS = 900
 
 _RENEWALS_PER_LIFETIME = 4
 _PASSING = (Code.RATE_LIMITED, Code.NO_CAPACITY, Code.HOST_BUSY)
-# These change with every run, and would make every build miss the cache.
-_NOT_STAGED = shutil.ignore_patterns(".git", ".venv", "__pycache__", "*.eval")
 
 _builds: WeakKeyDictionary[asyncio.AbstractEventLoop, dict[str, asyncio.Task[str]]]
 _builds = WeakKeyDictionary()
@@ -36,8 +36,7 @@ _builds = WeakKeyDictionary()
 
 async def widest_network(client: AsyncClient) -> Network:
     """Return the whole internet, or the organisation's maximum network policy if it has one."""
-    organisation = await client.get_organisation((await client.identity()).organisation)
-    return organisation.network_ceiling or {"mode": "internet"}
+    return (await _own_organisation(client)).network_ceiling or {"mode": "internet"}
 
 
 async def build_template(client: AsyncClient, label: str, **options: Unpack[BuildOptions]) -> str:
@@ -51,12 +50,13 @@ async def build_compose_template(
     label: str,
     folder: Path,
     files: Mapping[str, str | None],
+    ignored: Sequence[str] = (),
     **options: Unpack[BuildOptions],
 ) -> str:
     """Like `build_template`, for the Compose project in `folder`.
 
     `files` names the Compose files in order. Each value is the file's text, or None for a file that
-    is already in the folder.
+    is already in the folder. Names that match a pattern in `ignored` are left out.
     """
     name = _template_name(label, [folder.resolve(), files, options])
 
@@ -64,7 +64,8 @@ async def build_compose_template(
         await _once(DOCKER_TEMPLATE, lambda: _ensure_docker_template(client))
         with tempfile.TemporaryDirectory() as scratch:
             staged = Path(scratch, "project")
-            await asyncio.to_thread(shutil.copytree, folder, staged, True, _NOT_STAGED)
+            ignore = shutil.ignore_patterns(*ignored)
+            await asyncio.to_thread(shutil.copytree, folder, staged, True, ignore)
             for file, text in files.items():
                 if text is not None:
                     (staged / file).write_text(text)
@@ -84,7 +85,14 @@ async def leased_sandbox(
     by at most that long.
     """
     lifetime = options["lifetime"] = options.get("lifetime") or DEFAULT_LIFETIME_SECONDS
-    box = await _when_there_is_room(lambda: AsyncSandbox.create(template, client=client, **options))
+
+    async def create() -> AsyncSandbox:
+        try:
+            return await AsyncSandbox.create(template, client=client, **options)
+        except RateLimitError as error:
+            if error.code == Code.QUOTA_EXCEEDED:
+                await _require_fit(client, template, options)
+            raise
 
     async def renew() -> None:
         while True:
@@ -92,12 +100,33 @@ async def leased_sandbox(
             with suppress(FireyardError):  # The trial's next call reports anything that lasts.
                 await box.update(lifetime=lifetime)
 
+    box = await _when_there_is_room(create)
     renewing = asyncio.create_task(renew())
     try:
         yield box
     finally:
         renewing.cancel()
         await asyncio.shield(box.delete())
+
+
+async def _require_fit(client: AsyncClient, template: str, options: SandboxOptions) -> None:
+    """Raise if the sandbox alone is over the quota, because then no wait would make room."""
+    default, quota = await client.templates.get(template), await _own_organisation(client)
+    size = MachineSize(
+        vcpus=options.get("vcpus") or default.vcpus,
+        memory_mib=options.get("memory_mib") or default.memory_mib,
+        disk_mib=default.disk_mib,
+    )
+    if not quota.can_ever_fit([size]):
+        detail = (
+            f"A sandbox with {size.vcpus} vCPUs and {size.memory_mib} MiB of memory does not fit "
+            "the organisation's quota. Ask for less, or ask an operator to raise the quota."
+        )
+        raise RateLimitError(Code.QUOTA_EXCEEDED, detail)
+
+
+async def _own_organisation(client: AsyncClient) -> Organisation:
+    return await client.get_organisation((await client.identity()).organisation)
 
 
 async def _when_there_is_room(call: Callable[[], Awaitable[Result]]) -> Result:

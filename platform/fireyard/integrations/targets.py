@@ -61,11 +61,13 @@ class Target(ABC):
 
         The framework reads what is downloaded, and must not be led to this machine's own files.
         """
-        await self._download(remote, local)
-        root = local.resolve()
-        for path in list(local.rglob("*")) if local.is_dir() else ():
-            if path.is_symlink() and not Path(os.path.realpath(path)).is_relative_to(root):
-                path.unlink()
+        try:
+            await self._download(remote, local)
+        finally:
+            root = local.resolve()
+            for path in list(local.rglob("*")) if local.is_dir() else ():
+                if path.is_symlink() and not Path(os.path.realpath(path)).is_relative_to(root):
+                    path.unlink()
 
     @abstractmethod
     async def read(self, path: str, max_bytes: int, user: str | None) -> bytes:

@@ -34,6 +34,8 @@ Init = Literal["systemd", "auto", "none"]
 ComposeFile = Annotated[GuestPath, Field(pattern=r"^[^/:$][^:$]*$")]
 
 DOCKER_TEMPLATE = "docker"
+BUILD_LABEL = "fireyard-build"
+"""The metadata key that names the build to which a sandbox belongs."""
 COMPOSE_FOLDER = "/srv/compose"
 COMPOSE_UP = "docker compose --progress plain up --wait --no-build --pull missing"
 

@@ -103,9 +103,8 @@ TemplateReference = Annotated[
     ),
 ]
 Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
-UserName = Annotated[
-    str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9._$-]*$", max_length=limits.NAME_CHARACTERS)
-]
+USER_NAME_PATTERN = r"^[A-Za-z0-9_][A-Za-z0-9._$-]*$"
+UserName = Annotated[str, Field(pattern=USER_NAME_PATTERN, max_length=limits.NAME_CHARACTERS)]
 Label = Annotated[str, Field(min_length=1), AfterValidator(text_within(limits.NAME_CHARACTERS))]
 GuestPath = Annotated[str, Field(min_length=1), AfterValidator(text_within(limits.PATH_BYTES))]
 ShellText = Annotated[str, AfterValidator(text_within(limits.COMMAND_BYTES))]

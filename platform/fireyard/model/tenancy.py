@@ -7,6 +7,7 @@ from pydantic import AfterValidator, Field
 
 from fireyard.model.fields import Label, Model, Name, Reason, Request, text_within
 from fireyard.model.network import NetworkPolicy
+from fireyard.model.sandboxes import MachineSize
 
 OPERATOR_ORGANISATION = "default"
 DEFAULT_PROJECT = "default"
@@ -78,6 +79,16 @@ class Organisation(Model):
     used_memory_mib: int
     used_stored_bytes: int
     created_at: datetime
+
+    def can_ever_fit(self, sizes: list[MachineSize]) -> bool:
+        """Return whether these sandboxes would fit the quota if the organisation had no others."""
+        needs = (
+            (len(sizes), self.max_sandboxes),
+            (sum(size.vcpus for size in sizes), self.max_vcpus),
+            (sum(size.memory_mib for size in sizes), self.max_memory_mib),
+        )
+        return all(most is None or needed <= most for needed, most in needs)
+
     suspension: Suspension | None = Field(
         None, description="Set while the organisation is suspended."
     )

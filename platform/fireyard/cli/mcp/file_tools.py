@@ -1,5 +1,6 @@
 """The MCP tools for a sandbox's files. The agent reads these docstrings and descriptions."""
 
+import asyncio
 import base64
 from typing import Annotated, Literal
 
@@ -43,6 +44,8 @@ class FileTools:
     def __init__(self, agent: Agent, folders: AllowedFolders) -> None:
         self.folders = folders
         self._agent = agent
+        # A download can create links, so none may run between a path's check and its copy.
+        self._copying = asyncio.Lock()
 
     async def read_file(
         self,
@@ -129,10 +132,11 @@ class FileTools:
 
         If `path` is an existing directory, its files are overwritten and its other files are kept.
         """
-        local = self.folders.resolve(local_path, is_written=False)
-        files = (await self._agent.connect(sandbox_id)).files
-        source = f"{local}/." if local.is_dir() else local
-        return CopiedFiles(**vars(await files.upload(source, path, exclude=exclude or ())))
+        async with self._copying:
+            local = self.folders.resolve(local_path, is_written=False)
+            files = (await self._agent.connect(sandbox_id)).files
+            source = f"{local}/." if local.is_dir() else local
+            return CopiedFiles(**vars(await files.upload(source, path, exclude=exclude or ())))
 
     async def download_files(
         self, sandbox_id: SandboxId, path: FilePath, local_path: LocalPath, exclude: Exclude = None
@@ -142,10 +146,11 @@ class FileTools:
         If `local_path` is an existing directory, its files are overwritten and its other files are
         kept.
         """
-        local = self.folders.resolve(local_path, is_written=True)
-        files = (await self._agent.connect(sandbox_id)).files
-        source = f"{path}/." if (await files.stat(path)).type == "directory" else path
-        return CopiedFiles(**vars(await files.download(source, local, exclude=exclude or ())))
+        async with self._copying:
+            local = self.folders.resolve(local_path, is_written=True)
+            files = (await self._agent.connect(sandbox_id)).files
+            source = f"{path}/." if (await files.stat(path)).type == "directory" else path
+            return CopiedFiles(**vars(await files.download(source, local, exclude=exclude or ())))
 
     async def _read_whole(self, sandbox_id: str, path: str, max_bytes: int) -> bytes:
         files = (await self._agent.connect(sandbox_id)).files

@@ -1,5 +1,6 @@
 """Which paths on this machine an agent may copy from and to."""
 
+import os
 from pathlib import Path
 
 from mcp.server.mcpserver.exceptions import ToolError
@@ -29,12 +30,18 @@ class AllowedFolders:
             real = (folders[0] / Path(path).expanduser()).resolve()
         except (RuntimeError, ValueError) as error:
             raise ToolError(f"{path!r} is not a usable path: {error}.") from error
-        if not any(map(real.is_relative_to, self._writable if is_written else folders)):
+        # `resolve` stops following links at a loop, such as the first name in `loop/../link`.
+        if any(map(os.path.islink, (real, *real.parents))):
+            raise ToolError(f"{path!r} is not a usable path: it goes through a loop of links.")
+        allowed = filter(real.is_relative_to, self._writable if is_written else folders)
+        if (nearest := max(allowed, default=None)) is None:
             action = "write to" if is_written else "read"
             raise ToolError(f"You may not {action} {path!r}. The allowed folders are: {self}.")
         # A copy into a parent folder could also write inside a read-only folder.
         if is_written and any(
-            real.is_relative_to(folder) or folder.is_relative_to(real) for folder in self._read_only
+            real.is_relative_to(folder) or folder.is_relative_to(real)
+            for folder in self._read_only
+            if folder.is_relative_to(nearest)
         ):
             raise ToolError(f"{path!r} is in a read-only folder, or holds one. They are: {self}.")
         return real

@@ -1,12 +1,11 @@
 """Who may use the sandbox in which a build runs its steps."""
 
+from fireyard.model.builds import BUILD_LABEL
 from fireyard.model.errors import Code, ForbiddenError
 from fireyard.store.database import Database
 from fireyard.store.images import builds
 from fireyard.store.lifecycle.sandbox_rows import SandboxRow
 from fireyard.store.tenancy.keys import Caller
-
-BUILD_LABEL = "fireyard-build"
 
 
 async def require_may_use(database: Database, caller: Caller, sandbox: SandboxRow) -> None:

@@ -8,6 +8,8 @@ _GET_IMAGES = (
     "docker compose --progress plain build"
     " && docker compose --progress plain pull --ignore-buildable --policy missing"
 )
+# The start command runs as the template's user, who must be able to read a private `.env`.
+_GIVE_TO_DOCKERS_USER = 'chown -hR "$(getent group docker | cut -d: -f4 | cut -d, -f1)" .'
 
 
 def with_compose(request: BuildTemplate) -> BuildTemplate:
@@ -31,6 +33,6 @@ def with_compose(request: BuildTemplate) -> BuildTemplate:
         {"files": {"sources": ["."], "destination": f"{COMPOSE_FOLDER}/"}},
         {"env": {"COMPOSE_FILE": files}},
         {"workdir": COMPOSE_FOLDER},
-        {"run": _GET_IMAGES},
+        {"run": f"{_GET_IMAGES} && {_GIVE_TO_DOCKERS_USER}", "user": "root"},
     ]
     return BuildTemplate.model_validate(defaults | given)

@@ -7,16 +7,15 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import TypeVar
 
-from fireyard.control.builds.access import BUILD_LABEL
 from fireyard.control.builds.attempt import BuildAttempt
 from fireyard.control.builds.instructions import BuildError
 from fireyard.control.sandboxes.create import Creator
 from fireyard.control.sandboxes.delete import Deleter
+from fireyard.model.builds import BUILD_LABEL
 from fireyard.model.errors import Code, FireyardError, RateLimitError
 from fireyard.model.ids import new_id
 from fireyard.model.sandboxes import CreateSandbox, MachineSize, SetIdle
 from fireyard.model.templates import TemplateVersion
-from fireyard.model.tenancy import Organisation
 from fireyard.store.database import Database
 from fireyard.store.images import templates
 from fireyard.store.images.builds import BuildRow
@@ -97,7 +96,7 @@ class BuildSandboxes:
                 return await work()
             except _QuotaFullError as full:
                 quota = await organisations.find(self.database, attempt.caller.organisation)
-                if not (quota and can_ever_fit(full.sizes, quota)):
+                if not (quota and quota.can_ever_fit(full.sizes)):
                     need = f"The build needs {len(full.sizes)} sandbox(es) at once."
                     raise BuildError(None, f"{need} {full.__cause__}") from full
                 if not has_logged:
@@ -113,16 +112,6 @@ class BuildSandboxes:
             )
             for sandbox in leftovers:
                 await self.deleter.delete(sandbox)
-
-
-def can_ever_fit(sizes: list[MachineSize], quota: Organisation) -> bool:
-    """Return whether these sandboxes would fit the quota if the organisation had no others."""
-    needs = (
-        (len(sizes), quota.max_sandboxes),
-        (sum(size.vcpus for size in sizes), quota.max_vcpus),
-        (sum(size.memory_mib for size in sizes), quota.max_memory_mib),
-    )
-    return all(most is None or needed <= most for needed, most in needs)
 
 
 def _label(build: BuildRow) -> dict[str, str]:

@@ -41,11 +41,11 @@ class Resumer:
         while not sandbox.is_awake:
             sandbox = await self.executor.wait_until_usable(sandbox)
             if sandbox.state == State.PAUSED:
-                _require_size(sandbox, request)
+                require_size(sandbox, request)
                 sandbox = await self.pauser.unpause(sandbox)
             elif sandbox.state == State.SUSPENDED:
                 sandbox = await self._restore(sandbox, request)
-        _require_size(sandbox, request)
+        require_size(sandbox, request)
         return sandbox
 
     async def wake(self, sandbox: SandboxRow) -> SandboxRow:
@@ -132,7 +132,7 @@ class Resumer:
         return sandbox
 
 
-def _require_size(sandbox: SandboxRow, request: ResumeSandbox) -> None:
+def require_size(sandbox: SandboxRow, request: ResumeSandbox) -> None:
     """Raise if the request asks for another size than that of the sandbox's existing VM."""
     if any(getattr(sandbox, name) != value for name, value in request.new_size.items()):
         detail = (

@@ -22,6 +22,7 @@ from fireyard.control.runtime.background import Background
 from fireyard.control.runtime.clock import Clock
 from fireyard.control.secrets.worker_ca import WorkerCa
 from fireyard.control.workers.liveness import HostLiveness
+from fireyard.model.builds import BUILD_LABEL
 from fireyard.model.errors import (
     PROBLEM_MEDIA_TYPE,
     Code,
@@ -109,9 +110,10 @@ class Workers:
         needed = objects_of(request.release, request.restore.source if request.restore else None)
         needed += [drive.version for drive in request.drives if drive.version]
         await grants.give(self._database, vm.host, needed)
-        # A worker of release 0.1.0 lacks the route /v3, and so declines what it could not read.
+        # A worker of release 0.1.0 lacks the route /v3, and so declines what it could not run.
         is_in_packs = await stored_objects.has_any_only_in_packs(self._database, needed)
-        version = 3 if is_in_packs or request.release.init else 2
+        is_build = isinstance(vm, SandboxRow) and BUILD_LABEL in vm.metadata
+        version = 3 if is_in_packs or is_build or request.release.init else 2
         body = _as_json(request)
         reply = await self._call(vm, "PUT", body=body, version=version, is_transfer=True)
         # A worker of release 0.1.0 replies with no body.

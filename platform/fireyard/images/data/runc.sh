@@ -3,7 +3,8 @@
 # Docker runs this instead of runc, so that containers trust the egress CA.
 set -eu
 here=/.fireyard/containers
-export PATH="${PATH#"$here":}"
+# Remove this script's folder, which is not always first: containerd prepends a folder of its own.
+export PATH="${PATH%%"$here":*}${PATH#*"$here":}"
 
 # A container's own variables come later in the list, and so take precedence.
 add_variables() {

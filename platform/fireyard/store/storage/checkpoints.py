@@ -61,7 +61,8 @@ async def add(database: Database, sandbox: SandboxRow, checkpoint_id: str, name:
             release_id, vcpus, memory_mib, disk_mib, env, as_copies(volumes)
         FROM sandboxes WHERE id = :sandbox_id AND sequence = :sequence FOR NO KEY UPDATE
         ON CONFLICT (sandbox, name) DO UPDATE
-        SET snapshot_id = excluded.snapshot_id, env = excluded.env, created_at = now()
+        SET snapshot_id = excluded.snapshot_id, env = excluded.env, created_at = now(),
+            vcpus = excluded.vcpus, memory_mib = excluded.memory_mib, disk_mib = excluded.disk_mib
         WHERE excluded.name = :periodic""",
         sandbox_id=sandbox.id,
         sequence=sandbox.sequence,

@@ -97,7 +97,9 @@ def _measure(vms: list[Vm], released_mib: dict[str, int]) -> dict[str, VmFootpri
             footprints[vm.id] = VmFootprint(
                 allocated_mib=vm.size.memory_mib,
                 memory_mib=min(vm.size.memory_mib, sum(map(written_bytes, pids)) // limits.MIB),
-                disk_mib=min(vm.size.disk_mib, max(traffic_mib, _growth_of_disk_mib(vm))),
+                disk_mib=min(
+                    vm.disk_bytes // limits.MIB, max(traffic_mib, _growth_of_disk_mib(vm))
+                ),
                 disk_traffic_mib=traffic_mib,
                 released_mib=released_mib.get(vm.id, 0),
             )

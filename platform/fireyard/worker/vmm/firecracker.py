@@ -171,7 +171,8 @@ class Firecracker(Driver):
 
     async def _start_jailer(self, vm: Vm, console: Path | None) -> None:
         programs = self._releases[vm.vmm_version]
-        largest_file = max(vm.size.disk_mib, vm.size.memory_mib, vm.largest_volume_mib) * limits.MIB
+        largest_other_file = max(vm.size.memory_mib, vm.largest_volume_mib) * limits.MIB
+        largest_file = max(vm.disk_bytes, largest_other_file)
         # The jailer inherits its cgroup and network namespace, so it needs no option for either.
         command = [
             str(programs / "jailer"),

@@ -34,7 +34,7 @@ _READ_ONLY = 0o444
 def fill_for_boot(vm: Vm, bundle: Path, disk: Path) -> None:
     """Make the jail for a cold boot, from the guest bundle and a root disk."""
     _make(vm, disk)
-    os.truncate(vm.jail / ROOT_DISK_FILE, vm.size.disk_mib * limits.MIB)
+    os.truncate(vm.jail / ROOT_DISK_FILE, vm.disk_bytes)
     for name in BUNDLE_FILES:
         os.link(bundle / name, vm.jail / name)
     make_sparse_file(vm.jail / MEMORY_FILE, vm.size.memory_mib * limits.MIB)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from fireyard.model import limits
 from fireyard.model.bundle import AGENT_DRIVE_FILE
 from fireyard.model.sandboxes import MachineSize
 from fireyard.model.templates import DISK_FILE
@@ -41,6 +42,11 @@ class Vm:
     def jail(self) -> Path:
         """The only folder that the VMM can see. The VMM can write here, so trust no name in it."""
         return self.folder / "root"
+
+    @property
+    def disk_bytes(self) -> int:
+        """The root disk's size, which may have grown since the VM started."""
+        return max(self.size.disk_mib * limits.MIB, (self.jail / ROOT_DISK_FILE).lstat().st_size)
 
     @property
     def vmm_log(self) -> Path:

@@ -12,9 +12,11 @@ from fireyard.control.http.shared.dependencies import (
 )
 from fireyard.control.http.shared.queries import NewestFirstQuery, cursor_after, page
 from fireyard.control.sandboxes.checkpoint import find_checkpoint
+from fireyard.control.sandboxes.resume import require_size
 from fireyard.model.fields import Name, Page
 from fireyard.model.sandboxes import Forked, ForkSandbox, ResumeSandbox, SandboxInfo
 from fireyard.model.snapshots import CheckpointInfo, CreateCheckpoint, RollBack
+from fireyard.store.lifecycle.sandbox_rows import RESIDENT
 from fireyard.store.storage import checkpoints
 
 router = APIRouter(prefix="/v1", tags=["state"])
@@ -49,6 +51,8 @@ async def resume_sandbox(
     """Resume a paused or suspended sandbox. With `from_disk`, its size can change."""
     request = request or ResumeSandbox()
     if request.disk_mib:
+        if sandbox.state in RESIDENT:  # A refused request must not grow the disk.
+            require_size(sandbox, request)
         sandbox = await services.resizer.grow_disk(sandbox, request.disk_mib)
     return await services.resumer.resume(sandbox, request)
 

@@ -6,7 +6,6 @@ from urllib.parse import parse_qsl, unquote
 from fastapi import APIRouter, Query, Response
 from pydantic import AwareDatetime, Field, TypeAdapter
 
-from fireyard.control.builds.access import BUILD_LABEL
 from fireyard.control.http.e2b.common import timeouts
 from fireyard.control.http.e2b.common.dependencies import TheCaller, TheSandbox
 from fireyard.control.http.e2b.common.wire import (
@@ -24,6 +23,7 @@ from fireyard.control.http.shared.dependencies import TheServices
 from fireyard.control.http.shared.queries import NewestFirstQuery, cursor_after, page
 from fireyard.control.sandboxes.lookup import find_sandbox
 from fireyard.model import limits
+from fireyard.model.builds import BUILD_LABEL
 from fireyard.model.e2b import DEFAULT_TIMEOUT_SECONDS
 from fireyard.model.errors import Code, ConflictError
 from fireyard.model.fields import Metadata

@@ -7,7 +7,6 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Query, Response
 from pydantic import Field
 
-from fireyard.control.builds.access import BUILD_LABEL
 from fireyard.control.builds.template_names import require_may_name
 from fireyard.control.http.e2b.common.dependencies import TheCaller
 from fireyard.control.http.e2b.common.wire import (
@@ -24,6 +23,7 @@ from fireyard.control.http.shared.dependencies import TheServices
 from fireyard.control.http.shared.queries import Limit, QueryString, page
 from fireyard.control.wiring import Services
 from fireyard.model import limits
+from fireyard.model.builds import BUILD_LABEL
 from fireyard.model.fields import Name
 from fireyard.model.sandboxes import MachineSize
 from fireyard.model.templates import DEFAULT_TAG, bare_name
