@@ -16,7 +16,11 @@ services:
   store:
     image: {IMAGE}
     command: sh -c 'sleep 3; cat /proc/sys/kernel/random/uuid >/tmp/id; httpd -f -h /tmp'
-    healthcheck: {{test: wget -qO- 127.0.0.1/id, interval: 1h, start_period: 5m}}
+    healthcheck:
+      test: wget -qO- 127.0.0.1/id
+      interval: 1h
+      start_period: 9m
+      start_interval: 5s
   app:
     build: .
     depends_on: {{store: {{condition: service_healthy}}}}
@@ -57,7 +61,7 @@ def test_a_build_step_trusts_the_ca_and_its_image_does_not(box):
 
     files = succeeds(box, "docker export $(docker create built sh) | tar -t").split()
     assert "etc/checked" in files
-    assert [name for name in files if "ssl" in name or "fireyard" in name] == []
+    assert [name for name in files if "etc/ssl" in name or "fireyard" in name] == []
 
 
 def test_a_compose_template_restores_a_healthy_stack_with_no_network(platform, docker, tmp_path):

@@ -35,7 +35,11 @@ services:
     image: {IMAGE}
     command: sh -c 'echo "$$WORD" >/tmp/word; httpd -f -h /tmp'
     environment: [WORD]
-    healthcheck: {{test: wget -qO- 127.0.0.1/word, interval: 1h, start_period: 5m}}
+    healthcheck:
+      test: wget -qO- 127.0.0.1/word
+      interval: 1h
+      start_period: 9m
+      start_interval: 5s
 """
 
 

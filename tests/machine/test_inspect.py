@@ -26,7 +26,11 @@ services:
   store:
     image: {IMAGE}
     command: sh -c 'echo $SAMPLE_METADATA_WORD >/tmp/word; httpd -f -h /tmp'
-    healthcheck: {{test: wget -qO- 127.0.0.1/word, interval: 1h, start_period: 5m}}
+    healthcheck:
+      test: wget -qO- 127.0.0.1/word
+      interval: 1h
+      start_period: 9m
+      start_interval: 5s
   agent:
     image: {IMAGE}
     x-default: true

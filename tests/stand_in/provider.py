@@ -130,6 +130,8 @@ class StandIn(proto.ResourceProviderServicer):
         if kind.endswith(":NodeGroup") and inputs["releaseVersion"] < recorded["releaseVersion"]:
             context.abort(grpc.StatusCode.UNKNOWN, "You cannot roll back a node group")
         _, outputs = account.create(kind, name, inputs, recorded)
+        if recorded.get("status") == "CREATE_FAILED":  # No update repairs a failed creation.
+            outputs["status"] = recorded["status"]
         if kind == account.setting("failing"):
             _fail_half_way(context, request.id, request.news, outputs)
         found = self._resources.find(kind, request.id)
