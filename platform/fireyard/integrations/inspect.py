@@ -51,20 +51,23 @@ class FireyardConfig(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    template: str | None = Field(None, description="For a Compose file, a template with Docker.")
+    template: str | None = Field(
+        default=None, description="For a Compose file, a template with Docker."
+    )
     vcpus: int | None = None
     memory_mib: int | None = None
     disk_mib: int | None = None
     network: SetNetwork | None = Field(
-        None, description="The default is the internet for a Compose file, and otherwise none."
+        default=None,
+        description="The default is the internet for a Compose file, and otherwise none.",
     )
     lifetime: int = Field(
-        provisioning.DEFAULT_LIFETIME_SECONDS,
+        default=provisioning.DEFAULT_LIFETIME_SECONDS,
         ge=10,
         description="Seconds for which a sandbox outlives a run that is killed.",
     )
     prestart: bool | None = Field(
-        None,
+        default=None,
         description="Start a Compose project once, with no network, and restore it for each "
         "sample. The default is true if the sandbox or all its services have no network.",
     )
@@ -220,6 +223,7 @@ class _ComposeProject:
     """A task's Compose file, as it applies to one sample."""
 
     def __init__(self, config: SandboxEnvironmentConfigType, metadata: dict[str, str]) -> None:
+        self._files: dict[str, str | None]
         if isinstance(config, ComposeConfig):
             text = config.model_dump_json(by_alias=True, exclude_none=True)
             self._folder, self._files = Path.cwd(), {".inspect-compose.yaml": text}

@@ -65,7 +65,7 @@ async def build_compose_template(
         with tempfile.TemporaryDirectory() as scratch:
             staged = Path(scratch, "project")
             ignore = shutil.ignore_patterns(*ignored)
-            await asyncio.to_thread(shutil.copytree, folder, staged, True, ignore)
+            await asyncio.to_thread(shutil.copytree, folder, staged, True, ignore, _copy_file)
             for file, text in files.items():
                 if text is not None:
                     (staged / file).write_text(text)
@@ -157,6 +157,11 @@ async def _ensure_docker_template(client: AsyncClient) -> str:
     with suppress(NotFoundError):
         return (await client.templates.get(DOCKER_TEMPLATE)).name
     return await _build(client, DOCKER_TEMPLATE, {"recipe": DOCKER_TEMPLATE})
+
+
+def _copy_file(source: str, destination: str) -> None:
+    if Path(source).is_file():  # A project's folder may also hold sockets and pipes.
+        shutil.copy2(source, destination)
 
 
 def _template_name(label: str, inputs: object) -> str:
