@@ -6,7 +6,7 @@ import pytest
 
 from fireyard.model.destinations import PRESETS
 from harness.sealed_platform import sealed_platform
-from harness.small_image import publish_small_image
+from harness.small_image import REGISTRY, publish_small_image
 from harness.waiting import PATIENCE_SECONDS
 
 
@@ -39,3 +39,11 @@ def docker(platform, internet):
         internet.web.mirrored = PRESETS["debian"]
         platform.cli("template", "build", "docker", "--recipe", "docker")
     return "docker"
+
+
+@pytest.fixture
+def docker_and_registry(platform, docker):
+    """Limit "the internet" to the registry. Only the gateway trusts the test hosts' CA."""
+    platform.client.set_network("default", ceiling={"allow": [REGISTRY]})
+    yield
+    platform.client.set_network("default", ceiling=None)

@@ -80,7 +80,7 @@ def test_single_container_tasks_are_scored(world, platform, tmp_path):
     fix = "sed -i 's/-/*/' answer.py; ln -s /etc/passwd /logs/agent/leak"
     write_task(tmp_path / "tasks/solved", fix, check, environment)
     write_task(tmp_path / "tasks/unsolved", "true", check, environment)
-    offline = "! curl -fs https://allowed.test"
+    offline = "! curl -kfs https://allowed.test"
     write_task(tmp_path / "tasks/online", "true", offline, environment)
     write_task(
         tmp_path / "tasks/offline", "true", offline, environment, 'network_mode="no-network"'
@@ -94,7 +94,7 @@ def test_single_container_tasks_are_scored(world, platform, tmp_path):
     assert list(platform.client.list_sandboxes(metadata={"made-by": "harbor"})) == []
 
 
-def test_a_compose_task_is_scored(world, docker, tmp_path):
+def test_a_compose_task_is_scored(world, docker_and_registry, tmp_path):
     environment = {"Dockerfile": f"FROM {IMAGE}\nWORKDIR /app", "docker-compose.yaml": COMPOSE}
     settings = 'network_mode = "no-network"\nenv = { WORD = "plum" }'
     check = '[ "$(cat /app/word) $WORD" = "plum plum" ]'

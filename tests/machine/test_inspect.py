@@ -89,7 +89,7 @@ def test_every_self_check_passes(world, tmp_path):
     assert int(re.search(r"^(\d+) passed(,\ \d+ warnings?)? in", output, re.MULTILINE)[1]) >= 50
 
 
-def test_a_task_with_two_services(world, platform, docker, tmp_path):
+def test_a_task_with_two_services(world, platform, docker_and_registry, tmp_path):
     (tmp_path / "compose.yaml").write_text(COMPOSE)
     (tmp_path / "task.py").write_text(TASK)
     options = ("--model", "none", "--display", "plain", "--log-format", "json")

@@ -6,7 +6,6 @@ that an earlier worker started.
 
 import asyncio
 import os
-import resource
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
@@ -83,10 +82,6 @@ class Driver(ABC):
         """Make the root disk's file at least this large, and tell the guest."""
         with open(open_untrusted(vm.jail / ROOT_DISK_FILE, os.O_WRONLY), "wb") as disk:
             disk.truncate(max(size_bytes, os.fstat(disk.fileno()).st_size))
-        for pid in vm.cgroup.pids():  # Firecracker's jailer limits the size of files.
-            limit, _ = resource.prlimit(pid, resource.RLIMIT_FSIZE)
-            if limit != resource.RLIM_INFINITY and limit < size_bytes:
-                resource.prlimit(pid, resource.RLIMIT_FSIZE, (size_bytes, size_bytes))
         await self.announce_size(vm, ROOT_DISK_FILE)
 
     def is_running(self, vm: Vm) -> bool:

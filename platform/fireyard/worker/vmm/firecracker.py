@@ -1,6 +1,7 @@
 """The driver for Firecracker, run under its jailer with the default seccomp filter."""
 
 import asyncio
+import resource
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -62,6 +63,13 @@ class Firecracker(Driver):
     async def resume(self, vm: Vm) -> None:
         """Let the VM's vCPUs run."""
         await self._request(vm, "PATCH", {"/vm": {"state": "Resumed"}})
+
+    async def grow_root_disk(self, vm: Vm, size_bytes: int) -> None:
+        """Also raise the jailer's limit on the size of files."""
+        for pid in vm.cgroup.pids():
+            if resource.prlimit(pid, resource.RLIMIT_FSIZE)[0] < size_bytes:
+                resource.prlimit(pid, resource.RLIMIT_FSIZE, (size_bytes, size_bytes))
+        await super().grow_root_disk(vm, size_bytes)
 
     async def announce_size(self, vm: Vm, drive_file: str) -> None:
         """Make Firecracker reopen the drive's file, and tell the guest the new size."""
