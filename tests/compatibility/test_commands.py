@@ -13,7 +13,8 @@ def test_commands_run_fail_and_time_out(e2b, create):
     with pytest.raises(e2b.CommandExitException) as failed:
         commands.run("echo why >&2; exit 3")
     with pytest.raises(e2b.TimeoutException):
-        commands.run("sleep 1000", timeout=1)
+        # Longer than a heartbeat, because an old SDK also applies this timeout to each read.
+        commands.run("sleep 1000", timeout=3)
     with pytest.raises(e2b.AuthenticationException, match="nobody-here"):
         commands.run("true", user="nobody-here")
 

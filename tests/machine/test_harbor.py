@@ -80,7 +80,7 @@ def test_single_container_tasks_are_scored(world, platform, tmp_path):
     fix = "sed -i 's/-/*/' answer.py; ln -s /etc/passwd /logs/agent/leak"
     write_task(tmp_path / "tasks/solved", fix, check, environment)
     write_task(tmp_path / "tasks/unsolved", "true", check, environment)
-    offline = "! curl -kfs https://allowed.test"
+    offline = "! curl -kfso /dev/null https://allowed.test"
     write_task(tmp_path / "tasks/online", "true", offline, environment)
     write_task(
         tmp_path / "tasks/offline", "true", offline, environment, 'network_mode="no-network"'
