@@ -23,7 +23,7 @@ from fireyard.model import limits
 from fireyard.model.builds import Init, Registry
 from fireyard.model.fields import Environment, Label, Name, ShellText, TemplateReference
 from fireyard.model.fleet import RunbooksUrl
-from fireyard.model.images import ImageReference
+from fireyard.model.image_references import ImageReference
 from fireyard.model.network import Entries, Mode
 from fireyard.model.pools import DEFAULT_POOLS, PoolSchedule, PoolSpec, PoolSpecs
 from fireyard.model.sandboxes import DiskMib, MemoryMib, Vcpus

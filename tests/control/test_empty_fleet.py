@@ -73,7 +73,7 @@ class Fleet:
     async def await_launch(self):
         """Wait for a request that runs in the background to make the fleet launch a host."""
         async with asyncio.timeout(PATIENCE_SECONDS):
-            while not await unmet_demand.unmet_mib(self.control.database):
+            while not (await unmet_demand.measure(self.control.database)).total_mib:
                 await asyncio.sleep(0.05)
         await reconcile_fleet(self.control.services)
 

@@ -21,12 +21,12 @@ async def assert_usable(box, host):
 
 async def test_a_dead_hosts_pooled_vms_are_passed_over(control):
     dead = control.workers["host-1"]
-    for call in ("unpause", "set_egress", "start", "remove", "call_guest"):
+    for call in ("claim", "set_egress", "start", "remove", "call_guest"):
         dead.fail_next(call, UnavailableError(Code.HOST_UNREACHABLE, "Connection refused."), 1000)
 
     await assert_usable(await control.create(), "host-2")
 
-    assert (dead.count("unpause"), dead.count("start")) == (1, 2)
+    assert (dead.count("claim"), dead.count("start")) == (1, 2)
     assert [box.host async for box in control.client.list_sandboxes()] == ["host-2"]
 
 

@@ -106,6 +106,6 @@ async def test_only_a_sandbox_with_a_vm_needs_its_host_to_grow_the_disk(control)
 async def test_a_trial_that_could_never_fit_the_quota_does_not_wait(control):
     client = await control.new_tenant("small", max_vcpus=4)
 
-    with pytest.raises(RateLimitError, match=r"with 8 vCPUs .* does not fit"):
+    with pytest.raises(RateLimitError, match=r"with 8 vCPU.* can never fit"):
         async with leased_sandbox(client, "base", vcpus=8):
             pass

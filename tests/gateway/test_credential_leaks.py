@@ -68,14 +68,18 @@ class Scene:
         self.settings, self.guests = {}, {}
 
         class Worker(ScriptedWorker):
+            async def start_vm(self, vm_id, request):
+                await super().start_vm(vm_id, request)
+                scene.settings[vm_id] = request.egress
+                await scene.attach(vm_id)
+
             async def answer(self, call, request):
                 reply, sandbox_id = (
                     await super().answer(call, request),
                     request.match_info.get("id"),
                 )
-                if call in ("start", "set_egress"):
-                    body = await request.json()
-                    scene.settings[sandbox_id] = EgressSettings(**body.get("egress", body))
+                if call in ("claim", "set_egress"):
+                    scene.settings[sandbox_id] = EgressSettings(**await request.json())
                     await scene.attach(sandbox_id)
                 elif call == "remove" and scene.settings.pop(sandbox_id, None):
                     await scene.gateway.detach(sandbox_id)

@@ -24,6 +24,8 @@ from fireyard.control.runtime.clock import Clock
 from fireyard.control.schedule import list_controllers
 from fireyard.control.settings import ControlSettings
 from fireyard.control.wiring import open_services
+from fireyard.model.errors import FireyardError
+from fireyard.model.hosts import StartVms, VmsStarted
 from fireyard.model.sandboxes import MachineSize
 from fireyard.model.templates import TemplateVersion
 from fireyard.model.tenancy import OPERATOR_ORGANISATION, CreateKey
@@ -71,7 +73,7 @@ class ManualClock(Clock):
 class ScriptedWorker(SimulatedWorker):
     """A simulated worker that records its calls, and that a test can make fail or hang.
 
-    Calls are named as in `simulated_worker._ROUTES`.
+    Calls are named as in `simulated_worker._ROUTES`. Each VM of a `start_many` is also a `start`.
     """
 
     def __init__(self, *arguments):
@@ -109,12 +111,28 @@ class ScriptedWorker(SimulatedWorker):
         return sum(name == call for name, _ in self.calls)
 
     async def answer(self, call, request):
-        self.calls.append((call, request.match_info.get("id")))
+        await self._follow_script(call, request.match_info.get("id"))
+        return await super().answer(call, request)
+
+    async def _on_start_many(self, request):
+        starts, errors = StartVms.model_validate_json(await request.read()), {}
+
+        async def start(vm_id):
+            try:
+                await self._follow_script("start", vm_id)
+                await self.start_vm(vm_id, starts.request_for(vm_id))
+            except FireyardError as error:
+                errors[vm_id] = error.to_problem()
+
+        await asyncio.gather(*map(start, starts.keys))
+        return VmsStarted(errors=errors)
+
+    async def _follow_script(self, call, subject):
+        self.calls.append((call, subject))
         while release := self._blocks.get(None) or self._blocks.get(call):
             await release.wait()
         if self._errors[call]:
             raise self._errors[call].popleft()
-        return await super().answer(call, request)
 
 
 class Control:
@@ -170,13 +188,19 @@ class Control:
         return stdout.decode()
 
     async def add_worker(
-        self, memory_mib=8192, max_sandboxes=100, kind=ScriptedWorker, name=None, **loads
+        self,
+        memory_mib=8192,
+        max_sandboxes=100,
+        kind=ScriptedWorker,
+        name=None,
+        vcpus=None,
+        **loads,
     ):
         """Add a ready host: `host-1`, then `host-2`. `loads` changes its `Loadable`."""
         worker = kind(
             name or f"host-{len(self.workers) + 1}", self._as_worker, memory_mib, max_sandboxes
         )
-        worker.loads = worker.loads.model_copy(update=loads)
+        worker.loads, worker.vcpus = worker.loads.model_copy(update=loads), vcpus
         self.workers[worker.name] = worker
         await worker.register(self._workers_url)
         await worker.send_heartbeat()

@@ -12,7 +12,6 @@ import zstandard
 
 from fireyard.control.storage.base_template import install_base_template
 from fireyard.model.bundle import AGENT_DRIVE_FILE
-from fireyard.model.hosts import StartVmRequest
 from fireyard.model.ids import new_id
 from fireyard.model.snapshots import FetchSnapshot, StoreSnapshot
 from fireyard.model.templates import BuiltTemplate
@@ -100,8 +99,7 @@ class FileWorker(ScriptedWorker):
             for folder in complete_folders(self.folder / kind / "v1"):
                 remove_tree(discard_folder(folder))
 
-    async def _on_start(self, request):
-        start = StartVmRequest.model_validate_json(await request.read())
+    async def start_vm(self, vm_id, start):
         vm = FileVm(self.folder / "vms" / new_id(), {})
         vm.folder.mkdir(parents=True)
         if start.restore:
@@ -112,8 +110,8 @@ class FileWorker(ScriptedWorker):
             self._load(vm, self.base)
             for slot, drive in enumerate(start.drives):
                 await self._attach(vm, slot, drive.version)
-        self.files[request.match_info["id"]] = vm
-        await super()._on_start(request)
+        await super().start_vm(vm_id, start)
+        self.files[vm_id] = vm
 
     def _load(self, vm, folder):
         vm.content = {name: bytearray((folder / name).read_bytes()) for name in FILES}
@@ -175,7 +173,8 @@ class FileWorker(ScriptedWorker):
     async def send_heartbeat(self, inventory=None):
         if not hasattr(self, "storage"):
             return await super().send_heartbeat(inventory)
-        self.snapshots = dict.fromkeys(self.storage.snapshots.ids())
+        held = complete_folders(self.folder / "snapshots" / "v1")
+        self.snapshots = dict.fromkeys(folder.name for folder in held)
         response = await super().send_heartbeat(inventory)
         self.snapshots = {}
         parents = {self.files[vm_id].parent for vm_id in self.vms}

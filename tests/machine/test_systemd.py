@@ -17,8 +17,10 @@ ExecStart=sh -c 'echo counting; exec sleep infinity'
 [Install]
 WantedBy=multi-user.target
 EOF
+USER root
 RUN systemctl disable docker.service docker.socket containerd \\
     && systemctl enable --now counter && touch /tmp/from-build
+USER user
 """
 
 

@@ -8,6 +8,7 @@ import pytest
 from fireyard.bench.results import Figure, Row
 from fireyard.bench.timing import percentile
 from harness.platform import REPOSITORY
+from harness.release import extract_release
 
 
 def bench(platform, *arguments, **options):
@@ -71,13 +72,17 @@ def test_a_tenant_elsewhere_measures_what_it_can_and_hears_why_not_the_rest(plat
 
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
-def test_every_suite_measures_its_baselines_and_leaves_nothing(spare_platform):
+def test_every_suite_measures_its_baselines_and_leaves_nothing(spare_platform, tmp_path):
+    extract_release(released := tmp_path / "released", "platform")
     subprocess.run([REPOSITORY / "scripts/setup", "--bench"], check=True)
     platform = spare_platform(pools="{}")
     platform.up()
     mounts = subprocess.check_output(["findmnt", "-rno", "TARGET"], text=True).split()
 
-    reports = [bench(platform), bench(platform, "soak", "--soak-minutes", 0.1)]
+    reports = [
+        bench(platform, "--first-release", released),
+        bench(platform, "soak", "--soak-minutes", 0.1),
+    ]
 
     assert [list(report["not_measured"]) for report in reports] == [["compose"], []]
     targets = [row for r in reports for row in r["rows"] if row["at_most"] or row["at_least"]]

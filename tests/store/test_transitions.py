@@ -126,7 +126,7 @@ async def test_the_timeline_describes_each_change(database, sandbox):
             jsonb_populate_record(hosts, '{"name": "y"}') AS copy"""
     )
     await checkpoints.add(database, sandbox, "id", "first")
-    (child,) = await inserts.place_children(database, sandbox, "x", ["x"], None, "", "key")
+    (child,) = await inserts.place_children(database, sandbox, "x", ["x"], [{}], None, "", "key")
     await events.add(database, "x", "undone", "The disk is full.")
     for changes in (
         "state = 'running', operation = 'move', next_host = 'y'",
@@ -167,4 +167,4 @@ async def test_a_quarantined_sandbox_cannot_be_forked(database, sandbox):
     await quarantines.impose(database, "x", "Scanning", by_operator=True)
 
     with pytest.raises(ConflictError, match="fireyard sandbox release x"):
-        await inserts.place_children(database, sandbox, "x", ["x"], None, "", "key")
+        await inserts.place_children(database, sandbox, "x", ["x"], [{}], None, "", "key")

@@ -54,7 +54,8 @@ def test_a_copy_a_booted_base_and_room_beside_the_pools_each_count_for_more_than
         host("pressed", 7, usage=HostUsage(pressure="tight")),
     ]
 
-    ranked = rank_hosts(fleet, MachineSize(vcpus=1, memory_mib=1, disk_mib=1), "copy", "shape")
+    size = MachineSize(vcpus=1, memory_mib=1, disk_mib=1)
+    ranked = rank_hosts(fleet, size, "copy", with_boot_snapshot="shape")
     assert [host.name for host in ranked] == ["copy", "booted", "full", "pooled"]
 
 

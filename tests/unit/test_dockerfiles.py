@@ -14,7 +14,7 @@ from fireyard.control.builds.stages import Copy, Stage
 from fireyard.control.builds.words import WordError, expand
 from fireyard.model.builds import BuildTemplate
 from fireyard.model.errors import InvalidRequestError
-from fireyard.model.images import check_reference, pinned, registry_of
+from fireyard.model.image_references import check_reference, pinned, registry_of
 from fireyard.model.sandboxes import MachineSize
 from fireyard.model.templates import TemplateVersion
 from harness.layers import entry, folder, hard_link, symlink, tar_of

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from fireyard.bench.baselines.bare_route import bare_route
 from fireyard.bench.baselines.bare_vms import BareVms, open_bare_vms
 from fireyard.bench.baselines.container import container
 from fireyard.bench.processes import Footprint, footprint_of
@@ -60,12 +59,6 @@ class LocalMachine:
                 yield probe
         else:
             yield None
-
-    @contextmanager
-    def bare_route(self) -> Iterator[Probe]:
-        """Yield the probe of a minimal HTTP route that commits one row."""
-        with bare_route(self.scratch / "bare-route") as probe:
-            yield probe
 
     @contextmanager
     def bare_vms(self, like_sandbox: str) -> Iterator[BareVms]:

@@ -19,7 +19,10 @@ from fireyard.system.programs import HostError
 if TYPE_CHECKING:
     from fireyard.bench.machine import LocalMachine
 
-_NEED_LOCAL_MACHINE = ("storage", "gateway", "scale", "noisy-tenants", "noisy-guests")
+_NEED_LOCAL_MACHINE = (
+    *("storage", "images", "gateway", "scale", "bursts"),
+    *("noisy-tenants", "noisy-guests"),
+)
 
 
 def run_suites(

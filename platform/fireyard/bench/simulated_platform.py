@@ -53,9 +53,10 @@ def open_simulated_platform(
     hosts: int,
     sandboxes_each: int,
     spare_places: int,
+    name: str = "hosts",
 ) -> Iterator[SimulatedPlatform]:
     """Yield the platform once all its hosts are ready. The operator owns the sandboxes."""
-    with scratch_data(machine.scratch / f"hosts-{hosts}") as data:
+    with scratch_data(machine.scratch / f"{name}-{hosts}") as data:
         connection = _start_control(data)
         command = module(
             simulated_fleet.__name__, data.root, connection.url, hosts, sandboxes_each, spare_places

@@ -1,5 +1,6 @@
 """A worker with no VMs. It speaks control's real protocol, over mutual TLS."""
 
+import hashlib
 import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
@@ -23,10 +24,15 @@ from fireyard.model.hosts import (
     Registration,
     RegistrationResponse,
     SnapshotCompatibility,
+    StartVmRequest,
+    StartVms,
     VmReport,
+    VmsStarted,
     ca_set_id,
 )
 from fireyard.model.ids import new_id
+from fireyard.model.image_references import digest_in
+from fireyard.model.images import Digest, ImportedImage, JobStatus, StoredDisk
 from fireyard.model.load import HostLoad, Load
 from fireyard.model.snapshots import Captured, Changed, SnapshotTraits, StoreSnapshot
 from fireyard.model.storage import PACK_FORMAT
@@ -42,6 +48,8 @@ _SANDBOX = "/v{version}/sandboxes/{id}"
 _ROUTES = {
     "probe": ("GET", "/"),
     "start": ("PUT", _SANDBOX),
+    "start_many": ("PUT", "/v3/sandboxes"),
+    "claim": ("POST", f"{_SANDBOX}/claim"),
     "remove": ("DELETE", _SANDBOX),
     "set_egress": ("PUT", f"{_SANDBOX}/egress"),
     "pause": ("POST", f"{_SANDBOX}/pause"),
@@ -59,6 +67,7 @@ _ROUTES = {
     "fetch_template": ("POST", "/v1/templates/fetch"),
     "deliver_decisions": ("POST", "/v1/decisions"),
     "measure": ("GET", "/v1/load"),
+    "job": ("PUT", "/v2/jobs/{id}/{job}"),
 }
 
 
@@ -70,6 +79,9 @@ class SimulatedWorker:
     ) -> None:
         self.name = name
         self.tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        self.vcpus: int | None = None
+        self.disks: list[str] = []
+        """The template disks that the host reports as cached."""
         self.vms: dict[str, VmReport] = {}
         self.snapshots: dict[str, Captured] = {}
         self.usage = HostUsage(free_disk_mib=2**20)
@@ -102,6 +114,7 @@ class SimulatedWorker:
             worker_release="simulated",
             memory_mib=self._memory_mib,
             max_sandboxes=self._max_sandboxes,
+            vcpus=self.vcpus,
         )
         registered = await self._post(REGISTER_PATH, registration, RegistrationResponse)
         configure_mutual_tls(self.tls, key, registered.certificate, registered.authority)
@@ -114,6 +127,7 @@ class SimulatedWorker:
             host=self.name,
             vms=self.vms,
             snapshots=list(self.snapshots),
+            added_disks=self.disks,
             has_gateway=True,
             usage=self.usage,
             authorities=self._authorities,
@@ -133,12 +147,29 @@ class SimulatedWorker:
         reply: BaseModel | bytes | None = await getattr(self, f"_on_{call}")(request)
         return reply
 
-    async def _on_start(self, request: web.Request) -> None:
-        body, vm_id = await request.json(), request.match_info["id"]
-        self._volume_counts[vm_id] = len(body["drives"])
+    async def start_vm(self, vm_id: str, request: StartVmRequest) -> None:
+        """Start one VM, which control has asked for alone or with others."""
+        self._volume_counts[vm_id] = len(request.drives)
         self.vms[vm_id] = VmReport(
-            generation=body["generation"], status="running", is_spare=body["is_spare"]
+            generation=request.generation, status="running", is_spare=request.is_spare
         )
+
+    async def _on_start(self, request: web.Request) -> None:
+        start = StartVmRequest.model_validate_json(await request.read())
+        await self.start_vm(request.match_info["id"], start)
+
+    async def _on_start_many(self, request: web.Request) -> VmsStarted:
+        starts, errors = StartVms.model_validate_json(await request.read()), {}
+        for vm_id in starts.keys:
+            try:
+                await self.start_vm(vm_id, starts.request_for(vm_id))
+            except FireyardError as error:
+                errors[vm_id] = error.to_problem()
+        return VmsStarted(errors=errors)
+
+    async def _on_claim(self, request: web.Request) -> EgressInForce:
+        self._require_running(request)
+        return await self._on_set_egress(request)
 
     async def _on_remove(self, request: web.Request) -> None:
         self._forget(request.match_info["id"], int(request.query["generation"]))
@@ -208,6 +239,23 @@ class SimulatedWorker:
     async def _on_store_detached(self, request: web.Request) -> None:
         for version in (await request.json())["ids"]:
             await store_sample(self._control, self.name, "volume", version)
+
+    async def _on_job(self, request: web.Request) -> JobStatus[Any]:
+        """Pretend that every image exists, and has one layer of its own."""
+        if request.match_info["job"] == "resolve-image":
+            image = (await request.json())["image"]
+            digest = digest_in(image) or f"sha256:{hashlib.sha256(image.encode()).hexdigest()}"
+            return JobStatus(result=Digest(digest=digest, layers=[digest]))
+        await store_sample(self._control, self.name, "disk", disk_id := request.match_info["id"])
+        image = ImportedImage(
+            disk=StoredDisk(id=disk_id),
+            filesystem_mib=1024,
+            env={},
+            user=None,
+            workdir=None,
+            entrypoint=[],
+        )
+        return JobStatus(result=image)
 
     async def _on_fetch(self, request: web.Request) -> None:
         """There is nothing to transfer."""

@@ -1,4 +1,4 @@
-"""A scratch platform with two hosts, whose object store and caches a suite may examine."""
+"""A scratch platform whose object store and caches a suite may examine."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -56,12 +56,14 @@ class StoragePlatform:
 
 
 @contextmanager
-def open_storage_platform(machine: LocalMachine, effort: Effort) -> Iterator[StoragePlatform]:
+def open_storage_platform(
+    machine: LocalMachine, effort: Effort, hosts: int = 2
+) -> Iterator[StoragePlatform]:
     """Yield the platform once it is up."""
     with scratch_data(machine.scratch / "storage") as data:
         run_fireyard(
             data,
-            *("up", "--detach", "--workers", "2", "--port", str(free_port())),
+            *("up", "--detach", "--workers", str(hosts), "--port", str(free_port())),
             *("--vmm", machine.config.vmm),
             FIREYARD_FIRECRACKER_DIR=str(machine.config.firecracker_dir or ""),
             FIREYARD_HOST_MEMORY_MIB=str(4 * MEMORY_MIB),

@@ -1,16 +1,17 @@
 """The platform that is measured, and how thoroughly."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fireyard import Client, Sandbox
 from fireyard.bench.plain_http import PlainHttp
 from fireyard.bench.results import NotMeasurableError
 from fireyard.bench.timing import wait_until
-from fireyard.model import limits
 from fireyard.model.connection import Connection
 from fireyard.model.errors import NotFoundError
 from fireyard.model.ids import new_id
@@ -21,17 +22,18 @@ if TYPE_CHECKING:
 
 MEMORY_MIB = 512
 # No other pool is likely to hold these sizes, so a create hits or misses as the suite intends.
-POOLED_DISK_MIB, UNPOOLED_DISK_MIB = limits.MIN_DISK_MIB + 1, limits.MIN_DISK_MIB + 2
+POOLED_MIB, UNPOOLED_MIB = MEMORY_MIB - 2, MEMORY_MIB - 4
 
 _LIFETIME_SECONDS = 3600
 
 
 @dataclass(frozen=True)
 class Effort:
-    """How long the suites run: `--quick`, and the length of the soak."""
+    """How thoroughly the suites run: `--quick`, `--soak-minutes` and `--first-release`."""
 
     is_quick: bool
     soak_minutes: float
+    first_release: Path | None = None
 
     def of(self, full: int, quick: int) -> int:
         """Return the count to use: `quick` in a quick run, or else `full`."""
@@ -44,6 +46,7 @@ class Target:
     def __init__(
         self, connection: Connection, effort: Effort, machine: "LocalMachine | None"
     ) -> None:
+        self.connection = connection
         self.client = Client(connection.url, connection.api_key)
         self.http = PlainHttp(connection.url, connection.api_key)
         self.effort = effort
@@ -65,8 +68,7 @@ class Target:
     def request(self, **changes: Any) -> dict[str, Any]:
         """Return the body of a create. The lifetime cleans up after a run that is killed."""
         return {
-            "memory_mib": MEMORY_MIB,
-            "disk_mib": UNPOOLED_DISK_MIB,
+            "memory_mib": UNPOOLED_MIB,
             "metadata": self._label,
             "lifetime": _LIFETIME_SECONDS,
             **changes,
@@ -83,6 +85,18 @@ class Target:
             raise HostError(f"A sandbox came from a {made['source']}, and not from a {source}.")
         return seconds, made["id"]
 
+    def time_first_output(self, sandbox_id: str, command: str | list[str]) -> float:
+        """Run a command to its end, and return the seconds until its first output."""
+        started, field = time.perf_counter(), "command" if isinstance(command, str) else "argv"
+        path = f"/v1/sandboxes/{sandbox_id}/commands"
+        events = self.http.open("POST", path, {field: command}, Accept="text/event-stream")
+        has_output = any(line.startswith(b"event: stdout") for line in events)
+        seconds = time.perf_counter() - started
+        events.read()
+        if not has_output:
+            raise HostError(f"`{command}` wrote nothing.")
+        return seconds
+
     def delete_all(self) -> None:
         """Delete every sandbox that has this run's label."""
         for info in list(self.client.list_sandboxes(metadata=self._label)):
@@ -95,9 +109,7 @@ class Target:
         if not self.client.identity().is_operator:
             raise NotMeasurableError("This suite makes a warm pool, which needs an operator's key.")
         pools, name = self.client.pools, "fireyard-bench"
-        pools.set(
-            name, memory_mib=MEMORY_MIB, disk_mib=POOLED_DISK_MIB, min_size=size, max_size=size
-        )
+        pools.set(name, memory_mib=POOLED_MIB, min_size=size, max_size=size)
         try:
             yield lambda: wait_until(lambda: pools.get(name).ready == size, f"pool {name} to fill")
         finally:

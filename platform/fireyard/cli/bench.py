@@ -2,6 +2,7 @@
 
 import signal
 from enum import StrEnum
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -23,12 +24,15 @@ class Suite(StrEnum):
     SUSPEND = "suspend"
     STORAGE = "storage"
     TRANSFER = "transfer"
+    BULK_LOAD = "bulk-load"
     TREES = "trees"
     COMPOSE = "compose"
     FOOTPRINT = "footprint"
     NEIGHBOURS = "neighbours"
     GATEWAY = "gateway"
     SCALE = "scale"
+    BURSTS = "bursts"
+    IMAGES = "images"
     NOISY_TENANTS = "noisy-tenants"
     NOISY_GUESTS = "noisy-guests"
     SOAK = "soak"
@@ -48,6 +52,15 @@ def bench(
         ),
     ] = False,
     soak_minutes: Annotated[float, typer.Option(help="How long the soak suite runs.")] = 20,
+    first_release: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR",
+            exists=True,
+            file_okay=False,
+            help="A checkout of release 0.1.0, which is the baseline of the bursts suite.",
+        ),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Measure a platform's performance against baselines.
@@ -62,7 +75,7 @@ def bench(
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     chosen = dict.fromkeys(suites or [suite for suite in Suite if suite != Suite.SOAK])
-    report = run_suites(chosen, Effort(quick, soak_minutes), progress)
+    report = run_suites(chosen, Effort(quick, soak_minutes, first_release), progress)
     if as_json:
         show(report, as_json)
     else:

@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from pydantic import BaseModel
 
+    from fireyard.model.sandboxes import SandboxInfo
+
 
 def show(item: "BaseModel", as_json: bool) -> None:
     """Print one item, as JSON or as a line for each field."""
@@ -26,6 +28,14 @@ def show_table(items: Iterable["BaseModel"], columns: str, as_json: bool) -> Non
         print(json.dumps([item.model_dump(mode="json") for item in items], indent=2))
         return
     print(table(items, columns))
+
+
+def show_ids(sandboxes: Iterable["SandboxInfo"], as_json: bool) -> None:
+    """Print each new sandbox's id on a line, or else print JSON with every field."""
+    if as_json:
+        show_table(sandboxes, "id", as_json)
+    else:
+        print(*(sandbox.id for sandbox in sandboxes), sep="\n")
 
 
 def table(items: Iterable["BaseModel"], columns: str) -> str:

@@ -86,7 +86,7 @@ def _table(title: str, items: Iterable["BaseModel"], columns: str) -> str:
 
 
 def _share_reserved(host: "fireyard.HostInfo") -> float:
-    return host.used_memory_mib / max(host.memory_mib, 1)
+    return host.demand_mib / max(host.memory_mib, 1)
 
 
 def _labelled(label: str, text: str) -> str:

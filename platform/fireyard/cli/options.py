@@ -14,6 +14,12 @@ Host = Annotated[str, typer.Argument(help="The host's name, from `fireyard fleet
 Template = Annotated[
     str, typer.Option(help="The template to start from: NAME, NAME:TAG or NAME@VERSION.")
 ]
+Image = Annotated[
+    str | None,
+    typer.Option(
+        metavar="REF", help="An OCI image to start from instead of a template, such as python:3.12."
+    ),
+]
 Checkpoint = Annotated[
     str | None, typer.Option(help="A checkpoint's name or id, to start from instead of a template.")
 ]

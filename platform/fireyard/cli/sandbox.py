@@ -2,14 +2,14 @@
 
 import re
 import signal
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import TYPE_CHECKING, Annotated, cast
 
 import typer
 
 import fireyard
 from fireyard.cli import options, timing
-from fireyard.cli.display import reporting_errors, show, show_table, tell
+from fireyard.cli.display import reporting_errors, show, show_ids, show_table, tell
 from fireyard.cli.options import (
     AsJson,
     SandboxId,
@@ -23,7 +23,7 @@ from fireyard.cli.signals import handling_stop_signals
 if TYPE_CHECKING:
     from fireyard.client.commands import CommandOptions
     from fireyard.client.network import NetworkOptions
-    from fireyard.client.sandbox import SandboxChanges
+    from fireyard.client.sandbox import SandboxChanges, SandboxOptions
     from fireyard.model.commands import SignalName
 
 app = new_group("Create, use and delete sandboxes.")
@@ -37,6 +37,7 @@ CommandId = Annotated[
 
 # `run` and `exec` exit with the command's code, so Fireyard's failure needs a rarely used code.
 _FIREYARD_FAILED = 125
+_SHORTEST_WAIT_SECONDS = 30
 _LOGIN_SHELL = 'exec "${SHELL:-/bin/sh}" -l'
 _REMOTE_PATH = re.compile(r"([a-z0-9]+):(.*)", re.DOTALL)
 
@@ -44,6 +45,7 @@ _REMOTE_PATH = re.compile(r"([a-z0-9]+):(.*)", re.DOTALL)
 def run(
     words: options.Words,
     template: options.Template = "base",
+    image: options.Image = None,
     checkpoint: options.Checkpoint = None,
     vcpus: options.Vcpus = None,
     memory_mib: options.MemoryMib = None,
@@ -59,6 +61,7 @@ def run(
     timeout: options.Timeout = None,
     tty: options.Tty = False,
     no_stdin: options.NoStdin = False,
+    wait: timing.Wait = "0",
 ) -> None:
     """Run a command in a new sandbox, and then delete the sandbox.
 
@@ -69,13 +72,20 @@ def run(
 
     run_options = _command_options(env, user, cwd, timeout)
     policy = parse_network(network, allow, deny)
+    wait_seconds = timing.parse_seconds("wait", wait)
+    if image and not wait_seconds:  # A first pull is slow, and must not outlast an interruption.
+        wait_seconds = _SHORTEST_WAIT_SECONDS
     deferred_signals: list[int] = []
     with reporting_errors(_FIREYARD_FAILED), ExitStack() as stack:
         stack.enter_context(handling_stop_signals(signal.default_int_handler))
-        # Exiting during the create would leak the sandbox, so signals wait until it returns.
-        with handling_stop_signals(lambda number, _: deferred_signals.append(number)):
+        # Exiting during a plain create would leak the sandbox, so signals wait until it returns.
+        # The platform itself undoes a create with `wait` whose caller has left.
+        deferring = handling_stop_signals(lambda number, _: deferred_signals.append(number))
+        with nullcontext() if wait_seconds else deferring:
             box = fireyard.Sandbox.create(
                 template,
+                image=image,
+                wait=wait_seconds,
                 checkpoint=checkpoint,
                 vcpus=vcpus,
                 memory_mib=memory_mib,
@@ -93,6 +103,7 @@ def run(
 @app.command()
 def create(
     template: options.Template = "base",
+    image: options.Image = None,
     checkpoint: options.Checkpoint = None,
     vcpus: options.Vcpus = None,
     memory_mib: options.MemoryMib = None,
@@ -110,9 +121,13 @@ def create(
     wake: timing.Wake = None,
     lifetime: timing.Lifetime = None,
     checkpoint_every: timing.CheckpointEvery = None,
+    count: Annotated[
+        int | None, typer.Option(help="Create this many sandboxes: either all of them, or none.")
+    ] = None,
+    wait: timing.Wait = "0",
     as_json: AsJson = False,
 ) -> None:
-    """Create a sandbox, and print its id.
+    """Create a sandbox, or several, and print each id.
 
     The sandbox has no network unless you or your organisation allow one.
     """
@@ -126,19 +141,24 @@ def create(
         checkpoint_every=checkpoint_every,
     )
     settings |= _changes(env, metadata, parse_network(network, allow, deny), credential)
-    settings["disk_mib"] = disk_mib
-    box = fireyard.Sandbox.create(
-        template,
-        checkpoint=checkpoint,
-        vcpus=vcpus,
-        memory_mib=memory_mib,
-        volumes=options.parse_mounts(volume),
+    wanted: SandboxOptions = {
         **settings,
-    )
-    if as_json:
-        show(box.info, as_json)
+        "image": image,
+        "checkpoint": checkpoint,
+        "vcpus": vcpus,
+        "memory_mib": memory_mib,
+        "disk_mib": disk_mib,
+        "volumes": options.parse_mounts(volume),
+        "wait": timing.parse_seconds("wait", wait),
+    }
+    if count is not None:
+        show_ids(
+            [box.info for box in fireyard.Sandbox.create_batch(count, template, **wanted)], as_json
+        )
+    elif as_json:
+        show(fireyard.Sandbox.create(template, **wanted).info, as_json)
     else:
-        print(box.id)
+        print(fireyard.Sandbox.create(template, **wanted).id)
 
 
 @app.command("list")
@@ -216,14 +236,28 @@ def update(
 
 @app.command()
 def delete(
-    sandbox_ids: Annotated[list[str], typer.Argument(metavar="ID...", help="The sandboxes' ids.")],
+    sandbox_ids: Annotated[
+        list[str] | None, typer.Argument(metavar="[ID]...", help="The sandboxes' ids.")
+    ] = None,
+    metadata: options.Metadata = None,
 ) -> None:
     """Delete sandboxes and their files.
 
-    Volumes are saved first, and checkpoints are kept.
+    Volumes are saved first, and checkpoints are kept. With --metadata, delete every sandbox of
+    your project that has those labels, and print each id.
     """
+    if bool(sandbox_ids) == bool(metadata):
+        raise typer.BadParameter("give either ids or --metadata")
     has_failed = False
-    for sandbox_id in sandbox_ids:
+    if metadata:
+        wanted = parse_pairs(metadata, "--metadata")
+        for deletion in fireyard.Client().delete_sandboxes(metadata=wanted):
+            if deletion.error:
+                tell(f"fireyard: {deletion.error}")
+                has_failed = True
+            else:
+                print(deletion.id)
+    for sandbox_id in sandbox_ids or ():
         try:
             fireyard.Sandbox.connect(sandbox_id).delete()
         except (fireyard.NotFoundError, fireyard.ConflictError) as error:

@@ -5,8 +5,9 @@ from typing import Annotated
 import typer
 
 import fireyard
-from fireyard.cli.display import show, show_table
-from fireyard.cli.options import AsJson, LargerDiskMib, SandboxId, new_group
+from fireyard.cli.display import show, show_ids, show_table
+from fireyard.cli.options import AsJson, LargerDiskMib, SandboxId, new_group, parse_pairs
+from fireyard.model import limits
 
 checkpoints = new_group("Manage checkpoints: saved states of sandboxes.")
 
@@ -67,6 +68,16 @@ def resume(
 def fork(
     sandbox_id: SandboxId,
     count: Annotated[int, typer.Option("--count", "-n", help="How many copies to create.")] = 1,
+    metadata: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--metadata",
+            "-m",
+            metavar="NAME=VALUE",
+            help="A label to add to each copy. `{n}` in VALUE is the copy's number, from 1. "
+            "Repeatable.",
+        ),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Copy a running sandbox, and print the copies' ids.
@@ -74,11 +85,13 @@ def fork(
     Each copy has the original's memory, processes and files. A paused or suspended sandbox can be
     forked too.
     """
-    children = [child.info for child in fireyard.Sandbox.connect(sandbox_id).fork(count)]
-    if as_json:
-        show_table(children, "id", as_json)
-    else:
-        print(*(child.id for child in children), sep="\n")
+    pairs = parse_pairs(metadata, "--metadata").items()
+    labels = [
+        {name: value.replace("{n}", str(number)) for name, value in pairs}
+        for number in range(1, min(count, limits.FORK_CHILDREN) + 1)
+    ]
+    children = fireyard.Sandbox.connect(sandbox_id).fork(count, metadata=labels if pairs else None)
+    show_ids([child.info for child in children], as_json)
 
 
 def checkpoint(

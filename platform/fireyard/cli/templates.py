@@ -275,7 +275,7 @@ def _read_login(login: str, image: str | None) -> dict[str, dict[str, str]]:
     With --image, the registry is the image's, so any other @ is part of the user name.
     """
     from fireyard.model.destinations import trim
-    from fireyard.model.images import registry_of
+    from fireyard.model.image_references import registry_of
     from fireyard.model.text import decode_unicode
 
     username, _, registry = login.rpartition("@")

@@ -42,7 +42,10 @@ CheckpointEvery = Annotated[
     ),
 ]
 
-
+Wait = Annotated[
+    str,
+    typer.Option(metavar="TIME", help="Queue this long for quota or capacity, such as 5m."),
+]
 Time = Annotated[
     str | None,
     typer.Option(metavar="TIME", help="A date such as 2031-05-01, or a time ago such as 7d."),

@@ -55,7 +55,7 @@ from fireyard.model.objectives import Objective, Objectives
 from fireyard.model.pools import PoolInfo
 from fireyard.model.ports import PortInfo
 from fireyard.model.records import AuditEntry, Demand, FeedEvent, SandboxEvent, Usage
-from fireyard.model.sandboxes import HostedSandbox, Quarantine, SandboxInfo, State
+from fireyard.model.sandboxes import Deletion, HostedSandbox, Quarantine, SandboxInfo, State
 from fireyard.model.snapshots import CheckpointInfo
 from fireyard.model.templates import TemplateInfo
 from fireyard.model.tenancy import ApiKey, Identity, NewApiKey, Organisation, Project
@@ -89,6 +89,7 @@ __all__ = [
     "CredentialInfo",
     "CredentialUse",
     "Credentials",
+    "Deletion",
     "Demand",
     "DiskFullError",
     "DrainPlan",

@@ -21,7 +21,7 @@ from fireyard.client.fleet import AsyncFleet, AsyncPools
 from fireyard.client.incidents import AsyncIncidents
 from fireyard.client.platform import AsyncClient
 from fireyard.client.ports import AsyncPorts
-from fireyard.client.sandbox import AsyncSandbox, SandboxOptions
+from fireyard.client.sandbox import AsyncSandbox, ForkMetadata, SandboxOptions
 from fireyard.client.templates import AsyncTemplates, BuildOptions
 from fireyard.client.transport import DEFAULT_RETRY_SECONDS
 from fireyard.client.volumes import AsyncVolumes
@@ -156,6 +156,7 @@ class Client(Blocking[AsyncClient]):
         self.volumes = Volumes(self._inner.volumes)
 
     list_sandboxes = blocking_iterator(AsyncClient.list_sandboxes)
+    delete_sandboxes = blocking(AsyncClient.delete_sandboxes)
     list_egress = blocking_iterator(AsyncClient.list_egress)
     list_events = blocking_iterator(AsyncClient.list_events)
     events = blocking_iterator(AsyncClient.events)
@@ -263,6 +264,21 @@ class Sandbox(Blocking[AsyncSandbox]):
         )
 
     @classmethod
+    @documented_by(AsyncSandbox.create_batch)
+    def create_batch(
+        cls,
+        count: int,
+        template: str = DEFAULT_TEMPLATE,
+        *,
+        client: Client | None = None,
+        **options: Unpack[SandboxOptions],
+    ) -> list[Self]:
+        """Create several sandboxes."""
+        inner = (client or Client())._inner
+        made = wait(AsyncSandbox.create_batch(count, template, client=inner, **options))
+        return [cls(box) for box in made]
+
+    @classmethod
     @documented_by(AsyncSandbox.connect)
     def connect(cls, sandbox_id: str, *, client: Client | None = None) -> Self:
         """Return an existing sandbox."""
@@ -304,9 +320,9 @@ class Sandbox(Blocking[AsyncSandbox]):
     metrics = blocking(AsyncSandbox.metrics)
 
     @documented_by(AsyncSandbox.fork)
-    def fork(self, count: int = 1) -> list[Self]:
+    def fork(self, count: int = 1, *, metadata: ForkMetadata | None = None) -> list[Self]:
         """Create copies of the sandbox."""
-        return [type(self)(child) for child in wait(self._inner.fork(count))]
+        return [type(self)(child) for child in wait(self._inner.fork(count, metadata=metadata))]
 
     @documented_by(AsyncSandbox.start)
     def start(self, command: str | Sequence[str], **options: Unpack[CommandOptions]) -> Command:

@@ -17,7 +17,7 @@ from fireyard.model.hosts import Fenced, HostInfo, SnapshotGroup
 from fireyard.model.load import DEFAULT_LOAD_SECONDS, SandboxMetrics
 from fireyard.model.network import EgressDecision
 from fireyard.model.records import AuditEntry, FeedEvent, SandboxEvent, Usage
-from fireyard.model.sandboxes import HostedSandbox, SandboxInfo
+from fireyard.model.sandboxes import Deletion, HostedSandbox, SandboxInfo
 from fireyard.model.snapshots import CheckpointInfo
 from fireyard.model.storage import StorageCheck
 from fireyard.model.tenancy import (
@@ -85,6 +85,15 @@ class AsyncClient:
         """
         pairs = [f"{name}={value}" for name, value in (metadata or {}).items()]
         return self.transport.each(SandboxInfo, "/v1/sandboxes", state=states, metadata=pairs)
+
+    async def delete_sandboxes(self, *, metadata: Mapping[str, str]) -> list[Deletion]:
+        """Delete every sandbox of the key's own project that has all these `metadata` pairs.
+
+        A sandbox that cannot be deleted does not stop the others. Check each result's `error`.
+        """
+        pairs = [f"{name}={value}" for name, value in metadata.items()]
+        pages = self.transport.each(Deletion, "/v1/sandboxes", "DELETE", metadata=pairs)
+        return [deletion async for deletion in pages]
 
     def list_egress(
         self, sandbox_id: str, *, allowed: bool | None = None

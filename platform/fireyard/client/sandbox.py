@@ -1,5 +1,6 @@
 """A sandbox: its lifecycle, its commands, and access to its files and ports."""
 
+import time
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from typing import Any, Self, TypedDict, Unpack
 
@@ -15,8 +16,10 @@ from fireyard.model.commands import CommandEvent, CommandInfo, CommandResult
 from fireyard.model.load import DEFAULT_LOAD_SECONDS, SandboxMetrics
 from fireyard.model.network import EgressDecision
 from fireyard.model.records import SandboxEvent
-from fireyard.model.sandboxes import DEFAULT_TEMPLATE, Forked, SandboxInfo
+from fireyard.model.sandboxes import DEFAULT_TEMPLATE, Batch, Forked, SandboxInfo
 from fireyard.model.snapshots import CheckpointInfo
+
+ForkMetadata = Mapping[str, str] | Sequence[Mapping[str, str]]
 
 
 class IdleOptions(TypedDict, total=False):
@@ -60,12 +63,16 @@ class SandboxChanges(TypedDict, total=False):
 class SandboxOptions(SandboxChanges, total=False):
     """The settings of a new sandbox. A size that is omitted is the template's."""
 
+    image: str | None
+    """An OCI image to start from instead of a template, such as `python:3.12`."""
     checkpoint: str | None
     """The id or name of a checkpoint to start from, instead of a template."""
     vcpus: int | None
     memory_mib: int | None
     volumes: Sequence[MountOptions] | None
     """The volumes to mount, such as `[{"name": "data", "path": "/data"}]`."""
+    wait: float | None
+    """Seconds to queue for quota or capacity, instead of failing. `math.inf` means no limit."""
 
 
 class AsyncSandbox:
@@ -104,18 +111,31 @@ class AsyncSandbox:
 
         `template` is `name`, `name:tag` or `name@id`. Without `client`, a default client is used.
 
-        Raises `NotFoundError` if the template, checkpoint or a volume does not exist,
+        Raises `NotFoundError` if the template, image, checkpoint or a volume does not exist,
         `RateLimitError` (`quota_exceeded`) if the organisation's quota is full, and
         `UnavailableError` (`no_capacity`) if no host has room.
         """
         transport = (client or AsyncClient()).transport
-        given = {
-            name: value
-            for name, value in options.items()
-            if value is not None or name == "checkpoint_every"
-        }
-        call = Call("POST", "/v1/sandboxes", json={"template": template, **given})
+        call = _create_call("/v1/sandboxes", {"template": template}, options)
         return cls(transport, await transport.fetch(SandboxInfo, call))
+
+    @classmethod
+    async def create_batch(
+        cls,
+        count: int,
+        template: str = DEFAULT_TEMPLATE,
+        *,
+        client: AsyncClient | None = None,
+        **options: Unpack[SandboxOptions],
+    ) -> list[Self]:
+        """Create `count` identical sandboxes in one request. Either all are created, or none.
+
+        The other arguments and the errors are those of `create`. To delete the sandboxes together,
+        give them `metadata`, and call `Client.delete_sandboxes`.
+        """
+        transport = (client or AsyncClient()).transport
+        call = _create_call("/v1/sandboxes/batch", {"template": template, "count": count}, options)
+        return [cls(transport, info) for info in (await transport.fetch(Batch, call)).items]
 
     @classmethod
     async def connect(cls, sandbox_id: str, *, client: AsyncClient | None = None) -> Self:
@@ -189,15 +209,20 @@ class AsyncSandbox:
         given = {name: value for name, value in size.items() if value is not None}
         return await self._change_state("resume", recover=recover, from_disk=from_disk, **given)
 
-    async def fork(self, count: int = 1) -> list[Self]:
+    async def fork(self, count: int = 1, *, metadata: ForkMetadata | None = None) -> list[Self]:
         """Create `count` copies of the sandbox, with its memory, processes and files.
 
         The original is not changed. Either all the copies are created, or none. Each copy must be
-        deleted separately.
+        deleted separately. `metadata` adds labels to the original's: one mapping for all the
+        copies, or a list with one mapping for each copy.
 
         Raises the same quota and capacity errors as `create`.
         """
-        call = Call("POST", f"{self._path}/fork", json={"count": count})
+        call = Call(
+            "POST",
+            f"{self._path}/fork",
+            json={"count": count, **({"metadata": metadata} if metadata else {})},
+        )
         forked = await self._transport.fetch(Forked, call)
         return [type(self)(self._transport, info) for info in forked.items]
 
@@ -320,6 +345,17 @@ class AsyncSandbox:
         call = Call("POST", f"{self._path}/{action}", json=body)
         self.info = await self._transport.fetch(SandboxInfo, call)
         return self.info
+
+
+def _create_call(path: str, body: dict[str, object], options: SandboxOptions) -> Call:
+    given = {
+        name: value
+        for name, value in options.items()
+        if value is not None or name == "checkpoint_every"
+    }
+    wait = options.get("wait") or 0
+    deadline = time.monotonic() + wait if wait > 0 else None
+    return Call("POST", path, json=body | given, waits_until=deadline)
 
 
 def _command_body(command: str | Sequence[str], options: CommandOptions) -> dict[str, Any]:

@@ -27,6 +27,7 @@ from fireyard.model.errors import (
 )
 from fireyard.model.fields import Page
 from fireyard.model.ids import new_id
+from fireyard.model.limits import WAIT_SECONDS
 
 if TYPE_CHECKING:
     from websockets.asyncio.client import ClientConnection
@@ -58,6 +59,13 @@ class Call:
     is_repeatable: bool = True
     """False if sending the call twice could act twice."""
     idempotency_key: str = field(default_factory=new_id)
+    waits_until: float | None = None
+    """When a create stops queueing, by `time.monotonic`. Each attempt sends what is left."""
+
+    @property
+    def wait_left(self) -> float:
+        """The seconds for which the call may still queue."""
+        return max(0, (self.waits_until or 0) - time.monotonic())
 
 
 class Backoff:
@@ -67,6 +75,10 @@ class Backoff:
         self._seconds = seconds
         self._deadline: float | None = None
         self._delay = _FIRST_DELAY_SECONDS
+
+    def extend_to(self, deadline: float) -> None:
+        """Keep trying until at least this time, by `time.monotonic`."""
+        self._deadline = max(self._deadline or time.monotonic() + self._seconds, deadline)
 
     async def wait_or_raise(self, error: FireyardError) -> None:
         """Sleep before the next attempt, or raise `error` if that would pass the deadline."""
@@ -106,11 +118,11 @@ class Transport:
         return kind.model_validate_json((await self.send(call)).content)
 
     async def each(
-        self, kind: type[Result], path: str, /, **query: object
+        self, kind: type[Result], path: str, method: str = "GET", /, **query: object
     ) -> AsyncGenerator[Result, None]:
         """Yield every item of a list route, fetching one page at a time."""
         while True:
-            page = await self.fetch(Page[Any], Call("GET", path, query))
+            page = await self.fetch(Page[Any], Call(method, path, query))
             for item in page.items:
                 yield kind.model_validate(item)
             if page.next_cursor is None:
@@ -177,6 +189,8 @@ class Transport:
                 has_timed_out = response.status_code == 504
             if error.status not in (429, 503) or error.code == Code.QUOTA_EXCEEDED:
                 raise error
+            if call.waits_until and error.code == Code.NO_CAPACITY and not call.wait_left:
+                raise error
             if may_have_acted and not call.is_repeatable:
                 raise _not_retried(error)
             # Saving or restoring a large sandbox can outlast a request. A repeat waits for the
@@ -184,6 +198,7 @@ class Transport:
             was_slow = sent_at + self.retry_seconds < time.monotonic() < give_up_at
             if has_timed_out and was_slow and call.method in ("POST", "DELETE"):
                 backoff = Backoff(self.retry_seconds)
+            backoff.extend_to(call.waits_until or 0)
             await backoff.wait_or_raise(error)
 
     def _build(self, pool: httpx.AsyncClient, call: Call) -> httpx.Request:
@@ -194,7 +209,8 @@ class Transport:
         }
         content = call.content() if call.content else None
         if call.json is not None:
-            content, headers["Content-Type"] = _as_json(call.json), "application/json"
+            wait = {"wait": min(call.wait_left, WAIT_SECONDS)} if call.waits_until else {}
+            content, headers["Content-Type"] = _as_json({**call.json, **wait}), "application/json"
         url = self.url + call.path + _query_string(call.query)
         timeout = _EVENTS_TIMEOUT if headers.get("Accept") == "text/event-stream" else _TIMEOUT
         return pool.build_request(

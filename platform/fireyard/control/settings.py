@@ -1,9 +1,9 @@
 """The control plane's settings. docs/reference/settings.md describes each one."""
 
 from pathlib import Path
-from typing import Self
+from typing import Annotated, Self
 
-from pydantic import DirectoryPath, PositiveFloat, SecretStr, model_validator
+from pydantic import DirectoryPath, Field, PositiveFloat, SecretStr, model_validator
 
 from fireyard.control.cloud.provider import GroupSettings
 from fireyard.model.connection import DEFAULT_PORT, DEFAULT_TLS_PORT
@@ -17,6 +17,7 @@ from fireyard.serving.settings import Settings
 class ControlTuning(Settings, ScalingPolicy):
     """The settings that an operator may tune, on one machine or in a stack."""
 
+    data_processes: Annotated[int, Field(ge=0, le=32)] = 2
     stream_heartbeat_seconds: PositiveFloat = 10
     reattach_seconds: PositiveFloat = 10
     host_silence_seconds: PositiveFloat = 15

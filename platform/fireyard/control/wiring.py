@@ -7,7 +7,6 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
-from fireyard.control.builds.jobs import HostJobs
 from fireyard.control.builds.readers import Readers
 from fireyard.control.builds.runner import BuildRunner
 from fireyard.control.builds.sandboxes import BuildSandboxes
@@ -23,6 +22,10 @@ from fireyard.control.egress.enforcement import Egress
 from fireyard.control.fleet.canary import Canary
 from fireyard.control.guest.access import GuestAccess
 from fireyard.control.guest.streams import Streams
+from fireyard.control.images.converter import ImageConverter
+from fireyard.control.images.jobs import HostJobs
+from fireyard.control.images.logins import RegistryLogins
+from fireyard.control.images.on_demand import OnDemandImages
 from fireyard.control.oversight.event_feed import EventFeed
 from fireyard.control.oversight.flushing import flushing
 from fireyard.control.oversight.key_undo import KeyUndoer
@@ -32,6 +35,7 @@ from fireyard.control.oversight.top import LoadMeter
 from fireyard.control.runtime.background import Background
 from fireyard.control.runtime.clock import Clock
 from fireyard.control.runtime.fair_database import FairDatabase
+from fireyard.control.sandboxes.batch import Batches
 from fireyard.control.sandboxes.checkpoint import Checkpoints
 from fireyard.control.sandboxes.create import Creator
 from fireyard.control.sandboxes.delete import Deleter
@@ -44,11 +48,14 @@ from fireyard.control.sandboxes.quarantine import Quarantines
 from fireyard.control.sandboxes.resize import Resizer
 from fireyard.control.sandboxes.resume import Resumer
 from fireyard.control.sandboxes.rollback import Rollbacks
+from fireyard.control.sandboxes.sources import Sources
 from fireyard.control.sandboxes.steps.context import StepContext
 from fireyard.control.sandboxes.steps.launcher import Launcher
 from fireyard.control.sandboxes.suspend import Suspender
 from fireyard.control.sandboxes.update import Updater
 from fireyard.control.sandboxes.volumes import Volumes
+from fireyard.control.sandboxes.waiting import WaitingCreates
+from fireyard.control.scheduling.dispatcher import Dispatcher
 from fireyard.control.scheduling.scheduler import Scheduler
 from fireyard.control.secrets.platform_secrets import PlatformSecrets
 from fireyard.control.secrets.rotation import Rotation
@@ -96,6 +103,8 @@ class Services:
     launcher: Launcher
     executor: Executor
     creator: Creator
+    batches: Batches
+    waiting_creates: WaitingCreates
     updater: Updater
     deleter: Deleter
     pauser: Pauser
@@ -157,8 +166,13 @@ async def open_services(
         scheduler = Scheduler(database, settings)
         launcher = Launcher(database, workers, egress)
         executor = Executor(StepContext(database, workers, egress, launcher, background, settings))
-        pool_claims = PoolClaims(database, workers, background, settings)
-        creator = Creator(database, executor, scheduler, egress, pool_claims)
+        callers = Callers(database, RateLimiter(database, clock))
+        jobs, logins = HostJobs(database, scheduler, workers), RegistryLogins(database, vault)
+        converter = ImageConverter(database, jobs)
+        sources = Sources(database, OnDemandImages(converter, jobs, logins, background, clock))
+        pool_claims = PoolClaims(database, workers, egress, background, settings)
+        creator = Creator(database, executor, scheduler, egress, pool_claims, sources)
+        dispatcher = Dispatcher(database, scheduler, background, clock)
         deleter = Deleter(database, executor, settings)
         pauser = Pauser(database, executor)
         suspender = Suspender(database, executor)
@@ -178,7 +192,9 @@ async def open_services(
             vault,
             uploads,
             readers,
-            HostJobs(database, scheduler, workers),
+            jobs,
+            converter,
+            logins,
             BuildSandboxes(database, creator, deleter),
             StepRunner(database, executor, workers, egress, guests, streams),
         )
@@ -193,7 +209,7 @@ async def open_services(
                 bucket=bucket,
                 cloud=open_cloud(settings.host_groups, settings.local_group),
                 kubernetes=kubernetes,
-                callers=Callers(database, RateLimiter(database, clock)),
+                callers=callers,
                 vault=vault,
                 secrets=secrets,
                 worker_ca=worker_ca,
@@ -207,6 +223,10 @@ async def open_services(
                 launcher=launcher,
                 executor=executor,
                 creator=creator,
+                batches=Batches(database, executor, scheduler, egress, sources),
+                waiting_creates=WaitingCreates(
+                    database, callers, sources, scheduler, dispatcher, executor
+                ),
                 updater=updater,
                 deleter=deleter,
                 pauser=pauser,

@@ -6,7 +6,7 @@ import resource
 import sys
 import threading
 
-from . import cgroups
+from . import cgroups, root
 from .server import Server
 
 _THREAD_STACK_BYTES = 512 * 1024
@@ -18,6 +18,7 @@ def main(transport: str) -> None:
     os.umask(0o022)
     resource.setrlimit(resource.RLIMIT_NOFILE, _OPEN_FILES)
     threading.stack_size(_THREAD_STACK_BYTES)
+    root.prepare()
     cgroups.prepare()
     server = Server(transport)
     # The collector would otherwise write to every page that clones share.

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from . import attributes, files, machine, systemd, trust, volumes
+from . import attributes, files, machine, root, systemd, trust, volumes
 from .activity import ACTIVITY
 from .commands import Commands
 from .errors import CallError, printable
@@ -49,6 +49,8 @@ class Dispatcher:
             "machine.flush": machine.flush,
             "machine.freeze": FREEZER.freeze,
             "machine.grow": machine.grow_root_filesystem,
+            "machine.mount_root": root.mount,
+            "machine.unmount_root": root.unmount,
             "machine.start_systemd": lambda: systemd.start(channel),
             "machine.use_gateway": trust.use_gateway,
             "machine.usage": usage.read,

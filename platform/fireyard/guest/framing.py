@@ -31,6 +31,7 @@ UNBOUND = "+"
 """A prefix for the user in a file call. The user owns new files, but has no permission checks."""
 
 WINDOW_BYTES = 256 * 1024
+WINDOWS_IN_FLIGHT = 4
 MAX_MESSAGE_BYTES = 2 * 1024 * 1024
 
 # No proper prefix of this is also a suffix, so two occurrences never overlap.

@@ -15,6 +15,7 @@ _CAPABILITY_VERSION_3 = 0x20080522
 _INOTIFY_INIT1 = 294
 _INOTIFY_ADD_WATCH = 254
 _INOTIFY_RM_WATCH = 255
+_PIVOT_ROOT = 155
 _MOUNT = 165
 _UMOUNT2, _MNT_DETACH = 166, 0x2
 _SYNCFS = 306
@@ -67,6 +68,11 @@ def read_directory(descriptor: int, position: int) -> Iterator[tuple[str, int]]:
 def mount(source: str, path: str, kind: str, flags: int, options: str) -> None:
     """Mount, bind or remount a filesystem."""
     _syscall(_MOUNT, os.fsencode(source), os.fsencode(path), kind.encode(), flags, options.encode())
+
+
+def pivot_root(new_root: str, put_old: str) -> None:
+    """Change the root mount of every process that has the current root."""
+    _syscall(_PIVOT_ROOT, os.fsencode(new_root), os.fsencode(put_old))
 
 
 def detach(path: str) -> None:

@@ -18,9 +18,8 @@ from fireyard.client.sandbox import AsyncSandbox, SandboxOptions
 from fireyard.client.templates import BuildOptions
 from fireyard.client.transport import Backoff
 from fireyard.model.builds import DOCKER_TEMPLATE
-from fireyard.model.errors import QUOTA_IS_FULL, Code, FireyardError, NotFoundError, RateLimitError
+from fireyard.model.errors import Code, FireyardError, NotFoundError
 from fireyard.model.ids import derived_id
-from fireyard.model.sandboxes import MachineSize
 from fireyard.model.tenancy import Organisation
 
 Result = TypeVar("Result")
@@ -28,7 +27,6 @@ Result = TypeVar("Result")
 DEFAULT_LIFETIME_SECONDS = 900
 
 _RENEWALS_PER_LIFETIME = 4
-_PASSING = (Code.RATE_LIMITED, Code.NO_CAPACITY, Code.HOST_BUSY)
 
 _builds: WeakKeyDictionary[asyncio.AbstractEventLoop, dict[str, asyncio.Task[str]]]
 _builds = WeakKeyDictionary()
@@ -86,43 +84,20 @@ async def leased_sandbox(
     """
     lifetime = options["lifetime"] = options.get("lifetime") or DEFAULT_LIFETIME_SECONDS
 
-    async def create() -> AsyncSandbox:
-        try:
-            return await AsyncSandbox.create(template, client=client, **options)
-        except RateLimitError as error:
-            if error.code == Code.QUOTA_EXCEEDED:
-                await _require_fit(client, template, options)
-            raise
-
     async def renew() -> None:
         while True:
             await asyncio.sleep(lifetime / _RENEWALS_PER_LIFETIME)
             with suppress(FireyardError):  # The trial's next call reports anything that lasts.
                 await box.update(lifetime=lifetime)
 
-    box = await _when_there_is_room(create)
+    options["wait"] = math.inf
+    box = await AsyncSandbox.create(template, client=client, **options)
     renewing = asyncio.create_task(renew())
     try:
         yield box
     finally:
         renewing.cancel()
         await asyncio.shield(box.delete())
-
-
-async def _require_fit(client: AsyncClient, template: str, options: SandboxOptions) -> None:
-    """Raise if the sandbox alone is over the quota, because then no wait would make room."""
-    default, quota = await client.templates.get(template), await _own_organisation(client)
-    size = MachineSize(
-        vcpus=options.get("vcpus") or default.vcpus,
-        memory_mib=options.get("memory_mib") or default.memory_mib,
-        disk_mib=default.disk_mib,
-    )
-    if not quota.can_ever_fit([size]):
-        detail = (
-            f"A sandbox with {size.vcpus} vCPUs and {size.memory_mib} MiB of memory does not fit "
-            "the organisation's quota. Ask for less, or ask an operator to raise the quota."
-        )
-        raise RateLimitError(Code.QUOTA_EXCEEDED, detail)
 
 
 async def _own_organisation(client: AsyncClient) -> Organisation:
@@ -135,7 +110,7 @@ async def _when_there_is_room(call: Callable[[], Awaitable[Result]]) -> Result:
         try:
             return await call()
         except FireyardError as error:
-            if error.code not in _PASSING and not error.detail.startswith(QUOTA_IS_FULL):
+            if error.code != Code.RATE_LIMITED:
                 raise
             await backoff.wait_or_raise(error)
 

@@ -22,7 +22,8 @@ from fireyard.model.fields import (
     text_within,
 )
 from fireyard.model.files import OctalMode
-from fireyard.model.images import ImageReference, Login
+from fireyard.model.image_references import ImageReference
+from fireyard.model.images import Login
 from fireyard.model.network import SetNetwork
 from fireyard.model.sandboxes import CredentialNames, DiskMib, MemoryMib, Vcpus
 

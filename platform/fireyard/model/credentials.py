@@ -245,10 +245,10 @@ class CredentialInfo(Binding):
 
 
 class CredentialUse(Model):
-    """One request for which a gateway asked for a credential."""
+    """One request, or one image pull, that asked for a credential."""
 
     at: datetime
-    sandbox: str
+    sandbox: str = Field(description="The sandbox's id. Empty if the use was for pulling an image.")
     version: int = Field(description="The version of the credential's value at the time.")
     host: str
     port: int

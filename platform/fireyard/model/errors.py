@@ -34,7 +34,9 @@ class Code(StrEnum):
 
     TEMPLATE_NOT_FOUND = "template_not_found"
     INVALID_DOCKERFILE = "invalid_dockerfile"
+    IMAGE_NOT_FOUND = "image_not_found"
     IMAGE_UNUSABLE = "image_unusable"
+    REGISTRY_RATE_LIMITED = "registry_rate_limited"
     BUILD_IN_PROGRESS = "build_in_progress"
     BUILD_FAILED = "build_failed"
     VOLUME_NOT_FOUND = "volume_not_found"

@@ -1,10 +1,11 @@
 """Messages between the control plane and workers, and the operator's view of a host."""
 
 from datetime import datetime
-from typing import Literal
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, computed_field
 
+from fireyard.model.errors import Problem
 from fireyard.model.fields import Model, Request
 from fireyard.model.gateway import EgressSettings
 from fireyard.model.ids import derived_id
@@ -63,6 +64,8 @@ class Registration(Model):
     """The version of Fireyard that the worker runs."""
     memory_mib: int
     max_sandboxes: int
+    vcpus: int | None = None
+    """The host's vCPU budget. A worker of release 0.1.0 has none."""
     volume_id: str | None = None
     """Identifies the host's data disk. A new id under an old name means a new host."""
 
@@ -115,6 +118,26 @@ class VmStarted(Model):
     """The seconds of each phase of the start."""
 
 
+class StartVms(Model):
+    """A request to start several VMs that differ only in their ids and gateway keys."""
+
+    common: StartVmRequest
+    keys: dict[Annotated[str, Field(pattern=r"^[a-z0-9]{1,64}$")], str]
+    """The `egress.key` of each VM, by sandbox id."""
+
+    def request_for(self, sandbox_id: str) -> StartVmRequest:
+        """Return the request to start one of the VMs."""
+        egress = self.common.egress.model_copy(update={"key": self.keys[sandbox_id]})
+        return self.common.model_copy(update={"egress": egress})
+
+
+class VmsStarted(Model):
+    """A worker's reply to `StartVms`."""
+
+    errors: dict[str, Problem] = {}
+    """Why a VM did not start, by sandbox id."""
+
+
 class VmReport(Model):
     """The state of one VM, in a heartbeat."""
 
@@ -150,9 +173,16 @@ class HostUsage(Model):
     )
 
 
+def generic_shape(size: MachineSize) -> str:
+    """Return the key of the generic VMs of this size, which can take any root disk."""
+    return derived_id("generic", str(size.vcpus), str(size.memory_mib))
+
+
 def base_shape(release: TemplateVersion, size: MachineSize) -> str:
-    """Return the key of the boot snapshot for this template version and machine size."""
-    return derived_id(release.boot_id, size.model_dump_json())
+    """Return the key of the boot snapshot that a sandbox of this template and size starts from."""
+    if release.needs_own_boot:
+        return derived_id(release.boot_id, size.model_dump_json())
+    return generic_shape(size)
 
 
 class Heartbeat(Model):
@@ -166,6 +196,9 @@ class Heartbeat(Model):
     """
     snapshots: list[str]
     """The ids of the snapshots on the host's data disk."""
+    added_disks: list[str] = []
+    removed_disks: list[str] = []
+    """How the host's cache of template disks differs from what earlier heartbeats have reported."""
     has_gateway: bool
     usage: HostUsage
     authorities: str
@@ -212,6 +245,10 @@ class HostInfo(Model):
     used_memory_mib: int = Field(
         description="The memory that is reserved for the host's sandboxes."
     )
+    vcpus: int | None = Field(
+        None, description="The vCPUs that the host offers to sandboxes. Null means no limit."
+    )
+    used_vcpus: int = Field(0, description="The vCPUs that are reserved for the host's sandboxes.")
     max_sandboxes: int
     used_sandboxes: int
     unknown_vms: list[str] = Field(
@@ -271,6 +308,21 @@ class HostInfo(Model):
     def takes_sandboxes(self) -> bool:
         """Whether new sandboxes may be placed on the host, if there is room."""
         return self.is_ready and self.status == "in_service" and self.pressure == "none"
+
+    @property
+    def demand_mib(self) -> int:
+        """The used share of the host's memory or vCPUs, whichever is larger, as memory."""
+        by_cpu = self.memory_mib * self.used_vcpus // self.vcpus if self.vcpus else 0
+        return max(self.used_memory_mib, by_cpu)
+
+    def with_more(self, sandboxes: int, vcpus: int, memory_mib: int) -> Self:
+        """Return the host as it would be with that much more reserved."""
+        used = {
+            "used_sandboxes": self.used_sandboxes + sandboxes,
+            "used_vcpus": self.used_vcpus + vcpus,
+            "used_memory_mib": self.used_memory_mib + memory_mib,
+        }
+        return self.model_copy(update=used)
 
     def can_load(self, traits: SnapshotTraits) -> bool:
         """Return whether the host can restore a snapshot that has these traits."""

@@ -1,6 +1,5 @@
-"""OCI image references, and the messages with which workers turn images into template disks."""
+"""The messages with which workers turn images into template disks."""
 
-import re
 from typing import Annotated, Generic, TypeVar
 
 from pydantic import AfterValidator, Field
@@ -12,41 +11,6 @@ from fireyard.model.templates import TemplateVersion
 
 Result = TypeVar("Result")
 
-_DOCKER_HUB = "docker.io"
-_REFERENCE = re.compile(
-    r"(?P<repository>[A-Za-z0-9][\w.-]*(:\d{1,5}(?=/))?(/[a-z0-9][a-z0-9._-]*)*)"
-    r"(:\w[\w.-]{0,127})?(@(?P<digest>sha256:[0-9a-f]{64}))?",
-    re.ASCII,
-)
-_REFERENCE_CHARACTERS = 500
-
-
-def check_reference(image: str) -> str:
-    """Return `image` if it is a valid image reference, and otherwise raise ValueError."""
-    if len(image) > _REFERENCE_CHARACTERS or not _REFERENCE.fullmatch(image):
-        raise ValueError(f"{image[:100]!r} is not an image name like ghcr.io/team/app:1.2")
-    return image
-
-
-def registry_of(image: str) -> str:
-    """Return the registry that an image reference names. The default is docker.io."""
-    first, slash, _ = image.partition("/")
-    is_host = slash and ("." in first or ":" in first or first == "localhost")
-    return first.lower() if is_host else _DOCKER_HUB
-
-
-def pinned(image: str, digest: str | None = None) -> str:
-    """Return `repository@digest`, using `digest` or else the reference's own digest.
-
-    If there is no digest, return the reference unchanged.
-    """
-    parts = _REFERENCE.fullmatch(image)
-    if parts and (digest := digest or parts["digest"]):
-        return f"{parts['repository']}@{digest}"
-    return image
-
-
-ImageReference = Annotated[str, AfterValidator(check_reference)]
 _Secret = Annotated[str, Field(min_length=1), AfterValidator(text_within(limits.CREDENTIAL_BYTES))]
 
 
@@ -68,12 +32,16 @@ class PullImage(Model):
     upload_id: str | None = None
     most_bytes: int = limits.IMAGE_BYTES
     """The maximum size of the image."""
+    relative_id: str | None = None
+    """The disk of an image that has some of the same layers. The two disks share those blocks."""
 
 
 class Digest(Model):
     """The digest that an image reference currently resolves to."""
 
     digest: str
+    layers: list[str] = []
+    """The digests of the layers for linux/amd64, lowest first."""
 
 
 class StoredDisk(Model):

@@ -16,6 +16,7 @@ from fireyard.model.fields import (
     Request,
     TemplateReference,
 )
+from fireyard.model.image_references import ImageReference
 from fireyard.model.network import NetworkPolicy, SetNetwork
 from fireyard.model.volumes import MountedVolume, Mounts
 
@@ -82,6 +83,11 @@ class CreateSandbox(Request):
     """A request to create a sandbox. A size that is omitted is the template's."""
 
     template: TemplateReference = DEFAULT_TEMPLATE
+    image: ImageReference | None = Field(
+        None,
+        description="An OCI image to start from instead of a template, such as `python:3.12`. The "
+        "image's CMD and ENTRYPOINT are not run.",
+    )
     checkpoint: Name | None = Field(
         None, description="The id or name of a checkpoint to start from, instead of a template."
     )
@@ -114,6 +120,35 @@ class CreateSandbox(Request):
         description="Seconds between background saves to the checkpoint named `periodic`. A "
         "sandbox that has not changed is not saved. Null turns the saves off.",
     )
+    wait: Annotated[float, Field(ge=0, le=limits.WAIT_SECONDS)] = Field(
+        0,
+        exclude=True,  # A retry sends the time that is left, and is still the same request.
+        description="How many seconds to queue for quota or capacity, instead of failing at once.",
+    )
+
+    @model_validator(mode="after")
+    def _check_one_source(self) -> Self:
+        if self.image and (self.checkpoint or self.template != DEFAULT_TEMPLATE):
+            raise ValueError("give only one of `image`, `template` and `checkpoint`")
+        return self
+
+
+class CreateBatch(CreateSandbox):
+    """A request to create several identical sandboxes."""
+
+    count: Annotated[int, Field(ge=1, le=limits.BATCH_SANDBOXES)] = Field(
+        description="How many sandboxes to create. Either all are created, or none."
+    )
+
+    @model_validator(mode="after")
+    def _check_total_size(self) -> Self:
+        each = len(self.model_dump_json(include={"env", "metadata", "network"}).encode())
+        if self.count * each > limits.BATCH_BYTES:
+            raise ValueError(
+                f"`env`, `metadata` and `network` have {each} bytes, so `count` can be at most "
+                f"{limits.BATCH_BYTES // each}"
+            )
+        return self
 
 
 class UpdateSandbox(Request):
@@ -178,6 +213,24 @@ class ForkSandbox(Request):
     count: Annotated[int, Field(ge=1, le=limits.FORK_CHILDREN)] = Field(
         1, description="How many copies to create. Either all are created, or none."
     )
+    metadata: Metadata | list[Metadata] = Field(
+        {},
+        description="Labels to add to the original's: one object for all the copies, or a list "
+        "with one object for each copy.",
+    )
+
+    @model_validator(mode="after")
+    def _check_one_for_each(self) -> Self:
+        if isinstance(self.metadata, list) and len(self.metadata) != self.count:
+            raise ValueError(
+                f"`metadata` has {len(self.metadata)} items, and `count` is {self.count}"
+            )
+        return self
+
+    @property
+    def metadata_of_each(self) -> list[dict[str, str]]:
+        """The labels to add to each copy, in order."""
+        return self.metadata if isinstance(self.metadata, list) else [self.metadata] * self.count
 
 
 class QuarantineSandbox(Request):
@@ -210,7 +263,10 @@ class SandboxInfo(Model):
     reason: str | None = Field(
         description="Why the sandbox has failed, or a notice that its host is lost."
     )
-    template: str
+    template: str = Field(description="The template's name, or else the same text as `image`.")
+    image: str | None = Field(
+        None, description="The image that the sandbox was created from, ending in its digest."
+    )
     release_id: str | None = Field(
         None, description="The id of the template version that the sandbox was created from."
     )
@@ -280,3 +336,18 @@ class Forked(Model):
     """The sandboxes that a fork created."""
 
     items: list[SandboxInfo]
+
+
+class Batch(Model):
+    """The sandboxes that a batch created."""
+
+    items: list[SandboxInfo]
+
+
+class Deletion(Model):
+    """The result of deleting one of the sandboxes that have some metadata."""
+
+    id: str
+    error: str | None = Field(
+        None, description="Why the sandbox was not deleted, or why its volumes are not saved."
+    )

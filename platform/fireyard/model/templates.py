@@ -67,9 +67,14 @@ class TemplateVersion(Model):
         return derived_id(self.model_dump_json(exclude_none=True))
 
     @property
+    def needs_own_boot(self) -> bool:
+        """Whether sandboxes start with processes running, which no generic VM can have."""
+        return bool(self.start or self.init)
+
+    @property
     def boot_id(self) -> str:
         """An id that is equal for versions that can share a boot snapshot."""
-        return self.id if self.start or self.init else self.disk_sha256
+        return self.id if self.needs_own_boot else self.disk_sha256
 
     @property
     def min_disk_mib(self) -> int:

@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import zstandard
@@ -10,6 +10,7 @@ import zstandard
 from fireyard.packs.errors import DamagedError
 from fireyard.packs.extents import Extent, Extents, inside, outside
 from fireyard.packs.manifest import PART_BYTES, Manifest, Part, checksum_of
+from fireyard.packs.moves import copy_shared
 from fireyard.system import extents as disk_extents
 from fireyard.system.files import punch_hole
 
@@ -28,11 +29,16 @@ class Load:
     """The plan for filling open files. Download each of `needed`, and pass it to `write`.
 
     A file is empty, or else is a copy of the same file of `start_from`, an ancestor that the host
-    has. Only the ranges in which the two manifests differ are then downloaded.
+    has. Only the ranges in which the two manifests differ are then downloaded. With `originals`,
+    the ancestor's own open files, data that the ancestor has at another offset is copied too.
     """
 
     def __init__(
-        self, manifest: Manifest, files: Mapping[str, int], start_from: Manifest | None
+        self,
+        manifest: Manifest,
+        files: Mapping[str, int],
+        start_from: Manifest | None,
+        originals: Mapping[str, int] | None = None,
     ) -> None:
         self._parts = manifest.parts
         self._files = files
@@ -43,7 +49,12 @@ class Load:
             different = Extents.of(_find_differences(name, manifest, start_from))
             for stale in outside(different, stored.extents.ranges()):
                 punch_hole(descriptor, stale.start, stale.end)
-            for piece in inside(stored.extents, different.ranges()):
+            pieces: Iterable[Extent] = inside(stored.extents, different.ranges())
+            if start_from and originals:
+                pieces = copy_shared(
+                    pieces, name, manifest, descriptor, start_from, originals[name]
+                )
+            for piece in pieces:
                 pack, start, length, *_ = manifest.parts[piece.part]
                 if (needed := by_pack.get(pack)) is None:
                     needed = by_pack[pack] = PackRange(manifest.packs[pack].key, start, start)

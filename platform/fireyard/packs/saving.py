@@ -41,6 +41,7 @@ class ChangedFile:
     size: int
     read: Read
     changes: Extents
+    """Each change is `NEW`, `ZEROED`, or a piece of one of the parent's parts."""
 
 
 @dataclass

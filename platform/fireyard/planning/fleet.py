@@ -48,7 +48,12 @@ class FleetView:
     """In order of preference."""
     hosts: list[HostView]
     demand_mib: int
-    """The memory of the sandboxes on hosts, plus the last minute's unmet demand."""
+    """The sandboxes on hosts, the creates that wait, and the last minute's unmet demand.
+
+    Sandboxes that use a larger share of a host's vCPUs than of its memory count as that share.
+    """
+    queued_mib: int = 0
+    """The part of the demand that is from waiting creates."""
     pool_mib: int = 0
     """The memory that the warm pools would use at their target sizes."""
     floor: int = 0

@@ -76,8 +76,9 @@ def _slopes(history: History, apart: int) -> list[float]:
 def _hidden_demand_mib(view: FleetView) -> int:
     """Estimate the demand that a full fleet hides.
 
-    Retries inflate unmet demand, so the estimate can at most double the fleet.
+    Retries inflate unmet demand, so the estimate can at most double the fleet. Creates that wait
+    in the queue hide nothing.
     """
     capacity = sum(host.capacity_mib for host in view.hosts)
-    unmet = max(view.demand_mib - capacity, 0)
+    unmet = max(view.demand_mib - view.queued_mib - capacity, 0)
     return max(min(unmet * _UNMET_DEMAND_MINUTES, capacity) - unmet, 0)

@@ -7,15 +7,15 @@ authenticated, and moves to the idle budget between requests. No budget can use 
 import asyncio
 from collections.abc import Callable, Hashable
 
-from fireyard.guest.framing import WINDOW_BYTES
+from fireyard.guest.framing import WINDOW_BYTES, WINDOWS_IN_FLIGHT
 from fireyard.model import limits
 
 ACCOUNT_EXTENSION = "fireyard.account"
 """The key of a request's `Account` in its ASGI `extensions`."""
 
 _CONNECTION_BYTES = 8 * limits.KIB
-# While a stream waits for its client, it holds the next window and has asked for one more.
-_BLOCKED_STREAM_BYTES = 2 * WINDOW_BYTES
+# While a stream waits for its client, it holds the windows that it has asked for.
+_BLOCKED_STREAM_BYTES = WINDOWS_IN_FLIGHT * WINDOW_BYTES
 _STALL_CHECK_SECONDS = 2
 
 

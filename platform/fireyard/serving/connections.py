@@ -149,9 +149,19 @@ class HttpConnection(_Accounted, HttpToolsProtocol):
 
     def handle_websocket_upgrade(self) -> None:
         """Close the account, because `WebSocketConnection` opens its own."""
+        self.release()
+        super().handle_websocket_upgrade()
+
+    def release(self) -> None:
+        """Stop timing the connection and charging for it, because another protocol takes over."""
         self._set_timer(None)
         self._account.close()
-        super().handle_websocket_upgrade()
+
+    @property
+    def is_between_requests(self) -> bool:
+        """Whether every request so far has been read, and every response has been sent."""
+        is_busy = self._is_in_message or self._is_handling or self._has_stopped_parsing
+        return not (is_busy or self.transport.get_write_buffer_size())
 
     def send_400_response(self, msg: str) -> None:
         """Report a parse error. uvicorn also calls this after a parser callback has raised."""

@@ -4,9 +4,10 @@ import asyncio
 import gc
 import logging
 import resource
+import signal
 import socket
 import ssl
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -15,7 +16,8 @@ from fastapi import FastAPI
 
 from fireyard.model import limits
 from fireyard.serving.budgets import Budgets
-from fireyard.serving.connections import HttpConnection, WebSocketConnection
+from fireyard.serving.connections import WebSocketConnection
+from fireyard.serving.handover import MovableConnection, Origin, Route
 from fireyard.serving.logs import log_as_json
 
 # Longer than any client or load balancer keeps an idle connection, so the peer closes first.
@@ -32,6 +34,11 @@ def prepare_process() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
+def allow_clean_up() -> None:
+    """Give the code after a server a few seconds to run. uvicorn ends by raising SIGTERM again."""
+    signal.signal(signal.SIGTERM, lambda *_: signal.alarm(_SHUTDOWN_SECONDS))
+
+
 def listen(address: str, port: int) -> socket.socket:
     """Return a listening TCP socket with a backlog that can absorb a burst."""
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
@@ -40,12 +47,14 @@ def listen(address: str, port: int) -> socket.socket:
     )
 
 
-def configure_server(app: FastAPI, budgets: Budgets | None) -> uvicorn.Config:
+def configure_server(
+    app: FastAPI, budgets: Budgets | None, route: Route = lambda head: None
+) -> uvicorn.Config:
     """Return uvicorn's settings. A server that anyone can reach needs `budgets`."""
     protocols: dict[str, Any] = {"ws": "wsproto"}
     if budgets:
         protocols = {
-            "http": partial(HttpConnection, budgets),
+            "http": partial(MovableConnection, budgets, route),
             "ws": partial(WebSocketConnection, budgets),
         }
     config = uvicorn.Config(
@@ -63,7 +72,7 @@ def configure_server(app: FastAPI, budgets: Budgets | None) -> uvicorn.Config:
     return config
 
 
-class _Server(uvicorn.Server):
+class Server(uvicorn.Server):
     """uvicorn's server, whose listeners would otherwise share one TLS context, read from files."""
 
     def __init__(
@@ -71,39 +80,53 @@ class _Server(uvicorn.Server):
     ) -> None:
         super().__init__(config)
         self._listeners = listeners
+        self._adopting: set[asyncio.Task[Any]] = set()
+
+    async def serve_until_stopped(self, *also_stop: Callable[[], Awaitable[None]]) -> None:
+        """Serve until SIGTERM or SIGINT. `also_stop` run while the last requests finish."""
+        self._also_stop = also_stop
+        gc.freeze()  # Start-up objects live for ever, and would slow every full collection.
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+
+        def is_worth_logging(record: logging.LogRecord) -> bool:
+            """Skip requests that a shutdown cancels. uvicorn already logs their number."""
+            was_cancelled = record.exc_info and record.exc_info[0] is asyncio.CancelledError
+            return not (was_cancelled and self.should_exit)
+
+        logging.getLogger("uvicorn.error").addFilter(is_worth_logging)
+        await self.serve([])
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        """Start the application, and then accept connections."""
         await super().startup(sockets)
+        for listener, tls in self._listeners.items():
+            self.servers.append(
+                await asyncio.get_running_loop().create_server(
+                    self._new_connection, sock=listener, ssl=tls, backlog=_BACKLOG
+                )
+            )
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Finish the open requests."""
+        await asyncio.gather(super().shutdown(sockets), *(stop() for stop in self._also_stop))
+
+    def adopt(self, connection: socket.socket, origin: Origin, received: bytes) -> None:
+        """Serve a connection that another process has handed over."""
+        protocol = partial(self._new_connection, origin, received)
+        adopting = asyncio.get_running_loop().connect_accepted_socket(protocol, connection)
+        self._adopting.add(task := asyncio.create_task(adopting))
+        task.add_done_callback(self._adopting.discard)
+
+    def _new_connection(self, *moved: Origin | bytes) -> Any:
         protocol: Any = self.config.http_protocol_class
-        new_connection = partial(
-            protocol,
+        return protocol(
+            *moved,
             config=self.config,
             server_state=self.server_state,
             app_state=self.lifespan.state,
         )
-        for listener, tls in self._listeners.items():
-            self.servers.append(
-                await asyncio.get_running_loop().create_server(
-                    new_connection, sock=listener, ssl=tls, backlog=_BACKLOG
-                )
-            )
 
 
-async def serve(
-    app: FastAPI,
-    listeners: Mapping[socket.socket, ssl.SSLContext | None],
-    budgets: Budgets | None = None,
-) -> None:
-    """Serve until SIGTERM or SIGINT. Each listening socket has a TLS context, or None."""
-    config = configure_server(app, budgets)
-    gc.freeze()  # Start-up objects live for ever, and would slow every full collection.
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-    server = _Server(config, listeners)
-
-    def is_worth_logging(record: logging.LogRecord) -> bool:
-        """Skip requests that a shutdown cancels. uvicorn already logs their number."""
-        was_cancelled = record.exc_info and record.exc_info[0] is asyncio.CancelledError
-        return not (was_cancelled and server.should_exit)
-
-    logging.getLogger("uvicorn.error").addFilter(is_worth_logging)
-    await server.serve([])
+async def serve(app: FastAPI, listeners: Mapping[socket.socket, ssl.SSLContext | None]) -> None:
+    """Serve trusted clients until SIGTERM or SIGINT."""
+    await Server(configure_server(app, None), listeners).serve_until_stopped()

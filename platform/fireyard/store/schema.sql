@@ -89,6 +89,7 @@ CREATE TABLE build_cache (
     FOREIGN KEY (release_id) REFERENCES template_releases(id),
     FOREIGN KEY (snapshot_id) REFERENCES snapshots(id)
 );
+CREATE INDEX build_cache_release_id_idx ON build_cache (release_id);
 CREATE INDEX build_cache_snapshot_id_idx ON build_cache (snapshot_id);
 CREATE INDEX build_cache_used_at_idx ON build_cache (used_at);
 -- Counts snapshot_id in snapshots.holders.
@@ -144,6 +145,16 @@ CREATE TABLE builds (
 CREATE INDEX builds_finished_at_idx ON builds (finished_at);
 CREATE INDEX builds_project_id_created_at_id_idx ON builds (project_id, created_at, id);
 CREATE INDEX builds_release_id_idx ON builds (release_id);
+
+
+-- The template disks that each host has. Only placement reads this.
+CREATE TABLE cached_disks (
+    disk_id text NOT NULL,
+    host text NOT NULL,
+    PRIMARY KEY (disk_id, host),
+    FOREIGN KEY (host) REFERENCES hosts(name) ON DELETE CASCADE
+);
+CREATE INDEX cached_disks_host_idx ON cached_disks (host);
 
 
 -- Named snapshots. All but the periodic checkpoint outlive their sandbox.
@@ -443,10 +454,38 @@ CREATE TABLE hosts (
     usage jsonb,
     -- Identifies the CAs that the host has. Empty while its guests are being updated.
     authorities text,
+    -- The vCPUs that the host offers to sandboxes. Null, for no limit, with a worker of release
+    -- 0.1.0.
+    vcpus integer,
+    used_vcpus integer NOT NULL DEFAULT 0,
     PRIMARY KEY (name),
     CHECK (status = ANY (ARRAY['on_trial', 'in_service', 'cordoned', 'draining', 'ending',
         'ended']))
 );
+
+
+-- The conversions in progress, which other requests wait for.
+CREATE TABLE image_conversions (
+    project_id text NOT NULL,
+    -- The lowest chain that no converted image has, or else the image itself.
+    subject text NOT NULL,
+    holder text NOT NULL,
+    leased_until timestamptz NOT NULL,
+    PRIMARY KEY (project_id, subject),
+    FOREIGN KEY (project_id) REFERENCES projects(id)
+);
+
+
+-- The layers of each converted image in build_cache.
+CREATE TABLE image_layers (
+    project_id text NOT NULL,
+    -- A hash of one layer and of all the layers below it.
+    chain text NOT NULL,
+    key text NOT NULL,
+    PRIMARY KEY (project_id, chain, key),
+    FOREIGN KEY (project_id, key) REFERENCES build_cache(project_id, key) ON DELETE CASCADE
+);
+CREATE INDEX image_layers_project_id_key_idx ON image_layers (project_id, key);
 
 
 -- How many requests each API key made, for each sandbox, route and hour.
@@ -632,10 +671,14 @@ CREATE TABLE pooled_vms (
     state text NOT NULL DEFAULT 'starting',
     created_at timestamptz NOT NULL DEFAULT now(),
     ready_at timestamptz,
+    -- Set if the VM can take another root disk. It identifies the vCPUs and memory.
+    generic_shape text,
     PRIMARY KEY (id),
     FOREIGN KEY (host) REFERENCES hosts(name),
     CHECK (state = ANY (ARRAY['starting', 'ready', 'leaving']))
 );
+CREATE INDEX pooled_vms_generic_shape_host_created_at_idx ON pooled_vms (generic_shape, host,
+    created_at) WHERE state = 'ready';
 CREATE INDEX pooled_vms_host_idx ON pooled_vms (host);
 CREATE INDEX pooled_vms_shape_host_created_at_idx ON pooled_vms (shape, host, created_at) WHERE
     state = 'ready';
@@ -658,6 +701,7 @@ CREATE TABLE pools (
     refill_seconds double precision,
     start_error text,
     start_again_at timestamptz,
+    generic_shape text,
     PRIMARY KEY (name)
 );
 
@@ -673,6 +717,9 @@ CREATE TABLE project_tags (
     FOREIGN KEY (project_id) REFERENCES projects(id),
     FOREIGN KEY (release_id) REFERENCES template_releases(id)
 );
+CREATE INDEX project_tags_project_id_split_part_idx ON project_tags (project_id, split_part(name,
+    ':', 1));
+CREATE INDEX project_tags_release_id_idx ON project_tags (release_id);
 
 
 -- The groups of keys, sandboxes, templates and volumes within an organisation.
@@ -816,6 +863,7 @@ CREATE TABLE sandboxes (
     left_disk boolean NOT NULL DEFAULT false,
     paused_at timestamptz,
     parent text,
+    -- The id of the first sandbox of the fork or the batch that created this sandbox.
     fork_id text,
     idle jsonb NOT NULL DEFAULT '{}',
     active_at timestamptz NOT NULL DEFAULT now(),
@@ -1057,6 +1105,7 @@ CREATE TABLE template_releases (
     created_at timestamptz NOT NULL DEFAULT now(),
     PRIMARY KEY (id)
 );
+CREATE INDEX template_releases_expr_idx ON template_releases ((release ->> 'disk_sha256'));
 
 
 -- The template names that every organisation shares.
@@ -1104,10 +1153,36 @@ CREATE INDEX volumes_backup_of_idx ON volumes (backup_of) WHERE backup_of IS NOT
 CREATE INDEX volumes_version_idx ON volumes (version);
 
 
--- The memory and sandbox slots that are free on each host in service.
+-- The creates that have `wait`, by idempotency key. A retry keeps the row, and so its place.
+CREATE TABLE waiting_creates (
+    project_id text NOT NULL,
+    key text NOT NULL,
+    organisation_id text NOT NULL,
+    number bigint NOT NULL GENERATED ALWAYS AS IDENTITY,
+    -- Identifies the open request that renews the lease.
+    holder text NOT NULL,
+    sandboxes integer NOT NULL,
+    -- With memory_mib, the size of each sandbox.
+    vcpus integer NOT NULL,
+    memory_mib integer NOT NULL,
+    -- False during a first attempt that did not queue.
+    is_queued boolean NOT NULL,
+    leased_until timestamptz NOT NULL,
+    -- Set when a turn has found no room after all.
+    skipped_until timestamptz NOT NULL DEFAULT '-infinity'::timestamptz,
+    PRIMARY KEY (project_id, key),
+    FOREIGN KEY (project_id) REFERENCES projects(id)
+);
+CREATE INDEX waiting_creates_holder_idx ON waiting_creates (holder);
+CREATE INDEX waiting_creates_organisation_id_number_idx ON waiting_creates (organisation_id,
+    number);
+
+
+-- The memory, sandbox slots and vCPUs that are free on each host in service.
 CREATE VIEW free_room AS
     SELECT name AS host, memory_mib - used_memory_mib AS memory_mib,
-        max_sandboxes - used_sandboxes AS sandboxes
+        max_sandboxes - used_sandboxes AS sandboxes,
+        coalesce(vcpus - used_vcpus, 1000000) AS vcpus
     FROM hosts WHERE status = 'in_service' AND lost_at IS NULL;
 
 
@@ -1128,11 +1203,12 @@ CREATE VIEW objects_in_use (id) AS
 -- The room that reserving_resumes keep on each host. Each resume reserves on the fullest host that
 -- can hold it.
 CREATE VIEW reserved_room AS
-    SELECT fullest.host, sum(refusal.memory_mib) AS memory_mib, count(*) AS sandboxes
+    SELECT fullest.host, sum(refusal.memory_mib) AS memory_mib, count(*) AS sandboxes,
+        sum(refusal.vcpus) AS vcpus
     FROM reserving_resumes AS refusal, LATERAL (
         SELECT host FROM free_room AS free
-        WHERE free.memory_mib >= refusal.memory_mib AND free.sandboxes > 0
-            AND host <> ALL (unsuitable_hosts)
+        WHERE free.memory_mib >= refusal.memory_mib AND free.vcpus >= refusal.vcpus
+            AND free.sandboxes > 0 AND host <> ALL (unsuitable_hosts)
         ORDER BY free.memory_mib, host LIMIT 1
     ) AS fullest
     GROUP BY 1;
@@ -1165,28 +1241,35 @@ DECLARE
     share constant integer :=
         (NEW.state = ANY (counted) OR NEW.operation = 'resume' IS TRUE)::integer
         - (OLD.state = ANY (counted) IS TRUE OR OLD.operation = 'resume' IS TRUE)::integer;
-    exceeded text;
+    is_move constant boolean := 'move' IN (OLD.operation, NEW.operation) IS TRUE;
     room record;
 BEGIN
+    -- One statement adds a whole fork or batch. Its first row takes quota and room for all the rows.
+    IF TG_OP = 'INSERT' AND NEW.fork_id IS NOT NULL THEN
+        IF NEW.id = NEW.fork_id THEN
+            PERFORM take_quota(NEW.organisation_id, count(*)::integer, NEW.vcpus, NEW.memory_mib)
+            FROM sandboxes WHERE fork_id = NEW.id;
+            FOR room IN
+                SELECT host, count(*)::integer AS count FROM sandboxes WHERE fork_id = NEW.id
+                GROUP BY host ORDER BY host
+            LOOP
+                PERFORM take_room(room.host, room.count, NEW.vcpus, NEW.memory_mib);
+            END LOOP;
+        END IF;
+        RETURN NULL;
+    END IF;
     -- A move's snapshot locks the organisation, and that must come before any host.
-    IF 'move' IN (OLD.operation, NEW.operation) THEN
+    IF is_move THEN
         PERFORM FROM organisations WHERE id = NEW.organisation_id FOR NO KEY UPDATE;
     END IF;
-    IF share <> 0 THEN
-        UPDATE organisations
-        SET used_sandboxes = used_sandboxes + share,
-            used_vcpus = used_vcpus + share * CASE share WHEN 1 THEN NEW.vcpus ELSE OLD.vcpus END,
-            used_memory_mib = used_memory_mib
-                + share * CASE share WHEN 1 THEN NEW.memory_mib ELSE OLD.memory_mib END
-        WHERE id = NEW.organisation_id
-        RETURNING CASE
-            WHEN used_sandboxes > max_sandboxes THEN format('%s sandboxes', max_sandboxes)
-            WHEN used_vcpus > max_vcpus THEN format('%s vCPUs', max_vcpus)
-            WHEN used_memory_mib > max_memory_mib THEN format('%s MiB of memory', max_memory_mib)
-        END INTO exceeded;
-        IF share > 0 AND exceeded IS NOT NULL THEN
-            RAISE check_violation USING CONSTRAINT = 'organisation_quota', DETAIL = exceeded;
-        END IF;
+    -- A sandbox gives back the size that it took, even if the same statement changes its size.
+    IF share > 0 THEN
+        PERFORM take_quota(NEW.organisation_id, 1, NEW.vcpus, NEW.memory_mib);
+    ELSIF share < 0 THEN
+        PERFORM take_quota(NEW.organisation_id, -1, OLD.vcpus, OLD.memory_mib);
+    END IF;
+    IF NEW.host = OLD.host AND NEW.holds_host = OLD.holds_host AND NOT is_move THEN
+        RETURN NULL;
     END IF;
     FOR room IN
         SELECT host, sum(count)::integer AS count FROM (VALUES
@@ -1197,9 +1280,11 @@ BEGIN
         ) AS changes (host, count)
         WHERE host IS NOT NULL GROUP BY host HAVING sum(count) <> 0 ORDER BY host
     LOOP
-        PERFORM take_room(
-            room.host, room.count, CASE room.count WHEN 1 THEN NEW.memory_mib ELSE OLD.memory_mib END
-        );
+        IF room.count > 0 THEN
+            PERFORM take_room(room.host, room.count, NEW.vcpus, NEW.memory_mib);
+        ELSE
+            PERFORM take_room(room.host, room.count, OLD.vcpus, OLD.memory_mib);
+        END IF;
     END LOOP;
     RETURN NULL;
 END
@@ -1575,19 +1660,38 @@ END
 $$;
 
 
--- Adds to or subtracts from the usage of a host. Raises host_capacity if the host is full or
--- terminating.
-CREATE FUNCTION take_room(host text, count integer, each_mib integer)
+CREATE FUNCTION take_quota(organisation text, count integer, each_vcpus integer, each_mib integer)
+RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    exceeded text;
+BEGIN
+    UPDATE organisations
+    SET used_sandboxes = used_sandboxes + count, used_vcpus = used_vcpus + count * each_vcpus,
+        used_memory_mib = used_memory_mib + count * each_mib
+    WHERE id = organisation
+    RETURNING CASE
+        WHEN used_sandboxes > max_sandboxes THEN format('%s sandboxes', max_sandboxes)
+        WHEN used_vcpus > max_vcpus THEN format('%s vCPUs', max_vcpus)
+        WHEN used_memory_mib > max_memory_mib THEN format('%s MiB of memory', max_memory_mib)
+    END INTO exceeded;
+    IF count > 0 AND exceeded IS NOT NULL THEN
+        RAISE check_violation USING CONSTRAINT = 'organisation_quota', DETAIL = exceeded;
+    END IF;
+END
+$$;
+
+
+CREATE FUNCTION take_room(host text, count integer, each_vcpus integer, each_mib integer)
 RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     is_refused boolean;
 BEGIN
     UPDATE hosts
-    SET used_sandboxes = used_sandboxes + count,
+    SET used_sandboxes = used_sandboxes + count, used_vcpus = used_vcpus + count * each_vcpus,
         used_memory_mib = used_memory_mib + count * each_mib
     WHERE name = host
     RETURNING used_sandboxes > max_sandboxes OR used_memory_mib > memory_mib
-        OR status IN ('ending', 'ended')
+        OR used_vcpus > vcpus OR status IN ('ending', 'ended')
     INTO is_refused;
     IF count > 0 AND is_refused THEN
         RAISE check_violation USING CONSTRAINT = 'host_capacity', DETAIL = host;

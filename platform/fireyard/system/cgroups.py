@@ -21,6 +21,7 @@ _CONTROLLERS = ("cpu", "memory", "pids")
 # On v1, systemd and container runtimes find the processes to kill through these.
 _TRACKERS = ("freezer", "name=systemd")
 _CPU_PERIOD_MICROSECONDS = 100_000
+_WEIGHT_OF_ONE = {1: 1024, 2: 100}  # The default weight in each version of cgroups.
 _KILL_SECONDS = 60
 _JOIN = 'set -e; while [ "$1" != -- ]; do echo $$ >"$1"; shift; done; shift; exec "$@"'
 
@@ -32,6 +33,8 @@ class CgroupLimits:
     cpus: float
     memory_bytes: int
     tasks: int
+    weight: int = 1
+    """The group's share of busy CPUs, against that of a group with the weight 1."""
 
 
 @dataclass(frozen=True)
@@ -91,10 +94,12 @@ class Cgroup:
             for ancestor in reversed(Path(self.name).parents):
                 Cgroup(str(ancestor))._write("cgroup.subtree_control", "+cpu +memory +pids")
             self._write("cpu.max", f"{quota} {_CPU_PERIOD_MICROSECONDS}")
+            self._write("cpu.weight", _WEIGHT_OF_ONE[2] * limits.weight)
             self._write("memory.max", limits.memory_bytes)
         else:
             self._write("cpu.cfs_period_us", _CPU_PERIOD_MICROSECONDS)
             self._write("cpu.cfs_quota_us", quota)
+            self._write("cpu.shares", _WEIGHT_OF_ONE[1] * limits.weight)
             self._write("memory.limit_in_bytes", limits.memory_bytes)
         self._write("pids.max", limits.tasks)
 

@@ -5,6 +5,9 @@ from pathlib import Path
 
 from fireyard.model import limits
 
+_VCPUS_PER_CPU = 8
+_FEWEST_VCPUS = 64
+
 
 def cpu_fact(name: str) -> str:
     """Return a field of /proc/cpuinfo for the first processor, or "" if there is no such field."""
@@ -35,6 +38,11 @@ def default_memory_mib() -> int:
     The rest is for VMMs, the page cache and Fireyard's components.
     """
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // limits.MIB * 3 // 4
+
+
+def default_vcpus() -> int:
+    """Return the vCPUs to offer to guests, which mostly wait for a model and not for a CPU."""
+    return max(_FEWEST_VCPUS, _VCPUS_PER_CPU * (os.cpu_count() or 1))
 
 
 def boot_id() -> str:

@@ -4,14 +4,15 @@
 VM. The worker rejects a request with an older number, so control can safely repeat any request.
 """
 
+import os
 from collections.abc import AsyncIterator
 from typing import Annotated
 
 from fastapi import Depends, FastAPI, Path, Query, Request, Response
 
-from fireyard.model.errors import Code, UnavailableError
+from fireyard.model.errors import Code, FireyardError, UnavailableError
 from fireyard.model.gateway import EgressInForce, EgressSettings
-from fireyard.model.hosts import StartVmRequest, VmStarted
+from fireyard.model.hosts import StartVmRequest, StartVms, VmsStarted, VmStarted
 from fireyard.model.load import HostLoad
 from fireyard.model.sandboxes import MachineSize
 from fireyard.model.snapshots import (
@@ -25,6 +26,7 @@ from fireyard.model.snapshots import (
 from fireyard.model.templates import TemplateVersion
 from fireyard.model.volumes import Versions
 from fireyard.serving import phases
+from fireyard.serving.concurrency import for_each
 from fireyard.serving.problems import answer_errors_with_problems
 from fireyard.serving.requests import ObserveRequests
 from fireyard.worker.egress.decision_sender import DecisionSender
@@ -37,6 +39,7 @@ Id = Annotated[str, Path(pattern=r"^[a-z0-9]{1,64}$")]
 # The id of the organisation whose share of the transfer queue a request uses.
 TenantId = Annotated[str | None, Query()]
 
+_STARTS_AT_ONCE = max(8, os.cpu_count() or 1)
 # These routes are polled, or are called for every command.
 _ROUTINE = r"/(guest|changes/\w+|decisions|load|resolve-image|import-image|pack-snapshot)$"
 
@@ -72,6 +75,25 @@ def create_app(
         await host.start(sandbox_id, request, sources)
         phases.end("network")
         return VmStarted(phases=stopwatch.seconds)
+
+    @app.put("/v3/sandboxes")
+    async def start_many(request: StartVms) -> VmsStarted:
+        errors = {}
+
+        async def start_one(sandbox_id: str) -> None:
+            try:
+                await host.start(sandbox_id, request.request_for(sandbox_id), sources)
+            except FireyardError as error:
+                errors[sandbox_id] = error.to_problem()
+
+        await for_each(request.keys, start_one, _STARTS_AT_ONCE)
+        return VmsStarted(errors=errors)
+
+    @app.post("/v1/sandboxes/{sandbox_id}/claim")
+    async def claim(
+        sandbox_id: Id, generation: int, sequence: int, settings: EgressSettings
+    ) -> EgressInForce:
+        return EgressInForce(version=await host.claim(sandbox_id, generation, sequence, settings))
 
     @app.put("/v1/sandboxes/{sandbox_id}/egress")
     async def set_egress(

@@ -48,6 +48,12 @@ def load_driver(settings: WorkerSettings) -> Driver:
     return Firecracker(releases, settings)
 
 
+async def become(vm: Vm, channel: GuestChannel) -> None:
+    """Give the guest its hostname, and a machine id that survives a rollback."""
+    machine_id = hashlib.sha256(vm.id.encode()).hexdigest()[:32]
+    await channel.call(MachineBecome(hostname=vm.id, machine_id=machine_id))
+
+
 class Machines:
     """Operations on any VM of this host, whether it runs a sandbox or makes a boot snapshot."""
 
@@ -92,7 +98,7 @@ class Machines:
     ) -> AsyncIterator[GuestChannel]:
         """Cold-boot a VM that lasts for this block, which must end within `seconds`."""
         try:
-            async with self._starting(vm, seconds):
+            async with self.starting(vm, seconds):
                 await self.driver.boot(vm, bundle, disk)
                 channel = self._new_channel(vm, silence_seconds=seconds)
                 try:
@@ -111,14 +117,12 @@ class Machines:
         `as_new_sandbox` gives the guest its own hostname and machine id. `to_warm` runs a throwaway
         command as that template's user, so that the first real command is fast.
         """
-        async with self._starting(vm, self.tuning.boot_seconds):
+        async with self.starting(vm, self.tuning.boot_seconds):
             await self.driver.restore(vm, snapshot)
             channel = self.open_channel(vm)
             try:
                 if as_new_sandbox:
-                    # Derived from the VM's id, so that the machine id survives a rollback.
-                    machine_id = hashlib.sha256(vm.id.encode()).hexdigest()[:32]
-                    await channel.call(MachineBecome(hostname=vm.id, machine_id=machine_id))
+                    await become(vm, channel)
                 await refresh(channel)  # User processes run from here on.
                 if to_warm:
                     await warm_up(channel, to_warm)
@@ -131,7 +135,7 @@ class Machines:
         self, vm: Vm, channel: GuestChannel, slot: int, drive: Drive, user: str
     ) -> None:
         """Mount a volume in the guest. The volume's image must already be on the drive."""
-        async with self._starting(vm, self.tuning.boot_seconds):
+        async with self.starting(vm, self.tuning.boot_seconds):
             await self.driver.announce_size(vm, VOLUME_FILES[slot])
             await channel.call(
                 VolumeMount(
@@ -269,7 +273,7 @@ class Machines:
                 channel.reconnect()
 
     @asynccontextmanager
-    async def _starting(self, vm: Vm, seconds: float) -> AsyncIterator[None]:
+    async def starting(self, vm: Vm, seconds: float) -> AsyncIterator[None]:
         """Time out a start, and add the VM's logs to the error if the start fails."""
         try:
             async with asyncio.timeout(seconds):

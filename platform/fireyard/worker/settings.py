@@ -19,9 +19,11 @@ class WorkerTuning(Settings):
     max_sandboxes: PositiveInt = 1000
     host_memory_mib: PositiveInt | None = None
     memory_overcommit: Annotated[float, Field(ge=1, le=4)] = 1
+    host_vcpus: PositiveInt | None = None
     disk_reserve_mib: PositiveInt = 1024
     template_cache_mib: PositiveInt | None = None
     snapshot_cache_mib: PositiveInt | None = None
+    boot_snapshot_cache_mib: PositiveInt | None = None
 
     vm_disk_mib_per_second: PositiveInt = 400
     vm_disk_operations_per_second: PositiveInt = 100_000

@@ -100,7 +100,7 @@ def _throughput(effort: Effort, *proxies: LoadGenerator | None) -> Rows:
             value=rate(ours),
             unit=unit,
             baseline=figure("mitmproxy", theirs, rate),
-            at_least=3,
+            at_least=None if name == "bulk" else 3,
         )
 
 

@@ -26,7 +26,7 @@ from fireyard.bench.contention import (
 from fireyard.bench.isolated import origin
 from fireyard.bench.isolated.platform import IsolatedPlatform, open_isolated_platform
 from fireyard.bench.results import Row, Rows
-from fireyard.bench.target import MEMORY_MIB, UNPOOLED_DISK_MIB, Effort, Target
+from fireyard.bench.target import UNPOOLED_MIB, Effort, Target
 from fireyard.bench.timing import seconds_of
 from fireyard.model.connection import Connection
 from fireyard.system.programs import HostError
@@ -34,7 +34,7 @@ from fireyard.worker.network import inside
 
 _DOWNLOADS = 250
 _QUEUED_BOOTS = 5
-_SIZE = {"memory_mib": MEMORY_MIB, "disk_mib": UNPOOLED_DISK_MIB}
+_SIZE = {"memory_mib": UNPOOLED_MIB}
 
 
 def measure(target: Target) -> Rows:
@@ -122,7 +122,7 @@ def _queued_boots(effort: Effort, quiet: TenantClient, noisy: TenantClient) -> R
 
     The quiet tenant then creates a sandbox of a new size, which needs a boot.
     """
-    new_sizes = count(UNPOOLED_DISK_MIB + 1)
+    new_sizes = count(UNPOOLED_MIB - 2, -2)
 
     def sample(noisy_size: Callable[[], int]) -> Samples:
         samples = Samples()
@@ -130,19 +130,19 @@ def _queued_boots(effort: Effort, quiet: TenantClient, noisy: TenantClient) -> R
             with ThreadPoolExecutor(2 * _QUEUED_BOOTS) as threads:
                 for _ in range(_QUEUED_BOOTS):
                     _abandon_create(noisy, noisy_size(), threads)
-                samples.take(partial(quiet.time_create, **_SIZE | {"disk_mib": next(new_sizes)}))
+                samples.take(partial(quiet.time_create, memory_mib=next(new_sizes)))
         return samples
 
-    baseline = sample(lambda: UNPOOLED_DISK_MIB)
+    baseline = sample(lambda: UNPOOLED_MIB)
     disturbed = sample(lambda: next(new_sizes))
     return judge(
         f"Create of a new size, after {_QUEUED_BOOTS} abandoned boots", baseline, disturbed
     )
 
 
-def _abandon_create(tenant: TenantClient, disk_mib: int, threads: ThreadPoolExecutor) -> None:
+def _abandon_create(tenant: TenantClient, memory_mib: int, threads: ThreadPoolExecutor) -> None:
     """Start a create, and delete the sandbox as soon as its host has the request."""
-    body = _SIZE | {"disk_mib": disk_mib}
+    body = {"memory_mib": memory_mib}
     create = threads.submit(
         tenant.request_allowing, "POST", "/v1/sandboxes", body, (404, 409, 429, 503)
     )

@@ -1,22 +1,19 @@
 """One real control process and PostgreSQL, under a large simulated fleet and under a small one."""
 
 import time
-from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from functools import partial
 from itertools import chain
 
-from fireyard.bench.plain_http import PlainHttp
+from fireyard.bench.create_rates import sustained_creates
 from fireyard.bench.results import Row, Rows, figure
 from fireyard.bench.simulated_platform import SimulatedPlatform, open_simulated_platform
-from fireyard.bench.target import POOLED_DISK_MIB, Effort, Target
+from fireyard.bench.target import POOLED_MIB, Effort, Target
 from fireyard.bench.timing import milliseconds, sample_interleaved
 
 _SANDBOXES_PER_HOST = 200
 _SPARE_PLACES = 50
-_CLIENTS = 16
 
 
 def measure(target: Target) -> Rows:
@@ -36,9 +33,7 @@ def measure(target: Target) -> Rows:
                 at_most=1.3,
             )
         yield from _idle_load(large, effort.of(30, quick=2))
-        yield from _sustained_creates(large)
-    with open_fleet(effort.of(20, quick=2), 0, spare_places=500) as fleet:
-        yield from _sustained_creates(fleet)
+        yield from sustained_creates(large)
 
 
 def _latencies(effort: Effort, *targets: Target) -> dict[str, list[list[float]]]:
@@ -52,7 +47,7 @@ def _latencies(effort: Effort, *targets: Target) -> dict[str, list[list[float]]]
         return seconds
 
     kinds: dict[str, Callable[[Target], float]] = {
-        "Warm create": lambda target: create(target, "pool", disk_mib=POOLED_DISK_MIB),
+        "Warm create": lambda target: create(target, "pool", memory_mib=POOLED_MIB),
         "Create on a miss": lambda target: create(target, "snapshot"),
         "List of 100": lambda target: target.http.timed("GET", "/v1/sandboxes?limit=100")[0],
     }
@@ -79,38 +74,3 @@ def _idle_load(fleet: SimulatedPlatform, seconds: float) -> Rows:
     for program, cpu_seconds in spent.items():
         name = f"Idle load of {program} with that fleet"
         yield Row(measure=name, value=cpu_seconds / seconds, unit="CPUs", needs_baseline=False)
-
-
-def _sustained_creates(fleet: SimulatedPlatform) -> Rows:
-    """Measure creates per second while the pool refills. Pool misses count too."""
-    seconds = fleet.target.effort.of(20, quick=2)
-    hosts = list(fleet.target.client.list_hosts())
-    room = sum(host.max_sandboxes - host.used_sandboxes for host in hosts)
-    request = fleet.target.request(disk_mib=POOLED_DISK_MIB)
-
-    def create_until(deadline: float) -> list[str]:
-        sources: list[str] = []
-        with closing(PlainHttp(fleet.connection.url, fleet.connection.api_key)) as http:
-            while time.monotonic() < deadline and len(sources) < room // 2 // _CLIENTS:
-                sources.append(http.timed("POST", "/v1/sandboxes", request)[1]["source"])
-        return sources
-
-    with fleet.target.pool(room // 20) as wait_until_full, ThreadPoolExecutor(_CLIENTS) as clients:
-        wait_until_full()
-        with fleet.cpu_meter() as spent:
-            started = time.monotonic()
-            made = clients.map(create_until, [started + seconds] * _CLIENTS)
-            sources = Counter(source for own in made for source in own)
-            rate = sources.total() / (time.monotonic() - started)
-    warm = sources["pool"] / sources.total()
-    yield Row(
-        measure=f"Sustained creates on {len(hosts)} hosts, {warm:.0%} warm",
-        value=rate,
-        unit="per s",
-        at_least=500,
-        needs_baseline=False,
-    )
-    for program, cpu_seconds in spent.items():
-        name = f"CPU time of {program} for each of those"
-        each = 1000 * cpu_seconds / sources.total()
-        yield Row(measure=name, value=each, unit="ms", needs_baseline=False)

@@ -64,6 +64,6 @@ def measure(target: Target) -> Rows:
                 value=rate(ours),
                 unit="MB/s",
                 baseline=figure("raw channel", theirs, rate),
-                at_least=0.7,
+                at_least=0.7 if name == "Stdout" else 0.8,
                 is_emulated=target.is_emulated,
             )

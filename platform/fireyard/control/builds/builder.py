@@ -9,11 +9,11 @@ from fireyard.control.builds.cache import BuildCache
 from fireyard.control.builds.context import pack_written
 from fireyard.control.builds.inputs import BuildInputs
 from fireyard.control.builds.instructions import BuildError
-from fireyard.control.builds.jobs import HostJobs
 from fireyard.control.builds.sandboxes import BuildSandbox, BuildSandboxes
 from fireyard.control.builds.stages import Copy, Download, MakeFolder, Run, Stage, Step
 from fireyard.control.builds.steps import StepRunner
 from fireyard.control.guest.files import all_at_once
+from fireyard.control.images.jobs import HostJobs
 from fireyard.model.builds import BuildTemplate
 from fireyard.model.errors import Code, ConflictError, FireyardError
 from fireyard.model.ids import derived_id
@@ -104,7 +104,9 @@ class Builder:
 
         snapshot_id = await self._sandboxes.wait_for_quota(self._attempt, run_steps)
         await self._attempt.log.step("Packing the template's disk")
-        disk = await self._jobs.pack_snapshot(self._attempt, snapshot_id, stage.base)
+        disk = await self._attempt.wait_for_host(
+            lambda: self._jobs.pack_snapshot(self._attempt.caller, snapshot_id, stage.base)
+        )
         changes = {"disk_sha256": disk.id, "filesystem_mib": stage.base.size.disk_mib}
         version = stage.base.model_copy(update=changes)
         await self._cache.put(Cached(key=key, release=version), disk)

@@ -21,19 +21,19 @@ class BuildCache:
         """Return the entries that exist. With `no_cache`, older builds' entries are ignored."""
         build = self.attempt.build
         since = build.created_at if self.attempt.request.no_cache else None
-        return await build_cache.find(self.database, build, keys, since)
+        return await build_cache.find(self.database, self.attempt.caller, keys, since)
 
     async def find_image(self, key: str) -> Cached | None:
-        """Return an imported image. `no_cache` does not apply, because the key has the digest."""
-        return (await build_cache.find(self.database, self.attempt.build, [key])).get(key)
+        """Return an entry that cannot be out of date, and so ignores `no_cache`."""
+        return await build_cache.find_image(self.database, self.attempt.caller, key)
 
     async def put(self, entry: Cached, disk: StoredDisk | None = None) -> None:
         """Add an entry, and count its disk against the organisation's storage."""
         owner = self.attempt.build.organisation_id
         if disk:
             await stored_objects.add(self.database, "disk", owner, [disk.id])
-        await build_cache.put(self.database, self.attempt.build, entry)
+        await build_cache.put(self.database, self.attempt.caller, entry)
 
     async def forget(self, key: str) -> None:
         """Remove an entry that can no longer be used."""
-        await build_cache.forget(self.database, self.attempt.build, key)
+        await build_cache.forget(self.database, self.attempt.caller, key)

@@ -4,9 +4,10 @@ from fireyard.model import limits
 from fireyard.model.builds import COMPOSE_FOLDER, COMPOSE_UP, DOCKER_TEMPLATE, BuildTemplate
 
 _HEALTHY = "/dev/shm/fireyard-compose-is-healthy"
+# `docker compose pull` would ask a registry for every `latest` tag, even one that a step has built.
 _GET_IMAGES = (
-    "docker compose --progress plain build"
-    " && docker compose --progress plain pull --ignore-buildable --policy missing"
+    "docker compose --progress plain build && for image in $(docker compose config --images); do"
+    ' docker image inspect "$image" >/dev/null 2>&1 || docker pull --quiet "$image" || exit; done'
 )
 # The start command runs as the template's user, who must be able to read a private `.env`.
 _GIVE_TO_DOCKERS_USER = 'chown -hR "$(getent group docker | cut -d: -f4 | cut -d, -f1)" .'

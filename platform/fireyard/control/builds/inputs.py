@@ -1,6 +1,5 @@
 """What a build starts from: templates, images and contexts."""
 
-import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
@@ -9,18 +8,20 @@ from fireyard.control.builds import reading
 from fireyard.control.builds.attempt import BuildAttempt
 from fireyard.control.builds.cache import BuildCache
 from fireyard.control.builds.instructions import BuildError, Instruction
-from fireyard.control.builds.jobs import HostJobs
 from fireyard.control.builds.readers import Readers
 from fireyard.control.builds.stages import Copy, Stage
 from fireyard.control.builds.template_names import scope_of
 from fireyard.control.builds.uploads import Uploads
+from fireyard.control.images.converter import ImageConverter
+from fireyard.control.images.jobs import HostJobs
+from fireyard.control.images.logins import RegistryLogins
 from fireyard.control.sandboxes.checkpoint import find_checkpoint
 from fireyard.control.sandboxes.sources import find_template, size_for
 from fireyard.model import limits
 from fireyard.model.errors import InvalidRequestError, NotFoundError
 from fireyard.model.ids import derived_id
-from fireyard.model.images import PullImage, check_reference, pinned, registry_of
-from fireyard.model.sandboxes import MachineSize
+from fireyard.model.image_references import check_reference, pinned, registry_of
+from fireyard.model.images import Digest, PullImage
 from fireyard.model.templates import TemplateVersion, without_default_tag
 from fireyard.store.database import Database
 from fireyard.store.images import templates
@@ -29,7 +30,6 @@ from fireyard.store.storage import snapshots
 
 # A plan parses the Dockerfile again, and then expands its variables.
 _PLAN_CPU_SECONDS = 2 * limits.DOCKERFILE_CPU_SECONDS
-_IMAGE_SIZE = MachineSize(vcpus=1, memory_mib=512, disk_mib=4096)
 _SCRATCH = "scratch"
 
 
@@ -43,12 +43,16 @@ class BuildInputs:
         uploads: Uploads,
         readers: Readers,
         jobs: HostJobs,
+        converter: ImageConverter,
+        logins: RegistryLogins,
     ) -> None:
         self._attempt = attempt
         self._database = database
         self._uploads = uploads
         self._readers = readers
         self._jobs = jobs
+        self._converter = converter
+        self._logins = logins
         self._cache = BuildCache(database, attempt)
         self._object_keys: dict[str, str] = {}
 
@@ -86,7 +90,7 @@ class BuildInputs:
             return self._as_stage(saved, tuple(saved.entrypoint or ()), parent=saved)
         if template := await self._find_template(name):
             return self._as_stage(template, tuple(template.entrypoint or ()), parent=template)
-        image = await self._import(await self._describe_pull(name, instruction))
+        image = await self._import(name, instruction)
         return self._as_stage(image.release, tuple(image.entrypoint))
 
     async def _hash(self, upload: str, copies: list[reading.Sources]) -> list[reading.Fingerprint]:
@@ -137,7 +141,9 @@ class BuildInputs:
         # This entry keeps the snapshot, in case the checkpoint is deleted during the job.
         held = Cached(key=key, release=checkpoint.release, snapshot_id=checkpoint.snapshot_id)
         await self._cache.put(held)
-        disk = await self._jobs.pack_snapshot(attempt, checkpoint.snapshot_id, checkpoint.release)
+        disk = await attempt.wait_for_host(
+            partial(self._jobs.pack_snapshot, attempt.caller, held.snapshot_id, held.release)
+        )
         version = checkpoint.release.model_copy(
             update={
                 "disk_sha256": disk.id,
@@ -164,44 +170,26 @@ class BuildInputs:
         found = await templates.resolve(self._database, name, None if is_itself else project_id)
         return found.release if found else None
 
-    async def _describe_pull(self, name: str, instruction: Instruction) -> PullImage:
-        attempt, request = self._attempt, self._attempt.request
+    async def _import(self, name: str, instruction: Instruction) -> Cached:
+        attempt, request, caller = self._attempt, self._attempt.request, self._attempt.caller
         most_bytes = (request.disk_mib or 0) * limits.MIB or limits.IMAGE_BYTES
         pull = PullImage(most_bytes=min(most_bytes, limits.IMAGE_BYTES))
+        source = Digest(digest=request.archive or _SCRATCH)
         if request.archive:
             upload = await self._uploads.find(attempt.build.project_id, request.archive)
-            return pull.model_copy(update={"upload_id": upload.object_id})
-        if name == _SCRATCH:
-            return pull
-        try:
-            login = request.logins.get(registry_of(check_reference(name)))
-        except ValueError as error:
-            raise BuildError(instruction, f"{error}, and no template has that name.") from error
-        pull = pull.model_copy(update={"image": name, "login": login})
-        # Ask the registry every time, so that the cache never bypasses its access control.
-        resolved = await self._jobs.resolve_image(attempt, pull)
-        return pull.model_copy(update={"image": pinned(name, resolved.digest)})
-
-    async def _import(self, pull: PullImage) -> Cached:
-        attempt = self._attempt
-        source = attempt.request.archive or re.sub(".*@", "", pull.image or _SCRATCH)
-        key = derived_id("image and command", source)
-        if cached := await self._cache.find_image(key):
+            pull = pull.model_copy(update={"upload_id": upload.object_id})
+        elif name != _SCRATCH:
+            try:
+                login = request.logins.get(registry_of(check_reference(name)))
+            except ValueError as error:
+                raise BuildError(instruction, f"{error}, and no template has that name.") from error
+            login = login or await self._logins.find(caller, name)
+            pull = pull.model_copy(update={"image": name, "login": login})
+            # Ask the registry every time, so that the cache never bypasses its access control.
+            source = await attempt.wait_for_host(partial(self._jobs.resolve_image, caller, pull))
+            pull = pull.model_copy(update={"image": pinned(name, source.digest)})
+        if cached := await self._converter.find(caller, source.digest):
             return cached
-        await snapshots.require_quota(self._database, attempt.build.organisation_id)
-        await attempt.log.note(f"Importing {pull.image or source}")
-        image = await self._jobs.import_image(attempt, pull)
-        disk_mib = max(_IMAGE_SIZE.disk_mib, image.filesystem_mib + limits.MIN_DISK_MIB)
-        version = TemplateVersion(
-            disk_sha256=image.disk.id,
-            user=image.user or "root",
-            size=_IMAGE_SIZE.model_copy(update={"disk_mib": disk_mib}),
-            env=image.env or None,
-            workdir=image.workdir,
-            build_user=image.user,
-            filesystem_mib=image.filesystem_mib,
-            image_command=image.command or None,
-        )
-        entry = Cached(key=key, release=version, entrypoint=image.entrypoint)
-        await self._cache.put(entry, image.disk)
-        return entry
+        await attempt.log.note(f"Importing {pull.image or source.digest}")
+        convert = partial(self._converter.convert, caller, source.digest, pull, source.layers)
+        return await attempt.wait_for_host(convert)

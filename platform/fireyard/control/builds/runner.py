@@ -14,13 +14,15 @@ from fireyard.control.builds.attempt import BuildAttempt
 from fireyard.control.builds.builder import Builder
 from fireyard.control.builds.inputs import BuildInputs
 from fireyard.control.builds.instructions import BuildError
-from fireyard.control.builds.jobs import HostJobs
 from fireyard.control.builds.log import BuildLog
 from fireyard.control.builds.readers import Readers
 from fireyard.control.builds.sandboxes import BuildSandboxes
 from fireyard.control.builds.steps import StepRunner
 from fireyard.control.builds.template_names import names_of, scope_of
 from fireyard.control.builds.uploads import Uploads
+from fireyard.control.images.converter import ImageConverter
+from fireyard.control.images.jobs import HostJobs
+from fireyard.control.images.logins import RegistryLogins
 from fireyard.control.runtime.background import Background, until_first_ends
 from fireyard.control.secrets.vault import Vault
 from fireyard.model.errors import Code, FireyardError, UnavailableError
@@ -48,6 +50,8 @@ class BuildRunner:
     uploads: Uploads
     readers: Readers
     jobs: HostJobs
+    converter: ImageConverter
+    logins: RegistryLogins
     sandboxes: BuildSandboxes
     steps: StepRunner
 
@@ -131,7 +135,15 @@ class BuildRunner:
         return BuildAttempt(build, request, caller, build_log)
 
     def _builder(self, attempt: BuildAttempt) -> Builder:
-        inputs = BuildInputs(attempt, self.database, self.uploads, self.readers, self.jobs)
+        inputs = BuildInputs(
+            attempt,
+            self.database,
+            self.uploads,
+            self.readers,
+            self.jobs,
+            self.converter,
+            self.logins,
+        )
         return Builder(attempt, self.database, inputs, self.jobs, self.sandboxes, self.steps)
 
     async def _publish(self, build: BuildRow, version: TemplateVersion) -> None:

@@ -3,7 +3,7 @@
 from fireyard.control.oversight.objectives import WINDOW_SECONDS
 from fireyard.control.wiring import Services
 from fireyard.store.egress import credentials, sent_values
-from fireyard.store.fleet import hosts
+from fireyard.store.fleet import cached_disks, hosts, waiting_creates
 from fireyard.store.images import builds
 from fireyard.store.lifecycle import events, quarantines, sandboxes, transitions
 from fireyard.store.oversight import event_feed, key_requests, objectives, policy_changes
@@ -57,6 +57,8 @@ async def purge_old_records(services: Services) -> None:
     await policy_changes.purge(database, settings.audit_retention_seconds)
     await event_feed.purge(database, settings.event_retention_seconds)
     await objectives.purge(database, WINDOW_SECONDS)
+    await waiting_creates.purge(database)
+    await cached_disks.purge(database)
 
 
 async def publish_events(services: Services) -> None:

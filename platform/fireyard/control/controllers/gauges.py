@@ -48,7 +48,7 @@ async def measure_fleet(services: Services) -> None:
     hosts = await services.scheduler.list_hosts()
     counts = await sandboxes.count_by_state(database)
     states = {state.value: counts.get(state, 0) for state in State if state != State.DELETED}
-    unmet = await unmet_demand.unmet_mib(database) * limits.MIB
+    unmet = (await unmet_demand.measure(database)).total_mib * limits.MIB
     fleet = await autoscaler.read(database)
     alerts = dict.fromkeys(fleet.alerts, 1)
     is_waking = (

@@ -1,13 +1,20 @@
 """Keeping each warm pool at its target."""
 
 import logging
+from collections import defaultdict
 
+from fireyard.control.egress.enforcement import NO_NETWORK
 from fireyard.control.sandboxes.sources import source_for_pool
-from fireyard.control.scheduling.rank import can_hold_standby_vms, spread_pooled, why_none_has_room
+from fireyard.control.scheduling.rank import (
+    can_hold_standby_vms,
+    room_for,
+    spread_pooled,
+    why_none_has_room,
+)
 from fireyard.control.scheduling.scheduler import HOST_DECLINED
 from fireyard.control.wiring import Services
 from fireyard.model.errors import Code, FireyardError, InvalidRequestError, NotFoundError
-from fireyard.model.hosts import StartVmRequest
+from fireyard.model.hosts import POOLED_GENERATION, StartVmRequest, StartVms
 from fireyard.model.snapshots import Restore, SnapshotSource
 from fireyard.planning.pools import PoolDemand, observe, pool_target
 from fireyard.store.fleet import pooled_vms, pools
@@ -20,6 +27,8 @@ from fireyard.store.storage import snapshots
 log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 15
+# The host is full or busy, or its worker is restarting.
+_NOT_THE_POOLS_FAULT = (*HOST_DECLINED, Code.STALE_GENERATION, Code.HOST_UNREACHABLE)
 
 
 async def reconcile_pools(services: Services) -> None:
@@ -44,20 +53,21 @@ async def reconcile_pools(services: Services) -> None:
     sources: dict[str, SandboxSource] = {}
     for pool in rows:
         own = [vm for vm in usable if vm.pool == pool.name]
-        source, kept = await _reconcile_pool(services, pool, own)
+        source, kept = await _reconcile_pool(services, pool, own, fleet)
         unwanted |= {vm.id for vm in own} - {vm.id for vm in kept}
         sources |= {source.shape: source} if source else {}
     await pooled_vms.dismiss(database, sorted(unwanted))
 
+    starting: defaultdict[tuple[str, str, str], list[PooledVm]] = defaultdict(list)
     for vm in await pooled_vms.list_all(database):
         if vm.host not in fleet or not fleet[vm.host].is_ready:
             continue
         if vm.state == "leaving":
             services.background.start_once(f"dismiss {vm.id}", services.launcher.remove_pooled(vm))
         elif vm.state == "starting" and vm.shape in sources:
-            services.background.start_once(
-                f"warm {vm.id}", _start_vm(services, vm, sources[vm.shape])
-            )
+            starting[vm.host, vm.pool, vm.shape].append(vm)
+    for key, together in starting.items():
+        services.background.start_once(key, _start_vms(services, together, sources[key[-1]]))
 
 
 def _can_keep_pooled_vms(host: HostRow) -> bool:
@@ -65,7 +75,7 @@ def _can_keep_pooled_vms(host: HostRow) -> bool:
 
 
 async def _reconcile_pool(
-    services: Services, pool: PoolRow, own: list[PooledVm]
+    services: Services, pool: PoolRow, own: list[PooledVm], fleet: dict[str, HostRow]
 ) -> tuple[SandboxSource | None, list[PooledVm]]:
     """Set a pool's target and add VMs up to it. Return its source and the VMs that it keeps."""
     arrivals = pool.hits + pool.misses - pool.arrivals_seen
@@ -78,7 +88,9 @@ async def _reconcile_pool(
     except (InvalidRequestError, NotFoundError) as error:
         problem = error.detail
     else:
-        kept = [vm for vm in own if vm.shape == source.shape][:target]
+        # A pooled VM reserves no vCPUs, so its host may have run out of them.
+        claimable = [vm for vm in own if room_for(fleet[vm.host], source.size)]
+        kept = [vm for vm in claimable if vm.shape == source.shape][:target]
         if len(kept) < target and pool.may_start:
             problem = await _add_vms(services, pool, source, target - len(kept))
     await pools.note_observed(services.database, pool, source, demand.model_dump(), target, problem)
@@ -101,31 +113,32 @@ async def _add_vms(
     return why_none_has_room(able, source.size)
 
 
-async def _start_vm(services: Services, vm: PooledVm, source: SandboxSource) -> None:
-    """Start a pooled VM. A VM from a checkpoint waits paused, so it is claimed exactly as saved."""
-    began, database = services.clock.monotonic(), services.database
+async def _start_vms(services: Services, vms: list[PooledVm], source: SandboxSource) -> None:
+    """Start a pool's VMs on one host. A VM from a checkpoint waits paused, exactly as saved."""
+    began, database, pool = services.clock.monotonic(), services.database, vms[0].pool
     snapshot = await _snapshot_of(services, source)
-    request = StartVmRequest(
-        generation=vm.generation,
+    common = StartVmRequest(
+        generation=POOLED_GENERATION,
         release=source.release,
         size=source.size,
-        egress=services.egress.settings_of_pooled(vm),
+        egress=NO_NETWORK,
         restore=snapshot and Restore(source=snapshot, is_continuation=False),
         is_spare=True,
         stays_paused=snapshot is not None,
     )
+    request = StartVms(common=common, keys=services.egress.keys_of(vms))
     try:
-        await services.workers.start(vm, request)
+        errors = await services.workers.start_many(vms, request)
     except FireyardError as error:
-        await pooled_vms.dismiss(database, [vm.id])
-        # These are not the pool's fault: the host is full or busy, or its worker is restarting.
-        if error.code not in (*HOST_DECLINED, Code.STALE_GENERATION, Code.HOST_UNREACHABLE):
-            log.warning("a VM of pool %s did not start: %r", vm.pool, error.detail)
-            await pools.note_start_failed(database, vm.pool, error.detail, _RETRY_SECONDS)
-        return
-    await pooled_vms.mark_ready(database, vm)
-    seconds = services.clock.monotonic() - began + services.settings.controller_seconds / 2
-    await pools.note_refilled(database, vm.pool, seconds)
+        errors = dict.fromkeys(request.keys, error)
+    await pooled_vms.dismiss(database, list(errors))
+    if started := [vm.id for vm in vms if vm.id not in errors]:
+        await pooled_vms.mark_ready(database, started)
+        seconds = services.clock.monotonic() - began + services.settings.controller_seconds / 2
+        await pools.note_refilled(database, pool, seconds)
+    if faults := [error for error in errors.values() if error.code not in _NOT_THE_POOLS_FAULT]:
+        log.warning("a VM of pool %s did not start: %r", pool, faults[0].detail)
+        await pools.note_start_failed(database, pool, faults[0].detail, _RETRY_SECONDS)
 
 
 async def _snapshot_of(services: Services, source: SandboxSource) -> SnapshotSource | None:

@@ -16,7 +16,7 @@ from fireyard.control.egress.enforcement import Egress
 from fireyard.control.runtime.admission import current_request
 from fireyard.control.secrets.platform_secrets import PlatformSecrets
 from fireyard.control.secrets.vault import Vault
-from fireyard.model.credentials import CredentialInfo, SecretReference
+from fireyard.model.credentials import CredentialInfo
 from fireyard.model.errors import (
     AuthenticationError,
     Code,
@@ -66,7 +66,7 @@ class Grants:
             chosen = for_request(await self.egress.credentials_of(sandbox), request)
             for credential in chosen:
                 if use := await credentials.take_use(
-                    self.database, credential.id, sandbox, request
+                    self.database, credential.id, sandbox.id, sandbox.project_id, request
                 ):
                     header = await self._read(sandbox.project_id, credential, use, render_rule)
                     taken.append((use, credential, header))
@@ -117,11 +117,7 @@ class Grants:
             detail = f"the credential `{credential.name}` is limited to {most} uses a minute."
             raise RateLimitError(Code.RATE_LIMITED, detail, retry_after=use.wait_seconds)
         try:
-            if use.sealed:
-                value = await self.vault.decrypt(credential.id, use.sealed)
-            else:
-                reference = SecretReference(id=str(use.secret_id), key=use.secret_key)
-                value = await self.vault.read_external(use.organisation, reference)
+            value = await self.vault.read_credential(credential.id, use)
             if credential.is_rule:
                 return await render_rule(project_id, credential, value)
         except FireyardError as error:

@@ -5,7 +5,10 @@ gateway has confirmed, so any replica can see that a change still has to be sent
 """
 
 import asyncio
+from collections.abc import Iterable, Sequence
 from weakref import WeakValueDictionary
+
+from cachetools import TTLCache
 
 from fireyard.control.egress.credential_choice import in_effect
 from fireyard.control.runtime.background import Background
@@ -25,10 +28,20 @@ from fireyard.store.database import Database
 from fireyard.store.egress import credentials, sent_values
 from fireyard.store.fleet.pooled_vms import PooledVm
 from fireyard.store.lifecycle import sandboxes
+from fireyard.store.lifecycle.groups import Member
 from fireyard.store.lifecycle.sandbox_rows import SandboxRow
 
 _PUSHES_PER_HOST = 4
 _WAITING_PUSHES_PER_ORGANISATION = 1024
+_CACHED_PROJECTS, _CACHED_SECONDS = 256, 1
+
+_Inherited = tuple[Sequence[CredentialInfo], list[str]]
+"""The credentials in a sandbox's scope, and the hosts whose replies are masked."""
+
+NO_NETWORK = EgressSettings(
+    version=-1, policy=NetworkPolicy(), ceiling=None, credentials=[], key=""
+)
+"""The settings of a VM that has yet to get its own, which any version supersedes."""
 
 
 class UnconfirmedChangeError(UnavailableError):
@@ -70,6 +83,9 @@ class Egress:
         self._background = background
         self._timeout = settings.worker_outage_seconds
         self._queues: WeakValueDictionary[str, FairQueue] = WeakValueDictionary()
+        self._inherited: TTLCache[tuple[str, int], _Inherited] = TTLCache(
+            _CACHED_PROJECTS, _CACHED_SECONDS
+        )
 
     async def credentials_of(self, sandbox: SandboxRow) -> list[CredentialInfo]:
         """Return the credentials that the sandbox may use."""
@@ -91,15 +107,22 @@ class Egress:
 
         The seed and credentials are read after the row, so they are never older than its version.
         """
-        await self._secrets.refresh()
-        owners = [sandbox.project_id, sandbox.organisation_id]
-        masked = await sent_values.list_hosts(self._database, owners, limits.MASKED_HOSTS + 1)
+        # Any change to what is read here raises the version, so a burst of creates reads it once.
+        # A sandbox with no changes has no credentials of its own.
+        key, is_plain = (sandbox.project_id, sandbox.egress_version), not sandbox.egress_changes
+        inherited = self._inherited.get(key) if is_plain else None
+        if inherited is None:
+            inherited = await self._read_inherited(sandbox)
+            if is_plain:
+                self._inherited[key] = inherited
+        in_scope, masked = inherited
+        granted = [] if sandbox.is_cut_off else in_effect(in_scope, sandbox.credentials)
         masks_every_host = len(masked) > limits.MASKED_HOSTS
         return EgressSettings(
             version=sandbox.egress_version,
             policy=NetworkPolicy() if sandbox.is_cut_off else sandbox.network,
             ceiling=sandbox.network_ceiling,
-            credentials=[Binding(**vars(found)) for found in await self.credentials_of(sandbox)],
+            credentials=[Binding(**vars(found)) for found in granted],
             key=self._secrets.gateway_key(sandbox.id, generation),
             masked_hosts=[] if masks_every_host else masked,
             masks_every_host=masks_every_host,
@@ -107,12 +130,9 @@ class Egress:
             organisation_id=sandbox.organisation_id,
         )
 
-    def settings_of_pooled(self, vm: PooledVm) -> EgressSettings:
-        """Return settings with no network access, which any owner's settings supersede."""
-        key = self._secrets.gateway_key(vm.id, vm.generation)
-        return EgressSettings(
-            version=-1, policy=NetworkPolicy(), ceiling=None, credentials=[], key=key
-        )
+    def keys_of(self, vms: Iterable[Member | PooledVm]) -> dict[str, str]:
+        """Return the gateway key of each VM, for VMs that share their other settings."""
+        return {vm.id: self._secrets.gateway_key(vm.id, vm.generation) for vm in vms}
 
     async def enforce(self, sandbox: SandboxRow) -> SandboxRow:
         """Wait until the gateway enforces a change that the caller has just stored."""
@@ -150,6 +170,12 @@ class Egress:
         """Send the sandbox's settings in the background, unless they are already being sent."""
         key = ("egress", sandbox.id, sandbox.egress_version)
         return self._background.start_once(key, self._push(sandbox))
+
+    async def _read_inherited(self, sandbox: SandboxRow) -> _Inherited:
+        await self._secrets.refresh()
+        owners = [sandbox.project_id, sandbox.organisation_id]
+        masked = await sent_values.list_hosts(self._database, owners, limits.MASKED_HOSTS + 1)
+        return await credentials.list_owned_by(self._database, sandbox.id, *owners), masked
 
     async def _confirm(self, sandbox: SandboxRow) -> SandboxRow:
         """Return once the settings in this row, or later settings, are in force."""

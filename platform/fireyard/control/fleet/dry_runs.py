@@ -21,11 +21,7 @@ def plan_drain(
     for sandbox in sandboxes:
         ranked = rank_destinations(list(hosts.values()), host, sandbox.size, sandbox.next_host)
         if best := next(iter(ranked), None):
-            used = {
-                "used_memory_mib": best.used_memory_mib + sandbox.memory_mib,
-                "used_sandboxes": best.used_sandboxes + 1,
-            }
-            hosts[best.name] = best.model_copy(update=used)
+            hosts[best.name] = best.with_more(1, sandbox.vcpus, sandbox.memory_mib)
         moves.append(
             PlannedMove(
                 **vars(sandbox), sandbox=sandbox.id, destination=best.name if best else None

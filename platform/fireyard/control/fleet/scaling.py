@@ -23,7 +23,7 @@ async def scale_fleet(cycle: ReconcileCycle, canary: Canary) -> None:
     why_not_in = _why_not_scale_in(cycle)
     replaced = [state.next_for_maintenance(group) for group in state.groups]
     floor = state.fleet.current_floor
-    resident_mib = sum(host.used_memory_mib for host in state.hosts)
+    unmet = await unmet_demand.measure(database)
     view = FleetView(
         now=state.fleet.now.timestamp(),
         groups=[_view_of_group(state, group) for group in state.groups],
@@ -34,7 +34,8 @@ async def scale_fleet(cycle: ReconcileCycle, canary: Canary) -> None:
             and (member.is_serving or _is_retiring(member))
             and member not in replaced
         ],
-        demand_mib=resident_mib + await unmet_demand.unmet_mib(database),
+        demand_mib=sum(host.demand_mib for host in state.hosts) + unmet.total_mib,
+        queued_mib=unmet.queued_mib,
         pool_mib=sum(
             p.target * p.size.memory_mib for p in await pools.list_all(database) if p.size
         ),
@@ -96,8 +97,8 @@ def _view_of_host(state: FleetState, member: Member, host: HostRow) -> HostView:
     return HostView(
         name=host.name,
         group=member.group.settings.name,
-        capacity_mib=host.used_memory_mib if is_full else host.memory_mib,
-        used_mib=host.used_memory_mib,
+        capacity_mib=host.demand_mib if is_full else host.memory_mib,
+        used_mib=host.demand_mib,
         age_seconds=(state.fleet.now - host.joined_at).total_seconds(),
         is_retiring=_is_retiring(member),
         must_stay=_must_stay(state, host, leaving=[]),

@@ -7,7 +7,6 @@ it holds nothing, or if EC2 confirms that it has failed, and never while it may 
 from fireyard.control.fleet.cycle import ReconcileCycle
 from fireyard.control.fleet.fencing import fence
 from fireyard.control.fleet.state import FleetState, Member
-from fireyard.control.scheduling.rank import free_mib
 from fireyard.model.hosts import Cause
 from fireyard.store.fleet import host_status
 from fireyard.store.fleet.hosts import HostRow
@@ -130,7 +129,8 @@ def _is_ready_for_maintenance(state: FleetState, member: Member, host: HostRow) 
     """Return whether the other hosts, including the replacement, can take this host's load."""
     others = [other for other in state.serving if other is not host and other.takes_sandboxes]
     is_next = member == state.next_for_maintenance(member.group)
-    return is_next and bool(others) and free_mib(others) >= host.used_memory_mib
+    spare_mib = sum(other.memory_mib - other.demand_mib for other in others)
+    return is_next and bool(others) and spare_mib >= host.demand_mib
 
 
 async def _terminate_if_drained(cycle: ReconcileCycle, member: Member, host: HostRow) -> None:

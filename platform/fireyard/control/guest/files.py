@@ -1,12 +1,16 @@
 """A sandbox's files. The agent does the work, as the user that the caller names."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections import deque
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import islice
+from typing import Any
 
 from fireyard.control.guest.client import Guest
 from fireyard.control.guest.streams import Stream
-from fireyard.guest.framing import WINDOW_BYTES
+from fireyard.guest.framing import WINDOW_BYTES, WINDOWS_IN_FLIGHT
 from fireyard.model.errors import Code, GuestError, InvalidRequestError
 from fireyard.model.fields import Page
 from fireyard.model.files import FileEntry, FileEvent, MakeDirectory, MakeSymlink, MoveFile
@@ -41,21 +45,17 @@ class Download:
         if self._whole_content is not None:
             yield self._whole_content[start:end]
             return
-        # The guest reads one window while another is on its way to the client.
         windows = (
             asyncio.create_task(self._window(offset, min(WINDOW_BYTES, end - offset)))
             for offset in range(start, end, WINDOW_BYTES)
         )
-        ahead = next(windows, None)
-        try:
-            while window := ahead:
-                ahead = next(windows, None)
-                data = await window
+        with _in_flight() as reads:
+            reads.extend(islice(windows, WINDOWS_IN_FLIGHT - 1))
+            while reads:
+                reads.extend(islice(windows, 1))
+                data = await reads.popleft()
                 self._stream.require_authorised()
                 yield data
-        finally:
-            if ahead:
-                ahead.cancel()  # This also silences the error of a window that has failed.
 
     async def _window(self, offset: int, length: int) -> bytes:
         reply = await self._stream.guest.call(
@@ -109,13 +109,19 @@ async def upload(
         )
     )
     offset, unsent = 0, bytearray()
-    while (received := await next_part(stream, body)) is not None:
-        unsent += received
-        while len(unsent) > WINDOW_BYTES:
-            window = bytes(unsent[:WINDOW_BYTES])
-            await guest.call(UploadWrite(stream=stream.id, offset=offset, data=window))
-            del unsent[:WINDOW_BYTES]
-            offset += WINDOW_BYTES
+    with _in_flight() as writes:
+        while (received := await next_part(stream, body)) is not None:
+            unsent += received
+            while len(unsent) > WINDOW_BYTES:
+                while len(writes) == WINDOWS_IN_FLIGHT or (writes and writes[0].done()):
+                    await writes.popleft()
+                window = bytes(unsent[:WINDOW_BYTES])
+                write = UploadWrite(stream=stream.id, offset=offset, data=window)
+                writes.append(asyncio.create_task(guest.call(write)))
+                del unsent[:WINDOW_BYTES]
+                offset += WINDOW_BYTES
+        while writes:
+            await writes.popleft()
     entry = await guest.call_once(UploadCommit(stream=stream.id, offset=offset, data=bytes(unsent)))
     stream.is_held_by_agent = False
     return entry
@@ -231,6 +237,17 @@ async def next_part(stream: Stream, body: AsyncIterator[bytes]) -> bytes | None:
         raise InvalidRequestError(Code.INVALID_REQUEST, detail, "body") from None
     stream.require_authorised()
     return part
+
+
+@contextmanager
+def _in_flight() -> Iterator[deque[asyncio.Task[Any]]]:
+    """Yield a queue for calls to the guest. Calls that are left in the queue are cancelled."""
+    calls: deque[asyncio.Task[Any]] = deque()
+    try:
+        yield calls
+    finally:
+        for call in calls:
+            call.cancel()  # This also silences the error of a call that has failed.
 
 
 def _bits(mode: str | None) -> int | None:

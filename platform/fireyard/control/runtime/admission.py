@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from starlette.datastructures import Headers
 from starlette.types import Scope
 
-from fireyard.guest.framing import WINDOW_BYTES
+from fireyard.guest.framing import WINDOW_BYTES, WINDOWS_IN_FLIGHT
 from fireyard.model import limits
 from fireyard.model.errors import Code, RateLimitError
 from fireyard.serving import logs
@@ -23,7 +23,7 @@ _ANONYMOUS = "(anonymous)"
 _CONTROL = "(control)"
 
 # A streamed body holds one window for the guest, and one read from the socket.
-_STREAMED_BODY_BYTES = 2 * WINDOW_BYTES
+_STREAMED_BODY_BYTES = (WINDOWS_IN_FLIGHT + 1) * WINDOW_BYTES
 
 
 class OpenRequest:

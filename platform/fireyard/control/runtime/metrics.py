@@ -8,7 +8,9 @@ import time
 from collections.abc import Awaitable, Callable
 
 from prometheus_client import Counter, Gauge, Histogram
+from pydantic import Field
 
+from fireyard.model.fields import Model
 from fireyard.model.objectives import SLOW_CREATE_SECONDS
 from fireyard.serving import logs, tracing
 from fireyard.serving.metrics import SECONDS_BUCKETS
@@ -18,7 +20,7 @@ from fireyard.store.lifecycle.sandbox_rows import SandboxRow
 _OUR_FAULTS = (500, 503)
 
 _REQUESTS = Counter("fireyard_api_requests", "Users' requests, by outcome.", ["outcome"])
-_ANSWERED, _FAILED = _REQUESTS.labels("answered"), _REQUESTS.labels("failed")
+_BY_OUTCOME = {outcome: _REQUESTS.labels(outcome) for outcome in ("answered", "failed")}
 
 CREATE_SECONDS = Histogram(
     "fireyard_create_seconds", "Time to create a sandbox.", ["source"], buckets=SECONDS_BUCKETS
@@ -37,6 +39,41 @@ DATABASE_UP = Gauge("fireyard_database_up", "Whether this replica last reached t
 CONTROLLER_FAILING = Gauge(
     "fireyard_controller_failing", "Whether the controller's last pass failed.", ["controller"]
 )
+DATA_PROCESSES = Gauge("fireyard_data_processes", "This replica's data processes.")
+
+_TALLIED_OPERATIONS = 500  # A report must fit in one message.
+
+
+class Tally(Model):
+    """What a data process has measured. It serves no metrics, so the API process adds them."""
+
+    requests: collections.Counter[str] = Field(default_factory=collections.Counter)
+    operations: list[tuple[str, str, float]] = []
+
+
+_tallies: list[Tally] = []
+"""In a data process, the one tally that has yet to be reported."""
+_added_requests = collections.Counter[str]()
+
+
+def start_tally() -> None:
+    """Keep measurements for `take_tally` from now on."""
+    _tallies.append(Tally())
+
+
+def take_tally() -> Tally:
+    """Return the measurements since the last call."""
+    start_tally()
+    return _tallies.pop(0)
+
+
+def add_tally(tally: Tally) -> None:
+    """Add a data process's measurements to this process's metrics."""
+    _added_requests.update(tally.requests)
+    for outcome, count in tally.requests.items():
+        _REQUESTS.labels(outcome).inc(count)
+    for operation, outcome, seconds in tally.operations:
+        _OPERATION_SECONDS.labels(operation, outcome).observe(seconds)
 
 
 def is_our_fault(status: int) -> bool:
@@ -46,13 +83,16 @@ def is_our_fault(status: int) -> bool:
 
 def count_request(status: int) -> None:
     """Count a user's request as answered or failed."""
-    (_FAILED if is_our_fault(status) else _ANSWERED).inc()
+    outcome = "failed" if is_our_fault(status) else "answered"
+    _BY_OUTCOME[outcome].inc()
+    for tally in _tallies:
+        tally.requests[outcome] += 1
 
 
 def count_broken_stream(status: int) -> None:
     """Count a stream that began with 200, and that the platform then had to end with an error."""
     if is_our_fault(status):
-        _FAILED.inc()
+        count_request(status)
 
 
 def read_objective_totals() -> collections.Counter[str]:
@@ -65,8 +105,9 @@ def read_objective_totals() -> collections.Counter[str]:
         for sample in family.samples
     ):
         if name == "fireyard_api_requests_total":
-            totals["requests"] += int(value)
-            totals["failed_requests"] += int(value) * (labels["outcome"] == "failed")
+            own = int(value) - _added_requests[labels["outcome"]]
+            totals["requests"] += own
+            totals["failed_requests"] += own * (labels["outcome"] == "failed")
         elif name == "fireyard_create_seconds_count":
             totals["creates"] += int(value)
             totals["slow_creates"] += int(value)
@@ -87,4 +128,8 @@ async def observed(
         outcome = "done"
         return done
     finally:
-        _OPERATION_SECONDS.labels(operation, outcome).observe(time.monotonic() - started)
+        seconds = time.monotonic() - started
+        _OPERATION_SECONDS.labels(operation, outcome).observe(seconds)
+        for tally in _tallies:
+            if len(tally.operations) < _TALLIED_OPERATIONS:
+                tally.operations.append((operation, outcome, seconds))

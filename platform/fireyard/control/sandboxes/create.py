@@ -4,16 +4,16 @@ import asyncio
 import time
 from dataclasses import dataclass
 
-from fireyard.control.egress.enforcement import Egress, require_within
+from fireyard.control.egress.enforcement import Egress
 from fireyard.control.runtime.admission import note_sandbox
 from fireyard.control.runtime.metrics import CREATE_SECONDS, is_our_fault
 from fireyard.control.sandboxes.checks import require_alive
 from fireyard.control.sandboxes.executor import Executor
 from fireyard.control.sandboxes.lookup import find_by_idempotency_key
 from fireyard.control.sandboxes.pool_claims import PoolClaims
+from fireyard.control.sandboxes.requests import describe_create
 from fireyard.control.sandboxes.slow_creates import record_if_slow
-from fireyard.control.sandboxes.sources import source_for_create
-from fireyard.control.sandboxes.volumes import describe_mounts
+from fireyard.control.sandboxes.sources import Sources
 from fireyard.control.scheduling.rank import no_capacity_error
 from fireyard.control.scheduling.scheduler import Scheduler
 from fireyard.model.errors import (
@@ -26,7 +26,6 @@ from fireyard.model.errors import (
 )
 from fireyard.model.fields import fingerprint
 from fireyard.model.hosts import HostInfo
-from fireyard.model.network import NetworkPolicy
 from fireyard.model.sandboxes import CreateSandbox, State
 from fireyard.serving import phases
 from fireyard.store.database import Database
@@ -48,6 +47,7 @@ class Creator:
     scheduler: Scheduler
     egress: Egress
     pools: PoolClaims
+    sources: Sources
 
     async def create(
         self,
@@ -57,11 +57,14 @@ class Creator:
         source: SandboxSource | None = None,
     ) -> SandboxRow:
         """Return a running sandbox. `source` overrides the request's template or checkpoint."""
+        if request.image and not source:  # A conversion does not count against the objectives.
+            source = await self.sources.for_create(caller, request)
         started = time.monotonic()
         try:
             sandbox = await self._create_or_find(caller, request, idempotency_key, source)
         except Exception as error:
-            if is_our_fault(getattr(error, "status", 500)):
+            will_wait = request.wait and getattr(error, "code", None) == Code.NO_CAPACITY
+            if is_our_fault(getattr(error, "status", 500)) and not will_wait:
                 CREATE_SECONDS.labels("failed").observe(time.monotonic() - started)
             raise
         note_sandbox(sandbox.id)
@@ -87,8 +90,10 @@ class Creator:
     ) -> SandboxRow:
         stopwatch = phases.start()
         try:
-            source = source or await source_for_create(self.database, caller, request)
-            new = await self._describe(caller, request, source, idempotency_key)
+            source = source or await self.sources.for_create(caller, request)
+            new = await describe_create(
+                self.database, self.egress, caller, request, source, idempotency_key
+            )
             phases.end("checks")
             if sandbox := await self._claim_or_start(new):
                 phases.end("database")
@@ -103,32 +108,6 @@ class Creator:
         if earlier is None:
             raise failure
         return await self._await_running(earlier)
-
-    async def _describe(
-        self,
-        caller: Caller,
-        request: CreateSandbox,
-        source: SandboxSource,
-        idempotency_key: str | None,
-    ) -> NewSandbox:
-        """Check the request's network, credentials and volumes, and return the row to insert."""
-        network = caller.network_default or NetworkPolicy()
-        if request.network:
-            network = request.network.policy
-            require_within(caller.network_ceiling, network, "network")
-        owners = (caller.organisation_id, caller.project_id)
-        await self.egress.require_known(request.credentials, *owners)
-        mounts = await describe_mounts(self.database, caller, request.volumes)
-        return NewSandbox(
-            *owners,
-            request,
-            source,
-            network,
-            idempotency_key,
-            fingerprint(request),
-            mounts,
-            caller.id,
-        )
 
     async def _claim_or_start(self, new: NewSandbox) -> SandboxRow | None:
         """Return None if the idempotency key is taken."""
@@ -150,20 +129,20 @@ class Creator:
     async def _keep_if_alive(self, claimed: SandboxRow) -> SandboxRow | None:
         """Confirm that a claimed VM runs. If the VM is dead or unreachable, undo the claim."""
         try:
-            if claimed.operation is None:  # Otherwise the pending unpause is the confirmation.
-                await self.pools.confirm_running(claimed)
+            if claimed.operation is None:  # Otherwise the pending operation is the confirmation.
+                claimed = await self.pools.confirm(claimed)
             return await self._await_running(claimed)
         except (ConflictError, UnavailableError) as error:
             if error.code in (Code.DATABASE_UNAVAILABLE, Code.SANDBOX_DELETED):
                 raise
             if error.code == Code.HOST_UNREACHABLE:  # The host's other pooled VMs would fail too.
                 await pooled_vms.dismiss_all_on(self.database, claimed.host)
-        undone = None
-        while undone is None:
-            undone = await transitions.undo_create(
-                self.database, await self.executor.get(claimed.id)
-            )
-        self.executor.spawn(undone)
+        # The executor has already undone a `create` operation that returned an error.
+        while (
+            row := await sandboxes.find(self.database, claimed.id)
+        ) and row.state != State.DELETED:
+            if undone := await transitions.undo_create(self.database, row):
+                self.executor.spawn(undone)
         return None
 
     async def _await_running(self, sandbox: SandboxRow) -> SandboxRow:

@@ -1,4 +1,4 @@
-"""Deleting a sandbox."""
+"""Deleting a sandbox, or the sandboxes that have some metadata."""
 
 import asyncio
 from dataclasses import dataclass
@@ -7,9 +7,13 @@ from fireyard.control.sandboxes.checks import require_no_volume_loss
 from fireyard.control.sandboxes.executor import Executor
 from fireyard.control.settings import ControlSettings
 from fireyard.model.errors import Code, FireyardError, UnavailableError
+from fireyard.model.sandboxes import Deletion
+from fireyard.serving.concurrency import for_each
 from fireyard.store.database import Database
 from fireyard.store.lifecycle import sandboxes, transitions
 from fireyard.store.lifecycle.sandbox_rows import SandboxRow
+
+_DELETES_AT_ONCE = 32
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,20 @@ class Deleter:
         elif deleted:
             removal = self.executor.spawn(deleted)
             await asyncio.wait([removal], timeout=self.settings.worker_outage_seconds)
+
+    async def delete_each(self, ids: list[str]) -> list[Deletion]:
+        """Delete these sandboxes. One that cannot be deleted does not stop the others."""
+        errors: dict[str, str] = {}
+
+        async def delete(sandbox_id: str) -> None:
+            try:
+                if sandbox := await sandboxes.find(self.database, sandbox_id):
+                    await self.delete(sandbox)
+            except FireyardError as error:
+                errors[sandbox_id] = error.detail
+
+        await for_each(ids, delete, _DELETES_AT_ONCE)
+        return [Deletion(id=sandbox_id, error=errors.get(sandbox_id)) for sandbox_id in ids]
 
     async def _await_volumes_saved(self, deleted: SandboxRow) -> None:
         try:

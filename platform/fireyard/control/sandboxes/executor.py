@@ -11,7 +11,7 @@ from contextlib import suppress
 from fireyard.control.runtime.metrics import observed
 from fireyard.control.sandboxes.checks import deleted_error, require_alive
 from fireyard.control.sandboxes.state_machine import OPERATIONS
-from fireyard.control.sandboxes.steps import fork
+from fireyard.control.sandboxes.steps import group
 from fireyard.control.sandboxes.steps.context import StepContext
 from fireyard.control.workers.liveness import HostSilentError
 from fireyard.model.errors import Code, ConflictError, FireyardError, UnavailableError
@@ -47,7 +47,7 @@ class Executor:
         """
         start_once = self._context.background.start_once
         if sandbox.operation == "create" and sandbox.fork_id:
-            return start_once(("fork", sandbox.fork_id), observed(sandbox, self._run_fork))
+            return start_once(("group", sandbox.fork_id), observed(sandbox, self._run_group))
         return start_once(("run", sandbox.id, sandbox.sequence), observed(sandbox, self._run))
 
     async def await_operation(self, sandbox: SandboxRow) -> SandboxRow | None:
@@ -123,9 +123,9 @@ class Executor:
             raise
         return done and await self._follow_up(done)
 
-    async def _run_fork(self, child: SandboxRow) -> SandboxRow | None:
-        outcome = await fork.start_children(self._context, child, self.await_operation)
-        await asyncio.gather(*map(self._follow_up, outcome.changed))
+    async def _run_group(self, member: SandboxRow) -> SandboxRow | None:
+        outcome = await group.start_group(self._context, str(member.fork_id), self.await_operation)
+        await asyncio.gather(*map(self._follow_up, outcome.unfinished))
         if outcome.error:
             raise outcome.error
         return None

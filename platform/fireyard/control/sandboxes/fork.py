@@ -4,6 +4,7 @@ import asyncio
 from dataclasses import dataclass
 
 import asyncpg
+from pydantic import TypeAdapter, ValidationError
 
 from fireyard.control.sandboxes.checks import require_alive
 from fireyard.control.sandboxes.executor import Executor
@@ -11,15 +12,18 @@ from fireyard.control.sandboxes.lookup import find_by_idempotency_key
 from fireyard.control.sandboxes.save import begin_save
 from fireyard.control.scheduling.rank import able_to_run, spread_children
 from fireyard.control.scheduling.scheduler import Scheduler
-from fireyard.model.errors import Code, ConflictError, UnavailableError
+from fireyard.model.errors import Code, ConflictError, InvalidRequestError, UnavailableError
+from fireyard.model.fields import Metadata, describe_invalid, fingerprint
 from fireyard.model.ids import derived_id
-from fireyard.model.sandboxes import State
+from fireyard.model.sandboxes import ForkSandbox, State
 from fireyard.store.database import Database
 from fireyard.store.fleet import unmet_demand
 from fireyard.store.fleet.hosts import HostRow
-from fireyard.store.lifecycle import inserts, sandboxes
+from fireyard.store.lifecycle import groups, inserts
 from fireyard.store.lifecycle.sandbox_rows import OperationDetail, SandboxRow
 from fireyard.store.storage import snapshots
+
+_ALL_METADATA = TypeAdapter(list[Metadata])
 
 
 @dataclass(frozen=True)
@@ -31,10 +35,11 @@ class Forks:
     scheduler: Scheduler
 
     async def fork(
-        self, parent: SandboxRow, count: int, idempotency_key: str | None, key_id: str
+        self, parent: SandboxRow, request: ForkSandbox, idempotency_key: str | None, key_id: str
     ) -> list[SandboxRow]:
-        """Return `count` running children. If any child cannot start, none is kept."""
-        request_fingerprint = derived_id("fork", parent.id, str(count))
+        """Return the running children. If any child cannot start, none is kept."""
+        labels = [fingerprint(request)] if request.metadata else []
+        request_fingerprint = derived_id("fork", parent.id, str(request.count), *labels)
 
         async def find_earlier() -> SandboxRow | None:
             return await find_by_idempotency_key(
@@ -46,14 +51,13 @@ class Forks:
                 parent = await self.executor.wait_until_idle(parent)
                 continue
             require_alive(parent)
-            first = await self._begin(parent, count, idempotency_key, request_fingerprint, key_id)
+            first = await self._begin(parent, request, idempotency_key, request_fingerprint, key_id)
             if first:
                 break
             parent = await self.executor.get(parent.id)
-        children = await sandboxes.list_children(self.database, first.id)
-        if unstarted := next((child for child in children if child.state == State.CREATING), None):
+        if unstarted := await groups.find_unstarted(self.database, first.id):
             await asyncio.shield(self.executor.spawn(unstarted))
-            children = await sandboxes.list_children(self.database, first.id)
+        children = await groups.list_rows(self.database, first.id)
         if all(child.state == State.DELETED for child in children):
             if await find_earlier():
                 raise ConflictError(Code.SANDBOX_DELETED, "The fork's children were deleted.")
@@ -64,7 +68,7 @@ class Forks:
     async def _begin(
         self,
         parent: SandboxRow,
-        count: int,
+        request: ForkSandbox,
         idempotency_key: str | None,
         request_fingerprint: str,
         key_id: str,
@@ -73,6 +77,7 @@ class Forks:
 
         Returns None if the parent has changed, or if a retry of this request got there first.
         """
+        metadata, count = _metadata_of_children(parent, request), request.count
         able = await self._compatible_hosts(parent)
         try:
             places = spread_children(able, parent.size, count, parent.host)
@@ -95,6 +100,7 @@ class Forks:
                     parent,
                     str(snapshot_id),
                     places,
+                    metadata,
                     idempotency_key,
                     request_fingerprint,
                     key_id,
@@ -111,3 +117,14 @@ class Forks:
         # The parent may run under any VMM version that its host has, so a host must load them all.
         (own,) = [host for host in fleet if host.name == parent.host]
         return [host for host in fleet if host.can_stand_in_for(own)]
+
+
+def _metadata_of_children(parent: SandboxRow, request: ForkSandbox) -> list[dict[str, str]]:
+    try:
+        return _ALL_METADATA.validate_python(
+            [parent.metadata | own for own in request.metadata_of_each]
+        )
+    except ValidationError as error:
+        _, cause = describe_invalid(("metadata",), error.errors()[0]["msg"])
+        detail = f"{cause} That includes the original's metadata."
+        raise InvalidRequestError(Code.INVALID_REQUEST, detail, "metadata") from None

@@ -8,7 +8,7 @@ from fireyard.model.errors import Code, FireyardError, NotFoundError
 from fireyard.model.hosts import POOLED_GENERATION, Heartbeat, HeartbeatResponse, VmReport
 from fireyard.model.sandboxes import State
 from fireyard.store.database import Database
-from fireyard.store.fleet import hosts, outages, pooled_vms
+from fireyard.store.fleet import cached_disks, hosts, outages, pooled_vms
 from fireyard.store.lifecycle import sandboxes, transitions
 from fireyard.store.lifecycle.sandbox_rows import RESIDENT, SandboxRow
 from fireyard.store.storage import snapshots
@@ -61,6 +61,9 @@ async def answer_heartbeat(
     recorded = await hosts.record_heartbeat(database, heartbeat, unknown)
     if recorded is None:
         raise NotFoundError(Code.NOT_FOUND, f"Host {heartbeat.host!r} has not registered.")
+    await cached_disks.change(
+        database, heartbeat.host, heartbeat.added_disks, heartbeat.removed_disks
+    )
     return HeartbeatResponse(**vars(recorded), remove=remove, unwanted_snapshots=unwanted)
 
 

@@ -30,5 +30,6 @@ async def record_if_slow(
 async def _why_no_pool(database: Database, new: NewSandbox) -> PoolMiss:
     if new.volumes:
         return "volumes"
-    has_pool = any(pool.shape == new.source.shape for pool in await pools.list_all(database))
+    shapes = {new.source.shape, new.source.generic_shape} - {None}
+    has_pool = any(shapes & {it.shape, it.generic_shape} for it in await pools.list_all(database))
     return "empty" if has_pool else "no_pool"

@@ -1,13 +1,14 @@
-"""Resolving the template or checkpoint that a new sandbox or a pool starts from."""
+"""Resolving the template, image or checkpoint that a new sandbox or a pool starts from."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
+from fireyard.control.images.on_demand import OnDemandImages
 from fireyard.control.sandboxes.checkpoint import find_checkpoint
 from fireyard.model.builds import DOCKER_TEMPLATE
 from fireyard.model.errors import Code, InvalidRequestError, NotFoundError
 from fireyard.model.fields import Request
 from fireyard.model.pools import PoolSpec
-from fireyard.model.sandboxes import CreateSandbox, MachineSize
+from fireyard.model.sandboxes import DEFAULT_TEMPLATE, CreateSandbox, MachineSize
 from fireyard.model.templates import TemplateVersion
 from fireyard.store.database import Database
 from fireyard.store.images import templates
@@ -17,19 +18,33 @@ from fireyard.store.storage import checkpoints
 from fireyard.store.tenancy.keys import Caller
 
 
-async def source_for_create(
-    database: Database, caller: Caller, request: CreateSandbox
+@dataclass(frozen=True)
+class Sources:
+    """Finds what a create request starts from."""
+
+    database: Database
+    images: OnDemandImages
+
+    async def for_create(self, caller: Caller, request: CreateSandbox) -> SandboxSource:
+        """Return the request's checkpoint, image or template. A new image is converted first."""
+        if request.checkpoint:
+            return await _from_checkpoint(self.database, caller, request, request.checkpoint)
+        if request.image:
+            reference, version = await self.images.get(caller, request.image)
+            return SandboxSource(reference, version.id, version, size_for(version, request), env={})
+        return await source_from_template(self.database, request, caller.project_id)
+
+
+async def _from_checkpoint(
+    database: Database, caller: Caller, request: CreateSandbox, name_or_id: str
 ) -> SandboxSource:
-    """Return the checkpoint that the request names, or else its template."""
-    if request.checkpoint is None:
-        return await source_from_template(database, request, caller.project_id)
     if request.volumes:
         detail = (
             "volumes: a sandbox from a checkpoint gets copies of the checkpoint's volumes, and "
             "cannot mount others. Leave `volumes` out."
         )
         raise InvalidRequestError(Code.INVALID_REQUEST, detail, "volumes")
-    checkpoint = await find_checkpoint(database, caller, request.checkpoint)
+    checkpoint = await find_checkpoint(database, caller, name_or_id)
     template = request.model_dump(include={"template"}, exclude_defaults=True)
     for name, value in (_requested_size(request) | template).items():
         may_grow = name == "disk_mib"
@@ -63,7 +78,10 @@ async def source_from_template(
     """Return the current version of the request's template, at the requested size."""
     template = await find_template(database, request.template, project_id)
     size = size_for(template.release, request)
-    return SandboxSource(request.template, template.id, template.release, size, env={})
+    is_generic = template.shared and template.name == DEFAULT_TEMPLATE
+    return SandboxSource(
+        request.template, template.id, template.release, size, env={}, is_generic=is_generic
+    )
 
 
 async def find_template(

@@ -1,6 +1,8 @@
 """Pure functions that decide which hosts can run a sandbox, and in which order to try them."""
 
-from collections.abc import Iterable, Sequence
+import heapq
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from types import MappingProxyType
 from typing import TypeVar
 
 from fireyard.control.cloud.provider import GroupSettings
@@ -16,24 +18,32 @@ Host = TypeVar("Host", bound=HostInfo)
 _CAPACITY_RETRY_SECONDS = 2
 _BEST_TRIED, _ROOMIEST_TRIED = 3, 2
 _STARTING_PER_HOST = 16
+_STARTS_PER_ROUND = 8
+_NONE_STARTING: Mapping[str, int] = MappingProxyType({})
 
 
 def rank_hosts(
     hosts: Iterable[Host],
     size: MachineSize,
     with_copy: str | None = None,
+    *,
+    with_disk: Collection[str] = (),
     with_boot_snapshot: str | None = None,
+    starting: Mapping[str, int] = _NONE_STARTING,
 ) -> list[Host]:
     """Return the hosts that have capacity, best first.
 
-    The preferences, in order: a working gateway, a copy of the snapshot, the template's boot
-    snapshot, no need to evict a pooled VM, and the fullest host (so that other hosts can empty).
+    The preferences, in order: a working gateway, a copy of the snapshot, few starts in progress,
+    the template's disk, its boot snapshot, no need to evict a pooled VM, and the fullest host (so
+    that other hosts can empty).
     """
 
     def rank(host: Host) -> tuple[object, ...]:
         return (
             not host.has_gateway,
             host.name != with_copy,
+            start_round(starting.get(host.name, 0)),
+            host.name not in with_disk,
             bool(with_boot_snapshot)
             and not (host.usage and with_boot_snapshot in host.usage.bases),
             not _room_beside_pools(host, size),
@@ -46,17 +56,33 @@ def rank_hosts(
     )
 
 
+def start_round(starts: int) -> int:
+    """Return how many full rounds of starts a host is busy with. Hosts take rounds in turn."""
+    return starts // _STARTS_PER_ROUND
+
+
 def without_reserved(hosts: list[Host], reserved: Iterable[ReservedRoom]) -> list[Host]:
     """Return the hosts as a new sandbox finds them: room reserved for resumes counts as used."""
     by_name = {host.name: host for host in hosts}
     for room in reserved:
         if host := by_name.get(room.host):
-            used = {
-                "used_memory_mib": host.used_memory_mib + room.memory_mib,
-                "used_sandboxes": host.used_sandboxes + room.sandboxes,
-            }
-            by_name[room.host] = host.model_copy(update=used)
+            by_name[room.host] = host.with_more(room.sandboxes, room.vcpus, room.memory_mib)
     return list(by_name.values())
+
+
+def spread_batch(
+    ranked: list[Host], size: MachineSize, count: int, starting: Mapping[str, int]
+) -> list[Host]:
+    """Return a host for each sandbox of a batch, as if the sandboxes were placed one by one."""
+    places = (
+        (not host.has_gateway, start_round(starting.get(host.name, 0) + taken), position)
+        for position, host in enumerate(ranked)
+        for taken in range(min(count, room_for(host, size)))
+    )
+    chosen = [ranked[position] for *_, position in heapq.nsmallest(count, places)]
+    if len(chosen) < count:
+        raise no_capacity_error(f"The hosts have room for {len(chosen)} of {count}.")
+    return chosen
 
 
 def shortlist(ranked: list[Host]) -> list[Host]:
@@ -130,6 +156,9 @@ def able_to_run(
         if (largest := max(host.memory_mib for host in able)) < size.memory_mib:
             detail = f"memory_mib: the largest host has {largest} MiB, so waiting will not help."
             raise InvalidRequestError(Code.INVALID_REQUEST, detail, "memory_mib")
+        if (largest := max(host.vcpus or size.vcpus for host in able)) < size.vcpus:
+            detail = f"vcpus: the largest host has {largest} vCPUs, so waiting will not help."
+            raise InvalidRequestError(Code.INVALID_REQUEST, detail, "vcpus")
     return able
 
 
@@ -139,6 +168,8 @@ def why_none_has_room(hosts: Iterable[HostInfo], size: MachineSize) -> str:
     for host in serving:
         if host.usage and host.usage.short_of and room_for(host, size):
             return f"Host {host.name} lacks free {host.usage.short_of}."
+    if any(_free_mib(h) >= size.memory_mib and not _room_by_vcpus(h, size) for h in serving):
+        return f"No host has {size.vcpus} vCPU(s) and {size.memory_mib} MiB free."
     return f"No host has {size.memory_mib} MiB free." if serving else "No host is ready."
 
 
@@ -161,12 +192,20 @@ def free_mib(hosts: Iterable[HostInfo]) -> int:
 
 def room_for(host: HostInfo, size: MachineSize) -> int:
     """Return how many more sandboxes of this size fit on the host, if pooled VMs are evicted."""
-    return max(0, min(_free_mib(host) // size.memory_mib, host.max_sandboxes - host.used_sandboxes))
+    places = host.max_sandboxes - host.used_sandboxes
+    return max(0, min(_free_mib(host) // size.memory_mib, _room_by_vcpus(host, size), places))
+
+
+def _room_by_vcpus(host: HostInfo, size: MachineSize) -> int:
+    if host.vcpus is None:
+        return host.max_sandboxes
+    return max(0, host.vcpus - host.used_vcpus) // size.vcpus
 
 
 def _room_beside_pools(host: HostInfo, size: MachineSize) -> int:
     places = host.max_sandboxes - host.used_sandboxes - host.pooled_vms
-    return max(0, min((_free_mib(host) - host.pooled_memory_mib) // size.memory_mib, places))
+    by_memory = (_free_mib(host) - host.pooled_memory_mib) // size.memory_mib
+    return max(0, min(by_memory, _room_by_vcpus(host, size) - host.pooled_vms, places))
 
 
 def _free_mib(host: HostInfo) -> int:

@@ -5,8 +5,9 @@ is safe, because the database rejects a sandbox for a host that is full.
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
+from fireyard.control.scheduling.rank import start_round
 from fireyard.store.fleet.hosts import HostRow
 
 _SMALL_FLEET = 32
@@ -21,7 +22,7 @@ class RankingCache:
         self._rankings: dict[str, tuple[float, list[HostRow]]] = {}
         self._renewing: set[str] = set()
 
-    def best(self, key: str) -> HostRow | None:
+    def best(self, key: str, starting: Mapping[str, int]) -> HostRow | None:
         """Return the best cached host, or None if the caller must rank the hosts itself.
 
         Halfway through a ranking's lifetime, one caller gets None and so renews the ranking.
@@ -32,7 +33,7 @@ class RankingCache:
         if now > renew_at and key not in self._renewing:
             self._renewing.add(key)
             return None
-        return ranked[0]
+        return min(ranked, key=lambda host: start_round(starting.get(host.name, 0)))
 
     def remember(self, key: str, ranked: list[HostRow], fleet_size: int) -> None:
         """Cache a ranking, unless the fleet is small enough to rank for every create."""
@@ -44,7 +45,7 @@ class RankingCache:
         }
         self._renewing &= self._rankings.keys() - {key}
         if fleet_size > _SMALL_FLEET:
-            self._rankings[key] = now + _LIFETIME_SECONDS / 2, ranked
+            self._rankings[key] = now + _LIFETIME_SECONDS / 2, [h for h in ranked if h.has_gateway]
 
     def drop(self, key: str, host: HostRow) -> None:
         """Remove a host that has declined a sandbox from the cached ranking."""

@@ -5,8 +5,9 @@ sandbox on a host fails if the host is full.
 """
 
 import math
+from collections import Counter
 from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 from fireyard.control.scheduling.rank import (
@@ -15,6 +16,7 @@ from fireyard.control.scheduling.rank import (
     no_capacity_error,
     rank_hosts,
     shortlist,
+    spread_batch,
     why_none_has_room,
     without_reserved,
 )
@@ -24,9 +26,10 @@ from fireyard.model.errors import Code, FireyardError, UnavailableError
 from fireyard.model.hosts import base_shape
 from fireyard.model.sandboxes import MachineSize
 from fireyard.store.database import Database
-from fireyard.store.fleet import hosts, unmet_demand
+from fireyard.store.fleet import cached_disks, hosts, unmet_demand
 from fireyard.store.fleet.hosts import HostRow
-from fireyard.store.lifecycle.inserts import NewSandbox
+from fireyard.store.fleet.unmet_demand import ReservedRoom
+from fireyard.store.lifecycle.inserts import NewSandbox, SandboxSource
 from fireyard.store.lifecycle.sandbox_rows import SandboxRow
 from fireyard.store.storage import snapshots
 from fireyard.store.storage.snapshots import SnapshotRow
@@ -46,6 +49,7 @@ generation if the database was restored from a backup.
 """
 
 _CACHED_HOSTS_TRIED = 3
+_BATCH_ATTEMPTS = 3
 _ALL_RESERVED = (
     "The remaining capacity is reserved for sandboxes that are waiting to resume. Retry shortly."
 )
@@ -87,6 +91,8 @@ class Scheduler:
         self._database = database
         self._settings = settings
         self._rankings = RankingCache()
+        self._starting: Counter[str] = Counter()
+        """The starts that this replica has in progress on each host."""
 
     async def list_hosts(self) -> list[HostRow]:
         """Return every host that has not been terminated."""
@@ -96,25 +102,16 @@ class Scheduler:
         self, new: NewSandbox, attempt: Attempt[Result], try_last: Collection[str] = ()
     ) -> Result:
         """Find a host for a new sandbox, leaving the capacity that waiting resumes reserve."""
-        source, size = new.source, new.source.size
+        shape, size, attempt = new.source.shape, new.source.size, self._counted(attempt)
         # A create is undone if its host does not answer, so another host can be tried at once.
         also_skip = [Code.HOST_UNREACHABLE]
         reserved = await unmet_demand.list_reserved(self._database)
         if not (reserved or try_last):
             with suppress(NoHostError):
-                return await try_hosts(self._cached_hosts(source.shape), attempt, also_skip)
+                return await try_hosts(self._cached_hosts(shape), attempt, also_skip)
 
-        snapshot = source.snapshot_id and await snapshots.find(self._database, source.snapshot_id)
-        fleet = await self.list_hosts()
-        able = able_to_run(fleet, size, snapshot.traits if snapshot else None)
-        unreserved = without_reserved(able, reserved)
-        if snapshot:
-            ranked = rank_hosts(unreserved, size, with_copy=snapshot.host)
-        else:
-            ranked = rank_hosts(
-                unreserved, size, with_boot_snapshot=base_shape(source.release, size)
-            )
-        self._rankings.remember(source.shape, ranked, len(fleet))
+        able, ranked = await self._rank(new.source, reserved)
+        self._rankings.remember(shape, ranked, len(able))
         candidates = sorted(shortlist(ranked), key=lambda host: host.name in try_last)
         try:
             return await try_hosts(candidates, attempt, also_skip)
@@ -123,6 +120,29 @@ class Scheduler:
             if not ranked and rank_hosts(able, size):
                 raise no_capacity_error(_ALL_RESERVED) from None
             raise self._explain(failure, able, size) from None
+
+    async def place_batch(
+        self, new: NewSandbox, count: int, attempt: Callable[[list[HostRow]], Awaitable[Result]]
+    ) -> Result:
+        """Find a host for each sandbox of a batch, and try again if a host turns out to be full."""
+        size, errors = new.source.size, []
+        for _ in range(_BATCH_ATTEMPTS):
+            reserved = await unmet_demand.list_reserved(self._database)
+            able, ranked = await self._rank(new.source, reserved)
+            if not ranked:
+                break
+            try:
+                places = spread_batch(ranked, size, count, self._starting)
+                with self._counting(places):
+                    return await attempt(places)
+            except UnavailableError as error:
+                if error.code not in HOST_DECLINED:
+                    raise
+                errors.append(error)
+        await unmet_demand.record(self._database, new.project_id, new.idempotency_key, size, count)
+        if errors and errors[-1].retry_after:  # This error already explains the lack of room.
+            raise errors[-1]
+        raise self._explain(NoHostError([*errors]), able, size)
 
     async def hosts_for_resume(
         self, sandbox: SandboxRow, snapshot: SnapshotRow, from_disk: bool
@@ -140,7 +160,8 @@ class Scheduler:
     ) -> Result:
         """Find a host, among `able`, that restores an existing sandbox from a snapshot."""
         try:
-            return await try_hosts(_restore_order(able, sandbox, snapshot), attempt, RESTORE_ERRORS)
+            order = _restore_order(able, sandbox, snapshot, self._starting)
+            return await try_hosts(order, self._counted(attempt), RESTORE_ERRORS)
         except NoHostError as failure:
             if faults := [error for error in failure.errors if error.code in _HOST_FAULTS]:
                 raise faults[0] from None
@@ -148,6 +169,39 @@ class Scheduler:
                 self._database, sandbox.project_id, sandbox.id, sandbox.size, is_resume=True
             )
             raise self._explain(failure, able, sandbox.size) from None
+
+    async def _rank(
+        self, source: SandboxSource, reserved: list[ReservedRoom]
+    ) -> tuple[list[HostRow], list[HostRow]]:
+        """Return the hosts that can run the source, and those that have room for it, best first."""
+        snapshot = source.snapshot_id and await snapshots.find(self._database, source.snapshot_id)
+        with_disk = await cached_disks.list_hosts(self._database, source.release.disk_sha256)
+        able = able_to_run(
+            await self.list_hosts(), source.size, snapshot.traits if snapshot else None
+        )
+        return able, rank_hosts(
+            without_reserved(able, reserved),
+            source.size,
+            with_disk={snapshot.host} if snapshot else with_disk,
+            with_boot_snapshot=None if snapshot else base_shape(source.release, source.size),
+            starting=self._starting,
+        )
+
+    def _counted(self, attempt: Attempt[Result]) -> Attempt[Result]:
+        async def counted(host: HostRow) -> Result:
+            with self._counting([host]):
+                return await attempt(host)
+
+        return counted
+
+    @contextmanager
+    def _counting(self, places: list[HostRow]) -> Iterator[None]:
+        starts = Counter(host.name for host in places)
+        self._starting += starts
+        try:
+            yield
+        finally:
+            self._starting -= starts
 
     def _explain(
         self, failure: NoHostError, able: list[HostRow], size: MachineSize
@@ -165,14 +219,14 @@ class Scheduler:
     def _cached_hosts(self, pool_key: str) -> Iterator[HostRow]:
         """Yield the best hosts of a recent ranking. Asking for another host drops the last one."""
         for _ in range(_CACHED_HOSTS_TRIED):
-            if not (host := self._rankings.best(pool_key)):
+            if not (host := self._rankings.best(pool_key, self._starting)):
                 return
             yield host
             self._rankings.drop(pool_key, host)
 
 
 def _restore_order(
-    able: list[HostRow], sandbox: SandboxRow, snapshot: SnapshotRow
+    able: list[HostRow], sandbox: SandboxRow, snapshot: SnapshotRow, starting: Counter[str]
 ) -> list[HostRow]:
     """Return the hosts to try, starting with those that are likely to have the snapshot.
 
@@ -180,6 +234,7 @@ def _restore_order(
     it. The sandbox's last host may have fetched it, or may only be where a resume last failed.
     """
     own = [host for host in able if sandbox.holds_host and host.name == sandbox.host]
-    ranked = rank_hosts([host for host in able if host not in own], sandbox.size, sandbox.host)
+    others = [host for host in able if host not in own]
+    ranked = rank_hosts(others, sandbox.size, sandbox.host, starting=starting)
     ranked.sort(key=lambda host: (not host.has_gateway, host.name != snapshot.host))
     return own + shortlist(ranked)

@@ -4,7 +4,7 @@ from fireyard.control.secrets.envelope import KeyFile, MasterKey, decrypt, encry
 from fireyard.control.settings import ControlSettings
 from fireyard.model.credentials import SecretReference
 from fireyard.model.errors import Code, InvalidRequestError
-from fireyard.store.egress.credentials import Encrypted
+from fireyard.store.egress.credentials import Encrypted, TakenUse
 
 
 class Vault:
@@ -35,6 +35,13 @@ class Vault:
             detail = "secret: this platform reads no secrets from Secrets Manager. Give a `value`."
             raise InvalidRequestError(Code.SECRET_UNREADABLE, detail, "secret")
         return await self._secrets_manager.read(organisation, reference)
+
+    async def read_credential(self, credential_id: str, use: TakenUse) -> str:
+        """Return a credential's value, from the database or from Secrets Manager."""
+        if use.sealed:
+            return await self.decrypt(credential_id, use.sealed)
+        reference = SecretReference(id=str(use.secret_id), key=use.secret_key)
+        return await self.read_external(use.organisation, reference)
 
 
 def _open_master_key(settings: ControlSettings) -> MasterKey:

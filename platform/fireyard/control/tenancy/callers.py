@@ -56,9 +56,9 @@ class Callers:
             owner = await ports.find_organisation(self._database, sandbox_id)
             self._remember(sandbox_id, f"(visitors of {owner})")
 
-    async def require_still_valid(self, caller: Caller) -> None:
-        """Raise if the key has since been revoked, or its organisation suspended."""
-        await self._find(caller.id, partial(keys.find_caller, self._database, caller.id))
+    async def require_still_valid(self, caller: Caller) -> Caller:
+        """Read the key again. Raise if it has since been revoked, or its organisation suspended."""
+        return await self._find(caller.id, partial(keys.find_caller, self._database, caller.id))
 
     async def _admit(
         self, name: bytes | str, lookup: Callable[[], Awaitable[Caller | None]]

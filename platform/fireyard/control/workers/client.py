@@ -8,8 +8,9 @@ Any call fails when its host stops answering. A call that flushes, saves or tran
 other time limit here: the worker ends the call when the work stops making progress.
 """
 
+import asyncio
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -26,12 +27,13 @@ from fireyard.model.builds import BUILD_LABEL
 from fireyard.model.errors import (
     PROBLEM_MEDIA_TYPE,
     Code,
+    FireyardError,
     Problem,
     UnavailableError,
     error_from_problem,
 )
 from fireyard.model.gateway import EgressInForce, EgressSettings
-from fireyard.model.hosts import StartVmRequest, VmStarted
+from fireyard.model.hosts import StartVmRequest, StartVms, VmsStarted, VmStarted
 from fireyard.model.ids import new_id
 from fireyard.model.images import JobStatus
 from fireyard.model.load import HostLoad, Load
@@ -51,6 +53,7 @@ from fireyard.serving.tracing import outgoing_headers
 from fireyard.store.database import Database
 from fireyard.store.fleet.hosts import HostRow
 from fireyard.store.fleet.pooled_vms import PooledVm
+from fireyard.store.lifecycle.groups import Member
 from fireyard.store.lifecycle.sandbox_rows import SandboxRow
 from fireyard.store.storage import grants, stored_objects
 
@@ -81,7 +84,7 @@ class VmAddress:
         )
 
 
-Vm = SandboxRow | PooledVm | VmAddress
+Vm = SandboxRow | Member | PooledVm | VmAddress
 Result = TypeVar("Result", bound=BaseModel)
 
 _CONNECT_SECONDS = 10
@@ -107,17 +110,40 @@ class Workers:
 
     async def start(self, vm: Vm, request: StartVmRequest) -> None:
         """Start a VM, and return once its guest agent answers."""
-        needed = objects_of(request.release, request.restore.source if request.restore else None)
-        needed += [drive.version for drive in request.drives if drive.version]
-        await grants.give(self._database, vm.host, needed)
+        needed = await self._let_start(vm, request)
         # A worker of release 0.1.0 lacks the route /v3, and so declines what it could not run.
         is_in_packs = await stored_objects.has_any_only_in_packs(self._database, needed)
-        is_build = isinstance(vm, SandboxRow) and BUILD_LABEL in vm.metadata
-        version = 3 if is_in_packs or is_build or request.release.init else 2
+        is_new = isinstance(vm, SandboxRow) and (
+            BUILD_LABEL in vm.metadata or (vm.source, vm.operation) == ("pool", "create")
+        )
+        version = 3 if is_in_packs or is_new or request.release.init else 2
         body = _as_json(request)
         reply = await self._call(vm, "PUT", body=body, version=version, is_transfer=True)
         # A worker of release 0.1.0 replies with no body.
         phases.end("host_call", within=VmStarted.model_validate_json(reply or "{}").phases)
+
+    async def start_many(self, vms: Sequence[Vm], request: StartVms) -> dict[str, FireyardError]:
+        """Start several VMs on one host. Return the error of each VM that did not start, by id."""
+        await self._let_start(vms[0], request.common)
+        try:
+            reply = await self._transfer(vms[0], "PUT", "/v3/sandboxes", request)
+        except UnavailableError as error:
+            if error.code != Code.UPGRADE_IN_PROGRESS:
+                raise
+            return await self._start_each(vms, request)
+        problems = VmsStarted.model_validate_json(reply).errors
+        return {vm_id: error_from_problem(problem) for vm_id, problem in problems.items()}
+
+    async def claim(self, sandbox: SandboxRow, egress: EgressSettings) -> int:
+        """Confirm that a pooled VM runs, and send its settings. Return the version in force."""
+        try:
+            reply = await self._call(sandbox, "POST", "/claim", _as_json(egress))
+        except UnavailableError as error:
+            if error.code != Code.UPGRADE_IN_PROGRESS:
+                raise
+            await self.unpause(sandbox)  # A worker of release 0.1.0 can confirm only this way.
+            return sandbox.egress_version_in_force
+        return EgressInForce.model_validate_json(reply).version
 
     async def set_egress(self, sandbox: SandboxRow, egress: EgressSettings) -> int:
         """Give the sandbox's gateway new settings. Return the version that is now in force."""
@@ -223,6 +249,26 @@ class Workers:
         reply = await self._send(subject, "GET", f"/v1/load?seconds={seconds}{only}")
         return HostLoad.model_validate_json(reply).vms
 
+    async def _start_each(self, vms: Sequence[Vm], request: StartVms) -> dict[str, FireyardError]:
+        """Do `start_many` on a worker of release 0.1.0."""
+        errors = {}
+
+        async def start(vm: Vm) -> None:
+            try:
+                await self.start(vm, request.request_for(vm.id))
+            except FireyardError as error:
+                errors[vm.id] = error
+
+        await asyncio.gather(*map(start, vms))
+        return errors
+
+    async def _let_start(self, vm: Vm, request: StartVmRequest) -> list[str]:
+        """Let the VM's host read the objects that the start needs, and return their ids."""
+        needed = objects_of(request.release, request.restore.source if request.restore else None)
+        needed += [drive.version for drive in request.drives if drive.version]
+        await grants.give(self._database, vm.host, needed)
+        return needed
+
     async def _let_write(self, sandbox: SandboxRow, ids: list[str]) -> None:
         await grants.give(self._database, sandbox.host, objects_of(sandbox.release))
         await grants.give(self._database, sandbox.host, ids, may_write=True)
@@ -304,7 +350,7 @@ def objects_of(template: TemplateVersion, snapshot: SnapshotSource | None = None
 
 
 def _as_json(message: BaseModel) -> aiohttp.Payload:
-    return aiohttp.JsonPayload(message.model_dump(mode="json"))
+    return aiohttp.BytesPayload(message.model_dump_json().encode(), content_type="application/json")
 
 
 def _unreachable(host: str) -> UnavailableError:

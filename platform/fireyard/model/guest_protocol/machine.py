@@ -119,6 +119,20 @@ class MachineGrow(Call[EmptyReply], method="machine.grow"):
 
 
 @dataclass(frozen=True, kw_only=True)
+class MachineUnmountRoot(Call[EmptyReply], method="machine.unmount_root"):
+    """Stop using the root disk, so that the host can replace the disk's content."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class MachineMountRoot(Call[EmptyReply], method="machine.mount_root"):
+    """Mount the root disk again, once the guest's kernel sees that it has `size_bytes`."""
+
+    size_bytes: int
+    user: str
+    """The template's user. The call fails if the disk has no such user."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class MachineUseGateway(Call[EmptyReply], method="machine.use_gateway"):
     """Make the guest resolve names through the gateway and trust the egress CA."""
 

@@ -13,7 +13,6 @@ from fireyard.model.credentials import (
 from fireyard.model.fields import Model
 from fireyard.model.gateway import CredentialRequest
 from fireyard.store.database import Database
-from fireyard.store.lifecycle.sandbox_rows import SandboxRow
 from fireyard.store.tenancy.keys import Caller
 
 Encrypted = dict[str, Any]
@@ -226,11 +225,15 @@ async def list_owned_by(database: Database, *owner_ids: str) -> list[CredentialR
 
 
 async def take_use(
-    database: Database, credential_id: str, sandbox: SandboxRow, request: CredentialRequest
+    database: Database,
+    credential_id: str,
+    sandbox_id: str,
+    project_id: str,
+    request: CredentialRequest,
 ) -> TakenUse | None:
     """Apply the rate limit, record the use and fetch the value, in one statement.
 
-    Returns None if the credential has just been revoked.
+    `sandbox_id` is empty for an image pull. Returns None if the credential has just been revoked.
     """
     return await database.one(
         TakenUse,
@@ -255,8 +258,8 @@ async def take_use(
         FROM audited, judged
         JOIN organisations AS organisation ON organisation.id = judged.organisation_id""",
         credential_id=credential_id,
-        sandbox_id=sandbox.id,
-        project_id=sandbox.project_id,
+        sandbox_id=sandbox_id,
+        project_id=project_id,
         host=request.host,
         port=request.port,
         method=request.method,

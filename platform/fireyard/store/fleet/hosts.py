@@ -8,6 +8,7 @@ from datetime import datetime
 from fireyard.model.fields import Model
 from fireyard.model.hosts import Cause, Heartbeat, HostInfo, HostStatus, Registration
 from fireyard.store.database import WITHOUT_WAITING, Database
+from fireyard.store.fleet import cached_disks
 from fireyard.store.images.templates import SHARED_DISKS
 
 _HOSTS = """
@@ -51,13 +52,14 @@ async def register(database: Database, registration: Registration) -> None:
     """
     outdated = "UPDATE pooled_vms SET state = 'leaving' WHERE host = :host"
     await database.value(outdated, host=registration.host)
+    await cached_disks.forget_host(database, registration.host)
     await database.value(
         """INSERT INTO hosts AS old (
             name, url, vmm, vmm_version, memory_mib, max_sandboxes, worker_release, loads,
-            volume_id, status
+            vcpus, volume_id, status
         ) VALUES (
             :host, :url, :vmm, :vmm_version, :memory_mib, :max_sandboxes, :worker_release, :loads,
-            :volume_id, CASE
+            :vcpus, :volume_id, CASE
                 WHEN EXISTS (SELECT FROM rolls WHERE state IN ('running', 'paused', 'failed'))
                     OR (SELECT state = 'cancelled' AND stranded IS NOT NULL
                         FROM rolls ORDER BY id DESC LIMIT 1)
@@ -66,7 +68,7 @@ async def register(database: Database, registration: Registration) -> None:
         ) ON CONFLICT (name) DO UPDATE
         SET url = :url, vmm = :vmm, vmm_version = :vmm_version, memory_mib = :memory_mib,
             max_sandboxes = :max_sandboxes, worker_release = :worker_release, loads = :loads,
-            volume_id = coalesce(:volume_id, old.volume_id),
+            vcpus = :vcpus, volume_id = coalesce(:volume_id, old.volume_id),
             (status, cause, problem, joined_at, instance_id) = (
                 SELECT * FROM (
                     SELECT excluded.status, NULL, NULL, now(), NULL
@@ -81,6 +83,7 @@ async def register(database: Database, registration: Registration) -> None:
         vmm_version=registration.vmm_version,
         memory_mib=registration.memory_mib,
         max_sandboxes=registration.max_sandboxes,
+        vcpus=registration.vcpus,
         worker_release=registration.worker_release,
         loads=registration.loads.model_dump(),
         volume_id=registration.volume_id,

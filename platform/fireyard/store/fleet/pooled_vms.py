@@ -30,22 +30,23 @@ class PooledVm(Model):
 async def add(database: Database, pool: str, source: SandboxSource, hosts: list[str]) -> None:
     """Add one starting VM on each of `hosts`."""
     await database.value(
-        """INSERT INTO pooled_vms (id, host, pool, shape, memory_mib)
-        SELECT id, host, :pool, :shape, :memory_mib
+        """INSERT INTO pooled_vms (id, host, pool, shape, generic_shape, memory_mib)
+        SELECT id, host, :pool, :shape, :generic_shape, :memory_mib
         FROM unnest(:ids::text[], :hosts::text[]) AS vm (id, host)""",
         ids=[new_id() for _ in hosts],
         hosts=hosts,
         pool=pool,
         shape=source.shape,
+        generic_shape=source.generic_shape if source.is_generic else None,
         memory_mib=source.size.memory_mib,
     )
 
 
-async def mark_ready(database: Database, vm: PooledVm) -> None:
-    """Make a VM claimable, unless it has been dismissed meanwhile."""
+async def mark_ready(database: Database, ids: list[str]) -> None:
+    """Make VMs claimable, except those that have been dismissed meanwhile."""
     statement = """UPDATE pooled_vms SET state = 'ready', ready_at = now()
-        WHERE id = :vm_id AND state = 'starting'"""
-    await database.value(statement, vm_id=vm.id)
+        WHERE id = ANY (:ids) AND state = 'starting'"""
+    await database.value(statement, ids=ids)
 
 
 async def dismiss(database: Database, ids: list[str]) -> None:

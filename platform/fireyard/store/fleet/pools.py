@@ -24,6 +24,7 @@ class PoolRow(Model):
     spec: PoolSpec
     declared: PoolSpec | None
     shape: str | None
+    generic_shape: str | None
     size: MachineSize | None
     hits: int
     misses: int
@@ -92,12 +93,19 @@ async def list_all(database: Database) -> list[PoolRow]:
     return await database.all(PoolRow, f"{_ROWS} ORDER BY name")
 
 
-async def add_arrivals(database: Database, shape: str, hits: int, misses: int) -> None:
-    """Add to the hit and miss counts of the pools with that pool key."""
-    statement = (
-        "UPDATE pools SET hits = hits + :hits, misses = misses + :misses WHERE shape = :shape"
+async def add_arrivals(
+    database: Database, shape: str, generic_shape: str | None, hits: int, misses: int
+) -> None:
+    """Add to the hits and misses of the pools with that pool key, or else of the generic pools."""
+    await database.value(
+        """UPDATE pools SET hits = hits + :hits, misses = misses + :misses
+        WHERE shape = :shape OR generic_shape = :generic_shape
+            AND NOT EXISTS (SELECT FROM pools WHERE shape = :shape)""",
+        shape=shape,
+        generic_shape=generic_shape,
+        hits=hits,
+        misses=misses,
     )
-    await database.value(statement, shape=shape, hits=hits, misses=misses)
 
 
 async def note_observed(
@@ -111,11 +119,13 @@ async def note_observed(
     """Store the results of the pool controller's pass over this row."""
     await database.value(
         """UPDATE pools SET shape = :shape, size = :size, demand = :demand, target = :target,
-            problem = :problem, arrivals_seen = :arrivals, observed_at = now(),
+            generic_shape = :generic_shape, problem = :problem, arrivals_seen = :arrivals,
+            observed_at = now(),
             refill_seconds = nullif(refill_seconds, :refill_seconds)
         WHERE name = :name""",
         name=pool.name,
         shape=source and source.shape,
+        generic_shape=source.generic_shape if source and source.is_generic else None,
         size=source and source.size.model_dump(),
         demand=demand,
         target=target,

@@ -5,6 +5,7 @@ from fireyard.model.fields import Model
 from fireyard.model.ids import new_id
 from fireyard.model.sandboxes import MachineSize
 from fireyard.store.database import Database
+from fireyard.store.fleet.waiting_creates import IS_WAITING
 
 _COUNTED = "interval '1 minute'"
 # Each retry renews a reservation, so it lasts for as long as the caller keeps retrying.
@@ -15,8 +16,17 @@ class ReservedRoom(Model):
     """Room on one host that is kept for resumes that found no room, and are being retried."""
 
     host: str
-    memory_mib: int
     sandboxes: int
+    vcpus: int
+    memory_mib: int
+
+
+class UnmetDemand(Model):
+    """The capacity that requests lack, as memory. A request that needs more CPU counts as more."""
+
+    total_mib: int
+    queued_mib: int
+    """The part that is from creates that are still waiting."""
 
 
 async def record(
@@ -42,7 +52,8 @@ async def record(
                 :project_id, :key, :count, :vcpus, :memory_mib, :reserves,
                 now() + make_interval(secs => :seconds), ARRAY(
                     SELECT host FROM free_room
-                    WHERE :reserves AND memory_mib >= :memory_mib::bigint AND sandboxes > 0
+                    WHERE :reserves AND memory_mib >= :memory_mib::bigint
+                        AND vcpus >= :vcpus::bigint AND sandboxes > 0
                 )
             ) ON CONFLICT (project_id, key) DO UPDATE SET refused_at = now(),
                 is_resume = excluded.is_resume, reserved_until = excluded.reserved_until,
@@ -84,32 +95,47 @@ async def _may_reserve(transaction: Database, project_id: str, key: str, size: M
     return not is_too_much
 
 
-async def unmet_mib(database: Database) -> int:
-    """Return the memory of recent requests that found no room, and have not succeeded since.
+async def measure(database: Database) -> UnmetDemand:
+    """Add up the waiting creates, and the recent requests that found no room and still have none.
 
     No organisation counts for more than its quota allows.
     """
-    total = await database.value(
-        f"""SELECT sum(memory_mib * greatest(0, least(
-            1,
-            (max_sandboxes - used_sandboxes)::float / sandboxes,
-            (max_vcpus - used_vcpus)::float / vcpus,
-            (max_memory_mib - used_memory_mib)::float / memory_mib
-        )))
-        FROM organisations JOIN (
-            SELECT organisation_id, sum(sandboxes) AS sandboxes, sum(vcpus) AS vcpus,
-                sum(memory_mib) AS memory_mib
-            FROM refusals AS demand JOIN projects ON projects.id = project_id
+    (unmet,) = await database.all(
+        UnmetDemand,
+        f"""WITH demand AS (
+            SELECT project_id, sandboxes, vcpus, memory_mib, false AS is_queued
+            FROM refusals AS refused
             WHERE refused_at > now() - {_COUNTED}
                 AND NOT EXISTS (SELECT FROM sandboxes WHERE id = key AND holds_host)
                 AND NOT EXISTS (
                     SELECT FROM sandboxes
-                    WHERE project_id = demand.project_id AND idempotency_key = key
+                    WHERE project_id = refused.project_id AND idempotency_key = key
                 )
-            GROUP BY 1
-        ) AS unmet ON organisation_id = organisations.id"""
+                AND (project_id, key) NOT IN (SELECT project_id, key FROM waiting_creates)
+            UNION ALL
+            SELECT project_id, sandboxes, sandboxes * vcpus, sandboxes * memory_mib, true
+            FROM waiting_creates AS waiter WHERE is_queued AND {IS_WAITING}
+        ), by_organisation AS (
+            SELECT organisation_id, sum(sandboxes) AS sandboxes, sum(vcpus) AS vcpus,
+                sum(memory_mib) AS memory_mib,
+                sum(memory_mib * is_queued::integer)::float / sum(memory_mib) AS queued_share
+            FROM demand JOIN projects ON projects.id = project_id GROUP BY 1
+        ), allowed AS (
+            SELECT queued_share, greatest(memory_mib, vcpus * (
+                SELECT sum(memory_mib)::float / sum(vcpus) FROM hosts
+                WHERE status <> 'ended' AND vcpus IS NOT NULL
+            )) * greatest(0, least(
+                1,
+                (max_sandboxes - used_sandboxes)::float / sandboxes,
+                (max_vcpus - used_vcpus)::float / vcpus,
+                (max_memory_mib - used_memory_mib)::float / memory_mib
+            )) AS mib
+            FROM by_organisation JOIN organisations ON organisation_id = organisations.id
+        ) SELECT round(coalesce(sum(mib), 0)) AS total_mib,
+            round(coalesce(sum(mib * queued_share), 0)) AS queued_mib
+        FROM allowed""",
     )
-    return round(total or 0)
+    return unmet
 
 
 async def list_reserved(database: Database) -> list[ReservedRoom]:

@@ -26,10 +26,6 @@ SHARED_DISKS = f"""ARRAY(
 _BARE = "split_part(name, ':', 1)"
 _ROWS = """SELECT name, project_id IS NULL AS shared, id, release, created_at
     FROM {} AS named JOIN template_releases ON id = release_id"""
-_VISIBLE = f"""SELECT DISTINCT ON (name) * FROM ({_ROWS.format("tags")}
-    WHERE (project_id = :project_id OR project_id IS NULL)
-        AND {_BARE} = coalesce(:name, {_BARE}) AND name > :after
-) AS visible ORDER BY name, shared"""
 _BUILT = """(
     SELECT project_id, name, release_id FROM tags
     UNION ALL SELECT CASE WHEN NOT shared THEN project_id END, name, release_id FROM builds
@@ -100,7 +96,8 @@ async def count_other_tags(database: Database, project_id: str | None, names: li
     """Count the project's tags, leaving out `names`."""
     count: int = await database.value(
         """SELECT count(*) FROM tags
-        WHERE project_id IS NOT DISTINCT FROM :project_id AND name <> ALL (:names)""",
+        WHERE (project_id = :project_id OR project_id IS NULL AND :project_id::text IS NULL)
+            AND name <> ALL (:names)""",
         project_id=project_id,
         names=[without_default_tag(name) for name in names],
     )
@@ -154,9 +151,13 @@ async def list_after(
     database: Database, project_id: str, name: str | None, after: str, limit: int
 ) -> list[TemplateVersionRow]:
     """Return a page of visible tags, without the shared tags that the project's own tags hide."""
-    query = f"{_VISIBLE} LIMIT :limit"
     return await database.page(
-        TemplateVersionRow, query, project_id=project_id, name=name, after=after, limit=limit
+        TemplateVersionRow,
+        _visible(name),
+        project_id=project_id,
+        name=name,
+        after=after,
+        limit=limit,
     )
 
 
@@ -166,8 +167,23 @@ async def list_outlines(
     """Return every visible tag. The versions lack their variables and commands, which are large."""
     query = f"""SELECT name, shared, id, created_at,
         release - '{{env, start, entrypoint, image_command, workdir}}'::text[] AS release
-        FROM ({_VISIBLE}) AS tag ORDER BY name"""
-    return await database.all(TemplateVersionRow, query, project_id=project_id, name=name, after="")
+        FROM ({_visible(name)}) AS tag ORDER BY name"""
+    return await database.all(
+        TemplateVersionRow, query, project_id=project_id, name=name, after="", limit=None
+    )
+
+
+def _visible(name: str | None) -> str:
+    """Return the query for a page of tags. Each table gives at most one page, through an index."""
+    matches = f"{_BARE} = :name" if name else ":name::text IS NULL"
+    page = f"{matches} AND name > :after ORDER BY name LIMIT :limit"
+    both = f"""(
+        (SELECT project_id, name, release_id FROM project_tags
+            WHERE project_id = :project_id AND {page})
+        UNION ALL (SELECT NULL, name, release_id FROM template_tags WHERE {page})
+    )"""
+    return f"""SELECT DISTINCT ON (name) * FROM ({_ROWS.format(both)}) AS visible
+        ORDER BY name, shared LIMIT :limit"""
 
 
 async def delete(database: Database, project_id: str | None, reference: str) -> bool:

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import asyncpg
 
-from fireyard.model.hosts import HostInfo
+from fireyard.model.hosts import HostInfo, generic_shape
 from fireyard.model.ids import derived_id, new_id
 from fireyard.model.network import NetworkPolicy
 from fireyard.model.sandboxes import CreateSandbox, MachineSize
@@ -37,6 +37,13 @@ class SandboxSource:
     env: dict[str, str]
     snapshot_id: str | None = None
     volumes: Sequence[MountedVolume] = ()
+    is_generic: bool = False
+    """This is the shared `base` template, whose pooled VMs can also take another root disk."""
+
+    @cached_property
+    def generic_shape(self) -> str | None:
+        """Return the key of the generic VMs that can serve this source, if any can."""
+        return None if self.snapshot_id or self.release.needs_own_boot else generic_shape(self.size)
 
     @cached_property
     def shape(self) -> str:
@@ -74,48 +81,113 @@ async def place(database: Database, new: NewSandbox, host: HostInfo) -> SandboxR
     )
 
 
-_TAKE_POOLED_VM = """claimed AS (DELETE FROM pooled_vms WHERE id = (
-    SELECT vm.id FROM (
-        SELECT name FROM hosts
-        WHERE status = 'in_service' AND has_gateway AND usage ->> 'pressure' = 'none'
-            AND last_heartbeat_at > now() - make_interval(secs => :silence_seconds)
-            AND name <> ALL (ARRAY(
-                SELECT host FROM reserved_room AS reserved JOIN free_room USING (host)
-                WHERE free_room.memory_mib - reserved.memory_mib < :memory_mib::integer
-                    OR free_room.sandboxes <= reserved.sandboxes
-            ))
-        ORDER BY memory_mib - used_memory_mib
-    ) AS fullest, LATERAL (
-        SELECT id FROM pooled_vms
-        WHERE host = fullest.name AND shape = :shape AND state = 'ready'
-        ORDER BY created_at LIMIT 1 FOR UPDATE SKIP LOCKED
-    ) AS vm
-    -- With an empty pool, this makes one lookup in place of one for each host.
-    WHERE EXISTS (SELECT FROM pooled_vms WHERE shape = :shape AND state = 'ready')
-    LIMIT 1
-) RETURNING id, host)"""
+async def place_batch(
+    database: Database, new: NewSandbox, hosts: Sequence[HostInfo]
+) -> SandboxRow | None:
+    """Add one sandbox on each of `hosts`, or none at all, and return the first.
+
+    The first sandbox carries the idempotency key. Returns None if that key is taken.
+    """
+    ids = sorted(new_id() for _ in hosts)
+    first_only = "CASE member.id WHEN :first_id THEN :idempotency_key END"
+    try:
+        first = await change_all(
+            database,
+            f"""INSERT INTO sandboxes (
+                {_REQUESTED_COLUMNS}, id, host, vmm, fork_id, state, operation, source
+            ) SELECT {_REQUESTED_VALUES.replace(":idempotency_key", first_only)},
+                member.*, :first_id, 'creating', 'create', 'snapshot'
+            FROM unnest(:ids::text[], :hosts::text[], :vmms::text[]) AS member (id, host, vmm)""",
+            None,
+            "sandbox.id = :first_id",
+            ids=ids,
+            first_id=ids[0],
+            hosts=[host.name for host in hosts],
+            vmms=[host.vmm for host in hosts],
+            **_requested(new),
+        )
+    except asyncpg.UniqueViolationError:
+        return None
+    return first[0]
+
+
+def _taking_pooled_vm(shape_column: str, on_host: str) -> str:
+    is_ready = f"{shape_column} = :shape AND state = 'ready'"
+    return f"""claimed AS (DELETE FROM pooled_vms WHERE id = (
+        SELECT vm.id FROM (
+            SELECT name FROM hosts
+            WHERE status = 'in_service' AND has_gateway AND usage ->> 'pressure' = 'none'
+                AND last_heartbeat_at > now() - make_interval(secs => :silence_seconds)
+                AND (used_vcpus + :vcpus::integer > vcpus) IS NOT TRUE AND {on_host}
+                AND name <> ALL (ARRAY(
+                    SELECT host FROM reserved_room AS reserved JOIN free_room USING (host)
+                    WHERE free_room.memory_mib - reserved.memory_mib < :memory_mib::integer
+                        OR free_room.vcpus - reserved.vcpus < :vcpus::integer
+                        OR free_room.sandboxes <= reserved.sandboxes
+                ))
+            ORDER BY memory_mib - used_memory_mib
+        ) AS fullest, LATERAL (
+            SELECT id FROM pooled_vms WHERE host = fullest.name AND {is_ready}
+            ORDER BY created_at LIMIT 1 FOR UPDATE SKIP LOCKED
+        ) AS vm
+        -- With an empty pool, this makes one lookup in place of one for each host.
+        WHERE EXISTS (SELECT FROM pooled_vms WHERE {is_ready})
+        LIMIT 1
+    ) RETURNING id, host)"""
+
+
+_TAKE_EXACT = _taking_pooled_vm("shape", "true")
+_TAKE_GENERIC = _taking_pooled_vm(
+    "generic_shape", "name IN (SELECT host FROM cached_disks WHERE disk_id = :disk_id)"
+)
 _INSERT_CLAIMED = f"""INSERT INTO sandboxes (
     {_REQUESTED_COLUMNS}, id, host, vmm, state, operation, source, egress_version_in_force
 ) SELECT {_REQUESTED_VALUES}, id, host, (SELECT vmm FROM hosts WHERE name = host),
-    'running', CASE WHEN :snapshot_id::text IS NOT NULL THEN 'unpause' END, 'pool', -1
+    :state, :operation, 'pool', -1
 FROM claimed"""
 
 
 async def claim(database: Database, new: NewSandbox, silence_seconds: float) -> SandboxRow | None:
-    """Turn a pooled VM into the sandbox, in one statement.
+    """Turn a pooled VM of the same source into the sandbox, in one statement.
 
     Returns None if no VM is ready, or the idempotency key is taken. The worker has not yet been
     sent the sandbox's settings. A VM that comes from a checkpoint is still paused.
     """
+    return await _claim(
+        database,
+        new,
+        _TAKE_EXACT,
+        shape=new.source.shape,
+        state="running",
+        operation="unpause" if new.source.snapshot_id else None,
+        silence_seconds=silence_seconds,
+    )
+
+
+async def claim_generic(
+    database: Database, new: NewSandbox, silence_seconds: float
+) -> SandboxRow | None:
+    """Like `claim`, for a generic VM on a host that has the source's disk.
+
+    The sandbox is still `creating`, because the VM has yet to get that disk.
+    """
+    return await _claim(
+        database,
+        new,
+        _TAKE_GENERIC,
+        shape=new.source.generic_shape,
+        disk_id=new.source.release.disk_sha256,
+        state="creating",
+        operation="create",
+        silence_seconds=silence_seconds,
+    )
+
+
+async def _claim(
+    database: Database, new: NewSandbox, take: str, **parameters: object
+) -> SandboxRow | None:
     try:
-        claimed = await change_all(
-            database,
-            _INSERT_CLAIMED,
-            _TAKE_POOLED_VM,
-            shape=new.source.shape,
-            silence_seconds=silence_seconds,
-            **_requested(new),
-        )
+        claimed = await change_all(database, _INSERT_CLAIMED, take, **parameters, **_requested(new))
     except asyncpg.UniqueViolationError:
         return None
     return next(iter(claimed), None)
@@ -126,13 +198,15 @@ async def place_children(
     parent: SandboxRow,
     snapshot_id: str,
     hosts: list[str],
+    metadata: list[dict[str, str]],
     idempotency_key: str | None,
     fingerprint: str,
     key_id: str,
 ) -> list[SandboxRow]:
     """Add a fork's children, one on each of `hosts`, or none at all.
 
-    The first child carries the idempotency key, and its id is the fork's id.
+    The children's ids are in the order of `hosts` and `metadata`. The first child carries the
+    idempotency key, and its id is the fork's id.
     """
     ids = sorted(new_id() for _ in hosts)
     return await change_all(
@@ -146,14 +220,16 @@ async def place_children(
         ) SELECT child.id, child.host, :snapshot_id, :fork_id, parent.id,
             CASE child.id WHEN :fork_id THEN :idempotency_key END, :fingerprint, :key_id,
             'creating', 'create', 'snapshot', organisation_id, project_id, template, release_id,
-            vcpus, memory_mib, disk_mib, env, metadata, vmm, network, credentials,
+            vcpus, memory_mib, disk_mib, env, child.metadata, vmm, network, credentials,
             idle, may_keep_awake, checkpoint_every, has_default_saves, expires_at,
             as_copies(volumes)
-        FROM sandboxes AS parent, unnest(:ids::text[], :hosts::text[]) AS child (id, host)
+        FROM sandboxes AS parent,
+            unnest(:ids::text[], :hosts::text[], :metadata::jsonb[]) AS child (id, host, metadata)
         WHERE parent.id = :parent_id AND parent.state <> 'deleted'""",
         parent_id=parent.id,
         ids=ids,
         hosts=hosts,
+        metadata=metadata,
         snapshot_id=snapshot_id,
         fork_id=ids[0],
         idempotency_key=idempotency_key,

@@ -117,6 +117,7 @@ class SandboxRow(ListedSandbox):
     disk_snapshot_id: str | None
     """The stored copy of the disk that a failed sandbox left."""
     fork_id: str | None
+    """The id of the first sandbox of this sandbox's fork or batch."""
     last_rollback_key: str | None
     request_fingerprint: str
     network_ceiling: NetworkPolicy | None
@@ -124,6 +125,8 @@ class SandboxRow(ListedSandbox):
     is_locked_out: bool
     """The organisation is suspended."""
     egress_version: int
+    egress_changes: int
+    """The part of `egress_version` that counts the changes to this sandbox alone."""
     egress_version_in_force: int
     """The latest version of the egress settings that the host has confirmed."""
     idle_seconds: float
@@ -182,7 +185,8 @@ def _rows_of(sandboxes: str) -> str:
             sandbox.suspends_at <= now() IS TRUE AS has_timed_out, sandbox.e2b AS timeout_policy,
             sandbox.save_again_at > now() IS NOT TRUE AS may_save, {SAVED_AT} AS saved_at,
             extract(epoch FROM now() - {SAVED_AT}) AS save_age_seconds,
-            {CHECKPOINT_EVERY} AS save_interval
+            {CHECKPOINT_EVERY} AS save_interval,
+            CASE WHEN sandbox.template LIKE '%@sha256:%' THEN sandbox.template END AS image
         FROM {sandboxes} AS sandbox
         JOIN projects AS project ON project.id = sandbox.project_id
         JOIN organisations AS organisation ON organisation.id = sandbox.organisation_id
@@ -216,15 +220,21 @@ def _quota_error(quota: str) -> RateLimitError:
 
 
 async def change_all(
-    database: Database, statement: str, preceding: str | None = None, /, **parameters: object
+    database: Database,
+    statement: str,
+    preceding: str | None = None,
+    only: str = "true",
+    /,
+    **parameters: object,
 ) -> list[SandboxRow]:
     """Run an INSERT or UPDATE of `sandboxes`, and return the changed rows.
 
-    `preceding` is a named statement, `name AS (...)`, whose rows `statement` uses. A violated quota
-    or other constraint is raised as the API's error.
+    `preceding` is a named statement, `name AS (...)`, whose rows `statement` uses. `only` is a
+    condition on the changed `sandbox`, for returning fewer rows. A violated quota or other
+    constraint is raised as the API's error.
     """
     steps = ", ".join(filter(None, [preceding, f"changed AS ({statement} RETURNING sandboxes.*)"]))
-    query = f"WITH {steps} {_rows_of('changed')}"
+    query = f"WITH {steps} {_rows_of('changed')} WHERE {only}"
     try:
         return await database.all(SandboxRow, query, **parameters)
     except asyncpg.CheckViolationError as error:

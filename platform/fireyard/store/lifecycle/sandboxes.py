@@ -3,7 +3,7 @@
 from datetime import datetime
 
 from fireyard.model.sandboxes import HostedSandbox, State, UpdateSandbox
-from fireyard.store.database import Database
+from fireyard.store.database import WITHOUT_WAITING, Database
 from fireyard.store.lifecycle.sandbox_rows import (
     EGRESS_VERSION,
     RESIDENT,
@@ -78,7 +78,8 @@ async def note_egress_in_force(
     """Record the version of the egress settings that the host has confirmed.
 
     A database that was restored from a backup may be behind the host. The sandbox's version then
-    jumps past the host's, so that the settings are sent again.
+    jumps past the host's, so that the settings are sent again. The commit does not wait for the
+    disk, because losing it also only sends the settings again.
     """
     return await change(
         database,
@@ -91,7 +92,7 @@ async def note_egress_in_force(
                 WHERE sandbox.id = :sandbox_id AND project.id = :project_id
                     AND organisation.id = :organisation_id
             )
-        WHERE id = :sandbox_id AND generation = :generation""",
+        WHERE id = :sandbox_id AND generation = :generation AND {WITHOUT_WAITING} <> ''""",
         sandbox_id=sandbox.id,
         generation=sandbox.generation,
         version=version,
@@ -124,12 +125,6 @@ async def find_by_idempotency_key(
     """Return the sandbox that an earlier create or fork with this key added."""
     query = f"{ROWS} WHERE sandbox.project_id = :project_id AND sandbox.idempotency_key = :key"
     return await database.one(SandboxRow, query, project_id=project_id, key=key)
-
-
-async def list_children(database: Database, fork_id: str) -> list[SandboxRow]:
-    """Return the sandboxes that one fork made."""
-    query = f"{ROWS} WHERE sandbox.fork_id = :fork_id ORDER BY sandbox.id"
-    return await database.all(SandboxRow, query, fork_id=fork_id)
 
 
 async def list_visible(
@@ -166,6 +161,24 @@ async def list_labelled(
     query = f"""{ROWS} WHERE sandbox.project_id = :project_id AND sandbox.state <> 'deleted'
         AND sandbox.metadata @> :metadata"""
     return await database.all(SandboxRow, query, project_id=project_id, metadata=metadata)
+
+
+async def list_labelled_after(
+    database: Database, project_id: str, metadata: dict[str, str], after: str, limit: int
+) -> list[str]:
+    """Return a page of the ids of the sandboxes that `list_labelled` returns."""
+    ids: list[str] = await database.value(
+        """SELECT ARRAY(
+            SELECT id FROM sandboxes WHERE project_id = :project_id AND state <> 'deleted'
+                AND metadata @> :metadata AND id > :after
+            ORDER BY id LIMIT :limit
+        )""",
+        project_id=project_id,
+        metadata=metadata,
+        after=after,
+        limit=limit,
+    )
+    return ids
 
 
 async def compare_with_host(

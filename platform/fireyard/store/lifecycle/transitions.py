@@ -11,7 +11,9 @@ from fireyard.model.hosts import HostInfo
 from fireyard.model.sandboxes import State
 from fireyard.store.database import Database
 from fireyard.store.lifecycle import timeouts
+from fireyard.store.lifecycle.groups import Member
 from fireyard.store.lifecycle.sandbox_rows import (
+    EGRESS_VERSION,
     Operation,
     OperationDetail,
     SandboxRow,
@@ -27,6 +29,9 @@ _NEXT_SEQUENCE = """sequence = greatest(
 _STEP = f"state_changed_at = now(), {_NEXT_SEQUENCE}"
 _DELETED = """state = 'deleted', operation = CASE WHEN holds_host OR left_disk THEN 'delete' END,
     env = '{}', snapshot_id = NULL, pending_snapshot_id = NULL"""
+_UNDONE = f"{_DELETED}, idempotency_key = NULL, volumes = '[]'"
+_AS_MEMBERS_WERE_READ = """FROM unnest(:ids::text[], :sequences::bigint[]) AS seen (member, at)
+    WHERE id = seen.member AND sequence = seen.at"""
 _NEXT_GENERATION = "greatest(generation, copy_generation) + 1"
 _RESUMING = f"""operation = 'resume', operation_detail = :detail, host = :host, vmm = :vmm,
     holds_host = true, generation = {_NEXT_GENERATION}, next_host = NULL, left_disk = false"""
@@ -159,6 +164,29 @@ async def finish_start(database: Database, sandbox: SandboxRow) -> SandboxRow | 
             egress_version=sandbox.egress_version,
             from_disk=sandbox.operation_detail.from_disk,
         )
+
+
+async def finish_group_start(
+    database: Database, members: list[Member], egress_version: int
+) -> list[SandboxRow]:
+    """Finish the creates of a group. Return only the rows whose egress settings are behind.
+
+    The workers must have been given settings of `egress_version` for each member that had no
+    changes of its own, and no network for the other members.
+    """
+    return await change_all(
+        database,
+        f"""UPDATE sandboxes SET state = 'running', operation = NULL, active_at = now(),
+            started_at = now(), {_ONLY_IF_STORED}, {_STEP},
+            egress_version_in_force = CASE WHEN id = ANY (:changed) THEN -1 ELSE :version END
+        {_AS_MEMBERS_WERE_READ}""",
+        None,
+        f"sandbox.egress_version_in_force < {EGRESS_VERSION}",
+        ids=[member.id for member in members],
+        sequences=[member.sequence for member in members],
+        changed=[member.id for member in members if member.egress_changes],
+        version=egress_version,
+    )
 
 
 async def finish_pause(database: Database, sandbox: SandboxRow) -> SandboxRow | None:
@@ -296,10 +324,26 @@ async def fail(database: Database, sandbox: SandboxRow, reason: str) -> SandboxR
 
 async def undo_create(database: Database, sandbox: SandboxRow) -> SandboxRow | None:
     """Undo a create, and free its idempotency key and its volumes for another try."""
-    changes = f"{_DELETED}, idempotency_key = NULL, volumes = '[]'"
     return await _delete(
-        database, sandbox, changes, "sequence = :sequence", sequence=sandbox.sequence
+        database, sandbox, _UNDONE, "sequence = :sequence", sequence=sandbox.sequence
     )
+
+
+async def undo_group_create(database: Database, members: list[Member]) -> list[SandboxRow]:
+    """Undo the creates of a group, and return the changed rows."""
+    return await change_all(
+        database,
+        f"UPDATE sandboxes SET {_UNDONE}, {_STEP} {_AS_MEMBERS_WERE_READ}",
+        ids=[member.id for member in members],
+        sequences=[member.sequence for member in members],
+    )
+
+
+async def withdraw(database: Database, first_id: str) -> list[SandboxRow]:
+    """Undo a finished create, or a whole batch, whose caller has left without the reply."""
+    statement = f"""UPDATE sandboxes SET {_UNDONE}, {_STEP}
+        WHERE (id = :first_id OR fork_id = :first_id) AND state <> 'deleted'"""
+    return await change_all(database, statement, first_id=first_id)
 
 
 async def begin_delete(database: Database, sandbox: SandboxRow) -> SandboxRow | None:

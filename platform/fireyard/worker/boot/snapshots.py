@@ -1,19 +1,23 @@
-"""Boot snapshots: a template booted once at one size, from which new sandboxes are restored."""
+"""Boot snapshots: a template booted once at one size, from which new sandboxes are restored.
+
+Only the `base` template, and templates that start processes, are booted. See `root_disk`.
+"""
 
 import asyncio
 import logging
-import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
-from itertools import filterfalse
+from itertools import accumulate
 from pathlib import Path
+
+from cachetools import LRUCache
 
 from fireyard.model import limits
 from fireyard.model.errors import GuestError
 from fireyard.model.gateway import GATEWAY_ADDRESS
 from fireyard.model.guest_protocol.machine import MachineGrow, MachineUseGateway, MachineWarmUp
-from fireyard.model.hosts import base_shape
+from fireyard.model.hosts import StartVmRequest, base_shape
 from fireyard.model.ids import derived_id, new_id
 from fireyard.model.sandboxes import MachineSize
 from fireyard.model.templates import TemplateVersion
@@ -25,8 +29,10 @@ from fireyard.worker.agent.channel import GuestChannel
 from fireyard.worker.agent.init_system import start_systemd
 from fireyard.worker.agent.quiesce import refresh
 from fireyard.worker.boot.queue import BOOT_SLOTS, BootQueue
+from fireyard.worker.boot.root_disk import replace_root
 from fireyard.worker.machines import Machines
 from fireyard.worker.settings import WorkerSettings
+from fireyard.worker.storage.cache import budget_bytes, complete_folders, touch
 from fireyard.worker.storage.manifests import BaseManifest
 from fireyard.worker.storage.templates import TEMPLATES_FOLDER, install_bundle
 from fireyard.worker.vmm.vm import MEMORY_FILE, ROOT_DISK_FILE, Vm
@@ -38,7 +44,9 @@ log = logging.getLogger(__name__)
 
 # Raise this whenever a driver's devices or a snapshot folder's files change.
 _FORMAT_VERSION = 1
-_KEPT = 16
+_SHARE_OF_DISK = 0.1
+_REPORTED_SHAPES = 64
+_BLOCK_BYTES = 512
 
 
 class BootSnapshots:
@@ -61,16 +69,43 @@ class BootSnapshots:
         # Sandboxes use the uids between `first_uid` and `above`.
         above = settings.first_uid + settings.max_sandboxes + 1
         uids = [*range(above, above + BOOT_SLOTS - 1), settings.first_uid]
+        self._evicting = asyncio.Lock()
         self._queue = BootQueue(settings.host_name, uids)
         self._default: Path | None = None
-        self._shapes: dict[Path, str] = {}
+        self._generic: tuple[TemplateVersion, FetchDisk] | None = None
+        self._shapes: LRUCache[Path, str] = LRUCache(_REPORTED_SHAPES)
         for unfinished in filter(is_partial, self._folder.glob("*")):
             remove_tree(unfinished)
 
     async def prepare_default(self, template: TemplateVersion, fetch_disk: FetchDisk) -> None:
-        """Make the default template's boot snapshot, which is never evicted for other sizes."""
+        """Make the default template the generic one, and keep its default size booted."""
+        self._generic = template, fetch_disk
         self._default = self._folder_for(template, template.size)
         await self.get(template, template.size, fetch_disk)
+
+    @property
+    def generic_disk(self) -> str | None:
+        """The id of the disk that generic VMs boot."""
+        return self._generic[0].disk_sha256 if self._generic else None
+
+    async def get_generic_or_own(
+        self,
+        template: TemplateVersion,
+        size: MachineSize,
+        fetch_disk: FetchDisk,
+        tenant: str | None,
+    ) -> Path:
+        """Like `get`. A template that starts no processes gets the generic snapshot of its size."""
+        if self._generic and not template.needs_own_boot:
+            template, fetch_disk = self._generic
+            size = size.model_copy(update={"disk_mib": template.size.disk_mib})
+        return await self.get(template, size, fetch_disk, tenant)
+
+    async def replace_root(
+        self, vm: Vm, channel: GuestChannel, request: StartVmRequest, disk: Path
+    ) -> None:
+        """Give a VM from a generic snapshot the request's disk."""
+        await replace_root(self._machines, vm, channel, request, disk, self._egress_ca)
 
     async def get(
         self,
@@ -81,22 +116,25 @@ class BootSnapshots:
     ) -> Path:
         """Return the boot snapshot's folder, queueing a boot for `tenant` if there is none."""
         folder = self._folder_for(template, size)
-        while not folder.exists():
+        while not await touch(folder):
             disk = await fetch_disk()
             phases.end("download")
             make = partial(self._make, disk, template, size, folder)
-            await self._queue.share(folder, tenant, bool(template.start or template.init), make)
+            await self._queue.share(folder, tenant, template.needs_own_boot, make)
             phases.end("cold_boot")
-        os.utime(folder)
-        with suppress(FileNotFoundError):  # This also counts as a use of the template.
-            os.utime(self._settings.worker_dir / TEMPLATES_FOLDER / template.disk_sha256)
+        await touch(self._settings.worker_dir / TEMPLATES_FOLDER / template.disk_sha256)
         self._shapes[folder] = base_shape(template, size)
         return folder
 
     def shapes(self) -> list[str]:
-        """List the `base_shape` of each boot snapshot that this process has used and still has."""
-        self._shapes = {folder: shape for folder, shape in self._shapes.items() if folder.exists()}
+        """List the `base_shape` of the boot snapshots that this process has used most recently."""
         return list(self._shapes.values())
+
+    async def forget_evicted(self) -> None:
+        """Drop from `shapes` the snapshots that are gone from the disk."""
+        known = list(self._shapes)
+        for folder in await asyncio.to_thread(lambda: [it for it in known if not it.exists()]):
+            self._shapes.pop(folder, None)
 
     @asynccontextmanager
     async def booted_from(
@@ -157,8 +195,8 @@ class BootSnapshots:
                 await start_command.run_until_ready(channel, template, template.start)
             await self._save(vm, channel, folder, describe)
         log.info("boot snapshot %s is ready", folder.name)
-        for evicted in self._discard_least_used():
-            await asyncio.to_thread(remove_tree, evicted)
+        async with self._evicting:
+            await in_thread(self._evict)
 
     @asynccontextmanager
     async def _booted(
@@ -182,11 +220,17 @@ class BootSnapshots:
         bundle, disk = self._bundle.name, template.disk_sha256
         return BaseManifest(id=base_id, guest_bundle=bundle, template_disk=disk)
 
-    def _discard_least_used(self) -> list[Path]:
-        """Rename the least recently used snapshots away, and return them for removal.
+    def _evict(self) -> None:
+        """Remove the least recently used snapshots that exceed the budget, but never the newest.
 
         Any snapshot may go, because a running VM has its own links to the files.
         """
-        others = set(filterfalse(is_partial, self._folder.iterdir())) - {self._default}
-        by_last_use = sorted(others, key=lambda folder: folder.stat().st_mtime)
-        return list(map(discard_folder, by_last_use[:-_KEPT]))
+        settings = self._settings
+        budget = budget_bytes(settings.boot_snapshot_cache_mib, settings.worker_dir, _SHARE_OF_DISK)
+        with suppress(FileNotFoundError):  # The template cache has just evicted a snapshot too.
+            others = set(complete_folders(self._folder)) - {self._default}
+            newest_first = sorted(others, key=lambda folder: -folder.stat().st_mtime)
+            sizes = ((it / MEMORY_FILE).stat().st_blocks * _BLOCK_BYTES for it in newest_first)
+            for folder, total in [*zip(newest_first, accumulate(sizes), strict=True)][1:]:
+                if total > budget:
+                    remove_tree(discard_folder(folder))

@@ -4,19 +4,21 @@ import base64
 import hashlib
 import json
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Annotated
 
 from pydantic import Field, ValidationError
 
 from fireyard.model import limits
-from fireyard.model.errors import InvalidRequestError
+from fireyard.model.errors import InvalidRequestError, UnavailableError
 from fireyard.model.fields import Model, ShellText
-from fireyard.model.images import Digest, ImportedImage, PullImage, StoredDisk, pinned, registry_of
+from fireyard.model.image_references import pinned, registry_of
+from fireyard.model.images import Digest, ImportedImage, PullImage, StoredDisk
 from fireyard.system import ext4
 from fireyard.system.threads import in_thread
 from fireyard.worker.building.public_only import public_network, resolve_public
+from fireyard.worker.building.registry import Manifest, explain_failure, wrong_platform
 from fireyard.worker.building.workspace import INSIDE, ToolNetwork, Workspace, too_large, unusable
 from fireyard.worker.settings import WorkerSettings
 from fireyard.worker.storage.download import Download
@@ -59,12 +61,19 @@ class ImageImporter:
         self._templates = templates
 
     async def resolve(self, request: PullImage, workspace: Workspace) -> Digest:
-        """Return the digest that the image's reference points to now."""
+        """Return the digest that the image's reference points to now, and the image's layers."""
         async with self._registry_access(request, workspace) as (network, options):
             inspect = [*_SKOPEO, "inspect", "--raw", *(f"--{option}" for option in options)]
-            source = f"docker://{pinned(str(request.image))}"
-            manifest = await workspace.run([*inspect, source], request.most_bytes, network)
-        return Digest(digest=f"sha256:{hashlib.sha256(manifest).hexdigest()}")
+
+            async def read(digest: str | None) -> bytes:
+                source = f"docker://{pinned(str(request.image), digest)}"
+                return await workspace.run([*inspect, source], request.most_bytes, network)
+
+            manifest = Manifest.parse(raw := await read(None))
+            if manifest.manifests:
+                manifest = Manifest.parse(await read(manifest.digest_for_amd64()))
+        digest = f"sha256:{hashlib.sha256(raw).hexdigest()}"
+        return Digest(digest=digest, layers=manifest.checked_layers())
 
     async def make_disk(
         self, request: PullImage, disk_id: str, requester: Requester, workspace: Workspace
@@ -92,7 +101,10 @@ class ImageImporter:
         disk = workspace.path("disk")
         if disk.is_symlink() or not disk.is_file():
             raise unusable("The image could not be made into a disk.")
-        await self._templates.publish(disk, disk_id, None, requester)
+        if request.relative_id:
+            with suppress(UnavailableError):  # The image is then stored whole.
+                await self._templates.get(request.relative_id, requester)
+        await self._templates.publish(disk, disk_id, request.relative_id, requester, has_moves=True)
         pairs = (entry.partition("=") for entry in settings.env or ())
         return ImportedImage(
             disk=StoredDisk(id=disk_id),
@@ -150,6 +162,8 @@ class ImageImporter:
                 raise unusable(f"Cannot reach {host}: {error}.") from error
             async with public_network() as network:
                 yield network, options
+        except InvalidRequestError as error:
+            raise explain_failure(request, error) from None
         finally:
             workspace.path("logins").unlink(missing_ok=True)
 
@@ -166,9 +180,7 @@ async def _read_settings(workspace: Workspace) -> _Settings:
     except ValidationError as error:
         raise unusable("The image's configuration is unreadable.") from error
     if (found.os, found.architecture) != ("linux", "amd64"):
-        raise unusable(
-            f"The image is for {found.os[:20]}/{found.architecture[:20]}, not linux/amd64."
-        )
+        raise wrong_platform(f"{found.os[:20]}/{found.architecture[:20]}")
     return found.config or _Settings.model_validate({})
 
 

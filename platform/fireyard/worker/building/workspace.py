@@ -111,7 +111,8 @@ def unusable(cause: str) -> InvalidRequestError:
 
 def too_large(most_bytes: int) -> InvalidRequestError:
     """Return the error for an image that does not fit on the template's disk."""
-    return unusable(f"The image does not fit in {most_bytes // limits.MIB} MiB. Raise `disk_mib`.")
+    advice = "Raise `disk_mib`" if most_bytes < limits.IMAGE_BYTES else "Keep data in a volume"
+    return unusable(f"The image does not fit in {most_bytes // limits.MIB} MiB. {advice}.")
 
 
 def _environment(network: ToolNetwork | None) -> dict[str, str]:

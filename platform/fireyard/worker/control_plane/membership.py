@@ -36,6 +36,7 @@ from fireyard.worker.settings import WorkerSettings
 log = logging.getLogger(__name__)
 
 _FIRST_RETRY_SECONDS = 0.1
+_DISKS_PER_HEARTBEAT = 1000
 
 
 class Membership:
@@ -53,6 +54,7 @@ class Membership:
         self._host = host
         self._settings = settings
         self._control = control
+        self._reported_disks: set[str] = set()
         self._cleaning: asyncio.Task[None] | None = None
         self._key = new_private_key()
         self._gateway_key = new_private_key()
@@ -67,6 +69,7 @@ class Membership:
             worker_release=settings.worker_release or version("fireyard"),
             memory_mib=host.memory_mib,
             max_sandboxes=settings.max_sandboxes,
+            vcpus=host.vcpus,
             volume_id=_volume_id(settings.worker_dir),
         )
 
@@ -94,6 +97,7 @@ class Membership:
                     private_key=private_key_pem(self._gateway_key),
                 )
             )
+            self._reported_disks.clear()
             log.info("registered as %s at %s", self._registration.host, self._registration.url)
             return registration
 
@@ -109,10 +113,13 @@ class Membership:
         last_reply_time, inventory = None, InventorySchedule()
         while True:
             pause = self._settings.heartbeat_seconds
+            disks = self._host.templates.ids
             heartbeat = Heartbeat(
                 host=self._settings.host_name,
                 vms=self._host.reports(),
-                snapshots=self._host.snapshots.ids(),
+                snapshots=self._host.snapshots.ids,
+                added_disks=list(disks - self._reported_disks)[:_DISKS_PER_HEARTBEAT],
+                removed_disks=list(self._reported_disks - disks)[:_DISKS_PER_HEARTBEAT],
                 has_gateway=self._host.gateway.is_connected,
                 usage=self._host.monitor.usage.model_copy(
                     update={"bases": boot_snapshots.shapes()}
@@ -131,8 +138,11 @@ class Membership:
                     return signal.raise_signal(signal.SIGTERM)
                 last_reply_time, pause = response.time, max(pause, response.wait_seconds)
                 inventory.record_response(response)
+                self._reported_disks ^= {*heartbeat.added_disks, *heartbeat.removed_disks}
                 # Slow work on the disk must not make this host seem silent.
-                self._cleaning = asyncio.create_task(self._clean_up(response, after=self._cleaning))
+                self._cleaning = asyncio.create_task(
+                    self._clean_up(response, boot_snapshots, after=self._cleaning)
+                )
             except (aiohttp.ClientError, OSError, FireyardError, HostError) as error:
                 log.warning("heartbeat failed: %s", error)
                 if isinstance(error, aiohttp.ClientResponseError) and error.status == 404:
@@ -140,12 +150,16 @@ class Membership:
             await asyncio.sleep(pause)
 
     async def _clean_up(
-        self, response: HeartbeatResponse, after: asyncio.Task[None] | None
+        self,
+        response: HeartbeatResponse,
+        boot_snapshots: BootSnapshots,
+        after: asyncio.Task[None] | None,
     ) -> None:
         if after:
             await asyncio.wait([after])
         try:
-            await self._host.clean_up(response)
+            await self._host.clean_up(response, boot_snapshots.generic_disk)
+            await boot_snapshots.forget_evicted()
         except (OSError, FireyardError, HostError) as error:
             log.warning("clean-up failed: %s", error)
 

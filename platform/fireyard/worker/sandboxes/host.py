@@ -18,7 +18,7 @@ from fireyard.model.hosts import POOLED_GENERATION, HeartbeatResponse, StartVmRe
 from fireyard.model.snapshots import Captured, CaptureLeftDisk, CaptureRequest, StoreSnapshot
 from fireyard.model.volumes import Versions
 from fireyard.system.btrfs import DataDisk
-from fireyard.system.hardware import boot_id, default_memory_mib
+from fireyard.system.hardware import boot_id, default_memory_mib, default_vcpus
 from fireyard.system.programs import HostError
 from fireyard.system.threads import in_thread
 from fireyard.worker.egress.gateway_link import GatewayLink
@@ -43,6 +43,7 @@ log = logging.getLogger(__name__)
 
 _REMEMBERED_REMOVALS = 10_000
 _CONCURRENT_SNAPSHOTS = 4
+_CLAIM_GATEWAY_SECONDS = 0.5
 
 
 class SandboxHost:
@@ -57,8 +58,9 @@ class SandboxHost:
     ) -> None:
         self.gateway = gateway
         self.snapshots = storage.snapshots
-        self._templates = TemplateCache(settings, storage.templates)
+        self.templates = TemplateCache(settings, storage.templates)
         real_mib = settings.host_memory_mib or default_memory_mib()
+        self.vcpus = settings.host_vcpus or default_vcpus()
         self.memory_mib = int(real_mib * settings.memory_overcommit)
         self._machines = machines
         self._settings = settings
@@ -118,7 +120,7 @@ class SandboxHost:
         """Return the state of every VM, by sandbox id, for a heartbeat."""
         return {sandbox_id: sandbox.report() for sandbox_id, sandbox in self._sandboxes.items()}
 
-    async def clean_up(self, response: HeartbeatResponse) -> None:
+    async def clean_up(self, response: HeartbeatResponse, generic_disk: str | None) -> None:
         """Remove what control's heartbeat response lists, and evict from the caches."""
         for sandbox_id, generation in response.remove.items():
             with suppress(ConflictError):  # The sandbox has since been started here again.
@@ -131,11 +133,15 @@ class SandboxHost:
             in_transit={record.last_snapshot for record in records if record.is_paused},
             evict_all=is_short_of_disk,
         )
-        await self._templates.clean_up(self._disks_in_use, response.shared_disks, is_short_of_disk)
+        await self.templates.clean_up(
+            lambda: {generic_disk, *(vm.record.template_disk for vm in self._sandboxes.values())},
+            response.shared_disks,
+            is_short_of_disk,
+        )
         if is_short_of_disk:
             await asyncio.to_thread(self._data_disk.commit)
-        for sandbox in self._sandboxes.values():
-            sandbox.catch_up_record()
+        for sandbox in list(self._sandboxes.values()):
+            await sandbox.catch_up_record()
 
     async def start(
         self, sandbox_id: str, request: StartVmRequest, sources: RestoreSources
@@ -174,9 +180,27 @@ class SandboxHost:
             )
             sandbox = self._sandboxes[sandbox_id] = self._new_sandbox(sandbox_id, record)
         sources = self._sources.setdefault(sandbox_id, sources.for_one_sandbox())
-        await sandbox.start(request, sources)
-        if request.egress.version > sandbox.record.egress.version:  # This is a repeated request.
+        is_pooled = sandbox.record.is_spare and request.generation == POOLED_GENERATION
+        if is_pooled and not request.is_spare:
+            await sandbox.repurpose(request, sources)
+        else:
+            await sandbox.start(request, sources)
+        if request.egress.version > sandbox.record.egress.version:  # The VM already existed.
             await sandbox.set_egress(request.egress, stays_standby=True)
+
+    async def claim(
+        self, sandbox_id: str, generation: int, sequence: int, settings: EgressSettings
+    ) -> int:
+        """Confirm that a pooled VM runs, and apply its egress settings. Return their version.
+
+        A slow gateway does not hold up the create. Control then sends the settings again.
+        """
+        sandbox = self.require(sandbox_id, generation)
+        await sandbox.unpause(sequence)
+        with suppress(TimeoutError, UnavailableError):
+            async with asyncio.timeout(_CLAIM_GATEWAY_SECONDS):
+                return await asyncio.shield(sandbox.set_egress(settings))
+        return -1
 
     def require(self, sandbox_id: str, generation: int) -> SandboxVm:
         """Return the sandbox's VM of exactly this generation, or raise `ConflictError`."""
@@ -223,7 +247,7 @@ class SandboxHost:
         template_id = sandbox.record.template_disk if sandbox else None
         await self.snapshots.store(request, template_id, tenant)
         if sandbox:
-            sandbox.note_stored(request.snapshot_id)
+            await sandbox.note_stored(request.snapshot_id)
 
     async def store_detached(
         self, sandbox_id: str, generation: int, versions: list[str], tenant: str
@@ -289,9 +313,6 @@ class SandboxHost:
         """Make a start that is waiting for a boot or a transfer give up its place in the queue."""
         if sources := self._sources.get(sandbox_id):
             sources.abandon()
-
-    def _disks_in_use(self) -> set[str | None]:
-        return {sandbox.record.template_disk for sandbox in self._sandboxes.values()}
 
     def _lock_of(self, sandbox_id: str) -> asyncio.Lock:
         """Return the sandbox's lock, which stops a slow removal deleting a newer VM's files."""

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack, asynccontextmanager, suppress
 
 from fireyard.model.errors import Code, ConflictError, FireyardError, GuestError
@@ -29,7 +29,9 @@ class LiveVm:
     channel, so calls wait. Separately, a snapshot freezes only the guest's user processes.
     """
 
-    def __init__(self, vm: Vm, machines: Machines, on_lost_writes: Callable[[], None]) -> None:
+    def __init__(
+        self, vm: Vm, machines: Machines, on_lost_writes: Callable[[], Awaitable[None]]
+    ) -> None:
         self.channel: GuestChannel | None = None
         self._vm = vm
         self._machines = machines
@@ -180,7 +182,7 @@ class LiveVm:
             detail = f"its guest was still flushing its disks after {clock() - started:.0f} seconds"
             raise QuiesceError(detail) from None
         except LostWritesError:
-            self._on_lost_writes()
+            await self._on_lost_writes()
             raise
         finally:
             self._flush_timeout = None

@@ -1,6 +1,8 @@
 """The record that a worker writes beside each VM, so that the next worker can adopt the VM."""
 
+import asyncio
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Literal, Self
 
@@ -9,6 +11,7 @@ from fireyard.model.gateway import EgressSettings
 from fireyard.model.sandboxes import MachineSize
 from fireyard.system.files import write_atomically
 from fireyard.system.hardware import boot_id
+from fireyard.system.threads import in_thread
 
 _RECORD_FILE = "record.json"
 
@@ -70,33 +73,40 @@ class VmRecord(Model):
 
 
 class RecordKeeper:
-    """Keeps one VM's record in memory and in its folder."""
+    """Keeps one VM's record in memory and in its folder. A stalled disk stalls only this VM."""
 
     def __init__(self, record: VmRecord, folder: Path) -> None:
         self.record = record
         self._folder = folder
         self._is_behind = False
+        self._writing = asyncio.Lock()
 
     def change(self, **changes: object) -> None:
         """Change the record in memory only. The next write includes the change."""
         self.record = self.record.model_copy(update=changes)
 
-    def write(self, **changes: object) -> None:
+    async def write(self, **changes: object) -> None:
         """Change the record on disk, and only then in memory."""
-        record = self.record.model_copy(update=changes)
-        if self._folder.exists():
-            record.write(self._folder)
-        self.record = record
 
-    def write_eventually(self, **changes: object) -> None:
+        def write_unless_removed(record: VmRecord) -> None:
+            with suppress(FileNotFoundError):
+                record.write(self._folder)
+
+        async with self._writing:
+            await in_thread(partial(write_unless_removed, self.record.model_copy(update=changes)))
+            self.change(**changes)
+
+    async def write_eventually(self, **changes: object) -> None:
         """Record something that has already happened. If the disk is full, `catch_up` retries."""
         self.change(**changes)
         self._is_behind = True
-        self.catch_up()
+        await self.catch_up()
 
-    def catch_up(self) -> None:
+    async def catch_up(self) -> None:
         """Retry a write that `write_eventually` could not complete."""
         if self._is_behind:
-            with suppress(OSError):
-                self.write()
-                self._is_behind = False
+            self._is_behind = False
+            try:
+                await self.write()
+            except OSError:
+                self._is_behind = True

@@ -12,6 +12,7 @@ from fireyard.model.ids import new_id
 from fireyard.model.volumes import Drive
 from fireyard.serving import phases
 from fireyard.system.threads import in_thread
+from fireyard.worker.agent.channel import GuestChannel
 from fireyard.worker.boot.snapshots import BootSnapshots
 from fireyard.worker.storage.transfers import Requester
 from fireyard.worker.storage.wiring import HostStorage
@@ -47,6 +48,13 @@ class RestoreSources:
                 snapshot = await self._prepare(request, stack)
             yield snapshot
 
+    async def replace_root(self, vm: Vm, channel: GuestChannel, request: StartVmRequest) -> None:
+        """Give a generic VM the request's template disk, downloading the disk if necessary."""
+        async with self._until_abandoned():
+            disk = await self._fetch_disk(request)
+        phases.end("download")
+        await self._boot_snapshots.replace_root(vm, channel, request, disk)
+
     async def load_volumes(self, vm: Vm, request: StartVmRequest) -> list[Drive]:
         """Put the volumes on the VM's drives, and return the volumes that the guest must mount.
 
@@ -66,12 +74,16 @@ class RestoreSources:
                     drives.keep_first_image(vm, slot, version, image)
         return request.drives
 
+    async def _fetch_disk(self, request: StartVmRequest) -> Path:
+        requester = Requester(request.organisation_id)
+        return await self._storage.templates.get(request.release.disk_sha256, requester)
+
     async def _prepare(self, request: StartVmRequest, stack: AsyncExitStack) -> Path:
         template, size, restore = request.release, request.size, request.restore
         tenant = request.organisation_id
         if restore is None:
-            disk = partial(self._storage.templates.get, template.disk_sha256, Requester(tenant))
-            return await self._boot_snapshots.get(template, size, disk, tenant)
+            disk = partial(self._fetch_disk, request)
+            return await self._boot_snapshots.get_generic_or_own(template, size, disk, tenant)
         fetched = self._storage.snapshots.fetched(restore.source, template, tenant)
         snapshot = await stack.enter_async_context(fetched)
         phases.end("download")

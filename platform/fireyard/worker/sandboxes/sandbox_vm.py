@@ -21,6 +21,7 @@ from fireyard.system.hardware import boot_id
 from fireyard.system.programs import HostError
 from fireyard.system.threads import in_thread
 from fireyard.worker.agent.quiesce import LostWritesError, QuiesceError, refresh
+from fireyard.worker.boot.root_disk import has_other_root
 from fireyard.worker.egress.gateway_link import GatewayLink
 from fireyard.worker.machines import Machines
 from fireyard.worker.sandboxes.live_vm import PAUSED, LiveVm
@@ -93,9 +94,9 @@ class SandboxVm:
             generation=record.generation, status=status, reason=fault, is_spare=record.is_spare
         )
 
-    def catch_up_record(self) -> None:
+    async def catch_up_record(self) -> None:
         """Retry a write of the record that failed because the disk was full."""
-        self._records.catch_up()
+        await self._records.catch_up()
 
     async def start(self, request: StartVmRequest, sources: RestoreSources) -> None:
         """Restore the VM, unless that is already done."""
@@ -105,13 +106,28 @@ class SandboxVm:
                     await self._restore(request, sources)
                     if request.stays_paused:
                         await self._saver.pause()
-                    self.record.write(self.vm.folder)
+                    await self._records.write()
                     self._has_vm = True
                     await self._gateway.attach(self.vm, self.record.egress)
                 except _FAULTS as error:
                     log.error("sandbox %s did not start: %s", self.vm.id, error)
                     await self._halt(f"The VM did not start: {error}")
             self._require_vm()
+
+    async def repurpose(self, request: StartVmRequest, sources: RestoreSources) -> None:
+        """Give a pooled generic VM the disk of the sandbox that has claimed the VM."""
+        async with self._lock:
+            self._require_vm()
+            if self.record.is_spare and self._live.channel:
+                self._records.change(size=request.size, template_disk=request.release.disk_sha256)
+                try:
+                    await sources.replace_root(self.vm, self._live.channel, request)
+                    await self._records.write(is_spare=False)
+                except _FAULTS as error:
+                    log.error("sandbox %s did not start: %s", self.vm.id, error)
+                    await self._halt(f"The VM did not start: {error}")
+                    self._require_vm()
+                phases.end("restore")
 
     async def adopt(self) -> None:
         """Take over the VM from an earlier worker, restoring the VM if it is hibernated."""
@@ -143,10 +159,10 @@ class SandboxVm:
             return True
         return self._untouched_since != snapshot_id
 
-    def note_stored(self, snapshot_id: str) -> None:
+    async def note_stored(self, snapshot_id: str) -> None:
         """Make a stored snapshot the parent of the VM's next save, if it is the VM's latest."""
         if snapshot_id == self.record.last_snapshot:
-            self._records.write_eventually(parent=snapshot_id)
+            await self._records.write_eventually(parent=snapshot_id)
 
     async def set_egress(self, settings: EgressSettings, stays_standby: bool = False) -> int:
         """Apply egress settings unless they are outdated, and return the version in force.
@@ -159,7 +175,7 @@ class SandboxVm:
             if self._has_vm:
                 await self._gateway.attach(self.vm, settings)
             if self._has_vm or self.record.status == "parked":
-                self.record.write(self.vm.folder)
+                await self._records.write()
         version = self.record.egress.version
         await self._gateway.require_in_force(self.vm.id)
         return version
@@ -173,9 +189,9 @@ class SandboxVm:
         """Let a paused VM run again."""
         async with self._request_lock(sequence, "resumed"):
             if self._live.channel is None:
-                self._records.write_eventually(is_flushed=False)
+                await self._records.write_eventually(is_flushed=False)
                 await self._live.unpause()
-                self._records.write_eventually(is_paused=False)
+                await self._records.write_eventually(is_paused=False)
 
     async def capture(self, sequence: int, request: CaptureRequest, destination: Path) -> Captured:
         """Save a snapshot into `destination`. A repeated request returns the same snapshot."""
@@ -231,8 +247,8 @@ class SandboxVm:
         async with self._lock:
             await self._halt("The VM was stopped.")
             if not VmRecord.is_in(self.vm.folder):  # The volumes were never fully loaded.
-                drives.forget_all(self.vm)
-            self._records.write(status="stopped")
+                await in_thread(partial(drives.forget_all, self.vm))
+            await self._records.write(status="stopped")
 
     async def detach_volumes(self) -> Path | None:
         """Flush and stop the VM. Return the folder with its volumes, if it ever ran.
@@ -247,7 +263,7 @@ class SandboxVm:
             if not self._are_volumes_final:
                 is_flushed = self.record.is_flushed or await self._flush_to_detach()
                 await self._halt("The VM was stopped.")
-                self._records.write_eventually(status="stopped", is_flushed=is_flushed)
+                await self._records.write_eventually(status="stopped", is_flushed=is_flushed)
                 await in_thread(lambda: drives.version_changed_drives(self.vm))
                 self._are_volumes_final = True
             return self.vm.folder
@@ -270,7 +286,7 @@ class SandboxVm:
                 )
             self._require_vm()
             if self.record.is_spare:
-                self._records.write_eventually(is_spare=False)
+                await self._records.write_eventually(is_spare=False)
             self._records.change(sequence=sequence)
             self._untouched_since = None
             try:
@@ -292,12 +308,15 @@ class SandboxVm:
             self._live.channel.close("The VM did not start.")
             await self._machines.stop(self.vm.id)
         async with sources.open(request) as snapshot:
-            to_warm = request.release if request.is_spare and not request.restore else None
+            is_generic = not request.restore and has_other_root(snapshot, request)
+            warms_up = request.is_spare and not (request.restore or is_generic)
             self._live.channel = channel = await self._machines.restore(
-                self.vm, snapshot, is_new, to_warm
+                self.vm, snapshot, is_new and not is_generic, request.release if warms_up else None
             )
             saved_disk_mib = (snapshot / ROOT_DISK_FILE).stat().st_size // limits.MIB
-        if saved_disk_mib < request.size.disk_mib:  # The disk has grown since the snapshot.
+        if is_generic:
+            await sources.replace_root(self.vm, channel, request)
+        elif saved_disk_mib < request.size.disk_mib:  # The disk has grown since the snapshot.
             try:
                 await self._live.grow_disk(request.size.disk_mib)
             except GuestError as error:  # The owner still needs the sandbox, and can ask again.
@@ -312,7 +331,7 @@ class SandboxVm:
         if not self._has_vm or self._find_fault():
             return False
         began_at = self.record.detach_began_at or time.time()
-        self._records.write_eventually(detach_began_at=began_at)
+        await self._records.write_eventually(detach_began_at=began_at)
         seconds_left = began_at + self._machines.tuning.delete_flush_seconds - time.time()
         try:
             await self._live.flush(is_urgent=seconds_left <= 0)
@@ -337,7 +356,7 @@ class SandboxVm:
             if self.record.is_paused:
                 await self._saver.pause()
             is_flushed = self.record.is_paused and self.record.is_flushed
-            self._records.write(status="running", host_boot=boot_id(), is_flushed=is_flushed)
+            await self._records.write(status="running", host_boot=boot_id(), is_flushed=is_flushed)
         except _FAULTS as error:
             if self._live.channel:
                 self._live.channel.close("The VM did not resume.")

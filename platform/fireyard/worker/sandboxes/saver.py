@@ -54,7 +54,7 @@ class VmSaver:
                 await self._pause_quiesced(is_flushed)
             describing = partial(describe, request.is_durable and not is_flushed)
             await self._machines.snapshot(self._vm, self._live.channel, destination, describing)
-        self._records.write(last_snapshot=request.snapshot_id)
+        await self._records.write(last_snapshot=request.snapshot_id)
 
     async def save_for_hibernation(self, destination: Path) -> None:
         """Flush, pause and save the VM, and record it as hibernated. On failure it runs on."""
@@ -63,28 +63,28 @@ class VmSaver:
             try:
                 await self._machines.driver.pause(self._vm)
                 await self._machines.snapshot(self._vm, None, destination)
-                self._records.write(status="parked", is_flushed=True)
+                await self._records.write(status="parked", is_flushed=True)
             except BaseException:
                 await self._machines.set_paused(self._vm, self._records.record.is_paused)
                 raise
 
     async def _pause_quiesced(self, is_flushed: bool) -> None:
         if self._live.channel:
-            self._records.write(is_paused=True, is_flushed=False)
+            await self._records.write(is_paused=True, is_flushed=False)
         await self._live.pause()
-        self._records.write_eventually(is_flushed=is_flushed)
+        await self._records.write_eventually(is_flushed=is_flushed)
 
     async def _quiesce_for(self, request: CaptureRequest) -> bool:
         """Like `_quiesce`. Linux reports a lost write once, so that report is kept for a user."""
         reports_loss = request.is_durable and not (request.is_automatic or request.is_forced)
         if reports_loss and (loss := self._records.record.unreported_loss):
-            self._records.write_eventually(unreported_loss=None)
+            await self._records.write_eventually(unreported_loss=None)
             raise LostWritesError(loss)
         try:
             return await self._quiesce(request.is_durable, not request.is_forced)
         except LostWritesError as error:
             if request.is_automatic:
-                self._records.write_eventually(unreported_loss=str(error))
+                await self._records.write_eventually(unreported_loss=str(error))
             raise
 
     async def _quiesce(self, flushes: bool, is_required: bool) -> bool:
@@ -94,5 +94,5 @@ class VmSaver:
             return self._records.record.is_flushed
         is_flushed = await self._live.quiesce(flushes, is_required) and flushes
         if is_paused:
-            self._records.write_eventually(is_flushed=is_flushed)
+            await self._records.write_eventually(is_flushed=is_flushed)
         return is_flushed

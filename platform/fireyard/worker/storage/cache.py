@@ -4,13 +4,15 @@ import asyncio
 import os
 import shutil
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
+from functools import partial
 from pathlib import Path
 from weakref import WeakValueDictionary
 
 from fireyard.model import limits
 from fireyard.system.files import discard_folder, is_partial, remove_tree
+from fireyard.system.threads import in_thread
 from fireyard.worker.settings import WorkerSettings
 from fireyard.worker.vmm.vm import BASE_PREFIX
 
@@ -26,6 +28,7 @@ class FolderCache:
         self._budget = budget_bytes(settings.snapshot_cache_mib, settings.worker_dir)
         self._in_use: Counter[Path] = Counter()
         self._locks: WeakValueDictionary[Path, asyncio.Lock] = WeakValueDictionary()
+        self._leaving: set[Path] = set()
         self._sizes: dict[Path, int] = {}
 
     @asynccontextmanager
@@ -34,11 +37,10 @@ class FolderCache:
     ) -> AsyncIterator[Path]:
         """Yield the folder for the block, calling `fill` if it is missing. A hit never waits."""
         with self.using(folder):
-            if not folder.exists():
+            if folder in self._leaving or not await touch(folder):
                 async with self._locks.setdefault(folder, asyncio.Lock()):
-                    if not folder.exists():
+                    if not await touch(folder):
                         await fill()
-            os.utime(folder)
             yield folder
 
     @contextmanager
@@ -52,19 +54,27 @@ class FolderCache:
 
     async def discard(self, folder: Path) -> None:
         """Remove a folder, unless it is in use."""
-        if folder not in self._in_use:
-            await asyncio.to_thread(remove_tree, discard_folder(folder))
+        if folder in self._in_use:  # A download may be holding the lock.
+            return
+        async with self._locks.setdefault(folder, asyncio.Lock()):
+            if folder not in self._in_use:
+                self._leaving.add(folder)
+                try:
+                    discarded = await in_thread(partial(discard_folder, folder))
+                finally:
+                    self._leaving.remove(folder)
+                await asyncio.to_thread(remove_tree, discarded)
 
     async def evict(self, evictable: Iterable[Path], evict_all: bool) -> None:
         """Remove the oldest of these folders until the rest fit, and the disk has room.
 
         Blocks that several folders share count for each, so the cache may use far less.
         """
-        by_age = sorted(evictable, key=lambda folder: folder.stat().st_mtime)
-        self._sizes = {folder: self._sizes.get(folder) or _size_of(folder) for folder in by_age}
+        self._sizes = await asyncio.to_thread(oldest_first, evictable, self._sizes)
         total = sum(self._sizes.values())
-        for folder in by_age:
-            if not (evict_all or total > self._budget or self._is_short_of_disk()):
+        for folder in self._sizes:
+            is_over = evict_all or total > self._budget
+            if not (is_over or await asyncio.to_thread(self._is_short_of_disk)):
                 break
             total -= self._sizes[folder]
             await self.discard(folder)
@@ -74,11 +84,28 @@ class FolderCache:
         return free < 2 * self._settings.disk_reserve_mib * limits.MIB
 
 
-def budget_bytes(configured_mib: int | None, worker_dir: Path) -> int:
+def budget_bytes(
+    configured_mib: int | None, worker_dir: Path, share: float = _DEFAULT_SHARE
+) -> int:
     """Return the size of a cache: as configured, or else a share of the data disk."""
     if configured_mib:
         return configured_mib * limits.MIB
-    return int(_DEFAULT_SHARE * shutil.disk_usage(worker_dir).total)
+    return int(share * shutil.disk_usage(worker_dir).total)
+
+
+async def touch(folder: Path) -> bool:
+    """Mark a cached folder as just used. Return False if the folder does not exist."""
+    try:
+        await asyncio.to_thread(os.utime, folder)
+    except FileNotFoundError:
+        return False
+    return True
+
+
+def oldest_first(folders: Iterable[Path], known: Mapping[Path, int]) -> dict[Path, int]:
+    """Return each folder's size, least recently used first. `known` has earlier sizes. Blocks."""
+    by_age = sorted(folders, key=lambda folder: folder.stat().st_mtime)
+    return {folder: known.get(folder) or _size_of(folder) for folder in by_age}
 
 
 def complete_folders(parent: Path) -> list[Path]:
@@ -88,8 +115,8 @@ def complete_folders(parent: Path) -> list[Path]:
 
 def remove_partial_folders(parent: Path) -> None:
     """Remove what an earlier worker left half written."""
-    for partial in filter(is_partial, parent.glob("*/")):
-        remove_tree(partial)
+    for unfinished in filter(is_partial, parent.glob("*/")):
+        remove_tree(unfinished)
 
 
 def _size_of(folder: Path) -> int:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from itertools import count, takewhile
 from pathlib import Path
@@ -47,14 +47,23 @@ class Download:
         return cls(transfers, access, await access.locate(), requester)
 
     async def into_files(
-        self, folder: Path, names: Sequence[str], find_ancestors: FindAncestors
+        self,
+        folder: Path,
+        names: Sequence[str],
+        find_ancestors: FindAncestors,
+        has_moves: bool = False,
     ) -> None:
-        """Write the manifest's files, downloading only what no local ancestor has."""
+        """Write the manifest's files, downloading only what no local ancestor has.
+
+        With `has_moves`, that includes the data that an ancestor has at other offsets.
+        """
         transfers = self._transfers
         with ExitStack() as open_files:
             async with transfers.slot("download", self._requester):
                 data = bytes(await transfers.links.read(self._link, self._locate_again))
-                plan = partial(self._plan, data, folder, names, find_ancestors, open_files)
+                plan = partial(
+                    self._plan, data, folder, names, find_ancestors, has_moves, open_files
+                )
                 load = await transfers.run(plan)
             for first in range(0, len(load.needed), LINKS_PER_REQUEST):
                 batch = load.needed[first : first + LINKS_PER_REQUEST]
@@ -90,18 +99,26 @@ class Download:
         folder: Path,
         names: Sequence[str],
         find_ancestors: FindAncestors,
+        has_moves: bool,
         open_files: ExitStack,
     ) -> Load:
         manifest = Manifest.decode(self.key, data)
         if manifest.files.keys() != set(names):
             raise DamagedError(self.key, "it has the wrong files")
-        copies = (_copy_files(found, folder, names) for found in find_ancestors(manifest.ancestors))
-        start_from = next(filter(None, copies), None)
+        start_from, originals = None, {}
+        for ancestor in find_ancestors(manifest.ancestors):
+            if start_from := _copy_files(ancestor, folder, names):
+                with suppress(FileNotFoundError):  # The ancestor has just been evicted.
+                    originals = {
+                        name: open_files.enter_context((ancestor / name).open("rb")).fileno()
+                        for name in (names if has_moves else ())
+                    }
+                break
         files = {}
         for name in names:
             files[name] = os.open(folder / name, os.O_WRONLY | os.O_CREAT, 0o644)
             open_files.callback(os.close, files[name])
-        return Load(manifest, files, start_from)
+        return Load(manifest, files, start_from, originals)
 
     async def _load_pack(self, load: Load, links: dict[str, Link], needed: PackRange) -> None:
         async def new_link() -> Link:

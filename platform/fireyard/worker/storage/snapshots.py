@@ -1,5 +1,6 @@
 """The snapshots on this host. Once a snapshot is stored, its folder is only a cache."""
 
+import asyncio
 import time
 from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager, suppress
@@ -52,16 +53,14 @@ class LocalSnapshots:
         self._uploader = uploader
         self._templates = templates
         self._volumes = volumes
+        self.ids: list[str] = []
+        """The complete snapshots that the last clean-up left."""
         for folder in (self._folder, self._old_bases):
             remove_partial_folders(folder)
 
     def folder_of(self, snapshot_id: str) -> Path:
         """Return the folder that has, or will have, the snapshot."""
         return self._folder / snapshot_id
-
-    def ids(self) -> list[str]:
-        """List the complete snapshots on this host."""
-        return [folder.name for folder in complete_folders(self._folder)]
 
     async def store(self, request: StoreSnapshot, template_id: str | None, tenant: str) -> None:
         """Store a snapshot and the listed volume versions, as changes to the previous save."""
@@ -120,17 +119,29 @@ class LocalSnapshots:
         `parent_ids` are the snapshots that VMs will compare their next saves with. They stay unless
         `evict_all` is set, which evicts all that can be downloaded again, except for `in_transit`.
         """
-        parents = {
-            folder
-            for parent_id in (() if evict_all else parent_ids)
-            for folder, _ in lineage.find_parents(self._folder, parent_id)
-        }
-        evictable = [*self._volumes.list_evictable(), *complete_folders(self._old_bases)]
-        for folder in set(complete_folders(self._folder)) - parents:
-            if folder.name in unwanted:
-                await self._cache.discard(folder)
-            elif folder.name not in in_transit and _is_only_a_cache(folder):
-                evictable.append(folder)
+
+        def sort_folders() -> tuple[list[Path], list[Path], list[Path]]:
+            present = complete_folders(self._folder)
+            parents = {
+                folder
+                for parent_id in (() if evict_all else parent_ids)
+                for folder, _ in lineage.find_parents(self._folder, parent_id)
+            }
+            doomed, evictable = (
+                [],
+                [*self._volumes.list_evictable(), *complete_folders(self._old_bases)],
+            )
+            for folder in set(present) - parents:
+                if folder.name in unwanted:
+                    doomed.append(folder)
+                elif folder.name not in in_transit and _is_only_a_cache(folder):
+                    evictable.append(folder)
+            return present, doomed, evictable
+
+        present, doomed, evictable = await asyncio.to_thread(sort_folders)
+        for folder in doomed:
+            await self._cache.discard(folder)
+        self.ids = [folder.name for folder in present if folder not in doomed]
         await self._cache.evict(evictable, evict_all)
 
     async def _fetch(self, source: SnapshotSource, template_id: str, requester: Requester) -> None:

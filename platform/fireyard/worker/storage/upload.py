@@ -14,6 +14,7 @@ from fireyard.model.storage import Kind, Link, SavePlan
 from fireyard.packs.changes import find_changes, reader_of
 from fireyard.packs.errors import DamagedError
 from fireyard.packs.manifest import Manifest
+from fireyard.packs.moves import reuse_moved_pages
 from fireyard.packs.saving import ChangedFile, NewPack, Save
 from fireyard.serving.concurrency import for_each
 from fireyard.worker.metrics import SNAPSHOT_BYTES
@@ -33,6 +34,8 @@ class LocalCopy:
     """The possible parents, best first. Any parent gives a correct result."""
     is_stored_on_demand: bool = False
     """Several sandboxes descend from this, so the first of them to be saved stores it for all."""
+    has_moves: bool = False
+    """The parent has much of the same data, but at other offsets."""
 
 
 class Uploader:
@@ -154,13 +157,13 @@ class _Upload:
     def _plan(
         self, files: Mapping[str, int], parent: _Parent | None, prefix: str, damaged: list[str]
     ) -> Save:
-        earlier = parent.files if parent else {}
-        changed = {
-            name: ChangedFile(
-                os.fstat(file).st_size, reader_of(file), find_changes(file, earlier.get(name))
-            )
-            for name, file in files.items()
-        }
+        earlier, changed = parent.files if parent else {}, {}
+        for name, file in files.items():
+            changes, read = find_changes(file, earlier.get(name)), reader_of(file)
+            if parent and self.copy.has_moves:
+                stored = parent.manifest.files[name].extents
+                changes = reuse_moved_pages(changes, read, stored, reader_of(earlier[name]))
+            changed[name] = ChangedFile(os.fstat(file).st_size, read, changes)
         is_shared = self.copy.is_stored_on_demand or self.copy.kind == "disk"
         manifest = parent.manifest if parent else None
         return Save(

@@ -59,7 +59,7 @@ class UsageMonitor:
             self._next_inspection = time.monotonic() + _INSPECTION_SECONDS
         vms = [sandbox.vm for sandbox in resident]
         footprints = await asyncio.to_thread(_measure, vms, self._released_mib)
-        space = self._data_disk.space()
+        space = await asyncio.to_thread(self._data_disk.space)
         usage = assess(footprints, space, self._budget)
         record_usage(usage, space, len(resident))
         if usage.pressure != self.usage.pressure:

@@ -80,8 +80,12 @@ class Driver(ABC):
 
     async def grow_root_disk(self, vm: Vm, size_bytes: int) -> None:
         """Make the root disk's file at least this large, and tell the guest."""
-        with open(open_untrusted(vm.jail / ROOT_DISK_FILE, os.O_WRONLY), "wb") as disk:
-            disk.truncate(max(size_bytes, os.fstat(disk.fileno()).st_size))
+
+        def grow() -> None:
+            with open(open_untrusted(vm.jail / ROOT_DISK_FILE, os.O_WRONLY), "wb") as disk:
+                disk.truncate(max(size_bytes, os.fstat(disk.fileno()).st_size))
+
+        await in_thread(grow)
         await self.announce_size(vm, ROOT_DISK_FILE)
 
     def is_running(self, vm: Vm) -> bool:
@@ -122,6 +126,7 @@ class Driver(ABC):
             cpus=vm.size.vcpus + 0.5,  # The half is for the thread that emulates devices.
             memory_bytes=(vm.size.memory_mib + self.overhead_mib(vm.size)) * limits.MIB,
             tasks=_VMM_TASKS,
+            weight=vm.size.vcpus,
         )
         await launch(vm, command, cgroup_limits, console, stdin)
 

@@ -30,7 +30,7 @@ async def show_fleet(services: TheServices, _: AnOperator) -> FleetStatus:
     database = services.database
     row, hosts = await autoscaler.read(database), await services.scheduler.list_hosts()
     serving = [host for host in hosts if host.takes_sandboxes]
-    refused_mib = await unmet_demand.unmet_mib(database)
+    refused_mib = (await unmet_demand.measure(database)).total_mib
     saves_behind = await background_saves.count_behind(database, SAVE_GRACE_SECONDS)
     runbooks_url = services.settings.runbooks_url or "runbooks"
     return FleetStatus(

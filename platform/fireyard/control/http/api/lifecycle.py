@@ -66,8 +66,8 @@ async def fork_sandbox(
     idempotency_key: IdempotencyKey = None,
 ) -> Forked:
     """Fork a sandbox, with its memory and processes. Either every child is created, or none is."""
-    count = (request or ForkSandbox()).count
-    children = await services.forks.fork(sandbox, count, idempotency_key, caller.id)
+    request = request or ForkSandbox()
+    children = await services.forks.fork(sandbox, request, idempotency_key, caller.id)
     return Forked(items=list(children))
 
 

@@ -1,18 +1,22 @@
 """Asking a worker to start a VM, and evicting pooled VMs if the host is full."""
 
 import asyncio
+from collections import defaultdict
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
 
-from fireyard.control.egress.enforcement import Egress
+from fireyard.control.egress.enforcement import NO_NETWORK, Egress
 from fireyard.control.workers.client import VmAddress, Workers
 from fireyard.model.errors import Code, UnavailableError
-from fireyard.model.hosts import StartVmRequest
+from fireyard.model.hosts import StartVmRequest, StartVms
 from fireyard.model.snapshots import Restore
 from fireyard.model.volumes import Drive
 from fireyard.store.database import Database
 from fireyard.store.fleet import pooled_vms
 from fireyard.store.fleet.hosts import HostRow
 from fireyard.store.fleet.pooled_vms import PooledVm
+from fireyard.store.lifecycle.groups import Member
 from fireyard.store.lifecycle.sandbox_rows import SandboxRow
 from fireyard.store.storage import snapshots, volumes
 
@@ -30,18 +34,26 @@ class Launcher:
 
     async def start(self, sandbox: SandboxRow) -> None:
         """Start the VM from the snapshot that the row names, or else from its template."""
-        restore = None
-        if snapshot_id := sandbox.disk_snapshot_id or sandbox.snapshot_id:
-            source = await snapshots.find(self.database, snapshot_id)
-            if source is None:
-                detail = f"The parent of sandbox {sandbox.id} could not be saved. Retry the fork."
-                raise UnavailableError(Code.STORAGE_FAILED, detail)
-            from_disk = sandbox.operation_detail.from_disk
-            is_own = (source.sandbox_id, source.timeline) == (sandbox.id, sandbox.timeline)
-            restore = Restore(
-                source=source, is_continuation=is_own and not from_disk, from_disk=from_disk
-            )
+        restore = await self._restore_of(sandbox)
         await self._start(sandbox, await self._request(sandbox, sandbox.generation, restore))
+
+    async def start_group(self, sample: SandboxRow, members: list[Member]) -> None:
+        """Start sandboxes that are all like `sample`, with one request to each host.
+
+        A member whose network settings have changed since its create starts with no network.
+        """
+        common = await self._request(sample, sample.generation, await self._restore_of(sample))
+        closed = common.model_copy(update={"egress": NO_NETWORK})
+        by_host: defaultdict[tuple[str, bool], list[Member]] = defaultdict(list)
+        for member in members:
+            by_host[member.host, bool(member.egress_changes)].append(member)
+        starts = (
+            self._start_many(together, closed if has_changed else common)
+            for (_, has_changed), together in by_host.items()
+        )
+        for failure in await asyncio.gather(*starts, return_exceptions=True):
+            if failure:
+                raise failure
 
     async def start_copy(self, sandbox: SandboxRow, host: HostRow, restore: Restore) -> None:
         """Start a moving sandbox's copy on `host`. The copy waits paused, with no network."""
@@ -53,6 +65,17 @@ class Launcher:
         """Remove a pooled VM from its host and from the database."""
         await self.workers.remove(vm)
         await pooled_vms.forget(self.database, [vm.id])
+
+    async def _restore_of(self, sandbox: SandboxRow) -> Restore | None:
+        if not (snapshot_id := sandbox.disk_snapshot_id or sandbox.snapshot_id):
+            return None
+        source = await snapshots.find(self.database, snapshot_id)
+        if source is None:
+            detail = f"The parent of sandbox {sandbox.id} could not be saved. Retry the fork."
+            raise UnavailableError(Code.STORAGE_FAILED, detail)
+        from_disk = sandbox.operation_detail.from_disk
+        is_own = (source.sandbox_id, source.timeline) == (sandbox.id, sandbox.timeline)
+        return Restore(source=source, is_continuation=is_own and not from_disk, from_disk=from_disk)
 
     async def _request(
         self,
@@ -74,15 +97,28 @@ class Launcher:
         )
 
     async def _start(self, vm: SandboxRow | VmAddress, request: StartVmRequest) -> None:
+        await self._making_room(vm.host, partial(self.workers.start, vm, request))
+
+    async def _start_many(self, members: list[Member], common: StartVmRequest) -> None:
+        request = StartVms(common=common, keys=self.egress.keys_of(members))
+
+        async def start() -> None:  # Starting a VM that already runs does nothing.
+            for error in (await self.workers.start_many(members, request)).values():
+                if error.code != Code.STALE_GENERATION:  # The owner has just deleted that one.
+                    raise error
+
+        await self._making_room(members[0].host, start)
+
+    async def _making_room(self, host: str, start: Callable[[], Awaitable[None]]) -> None:
         for _ in range(_EVICTION_ATTEMPTS):
             try:
-                return await self.workers.start(vm, request)
+                return await start()
             except UnavailableError as error:
                 if error.code != Code.NO_CAPACITY:
                     raise
-            if not await self._evict_pooled(vm.host):
+            if not await self._evict_pooled(host):
                 break  # Another request may have just evicted the VM, so try once more.
-        return await self.workers.start(vm, request)
+        return await start()
 
     async def _drives_of(self, sandbox: SandboxRow, restore: Restore | None) -> list[Drive]:
         if not sandbox.volumes:

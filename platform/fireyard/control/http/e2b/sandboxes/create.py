@@ -28,7 +28,7 @@ from fireyard.model.e2b import DEFAULT_TIMEOUT_SECONDS, E2bSettings
 from fireyard.model.errors import FireyardError
 from fireyard.model.fields import Environment, Metadata
 from fireyard.model.guest_protocol.machine import MachineUsage
-from fireyard.model.sandboxes import CreateSandbox, MemoryMib, SetIdle, Vcpus
+from fireyard.model.sandboxes import CreateSandbox, ForkSandbox, MemoryMib, SetIdle, Vcpus
 from fireyard.model.volumes import MountVolume
 from fireyard.store.e2b import sandboxes
 from fireyard.store.lifecycle.sandbox_rows import SandboxRow
@@ -145,7 +145,7 @@ async def fork_sandbox(
     body = body or Fork()
     headers = await header_rules.read_headers(services, parent)
     encrypted = [await header_rules.encrypt(services, headers) for _ in range(body.count)]
-    children = await services.forks.fork(parent, body.count, key, caller.id)
+    children = await services.forks.fork(parent, ForkSandbox(count=body.count), key, caller.id)
     settings = parent.e2b or E2bSettings(is_public=False)
     settings = settings.model_copy(update={"boots": settings.boots_after_timeout})
     try:

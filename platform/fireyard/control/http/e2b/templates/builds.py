@@ -30,7 +30,8 @@ from fireyard.model.builds import BuildTemplate, LogEntry
 from fireyard.model.errors import AuthenticationError, Code, NotFoundError, RateLimitError
 from fireyard.model.fields import Sha256, Tag
 from fireyard.model.ids import derived_id, new_id
-from fireyard.model.images import Login, registry_of
+from fireyard.model.image_references import registry_of
+from fireyard.model.images import Login
 from fireyard.model.sandboxes import DEFAULT_TEMPLATE, MemoryMib, Vcpus
 from fireyard.model.templates import DEFAULT_TAG, bare_name
 from fireyard.store.e2b import builds as announced

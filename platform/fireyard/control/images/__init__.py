@@ -1,0 +1,1 @@
+"""Turning OCI images into template disks, for creates and for builds."""

@@ -1,0 +1,103 @@
+"""Sandboxes that start straight from an image in a real registry."""
+
+import hashlib
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from fireyard import InvalidRequestError, NotFoundError, Sandbox
+from fireyard.model.limits import MIB
+from harness import container_images
+from harness.layers import busybox_layer, entry, tar_of, write_image
+from harness.waiting import eventually
+
+SHARED = random.Random(1).randbytes(12 * MIB)
+
+
+@pytest.fixture(scope="module")
+def push(tmp_path_factory):
+    """Publishes an image that says its name, and returns its reference."""
+    common = busybox_layer(entry("shared", SHARED))
+
+    def push(name, **settings):
+        own = tar_of(entry("name", name.encode()), entry("a/first", name.encode() * 9999))
+        image = write_image(tmp_path_factory.mktemp(name), common, own, **settings)
+        container_images.push(image, port, name)
+        return f"127.0.0.1:{port}/{name}"
+
+    with container_images.registry(tmp_path_factory.mktemp("public")) as port:
+        yield push
+
+
+def boot_snapshots(platform):
+    return set(platform.data_dir.glob("volume/*/base-snapshots/*/*"))
+
+
+def test_an_image_runs_with_no_build_and_no_boot_of_its_own(platform, push):
+    image = push("plain", Env=["GREETING=hello"], WorkingDir="/a", User="1234")
+    eventually(lambda: len(boot_snapshots(platform)) == 2)  # Each host boots `base` at its start.
+    booted = boot_snapshots(platform)
+
+    with ThreadPoolExecutor() as threads:
+        first, second = threads.map(lambda _: platform.create(image=image), range(2))
+
+    with first, second:
+        assert first.info.image.startswith(f"{image}@sha256:")
+        assert first.run("cat /name; echo $GREETING; pwd; id -u").stdout == "plainhello\n/a\n1234\n"
+        assert not first.files.exists("/usr/bin/apt-get")
+        assert "fireyard" in first.run("cat /etc/hosts /proc/mounts").stdout
+        first.files.write("/written", "first", user="root")
+        assert not second.files.exists("/written")
+    assert boot_snapshots(platform) == booted
+    assert platform.cli("run", "--image", image, "--", "cat", "/name").stdout == "plain"
+
+
+def test_a_pooled_vm_takes_the_image_and_keeps_it_through_fork_suspend_and_reboot(platform, push):
+    image = push("pooled")
+
+    def claim():
+        box = platform.create(image=image)
+        return box if box.info.source == "pool" else box.delete()
+
+    with eventually(claim) as box:
+        box.run("echo kept > /note")
+        (child,) = box.fork()
+        with child:
+            assert child.run("cat /name /note").stdout == "pooledkept\n"
+        for from_disk in (False, True):
+            home = box.refresh().host
+            box.suspend()
+            platform.forget_local_snapshots()
+            with platform.full(home):
+                box.resume(from_disk=from_disk)
+            assert box.run("cat /name /note").stdout == "pooledkept\n"
+
+
+def test_images_that_share_a_layer_share_stored_blocks_on_every_host(platform, push):
+    def stored_bytes():
+        return int(platform.sql("SELECT sum(bytes) FROM packs"))
+
+    platform.create(image=push("one")).delete()
+    before = stored_bytes()
+    image = push("another")
+
+    for host in ("worker-1", "worker-2"):
+        with platform.full(host):
+            (box,) = Sandbox.create_batch(1, image=image, client=platform.client)
+        with box:
+            digest = hashlib.sha256(SHARED).hexdigest()
+            assert box.run("busybox sha256sum /shared").stdout.startswith(digest)
+            assert box.run("cat /name").stdout == "another"
+    assert stored_bytes() - before < len(SHARED) / 10
+
+
+def test_each_reason_why_an_image_cannot_run_is_named(platform, push, publish, tmp_path):
+    image = push("foreign", architecture="arm64")
+
+    with pytest.raises(InvalidRequestError, match="linux/arm64, not linux/amd64"):
+        platform.create(image=image)
+    with pytest.raises(NotFoundError, match=r"has no image .*foreign:missing"):
+        platform.create(image=f"{image}:missing")
+    with pytest.raises(NotFoundError, match="fireyard credential create"):
+        platform.create(image=publish(write_image(tmp_path, busybox_layer()), "secret")["image"])
