@@ -102,9 +102,9 @@ def test_concurrent_creates_with_one_key_make_one_sandbox(platform, api):
     api.delete(f"/v1/sandboxes/{made.id}")
 
 
-def start_slow_create(platform, pool, api, disk_mib):
+def start_slow_create(platform, pool, api, memory_mib):
     """A size that is new needs a boot first, which leaves time to interfere."""
-    body = {"disk_mib": disk_mib, "metadata": {"run": unique()}}
+    body = {"memory_mib": memory_mib, "metadata": {"run": unique()}}
     reply = pool.submit(api.post, "/v1/sandboxes", json=body)
     (info,) = eventually(lambda: list(platform.client.list_sandboxes(metadata=body["metadata"])))
     assert info.state == State.CREATING
@@ -114,7 +114,7 @@ def start_slow_create(platform, pool, api, disk_mib):
 @pytest.mark.slow
 def test_deleting_a_sandbox_that_is_still_being_created_leaves_nothing(platform, api):
     with ThreadPoolExecutor() as pool:
-        reply, info = start_slow_create(platform, pool, api, disk_mib=1101)
+        reply, info = start_slow_create(platform, pool, api, memory_mib=302)
 
         assert api.delete(f"/v1/sandboxes/{info.id}").status_code == 204
 
@@ -129,7 +129,7 @@ def test_deleting_a_sandbox_that_is_still_being_created_leaves_nothing(platform,
 @pytest.mark.slow
 def test_a_create_is_finished_after_control_dies_in_the_middle_of_it(platform, api):
     with ThreadPoolExecutor() as pool:
-        _, info = start_slow_create(platform, pool, api, disk_mib=1102)
+        _, info = start_slow_create(platform, pool, api, memory_mib=304)
         platform.kill("control")
 
     with Sandbox.connect(info.id, client=platform.client) as box:
@@ -138,7 +138,7 @@ def test_a_create_is_finished_after_control_dies_in_the_middle_of_it(platform, a
 
 def test_a_create_is_undone_after_its_worker_dies_in_the_middle_of_it(platform, api):
     with ThreadPoolExecutor() as pool:
-        reply, info = start_slow_create(platform, pool, api, disk_mib=1103)
+        reply, info = start_slow_create(platform, pool, api, memory_mib=306)
         eventually(lambda: platform.cgroups("/base-*"))
         platform.kill("worker-1")
 

@@ -76,7 +76,8 @@ def test_a_pooled_vm_takes_the_image_and_keeps_it_through_fork_suspend_and_reboo
 
 def test_images_that_share_a_layer_share_stored_blocks_on_every_host(platform, push):
     def stored_bytes():
-        return int(platform.sql("SELECT sum(bytes) FROM packs"))
+        of_disks = "SELECT unnest(packs) FROM stored_objects WHERE kind = 'disk'"
+        return int(platform.sql(f"SELECT sum(bytes) FROM packs WHERE id IN ({of_disks})"))
 
     platform.create(image=push("one")).delete()
     before = stored_bytes()

@@ -3,6 +3,7 @@
 The agent and process 1 run from the agent's drive, so they keep running while the root changes.
 """
 
+import errno
 import os
 import time
 from contextlib import suppress
@@ -20,6 +21,7 @@ _MODULES = "/lib/modules"
 _NO_ACCESS_TIMES, _MOVE, _RECURSIVE = 0x400, 0x2000, 0x4000
 _PRIVATE, _SHARED = 0x40000, 0x100000
 _POLL_SECONDS = 0.002
+_RELEASE_SECONDS = 10
 
 
 def prepare() -> None:
@@ -35,7 +37,14 @@ def unmount() -> None:
     """Move to an empty root, and fail unless the kernel has let go of the root disk."""
     if _is_on_disk():
         _switch_to("tmpfs", "tmpfs", 0, "")
-    os.close(os.open(_DEVICE, os.O_RDONLY | os.O_EXCL))
+    deadline = time.monotonic() + _RELEASE_SECONDS
+    while True:
+        try:
+            return os.close(os.open(_DEVICE, os.O_RDONLY | os.O_EXCL))
+        except OSError as error:  # The kernel may finish a detached mount in the background.
+            if error.errno != errno.EBUSY or time.monotonic() > deadline:
+                raise
+        time.sleep(_POLL_SECONDS)
 
 
 def mount(*, size_bytes: int, user: str) -> None:
