@@ -124,3 +124,13 @@ def test_a_copy_leaves_out_what_is_excluded_in_both_directions(platform, shared_
     uploaded = shared_box.run("find * .[a-z]* -type f | sort", cwd="/tmp/some").stdout.split()
     back = sorted(path.read_text() for path in (tmp_path / "back").rglob("*") if path.is_file())
     assert uploaded == back == ["a.py", "lib/docs/build/x"]
+
+
+def test_a_sandboxes_share_of_busy_cpus_is_in_proportion_to_its_vcpus(platform, box):
+    def weight_of(sandbox):
+        folders = platform.cgroups(f"/{sandbox.id}")
+        files = (folder / name for folder in folders for name in ("cpu.weight", "cpu.shares"))
+        return next(int(file.read_text()) for file in files if file.exists())
+
+    with platform.create(vcpus=2, memory_mib=256) as larger:
+        assert weight_of(larger) == 2 * weight_of(box)

@@ -60,7 +60,7 @@ def write_image(path, *layers, architecture="amd64", **settings):
     manifest = {
         "schemaVersion": 2,
         "config": blob("config.v1+json", json.dumps(configuration).encode()),
-        "layers": [blob("layer.v1.tar+gzip", gzip.compress(layer, 1)) for layer in layers],
+        "layers": [blob("layer.v1.tar+gzip", gzip.compress(layer, 1, mtime=0)) for layer in layers],
     }
     listed = blob("manifest.v1+json", json.dumps(manifest).encode())
     listed["annotations"] = {"org.opencontainers.image.ref.name": "latest"}

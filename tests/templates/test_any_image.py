@@ -1,13 +1,17 @@
 """Sandboxes that start straight from an image in a real registry."""
 
 import hashlib
+import json
 import random
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
 from fireyard import InvalidRequestError, NotFoundError, Sandbox
-from fireyard.model.limits import MIB
+from fireyard.bench.image_registry import open_registry
+from fireyard.model.limits import LAYER_BYTES, MIB
 from harness import container_images
 from harness.layers import busybox_layer, entry, tar_of, write_image
 from harness.waiting import eventually
@@ -31,7 +35,7 @@ def push(tmp_path_factory):
 
 
 def boot_snapshots(platform):
-    return set(platform.data_dir.glob("volume/*/base-snapshots/*/*"))
+    return set(platform.data_dir.glob("volume/*/base-snapshots/*/" + "?" * 20))
 
 
 def test_an_image_runs_with_no_build_and_no_boot_of_its_own(platform, push):
@@ -102,3 +106,29 @@ def test_each_reason_why_an_image_cannot_run_is_named(platform, push, publish, t
         platform.create(image=f"{image}:missing")
     with pytest.raises(NotFoundError, match="fireyard credential create"):
         platform.create(image=publish(write_image(tmp_path, busybox_layer()), "secret")["image"])
+
+
+def test_a_rate_limit_and_an_oversized_layer_are_named(platform):
+    class Limiting(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200 if self.path == "/v2/" else 429)
+            self.send_header("Retry-After", "0")
+            self.send_header("Content-Length", "0")
+            self.end_headers()
+
+        def log_message(self, *_):
+            pass
+
+    with HTTPServer(("127.0.0.1", 0), Limiting) as server, open_registry() as registry:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        with platform.http() as api:
+            limited = api.post("/v1/sandboxes", json={"image": f"127.0.0.1:{server.server_port}/a"})
+        server.shutdown()
+        assert (limited.status_code, limited.json()["code"]) == (429, "registry_rate_limited")
+
+        image = registry.add("large", busybox_layer())
+        manifest = json.loads(registry.contents["large"])
+        manifest["layers"][0]["size"] = LAYER_BYTES + MIB
+        registry.contents["large"] = json.dumps(manifest).encode()
+        with pytest.raises(InvalidRequestError, match="has 16385 MiB, and the limit is 16384"):
+            platform.create(image=image)

@@ -13,7 +13,7 @@ from fireyard.model.image_references import registry_of
 from fireyard.model.images import PullImage
 from fireyard.worker.building.workspace import unusable
 
-_RATE_LIMIT = re.compile(r"toomanyrequests|too many requests|\b429 \(?too", re.IGNORECASE)
+_RATE_LIMIT = re.compile(r"toomanyrequests|too many requests|StatusCode: 429", re.IGNORECASE)
 _MISSING = re.compile(r"manifest unknown|name unknown|not found|StatusCode: 404", re.IGNORECASE)
 _DENIED = re.compile(r"unauthorized|denied|authentication required|invalid username", re.IGNORECASE)
 _RATE_LIMIT_SECONDS = 60
