@@ -165,3 +165,6 @@ templates:
     readyPort: 8000
     readySeconds: 60
   worker: {parent: base, start: ./work, ready: test -e /tmp/ready}
+  docker: {recipe: docker, init: systemd}
+  services: {parent: docker, compose: examples/compose/compose.yaml}
+  cache: {image: "redis:7", startImageCommand: true}

@@ -3,7 +3,7 @@
 import asyncio
 import time
 
-from fireyard.guest.framing import WINDOW_BYTES
+from fireyard.guest.framing import WINDOW_BYTES, WINDOWS_IN_FLIGHT
 from fireyard.model.commands import AGENT_LIMITS
 from fireyard.model.guest_protocol.commands import CommandRead, CommandStart
 from fireyard.model.guest_protocol.files import (
@@ -15,6 +15,7 @@ from fireyard.model.guest_protocol.files import (
 )
 from fireyard.model.guest_protocol.streams import StreamRelease
 from fireyard.model.ids import new_id
+from fireyard.serving.concurrency import for_each
 from fireyard.worker.agent.channel import GuestChannel
 
 _USER = "user"
@@ -96,9 +97,11 @@ class BareAgent:
                 size=len(content),
             )
         )
-        for offset in range(0, len(content), WINDOW_BYTES):
-            window = content[offset : offset + WINDOW_BYTES]
-            await call(UploadWrite(stream=stream, offset=offset, data=window))
+        writes = (
+            UploadWrite(stream=stream, offset=offset, data=content[offset : offset + WINDOW_BYTES])
+            for offset in range(0, len(content), WINDOW_BYTES)
+        )
+        await for_each(writes, call, WINDOWS_IN_FLIGHT)
         await call(UploadCommit(stream=stream, offset=len(content), data=b""))
         return time.perf_counter() - started
 
@@ -107,8 +110,11 @@ class BareAgent:
         opened = await call(
             DownloadOpen(stream=stream, lease_seconds=_LEASE_SECONDS, path=path, user=_USER)
         )
-        for offset in range(0, opened.size, WINDOW_BYTES):
-            await call(DownloadRead(stream=stream, offset=offset, length=WINDOW_BYTES))
+        reads = (
+            DownloadRead(stream=stream, offset=offset, length=WINDOW_BYTES)
+            for offset in range(0, opened.size, WINDOW_BYTES)
+        )
+        await for_each(reads, call, WINDOWS_IN_FLIGHT)
         seconds = time.perf_counter() - started
         await call(StreamRelease(stream=stream, linger_seconds=0))
         return seconds
