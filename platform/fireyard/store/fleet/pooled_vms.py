@@ -37,7 +37,7 @@ async def add(database: Database, pool: str, source: SandboxSource, hosts: list[
         hosts=hosts,
         pool=pool,
         shape=source.shape,
-        generic_shape=source.generic_shape if source.is_generic else None,
+        generic_shape=source.offered_shape,
         memory_mib=source.size.memory_mib,
     )
 

@@ -125,7 +125,7 @@ async def note_observed(
         WHERE name = :name""",
         name=pool.name,
         shape=source and source.shape,
-        generic_shape=source.generic_shape if source and source.is_generic else None,
+        generic_shape=source and source.offered_shape,
         size=source and source.size.model_dump(),
         demand=demand,
         target=target,

@@ -3,10 +3,14 @@
 A group's id is that of its first sandbox, and is in the column `fork_id`.
 """
 
+from typing import TypeVar
+
 from fireyard.model.fields import Model
 from fireyard.model.sandboxes import State
 from fireyard.store.database import Database
 from fireyard.store.lifecycle.sandbox_rows import ROWS, ListedSandbox, SandboxRow
+
+Part = TypeVar("Part", bound=Model)
 
 
 class Member(Model):
@@ -25,16 +29,19 @@ class Member(Model):
 
 async def list_members(database: Database, group_id: str) -> list[Member]:
     """Return the group's sandboxes, in order."""
-    query = f"""SELECT {", ".join(Member.model_fields)} FROM ({ROWS}) AS member
-        WHERE fork_id = :group_id ORDER BY id"""
-    return await database.all(Member, query, group_id=group_id)
+    return await _list_as(database, Member, group_id)
 
 
 async def list_infos(database: Database, group_id: str) -> list[ListedSandbox]:
     """Return the group's sandboxes as the API shows them, in order."""
-    query = f"""SELECT {", ".join(ListedSandbox.model_fields)} FROM ({ROWS}) AS member
+    return await _list_as(database, ListedSandbox, group_id)
+
+
+async def _list_as(database: Database, kind: type[Part], group_id: str) -> list[Part]:
+    """Read only the columns that `kind` has."""
+    query = f"""SELECT {", ".join(kind.model_fields)} FROM ({ROWS}) AS member
         WHERE fork_id = :group_id ORDER BY id"""
-    return await database.all(ListedSandbox, query, group_id=group_id)
+    return await database.all(kind, query, group_id=group_id)
 
 
 async def list_rows(database: Database, group_id: str) -> list[SandboxRow]:

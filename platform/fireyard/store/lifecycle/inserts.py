@@ -45,6 +45,11 @@ class SandboxSource:
         """Return the key of the generic VMs that can serve this source, if any can."""
         return None if self.snapshot_id or self.release.needs_own_boot else generic_shape(self.size)
 
+    @property
+    def offered_shape(self) -> str | None:
+        """The key under which this source's pooled VMs also serve other sources, if they do."""
+        return self.generic_shape if self.is_generic else None
+
     @cached_property
     def shape(self) -> str:
         """Return the pool key. Pooled VMs with the same key are interchangeable."""
