@@ -13,7 +13,7 @@ from fireyard.cli.mcp.tools import Tools
 async def call(client, tool, arguments, program="editor", name=None, **settings):
     """Make one call in a new session of a new server."""
     tools = Tools(client, "base", settings, name)
-    server = create_server(tools, FileTools(tools.agent, AllowedFolders([], [])), "1m")
+    server = create_server(tools, FileTools(tools.agent, AllowedFolders([], [])), "1m", True)
     async with Client(server, client_info=Implementation(name=program, version="1")) as session:
         return await session.call_tool(tool, arguments)
 

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from itertools import permutations
 
 import pytest
@@ -288,3 +289,29 @@ def test_a_resume_leaves_a_host_that_cannot_load_its_copy(platform, box):
     state.write_bytes(b"nonsense")
 
     assert (box.resume().host != home, note_of(box)) == (True, "latest")
+
+
+@pytest.mark.slow
+def test_killing_a_host_loses_only_the_steps_that_were_not_stored(platform, bucket):
+    def statuses():
+        return [step.status for step in box.history.list()]
+
+    box = platform.create(history=True)
+    host = box.info.host
+    box.run("echo one >/dev/shm/note")
+    eventually(lambda: statuses() == ["stored", "stored"])
+    with bucket.gate("shut"):
+        box.run("echo two >/dev/shm/note")
+        assert statuses() == ["stored", "stored", "uploading"]
+        stopped = ExitStack()
+        stopped.enter_context(platform.without(host))
+    with stopped:
+        platform.vmm_of(box.id).kill()
+        eventually(lambda: box.refresh().reason)
+        platform.client.fence_host(host)
+
+        assert statuses() == ["stored", "stored", "lost"]
+        (fork,) = box.fork(step=1, history=False)
+        assert (fork.info.host != host, note_of(fork)) == (True, "one")
+        assert [it.path for it in box.history.diff()] == []
+    box.history.delete()

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from fireyard import Sandbox
 from harness import frameworks
 from harness.small_image import IMAGE
 from harness.waiting import eventually
@@ -134,3 +135,25 @@ def test_a_sandbox_lasts_while_its_run_does_and_expires_after_a_kill(world, plat
             run.kill()
 
     eventually(lambda: sandboxes() == [])
+
+
+def test_only_a_failed_trial_keeps_its_history(world, platform, tmp_path):
+    environment = {"Dockerfile": DOCKERFILE}
+    check = "[ $(python answer.py) = 42 ]"
+    write_task(tmp_path / "tasks/right", "sed -i 's/-/*/' answer.py", check, environment)
+    write_task(tmp_path / "tasks/wrong", "sed -i 's/-/+/' answer.py", check, environment)
+
+    frameworks.run(world, tmp_path, *arguments(NATIVE, "--ek", "history=true"))
+
+    assert rewards(tmp_path) == {"right": [1], "wrong": [0]}
+    listed = platform.client.list_sandboxes(states=["deleted"], metadata={"made-by": "harbor"})
+    histories = {
+        info.metadata["harbor-session"][:5]: Sandbox.connect(
+            info.id, client=platform.client, allow_deleted=True
+        ).history
+        for info in listed
+        if info.history
+    }
+    assert {step.status for step in histories["right"].list()} == {"deleted"}
+    (change,) = histories["wrong"].diff(path="/app", patch=True)
+    assert "+print(6 + 7)" in change.patch

@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from fireyard import Sandbox
 from harness import frameworks
 from harness.small_image import IMAGE
 
@@ -79,6 +80,27 @@ def two_services():
     )
     return Task([sample], solver=use_both(), scorer=exact(), sandbox="fireyard")
 """
+WITH_HISTORY = """
+from inspect_ai import Task, task
+from inspect_ai.dataset import Sample
+from inspect_ai.scorer import exact
+from inspect_ai.solver import solver
+from inspect_ai.util import SandboxEnvironmentSpec, sandbox
+from fireyard.integrations.inspect import FireyardConfig
+
+@solver
+def echo():
+    async def solve(state, generate):
+        state.output.completion = (await sandbox().exec(["echo", state.input])).stdout
+        return state
+    return solve
+
+@task
+def echoes():
+    samples = [Sample("right", target="right"), Sample("wrong", target="right")]
+    spec = SandboxEnvironmentSpec("fireyard", FireyardConfig(history=True))
+    return Task(samples, solver=echo(), scorer=exact(), sandbox=spec)
+"""
 
 
 def test_every_self_check_passes(world, tmp_path):
@@ -101,3 +123,15 @@ def test_a_task_with_two_services(world, platform, docker_and_registry, tmp_path
     (sample,) = log["samples"]
     assert sample["output"]["completion"] == sample["target"]
     assert list(platform.client.list_sandboxes(metadata={"made-by": "inspect"})) == []
+
+
+def test_only_a_failed_sample_keeps_its_history(world, platform, tmp_path):
+    (tmp_path / "task.py").write_text(WITH_HISTORY)
+
+    frameworks.run(world, tmp_path, "inspect", "eval", "task.py", "--model", "none")
+
+    listed = platform.client.list_sandboxes(states=["deleted"], metadata={"inspect-task": "echoes"})
+    boxes = [Sandbox.connect(it.id, client=platform.client, allow_deleted=True) for it in listed]
+    kept = [step for box in boxes for step in box.history.list() if step.status != "deleted"]
+    assert len(boxes) == 2
+    assert [step.output for step in kept] == [None, "wrong\n"]

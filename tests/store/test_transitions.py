@@ -6,6 +6,7 @@ import pytest
 
 from fireyard.model.e2b import E2bSettings
 from fireyard.model.errors import ConflictError
+from fireyard.model.sandboxes import ForkSandbox
 from fireyard.store.e2b import sandboxes as e2b_sandboxes
 from fireyard.store.lifecycle import events, inserts, quarantines, sandboxes, transitions
 from fireyard.store.storage import checkpoints
@@ -120,13 +121,18 @@ async def test_a_replica_of_the_previous_release_needs_only_to_change_the_state(
     assert (await timeline(database))[-2:] == [("resumed", "On x."), ("deleted", "")]
 
 
+async def fork_once(database, sandbox):
+    fork = inserts.NewFork(sandbox, ForkSandbox(), [{}], None, "", "key")
+    return await inserts.place_children(database, fork, "x", ["x"])
+
+
 async def test_the_timeline_describes_each_change(database, sandbox):
     await database.value(
         """INSERT INTO hosts SELECT copy.* FROM hosts,
             jsonb_populate_record(hosts, '{"name": "y"}') AS copy"""
     )
     await checkpoints.add(database, sandbox, "id", "first")
-    (child,) = await inserts.place_children(database, sandbox, "x", ["x"], [{}], None, "", "key")
+    (child,) = await fork_once(database, sandbox)
     await events.add(database, "x", "undone", "The disk is full.")
     for changes in (
         "state = 'running', operation = 'move', next_host = 'y'",
@@ -167,4 +173,4 @@ async def test_a_quarantined_sandbox_cannot_be_forked(database, sandbox):
     await quarantines.impose(database, "x", "Scanning", by_operator=True)
 
     with pytest.raises(ConflictError, match="fireyard sandbox release x"):
-        await inserts.place_children(database, sandbox, "x", ["x"], [{}], None, "", "key")
+        await fork_once(database, sandbox)

@@ -23,6 +23,7 @@ class Suite(StrEnum):
     RESTORE = "restore"
     SUSPEND = "suspend"
     STORAGE = "storage"
+    HISTORY = "history"
     TRANSFER = "transfer"
     BULK_LOAD = "bulk-load"
     TREES = "trees"

@@ -99,6 +99,11 @@ def cell(value: object) -> str:
     return "-" if value is None else _printable(str(value))
 
 
+def printable_lines(text: str) -> str:
+    """Escape control characters, apart from newlines and tabs."""
+    return "".join(char if char in "\n\t" else _printable(char) for char in text)
+
+
 def _printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 

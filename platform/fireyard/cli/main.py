@@ -13,6 +13,7 @@ from fireyard.cli import (
     credentials,
     fleet,
     forward,
+    history,
     local,
     login,
     mcp,
@@ -43,6 +44,7 @@ def _add(group: typer.Typer, *commands: Callable[..., None]) -> None:
 
 _add(sandbox.app, state.pause, state.suspend, state.resume)
 _add(sandbox.app, state.fork, state.checkpoint, state.rollback)
+_add(sandbox.app, history.command_log, history.history, history.diff, history.bisect)
 _add(sandbox.app, network.egress, network.expose, network.unexpose, network.ports)
 _add(sandbox.app, forward.forward, ssh.ssh_config, ssh.ssh_proxy)
 sandbox.app.command(context_settings=_OPTIONS_END_AT_ARGUMENTS)(ssh.ssh)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 if TYPE_CHECKING:
+    from fireyard.client.commands import CommandOptions
     from fireyard.client.network import NetworkOptions
     from fireyard.client.volumes import MountOptions
 
@@ -35,6 +36,12 @@ Metadata = Annotated[
     list[str] | None,
     typer.Option(
         "--metadata", "-m", metavar="NAME=VALUE", help="A label of the sandbox. Repeatable."
+    ),
+]
+History = Annotated[
+    bool,
+    typer.Option(
+        "--history", help="Save a step after each command. See `fireyard sandbox history`."
     ),
 ]
 Mode = Literal["none", "allowlist", "internet"]
@@ -117,6 +124,18 @@ def parse_pairs(pairs: list[str] | None, option: str) -> dict[str, str]:
         if "=" not in pair:
             raise typer.BadParameter(f"write {pair!r} as NAME=VALUE", param_hint=option)
     return dict(pair.split("=", 1) for pair in pairs or [])
+
+
+def parse_command(words: list[str]) -> str | list[str]:
+    """Return one word as shell text, and several as a program and its arguments."""
+    return words[0] if len(words) == 1 else words
+
+
+def parse_command_options(
+    env: list[str] | None, user: str | None, cwd: str | None, timeout: float | None
+) -> "CommandOptions":
+    """Combine the options of a command."""
+    return {"env": parse_pairs(env, "--env"), "user": user, "cwd": cwd, "timeout": timeout}
 
 
 def parse_mounts(values: list[str] | None) -> "list[MountOptions] | None":

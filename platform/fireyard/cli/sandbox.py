@@ -21,7 +21,6 @@ from fireyard.cli.options import (
 from fireyard.cli.signals import handling_stop_signals
 
 if TYPE_CHECKING:
-    from fireyard.client.commands import CommandOptions
     from fireyard.client.network import NetworkOptions
     from fireyard.client.sandbox import SandboxChanges, SandboxOptions
     from fireyard.model.commands import SignalName
@@ -70,7 +69,7 @@ def run(
     """
     from fireyard.cli.terminal import run_attached
 
-    run_options = _command_options(env, user, cwd, timeout)
+    run_options = options.parse_command_options(env, user, cwd, timeout)
     policy = parse_network(network, allow, deny)
     wait_seconds = timing.parse_seconds("wait", wait)
     if image and not wait_seconds:  # A first pull is slow, and must not outlast an interruption.
@@ -97,7 +96,9 @@ def run(
             stack.enter_context(box)
         if deferred_signals:
             raise typer.Exit(128 + deferred_signals[0])
-        raise typer.Exit(run_attached(box, _command(words), run_options, tty, not no_stdin))
+        raise typer.Exit(
+            run_attached(box, options.parse_command(words), run_options, tty, not no_stdin)
+        )
 
 
 @app.command()
@@ -121,6 +122,7 @@ def create(
     wake: timing.Wake = None,
     lifetime: timing.Lifetime = None,
     checkpoint_every: timing.CheckpointEvery = None,
+    history: options.History = False,
     count: Annotated[
         int | None, typer.Option(help="Create this many sandboxes: either all of them, or none.")
     ] = None,
@@ -149,6 +151,7 @@ def create(
         "memory_mib": memory_mib,
         "disk_mib": disk_mib,
         "volumes": options.parse_mounts(volume),
+        "history": history or None,
         "wait": timing.parse_seconds("wait", wait),
     }
     if count is not None:
@@ -294,14 +297,16 @@ def execute(
     """
     from fireyard.cli.terminal import run_attached
 
-    run_options = _command_options(env, user, cwd, timeout)
+    run_options = options.parse_command_options(env, user, cwd, timeout)
     run_options["keep_awake"] = keep_awake
     with reporting_errors(_FIREYARD_FAILED):
         box = fireyard.Sandbox.connect(sandbox_id)
         if not background:
-            raise typer.Exit(run_attached(box, _command(words), run_options, tty, not no_stdin))
+            raise typer.Exit(
+                run_attached(box, options.parse_command(words), run_options, tty, not no_stdin)
+            )
         run_options["pty"] = {} if tty else None
-        print(box.start(_command(words), **run_options).id)
+        print(box.start(options.parse_command(words), **run_options).id)
 
 
 @app.command()
@@ -312,7 +317,10 @@ def shell(sandbox_id: SandboxId, user: options.User = None, cwd: options.Cwd = N
 
 @app.command()
 def commands(sandbox_id: SandboxId, as_json: AsJson = False) -> None:
-    """List a sandbox's running and recent commands."""
+    """List a sandbox's running and recent commands.
+
+    This asks the guest, and so wakes the sandbox. `fireyard sandbox command-log` does not.
+    """
     found = fireyard.Sandbox.connect(sandbox_id).list_commands()
     show_table(found, "id pid user started_at exit command", as_json)
 
@@ -389,13 +397,3 @@ def _changes(
     if credentials:
         changes["credentials"] = parse_names(credentials)
     return changes
-
-
-def _command(words: list[str]) -> str | list[str]:
-    return words[0] if len(words) == 1 else words
-
-
-def _command_options(
-    env: list[str] | None, user: str | None, cwd: str | None, timeout: float | None
-) -> "CommandOptions":
-    return {"env": parse_pairs(env, "--env"), "user": user, "cwd": cwd, "timeout": timeout}

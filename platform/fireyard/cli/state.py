@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 import fireyard
+from fireyard.cli import options, timing
 from fireyard.cli.display import show, show_ids, show_table
 from fireyard.cli.options import AsJson, LargerDiskMib, SandboxId, new_group, parse_pairs
 from fireyard.model import limits
@@ -78,19 +79,40 @@ def fork(
             "Repeatable.",
         ),
     ] = None,
+    step: Annotated[
+        int | None,
+        typer.Option(help="Copy this step of the history. The original may be deleted."),
+    ] = None,
+    network: Annotated[
+        options.Mode | None,
+        typer.Option(help="The copies' network mode. Default: `allowlist` with --allow."),
+    ] = None,
+    allow: options.Allow = None,
+    deny: options.Deny = None,
+    history: Annotated[bool | None, typer.Option(help="Whether the copies have history.")] = None,
+    lifetime: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Delete the copies after this time.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Copy a running sandbox, and print the copies' ids.
 
-    Each copy has the original's memory, processes and files. A paused or suspended sandbox can be
-    forked too.
+    Each copy has the original's memory, processes and files, and by default its settings. A paused
+    or suspended sandbox can be forked too.
     """
     pairs = parse_pairs(metadata, "--metadata").items()
     labels = [
         {name: value.replace("{n}", str(number)) for name, value in pairs}
         for number in range(1, min(count, limits.FORK_CHILDREN) + 1)
     ]
-    children = fireyard.Sandbox.connect(sandbox_id).fork(count, metadata=labels if pairs else None)
+    children = fireyard.Sandbox.connect(sandbox_id, allow_deleted=step is not None).fork(
+        count,
+        metadata=labels if pairs else None,
+        step=step,
+        network=options.parse_network(network, allow, deny),
+        history=history,
+        lifetime=timing.parse_seconds("lifetime", lifetime) if lifetime else None,
+    )
     show_ids([child.info for child in children], as_json)
 
 
@@ -113,13 +135,22 @@ def checkpoint(
         print(made.id)
 
 
-def rollback(sandbox_id: SandboxId, checkpoint: Checkpoint, as_json: AsJson = False) -> None:
-    """Return a sandbox to a checkpoint.
+def rollback(
+    sandbox_id: SandboxId,
+    checkpoint: Annotated[
+        str | None, typer.Argument(metavar="[NAME|ID]", help="The checkpoint's name or id.")
+    ] = None,
+    step: Annotated[
+        int | None, typer.Option(help="A step of the history, instead of a checkpoint.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Return a sandbox to a checkpoint or a step.
 
-    Later changes are lost. Writable volumes are rolled back too, after their newer data is backed
-    up.
+    Later changes are lost, but later steps stay in the history. Writable volumes are rolled back
+    too, after their newer data is backed up.
     """
-    _report(fireyard.Sandbox.connect(sandbox_id).rollback(checkpoint), as_json)
+    _report(fireyard.Sandbox.connect(sandbox_id).rollback(checkpoint, step=step), as_json)
 
 
 @checkpoints.command("list")

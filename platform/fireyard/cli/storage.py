@@ -10,7 +10,7 @@ from fireyard.cli.options import AsJson, new_group
 
 app = new_group("Check the object store. Needs an operator's key.")
 
-_DEPENDANTS = ("sandboxes", "checkpoints", "volumes", "templates")
+_DEPENDANTS = ("sandboxes", "checkpoints", "steps", "volumes", "templates")
 
 
 @app.command()
@@ -23,8 +23,8 @@ def verify(
 ) -> None:
     """Check that every stored object exists and is intact.
 
-    Each damaged object is listed with the sandboxes, checkpoints, volumes and templates that need
-    it. The exit code is 1 if there is any.
+    Each damaged object is listed with the sandboxes, checkpoints, steps, volumes and templates that
+    need it. The exit code is 1 if there is any.
     """
     check = fireyard.Client().verify_storage(quick=quick)
     if as_json:

@@ -6,6 +6,7 @@ from fireyard.client.blocking import (
     Credentials,
     Files,
     Fleet,
+    History,
     Incidents,
     Pools,
     Ports,
@@ -17,6 +18,7 @@ from fireyard.client.commands import AsyncCommand
 from fireyard.client.credentials import AsyncCredentials
 from fireyard.client.files import AsyncFiles
 from fireyard.client.fleet import AsyncFleet, AsyncPools
+from fireyard.client.history import AsyncHistory, Bisection, Check
 from fireyard.client.incidents import AsyncIncidents
 from fireyard.client.platform import AsyncClient
 from fireyard.client.ports import AsyncPorts
@@ -46,6 +48,7 @@ from fireyard.model.errors import (
 )
 from fireyard.model.files import FileEntry, FileEvent
 from fireyard.model.fleet import Alert, FleetStatus, RollInfo
+from fireyard.model.history import FileChange, LoggedCommand, Step
 from fireyard.model.host_changes import DrainPlan, RecoveredSandbox, RollPlan
 from fireyard.model.hosts import Fenced, HostInfo, SnapshotGroup
 from fireyard.model.key_activity import KeyEffect, KeyRequests, UndoneEffect
@@ -69,6 +72,7 @@ __all__ = [
     "AsyncCredentials",
     "AsyncFiles",
     "AsyncFleet",
+    "AsyncHistory",
     "AsyncIncidents",
     "AsyncPools",
     "AsyncPorts",
@@ -77,8 +81,10 @@ __all__ = [
     "AsyncVolumes",
     "AuditEntry",
     "AuthenticationError",
+    "Bisection",
     "BuildFailedError",
     "BuildInfo",
+    "Check",
     "CheckpointInfo",
     "Client",
     "Command",
@@ -97,6 +103,7 @@ __all__ = [
     "Exit",
     "FeedEvent",
     "Fenced",
+    "FileChange",
     "FileEntry",
     "FileEvent",
     "Files",
@@ -107,6 +114,7 @@ __all__ = [
     "Gap",
     "GuestError",
     "HeadersTooLargeError",
+    "History",
     "HostInfo",
     "HostedSandbox",
     "Identity",
@@ -115,6 +123,7 @@ __all__ = [
     "KeyEffect",
     "KeyRequests",
     "LogEntry",
+    "LoggedCommand",
     "MountedVolume",
     "NetworkPolicy",
     "NewApiKey",
@@ -141,6 +150,7 @@ __all__ = [
     "SandboxMetrics",
     "SnapshotGroup",
     "State",
+    "Step",
     "TemplateInfo",
     "Templates",
     "TooLargeError",

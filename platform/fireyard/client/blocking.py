@@ -18,10 +18,11 @@ from fireyard.client.commands import AsyncCommand, CommandOptions
 from fireyard.client.credentials import AsyncCredentials
 from fireyard.client.files import AsyncFiles
 from fireyard.client.fleet import AsyncFleet, AsyncPools
+from fireyard.client.history import AsyncHistory
 from fireyard.client.incidents import AsyncIncidents
 from fireyard.client.platform import AsyncClient
 from fireyard.client.ports import AsyncPorts
-from fireyard.client.sandbox import AsyncSandbox, ForkMetadata, SandboxOptions
+from fireyard.client.sandbox import AsyncSandbox, ForkOptions, SandboxOptions
 from fireyard.client.templates import AsyncTemplates, BuildOptions
 from fireyard.client.transport import DEFAULT_RETRY_SECONDS
 from fireyard.client.volumes import AsyncVolumes
@@ -134,6 +135,16 @@ class Incidents(Blocking[AsyncIncidents]):
     undo_key = blocking(AsyncIncidents.undo_key)
     suspend_organisation = blocking(AsyncIncidents.suspend_organisation)
     resume_organisation = blocking(AsyncIncidents.resume_organisation)
+
+
+@documented_by(AsyncHistory)
+class History(Blocking[AsyncHistory]):
+    """The steps of a sandbox."""
+
+    list = blocking_iterator(AsyncHistory.list)
+    diff = blocking_iterator(AsyncHistory.diff)
+    bisect = blocking(AsyncHistory.bisect)
+    delete = blocking(AsyncHistory.delete)
 
 
 @documented_by(AsyncClient)
@@ -280,9 +291,14 @@ class Sandbox(Blocking[AsyncSandbox]):
 
     @classmethod
     @documented_by(AsyncSandbox.connect)
-    def connect(cls, sandbox_id: str, *, client: Client | None = None) -> Self:
+    def connect(
+        cls, sandbox_id: str, *, client: Client | None = None, allow_deleted: bool = False
+    ) -> Self:
         """Return an existing sandbox."""
-        return cls(wait(AsyncSandbox.connect(sandbox_id, client=(client or Client())._inner)))
+        inner = (client or Client())._inner
+        return cls(
+            wait(AsyncSandbox.connect(sandbox_id, client=inner, allow_deleted=allow_deleted))
+        )
 
     @property
     def id(self) -> str:
@@ -304,6 +320,11 @@ class Sandbox(Blocking[AsyncSandbox]):
         """The sandbox's exposed ports."""
         return Ports(self._inner.ports)
 
+    @property
+    def history(self) -> History:
+        """The sandbox's steps, if it was created with `history=True`."""
+        return History(self._inner.history)
+
     refresh = blocking(AsyncSandbox.refresh)
     update = blocking(AsyncSandbox.update)
     pause = blocking(AsyncSandbox.pause)
@@ -315,14 +336,15 @@ class Sandbox(Blocking[AsyncSandbox]):
     run = blocking(AsyncSandbox.run)
     stream = blocking_iterator(AsyncSandbox.stream)
     list_commands = blocking_iterator(AsyncSandbox.list_commands)
+    command_log = blocking_iterator(AsyncSandbox.command_log)
     egress = blocking_iterator(AsyncSandbox.egress)
     events = blocking_iterator(AsyncSandbox.events)
     metrics = blocking(AsyncSandbox.metrics)
 
     @documented_by(AsyncSandbox.fork)
-    def fork(self, count: int = 1, *, metadata: ForkMetadata | None = None) -> list[Self]:
+    def fork(self, count: int = 1, **options: Unpack[ForkOptions]) -> list[Self]:
         """Create copies of the sandbox."""
-        return [type(self)(child) for child in wait(self._inner.fork(count, metadata=metadata))]
+        return [type(self)(child) for child in wait(self._inner.fork(count, **options))]
 
     @documented_by(AsyncSandbox.start)
     def start(self, command: str | Sequence[str], **options: Unpack[CommandOptions]) -> Command:

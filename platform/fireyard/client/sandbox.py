@@ -7,12 +7,14 @@ from typing import Any, Self, TypedDict, Unpack
 from fireyard.client.commands import AsyncCommand, CommandOptions, follow, gather
 from fireyard.client.events import ACCEPT_EVENTS
 from fireyard.client.files import AsyncFiles
+from fireyard.client.history import AsyncHistory
 from fireyard.client.network import Network
 from fireyard.client.platform import AsyncClient
 from fireyard.client.ports import AsyncPorts
 from fireyard.client.transport import Call, Transport, segment
 from fireyard.client.volumes import MountOptions
 from fireyard.model.commands import CommandEvent, CommandInfo, CommandResult
+from fireyard.model.history import LoggedCommand
 from fireyard.model.load import DEFAULT_LOAD_SECONDS, SandboxMetrics
 from fireyard.model.network import EgressDecision
 from fireyard.model.records import SandboxEvent
@@ -71,8 +73,25 @@ class SandboxOptions(SandboxChanges, total=False):
     memory_mib: int | None
     volumes: Sequence[MountOptions] | None
     """The volumes to mount, such as `[{"name": "data", "path": "/data"}]`."""
+    history: bool | None
+    """Save memory and disk after each command, as a step. See `Sandbox.history`."""
     wait: float | None
     """Seconds to queue for quota or capacity, instead of failing. `math.inf` means no limit."""
+
+
+class ForkOptions(TypedDict, total=False):
+    """How a fork's copies differ from the original."""
+
+    metadata: ForkMetadata | None
+    """Labels to add: one mapping for all the copies, or a list with one mapping for each copy."""
+    step: int | None
+    """Copy the state at this step of the history, instead of the current state."""
+    network: Network | None
+    """Another network policy."""
+    history: bool | None
+    """Whether the copies have history."""
+    lifetime: int | None
+    """Seconds until the copies are deleted."""
 
 
 class AsyncSandbox:
@@ -98,6 +117,8 @@ class AsyncSandbox:
         """The sandbox's files."""
         self.ports = AsyncPorts(transport, self._path)
         """The sandbox's exposed and forwarded ports."""
+        self.history = AsyncHistory(transport, self._path, self.fork)
+        """The sandbox's steps, if it was created with `history=True`."""
 
     @classmethod
     async def create(
@@ -138,13 +159,19 @@ class AsyncSandbox:
         return [cls(transport, info) for info in (await transport.fetch(Batch, call)).items]
 
     @classmethod
-    async def connect(cls, sandbox_id: str, *, client: AsyncClient | None = None) -> Self:
+    async def connect(
+        cls, sandbox_id: str, *, client: AsyncClient | None = None, allow_deleted: bool = False
+    ) -> Self:
         """Return an existing sandbox by its id. This does not resume the sandbox.
+
+        With `allow_deleted`, a deleted sandbox is returned too. Its `command_log`, its `history`
+        and a `fork` of a step still work.
 
         Raises `NotFoundError` if the sandbox does not exist, or if the key may not use it.
         """
         transport = (client or AsyncClient()).transport
-        call = Call("GET", f"/v1/sandboxes/{segment(sandbox_id)}")
+        query = {"allow_deleted": allow_deleted or None}
+        call = Call("GET", f"/v1/sandboxes/{segment(sandbox_id)}", query)
         return cls(transport, await transport.fetch(SandboxInfo, call))
 
     async def refresh(self) -> SandboxInfo:
@@ -209,20 +236,16 @@ class AsyncSandbox:
         given = {name: value for name, value in size.items() if value is not None}
         return await self._change_state("resume", recover=recover, from_disk=from_disk, **given)
 
-    async def fork(self, count: int = 1, *, metadata: ForkMetadata | None = None) -> list[Self]:
+    async def fork(self, count: int = 1, **options: Unpack[ForkOptions]) -> list[Self]:
         """Create `count` copies of the sandbox, with its memory, processes and files.
 
         The original is not changed. Either all the copies are created, or none. Each copy must be
-        deleted separately. `metadata` adds labels to the original's: one mapping for all the
-        copies, or a list with one mapping for each copy.
+        deleted separately.
 
         Raises the same quota and capacity errors as `create`.
         """
-        call = Call(
-            "POST",
-            f"{self._path}/fork",
-            json={"count": count, **({"metadata": metadata} if metadata else {})},
-        )
+        given = {name: value for name, value in options.items() if value is not None}
+        call = Call("POST", f"{self._path}/fork", json={"count": count, **given})
         forked = await self._transport.fetch(Forked, call)
         return [type(self)(self._transport, info) for info in forked.items]
 
@@ -237,15 +260,17 @@ class AsyncSandbox:
         call = Call("POST", f"{self._path}/checkpoints", json={"name": name})
         return await self._transport.fetch(CheckpointInfo, call)
 
-    async def rollback(self, checkpoint: str) -> SandboxInfo:
-        """Return the sandbox to the checkpoint with this name or id. Later changes are lost.
+    async def rollback(
+        self, checkpoint: str | None = None, *, step: int | None = None
+    ) -> SandboxInfo:
+        """Return the sandbox to the checkpoint with this name or id, or to a step.
 
-        The sandbox keeps its id and settings. Its writable volumes are rolled back too, after their
-        newer data is backed up.
+        Later changes are lost, but later steps stay in the history. The sandbox keeps its id and
+        settings. Its writable volumes are rolled back too, after their newer data is backed up.
 
-        Raises `NotFoundError` if there is no such checkpoint.
+        Raises `NotFoundError` if there is no such checkpoint or step.
         """
-        return await self._change_state("rollback", checkpoint=checkpoint)
+        return await self._change_state("rollback", checkpoint=checkpoint, step=step)
 
     async def delete(self) -> None:
         """Delete the sandbox and its files, after saving its volumes. Deleting twice is harmless.
@@ -315,6 +340,10 @@ class AsyncSandbox:
     def list_commands(self) -> AsyncGenerator[CommandInfo, None]:
         """Yield the sandbox's running and recently finished commands."""
         return self._transport.each(CommandInfo, self._commands_path)
+
+    def command_log(self) -> AsyncGenerator[LoggedCommand, None]:
+        """Yield every command that was run in the sandbox, oldest first, without waking it."""
+        return self._transport.each(LoggedCommand, f"{self._path}/command-log")
 
     def egress(self, *, allowed: bool | None = None) -> AsyncGenerator[EgressDecision, None]:
         """Yield the gateway's decisions about the sandbox's outbound traffic, oldest first.

@@ -6,6 +6,7 @@ from fireyard.control.controllers import (
     evacuation,
     fleet,
     gauges,
+    history,
     idle,
     node_drains,
     pools,
@@ -28,6 +29,7 @@ def list_controllers(settings: ControlSettings) -> list[Controller]:
         Controller(clean_up.notice_lost_hosts, usual),
         Controller(idle.apply_idle_policies, usual),
         Controller(background_saves.save_changed_sandboxes, usual),
+        Controller(history.save_remaining_steps, usual),
         Controller(pools.reconcile_pools, usual),
         Controller(evacuation.evacuate_hosts, usual),
         Controller(node_drains.follow_node_drains, settings.fleet_seconds),
@@ -36,6 +38,7 @@ def list_controllers(settings: ControlSettings) -> list[Controller]:
         Controller(clean_up.publish_events, usual),
         Controller(clean_up.purge_old_records, usual),
         Controller(expire_e2b_records, usual),
+        Controller(history.trim_histories, sweep),
         Controller(storage.collect_garbage, sweep),
         Controller(gauges.measure_fleet, 5 * usual),
     ]

@@ -22,6 +22,8 @@ from fireyard.control.egress.enforcement import Egress
 from fireyard.control.fleet.canary import Canary
 from fireyard.control.guest.access import GuestAccess
 from fireyard.control.guest.streams import Streams
+from fireyard.control.history.command_log import CommandLog
+from fireyard.control.history.reading import HistoryReader
 from fireyard.control.images.converter import ImageConverter
 from fireyard.control.images.jobs import HostJobs
 from fireyard.control.images.logins import RegistryLogins
@@ -41,6 +43,7 @@ from fireyard.control.sandboxes.create import Creator
 from fireyard.control.sandboxes.delete import Deleter
 from fireyard.control.sandboxes.executor import Executor
 from fireyard.control.sandboxes.fork import Forks
+from fireyard.control.sandboxes.history import History
 from fireyard.control.sandboxes.move import Mover
 from fireyard.control.sandboxes.pause import Pauser
 from fireyard.control.sandboxes.pool_claims import PoolClaims
@@ -102,6 +105,7 @@ class Services:
 
     launcher: Launcher
     executor: Executor
+    history: History
     creator: Creator
     batches: Batches
     waiting_creates: WaitingCreates
@@ -121,6 +125,8 @@ class Services:
     guests: GuestAccess
     streams: Streams
 
+    command_log: CommandLog
+    history_reader: HistoryReader
     credentials: Credentials
     grants: Grants
     canary: Canary
@@ -165,15 +171,17 @@ async def open_services(
         egress = Egress(database, workers, secrets, background, settings)
         scheduler = Scheduler(database, settings)
         launcher = Launcher(database, workers, egress)
-        executor = Executor(StepContext(database, workers, egress, launcher, background, settings))
+        step_context = StepContext(database, workers, egress, launcher, background, settings)
+        executor = Executor(step_context)
+        history = History(step_context, executor)
         callers = Callers(database, RateLimiter(database, clock))
         jobs, logins = HostJobs(database, scheduler, workers), RegistryLogins(database, vault)
         converter = ImageConverter(database, jobs)
         sources = Sources(database, OnDemandImages(converter, jobs, logins, background, clock))
         pool_claims = PoolClaims(database, workers, egress, background, settings)
-        creator = Creator(database, executor, scheduler, egress, pool_claims, sources)
+        creator = Creator(database, executor, scheduler, egress, pool_claims, sources, history)
         dispatcher = Dispatcher(database, scheduler, background, clock)
-        deleter = Deleter(database, executor, settings)
+        deleter = Deleter(database, executor, history, settings)
         pauser = Pauser(database, executor)
         suspender = Suspender(database, executor)
         resumer = Resumer(database, executor, scheduler, pauser, settings)
@@ -182,7 +190,8 @@ async def open_services(
         updater = Updater(database, executor, egress, resizer)
         quarantines = Quarantines(database, executor, egress, pauser, checkpoints)
         event_feed = EventFeed(database)
-        guests = GuestAccess(database, executor, resumer, workers, egress, settings)
+        guests = GuestAccess(database, executor, resumer, history, workers, egress, settings)
+        command_log = CommandLog(database, egress, guests, history)
         streams = Streams(database, background, settings)
         sent_values = SentValues(database, vault, secrets, egress)
         uploads = Uploads(database, objects, settings)
@@ -222,6 +231,7 @@ async def open_services(
                 scheduler=scheduler,
                 launcher=launcher,
                 executor=executor,
+                history=history,
                 creator=creator,
                 batches=Batches(database, executor, scheduler, egress, sources),
                 waiting_creates=WaitingCreates(
@@ -234,13 +244,17 @@ async def open_services(
                 resumer=resumer,
                 resizer=resizer,
                 mover=Mover(database, executor, workers, scheduler, clock),
-                rollbacks=Rollbacks(database, executor, scheduler, workers, suspender, resumer),
-                forks=Forks(database, executor, scheduler),
+                rollbacks=Rollbacks(
+                    database, executor, scheduler, workers, suspender, resumer, history
+                ),
+                forks=Forks(database, executor, scheduler, history),
                 checkpoints=checkpoints,
                 quarantines=quarantines,
                 volumes=Volumes(database, executor),
                 guests=guests,
                 streams=streams,
+                command_log=command_log,
+                history_reader=HistoryReader(database, workers, jobs, history, command_log),
                 credentials=Credentials(database, vault, secrets, egress),
                 grants=Grants(database, vault, secrets, egress, sent_values),
                 canary=Canary(database, scheduler, creator, deleter, checkpoints, guests, streams),

@@ -7,6 +7,7 @@ import select
 import signal
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 from .cgroups import CommandGroup
@@ -14,6 +15,7 @@ from .errors import CallError
 from .output import OutputLog, split_unfinished_character
 from .spawn import Process, resize_terminal
 from .stdin import Input
+from .summary import Summary
 
 _READ_BYTES = 64 * 1024
 _BACKED_UP_CHECK_SECONDS = 0.25
@@ -31,20 +33,25 @@ class Command:
 
     def __init__(
         self,
-        summary: dict[str, Any],
+        info: dict[str, Any],
         process: Process,
         group: CommandGroup,
         output: OutputLog,
+        summary: Summary,
         timeout: float | None,
         whole_input: bytes | None,
+        on_unread_end: Callable[[], None],
     ) -> None:
         self.group = group
         self.output = output
+        self.summary = summary
         self.exit: dict[str, Any] | None = None
-        self._summary = summary | {"pid": process.child.pid, "started_at": time.time()}
+        self.is_exit_read = False
+        self._on_unread_end = on_unread_end
+        self._info = info | {"pid": process.child.pid, "started_at": time.time()}
         self._child = process.child
         self._pipes = dict(process.outputs)
-        self._input = None if process.input is None else Input(process.input, summary["pty"])
+        self._input = None if process.input is None else Input(process.input, info["pty"])
         self._deadline = time.monotonic() + (timeout or math.inf)
         self._timed_out = False
         self._unfinished: dict[str, tuple[bytes, float]] = {}
@@ -57,7 +64,12 @@ class Command:
 
     def describe(self) -> dict[str, Any]:
         """Return the command's status, in the form of `CommandInfo`."""
-        return self._summary | {"exit": self.exit}
+        return self._info | {"exit": self.exit}
+
+    def report_if_unread(self) -> None:
+        """Tell the host if the command has ended, and no client is going to read the exit."""
+        if self.exit and not (self.is_exit_read or self.output.readers):
+            self._on_unread_end()
 
     def write_input(self, data: bytes, close: bool, wait_seconds: float) -> None:
         """Queue data for the command's stdin, waiting up to `wait_seconds` for room."""
@@ -67,7 +79,7 @@ class Command:
 
     def resize(self, cols: int, rows: int) -> None:
         """Resize the command's terminal."""
-        if not self._summary["pty"]:
+        if not self._info["pty"]:
             raise CallError("no_terminal", "The command was started without `pty`.")
         with self._closing_pipe:
             for master in self._pipes:
@@ -78,8 +90,10 @@ class Command:
         status = self._child.wait()
         self._record_what_is_left()
         self.ended_at = time.monotonic()
+        self._info["ended_at"] = time.time()
         self.exit = self._describe_exit(status)
         self.output.finish()
+        self.report_if_unread()
         if self._input:
             self._input.abandon()
         # Children may live on. Their output has no reader, but must neither block nor kill them.
@@ -115,7 +129,7 @@ class Command:
         A filter such as `tee` in `exec > >(tee log)` ends after the shell does. A child may also
         write for ever, so this stops when the children are idle, or at a limit of time or bytes.
         """
-        is_pipe = not self._summary["pty"]
+        is_pipe = not self._info["pty"]
         budgets = {
             descriptor: _LINGER_BYTES
             + (fcntl.fcntl(descriptor, fcntl.F_GETPIPE_SZ) if is_pipe else 0)
@@ -148,6 +162,7 @@ class Command:
         return data
 
     def _record(self, source: str, data: bytes) -> None:
+        self.summary.append(data)
         held, _ = self._unfinished.pop(source, (b"", 0))
         whole, rest = split_unfinished_character(held + data)
         self.output.append(source, whole)

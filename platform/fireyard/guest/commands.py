@@ -3,6 +3,7 @@
 import shlex
 import signal
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,23 +16,28 @@ from .freezer import FREEZER
 from .output import OutputLog
 from .spawn import shell_argv, spawn
 from .streams import Streams
+from .summary import Summary
+from .unread_ends import UnreadEnds
 
-_SUMMARY_CHARACTERS = 256
+_COMMAND_CHARACTERS = 256
 
 
 @dataclass(frozen=True)
 class _Reader:
     output: OutputLog
     stream: str
+    on_close: Callable[[], None]
 
     def close(self) -> None:
         self.output.detach(self.stream)
+        self.on_close()
 
 
 class Commands:
     """The running and recently finished commands."""
 
     def __init__(self, streams: Streams) -> None:
+        self.unread_ends = UnreadEnds()
         self._streams = streams
         self._commands: dict[str, Command] = {}
         self._fingerprints: dict[str, str] = {}
@@ -87,16 +93,19 @@ class Commands:
                 raise
             output = OutputLog(limits["retained_output_bytes"])
             if stream:
-                self._attach(output, stream, 0, lease_seconds)
+                self._attach(command_id, output, stream, 0, lease_seconds)
             text = program if isinstance(program, str) else shlex.join(program)
-            summary = {
+            info = {
                 "id": command_id,
-                "command": text[:_SUMMARY_CHARACTERS],
+                "command": text[:_COMMAND_CHARACTERS],
                 "user": user,
                 "pty": pty is not None,
             }
             whole_input = data if stdin == "given" else None
-            command = Command(summary, process, group, output, timeout, whole_input)
+            summary = Summary(limits.get("summary_bytes", 0), env)  # Release 0.1.0 sends none.
+            command = Command(
+                info, process, group, output, summary, timeout, whole_input, self.unread_ends.add
+            )
             command.note = note or {}
             self._commands[command_id] = command
             self._fingerprints[command_id] = fingerprint
@@ -112,9 +121,10 @@ class Commands:
         if offset > command.output.end:
             detail = f"The command has written only {command.output.end} bytes."
             raise CallError("invalid_request", detail, "Last-Event-ID")
-        self._attach(command.output, stream, offset, lease_seconds)
+        self._attach(command_id, command.output, stream, offset, lease_seconds)
         excerpt = command.output.read(stream, offset, wait)
         if excerpt.is_last:
+            command.is_exit_read = True
             self._streams.close(stream)
         header = {
             "offset": excerpt.offset,
@@ -157,6 +167,10 @@ class Commands:
     def describe(self, *, command_id: str) -> dict[str, Any]:
         """Return a command's status."""
         return self._find(command_id).describe()
+
+    def summarise(self, *, command_id: str, hidden_names: list[str]) -> dict[str, Any]:
+        """Return the start and the end of a command's output."""
+        return {"text": self._find(command_id).summary.text(hidden_names)}
 
     def list_all(self) -> dict[str, Any]:
         """List running and recently finished commands."""
@@ -207,13 +221,19 @@ class Commands:
             return command
         raise CallError("command_not_found", f"The sandbox has no command {command_id}.")
 
-    def _attach(self, output: OutputLog, stream: str, offset: int, lease_seconds: float) -> None:
+    def _attach(
+        self, command_id: str, output: OutputLog, stream: str, offset: int, lease_seconds: float
+    ) -> None:
+        def on_close() -> None:
+            if command := self._commands.get(command_id):
+                command.report_if_unread()
+
         is_new = stream not in output.readers
         output.attach(stream, offset)
         if is_new:  # A client has reattached, so lingering readers are no longer needed.
             for reader in filter(self._streams.is_lingering, output.readers):
                 self._streams.close(reader)
-        self._streams.open(stream, _Reader(output, stream), lease_seconds)
+        self._streams.open(stream, _Reader(output, stream, on_close), lease_seconds)
 
     def _make_room(self, limits: dict[str, int]) -> None:
         running = sum(command.exit is None for command in self._commands.values())

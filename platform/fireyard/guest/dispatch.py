@@ -10,6 +10,7 @@ from typing import Any
 from . import attributes, files, machine, root, systemd, trust, volumes
 from .activity import ACTIVITY
 from .commands import Commands
+from .disk_pair import DiskPair
 from .errors import CallError, printable
 from .framing import PROTOCOL_VERSION, Message
 from .freezer import FREEZER
@@ -30,7 +31,7 @@ class Dispatcher:
     def __init__(self, channel: str) -> None:
         streams = Streams()
         commands, transfers, watches = Commands(streams), Transfers(streams), Watches(streams)
-        ports, usage = Ports(streams), Usage()
+        ports, usage, disks = Ports(streams), Usage(), DiskPair()
 
         def become(*, hostname: str, machine_id: str) -> None:
             """Give a clone its own identity, and drop the state of its parent's clients."""
@@ -56,12 +57,17 @@ class Dispatcher:
             "machine.usage": usage.read,
             "machine.warm_up": machine.warm_up,
             "volume.mount": volumes.mount,
+            "disk.mount_pair": disks.mount,
+            "disk.compare": disks.compare,
+            "disk.read_changes": disks.read_changes,
             "stream.renew": streams.renew,
             "stream.release": streams.release,
             "command.start": commands.start,
             "command.warm_up": commands.warm_up,
             "command.read": commands.read,
             "command.describe": commands.describe,
+            "command.summarise": commands.summarise,
+            "command.await_unread_end": commands.unread_ends.await_change,
             "command.list": commands.list_all,
             "command.list_running": commands.list_running,
             "command.select": commands.select,

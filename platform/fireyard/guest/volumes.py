@@ -15,18 +15,23 @@ _READ_ONLY, _NO_ACCESS_TIMES = 0x1, 0x400
 _POLL_SECONDS = 0.005
 
 
+def await_drive(slot: int, size_bytes: int) -> str:
+    """Return the device of a volume drive, once the kernel has seen the drive's new size."""
+    sectors = Path("/sys/block", _DEVICES[slot], "size")
+    while int(sectors.read_text()) * _SECTOR_BYTES != size_bytes:
+        time.sleep(_POLL_SECONDS)
+    return f"/dev/{_DEVICES[slot]}"
+
+
 def mount(*, slot: int, path: str, size_bytes: int, read_only: bool, owner: str | None) -> None:
     """Mount the volume in drive `slot`. `owner` is given only for a volume's first use."""
-    device = _DEVICES[slot]
-    sectors = Path("/sys/block", device, "size")
-    while int(sectors.read_text()) * _SECTOR_BYTES != size_bytes:  # Wait for the drive's new size.
-        time.sleep(_POLL_SECONDS)
+    device = await_drive(slot, size_bytes)
     with translating_os_errors(path):
         os.makedirs(path, exist_ok=True)
-        if os.stat(path).st_dev != os.stat(f"/dev/{device}").st_rdev:  # A call may be repeated.
+        if os.stat(path).st_dev != os.stat(device).st_rdev:  # A call may be repeated.
             _require_unused(os.path.realpath(path))
             flags = _NO_ACCESS_TIMES | (_READ_ONLY if read_only else 0)
-            linux.mount(f"/dev/{device}", path, "ext4", flags, "noinit_itable")
+            linux.mount(device, path, "ext4", flags, "noinit_itable")
         if owner and not read_only:
             account = find_account(owner)
             os.chown(path, account.uid, account.gid)

@@ -2,7 +2,7 @@
 
 import json
 import math
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +54,10 @@ class FireyardOptions(EnvironmentOptions):
         default=None,
         description="Start a Compose project once, with no network, and restore it for each trial. "
         "The default is true for a task that has no network.",
+    )
+    history: bool = Field(
+        default=False,
+        description="Save a step after each command, and keep the steps of trials that fail.",
     )
 
 
@@ -112,6 +116,7 @@ class FireyardEnvironment(BaseEnvironment):
             network=await self._network_for(self.network_policy),
             metadata={"made-by": "harbor", "harbor-session": self.session_id},
             lifetime=self.options.lifetime,
+            history=self.options.history,
         )
         box = await self._exit_stack.enter_async_context(lease)
         if self._uses_compose:
@@ -124,11 +129,14 @@ class FireyardEnvironment(BaseEnvironment):
 
     async def stop(self, delete: bool) -> None:
         """Delete the sandbox. With `--no-delete`, first save it as a checkpoint."""
+        box = self._target().box if self._targets else None
         async with self._exit_stack:
-            if self._targets and not delete:
-                checkpoint = await self._target().box.checkpoint()
+            if box and not delete:
+                checkpoint = await box.checkpoint()
                 self.logger.info("Run `fireyard sandbox create --checkpoint %s`.", checkpoint.id)
         self._targets = {}
+        if box and self.options.history:
+            await provisioning.keep_history_if_failed(box, self._read_rewards())
 
     async def exec(
         self,
@@ -197,6 +205,15 @@ class FireyardEnvironment(BaseEnvironment):
     def _uses_compose(self) -> bool:
         has_file = (self.environment_dir / definition.COMPOSE_FILE_NAME).exists()
         return bool(has_file or self.extra_docker_compose_paths)
+
+    def _read_rewards(self) -> list[float]:
+        """Return the verifier's rewards, or none if the verifier has not written valid rewards."""
+        paths = self.trial_paths
+        with suppress(OSError, ValueError, TypeError, AttributeError):
+            if paths.reward_json_path.exists():
+                return list(map(float, json.loads(paths.reward_json_path.read_bytes()).values()))
+            return [float(paths.reward_text_path.read_bytes())]
+        return []
 
     def _validate_definition(self) -> None:
         definition.require_agent_environment_definition(

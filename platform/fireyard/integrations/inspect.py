@@ -8,6 +8,9 @@ from pathlib import Path
 from typing import Any, Literal, overload
 
 import yaml
+from inspect_ai.event import ScoreEvent
+from inspect_ai.log import transcript
+from inspect_ai.scorer import value_to_float
 from inspect_ai.util import (
     ComposeConfig,
     ExecResult,
@@ -71,6 +74,10 @@ class FireyardConfig(BaseModel):
         description="Start a Compose project once, with no network, and restore it for each "
         "sample. The default is true if the sandbox or all its services have no network.",
     )
+    history: bool = Field(
+        default=False,
+        description="Save a step after each command, and keep the steps of samples that fail.",
+    )
 
     def __hash__(self) -> int:
         return hash(self.model_dump_json())
@@ -121,6 +128,7 @@ class FireyardSandboxEnvironment(SandboxEnvironment):
                 client,
                 template,
                 **settings.model_dump(include={"vcpus", "memory_mib", "disk_mib", "lifetime"}),
+                history=settings.history,
                 network=settings.network.policy if settings.network else network,
                 env=env,
                 metadata=_MADE_BY_INSPECT | {"inspect-task": task_name},
@@ -138,9 +146,11 @@ class FireyardSandboxEnvironment(SandboxEnvironment):
         environments: dict[str, SandboxEnvironment],
         interrupted: bool,
     ) -> None:
-        """Delete the sample's sandbox."""
-        for environment in environments.values():
-            await environment.as_type(cls)._lease.aclose()
+        """Delete the sample's sandbox, which all its environments share."""
+        first = next(iter(environments.values())).as_type(cls)
+        await first._lease.aclose()
+        if (box := first._target.box).info.history:
+            await provisioning.keep_history_if_failed(box, _final_scores())
 
     @classmethod
     async def cli_cleanup(cls, id: str | None) -> None:  # noqa: A002 - Inspect names the argument
@@ -289,3 +299,14 @@ def _result_of_failed_start(error: InvalidRequestError) -> ExecResult[str]:
         raise error
     exit_code = _NOT_FOUND if error.code == Code.PROGRAM_NOT_FOUND else _NOT_RUNNABLE
     return ExecResult(False, exit_code, "", error.detail)
+
+
+def _final_scores() -> list[float]:
+    """Return the current sample's scores as numbers. A sample that raised an error has none."""
+    to_float, scores = value_to_float(), list[float]()
+    for event in transcript().events:
+        if isinstance(event, ScoreEvent) and not event.intermediate:
+            value = event.score.value
+            parts = value.values() if isinstance(value, dict) else [value]
+            scores += [to_float(part or 0) for part in parts]
+    return scores

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import logging
 import math
 import re
 import shutil
@@ -21,6 +22,8 @@ from fireyard.model.builds import DOCKER_TEMPLATE
 from fireyard.model.errors import Code, FireyardError, NotFoundError
 from fireyard.model.ids import derived_id
 from fireyard.model.tenancy import Organisation
+
+log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
@@ -98,6 +101,14 @@ async def leased_sandbox(
     finally:
         renewing.cancel()
         await asyncio.shield(box.delete())
+
+
+async def keep_history_if_failed(box: AsyncSandbox, scores: Sequence[float]) -> None:
+    """Delete a deleted sandbox's history if its trial was scored, and every score is at least 1."""
+    if scores and all(score >= 1 for score in scores):
+        await box.history.delete()
+    else:
+        log.warning("A trial's history was kept. Run `fireyard sandbox history %s`.", box.id)
 
 
 async def _own_organisation(client: AsyncClient) -> Organisation:

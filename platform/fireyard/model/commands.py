@@ -29,6 +29,7 @@ AGENT_LIMITS = {
     "running_commands": limits.RUNNING_COMMANDS,
     "finished_commands": limits.FINISHED_COMMANDS,
     "finished_output_bytes": limits.FINISHED_OUTPUT_BYTES,
+    "summary_bytes": limits.STEP_OUTPUT_BYTES,
 }
 """The limits that the guest agent applies, in the form that the agent receives them."""
 
@@ -134,6 +135,7 @@ class CommandInfo(Model):
     pty: bool = Field(description="Whether the command runs on a terminal.")
     started_at: datetime
     exit: Exit | None = Field(description="How the command ended. Null while the command runs.")
+    ended_at: datetime | None = None
 
 
 def _as_text(data: bytes) -> tuple[str, str | None]:

@@ -50,6 +50,9 @@ class Code(StrEnum):
     SANDBOX_ASLEEP = "sandbox_asleep"
     SANDBOX_QUARANTINED = "sandbox_quarantined"
     CHECKPOINT_NOT_FOUND = "checkpoint_not_found"
+    STEP_NOT_FOUND = "step_not_found"
+    DIFF_FAILED = "diff_failed"
+    DIFF_TOO_LARGE = "diff_too_large"
     NO_COMPATIBLE_HOST = "no_compatible_host"
     SNAPSHOT_DAMAGED = "snapshot_damaged"
     RESTORE_FAILED = "restore_failed"
@@ -186,7 +189,7 @@ class ConflictError(FireyardError):
 
 
 class TooLargeError(FireyardError):
-    """A request's body, or a command's buffered output, is past its limit."""
+    """A request's body, a command's buffered output or a diff is past its limit."""
 
     status = 413
 

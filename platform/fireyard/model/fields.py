@@ -102,6 +102,7 @@ TemplateReference = Annotated[
         description="A template: `name`, `name:tag`, or `name@id` for one template version.",
     ),
 ]
+StepNumber = Annotated[int, Field(ge=0, lt=2**31)]
 Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 USER_NAME_PATTERN = r"^[A-Za-z0-9_][A-Za-z0-9._$-]*$"
 UserName = Annotated[str, Field(pattern=USER_NAME_PATTERN, max_length=limits.NAME_CHARACTERS)]

@@ -14,6 +14,7 @@ from fireyard.model.fields import (
     Name,
     Reason,
     Request,
+    StepNumber,
     TemplateReference,
 )
 from fireyard.model.image_references import ImageReference
@@ -120,6 +121,11 @@ class CreateSandbox(Request):
         description="Seconds between background saves to the checkpoint named `periodic`. A "
         "sandbox that has not changed is not saved. Null turns the saves off.",
     )
+    history: bool = Field(
+        False,
+        description="Save memory and disk after each command, as a step that can be forked, "
+        "compared and rolled back to.",
+    )
     wait: Annotated[float, Field(ge=0, le=limits.WAIT_SECONDS)] = Field(
         0,
         exclude=True,  # A retry sends the time that is left, and is still the same request.
@@ -218,6 +224,22 @@ class ForkSandbox(Request):
         description="Labels to add to the original's: one object for all the copies, or a list "
         "with one object for each copy.",
     )
+    step: StepNumber | None = Field(
+        None,
+        description="Copy the state at this step of the history, instead of the current state. "
+        "The original may be deleted.",
+    )
+    network: SetNetwork | None = Field(
+        None, description="The copies' network policy. The default is the original's."
+    )
+    history: bool | None = Field(
+        None, description="Whether the copies have history. The default is as for the original."
+    )
+    lifetime: Seconds | None = Field(
+        None,
+        description="Seconds until the copies are deleted. The default is the time that the "
+        "original has left, or its whole lifetime if the original is deleted.",
+    )
 
     @model_validator(mode="after")
     def _check_one_for_each(self) -> Self:
@@ -306,6 +328,7 @@ class SandboxInfo(Model):
     checkpoint_every: int | None = Field(
         description="Seconds between background saves. Null if they are off."
     )
+    history: bool = Field(False, description="Whether each command is saved as a step.")
     saved_at: datetime | None = Field(
         description="The time of the last save, to which a failed sandbox can be recovered. It "
         "also advances when a background save finds that nothing has changed."

@@ -4,14 +4,17 @@ Field names call the boot snapshot that a snapshot descends from its `base`.
 """
 
 from datetime import datetime
+from typing import Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from fireyard.model.fields import Model, Name, Request
+from fireyard.model.fields import Model, Name, Request, StepNumber
 from fireyard.model.sandboxes import MachineSize
 from fireyard.model.templates import TemplateVersion
 
 PERIODIC_CHECKPOINT = "periodic"
+UNSTORED_SECONDS = 24 * 3600
+"""How long a host keeps a snapshot that was never stored, in case control still asks for it."""
 
 
 class SnapshotTraits(Model):
@@ -43,6 +46,8 @@ class CaptureRequest(Model):
     """Take the snapshot even if the guest does not flush its disks promptly."""
     is_automatic: bool = False
     """No user waits for the result, so a lost write is also reported to the next user who saves."""
+    is_step: bool = False
+    """The VM's next snapshot may be taken before this one is stored, and is a change to it."""
 
 
 class CaptureLeftDisk(Model):
@@ -125,9 +130,16 @@ class CreateCheckpoint(Request):
 
 
 class RollBack(Request):
-    """A request to return a sandbox to a checkpoint. Later changes are lost."""
+    """A request to return a sandbox to a checkpoint or a step. Set one of the two fields."""
 
-    checkpoint: Name = Field(description="The checkpoint's id or name.")
+    checkpoint: Name | None = Field(None, description="The checkpoint's id or name.")
+    step: StepNumber | None = Field(None, description="A step of the sandbox's history.")
+
+    @model_validator(mode="after")
+    def _check_one_target(self) -> Self:
+        if (self.checkpoint is None) == (self.step is None):
+            raise ValueError("give exactly one of `checkpoint` and `step`")
+        return self
 
 
 class CheckpointInfo(Model):

@@ -132,6 +132,7 @@ class Damage(Model):
     problem: str
     sandboxes: list[str] = Field(description="The ids of the sandboxes whose last save needs it.")
     checkpoints: list[str] = Field(description="The ids of the checkpoints that need it.")
+    steps: list[str] = Field([], description="The history steps that need it, as `SANDBOX/STEP`.")
     volumes: list[str] = Field(description="The volumes, as `organisation/project/name`.")
     templates: list[str] = Field(
         description="The templates, as `organisation/project/name`, or as `name` if shared."

@@ -87,8 +87,9 @@ class Database:
 
         Past `PAGE_BYTES`, reading stops and the result is a `ShortPage`.
         """
+        columns = ", ".join(f'"{name}"' for name in kind.model_fields)
         sized = f"""SELECT *, octet_length(item::text) AS item_bytes
-            FROM (SELECT {", ".join(kind.model_fields)} FROM ({query}) AS listed) AS item"""
+            FROM (SELECT {columns} FROM ({query}) AS listed) AS item"""
         items: list[Row] = []
         total_bytes = 0
         async with self.connection() as connection, connection.transaction():

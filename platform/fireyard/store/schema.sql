@@ -192,6 +192,30 @@ CREATE TRIGGER record_checkpoint_event AFTER INSERT ON checkpoints FOR EACH ROW 
     record_checkpoint_event();
 
 
+-- The commands that users have run in sandboxes.
+CREATE TABLE command_log (
+    number bigint NOT NULL GENERATED ALWAYS AS IDENTITY,
+    sandbox_id text NOT NULL,
+    organisation_id text NOT NULL,
+    id text NOT NULL,
+    timeline integer NOT NULL,
+    key_id text NOT NULL,
+    command text NOT NULL,
+    user text NOT NULL,
+    cwd text NOT NULL,
+    env_names text[] NOT NULL,
+    started_at timestamptz NOT NULL DEFAULT now(),
+    ended_at timestamptz,
+    exit_code integer,
+    -- Null while the command is believed to be running.
+    reason text,
+    UNIQUE (sandbox_id, id, timeline),
+    PRIMARY KEY (sandbox_id, number),
+    FOREIGN KEY (sandbox_id) REFERENCES sandboxes(id) ON DELETE CASCADE
+);
+CREATE INDEX command_log_organisation_id_number_idx ON command_log (organisation_id, number);
+
+
 -- One row, for detecting outages and restores from a backup. A gap in the updates of ticked_at is
 -- an outage.
 CREATE TABLE continuity (
@@ -885,6 +909,7 @@ CREATE TABLE sandboxes (
     started_at timestamptz NOT NULL DEFAULT now(),
     created_by_key text,
     slow_create jsonb,
+    history boolean NOT NULL DEFAULT false,
     UNIQUE (project_id, idempotency_key),
     PRIMARY KEY (id),
     FOREIGN KEY (disk_snapshot_id) REFERENCES snapshots(id),
@@ -967,6 +992,9 @@ CREATE TRIGGER queue_created_event AFTER INSERT ON sandboxes FOR EACH ROW EXECUT
 -- Records each change of state, host, network or quarantine in sandbox_events.
 CREATE TRIGGER record_events AFTER UPDATE OF state, host, timeline, network, quarantine ON
     sandboxes FOR EACH ROW EXECUTE FUNCTION record_events();
+-- Adds step 0 of a sandbox with history.
+CREATE TRIGGER record_first_step AFTER INSERT ON sandboxes FOR EACH ROW WHEN (new.history) EXECUTE
+    FUNCTION record_first_step();
 -- Records a fork in the parent's sandbox_events.
 CREATE TRIGGER record_fork_event AFTER INSERT ON sandboxes FOR EACH ROW WHEN (new.parent IS NOT
     NULL) EXECUTE FUNCTION record_fork_event();
@@ -1036,6 +1064,8 @@ CREATE TABLE snapshots (
     vcpus integer,
     -- With vcpus, the size of the VM in the snapshot. Set when a sandbox is resized away from it.
     memory_mib integer,
+    -- The latest step of the sandbox when the snapshot was taken, if the sandbox has history.
+    after_step integer,
     PRIMARY KEY (id),
     FOREIGN KEY (base_object) REFERENCES bases(object_id),
     FOREIGN KEY (organisation_id) REFERENCES organisations(id)
@@ -1046,6 +1076,49 @@ CREATE INDEX snapshots_discarded_at_idx ON snapshots (discarded_at) WHERE discar
 CREATE TRIGGER release_snapshot_object AFTER UPDATE OF discarded_at ON snapshots FOR EACH ROW WHEN
     (old.discarded_at IS NULL AND new.discarded_at IS NOT NULL) EXECUTE FUNCTION
     release_snapshot_object();
+
+
+-- The state of a sandbox with history after each command. A step has its own copy of its entry in
+-- command_log, because the two tables are trimmed separately.
+CREATE TABLE steps (
+    sandbox_id text NOT NULL,
+    step integer NOT NULL,
+    organisation_id text NOT NULL,
+    timeline integer NOT NULL,
+    previous integer,
+    is_abandoned boolean NOT NULL DEFAULT false,
+    status text NOT NULL DEFAULT 'pending',
+    problem text,
+    command_id text,
+    key_id text,
+    command text,
+    user text,
+    cwd text,
+    started_at timestamptz NOT NULL DEFAULT now(),
+    ended_at timestamptz NOT NULL DEFAULT now(),
+    exit_code integer,
+    reason text,
+    output text,
+    overlaps_with text[] NOT NULL DEFAULT '{}',
+    captured_at timestamptz,
+    retry_at timestamptz NOT NULL DEFAULT now(),
+    snapshot_id text,
+    -- The size, environment and volumes that a fork of the step gets. Null once the step is not
+    -- kept.
+    settings jsonb,
+    PRIMARY KEY (sandbox_id, step),
+    FOREIGN KEY (sandbox_id) REFERENCES sandboxes(id) ON DELETE CASCADE,
+    FOREIGN KEY (snapshot_id) REFERENCES snapshots(id),
+    CHECK (status = ANY (ARRAY['pending', 'uploading', 'stored', 'thinned', 'over_quota', 'lost',
+        'deleted']))
+);
+CREATE INDEX steps_organisation_id_ended_at_idx ON steps (organisation_id, ended_at);
+CREATE INDEX steps_sandbox_id_step_idx ON steps (sandbox_id, step) WHERE status = ANY
+    (ARRAY['pending', 'uploading']);
+CREATE INDEX steps_snapshot_id_idx ON steps (snapshot_id) WHERE snapshot_id IS NOT NULL;
+-- Counts snapshot_id in snapshots.holders.
+CREATE TRIGGER hold_snapshot AFTER DELETE OR UPDATE OF snapshot_id ON steps FOR EACH ROW EXECUTE
+    FUNCTION hold_checkpoint_snapshot();
 
 
 -- What each host may read or write. An expired grant still lets the host use the object as the
@@ -1197,6 +1270,8 @@ CREATE VIEW objects_in_use (id) AS
         UNION SELECT release_id FROM build_cache
         UNION SELECT release_id FROM checkpoints
         UNION SELECT release_id FROM sandboxes WHERE state <> 'deleted'
+        UNION SELECT release_id FROM sandboxes
+        WHERE id IN (SELECT sandbox_id FROM steps WHERE snapshot_id IS NOT NULL)
     );
 
 
@@ -1617,6 +1692,15 @@ BEGIN
             NEW.quarantine ->> 'reason', NULL),
         (OLD.quarantine IS NOT NULL AND NEW.quarantine IS NULL, 'released', NULL, NULL)
     ) AS events (has_happened, kind, detail, facts) WHERE has_happened;
+    RETURN NULL;
+END
+$$;
+
+
+CREATE FUNCTION record_first_step() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO steps (sandbox_id, step, organisation_id, timeline)
+    VALUES (NEW.id, 0, NEW.organisation_id, NEW.timeline);
     RETURN NULL;
 END
 $$;

@@ -23,11 +23,15 @@ from fireyard.system.programs import HostError
 from fireyard.worker.api import create_app
 from fireyard.worker.boot.snapshots import BootSnapshots
 from fireyard.worker.building.api import building_routes
+from fireyard.worker.building.jobs import JobRunner
 from fireyard.worker.control_plane.client import ControlClient
 from fireyard.worker.control_plane.membership import Membership
 from fireyard.worker.egress.decision_sender import DecisionSender
 from fireyard.worker.egress.gateway_link import GatewayLink
 from fireyard.worker.egress.guest_trust import GuestTrust, UpdateTrustFirst
+from fireyard.worker.history.api import diff_routes
+from fireyard.worker.history.command_ends import CommandEnds
+from fireyard.worker.history.diffs import Differ
 from fireyard.worker.machines import Machines, load_driver
 from fireyard.worker.sandboxes.host import SandboxHost
 from fireyard.worker.sandboxes.restore_sources import RestoreSources
@@ -65,6 +69,7 @@ async def _serve(machines: Machines, storage: HostStorage, settings: WorkerSetti
             host.monitor.run(),
             host.load.run(),
             host.keep_clocks_right(),
+            CommandEnds(host, control, settings.host_name).watch_forever(),
         )
         background = list(map(tasks.create_task, forever))
         membership = Membership(host, machines, settings, url, control)
@@ -79,7 +84,9 @@ async def _serve(machines: Machines, storage: HostStorage, settings: WorkerSetti
             tasks.create_task(_prepare_default(boot_snapshots, storage.templates, default))
         sources = RestoreSources(boot_snapshots, storage)
         app = create_app(host, sources, storage.templates, decisions)
-        app.include_router(building_routes(settings, storage))
+        jobs = JobRunner(settings)
+        app.include_router(building_routes(jobs, settings, storage))
+        app.include_router(diff_routes(jobs, Differ(machines, boot_snapshots, storage.snapshots)))
         app.add_middleware(UpdateTrustFirst, trust=trust)
         await serve(app, {listener: membership.tls})
         for task in background:

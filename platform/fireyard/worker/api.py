@@ -41,7 +41,7 @@ TenantId = Annotated[str | None, Query()]
 
 _STARTS_AT_ONCE = max(8, os.cpu_count() or 1)
 # These routes are polled, or are called for every command.
-_ROUTINE = r"/(guest|changes/\w+|decisions|load|resolve-image|import-image|pack-snapshot)$"
+_ROUTINE = r"/(guest|changes/\w+|decisions|load|jobs/\w+/[a-z-]+)$"
 
 
 async def report_busy_to_old_control(request: Request) -> AsyncIterator[None]:

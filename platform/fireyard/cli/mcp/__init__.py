@@ -41,6 +41,7 @@ def mcp(
     allow: options.Allow = None,
     deny: options.Deny = None,
     credential: options.Credential = None,
+    history: options.History = False,
     delete_after: Annotated[
         str, typer.Option(metavar="TIME", help="Delete a sandbox after this idle time.")
     ] = "24h",
@@ -55,8 +56,8 @@ def mcp(
     """Run an MCP server that gives an agent sandboxes.
 
     The server speaks the Model Context Protocol on stdin and stdout. The size, volume, network,
-    credential and --delete-after options apply to every sandbox that the agent creates, and the
-    agent cannot change them.
+    credential, --history and --delete-after options apply to every sandbox that the agent creates,
+    and the agent cannot change them.
     """
     if find_spec("mcp") is None:
         tell("fireyard: install Fireyard with its `mcp` extra. In a clone: pip install '.[mcp]'")
@@ -80,8 +81,9 @@ def mcp(
         "volumes": options.parse_mounts(volume),
         "network": options.parse_network(network, allow, deny),
         "credentials": options.parse_names(credential),
+        "history": history or None,
         "idle": {"suspend_after": _SUSPEND_AFTER_SECONDS, "delete_after": idle_seconds},
     }
     tools = Tools(AsyncClient(), template, settings, agent or None)
     files = FileTools(tools.agent, AllowedFolders(folder or [], read_only_folder or []))
-    create_server(tools, files, delete_after).run("stdio")
+    create_server(tools, files, delete_after, history).run("stdio")

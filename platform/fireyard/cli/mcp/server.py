@@ -11,6 +11,7 @@ from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import CallToolResult, InputRequiredResult, Tool, ToolAnnotations
 
 from fireyard.cli.mcp.file_tools import FileTools
+from fireyard.cli.mcp.history_tools import HistoryTools
 from fireyard.cli.mcp.ownership import Agent
 from fireyard.cli.mcp.tools import Tools
 from fireyard.model.errors import FireyardError
@@ -48,7 +49,9 @@ class _Server(MCPServer):
         return await super().call_tool(name, arguments, context)
 
 
-def create_server(tools: Tools, files: FileTools, delete_after: str) -> MCPServer:
+def create_server(
+    tools: Tools, files: FileTools, delete_after: str, has_history: bool
+) -> MCPServer:
     """Build the MCP server. `delete_after` is the idle time that the agent is told."""
     instructions = (
         "A sandbox is a Linux microVM that keeps its files and processes between calls. Delete "
@@ -61,11 +64,13 @@ def create_server(tools: Tools, files: FileTools, delete_after: str) -> MCPServe
         "fireyard", instructions=instructions, version=version("fireyard"), log_level="WARNING"
     )
     server.agent = tools.agent
+    past = HistoryTools(tools.agent)
     offered: list[tuple[_Tool, ToolAnnotations]] = [
         (tools.create_sandbox, _NON_DESTRUCTIVE),
         (tools.list_sandboxes, _READ_ONLY),
         (tools.list_templates, _READ_ONLY),
         (tools.run_command, _DESTRUCTIVE),
+        (past.list_commands, _READ_ONLY),
         (files.read_file, _READ_ONLY),
         (files.write_file, _DESTRUCTIVE),
         (files.edit_file, _DESTRUCTIVE),
@@ -79,6 +84,9 @@ def create_server(tools: Tools, files: FileTools, delete_after: str) -> MCPServe
         (tools.resume_sandbox, _NON_DESTRUCTIVE),
         (tools.delete_sandbox, _DESTRUCTIVE),
     ]
+    if has_history:
+        offered += [(past.list_steps, _READ_ONLY), (past.diff_steps, _READ_ONLY)]
+        offered += [(past.bisect_steps, _NON_DESTRUCTIVE)]
     if files.folders:
         offered += [(files.upload_files, _DESTRUCTIVE), (files.download_files, _DESTRUCTIVE)]
     for tool, hints in offered:

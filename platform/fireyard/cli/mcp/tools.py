@@ -26,6 +26,10 @@ _MAX_LISTED = 100
 _MAX_CHILDREN = 16
 _LONGEST_COMMAND_SECONDS = 3600
 
+_Step = Annotated[
+    int | None, Field(ge=0, description="A step from list_steps, if the sandbox has history.")
+]
+
 
 class Tools:
     """The tools of one server. The agent cannot change `settings`, which apply to each create."""
@@ -143,13 +147,20 @@ class Tools:
     async def rollback_sandbox(
         self,
         sandbox_id: SandboxId,
-        checkpoint: Annotated[str, Field(description="A name from list_checkpoints.")],
+        checkpoint: Annotated[
+            str | None, Field(description="A name from list_checkpoints.")
+        ] = None,
+        step: _Step = None,
     ) -> SandboxSummary:
-        """Return a sandbox to one of its checkpoints. Everything since then is lost."""
+        """Return a sandbox to one of its checkpoints or steps. Everything since then is undone."""
+        if (checkpoint is None) == (step is None):
+            raise ToolError("Give either `checkpoint` or `step`.")
+        box = await self.agent.connect(sandbox_id)
+        if checkpoint is None:
+            return SandboxSummary.of(await box.rollback(step=step))
         # The API would also accept a checkpoint of another agent's sandbox.
         if checkpoint not in (names := (await self.list_checkpoints(sandbox_id)).names):
             raise ToolError(f"There is no such checkpoint. The sandbox has: {', '.join(names)}.")
-        box = await self.agent.connect(sandbox_id)
         return SandboxSummary.of(await box.rollback(_CHECKPOINT_PREFIX + checkpoint))
 
     async def fork_sandbox(
@@ -158,9 +169,10 @@ class Tools:
         count: Annotated[
             int, Field(ge=1, le=_MAX_CHILDREN, description="How many copies to make.")
         ] = 1,
+        step: _Step = None,
     ) -> Sandboxes:
         """Make independent copies of a sandbox, with its files, memory and running processes."""
-        children = await (await self.agent.connect(sandbox_id)).fork(count)
+        children = await (await self.agent.connect(sandbox_id)).fork(count, step=step)
         return Sandboxes(sandboxes=[SandboxSummary.of(child.info) for child in children])
 
     async def suspend_sandbox(self, sandbox_id: SandboxId) -> SandboxSummary:

@@ -9,6 +9,7 @@ from fireyard.control.wiring import Services
 from fireyard.model.hosts import Cause
 from fireyard.store.fleet import host_status
 from fireyard.store.fleet.hosts import HostRow
+from fireyard.store.history import step_saves
 from fireyard.store.lifecycle import failed_disks, sandboxes
 from fireyard.store.lifecycle.sandbox_rows import RESIDENT, SandboxRow
 
@@ -63,7 +64,8 @@ async def _evacuate(services: Services, host: HostRow) -> None:
             slots -= 1
     disks = await _store_failed_disks(services, host) if host.status == "draining" else []
     await host_status.note_problem(services.database, host, _describe(host, stuck, disks))
-    if not disks and (host.status, host.cause, host.used_sandboxes) == ("draining", "operator", 0):
+    is_drained = (host.status, host.cause, host.used_sandboxes) == ("draining", "operator", 0)
+    if is_drained and not (disks or await step_saves.has_uploads_on(services.database, host.name)):
         await host_status.change_status(services.database, host, "cordoned", "operator")
 
 

@@ -12,6 +12,7 @@ from fireyard.model.hosts import Cause, HostStatus
 from fireyard.serving.kubernetes import Kubernetes, KubernetesObject
 from fireyard.store.fleet import host_status
 from fireyard.store.fleet.hosts import HostRow
+from fireyard.store.history import step_saves
 from fireyard.store.lifecycle import failed_disks
 
 _GUARD = "drain-guard"
@@ -34,6 +35,7 @@ async def follow_node_drains(services: Services) -> None:
             host.used_sandboxes
             or host.unknown_vms
             or await failed_disks.list_unstored(services.database, host.name)
+            or await step_saves.has_uploads_on(services.database, host.name)
         )
         # A host that was in service when it was read may have been given a sandbox since.
         if not (is_cordoned[host.name] and is_empty and host.status != "in_service"):

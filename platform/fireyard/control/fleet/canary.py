@@ -170,7 +170,8 @@ class Canary:
         async with self.streams.lease(guest, always_allowed) as stream:
             request = RunCommand(command=script, timeout=_COMMAND_SECONDS)
             command = await commands.start(guest, request, {}, None, stream)
-            result = await commands.collect(stream, command.id, None, has_client_left=never)
+            events = commands.follow(stream, command.id, offset=0)
+            result = await commands.collect(stream, command.id, events, None, has_client_left=never)
         if result.exit_code != 0:
             stderr = result.stderr.strip()[:200]
             raise FireyardError(

@@ -6,6 +6,7 @@ from fireyard.model.hosts import Fenced, LostVolume
 from fireyard.model.sandboxes import State
 from fireyard.store.database import Database
 from fireyard.store.fleet import host_losses, hosts, outages
+from fireyard.store.history import step_saves
 from fireyard.store.lifecycle import transitions
 from fireyard.store.storage import volume_losses
 
@@ -18,6 +19,7 @@ async def fence(database: Database, host: str) -> Fenced:
         for writer, volumes in groupby(lost, lambda volume: volume.writer):
             await volume_losses.record(transaction, writer, " ".join([cause, *map(_loss, volumes)]))
         fenced = await transitions.fence(transaction, host, cause)
+        await step_saves.lose_uploads_on(transaction, host, cause)
         await host_losses.record(transaction, host)
         await outages.stop_awaiting(transaction, host)
         await hosts.forget_unknown_vms(transaction, host)

@@ -7,6 +7,7 @@ from fireyard.control.guest.client import Guest
 from fireyard.control.sandboxes.activity import note_activity
 from fireyard.control.sandboxes.checks import require_not_locked_out, require_not_quarantined
 from fireyard.control.sandboxes.executor import Executor
+from fireyard.control.sandboxes.history import History
 from fireyard.control.sandboxes.resume import Resumer
 from fireyard.control.settings import ControlSettings
 from fireyard.control.workers.client import Workers
@@ -21,6 +22,7 @@ class GuestAccess:
     database: Database
     executor: Executor
     resumer: Resumer
+    history: History
     workers: Workers
     egress: Egress
     settings: ControlSettings
@@ -31,6 +33,7 @@ class GuestAccess:
         require_not_quarantined(sandbox)
         if sandbox.idle.wake or sandbox.is_awake:
             sandbox = await note_activity(self.database, sandbox)
+        await self.history.await_captures(sandbox)  # The request's changes are the next step's.
         sandbox = await self.egress.require_in_force(await self.resumer.wake(sandbox))
         return self.client_for(sandbox, kind)
 

@@ -61,19 +61,34 @@ class Chunk:
     data: bytes
 
 
+Event = tuple[int, Chunk | Gap | Exit | None]
+"""What a command did, with the offset that follows. None means that a wait ended with no output."""
+
+
 async def start(
     guest: Guest,
     request: RunCommand,
     placeholders: dict[str, str],
     idempotency_key: str | None,
     reader: Stream | None = None,
-    note: dict[str, Any] | None = None,
 ) -> CommandInfo:
-    """Start a command. A `reader` is attached before the command writes, so no output is lost."""
+    """Start one of the platform's own commands, which is not logged."""
+    return await guest.call(describe_start(guest, request, placeholders, idempotency_key, reader))
+
+
+def describe_start(
+    guest: Guest,
+    request: RunCommand,
+    placeholders: dict[str, str],
+    idempotency_key: str | None,
+    reader: Stream | None,
+    note: dict[str, Any] | None = None,
+) -> CommandStart:
+    """Return the call that starts a command. A `reader` is attached before the command writes."""
     stdin = request.stdin
     if reader:
         reader.is_held_by_agent = True
-    call = CommandStart(
+    return CommandStart(
         command_id=derived_id(guest.sandbox.id, idempotency_key) if idempotency_key else new_id(),
         fingerprint=fingerprint(request),
         program=request.argv or request.command or "",
@@ -90,17 +105,10 @@ async def start(
         note=note,
         data=stdin.encode() if isinstance(stdin, str) else b"",
     )
-    return await guest.call(call)
 
 
-async def follow(
-    stream: Stream, command_id: str, offset: int
-) -> AsyncIterator[tuple[int, Chunk | Gap | Exit | None]]:
-    """Yield the command's events from `offset`, each with the offset that follows the event.
-
-    None means that a wait ended with no output. The last event is the exit, unless an error is
-    raised.
-    """
+async def follow(stream: Stream, command_id: str, offset: int) -> AsyncIterator[Event]:
+    """Yield the command's events from `offset`. The last is the exit, unless an error is raised."""
     stream.is_held_by_agent = stream.is_resumable = True
     while True:
         stream.require_authorised()
@@ -141,13 +149,14 @@ async def follow(
 async def collect(
     stream: Stream,
     command_id: str,
+    events: AsyncIterator[Event],
     max_bytes: int | None,
     has_client_left: Callable[[], Awaitable[bool]],
 ) -> CommandResult:
     """Wait for the command and gather its output. The command outlives a disconnected client."""
     buffer = OutputBuffer(command_id, max_bytes)
     try:
-        async for _, event in follow(stream, command_id, offset=0):
+        async for _, event in events:
             match event:
                 case Exit():
                     return buffer.result(event)

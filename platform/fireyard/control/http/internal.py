@@ -17,6 +17,7 @@ from fireyard.model.gateway import (
     CredentialHeader,
     DecisionBatch,
 )
+from fireyard.model.history import COMMANDS_ENDED_PATH, CommandsEnded
 from fireyard.model.hosts import (
     HEARTBEAT_PATH,
     REGISTER_PATH,
@@ -25,6 +26,7 @@ from fireyard.model.hosts import (
     Registration,
     RegistrationResponse,
 )
+from fireyard.model.sandboxes import State
 from fireyard.model.storage import (
     STORAGE_PATH,
     BeginSave,
@@ -38,6 +40,7 @@ from fireyard.model.storage import (
     WritePack,
 )
 from fireyard.store.egress import decisions
+from fireyard.store.lifecycle import sandboxes
 
 RenderRuleWith = Callable[[Services, str, CredentialInfo, str], Awaitable[CredentialHeader]]
 """A `grants.RenderRule` that takes the services as its first argument."""
@@ -86,6 +89,17 @@ async def record_decisions(services: TheServices, bearer: Bearer, batch: Decisio
     """Store a batch of a gateway's egress decisions."""
     await _require_named_host(services, bearer, batch.host)
     await decisions.record(services.database, batch)
+
+
+@worker_router.post(COMMANDS_ENDED_PATH, status_code=204)
+async def record_command_ends(services: TheServices, bearer: Bearer, report: CommandsEnded) -> None:
+    """Ask a guest how its commands have ended, and log that."""
+    await _require_named_host(services, bearer, report.host)
+    sandbox = await sandboxes.find(services.database, report.sandbox_id)
+    if sandbox and sandbox.host == report.host and sandbox.state != State.DELETED:
+        if not sandbox.is_awake:  # The VM may be running before its resume is recorded.
+            sandbox = await services.executor.wait_until_idle(sandbox)
+        await services.command_log.refresh(sandbox)
 
 
 @storage_router.post("/locate")

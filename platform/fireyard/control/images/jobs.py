@@ -1,6 +1,5 @@
 """The work that runs on a host and outside any sandbox, such as pulling an image."""
 
-import random
 import secrets
 from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
@@ -12,6 +11,9 @@ from pydantic import BaseModel
 from fireyard.control.scheduling.scheduler import NoHostError, Scheduler, try_hosts
 from fireyard.control.workers.client import Workers, objects_of
 from fireyard.model.errors import Code, UnavailableError
+from fireyard.model.fields import Page
+from fireyard.model.history import CompareSnapshots, FileChange
+from fireyard.model.ids import derived_id, new_id
 from fireyard.model.images import Digest, ImportedImage, PackSnapshot, PullImage, StoredDisk
 from fireyard.model.sandboxes import MachineSize
 from fireyard.model.templates import TemplateVersion
@@ -60,6 +62,22 @@ class HostJobs:
         run_on = partial(self._make_disk, caller, "pack-snapshot", request, StoredDisk, inputs)
         return await self._on_any_host(caller, run_on, {source.host})
 
+    async def compare_snapshots(
+        self, caller: Caller, request: CompareSnapshots, with_copy: str
+    ) -> Page[FileChange]:
+        """Return a page of a diff. Every page comes from one host, which keeps the whole result."""
+        job_id = derived_id(request.model_dump_json(exclude={"offset", "limit"}))
+        pair = (request.before, request.after)
+        inputs = sorted({it for snapshot in pair for it in objects_of(request.release, snapshot)})
+
+        async def run_on(host: HostRow) -> Page[FileChange]:
+            await grants.give(self.database, host.name, inputs)
+            return await self.workers.run_job(
+                host, "compare-snapshots", request, Page[FileChange], caller.organisation_id, job_id
+            )
+
+        return await self._on_any_host(caller, run_on, {with_copy}, job_id)
+
     async def _make_disk(
         self,
         caller: Caller,
@@ -84,9 +102,12 @@ class HostJobs:
         caller: Caller,
         run_on: Callable[[HostRow], Awaitable[Result]],
         preferred: Collection[str] = (),
+        job_id: str | None = None,
     ) -> Result:
+        """Try the preferred hosts, and then the others in an order that only `job_id` decides."""
+        seed = job_id or new_id()
         hosts = [host for host in await self.scheduler.list_hosts() if host.takes_sandboxes]
-        hosts.sort(key=lambda host: (host.name not in preferred, random.random()))
+        hosts.sort(key=lambda host: (host.name not in preferred, derived_id(seed, host.name)))
         try:
             return await try_hosts(hosts, run_on, also_skip=[Code.HOST_UNREACHABLE])
         except NoHostError as failure:

@@ -9,6 +9,7 @@ from fireyard.control.runtime.admission import note_sandbox
 from fireyard.control.runtime.metrics import CREATE_SECONDS, is_our_fault
 from fireyard.control.sandboxes.checks import require_alive
 from fireyard.control.sandboxes.executor import Executor
+from fireyard.control.sandboxes.history import History
 from fireyard.control.sandboxes.lookup import find_by_idempotency_key
 from fireyard.control.sandboxes.pool_claims import PoolClaims
 from fireyard.control.sandboxes.requests import describe_create
@@ -48,6 +49,7 @@ class Creator:
     egress: Egress
     pools: PoolClaims
     sources: Sources
+    history: History
 
     async def create(
         self,
@@ -68,6 +70,8 @@ class Creator:
                 CREATE_SECONDS.labels("failed").observe(time.monotonic() - started)
             raise
         note_sandbox(sandbox.id)
+        if sandbox.history:
+            self.history.save_soon(sandbox.id)
         CREATE_SECONDS.labels(sandbox.source).observe(time.monotonic() - started)
         return sandbox
 

@@ -1,10 +1,12 @@
 """Deleting a sandbox, or the sandboxes that have some metadata."""
 
 import asyncio
+from contextlib import suppress
 from dataclasses import dataclass
 
 from fireyard.control.sandboxes.checks import require_no_volume_loss
 from fireyard.control.sandboxes.executor import Executor
+from fireyard.control.sandboxes.history import History
 from fireyard.control.settings import ControlSettings
 from fireyard.model.errors import Code, FireyardError, UnavailableError
 from fireyard.model.sandboxes import Deletion
@@ -22,6 +24,7 @@ class Deleter:
 
     database: Database
     executor: Executor
+    history: History
     settings: ControlSettings
 
     async def delete(self, sandbox: SandboxRow) -> None:
@@ -29,6 +32,9 @@ class Deleter:
 
         If the sandbox writes volumes, this raises unless all of those writes have been saved.
         """
+        with suppress(FireyardError, TimeoutError):  # The last step is the one that matters most.
+            async with asyncio.timeout(self.settings.worker_outage_seconds):
+                await self.history.await_captures(sandbox)
         deleted = await transitions.begin_delete(self.database, sandbox)
         deleted = deleted or await sandboxes.find(self.database, sandbox.id)
         if deleted and deleted.writes_volumes:

@@ -23,7 +23,7 @@ from fireyard.store.lifecycle.sandbox_rows import SandboxRow
 
 log = logging.getLogger(__name__)
 
-_OUTAGES = (Code.HOST_UNREACHABLE, Code.DATABASE_UNAVAILABLE)
+OUTAGES = (Code.HOST_UNREACHABLE, Code.DATABASE_UNAVAILABLE)
 
 
 class Executor:
@@ -66,7 +66,7 @@ class Executor:
             return await asyncio.shield(self.spawn(sandbox))
 
         timeout = self._context.settings.worker_outage_seconds
-        return await retry(attempt, when=_is_short_outage, timeout=timeout)
+        return await retry(attempt, when=is_short_outage, timeout=timeout)
 
     async def complete(self, sandbox: SandboxRow, recorded: SandboxRow | None) -> SandboxRow:
         """Await an operation that the caller has tried to record, and return the current row.
@@ -152,9 +152,10 @@ def _must_be_retried(sandbox: SandboxRow, error: FireyardError) -> bool:
     """Return whether the worker may have done the work, so that undoing would be unsafe."""
     if sandbox.operation == "create":  # A new sandbox has no data to lose.
         return error.code == Code.DATABASE_UNAVAILABLE
-    return error.code in _OUTAGES
+    return error.code in OUTAGES
 
 
-def _is_short_outage(error: Exception) -> bool:
-    is_outage = isinstance(error, UnavailableError) and error.code in _OUTAGES
+def is_short_outage(error: Exception) -> bool:
+    """Return whether the error may come from a restart of a worker or of the database."""
+    is_outage = isinstance(error, UnavailableError) and error.code in OUTAGES
     return is_outage and not isinstance(error, HostSilentError)

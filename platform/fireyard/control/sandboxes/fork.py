@@ -1,25 +1,30 @@
-"""Forking a sandbox: take one snapshot of the parent, and restore each child from it."""
+"""Forking a sandbox: restore each child from one new snapshot of the parent, or from a step."""
 
 import asyncio
+from contextlib import suppress
 from dataclasses import dataclass
 
 import asyncpg
 from pydantic import TypeAdapter, ValidationError
 
+from fireyard.control.egress.enforcement import require_within
 from fireyard.control.sandboxes.checks import require_alive
 from fireyard.control.sandboxes.executor import Executor
+from fireyard.control.sandboxes.history import History
 from fireyard.control.sandboxes.lookup import find_by_idempotency_key
+from fireyard.control.sandboxes.rewind import find_snapshot
 from fireyard.control.sandboxes.save import begin_save
 from fireyard.control.scheduling.rank import able_to_run, spread_children
 from fireyard.control.scheduling.scheduler import Scheduler
 from fireyard.model.errors import Code, ConflictError, InvalidRequestError, UnavailableError
 from fireyard.model.fields import Metadata, describe_invalid, fingerprint
 from fireyard.model.ids import derived_id
-from fireyard.model.sandboxes import ForkSandbox, State
+from fireyard.model.sandboxes import ForkSandbox, MachineSize, State
 from fireyard.store.database import Database
 from fireyard.store.fleet import unmet_demand
 from fireyard.store.fleet.hosts import HostRow
 from fireyard.store.lifecycle import groups, inserts
+from fireyard.store.lifecycle.inserts import NewFork
 from fireyard.store.lifecycle.sandbox_rows import OperationDetail, SandboxRow
 from fireyard.store.storage import snapshots
 
@@ -33,13 +38,17 @@ class Forks:
     database: Database
     executor: Executor
     scheduler: Scheduler
+    history: History
 
     async def fork(
         self, parent: SandboxRow, request: ForkSandbox, idempotency_key: str | None, key_id: str
     ) -> list[SandboxRow]:
         """Return the running children. If any child cannot start, none is kept."""
-        labels = [fingerprint(request)] if request.metadata else []
-        request_fingerprint = derived_id("fork", parent.id, str(request.count), *labels)
+        if request.network:
+            require_within(parent.network_ceiling, request.network.policy, "network")
+        has_options = request.model_dump(exclude_defaults=True, exclude={"count"})
+        options = [fingerprint(request)] if has_options else []
+        request_fingerprint = derived_id("fork", parent.id, str(request.count), *options)
 
         async def find_earlier() -> SandboxRow | None:
             return await find_by_idempotency_key(
@@ -47,14 +56,15 @@ class Forks:
             )
 
         while not (first := await find_earlier()):
-            if parent.operation:
-                parent = await self.executor.wait_until_idle(parent)
-                continue
-            require_alive(parent)
-            first = await self._begin(parent, request, idempotency_key, request_fingerprint, key_id)
-            if first:
-                break
-            parent = await self.executor.get(parent.id)
+            metadata = _metadata_of_children(parent, request)
+            fork = NewFork(parent, request, metadata, idempotency_key, request_fingerprint, key_id)
+            with suppress(asyncpg.UniqueViolationError):  # A retry of this request came first.
+                if request.step is not None:
+                    children = await self._begin_at_step(fork, request.step)
+                elif not (children := await self._begin(fork)):
+                    parent = await self.executor.wait_until_idle(await self.executor.get(parent.id))
+                if first := min(children, key=lambda child: child.id, default=None):
+                    break
         if unstarted := await groups.find_unstarted(self.database, first.id):
             await asyncio.shield(self.executor.spawn(unstarted))
         children = await groups.list_rows(self.database, first.id)
@@ -65,49 +75,41 @@ class Forks:
             raise UnavailableError(Code.STORAGE_FAILED, detail)
         return children
 
-    async def _begin(
-        self,
-        parent: SandboxRow,
-        request: ForkSandbox,
-        idempotency_key: str | None,
-        request_fingerprint: str,
-        key_id: str,
-    ) -> SandboxRow | None:
-        """Record the parent's save and the children's creates, and return the first child.
-
-        Returns None if the parent has changed, or if a retry of this request got there first.
-        """
-        metadata, count = _metadata_of_children(parent, request), request.count
+    async def _begin(self, fork: NewFork) -> list[SandboxRow]:
+        """Record the parent's save and the children's creates. Do nothing if the parent is busy."""
+        if (parent := fork.parent).operation:
+            return []
+        require_alive(parent)
         able = await self._compatible_hosts(parent)
+        places = await self._choose_hosts(fork, able, parent.size, parent.host)
+        async with self.database.transaction() as transaction:
+            snapshot_id = parent.snapshot_id
+            if parent.state != State.SUSPENDED:
+                # The snapshot goes to the object store only if another host needs it.
+                detail = OperationDetail(is_durable=set(places) != {parent.host})
+                if not (recorded := await begin_save(transaction, parent, detail)):
+                    return []
+                snapshot_id = recorded.pending_snapshot_id
+            return await inserts.place_children(transaction, fork, str(snapshot_id), places)
+
+    async def _begin_at_step(self, fork: NewFork, number: int) -> list[SandboxRow]:
+        """Record the children's creates from a stored step. The parent is not involved."""
+        step = await self.history.require_stored(fork.parent, number, "step")
+        snapshot = await find_snapshot(self.database, fork.parent, step.snapshot_id)
+        size = step.settings.size
+        able = able_to_run(await self.scheduler.list_hosts(), size, snapshot.traits)
+        places = await self._choose_hosts(fork, able, size, snapshot.host)
+        return await inserts.place_children(self.database, fork, snapshot.id, places, step.settings)
+
+    async def _choose_hosts(
+        self, fork: NewFork, able: list[HostRow], size: MachineSize, with_copy: str
+    ) -> list[str]:
         try:
-            places = spread_children(able, parent.size, count, parent.host)
+            return spread_children(able, size, fork.request.count, with_copy)
         except UnavailableError:
-            await unmet_demand.record(
-                self.database, parent.project_id, idempotency_key, parent.size, count
-            )
+            project_id, key = fork.parent.project_id, fork.idempotency_key
+            await unmet_demand.record(self.database, project_id, key, size, fork.request.count)
             raise
-        try:
-            async with self.database.transaction() as transaction:
-                snapshot_id = parent.snapshot_id
-                if parent.state != State.SUSPENDED:
-                    # The snapshot goes to the object store only if another host needs it.
-                    detail = OperationDetail(is_durable=set(places) != {parent.host})
-                    if not (recorded := await begin_save(transaction, parent, detail)):
-                        return None
-                    snapshot_id = recorded.pending_snapshot_id
-                children = await inserts.place_children(
-                    transaction,
-                    parent,
-                    str(snapshot_id),
-                    places,
-                    metadata,
-                    idempotency_key,
-                    request_fingerprint,
-                    key_id,
-                )
-        except asyncpg.UniqueViolationError:
-            return None
-        return min(children, key=lambda child: child.id, default=None)
 
     async def _compatible_hosts(self, parent: SandboxRow) -> list[HostRow]:
         fleet = await self.scheduler.list_hosts()

@@ -10,6 +10,7 @@ from fireyard.model.errors import Code, ConflictError, UnavailableError
 from fireyard.model.hosts import HostInfo
 from fireyard.model.sandboxes import State
 from fireyard.store.database import Database
+from fireyard.store.history import steps
 from fireyard.store.lifecycle import events, transitions
 from fireyard.store.lifecycle.sandbox_rows import RESIDENT, OperationDetail, SandboxRow
 from fireyard.store.storage import snapshots, volume_backups, volumes
@@ -70,6 +71,7 @@ async def rewind(
                 if name := await volume_backups.add(transaction, volume.id, version, older):
                     detail = f"Volume {volume.name} went back. Its newer data is in volume {name}."
                     await events.add(transaction, sandbox.id, "volume_backed_up", detail)
+        await steps.go_back(transaction, sandbox.id, snapshot.id)
         await volumes.publish(transaction, rewound, snapshot.volumes)
         return rewound
 

@@ -1,7 +1,7 @@
-"""Rolling a sandbox back to a checkpoint.
+"""Rolling a sandbox back to a checkpoint or a step.
 
 The current state is given up only after a host with capacity holds a verified copy of the
-checkpoint. So a rollback that cannot succeed loses nothing.
+snapshot. So a rollback that cannot succeed loses nothing.
 """
 
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from fireyard.control.sandboxes import rewind
 from fireyard.control.sandboxes.checks import require_not_quarantined
 from fireyard.control.sandboxes.executor import Executor
+from fireyard.control.sandboxes.history import History
 from fireyard.control.sandboxes.resume import Resumer
 from fireyard.control.sandboxes.suspend import Suspender
 from fireyard.control.scheduling.rank import able_to_run
@@ -18,6 +19,7 @@ from fireyard.model.errors import Code, FireyardError, InvalidRequestError, Unav
 from fireyard.model.sandboxes import ResumeSandbox
 from fireyard.store.database import Database
 from fireyard.store.fleet.hosts import HostRow
+from fireyard.store.history.steps import StoredStep
 from fireyard.store.lifecycle.sandbox_rows import SandboxRow
 from fireyard.store.storage.checkpoints import CheckpointRow
 from fireyard.store.storage.snapshots import SnapshotRow
@@ -33,23 +35,29 @@ class Rollbacks:
     workers: Workers
     suspender: Suspender
     resumer: Resumer
+    history: History
 
     async def roll_back(
-        self, sandbox: SandboxRow, checkpoint: CheckpointRow, idempotency_key: str | None
+        self, sandbox: SandboxRow, target: CheckpointRow | StoredStep, idempotency_key: str | None
     ) -> SandboxRow:
-        """Return once the sandbox is running from the checkpoint."""
-        key = idempotency_key and f"{checkpoint.id} {idempotency_key}"
+        """Return once the sandbox is running from the checkpoint or step."""
+        name = target.id if isinstance(target, CheckpointRow) else target.step
+        key = idempotency_key and f"{name} {idempotency_key}"
+        await self.history.await_captures(sandbox)
         are_volumes_saved = False
         while key is None or sandbox.last_rollback_key != key:
             if sandbox.operation:
                 sandbox = await self.executor.wait_until_idle(sandbox)
                 continue
-            _require_compatible(sandbox, checkpoint)
+            if isinstance(target, CheckpointRow):
+                _require_compatible(sandbox, target)
+            else:
+                _require_same_size(sandbox, target)
             require_not_quarantined(sandbox)
             if not (sandbox.holds_host or await self.resumer.have_hosts_reported(sandbox)):
                 sandbox = await self.executor.get(sandbox.id)
                 continue
-            snapshot = await rewind.find_snapshot(self.database, sandbox, checkpoint.snapshot_id)
+            snapshot = await rewind.find_snapshot(self.database, sandbox, target.snapshot_id)
             host = await self._fetch_snapshot(sandbox, snapshot)
             if sandbox.holds_host and host.name != sandbox.host:
                 # Suspending keeps the current state recoverable until the other host has capacity.
@@ -87,6 +95,16 @@ class Rollbacks:
         except FireyardError as error:
             if error.code not in (*HOST_DECLINED, *RESTORE_ERRORS):
                 raise
+
+
+def _require_same_size(sandbox: SandboxRow, step: StoredStep) -> None:
+    size = step.settings.size
+    if (size.vcpus, size.memory_mib) != (sandbox.vcpus, sandbox.memory_mib):
+        detail = (
+            f"step: sandbox {sandbox.id} has been resized since step {step.step}. "
+            f"Run `fireyard sandbox fork {sandbox.id} --step {step.step}` instead."
+        )
+        raise InvalidRequestError(Code.INVALID_REQUEST, detail, "step")
 
 
 def _require_compatible(sandbox: SandboxRow, checkpoint: CheckpointRow) -> None:

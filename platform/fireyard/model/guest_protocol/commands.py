@@ -38,6 +38,18 @@ class KeepAwakeStatus(Model):
     is_keeping_awake: bool = False
 
 
+class OutputSummary(Model):
+    """The start and the end of a command's output."""
+
+    text: str
+
+
+class UnreadEnds(Model):
+    """How many commands have ended with no client reading their exit."""
+
+    count: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class CommandStart(Call[CommandInfo], method="command.start"):
     """Start a command. Repeating the call with the same id and fingerprint starts nothing."""
@@ -92,6 +104,22 @@ class CommandDescribe(Call[CommandInfo], method="command.describe"):
     """Get the status of a running or recently finished command."""
 
     command_id: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class CommandSummarise(Call[OutputSummary], method="command.summarise"):
+    """Get the start and the end of a command's output, without the values of these variables."""
+
+    command_id: str
+    hidden_names: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class CommandAwaitUnreadEnd(Call[UnreadEnds], method="command.await_unread_end"):
+    """Wait up to `wait` seconds until the count of unread ends differs from `seen`."""
+
+    seen: int | None
+    wait: float
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,5 +1,7 @@
 """The gateways' egress decisions. Only each sandbox's newest decisions are kept."""
 
+from datetime import datetime
+
 from fireyard.model import limits
 from fireyard.model.fields import Model
 from fireyard.model.gateway import DecisionBatch
@@ -54,3 +56,21 @@ async def list_after(
         after=after,
         limit=limit,
     )
+
+
+async def list_between(
+    database: Database, sandbox_id: str, since: datetime | None, until: datetime
+) -> list[EgressDecision]:
+    """Return a sandbox's decisions in a period, oldest first."""
+    found = await database.all(
+        NumberedDecision,
+        """SELECT number, decision
+        FROM egress_decisions, CAST (decision ->> 'at' AS timestamptz) AS decided_at
+        WHERE sandbox_id = :sandbox_id AND (decided_at <= :since) IS NOT TRUE
+            AND decided_at <= :until
+        ORDER BY decided_at""",
+        sandbox_id=sandbox_id,
+        since=since,
+        until=until,
+    )
+    return [numbered.decision for numbered in found]

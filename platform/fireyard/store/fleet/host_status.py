@@ -6,6 +6,7 @@ The status `ending` means terminating, and `ended` means terminated.
 from fireyard.model.hosts import Cause, HostStatus, SnapshotCompatibility
 from fireyard.store.database import Database
 from fireyard.store.fleet.hosts import HostRow
+from fireyard.store.history.step_saves import UPLOADS_ON_HOST
 
 
 async def change_status(
@@ -29,13 +30,14 @@ async def begin_ending(database: Database, host: HostRow, silence_seconds: float
     """Begin to terminate a drained host, if it has just reported that it is empty.
 
     No sandbox can be placed on the host afterwards. A host that has the only copy of a failed
-    sandbox's disk is not empty.
+    sandbox's disk, or of a step, is not empty.
     """
     return await _change(
         database,
         host,
         "status = 'ending', problem = NULL",
-        """status = 'draining' AND cause = :cause AND used_sandboxes = 0 AND unknown_vms = '{}'
+        f"""status = 'draining' AND cause = :cause AND used_sandboxes = 0 AND unknown_vms = '{{}}'
+        AND NOT EXISTS ({UPLOADS_ON_HOST})
         AND last_heartbeat_at > now() - make_interval(secs => :silence_seconds) AND NOT EXISTS (
             SELECT FROM sandboxes WHERE host = :name AND state = 'failed'
                 AND (holds_host OR left_disk) AND disk_snapshot_id IS NULL

@@ -9,19 +9,20 @@ import asyncpg
 from fireyard.model.hosts import HostInfo, generic_shape
 from fireyard.model.ids import derived_id, new_id
 from fireyard.model.network import NetworkPolicy
-from fireyard.model.sandboxes import CreateSandbox, MachineSize
+from fireyard.model.sandboxes import CreateSandbox, ForkSandbox, MachineSize
 from fireyard.model.templates import TemplateVersion
 from fireyard.model.volumes import MountedVolume
 from fireyard.store.database import Database
+from fireyard.store.history.steps import StepSettings
 from fireyard.store.lifecycle.sandbox_rows import SandboxRow, change, change_all
 
 _REQUESTED_COLUMNS = """organisation_id, project_id, template, release_id, snapshot_id,
     vcpus, memory_mib, disk_mib, env, metadata, idempotency_key, request_fingerprint,
-    created_by_key,
+    created_by_key, history,
     network, credentials, idle, checkpoint_every, has_default_saves, expires_at, volumes"""
 _REQUESTED_VALUES = """:organisation_id, :project_id, :template, :release_id, :snapshot_id,
     :vcpus, :memory_mib, :disk_mib, :env, :metadata, :idempotency_key, :fingerprint,
-    :key_id,
+    :key_id, :history,
     :network, :credentials, :idle, :checkpoint_every, false,
     now() + make_interval(secs => :lifetime), :volumes"""
 
@@ -70,6 +71,18 @@ class NewSandbox:
     volumes: Sequence[MountedVolume] = ()
     key_id: str | None = None
     """The API key that asked for the sandbox. None for the platform's own sandboxes."""
+
+
+@dataclass(frozen=True)
+class NewFork:
+    """A fork request, with its parent and its children's metadata."""
+
+    parent: SandboxRow
+    request: ForkSandbox
+    metadata: list[dict[str, str]]
+    idempotency_key: str | None
+    fingerprint: str
+    key_id: str
 
 
 async def place(database: Database, new: NewSandbox, host: HostInfo) -> SandboxRow | None:
@@ -200,46 +213,55 @@ async def _claim(
 
 async def place_children(
     database: Database,
-    parent: SandboxRow,
+    fork: NewFork,
     snapshot_id: str,
     hosts: list[str],
-    metadata: list[dict[str, str]],
-    idempotency_key: str | None,
-    fingerprint: str,
-    key_id: str,
+    at_step: StepSettings | None = None,
 ) -> list[SandboxRow]:
     """Add a fork's children, one on each of `hosts`, or none at all.
 
-    The children's ids are in the order of `hosts` and `metadata`. The first child carries the
-    idempotency key, and its id is the fork's id.
+    The children's ids are in the order of `hosts` and of the fork's metadata. The first child
+    carries the idempotency key, and its id is the fork's id. With `at_step`, the parent may be
+    deleted.
     """
-    ids = sorted(new_id() for _ in hosts)
+    ids, request = sorted(new_id() for _ in hosts), fork.request
     return await change_all(
         database,
         """INSERT INTO sandboxes (
             id, host, snapshot_id, fork_id, parent, idempotency_key, request_fingerprint,
-            created_by_key,
-            state, operation, source, organisation_id, project_id, template, release_id,
-            vcpus, memory_mib, disk_mib, env, metadata, vmm, network, credentials,
-            idle, may_keep_awake, checkpoint_every, has_default_saves, expires_at, volumes
+            created_by_key, state, operation, source,
+            organisation_id, project_id, template, release_id, metadata, vmm, credentials, idle,
+            may_keep_awake, checkpoint_every, has_default_saves,
+            vcpus, memory_mib, disk_mib, env, volumes, network, history, expires_at
         ) SELECT child.id, child.host, :snapshot_id, :fork_id, parent.id,
-            CASE child.id WHEN :fork_id THEN :idempotency_key END, :fingerprint, :key_id,
-            'creating', 'create', 'snapshot', organisation_id, project_id, template, release_id,
-            vcpus, memory_mib, disk_mib, env, child.metadata, vmm, network, credentials,
-            idle, may_keep_awake, checkpoint_every, has_default_saves, expires_at,
-            as_copies(volumes)
-        FROM sandboxes AS parent,
+            CASE child.id WHEN :fork_id THEN :idempotency_key END, :fingerprint,
+            :key_id, 'creating', 'create', 'snapshot',
+            organisation_id, project_id, template, release_id, child.metadata, vmm, credentials,
+            idle, may_keep_awake, checkpoint_every, has_default_saves,
+            coalesce((step #> '{size,vcpus}')::integer, vcpus),
+            coalesce((step #> '{size,memory_mib}')::integer, memory_mib),
+            coalesce((step #> '{size,disk_mib}')::integer, disk_mib),
+            coalesce(step -> 'env', env), coalesce(step -> 'volumes', as_copies(volumes)),
+            coalesce(:network, network), coalesce(:history, history),
+            coalesce(now() + make_interval(secs => :lifetime), CASE
+                WHEN state <> 'deleted' THEN expires_at ELSE now() + (expires_at - created_at)
+            END)
+        FROM sandboxes AS parent, CAST (:at_step AS jsonb) AS step,
             unnest(:ids::text[], :hosts::text[], :metadata::jsonb[]) AS child (id, host, metadata)
-        WHERE parent.id = :parent_id AND parent.state <> 'deleted'""",
-        parent_id=parent.id,
+        WHERE parent.id = :parent_id AND (parent.state <> 'deleted' OR step IS NOT NULL)""",
+        parent_id=fork.parent.id,
         ids=ids,
         hosts=hosts,
-        metadata=metadata,
+        metadata=fork.metadata,
         snapshot_id=snapshot_id,
         fork_id=ids[0],
-        idempotency_key=idempotency_key,
-        fingerprint=fingerprint,
-        key_id=key_id,
+        idempotency_key=fork.idempotency_key,
+        fingerprint=fork.fingerprint,
+        key_id=fork.key_id,
+        at_step=at_step and at_step.model_dump(mode="json"),
+        network=request.network and request.network.policy.model_dump(),
+        history=request.history,
+        lifetime=request.lifetime,
     )
 
 
@@ -263,6 +285,7 @@ def _requested(new: NewSandbox) -> dict[str, object]:
         "credentials": request.credentials,
         "idle": request.idle.model_dump(),
         "checkpoint_every": request.checkpoint_every,
+        "history": request.history,
         "lifetime": request.lifetime,
         "volumes": [volume.model_dump() for volume in new.volumes or source.volumes],
     }

@@ -61,6 +61,10 @@ async def describe_damage(
             ARRAY(SELECT DISTINCT id FROM broken_users WHERE is_sandbox ORDER BY 1) AS sandboxes,
             ARRAY(SELECT id FROM broken_users WHERE NOT is_sandbox ORDER BY 1) AS checkpoints,
             ARRAY(
+                SELECT sandbox_id || '/' || step FROM steps
+                WHERE snapshot_id IN (SELECT id FROM broken_snapshots) ORDER BY sandbox_id, step
+            ) AS steps,
+            ARRAY(
                 SELECT {_FULL_NAME} FROM volumes AS named {_OWNERS}
                 WHERE version IN (SELECT id FROM broken) ORDER BY 1
             ) AS volumes,

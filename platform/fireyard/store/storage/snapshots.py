@@ -39,8 +39,9 @@ async def add(database: Database, sandbox: SandboxRow) -> str:
     """Add a snapshot's row, and return its id. The same transaction must add a reference to it."""
     snapshot_id = new_id()
     await database.value(
-        """INSERT INTO snapshots (id, organisation_id, sandbox_id, timeline, host)
-        VALUES (:snapshot_id, :organisation_id, :sandbox_id, :timeline, :host)""",
+        """INSERT INTO snapshots (id, organisation_id, sandbox_id, timeline, host, after_step)
+        SELECT :snapshot_id, :organisation_id, :sandbox_id, :timeline, :host, max(step)
+        FROM steps WHERE sandbox_id = :sandbox_id AND NOT is_abandoned""",
         snapshot_id=snapshot_id,
         organisation_id=sandbox.organisation_id,
         sandbox_id=sandbox.id,

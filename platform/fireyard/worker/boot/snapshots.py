@@ -14,7 +14,7 @@ from pathlib import Path
 from cachetools import LRUCache
 
 from fireyard.model import limits
-from fireyard.model.errors import GuestError
+from fireyard.model.errors import Code, GuestError, UnavailableError
 from fireyard.model.gateway import GATEWAY_ADDRESS
 from fireyard.model.guest_protocol.machine import MachineGrow, MachineUseGateway, MachineWarmUp
 from fireyard.model.hosts import StartVmRequest, base_shape
@@ -35,7 +35,7 @@ from fireyard.worker.settings import WorkerSettings
 from fireyard.worker.storage.cache import budget_bytes, complete_folders, touch
 from fireyard.worker.storage.manifests import BaseManifest
 from fireyard.worker.storage.templates import TEMPLATES_FOLDER, install_bundle
-from fireyard.worker.vmm.vm import MEMORY_FILE, ROOT_DISK_FILE, Vm
+from fireyard.worker.vmm.vm import MEMORY_FILE, ROOT_DISK_FILE, Vm, VmmError
 
 FetchDisk = Callable[[], Awaitable[Path]]
 """Returns the template's disk, downloading it if needed."""
@@ -167,6 +167,29 @@ class BootSnapshots:
             yield folder
         finally:
             await in_thread(partial(remove_tree, folder))
+
+    @asynccontextmanager
+    async def disposable_vm(
+        self, largest_drive_bytes: int, tenant: str
+    ) -> AsyncIterator[tuple[Vm, GuestChannel]]:
+        """Yield a generic VM with no network, which lasts for the block."""
+        if self._generic is None:
+            raise UnavailableError(Code.HOST_BUSY, "The host has no `base` template yet.")
+        template, fetch_disk = self._generic
+        async with self._queue.slot(tenant, runs_tenant_code=True) as uid:
+            drive_mib = largest_drive_bytes // limits.MIB
+            vm = self._machines.locate(f"base-{new_id()}", template.size, uid, None, drive_mib)
+            try:
+                snapshot = await self.get(template, template.size, fetch_disk)
+                channel = await self._machines.restore(vm, snapshot, as_new_sandbox=False)
+                try:
+                    yield vm, channel
+                finally:
+                    channel.close("The VM is no longer needed.")
+            except VmmError as error:
+                raise UnavailableError(Code.HOST_BUSY, f"A VM did not start: {error}") from error
+            finally:
+                await self._machines.destroy(vm.id)
 
     def _folder_for(self, template: TemplateVersion, size: MachineSize) -> Path:
         key = derived_id(template.boot_id, size.model_dump_json(), *self._host_traits)

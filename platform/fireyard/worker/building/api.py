@@ -22,16 +22,13 @@ from fireyard.worker.storage.wiring import HostStorage
 from fireyard.worker.vmm.vm import ROOT_DISK_FILE
 
 
-def building_routes(settings: WorkerSettings, storage: HostStorage) -> APIRouter:
+def building_routes(jobs: JobRunner, settings: WorkerSettings, storage: HostStorage) -> APIRouter:
     """Return the job routes. Control repeats each PUT until the job has a result.
 
     A job that makes a template's disk stores the disk under the job's id.
     """
     router = APIRouter(prefix="/v2/jobs/{job_id}")
-    jobs, images = (
-        JobRunner(settings),
-        ImageImporter(settings, storage.transfers, storage.templates),
-    )
+    images = ImageImporter(settings, storage.transfers, storage.templates)
 
     @router.put("/resolve-image")
     async def resolve_image(job_id: Id, request: PullImage, tenant: str) -> JobStatus[Digest]:

@@ -24,7 +24,7 @@ _ABANDONED_SECONDS = 30
 
 
 class JobRunner:
-    """Runs image jobs in a fair queue, each in its own workspace."""
+    """Runs image jobs and diffs in a fair queue, each in its own workspace."""
 
     def __init__(self, settings: WorkerSettings) -> None:
         self._folder = settings.worker_dir / "jobs"
@@ -36,7 +36,7 @@ class JobRunner:
             waiting_per_tenant=4 * limits.RUNNING_BUILDS,
             when_full=lambda: UnavailableError(
                 Code.HOST_BUSY,
-                "The host has too many image jobs waiting for this organisation. Retry later.",
+                "The host has too many jobs waiting for this organisation. Retry later.",
             ),
         )
         self._running: dict[str, asyncio.Task[Any]] = {}
@@ -48,7 +48,8 @@ class JobRunner:
     ) -> JobStatus[Result]:
         """Start the job unless it is running, and wait briefly for its result.
 
-        A job is cancelled, and its result forgotten, 30 seconds after the last call for it.
+        A job is cancelled, and its result forgotten, 30 seconds after the last call for it. A
+        failure is forgotten as soon as it has been reported, so that a retry runs the job again.
         """
         if job_id in self._running:
             self._cancel_timers[job_id].cancel()
@@ -57,6 +58,9 @@ class JobRunner:
         job, loop = self._running[job_id], asyncio.get_running_loop()
         self._cancel_timers[job_id] = loop.call_later(_ABANDONED_SECONDS, self._cancel, job_id)
         await asyncio.wait([job], timeout=_POLL_SECONDS)
+        if job.done() and job.exception() and self._running.get(job_id) is job:
+            self._cancel_timers[job_id].cancel()
+            self._cancel(job_id)
         return JobStatus(result=job.result() if job.done() else None)
 
     def _cancel(self, job_id: str) -> None:

@@ -116,6 +116,10 @@ class SandboxHost:
             await asyncio.sleep(self._settings.clock_check_seconds)
             await asyncio.gather(*(vm.correct_clock() for vm in self._sandboxes.values()))
 
+    def list_sandboxes(self) -> list[SandboxVm]:
+        """Return every VM, including standby VMs."""
+        return list(self._sandboxes.values())
+
     def reports(self) -> dict[str, VmReport]:
         """Return the state of every VM, by sandbox id, for a heartbeat."""
         return {sandbox_id: sandbox.report() for sandbox_id, sandbox in self._sandboxes.items()}
@@ -215,7 +219,10 @@ class SandboxHost:
         """Save a snapshot of the sandbox on this host's data disk."""
         folder = self.snapshots.folder_of(request.snapshot_id)
         with SNAPSHOT_SECONDS.labels("capture").time():
-            return await self.require(sandbox_id, generation).capture(sequence, request, folder)
+            captured = await self.require(sandbox_id, generation).capture(sequence, request, folder)
+        if request.is_step:  # Otherwise the gateway merges equal decisions of two steps.
+            await self.gateway.synchronise()
+        return captured
 
     async def capture_left_disk(
         self, sandbox_id: str, generation: int, request: CaptureLeftDisk

@@ -44,7 +44,7 @@ class VmRecord(Model):
     """The sequence number of the last request to pause, unpause or save."""
     last_snapshot: str | None = None
     parent: str | None = None
-    """The VM's last stored snapshot, or else the snapshot that the VM was restored from."""
+    """The VM's last stored snapshot or step, or else the snapshot that it was restored from."""
     template_disk: str | None = None
     largest_volume_mib: int = 0
     host_boot: str | None = None

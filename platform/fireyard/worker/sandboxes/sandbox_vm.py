@@ -20,6 +20,7 @@ from fireyard.system.files import remove_tree
 from fireyard.system.hardware import boot_id
 from fireyard.system.programs import HostError
 from fireyard.system.threads import in_thread
+from fireyard.worker.agent.channel import GuestChannel
 from fireyard.worker.agent.quiesce import LostWritesError, QuiesceError, refresh
 from fireyard.worker.boot.root_disk import has_other_root
 from fireyard.worker.egress.gateway_link import GatewayLink
@@ -71,6 +72,11 @@ class SandboxVm:
     def uses_memory(self) -> bool:
         """Whether the VM counts against the host's memory and sandbox slots."""
         return self.record.status != "stopped"
+
+    @property
+    def user_channel(self) -> GuestChannel | None:
+        """The channel to the agent, if the VM is running for a user."""
+        return self._live.channel if self._has_vm and not self.record.is_spare else None
 
     @property
     def is_unflushed(self) -> bool:

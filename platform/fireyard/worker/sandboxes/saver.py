@@ -54,7 +54,8 @@ class VmSaver:
                 await self._pause_quiesced(is_flushed)
             describing = partial(describe, request.is_durable and not is_flushed)
             await self._machines.snapshot(self._vm, self._live.channel, destination, describing)
-        await self._records.write(last_snapshot=request.snapshot_id)
+        parent = request.snapshot_id if request.is_step else self._records.record.parent
+        await self._records.write(last_snapshot=request.snapshot_id, parent=parent)
 
     async def save_for_hibernation(self, destination: Path) -> None:
         """Flush, pause and save the VM, and record it as hibernated. On failure it runs on."""

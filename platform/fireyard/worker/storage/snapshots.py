@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from fireyard.model.errors import Code, UnavailableError
-from fireyard.model.snapshots import Captured, SnapshotSource, StoreSnapshot
+from fireyard.model.snapshots import UNSTORED_SECONDS, Captured, SnapshotSource, StoreSnapshot
 from fireyard.model.storage import sha256_in
 from fireyard.model.templates import TemplateVersion
 from fireyard.packs.errors import DamagedError
@@ -28,9 +28,6 @@ from fireyard.worker.storage.transfers import Requester, Transfers, translating_
 from fireyard.worker.storage.upload import Uploader
 from fireyard.worker.storage.volumes import VolumeImages
 from fireyard.worker.vmm import drives, jail
-
-# A snapshot that was never stored is kept this long, in case control still asks for it.
-_UNSTORED_SECONDS = 24 * 3600
 
 
 class LocalSnapshots:
@@ -202,7 +199,7 @@ def _note_stored(folder: Path, manifest: SnapshotManifest, uploaded: bytes | Non
 
 
 def _is_only_a_cache(folder: Path) -> bool:
-    is_abandoned = time.time() - folder.stat().st_mtime > _UNSTORED_SECONDS
+    is_abandoned = time.time() - folder.stat().st_mtime > UNSTORED_SECONDS
     return is_abandoned or SnapshotManifest.read(folder).stored is not None
 
 

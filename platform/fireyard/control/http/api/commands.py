@@ -5,16 +5,22 @@ from typing import Annotated
 
 from fastapi import APIRouter, Header, Path, Query, Request, Response
 
-from fireyard.control.egress.credential_choice import placeholders
 from fireyard.control.guest import commands
 from fireyard.control.guest.streams import Stream
+from fireyard.control.history.command_log import CommandLog
 from fireyard.control.http.api.server_sent_events import (
     DOCUMENTED_EVENTS,
     EVENT_STREAM,
     event,
     event_response,
 )
-from fireyard.control.http.shared.dependencies import AStream, IdempotencyKey, TheGuest, TheServices
+from fireyard.control.http.shared.dependencies import (
+    AStream,
+    IdempotencyKey,
+    TheCaller,
+    TheGuest,
+    TheServices,
+)
 from fireyard.control.http.shared.queries import RAW_BODY, QueryString
 from fireyard.model.commands import (
     CommandInfo,
@@ -51,6 +57,7 @@ class StdinQuery(QueryString):
 async def run_command(
     http: Request,
     services: TheServices,
+    caller: TheCaller,
     stream: AStream,
     request: RunCommand,
     idempotency_key: IdempotencyKey = None,
@@ -64,40 +71,48 @@ async def run_command(
     reader = None if request.background else stream
     if request.keep_awake:
         await activity.note(services.database, stream.guest.sandbox.id, keeps_awake=True)
-    credentials = await services.egress.credentials_of(stream.guest.sandbox)
-    command = await commands.start(
-        stream.guest, request, placeholders(credentials), idempotency_key, reader
-    )
+    log = services.command_log
+    command = await log.start(stream.guest, caller.id, request, idempotency_key, reader)
     if request.background:
         return Response(command.model_dump_json(), 202, media_type="application/json")
     if EVENT_STREAM in http.headers.get("accept", ""):
-        return event_response(stream.wait_seconds, _events(stream, command, offset=0))
+        return event_response(stream.wait_seconds, _events(log, stream, command, offset=0))
+    events = log.follow(stream, command.id, offset=0)
     return await commands.collect(
-        stream, command.id, request.max_output_bytes, http.is_disconnected
+        stream, command.id, events, request.max_output_bytes, http.is_disconnected
     )
 
 
 @router.get("")
-async def list_commands(guest: TheGuest) -> Page[CommandInfo]:
+async def list_commands(services: TheServices, guest: TheGuest) -> Page[CommandInfo]:
     """List running and recently finished commands, oldest first."""
-    return await commands.list_all(guest)
+    listed = await commands.list_all(guest)
+    await services.command_log.note_ends(guest, listed.items)
+    return listed
 
 
 @router.get("/{command_id}")
-async def show_command(guest: TheGuest, command_id: CommandId) -> CommandInfo:
+async def show_command(
+    services: TheServices, guest: TheGuest, command_id: CommandId
+) -> CommandInfo:
     """Get a command's status."""
-    return await commands.describe(guest, command_id)
+    command = await commands.describe(guest, command_id)
+    await services.command_log.note_ends(guest, [command])
+    return command
 
 
 @router.get("/{command_id}/events", response_class=Response, responses={200: DOCUMENTED_EVENTS})
 async def attach_to_command(
+    services: TheServices,
     stream: AStream,
     command_id: CommandId,
     offset: Annotated[int, Header(alias="Last-Event-ID", ge=0, lt=2**63)] = 0,
 ) -> Response:
     """Stream a command's output as events. Send `Last-Event-ID` to resume a stream."""
     command = await commands.describe(stream.guest, command_id)
-    return event_response(stream.wait_seconds, _events(stream, command, offset))
+    return event_response(
+        stream.wait_seconds, _events(services.command_log, stream, command, offset)
+    )
 
 
 @router.post("/{command_id}/stdin", status_code=204, openapi_extra=RAW_BODY)
@@ -129,9 +144,11 @@ async def resize_terminal(guest: TheGuest, command_id: CommandId, size: Terminal
     await commands.resize(guest, command_id, size)
 
 
-async def _events(stream: Stream, command: CommandInfo, offset: int) -> AsyncIterator[bytes]:
+async def _events(
+    log: CommandLog, stream: Stream, command: CommandInfo, offset: int
+) -> AsyncIterator[bytes]:
     yield event("start", command, offset)
-    async for following, item in commands.follow(stream, command.id, offset):
+    async for following, item in log.follow(stream, command.id, offset):
         match item:
             case commands.Chunk(source, data):
                 yield event(source, Output.of(source, data), following)

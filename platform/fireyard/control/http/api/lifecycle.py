@@ -4,6 +4,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query
 
+from fireyard.control.builds.access import require_may_use
 from fireyard.control.http.shared.dependencies import (
     IdempotencyKey,
     TheCaller,
@@ -12,6 +13,7 @@ from fireyard.control.http.shared.dependencies import (
 )
 from fireyard.control.http.shared.queries import NewestFirstQuery, cursor_after, page
 from fireyard.control.sandboxes.checkpoint import find_checkpoint
+from fireyard.control.sandboxes.lookup import find_sandbox
 from fireyard.control.sandboxes.resume import require_size
 from fireyard.model.fields import Name, Page
 from fireyard.model.sandboxes import Forked, ForkSandbox, ResumeSandbox, SandboxInfo
@@ -61,12 +63,17 @@ async def resume_sandbox(
 async def fork_sandbox(
     services: TheServices,
     caller: TheCaller,
-    sandbox: TheSandbox,
+    sandbox_id: str,
     request: ForkSandbox | None = None,
     idempotency_key: IdempotencyKey = None,
 ) -> Forked:
-    """Fork a sandbox, with its memory and processes. Either every child is created, or none is."""
-    request = request or ForkSandbox()
+    """Fork a sandbox, with its memory and processes. Either every child is created, or none is.
+
+    With `step`, the children start from that step, even if the sandbox has been deleted.
+    """
+    request, database = request or ForkSandbox(), services.database
+    sandbox = await find_sandbox(database, caller, sandbox_id, or_deleted=request.step is not None)
+    await require_may_use(database, caller, sandbox)
     children = await services.forks.fork(sandbox, request, idempotency_key, caller.id)
     return Forked(items=list(children))
 
@@ -91,13 +98,16 @@ async def roll_back_sandbox(
     request: RollBack,
     idempotency_key: IdempotencyKey = None,
 ) -> SandboxInfo:
-    """Roll a sandbox back to a checkpoint.
+    """Roll a sandbox back to a checkpoint, or to a step of its history.
 
-    The sandbox keeps its id and settings, and loses everything that it has done since the
-    checkpoint.
+    The sandbox keeps its id and settings, and loses everything that it has done since. Its later
+    steps are kept, and marked as abandoned.
     """
+    if request.step is not None:
+        step = await services.history.require_stored(sandbox, request.step, "step")
+        return await services.rollbacks.roll_back(sandbox, step, idempotency_key)
     checkpoint = await find_checkpoint(
-        services.database, caller, request.checkpoint, prefer_sandbox=sandbox.id
+        services.database, caller, str(request.checkpoint), prefer_sandbox=sandbox.id
     )
     return await services.rollbacks.roll_back(sandbox, checkpoint, idempotency_key)
 

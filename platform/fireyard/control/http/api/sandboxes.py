@@ -140,9 +140,11 @@ async def list_sandboxes(
 
 
 @router.get("/{sandbox_id}")
-async def show_sandbox(sandbox: TheSandbox) -> SandboxInfo:
-    """Get a sandbox."""
-    return sandbox
+async def show_sandbox(
+    services: TheServices, caller: TheCaller, sandbox_id: str, allow_deleted: bool = False
+) -> SandboxInfo:
+    """Get a sandbox. A deleted sandbox is not found, unless `allow_deleted` is set."""
+    return await find_sandbox(services.database, caller, sandbox_id, or_deleted=allow_deleted)
 
 
 @router.patch("/{sandbox_id}")

@@ -52,12 +52,12 @@ async def capture(
 
 
 async def upload(
-    context: StepContext, sandbox: SandboxRow, captured: Captured
+    context: StepContext, sandbox: SandboxRow, captured: Captured, for_history: bool = False
 ) -> SnapshotRow | None:
     """Store a captured snapshot and its volumes. Return None if the snapshot was discarded."""
     database, owner = context.database, sandbox.organisation_id
     # The platform's own saves leave a running copy, so only a sample of old packs is checked.
-    is_free = _is_automatic(sandbox)
+    is_free = _is_automatic(sandbox) and not for_history
     async with database.transaction() as transaction:
         await stored_objects.lock_organisation(transaction, owner)
         if not await snapshots.note_captured(transaction, captured):
@@ -67,8 +67,8 @@ async def upload(
     request = StoreSnapshot(
         snapshot_id=captured.id,
         volumes=volumes,
-        is_background=sandbox.operation_detail.automatic == "background",
-        is_thorough=not is_free,
+        is_background=for_history or sandbox.operation_detail.automatic == "background",
+        is_thorough=not (is_free or for_history),
     )
     await context.workers.store(sandbox, request)
     if stored := await snapshots.note_stored(database, captured.id):

@@ -10,10 +10,10 @@ from typing import Literal
 from fastapi import APIRouter, Request, Response
 from pydantic import Base64Bytes
 
-from fireyard.control.egress.credential_choice import placeholders
 from fireyard.control.guest import commands
 from fireyard.control.guest.client import Guest
 from fireyard.control.guest.streams import Stream
+from fireyard.control.history.command_log import CommandLog
 from fireyard.control.http.e2b.common import connect
 from fireyard.control.http.e2b.common.wire import Body, Json, invalid, translating
 from fireyard.control.http.e2b.envd.dependencies import AStream, TheEnvdRequest
@@ -120,21 +120,18 @@ async def start_process(
             stdin=body.stdin or body.pty is not None,
             pty=body.pty.size if body.pty else None,
         ).model_copy(update={"user": envd.user})
-    credentials = await envd.services.egress.credentials_of(stream.guest.sandbox)
-    note = {"tag": body.tag, "config": _summary_of(program)}
-    command = await commands.start(
-        stream.guest, request, placeholders(credentials), None, stream, note=note
-    )
-    return connect.stream_response(stream, _events(stream, command, 0), _KEEPALIVE, timeout_ms)
+    log, note = envd.services.command_log, {"tag": body.tag, "config": _summary_of(program)}
+    command = await log.start(stream.guest, envd.caller.id, request, None, stream, note)
+    return connect.stream_response(stream, _events(log, stream, command, 0), _KEEPALIVE, timeout_ms)
 
 
 @router.post("/Connect")
 async def connect_to_process(
-    http: Request, stream: AStream, timeout_ms: connect.TimeoutMs = None
+    http: Request, envd: TheEnvdRequest, stream: AStream, timeout_ms: connect.TimeoutMs = None
 ) -> Response:
     """Stream a running process's events. Earlier output is not sent."""
     command = await _select(stream.guest, await connect.read_message(http, SelectProcess))
-    events = _events(stream, command, command.written)
+    events = _events(envd.services.command_log, stream, command, command.written)
     return connect.stream_response(stream, events, _KEEPALIVE, timeout_ms)
 
 
@@ -210,9 +207,11 @@ async def _write(guest: Guest, command: CommandInfo, given: _Input) -> None:
                 raise
 
 
-async def _events(stream: Stream, command: CommandInfo, offset: int) -> AsyncIterator[Json | None]:
+async def _events(
+    log: CommandLog, stream: Stream, command: CommandInfo, offset: int
+) -> AsyncIterator[Json | None]:
     yield {"event": {"start": {"pid": command.pid}}}
-    async for _, item in commands.follow(stream, command.id, offset):
+    async for _, item in log.follow(stream, command.id, offset):
         stream.is_resumable = False  # E2B's clients never resume a stream.
         match item:
             case commands.Chunk(source, data):

@@ -1,0 +1,1 @@
+"""The command log, and the steps of sandboxes with history."""
