@@ -18,7 +18,6 @@ from pydantic import (
 )
 from pydantic.alias_generators import to_camel
 
-from fireyard.gateway.settings import ClosedEntry, OpenRange
 from fireyard.model import limits
 from fireyard.model.builds import Init, Registry
 from fireyard.model.fields import Environment, Label, Name, ShellText, TemplateReference
@@ -27,6 +26,7 @@ from fireyard.model.image_references import ImageReference
 from fireyard.model.network import Entries, Mode
 from fireyard.model.pools import DEFAULT_POOLS, PoolSchedule, PoolSpec, PoolSpecs
 from fireyard.model.sandboxes import DiskMib, MemoryMib, Vcpus
+from fireyard.serving.address_settings import ClosedEntry, OpenRange
 from fireyard.serving.settings import Settings
 from infra.config.section import Certificates, Section, ServerUrl
 from infra.paths import ROOT

@@ -69,6 +69,11 @@ class Workloads(Component):
         self.tls = add_control_tls(self, args.names)
         collector = args.config.monitoring.otlp_endpoint
         self._traces = {"OTEL_EXPORTER_OTLP_ENDPOINT": collector} if collector else {}
+        egress = args.config.egress
+        self._addresses = {
+            **_listed("FIREYARD_EGRESS_CLOSED", [*args.closed_to_sandboxes, *egress.closed]),
+            **_listed("FIREYARD_EGRESS_OPEN", egress.open_cidrs),
+        }
         self._client = self.tls.for_jobs | {
             "FIREYARD_URL": args.names.control_url,
             "FIREYARD_API_KEY": args.api_keys["smoke"],
@@ -100,6 +105,7 @@ class Workloads(Component):
             | self.tls.for_control
             | {
                 **self._traces,
+                **self._addresses,
                 **config.tuning_for(ControlTuning),
                 **({"FIREYARD_POOLS": config.pools_json} if config.pools_json else {}),
                 **({"FIREYARD_RUNBOOKS_URL": runbooks_url} if runbooks_url else {}),
@@ -124,8 +130,7 @@ class Workloads(Component):
             }
         )
         gateway = to_control | {
-            **_listed("FIREYARD_EGRESS_CLOSED", [*args.closed_to_sandboxes, *egress.closed]),
-            **_listed("FIREYARD_EGRESS_OPEN", egress.open_cidrs),
+            **self._addresses,
             **_listed("FIREYARD_EGRESS_PUBLIC_NAMESERVERS", egress.public_nameservers),
             **config.tuning_for(GatewayTuning),
         }

@@ -3,7 +3,7 @@
 import pytest
 
 from fireyard import BuildFailedError
-from fireyard.model.destinations import PRESETS
+from fireyard.model.presets import PRESETS
 
 
 @pytest.mark.slow

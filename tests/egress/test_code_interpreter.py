@@ -8,7 +8,7 @@ from e2b import NotFoundException, SandboxException, TimeoutException
 from e2b_code_interpreter import Sandbox
 
 import fireyard
-from fireyard.model.destinations import PRESETS
+from fireyard.model.presets import PRESETS
 from harness.e2b_clients import aimed_at
 from harness.waiting import PATIENCE_SECONDS
 

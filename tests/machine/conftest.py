@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from fireyard.model.destinations import PRESETS
+from fireyard.model.presets import PRESETS
 from harness.sealed_platform import sealed_platform
 from harness.small_image import REGISTRY, publish_small_image
 from harness.waiting import PATIENCE_SECONDS

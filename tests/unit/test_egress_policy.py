@@ -180,7 +180,6 @@ def test_an_entry_has_one_spelling(entry, normal):
     ("entry", "advice"),
     [
         ("https://pypi.org/simple/", "this is a URL. Write only its host: 'pypi.org'"),
-        ("github.com/org/repo", "For a host, write 'github.com'"),
         ("10.1.2.3/8", "Write 10.0.0.0/8 or 10.1.2.3"),
         ("*", "set the mode to `internet`"),
         ("api.*.example.com", "not a host name"),

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from fireyard.cli import (
+    approvals,
     backup,
     bench,
     config,
@@ -58,6 +59,7 @@ GROUPS = {
     "template": templates.app,
     "volume": volumes.app,
     "credential": credentials.app,
+    "approval": approvals.app,
     "key": tenancy.keys,
     "project": tenancy.projects,
     "org": tenancy.organisations,

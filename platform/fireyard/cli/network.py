@@ -1,5 +1,6 @@
 """The `fireyard sandbox` commands for outbound traffic and exposed ports."""
 
+import shlex
 from typing import Annotated
 
 import typer
@@ -14,14 +15,22 @@ Port = Annotated[int, typer.Argument(min=1, max=65535, help="The port inside the
 def egress(
     sandbox_id: SandboxId,
     refused: Annotated[bool, typer.Option("--refused", help="List only denials.")] = False,
+    suggest: Annotated[
+        bool,
+        typer.Option(
+            "--suggest", help="Print the smallest policy that would have allowed all the traffic."
+        ),
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """List the outbound traffic that was allowed or denied.
 
     Each line names the rule of the network policy that decided. The oldest line is first.
     """
+    if suggest:
+        return _show_policy(fireyard.Client().suggest_network(sandbox_id), as_json)
     found = fireyard.Client().list_egress(sandbox_id, allowed=False if refused else None)
-    show_table(
+    return show_table(
         found, "at is_allowed protocol host port method path credentials count rule", as_json
     )
 
@@ -61,3 +70,11 @@ def unexpose(sandbox_id: SandboxId, port: Port) -> None:
 def ports(sandbox_id: SandboxId, as_json: AsJson = False) -> None:
     """List a sandbox's exposed ports."""
     show_table(fireyard.Sandbox.connect(sandbox_id).ports.list(), "port public link", as_json)
+
+
+def _show_policy(policy: "fireyard.NetworkPolicy", as_json: bool) -> None:
+    if as_json:
+        show(policy, as_json)
+    else:
+        lines = [f"--allow {shlex.quote(entry)}" for entry in policy.allow]
+        print(" \\\n".join(lines) or "--network none")

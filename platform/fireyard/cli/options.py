@@ -56,14 +56,31 @@ Allow = Annotated[
     list[str] | None,
     typer.Option(
         metavar="ENTRY",
-        help="Allow a host name, *.wildcard, address, CIDR range or preset (debian, "
-        "dockerhub, github, npm, pypi). Repeatable.",
+        help="Allow a host name, *.wildcard, address or CIDR range; some requests, as in 'GET,HEAD "
+        "example.com/v1'; or a preset, such as pypi or github:read. Repeatable.",
     ),
 ]
 Deny = Annotated[
     list[str] | None,
     typer.Option(
         metavar="ENTRY", help="Deny a destination, even if it is otherwise allowed. Repeatable."
+    ),
+]
+Ask = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="ENTRY",
+        help="Hold matching requests until `fireyard approval` answers. Repeatable.",
+    ),
+]
+AskSeconds = Annotated[
+    int | None, typer.Option(help="How long a held request waits for an answer. Default: 300.")
+]
+Passthrough = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="NAME",
+        help="Allow a name without inspecting its TLS, for pinned certificates. Repeatable.",
     ),
 ]
 Credential = Annotated[
@@ -161,11 +178,44 @@ def parse_names(values: list[str] | None) -> list[str] | None:
 
 
 def parse_network(
-    mode: Mode | None, allow: list[str] | None, deny: list[str] | None
+    mode: Mode | None,
+    allow: list[str] | None,
+    deny: list[str] | None,
+    ask: list[str] | None = None,
+    passthrough: list[str] | None = None,
+    ask_seconds: int | None = None,
 ) -> "NetworkOptions | None":
-    """Combine the mode, --allow and --deny into a policy. Return None if none was given."""
-    if deny and not (mode or allow):
-        raise typer.BadParameter("it needs the mode `internet`, or --allow", param_hint="--deny")
-    if not (mode or allow):
+    """Combine the options of a network policy. Return None if none was given."""
+    if ask_seconds is not None and not ask:
+        raise typer.BadParameter("it needs --ask", param_hint="--ask-seconds")
+    if not (mode or allow or ask or passthrough):
+        if deny:
+            raise typer.BadParameter(
+                "it needs the mode `internet`, or --allow", param_hint="--deny"
+            )
         return None
-    return {"mode": mode or "allowlist", "allow": split_lists(allow), "deny": split_lists(deny)}
+    policy: NetworkOptions = {
+        "mode": mode or "allowlist",
+        "allow": _split_entries(allow),
+        "deny": _split_entries(deny),
+    }
+    if ask:
+        policy["ask"] = _split_entries(ask)
+    if passthrough:
+        policy["passthrough"] = _split_entries(passthrough)
+    if ask_seconds is not None:
+        policy["ask_seconds"] = ask_seconds
+    return policy
+
+
+def _split_entries(values: list[str] | None) -> list[str]:
+    """Like `split_lists`, but keep the commas in `GET,HEAD example.com`."""
+    from fireyard.model.policy_entries import METHODS
+
+    entries: list[str] = []
+    for item in split_lists(values):
+        if entries and entries[-1].rpartition(",")[2].upper() in METHODS:
+            entries[-1] += f",{item}"
+        else:
+            entries.append(item)
+    return entries

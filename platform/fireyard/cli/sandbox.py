@@ -53,6 +53,9 @@ def run(
     network: options.Network = None,
     allow: options.Allow = None,
     deny: options.Deny = None,
+    ask: options.Ask = None,
+    ask_seconds: options.AskSeconds = None,
+    passthrough: options.Passthrough = None,
     credential: options.Credential = None,
     env: options.Env = None,
     user: options.User = None,
@@ -70,7 +73,7 @@ def run(
     from fireyard.cli.terminal import run_attached
 
     run_options = options.parse_command_options(env, user, cwd, timeout)
-    policy = parse_network(network, allow, deny)
+    policy = parse_network(network, allow, deny, ask, passthrough, ask_seconds)
     wait_seconds = timing.parse_seconds("wait", wait)
     if image and not wait_seconds:  # A first pull is slow, and must not outlast an interruption.
         wait_seconds = _SHORTEST_WAIT_SECONDS
@@ -113,6 +116,9 @@ def create(
     network: options.Network = None,
     allow: options.Allow = None,
     deny: options.Deny = None,
+    ask: options.Ask = None,
+    ask_seconds: options.AskSeconds = None,
+    passthrough: options.Passthrough = None,
     credential: options.Credential = None,
     env: options.Env = None,
     metadata: options.Metadata = None,
@@ -142,7 +148,12 @@ def create(
         lifetime=lifetime,
         checkpoint_every=checkpoint_every,
     )
-    settings |= _changes(env, metadata, parse_network(network, allow, deny), credential)
+    settings |= _changes(
+        env,
+        metadata,
+        parse_network(network, allow, deny, ask, passthrough, ask_seconds),
+        credential,
+    )
     wanted: SandboxOptions = {
         **settings,
         "image": image,
@@ -207,6 +218,9 @@ def update(
     network: options.Network = None,
     allow: options.Allow = None,
     deny: options.Deny = None,
+    ask: options.Ask = None,
+    ask_seconds: options.AskSeconds = None,
+    passthrough: options.Passthrough = None,
     credential: options.Credential = None,
     pause_after: timing.PauseAfter = None,
     suspend_after: timing.SuspendAfter = None,
@@ -221,7 +235,12 @@ def update(
     Settings that you do not give are kept. The environment, the metadata, the network policy and
     the list of credentials are each replaced whole.
     """
-    changes = _changes(env, metadata, parse_network(network, allow, deny), credential)
+    changes = _changes(
+        env,
+        metadata,
+        parse_network(network, allow, deny, ask, passthrough, ask_seconds),
+        credential,
+    )
     box = fireyard.Sandbox.connect(sandbox_id)
     changes |= timing.parse_timing(
         box.info.idle,

@@ -89,6 +89,9 @@ def fork(
     ] = None,
     allow: options.Allow = None,
     deny: options.Deny = None,
+    ask: options.Ask = None,
+    ask_seconds: options.AskSeconds = None,
+    passthrough: options.Passthrough = None,
     history: Annotated[bool | None, typer.Option(help="Whether the copies have history.")] = None,
     lifetime: Annotated[
         str | None, typer.Option(metavar="TIME", help="Delete the copies after this time.")
@@ -109,7 +112,7 @@ def fork(
         count,
         metadata=labels if pairs else None,
         step=step,
-        network=options.parse_network(network, allow, deny),
+        network=options.parse_network(network, allow, deny, ask, passthrough, ask_seconds),
         history=history,
         lifetime=timing.parse_seconds("lifetime", lifetime) if lifetime else None,
     )

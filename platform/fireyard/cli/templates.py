@@ -114,6 +114,9 @@ def build(
     network: options.Network = None,
     allow: options.Allow = None,
     deny: options.Deny = None,
+    ask: options.Ask = None,
+    ask_seconds: options.AskSeconds = None,
+    passthrough: options.Passthrough = None,
     credential: options.Credential = None,
     login: Annotated[
         str | None,
@@ -164,7 +167,7 @@ def build(
         "vcpus": vcpus,
         "memory_mib": memory_mib,
         "disk_mib": disk_mib,
-        "network": parse_network(network, allow, deny),
+        "network": parse_network(network, allow, deny, ask, passthrough, ask_seconds),
         "credentials": parse_names(credential),
         "tags": tag,
         "shared": shared,

@@ -42,6 +42,9 @@ def create_key(
         Literal["user", "admin"],
         typer.Option(help="A user key acts on its project, and an admin key on its organisation."),
     ] = "user",
+    can_approve: Annotated[
+        bool, typer.Option("--can-approve", help="Let a user key answer its project's approvals.")
+    ] = False,
     project: Annotated[str, typer.Option(help="The project that the key belongs to.")] = "default",
     organisation: Organisation = None,
     as_json: AsJson = False,
@@ -50,7 +53,9 @@ def create_key(
 
     The key cannot be shown again.
     """
-    made = fireyard.Client().create_key(name, role=role, project=project, organisation=organisation)
+    made = fireyard.Client().create_key(
+        name, role=role, can_approve=can_approve, project=project, organisation=organisation
+    )
     if as_json:
         show(made, as_json)
     else:
@@ -139,12 +144,15 @@ def set_network(
     ] = None,
     allow: options.Allow = None,
     deny: options.Deny = None,
+    ask: options.Ask = None,
+    ask_seconds: options.AskSeconds = None,
+    passthrough: options.Passthrough = None,
     remove: Annotated[bool, typer.Option("--remove", help="Remove the policy.")] = False,
     organisation: Organisation = None,
     as_json: AsJson = False,
 ) -> None:
     """Set the default or the maximum network policy."""
-    policy = options.parse_network(mode, allow, deny)
+    policy = options.parse_network(mode, allow, deny, ask, passthrough, ask_seconds)
     if remove == (policy is not None):
         raise typer.BadParameter("give either a policy (a mode or --allow) or --remove")
     client = fireyard.Client()

@@ -1,6 +1,8 @@
 """The Python SDK. It is written once, for asyncio, and the blocking classes wrap that code."""
 
+from fireyard.client.approvals import AsyncApprovals
 from fireyard.client.blocking import (
+    Approvals,
     Client,
     Command,
     Credentials,
@@ -26,6 +28,7 @@ from fireyard.client.sandbox import AsyncSandbox
 from fireyard.client.templates import AsyncTemplates
 from fireyard.client.trees import Copied
 from fireyard.client.volumes import AsyncVolumes
+from fireyard.model.approvals import Approval
 from fireyard.model.builds import BuildInfo, LogEntry
 from fireyard.model.commands import CommandInfo, CommandResult, Exit, Gap, Output
 from fireyard.model.credentials import CredentialInfo, CredentialUse
@@ -67,6 +70,9 @@ from fireyard.model.volumes import MountedVolume, VolumeInfo
 __all__ = [
     "Alert",
     "ApiKey",
+    "Approval",
+    "Approvals",
+    "AsyncApprovals",
     "AsyncClient",
     "AsyncCommand",
     "AsyncCredentials",

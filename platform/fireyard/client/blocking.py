@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Self, Unpack
 
+from fireyard.client.approvals import AsyncApprovals
 from fireyard.client.bridge import (
     Blocking,
     blocking,
@@ -29,6 +30,16 @@ from fireyard.client.volumes import AsyncVolumes
 from fireyard.model.builds import BuildInfo, LogEntry
 from fireyard.model.files import FileEvent
 from fireyard.model.sandboxes import DEFAULT_TEMPLATE, SandboxInfo
+
+
+@documented_by(AsyncApprovals)
+class Approvals(Blocking[AsyncApprovals]):
+    """Requests that are held until a person answers."""
+
+    list = blocking_iterator(AsyncApprovals.list)
+    get = blocking(AsyncApprovals.get)
+    allow = blocking(AsyncApprovals.allow)
+    deny = blocking(AsyncApprovals.deny)
 
 
 @documented_by(AsyncCredentials)
@@ -159,6 +170,7 @@ class Client(Blocking[AsyncClient]):
         retry_seconds: float = DEFAULT_RETRY_SECONDS,
     ) -> None:
         super().__init__(AsyncClient(url, api_key, retry_seconds=retry_seconds))
+        self.approvals = Approvals(self._inner.approvals)
         self.credentials = Credentials(self._inner.credentials)
         self.fleet = Fleet(self._inner.fleet)
         self.incidents = Incidents(self._inner.incidents)
@@ -169,6 +181,7 @@ class Client(Blocking[AsyncClient]):
     list_sandboxes = blocking_iterator(AsyncClient.list_sandboxes)
     delete_sandboxes = blocking(AsyncClient.delete_sandboxes)
     list_egress = blocking_iterator(AsyncClient.list_egress)
+    suggest_network = blocking(AsyncClient.suggest_network)
     list_events = blocking_iterator(AsyncClient.list_events)
     events = blocking_iterator(AsyncClient.events)
     get_metrics = blocking(AsyncClient.get_metrics)

@@ -14,11 +14,17 @@ class NetworkOptions(TypedDict, total=False):
     `internet` allows every public address.
     """
     allow: Sequence[str]
-    """Host names, `*.wildcards`, addresses or CIDR ranges, each with an optional `:port`; or the
-    presets `debian`, `github`, `npm` and `pypi`.
+    """Host names, `*.wildcards`, addresses or CIDR ranges, each with an optional `:port`; rules for
+    requests, such as `GET,HEAD api.example.com/v1`; or presets, such as `pypi` and `github:read`.
     """
     deny: Sequence[str]
     """Entries to deny, even if `allow` or the mode `internet` covers them."""
+    ask: Sequence[str]
+    """Entries whose requests are held until a person allows them. See `Client.approvals`."""
+    ask_seconds: int
+    """How long a held request waits for an answer. The default is 300."""
+    passthrough: Sequence[str]
+    """Names to allow without inspecting their TLS, for pinned certificates and mutual TLS."""
 
 
 Network = NetworkOptions | NetworkPolicy

@@ -4,6 +4,7 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 from datetime import datetime
 from typing import TypedDict, Unpack
 
+from fireyard.client.approvals import AsyncApprovals
 from fireyard.client.credentials import AsyncCredentials
 from fireyard.client.event_feed import follow_feed
 from fireyard.client.fleet import AsyncFleet, AsyncPools
@@ -15,7 +16,7 @@ from fireyard.client.transport import DEFAULT_RETRY_SECONDS, Call, Transport, se
 from fireyard.client.volumes import AsyncVolumes
 from fireyard.model.hosts import Fenced, HostInfo, SnapshotGroup
 from fireyard.model.load import DEFAULT_LOAD_SECONDS, SandboxMetrics
-from fireyard.model.network import EgressDecision
+from fireyard.model.network import EgressDecision, NetworkPolicy
 from fireyard.model.records import AuditEntry, FeedEvent, SandboxEvent, Usage
 from fireyard.model.sandboxes import Deletion, HostedSandbox, SandboxInfo
 from fireyard.model.snapshots import CheckpointInfo
@@ -68,6 +69,8 @@ class AsyncClient:
         retry_seconds: float = DEFAULT_RETRY_SECONDS,
     ) -> None:
         self.transport = Transport(url, api_key, retry_seconds)
+        self.approvals = AsyncApprovals(self.transport)
+        """Requests that are waiting for a person's answer."""
         self.credentials = AsyncCredentials(self.transport)
         self.fleet = AsyncFleet(self.transport)
         self.incidents = AsyncIncidents(self.transport)
@@ -101,6 +104,11 @@ class AsyncClient:
         """Yield a sandbox's egress decisions, like `Sandbox.egress`, even after its deletion."""
         path = f"/v1/sandboxes/{segment(sandbox_id)}/egress"
         return self.transport.each(EgressDecision, path, allowed=allowed)
+
+    async def suggest_network(self, sandbox_id: str) -> NetworkPolicy:
+        """Return the smallest policy that would have allowed all that a sandbox has tried."""
+        call = Call("GET", f"/v1/sandboxes/{segment(sandbox_id)}/egress/suggestion")
+        return await self.transport.fetch(NetworkPolicy, call)
 
     def list_events(self, sandbox_id: str) -> AsyncGenerator[SandboxEvent, None]:
         """Yield a sandbox's history, newest first, even after its deletion."""
@@ -256,15 +264,19 @@ class AsyncClient:
         name: str,
         *,
         role: Role = "user",
+        can_approve: bool = False,
         project: str = DEFAULT_PROJECT,
         organisation: str | None = None,
     ) -> NewApiKey:
         """Create an API key. The result's `key` is returned only this once.
 
+        `can_approve` lets a user key answer approvals, which an admin key always can.
+
         Needs an admin's key, or an operator's key to name another `organisation`. After an
         `UnavailableError`, check `list_keys`: the key may have been created.
         """
-        body = {"name": name, "role": role, "project": project, "organisation": organisation}
+        owner = {"project": project, "organisation": organisation}
+        body = {"name": name, "role": role, "can_approve": can_approve, **owner}
         return await self.transport.fetch(NewApiKey, _creation("/v1/keys", body))
 
     def list_keys(self, *, organisation: str | None = None) -> AsyncGenerator[ApiKey, None]:

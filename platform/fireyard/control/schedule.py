@@ -34,6 +34,7 @@ def list_controllers(settings: ControlSettings) -> list[Controller]:
         Controller(evacuation.evacuate_hosts, usual),
         Controller(node_drains.follow_node_drains, settings.fleet_seconds),
         Controller(fleet.reconcile_fleet, settings.fleet_seconds),
+        Controller(clean_up.close_lapsed_approvals, usual),
         Controller(clean_up.expire_old_sandboxes, usual),
         Controller(clean_up.publish_events, usual),
         Controller(clean_up.purge_old_records, usual),

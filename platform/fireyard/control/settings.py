@@ -10,6 +10,7 @@ from fireyard.model.connection import DEFAULT_PORT, DEFAULT_TLS_PORT
 from fireyard.model.fleet import RunbooksUrl
 from fireyard.model.pools import DEFAULT_POOLS, PoolSpecs
 from fireyard.planning.policy import ScalingPolicy
+from fireyard.serving.address_settings import AddressSettings
 from fireyard.serving.kubernetes import KubernetesSettings
 from fireyard.serving.settings import Settings
 
@@ -53,7 +54,7 @@ class DatabaseSettings(Settings):
     """A secret in AWS Secrets Manager that holds the current password."""
 
 
-class ControlSettings(ControlTuning, DatabaseSettings, KubernetesSettings):
+class ControlSettings(ControlTuning, DatabaseSettings, KubernetesSettings, AddressSettings):
     """Everything that a control replica needs."""
 
     listen_address: str = "127.0.0.1"

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
+from fireyard.control.approvals.manager import Approvals
 from fireyard.control.builds.readers import Readers
 from fireyard.control.builds.runner import BuildRunner
 from fireyard.control.builds.sandboxes import BuildSandboxes
@@ -127,6 +128,7 @@ class Services:
 
     command_log: CommandLog
     history_reader: HistoryReader
+    approvals: Approvals
     credentials: Credentials
     grants: Grants
     canary: Canary
@@ -247,7 +249,7 @@ async def open_services(
                 rollbacks=Rollbacks(
                     database, executor, scheduler, workers, suspender, resumer, history
                 ),
-                forks=Forks(database, executor, scheduler, history),
+                forks=Forks(database, executor, scheduler, history, egress.checks),
                 checkpoints=checkpoints,
                 quarantines=quarantines,
                 volumes=Volumes(database, executor),
@@ -255,6 +257,7 @@ async def open_services(
                 streams=streams,
                 command_log=command_log,
                 history_reader=HistoryReader(database, workers, jobs, history, command_log),
+                approvals=Approvals(database, vault, secrets, egress),
                 credentials=Credentials(database, vault, secrets, egress),
                 grants=Grants(database, vault, secrets, egress, sent_values),
                 canary=Canary(database, scheduler, creator, deleter, checkpoints, guests, streams),

@@ -1,9 +1,14 @@
 """The state that is shared by one sandbox's connections, and by one process's sandboxes."""
 
 from dataclasses import dataclass, field
+from weakref import WeakValueDictionary
 
-from fireyard.gateway.credentials.client import ControlClient, SandboxCredentials
+from fireyard.gateway.approvals import SandboxApprovals
+from fireyard.gateway.control_client import ControlClient, SandboxLink
+from fireyard.gateway.credentials.client import SandboxCredentials
+from fireyard.gateway.credentials.sent_values import SentValues
 from fireyard.gateway.inbound.certificates import CertificateIssuer, TlsContextCache
+from fireyard.gateway.inbound.resolved_names import ResolvedNames
 from fireyard.gateway.journal import Attempt, Journal
 from fireyard.gateway.outbound.dialer import Dialer
 from fireyard.gateway.quotas.memory import MemoryAccount
@@ -26,6 +31,8 @@ class SharedContext:
     journal: Journal
     poller: Poller = field(default_factory=Poller)
     issuer: CertificateIssuer | None = None
+    sent_values: WeakValueDictionary[str, SentValues] = field(default_factory=WeakValueDictionary)
+    """The fingerprints of each project, which all of its sandboxes here share."""
 
 
 class SandboxContext:
@@ -44,14 +51,19 @@ class SandboxContext:
         )
         self.resources = SandboxResources(self.rate_limiter, self.memory, shared.poller)
         self.tls_contexts = TlsContextCache(self.memory)
-        self.credentials = SandboxCredentials(sandbox_id, shared.control, self.resources)
+        self._link = SandboxLink(sandbox_id, shared.control)
+        self.credentials = SandboxCredentials(self._link, self.resources)
+        self.approvals = SandboxApprovals(self._link)
+        self.names = ResolvedNames(shared.dialer, self.resources)
         self.requests_in_flight = 0
         self.configure(egress)
 
     def configure(self, egress: EgressSettings) -> None:
         """Apply new egress settings to all later decisions."""
         self.router = Router(egress, self.shared.dialer.space)
-        self.credentials.configure(egress)
+        self._link.configure(egress)
+        project_id = egress.project_id or self.id
+        self.credentials.configure(self.shared.sent_values.setdefault(project_id, SentValues()))
 
     def record_decision(
         self, attempt: Attempt, is_allowed: bool, rule: str, credentials: tuple[str, ...] = ()

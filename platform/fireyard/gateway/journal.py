@@ -13,9 +13,8 @@ from typing import Literal
 
 from fireyard.model import limits
 from fireyard.model.fields import Model
-from fireyard.model.network import EgressDecision
+from fireyard.model.network import RECORDED_CHARACTERS, EgressDecision
 
-_TEXT_CHARACTERS = 256
 _PER_REPORT = 4 * limits.DECISIONS_PER_HEARTBEAT
 # A line is a count of fixed width, which is changed in place, and then a `_Line`.
 _COUNT = b"%012d"
@@ -164,5 +163,5 @@ def _decision(key: _Key, entry: _Entry) -> EgressDecision:
 
 
 def _shortened(attempt: Attempt) -> Attempt:
-    method, path = (text and text[:_TEXT_CHARACTERS] for text in (attempt.method, attempt.path))
-    return Attempt(attempt.protocol, attempt.host[:_TEXT_CHARACTERS], attempt.port, method, path)
+    method, path = (text and text[:RECORDED_CHARACTERS] for text in (attempt.method, attempt.path))
+    return Attempt(attempt.protocol, attempt.host[:RECORDED_CHARACTERS], attempt.port, method, path)

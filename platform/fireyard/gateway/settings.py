@@ -1,18 +1,14 @@
 """The gateway's settings, which come from FIREYARD_* environment variables."""
 
-from ipaddress import IPv4Address, IPv4Network
+from ipaddress import IPv4Address
 from pathlib import Path
 from typing import Annotated
 
 from pydantic import AfterValidator, Field, FilePath, PositiveFloat, PositiveInt
 
-from fireyard.model.address_space import check_openable
-from fireyard.model.destinations import parse_destination
+from fireyard.serving.address_settings import AddressSettings
 from fireyard.serving.control_link import ControlLinkSettings
 from fireyard.serving.settings import Listed, Settings
-
-OpenRange = Annotated[IPv4Network, AfterValidator(check_openable)]
-ClosedEntry = Annotated[str, AfterValidator(lambda entry: str(parse_destination(entry)))]
 
 
 class GatewayTuning(Settings):
@@ -24,11 +20,9 @@ class GatewayTuning(Settings):
     egress_connect_seconds: PositiveFloat = 30
 
 
-class EgressNetwork(Settings):
+class EgressNetwork(AddressSettings):
     """How the operator's own network differs from the open internet."""
 
-    egress_open: Listed[OpenRange] = []
-    egress_closed: Listed[ClosedEntry] = []
     egress_nameservers: Listed[IPv4Address] = []
     egress_public_nameservers: Listed[IPv4Address] = []
     egress_ca_file: Annotated[FilePath, AfterValidator(Path.absolute)] | None = None

@@ -9,7 +9,7 @@ from functools import partial
 import aiohttp
 
 from fireyard.gateway.context import SandboxContext, SharedContext
-from fireyard.gateway.credentials.client import ControlClient
+from fireyard.gateway.control_client import ControlClient
 from fireyard.gateway.inbound.certificates import CertificateIssuer
 from fireyard.gateway.inbound.listeners import Listeners
 from fireyard.gateway.journal import Journal

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from . import attributes, files, machine, root, systemd, trust, volumes
+from . import attributes, files, machine, root, stale_connections, systemd, trust, volumes
 from .activity import ACTIVITY
 from .commands import Commands
 from .disk_pair import DiskPair
@@ -47,6 +47,7 @@ class Dispatcher:
             "machine.activity": ACTIVITY.report,
             "machine.adjust_clock": machine.adjust_clock,
             "machine.become": become,
+            "machine.end_connections": stale_connections.end_all,
             "machine.flush": machine.flush,
             "machine.freeze": FREEZER.freeze,
             "machine.grow": machine.grow_root_filesystem,

@@ -19,6 +19,7 @@ _PIVOT_ROOT = 155
 _MOUNT = 165
 _UMOUNT2, _MNT_DETACH = 166, 0x2
 _SYNCFS = 306
+_SETNS, _CLONE_NEWNET = 308, 0x40000000
 _DIRENT = struct.Struct("=QqHB")
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -78,6 +79,11 @@ def pivot_root(new_root: str, put_old: str) -> None:
 def detach(path: str) -> None:
     """Unmount a filesystem, even if a process still uses it."""
     _syscall(_UMOUNT2, os.fsencode(path), _MNT_DETACH)
+
+
+def enter_network_namespace(descriptor: int) -> None:
+    """Move this thread to another network namespace."""
+    _syscall(_SETNS, descriptor, _CLONE_NEWNET)
 
 
 def slew_clock(microseconds: int) -> None:

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from .accounts import Account
 from .cgroups import CommandGroup
 from .errors import CallError
+from .java import keeping_trust
 from .trust import TRUST_ENVIRONMENT
 
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -87,7 +88,7 @@ def spawn(
                 stdout=stdout,
                 stderr=stderr,
                 cwd=directory,
-                env=_environment(account, on_terminal=bool(terminal)) | env,
+                env=keeping_trust(_environment(account, on_terminal=bool(terminal)) | env),
                 start_new_session=True,
                 preexec_fn=become_the_command,
             )

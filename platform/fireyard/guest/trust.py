@@ -7,6 +7,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from . import java
+
 _BUNDLE = Path("/etc/ssl/certs/ca-certificates.crt")
 _OTHER_BUNDLES = (Path("/etc/ssl/cert.pem"), Path("/etc/pki/tls/certs/ca-bundle.crt"))
 # A distribution rebuilds its bundle from these whenever its certificates are updated.
@@ -26,6 +28,7 @@ TRUST_ENVIRONMENT = {
     "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH": str(_BUNDLE),
     "NODE_EXTRA_CA_CERTS": str(_EGRESS_CA),
     "DENO_CERT": str(_EGRESS_CA),
+    java.OPTIONS_VARIABLE: java.OPTIONS,
 }
 
 
@@ -54,7 +57,8 @@ def read_certificates() -> tuple[bytes, bytes]:
 
 def add_to_container(authority: bytes, public_roots: bytes) -> Callable[[], None]:
     """Trust `authority` in the current root, and return a function that removes the trust."""
-    written = [_BUNDLE, _EGRESS_CA, _RED_HAT_ANCHORS / _EGRESS_CA.name, *_chromium_policies()]
+    written = [_BUNDLE, _EGRESS_CA, java.TRUST_STORE, _RED_HAT_ANCHORS / _EGRESS_CA.name]
+    written += _chromium_policies()
     new = {path for file in written for path in (file, *file.parents) if not path.exists()}
     certificates = _CERTIFICATE.findall(authority)
     _ensure_bundle(lambda: public_roots)
@@ -93,6 +97,8 @@ def _trust(certificates: list[bytes], instead_of: list[bytes]) -> None:
             others = others.replace(certificate, b"")
         if (renewed := b"".join([others.rstrip(), b"\n", *certificates])) != content:
             _replace(bundle, renewed)
+    if _BUNDLE.exists():
+        _replace(java.TRUST_STORE, java.trust_store_of(_CERTIFICATE.findall(_BUNDLE.read_bytes())))
     if _RED_HAT_ANCHORS.is_dir():
         _replace(_RED_HAT_ANCHORS / _EGRESS_CA.name, b"".join(certificates))
     for path in _chromium_policies():

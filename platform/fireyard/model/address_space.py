@@ -1,9 +1,10 @@
 """The destinations that no network policy can allow: the platform, and non-public addresses."""
 
+import socket
 from collections.abc import Iterable
-from ipaddress import IPv4Network, IPv6Address
+from ipaddress import IPv4Address, IPv4Network, IPv6Address
 
-from fireyard.model.destinations import Address, parse_destination
+from fireyard.model.destinations import Address, Destination, parse_destination
 
 _NEVER = {
     IPv4Network("0.0.0.0/8"): "this host",
@@ -32,6 +33,20 @@ def check_openable(network: IPv4Network) -> IPv4Network:
     return network
 
 
+def is_this_host(address: IPv4Address) -> bool:
+    """Return whether the address belongs to this machine.
+
+    The kernel routes only from a local address. No packet is sent.
+    """
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        try:
+            probe.bind((str(address), 0))
+            probe.connect((str(address), 1))
+        except OSError:
+            return False
+    return True
+
+
 class AddressSpace:
     """The hosts that a gateway may connect to, whatever a sandbox's policy says.
 
@@ -42,6 +57,17 @@ class AddressSpace:
     def __init__(self, opened: Iterable[IPv4Network] = (), closed: Iterable[str] = ()) -> None:
         self._opened = list(opened)
         self._closed = [parse_destination(entry) for entry in (*closed, *_LOCAL_NAMES)]
+
+    def find_total_bar(self, destination: Destination) -> str | None:
+        """Return why no sandbox may reach any host of the destination, if that is so."""
+        if isinstance(host := destination.host, str):
+            return self.find_bar(host)
+        if not isinstance(host, IPv4Network):
+            return None  # Policies for other platforms list IPv6 ranges, which match nothing here.
+        closed = [it.host for it in self._closed if isinstance(it.host, IPv4Network)]
+        is_opened = any(host.overlaps(opened) for opened in self._opened)
+        barred = [*closed, *_NEVER, *([] if is_opened else _PRIVATE)]
+        return self.find_bar(host[0]) if any(map(host.subnet_of, barred)) else None
 
     def find_bar(self, host: str | Address) -> str | None:
         """Return why no sandbox may reach `host`, or None if the sandbox's policy decides."""

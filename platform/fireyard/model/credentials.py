@@ -1,15 +1,16 @@
 """Credentials: secrets that the gateway adds to a sandbox's requests, unseen by the sandbox."""
 
 import re
+from collections.abc import Sequence
 from datetime import datetime
 from typing import Annotated, Literal, Self
-from urllib.parse import unquote
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from fireyard.model import limits
 from fireyard.model.destinations import Destination, parse_destination, trim
 from fireyard.model.fields import Model, Name, Request, byte_length, within_bytes
+from fireyard.model.request_paths import RequestPath, parse_prefix, split_prefix
 
 VALUE_MARK = "{value}"
 Scope = Literal["organisation", "project", "sandbox"]
@@ -33,9 +34,9 @@ def check_value(text: str) -> str:
     return value
 
 
-def covers_port(host: Destination, port: int) -> bool:
-    """Return whether a credential for `host` is sent on `port`. The default port is 443."""
-    return port in (host.ports or [_HTTPS_PORT])
+def ports_of(host: Destination) -> Sequence[int]:
+    """Return the ports on which a credential for `host` is sent. The default port is 443."""
+    return host.ports or [_HTTPS_PORT]
 
 
 def _check_host(text: str) -> str:
@@ -51,8 +52,7 @@ def _check_host(text: str) -> str:
 
 
 def _check_path_prefix(path: str) -> str:
-    if not re.fullmatch(r"/[!-~]*", path) or re.search(r"[?#*]", path) or _may_traverse(path):
-        raise ValueError("write a path like /v1/files, percent-encoded, with no query or wildcard")
+    parse_prefix(path)
     return path
 
 
@@ -204,17 +204,16 @@ class Binding(Model):
     def is_for_host(self, name: str, port: int) -> bool:
         """Return whether the credential may be sent to this host and port."""
         return any(
-            host.holds(name) and covers_port(host, port)
+            host.holds(name) and port in ports_of(host)
             for host in map(parse_destination, self.hosts)
         )
 
     def is_for(self, name: str, port: int, method: str, path: str) -> bool:
         """Return whether this request gets the credential."""
-        prefix = self.path_prefix.rstrip("/")
         return (
             self.is_for_host(name, port)
             and (method in self.methods if self.methods else method != "TRACE")  # TRACE echoes.
-            and (not prefix or (f"{path}/".startswith(f"{prefix}/") and not _may_traverse(path)))
+            and RequestPath(path).is_under(split_prefix(self.path_prefix))
         )
 
 
@@ -260,11 +259,3 @@ class CredentialUse(Model):
         description="`added`; `rate_limited`; `unreadable`; or `withheld`, if another credential "
         "for the same request failed."
     )
-
-
-def _may_traverse(path: str) -> bool:
-    """Return whether any server, however it decodes paths, could find `..` in `path`."""
-    for _ in range(3):
-        path = unquote(path)
-    segments = re.split(r"[/\\;?#\x00]", path)
-    return "%" in path or any(re.fullmatch(r"\s*\.\s*\.[.\s]*", part) for part in segments)

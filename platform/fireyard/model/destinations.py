@@ -1,6 +1,7 @@
-"""The entries of a network policy: a name, wildcard, address or range, with optional ports."""
+"""Destinations: a name, wildcard, address or range, with optional ports."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_interface
@@ -14,18 +15,6 @@ Network = IPv4Network | IPv6Network
 
 EVERY_PORT = range(1, 65_536)
 
-PRESETS = {
-    "debian": ("deb.debian.org", "security.debian.org", "snapshot.debian.org"),
-    "dockerhub": (
-        *("registry-1.docker.io", "auth.docker.io"),
-        *("production.cloudflare.docker.com", "production.cloudfront.docker.com"),
-        "docker-images-prod.6aa30f8b08e16409b46e0173d6de2f56.r2.cloudflarestorage.com",
-    ),
-    "github": ("github.com", "api.github.com", "codeload.github.com", "*.githubusercontent.com"),
-    "npm": ("registry.npmjs.org", "registry.yarnpkg.com"),
-    "pypi": ("pypi.org", "files.pythonhosted.org"),
-}
-
 _LABEL = re.compile(r"[a-z0-9_-]{1,63}")
 # Resolvers and URL parsers read a name that ends in a number, like 127.1, as an address.
 _NUMBER = re.compile(r"[0-9]+|0x[0-9a-f]*")
@@ -37,7 +26,7 @@ _NAME_CHARACTERS = 253
 
 @dataclass(frozen=True)
 class Destination:
-    """One parsed entry of a network policy."""
+    """The hosts and ports of a policy entry, a credential or an operator's setting."""
 
     host: str | Network
     """A host name, a wildcard such as `*.example.com`, or a range of addresses."""
@@ -53,6 +42,17 @@ class Destination:
         if not isinstance(host, str):
             return False
         return host.endswith(self.host[1:]) if self.host.startswith("*.") else host == self.host
+
+    def covers(self, other: "Destination") -> bool:
+        """Return whether the entry matches every host of `other`, whatever the port."""
+        if isinstance(other.host, str):
+            return self.holds(other.host)
+        return self.holds(other.host[0]) and self.holds(other.host[-1])
+
+    def meets(self, other: "Destination", other_ports: Sequence[int]) -> bool:
+        """Return whether the entry has a host and a port in common with `other` on those ports."""
+        has_host = self.covers(other) or other.covers(self)
+        return has_host and share_a_port(self.ports or EVERY_PORT, other_ports)
 
     def __str__(self) -> str:
         host = self.host
@@ -113,6 +113,15 @@ def parse_host(text: str) -> str | Address:
     except ValueError:
         return parse_name(text)
     return (address.ipv4_mapped or address) if isinstance(address, IPv6Address) else address
+
+
+def share_a_port(one: Sequence[int], other: Sequence[int]) -> bool:
+    """Return whether two ranges or short lists of ports have a port in common."""
+
+    def ends(ports: Sequence[int]) -> Sequence[int]:
+        return (ports[0], ports[-1]) if isinstance(ports, range) else ports
+
+    return any(port in other for port in ends(one)) or any(port in one for port in ends(other))
 
 
 def trim(text: str) -> str:

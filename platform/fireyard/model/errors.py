@@ -88,6 +88,8 @@ class Code(StrEnum):
 
     STREAM_LOST = "stream_lost"
     ABOVE_NETWORK_CEILING = "above_network_ceiling"
+    APPROVAL_NOT_FOUND = "approval_not_found"
+    APPROVAL_CLOSED = "approval_closed"
     GATEWAY_UNREACHABLE = "gateway_unreachable"
     CREDENTIAL_NOT_FOUND = "credential_not_found"
     SECRET_UNREADABLE = "secret_unreadable"

@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
+from fireyard.model.approvals import ApprovalStatus
 from fireyard.model.credentials import Binding
 from fireyard.model.errors import Problem
 from fireyard.model.fields import Model
@@ -16,6 +17,7 @@ GUEST_ADDRESS = "192.0.0.2"
 
 CREDENTIALS_PATH = "/internal/v1/credentials/{sandbox_id}"
 SENT_VALUES_PATH = "/internal/v1/credentials/{sandbox_id}/sent"
+APPROVALS_PATH = "/internal/v1/approvals/{sandbox_id}"
 DECISIONS_PATH = "/internal/v1/decisions"
 
 MASK_LEASE_SECONDS = 0.5
@@ -39,6 +41,16 @@ class EgressSettings(Model):
     project_id: str | None = None
     """None if an older control plane sent the settings, as is `organisation_id`."""
     organisation_id: str | None = None
+    full_policies: tuple[NetworkPolicy, NetworkPolicy | None] | None = None
+    """The real `policy` and `ceiling`, if release 0.1.0 could not enforce them.
+
+    `policy` then has the mode `none`, so an old worker or gateway fails closed.
+    """
+
+    @property
+    def policies(self) -> tuple[NetworkPolicy, NetworkPolicy | None]:
+        """The sandbox's policy, and the organisation's maximum policy."""
+        return self.full_policies or (self.policy, self.ceiling)
 
 
 class EgressInForce(Model):
@@ -138,6 +150,41 @@ class CredentialGrant(Nonced):
     retry_after: float | None = None
     is_masked: bool = False
     """Whether all the project's gateways mask these values. If not, no value is sent."""
+
+
+class HeldRequest(Model):
+    """What a gateway tells the control plane about a request that needs an approval."""
+
+    method: str
+    url: str
+    headers: list[tuple[str, str]]
+    credentials: list[str]
+    body_start: str
+    """In base64. It is longer than what is shown, so that a value at the cut can be masked."""
+    body_bytes: int
+    body_sha256: str
+    rule: str
+    seconds: float
+    """How much longer the gateway will hold the request."""
+
+
+class ApprovalPoll(Nonced):
+    """A gateway's question whether a request is allowed. Each poll renews the approval's lease."""
+
+    scope: str
+    """A hash of the method, host and path, which is what an answer with `remember` allows."""
+    approval_id: str | None = None
+    """None asks only whether the scope is already allowed."""
+    request: HeldRequest | None = None
+    """Sent until the control plane has recorded the approval."""
+
+
+class ApprovalOutcome(Nonced):
+    """The reply to an `ApprovalPoll`."""
+
+    status: ApprovalStatus | Literal["too_many"]
+    approval_id: str | None = None
+    is_remembered: bool = False
 
 
 class SentValue(Model):

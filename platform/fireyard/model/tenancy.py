@@ -121,6 +121,11 @@ class CreateKey(Request):
         description="A `user` key acts on its project. An `admin` key acts on its whole "
         "organisation.",
     )
+    can_approve: bool = Field(
+        False,
+        description="Let a `user` key answer its project's approvals, apart from those of "
+        "sandboxes that the key created. An `admin` key always can.",
+    )
     project: Name = DEFAULT_PROJECT
     organisation: Name | None = Field(
         None,
@@ -142,6 +147,7 @@ class ApiKey(Model):
     id: str
     name: str
     role: str = Field(description="`user` or `admin`.")
+    can_approve: bool = Field(False, description="Whether a `user` key may answer approvals.")
     project: str
     organisation: str
     hint: str = Field(description="The key's last four characters.")

@@ -13,6 +13,7 @@ CREATE TABLE api_keys (
     created_at timestamptz NOT NULL DEFAULT now(),
     revoked_at timestamptz,
     created_by_key text,
+    can_approve boolean NOT NULL DEFAULT false,
     UNIQUE (hash),
     PRIMARY KEY (id),
     FOREIGN KEY (project_id) REFERENCES projects(id),
@@ -20,6 +21,32 @@ CREATE TABLE api_keys (
 );
 CREATE INDEX api_keys_created_by_key_idx ON api_keys (created_by_key);
 CREATE INDEX api_keys_project_id_idx ON api_keys (project_id);
+
+
+-- The requests that gateways have held for a person to answer.
+CREATE TABLE approvals (
+    id text NOT NULL,
+    sandbox_id text NOT NULL,
+    organisation_id text NOT NULL,
+    project_id text NOT NULL,
+    -- Identifies the requests that an answer with remember allows.
+    scope text NOT NULL,
+    shown jsonb NOT NULL,
+    status text NOT NULL DEFAULT 'pending',
+    -- On a pending row, the key that has allowed the request. The next poll makes the row allowed.
+    answered_by text,
+    remember boolean NOT NULL DEFAULT false,
+    created_at timestamptz NOT NULL DEFAULT now(),
+    expires_at timestamptz NOT NULL,
+    polled_at timestamptz NOT NULL DEFAULT now(),
+    PRIMARY KEY (id),
+    FOREIGN KEY (sandbox_id) REFERENCES sandboxes(id) ON DELETE CASCADE,
+    CHECK (status = ANY (ARRAY['pending', 'allowed', 'denied', 'expired', 'abandoned']))
+);
+CREATE INDEX approvals_organisation_id_created_at_id_idx ON approvals (organisation_id, created_at,
+    id);
+CREATE INDEX approvals_organisation_id_idx ON approvals (organisation_id) WHERE status = 'pending';
+CREATE INDEX approvals_sandbox_id_created_at_idx ON approvals (sandbox_id, created_at);
 
 
 -- Which sandbox has which volume, and in which drive slot. A volume has one writer or any number of

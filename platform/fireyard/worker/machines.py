@@ -11,7 +11,14 @@ from pathlib import Path
 
 from fireyard.model import limits
 from fireyard.model.errors import FireyardError, GuestError
-from fireyard.model.guest_protocol.machine import MachineBecome, MachineGrow, Ping, VolumeMount
+from fireyard.model.gateway import GUEST_ADDRESS
+from fireyard.model.guest_protocol.machine import (
+    MachineBecome,
+    MachineEndConnections,
+    MachineGrow,
+    Ping,
+    VolumeMount,
+)
 from fireyard.model.hosts import SnapshotCompatibility
 from fireyard.model.sandboxes import MachineSize
 from fireyard.model.snapshots import SnapshotTraits
@@ -110,12 +117,18 @@ class Machines:
             await self.destroy(vm.id)
 
     async def restore(
-        self, vm: Vm, snapshot: Path, as_new_sandbox: bool, to_warm: TemplateVersion | None = None
+        self,
+        vm: Vm,
+        snapshot: Path,
+        as_new_sandbox: bool,
+        to_warm: TemplateVersion | None = None,
+        had_network: bool = False,
     ) -> GuestChannel:
         """Start a VM from a snapshot, and return its channel once user processes are running.
 
         `as_new_sandbox` gives the guest its own hostname and machine id. `to_warm` runs a throwaway
-        command as that template's user, so that the first real command is fast.
+        command as that template's user, so that the first real command is fast. `had_network` means
+        that the snapshot may hold connections to the outside.
         """
         async with self.starting(vm, self.tuning.boot_seconds):
             await self.driver.restore(vm, snapshot)
@@ -123,6 +136,9 @@ class Machines:
             try:
                 if as_new_sandbox:
                     await become(vm, channel)
+                if had_network:
+                    with suppress(GuestError):  # The agent of release 0.1.0 lacks this call.
+                        await channel.call(MachineEndConnections(own_address=GUEST_ADDRESS))
                 await refresh(channel)  # User processes run from here on.
                 if to_warm:
                     await warm_up(channel, to_warm)

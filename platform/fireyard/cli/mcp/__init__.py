@@ -40,6 +40,9 @@ def mcp(
     network: options.Network = None,
     allow: options.Allow = None,
     deny: options.Deny = None,
+    ask: options.Ask = None,
+    ask_seconds: options.AskSeconds = None,
+    passthrough: options.Passthrough = None,
     credential: options.Credential = None,
     history: options.History = False,
     delete_after: Annotated[
@@ -79,7 +82,7 @@ def mcp(
         "memory_mib": memory_mib,
         "disk_mib": disk_mib,
         "volumes": options.parse_mounts(volume),
-        "network": options.parse_network(network, allow, deny),
+        "network": options.parse_network(network, allow, deny, ask, passthrough, ask_seconds),
         "credentials": options.parse_names(credential),
         "history": history or None,
         "idle": {"suspend_after": _SUSPEND_AFTER_SECONDS, "delete_after": idle_seconds},

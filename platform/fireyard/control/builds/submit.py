@@ -11,7 +11,7 @@ from fireyard.control.builds.recipes import with_recipe
 from fireyard.control.builds.runner import BuildRunner
 from fireyard.control.builds.template_names import names_of, require_may_name, scope_of
 from fireyard.control.builds.uploads import Uploads
-from fireyard.control.egress.enforcement import Egress, require_within
+from fireyard.control.egress.enforcement import Egress
 from fireyard.control.sandboxes.checkpoint import find_checkpoint
 from fireyard.control.sandboxes.sources import find_template
 from fireyard.control.secrets.vault import Vault
@@ -72,9 +72,9 @@ class BuildSubmitter:
             await find_template(self.database, request.parent, scope, "parent")
         if request.checkpoint:
             await find_checkpoint(self.database, caller, request.checkpoint)
-        if request.network:
-            require_within(caller.network_ceiling, request.network.policy, "network")
         owners = (caller.organisation_id, caller.project_id)
+        if network := request.network:
+            await self.egress.checks.require_usable(network.policy, caller.network_ceiling, *owners)
         await self.egress.require_known(request.credentials, *owners)
         for field, upload in (("archive", request.archive), ("context", request.context)):
             if upload:

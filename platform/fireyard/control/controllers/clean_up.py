@@ -34,6 +34,11 @@ async def notice_lost_hosts(services: Services) -> None:
     await hosts.mark_lost(services.database, services.settings.host_lost_seconds)
 
 
+async def close_lapsed_approvals(services: Services) -> None:
+    """Record the end of each held request whose gateway has stopped asking about it."""
+    await services.approvals.close_lapsed()
+
+
 async def expire_old_sandboxes(services: Services) -> None:
     """Free failed sandboxes' disks and purge deleted sandboxes, after their retention periods."""
     database, settings = services.database, services.settings

@@ -1,45 +1,26 @@
-"""Answering a gateway that needs the credentials for one request, or the values to mask.
-
-Requests and replies are encrypted with a key for one generation of one sandbox. The key proves
-which sandbox the gateway speaks for, and protects values on a link that may be plain HTTP.
-"""
+"""Answering a gateway that needs the credentials for one request, or the values to mask."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from cryptography.fernet import Fernet, InvalidToken
-
 from fireyard.control.credentials.sent_values import SentValues
 from fireyard.control.egress.credential_choice import as_header, for_request
 from fireyard.control.egress.enforcement import Egress
-from fireyard.control.runtime.admission import current_request
+from fireyard.control.egress.gateway_requests import authenticate_gateway
 from fireyard.control.secrets.platform_secrets import PlatformSecrets
 from fireyard.control.secrets.vault import Vault
 from fireyard.model.credentials import CredentialInfo
-from fireyard.model.errors import (
-    AuthenticationError,
-    Code,
-    FireyardError,
-    RateLimitError,
-    UnavailableError,
-)
+from fireyard.model.errors import Code, FireyardError, RateLimitError, UnavailableError
 from fireyard.model.gateway import (
     CredentialGrant,
     CredentialHeader,
     CredentialRequest,
     SentValuesRequest,
 )
-from fireyard.model.ids import is_id
-from fireyard.model.sandboxes import State
 from fireyard.store.database import Database
 from fireyard.store.egress import credentials
 from fireyard.store.egress.credentials import TakenUse
-from fireyard.store.lifecycle import sandboxes
-from fireyard.store.lifecycle.sandbox_rows import SandboxRow
-
-_REQUEST_LIFETIME_SECONDS = 120
-
 
 RenderRule = Callable[[str, CredentialInfo, str], Awaitable[CredentialHeader]]
 """Builds the header of a header rule, given the project's id, the rule and its stored text."""
@@ -59,7 +40,9 @@ class Grants:
         self, sandbox_id: str, encrypted: bytes, render_rule: RenderRule
     ) -> bytes:
         """Answer a `CredentialRequest` with a `CredentialGrant`."""
-        sandbox, cipher, decrypted = await self._authenticate(sandbox_id, encrypted)
+        sandbox, cipher, decrypted = await authenticate_gateway(
+            self.database, self.secrets, sandbox_id, encrypted
+        )
         request = CredentialRequest.model_validate_json(decrypted)
         taken: list[tuple[TakenUse, CredentialInfo, CredentialHeader]] = []
         try:
@@ -86,28 +69,12 @@ class Grants:
 
     async def list_sent_values(self, sandbox_id: str, encrypted: bytes) -> bytes:
         """Answer a `SentValuesRequest` with a `SentValuesPage`."""
-        sandbox, cipher, decrypted = await self._authenticate(sandbox_id, encrypted)
+        sandbox, cipher, decrypted = await authenticate_gateway(
+            self.database, self.secrets, sandbox_id, encrypted
+        )
         request = SentValuesRequest.model_validate_json(decrypted)
         page = await self.sent_values.list_for(sandbox, request)
         return cipher.encrypt(page.model_dump_json().encode())
-
-    async def _authenticate(
-        self, sandbox_id: str, encrypted: bytes
-    ) -> tuple[SandboxRow, Fernet, bytes]:
-        """Return the sandbox, the cipher of its current generation, and the decrypted request."""
-        sandbox = await sandboxes.find(self.database, sandbox_id) if is_id(sandbox_id) else None
-        rejection = AuthenticationError(
-            Code.UNAUTHENTICATED, "The request is not from the gateway of a running sandbox."
-        )
-        if sandbox is None or sandbox.state == State.DELETED or not sandbox.holds_host:
-            raise rejection
-        cipher = Fernet(self.secrets.gateway_key(sandbox.id, sandbox.generation))
-        try:
-            decrypted = cipher.decrypt(encrypted, ttl=_REQUEST_LIFETIME_SECONDS)
-        except InvalidToken:
-            raise rejection from None
-        current_request().charge_to(f"(gateways of {sandbox.organisation_id})")
-        return sandbox, cipher, decrypted
 
     async def _read(
         self, project_id: str, credential: CredentialInfo, use: TakenUse, render_rule: RenderRule

@@ -11,6 +11,7 @@ from weakref import WeakValueDictionary
 from cachetools import TTLCache
 
 from fireyard.control.egress.credential_choice import in_effect
+from fireyard.control.egress.policy_checks import PolicyChecks
 from fireyard.control.runtime.background import Background
 from fireyard.control.secrets.platform_secrets import PlatformSecrets
 from fireyard.control.settings import ControlSettings
@@ -18,8 +19,7 @@ from fireyard.control.workers.client import Workers
 from fireyard.control.workers.liveness import HostSilentError
 from fireyard.model import limits
 from fireyard.model.credentials import Binding, CredentialInfo
-from fireyard.model.egress_rules import EgressRules
-from fireyard.model.errors import Code, ForbiddenError, NotFoundError, UnavailableError
+from fireyard.model.errors import Code, NotFoundError, UnavailableError
 from fireyard.model.gateway import EgressSettings
 from fireyard.model.network import NetworkPolicy
 from fireyard.serving.fair_queue import FairQueue
@@ -56,16 +56,6 @@ class UnconfirmedChangeError(UnavailableError):
         )
 
 
-def require_within(ceiling: NetworkPolicy | None, policy: NetworkPolicy, field: str) -> None:
-    """Raise if `policy` allows more than the organisation's maximum network policy."""
-    if ceiling and (excess := EgressRules(ceiling).find_excess(policy)):
-        detail = (
-            f"{field}: {excess} is outside the organisation's maximum network policy. "
-            "An admin can widen that policy with `fireyard org network ceiling`."
-        )
-        raise ForbiddenError(Code.ABOVE_NETWORK_CEILING, detail, field)
-
-
 class Egress:
     """Builds sandboxes' egress settings, and sends them to gateways through workers."""
 
@@ -77,6 +67,7 @@ class Egress:
         background: Background,
         settings: ControlSettings,
     ) -> None:
+        self.checks = PolicyChecks(database, settings)
         self._database = database
         self._workers = workers
         self._secrets = secrets
@@ -118,10 +109,14 @@ class Egress:
         in_scope, masked = inherited
         granted = [] if sandbox.is_cut_off else in_effect(in_scope, sandbox.credentials)
         masks_every_host = len(masked) > limits.MASKED_HOSTS
+        policy = NetworkPolicy() if sandbox.is_cut_off else sandbox.network
+        ceiling = sandbox.network_ceiling
+        is_new = any(it.needs_new_gateway for it in (policy, ceiling) if it)
         return EgressSettings(
             version=sandbox.egress_version,
-            policy=NetworkPolicy() if sandbox.is_cut_off else sandbox.network,
-            ceiling=sandbox.network_ceiling,
+            policy=NetworkPolicy() if is_new else policy,
+            ceiling=None if is_new else ceiling,
+            full_policies=(policy, ceiling) if is_new else None,
             credentials=[Binding(**vars(found)) for found in granted],
             key=self._secrets.gateway_key(sandbox.id, generation),
             masked_hosts=[] if masks_every_host else masked,

@@ -1,6 +1,6 @@
 """An organisation's default and maximum network policies."""
 
-from fireyard.control.egress.enforcement import Egress, require_within
+from fireyard.control.egress.enforcement import Egress
 from fireyard.model.network import SetOrganisationNetwork
 from fireyard.model.tenancy import Organisation
 from fireyard.store.database import Database
@@ -24,7 +24,9 @@ async def change_network_policies(
     if "ceiling" in changes.model_fields_set:
         ceiling = changes.ceiling.policy if changes.ceiling else None
     if changes.default and default:
-        require_within(ceiling, default, "default")
+        await egress.checks.require_usable(default, ceiling, field="default")
+    if changes.ceiling and ceiling:
+        await egress.checks.require_usable(ceiling, None, field="ceiling")
     changed = await organisations.change_network(database, organisation.name, changes, key_id)
     await egress.enforce_for_owner(changed.id)
     return changed

@@ -7,6 +7,7 @@ from fastapi import FastAPI
 
 from fireyard.control.http import internal
 from fireyard.control.http.api import (
+    approvals,
     builds,
     commands,
     credentials,
@@ -81,6 +82,7 @@ def create_app() -> FastAPI:
         ports,
         tunnels,
         network,
+        approvals,
         credentials,
         templates,
         builds,

@@ -11,6 +11,7 @@ from fireyard.control.wiring import Services
 from fireyard.control.workers.registration import register_worker
 from fireyard.model.credentials import CredentialInfo
 from fireyard.model.gateway import (
+    APPROVALS_PATH,
     CREDENTIALS_PATH,
     DECISIONS_PATH,
     SENT_VALUES_PATH,
@@ -138,7 +139,7 @@ async def commit(services: TheServices, bearer: Bearer, request: CommitSave) -> 
 
 
 def create_gateway_router(render_rule: RenderRuleWith) -> APIRouter:
-    """Create the routes from which gateways fetch credentials and the values to mask."""
+    """Create the routes from which gateways fetch credentials, values to mask and approvals."""
     router = APIRouter(include_in_schema=False)
 
     @router.post(CREDENTIALS_PATH)
@@ -151,5 +152,9 @@ def create_gateway_router(render_rule: RenderRuleWith) -> APIRouter:
         services: TheServices, sandbox_id: str, http: Request
     ) -> Response:
         return Response(await services.grants.list_sent_values(sandbox_id, await http.body()))
+
+    @router.post(APPROVALS_PATH)
+    async def poll_approval(services: TheServices, sandbox_id: str, http: Request) -> Response:
+        return Response(await services.approvals.answer_gateway(sandbox_id, await http.body()))
 
     return router

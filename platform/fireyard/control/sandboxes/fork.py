@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import asyncpg
 from pydantic import TypeAdapter, ValidationError
 
-from fireyard.control.egress.enforcement import require_within
+from fireyard.control.egress.policy_checks import PolicyChecks
 from fireyard.control.sandboxes.checks import require_alive
 from fireyard.control.sandboxes.executor import Executor
 from fireyard.control.sandboxes.history import History
@@ -39,13 +39,15 @@ class Forks:
     executor: Executor
     scheduler: Scheduler
     history: History
+    checks: PolicyChecks
 
     async def fork(
         self, parent: SandboxRow, request: ForkSandbox, idempotency_key: str | None, key_id: str
     ) -> list[SandboxRow]:
         """Return the running children. If any child cannot start, none is kept."""
-        if request.network:
-            require_within(parent.network_ceiling, request.network.policy, "network")
+        if network := request.network:
+            owners = (parent.project_id, parent.organisation_id)
+            await self.checks.require_usable(network.policy, parent.network_ceiling, *owners)
         has_options = request.model_dump(exclude_defaults=True, exclude={"count"})
         options = [fingerprint(request)] if has_options else []
         request_fingerprint = derived_id("fork", parent.id, str(request.count), *options)

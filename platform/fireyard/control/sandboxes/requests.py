@@ -1,6 +1,6 @@
 """Checking a create request, and turning it into the row to insert."""
 
-from fireyard.control.egress.enforcement import Egress, require_within
+from fireyard.control.egress.enforcement import Egress
 from fireyard.control.sandboxes.volumes import describe_mounts
 from fireyard.model.fields import fingerprint
 from fireyard.model.network import NetworkPolicy
@@ -20,10 +20,10 @@ async def describe_create(
 ) -> NewSandbox:
     """Check the request's network, credentials and volumes, and return the row to insert."""
     network = caller.network_default or NetworkPolicy()
+    owners = (caller.organisation_id, caller.project_id)
     if request.network:
         network = request.network.policy
-        require_within(caller.network_ceiling, network, "network")
-    owners = (caller.organisation_id, caller.project_id)
+        await egress.checks.require_usable(network, caller.network_ceiling, *owners)
     await egress.require_known(request.credentials, *owners)
     mounts = await describe_mounts(database, caller, request.volumes)
     return NewSandbox(

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fireyard.control.egress.enforcement import Egress, require_within
+from fireyard.control.egress.enforcement import Egress
 from fireyard.control.sandboxes.checks import deleted_error
 from fireyard.control.sandboxes.executor import Executor
 from fireyard.control.sandboxes.resize import Resizer
@@ -25,9 +25,11 @@ class Updater:
         self, sandbox: SandboxRow, changes: UpdateSandbox, key_id: str | None
     ) -> SandboxRow:
         """Check the changes that an API key asks for, and apply them."""
-        if changes.network:
-            require_within(sandbox.network_ceiling, changes.network.policy, "network")
         owners = (sandbox.id, sandbox.project_id, sandbox.organisation_id)
+        if network := changes.network:
+            await self.egress.checks.require_usable(
+                network.policy, sandbox.network_ceiling, *owners
+            )
         await self.egress.require_known(changes.credentials, *owners)
         if changes.disk_mib:
             sandbox = await self.resizer.grow_disk(sandbox, changes.disk_mib)

@@ -4,7 +4,7 @@ from fireyard.control.secrets.envelope import KeyFile, MasterKey, decrypt, encry
 from fireyard.control.settings import ControlSettings
 from fireyard.model.credentials import SecretReference
 from fireyard.model.errors import Code, InvalidRequestError
-from fireyard.store.egress.credentials import Encrypted, TakenUse
+from fireyard.store.egress.credentials import Encrypted, ValueSource
 
 
 class Vault:
@@ -36,12 +36,12 @@ class Vault:
             raise InvalidRequestError(Code.SECRET_UNREADABLE, detail, "secret")
         return await self._secrets_manager.read(organisation, reference)
 
-    async def read_credential(self, credential_id: str, use: TakenUse) -> str:
+    async def read_credential(self, credential_id: str, source: ValueSource) -> str:
         """Return a credential's value, from the database or from Secrets Manager."""
-        if use.sealed:
-            return await self.decrypt(credential_id, use.sealed)
-        reference = SecretReference(id=str(use.secret_id), key=use.secret_key)
-        return await self.read_external(use.organisation, reference)
+        if source.sealed:
+            return await self.decrypt(credential_id, source.sealed)
+        reference = SecretReference(id=str(source.secret_id), key=source.secret_key)
+        return await self.read_external(source.organisation, reference)
 
 
 def _open_master_key(settings: ControlSettings) -> MasterKey:

@@ -91,8 +91,11 @@ class _Http1Leg:
 class Http1Guest(_Http1Leg):
     """A guest's HTTP/1.1 connection. It implements `GuestLeg`."""
 
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Connection, first: bytes = b"") -> None:
+        """`first` has already been read from the connection."""
         super().__init__(connection, h11.SERVER)
+        if first:
+            self._state.receive_data(first)
 
     async def next_request(self) -> HttpRequest | None:
         """Return the next request's head, or None once the guest has closed the connection."""

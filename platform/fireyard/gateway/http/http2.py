@@ -24,7 +24,6 @@ from fireyard.model import limits
 from fireyard.serving.headers import Headers, end_to_end, values_of
 
 # A stream's window grows while its data is passed on, if the sandbox has memory to spare.
-_SMALLEST_WINDOW = SMALL_PIECE_BYTES
 _LARGEST_WINDOW = 512 * limits.KIB
 _CONNECTION_WINDOW = 2 * limits.MIB
 _FIRST_WINDOW = 65_535
@@ -98,16 +97,13 @@ class Http2Session:
         self._is_ending = False
         self._claim = connection.claim()
         self._claim.resize(_CONNECTION_BYTES)
+        # A client may send before it reads the settings, and httpx fails if a window then shrinks.
+        self.smallest_window = SMALL_PIECE_BYTES if client_side else _FIRST_WINDOW
         self.state.initiate_connection()
         self.state.update_settings(
-            {SettingCodes.INITIAL_WINDOW_SIZE: _SMALLEST_WINDOW, SettingCodes.ENABLE_PUSH: 0}
+            {SettingCodes.INITIAL_WINDOW_SIZE: self.smallest_window, SettingCodes.ENABLE_PUSH: 0}
         )
         self.state.increment_flow_control_window(_CONNECTION_WINDOW - _FIRST_WINDOW)
-
-    @property
-    def peer_knows_settings(self) -> bool:
-        """Whether the peer has acknowledged the gateway's smaller initial window."""
-        return self.state.local_settings.initial_window_size == _SMALLEST_WINDOW
 
     @property
     def has_room(self) -> bool:
@@ -205,7 +201,7 @@ class Http2Stream:
         self._session = session
         self._state = session.state
         self._number = number
-        self._window = _SMALLEST_WINDOW
+        self._window = session.smallest_window
         self._unacknowledged = 0
         session.users.add(self)
         self._heads: list[Headers] = []
@@ -236,10 +232,6 @@ class Http2Stream:
             case events.DataReceived():
                 self._data += event.data
                 self._unacknowledged += event.flow_controlled_length
-                if not self._session.peer_knows_settings:
-                    # The peer still counts from the default window. h2 rejects even an empty frame
-                    # if the smaller window then leaves the stream in debt.
-                    self._resize_window(self._window + event.flow_controlled_length)
                 self._return_window()  # It may have been all padding.
             case events.TrailersReceived():
                 self._trailers = self.claim_head(list(event.headers))
@@ -368,7 +360,7 @@ class Http2Stream:
             if self._memory.has_spare:
                 window = min(2 * self._window, _LARGEST_WINDOW)
             else:
-                window = max(self._window - self._unacknowledged, _SMALLEST_WINDOW)
+                window = max(self._window - self._unacknowledged, self._session.smallest_window)
             self._window -= self._unacknowledged
             self._unacknowledged = 0
             self._resize_window(window)
@@ -382,7 +374,7 @@ class Http2Stream:
             self._window = window
 
     def _update_data_claim(self) -> None:
-        promised = 0 if self._has_received_all else self._window - _SMALLEST_WINDOW
+        promised = 0 if self._has_received_all else self._window - self._session.smallest_window
         self._data_claim.resize(max(promised, self._data.__alloc__()) + len(self._unsent))
 
     async def _await_change(self) -> None:

@@ -10,17 +10,25 @@ from urllib.parse import quote
 from fireyard.gateway.context import SandboxContext
 from fireyard.gateway.denial import DenialError
 from fireyard.gateway.http.bodies import MaskedReply
+from fireyard.gateway.http.holding import Question, approval_of
 from fireyard.gateway.http.http1 import Http1Guest, Http1Upstream
 from fireyard.gateway.http.http2 import Http2Session, Http2Stream
 from fireyard.gateway.http.messages import BodyEnd, GuestLeg, HttpError, HttpRequest, HttpResponse
 from fireyard.gateway.http.relay import NoResponseError, relay
-from fireyard.gateway.http.screening import screen, with_credentials, with_readable_reply
+from fireyard.gateway.http.screening import (
+    as_rules_see,
+    screen,
+    with_credentials,
+    with_readable_reply,
+)
 from fireyard.gateway.http.upstreams import Host, Upstreams
 from fireyard.gateway.journal import Attempt
 from fireyard.gateway.quotas.rate_limiter import REQUEST_BYTES
 from fireyard.gateway.transport.connection import Connection
 from fireyard.model import limits
+from fireyard.model.credentials import Binding
 from fireyard.model.gateway import CredentialHeader
+from fireyard.model.policy_entries import WebRequest
 
 _REPEATABLE = (b"GET", b"HEAD", b"OPTIONS")
 # The tasks, frames and parsers of one request, apart from its headers.
@@ -33,6 +41,7 @@ class Proxy:
     def __init__(
         self,
         sandbox: SandboxContext,
+        connection: Connection,
         host: Host,
         port: int,
         is_tls: bool,
@@ -40,18 +49,22 @@ class Proxy:
     ) -> None:
         """With a `denial`, which is already recorded, answer every request with that denial."""
         self._sandbox = sandbox
+        self._connection = connection
         self._dialled = host
         self._port = port
         self._is_tls = is_tls
         self._denial = denial
         self._upstreams = Upstreams(sandbox, port, is_tls)
         self._approved: Host | None = None
+        self._in_flight: dict[WebRequest, bool] = {}
+        """Each request that is being served, and whether it has, or awaits, an approval."""
         self._credential_ids: set[str] = set()
         self._unmasked_replies = 0
 
-    async def serve(self, guest: Connection) -> None:
-        """Serve the guest's requests until the connection ends."""
-        await (self._serve_http2(guest) if guest.speaks_http2 else self._serve_http1(guest))
+    async def serve(self, first: bytes) -> None:
+        """Serve the guest's requests until the connection ends. `first` has already been read."""
+        guest = self._connection
+        await (self._serve_http2(guest) if guest.speaks_http2 else self._serve_http1(guest, first))
 
     def find_denial_reason(self) -> str | None:
         """Return why the current settings forbid what this connection has done, if they do."""
@@ -61,6 +74,10 @@ class Proxy:
             and not (verdict := router.evaluate(self._approved, self._port)).is_allowed
         ):
             return verdict.rule
+        for seen, is_asked in self._in_flight.items():
+            verdict = router.evaluate(self._approved or self._dialled, self._port, seen)
+            if not verdict.is_allowed or (verdict.needs_approval and not is_asked):
+                return verdict.rule
         if self._credential_ids - {binding.id for binding in router.credentials}:
             return "a credential that the connection used was withdrawn"
         if self._unmasked_replies and router.is_masked(str(self._approved)):
@@ -72,8 +89,8 @@ class Proxy:
         """Abort the connections to the host."""
         self._upstreams.abort()
 
-    async def _serve_http1(self, connection: Connection) -> None:
-        guest = Http1Guest(connection)
+    async def _serve_http1(self, connection: Connection, first: bytes) -> None:
+        guest = Http1Guest(connection, first)
         while True:
             try:
                 request = await guest.next_request()
@@ -123,19 +140,41 @@ class Proxy:
             sandbox.requests_in_flight -= 1
 
     async def _forward(self, host: Host, request: HttpRequest, guest: GuestLeg) -> None:
-        verdict = self._sandbox.router.evaluate(host, self._port)
-        if not verdict.is_allowed:
+        """Apply the policy to a screened request, and deliver the request if it is allowed."""
+        sandbox, seen = self._sandbox, as_rules_see(request)
+        if not (verdict := sandbox.router.evaluate(host, self._port, seen)).is_allowed:
             raise DenialError(verdict.rule)
-        if self._sandbox.requests_in_flight > (
-            cap := self._sandbox.shared.settings.egress_connections
-        ):
+        if sandbox.requests_in_flight > (cap := sandbox.shared.settings.egress_connections):
             raise DenialError(f"the sandbox has {cap} open requests, the limit", 429, 1)
-        self._approved = host
-        for may_reuse in (True, False):
+        self._approved, self._in_flight[seen] = host, verdict.needs_approval
+        try:
+            if not verdict.needs_approval:
+                return await self._deliver(host, request, guest, verdict.rule)
+            attempt = self._attempt(host, request)
+            names = [binding.name for binding in self._bindings_for(attempt)]
+            origin = f"{attempt.protocol}://{request.authority.decode()}"
+            async with approval_of(
+                sandbox,
+                request,
+                guest,
+                Question(origin, names, verdict.rule),
+                lambda: self._connection.has_peer_left,
+            ) as approved:
+                if {binding.name for binding in self._bindings_for(attempt)} - set(names):
+                    raise DenialError("a credential was added while the request waited. Retry")
+                rule = f"{verdict.rule}, and approval {approved.approval_id} allows it"
+                return await self._deliver(host, approved.request, approved.guest, rule, True)
+        finally:
+            del self._in_flight[seen]
+
+    async def _deliver(
+        self, host: Host, request: HttpRequest, guest: GuestLeg, rule: str, only_once: bool = False
+    ) -> None:
+        for may_reuse in (not only_once, False):
             async with self._upstreams.open(host, request.wants_trailers, may_reuse) as upstream:
                 is_reused = isinstance(upstream, Http1Upstream) and upstream.was_used
                 try:
-                    return await self._send(host, request, guest, upstream, verdict.rule)
+                    return await self._send(host, request, guest, upstream, rule)
                 except NoResponseError as error:
                     # A host may close an idle connection just as it is used again.
                     if not (is_reused and request.method in _REPEATABLE and not request.has_body):
@@ -171,12 +210,16 @@ class Proxy:
                 return await relay(sent, guest, upstream, masked)
 
     async def _fetch_credentials(self, attempt: Attempt) -> list[CredentialHeader]:
-        bindings = self._sandbox.router.credentials if self._is_tls else []
-        asked = (attempt.host, self._port, str(attempt.method), str(attempt.path))
-        if not (matching := frozenset(found.id for found in bindings if found.is_for(*asked))):
+        if not (matching := frozenset(found.id for found in self._bindings_for(attempt))):
             return []
         self._credential_ids |= matching
+        asked = (attempt.host, self._port, str(attempt.method), str(attempt.path))
         return await self._sandbox.credentials.fetch(matching, *asked)
+
+    def _bindings_for(self, attempt: Attempt) -> list[Binding]:
+        bindings = self._sandbox.router.credentials if self._is_tls else []
+        asked = (attempt.host, self._port, str(attempt.method), str(attempt.path))
+        return [found for found in bindings if found.is_for(*asked)]
 
     async def _explain(
         self, guest: GuestLeg, host: Host, denial: DenialError, has_body: bool

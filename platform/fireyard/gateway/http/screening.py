@@ -4,13 +4,15 @@ import re
 from dataclasses import replace
 from http import HTTPStatus
 from ipaddress import IPv6Address
-from urllib.parse import urlsplit
+from urllib.parse import unquote_to_bytes, urlsplit
 
 from fireyard.gateway.denial import DenialError
 from fireyard.gateway.http.messages import HttpRequest
 from fireyard.gateway.http.upstreams import Host
 from fireyard.model.destinations import parse_host
 from fireyard.model.gateway import CredentialHeader
+from fireyard.model.policy_entries import WebRequest
+from fireyard.model.request_paths import RequestPath
 from fireyard.serving.headers import without
 
 _METHOD = re.compile(rb"[A-Za-z-]{1,32}")
@@ -18,10 +20,14 @@ _TARGET = re.compile(rb"/[!-~]*|\*")
 _AUTHORITY = re.compile(rb"(\[[0-9A-Fa-f:.]+\]|[0-9A-Za-z._-]+)(?::([0-9]{1,5}))?")
 # With these, a front end may serve another host, path or method than the one that was checked.
 _OTHER_HOST = {b"forwarded", b"x-forwarded-host", b"x-host", b"x-http-host-override"}
-_OTHER_RESOURCE = {
-    *(b"x-original-url", b"x-rewrite-url"),
-    *(b"x-http-method", b"x-http-method-override", b"x-method-override"),
+_OTHER_PATH = {b"x-original-url", b"x-original-uri", b"x-rewrite-url", b"x-forwarded-uri"}
+_OTHER_METHOD = {
+    *(b"x-http-method", b"x-http-method-override"),
+    *(b"x-method-override", b"x-forwarded-method"),
 }
+_OTHER_RESOURCE = _OTHER_PATH | _OTHER_METHOD
+_METHOD_PARAMETER = re.compile(rb"(?:^|[&;])[_. +]method=([^&;]*)", re.IGNORECASE)
+_ANY_PATH = RequestPath("/..")
 _ENCODINGS = {
     *(b"accept-encoding", b"accept-charset"),
     *(b"grpc-accept-encoding", b"sec-websocket-extensions"),
@@ -53,6 +59,27 @@ def screen(request: HttpRequest, server_name: Host | None, port: int) -> tuple[H
         authority=(str(host) if is_usual_port else f"{host}:{port}").encode(),
         headers=without(request.headers, _OTHER_HOST),
     )
+
+
+def as_rules_see(request: HttpRequest) -> WebRequest:
+    """Return every method and path that a server could take a screened request to have."""
+    methods = {request.method.decode()}
+    path = RequestPath(request.target.partition(b"?")[0].decode())
+    for name, value in overrides_of(request):
+        if name in _OTHER_PATH:
+            path = _ANY_PATH
+        else:
+            methods.update(part.strip() for part in value.decode("latin-1").upper().split(","))
+    return WebRequest(frozenset(methods), path)
+
+
+def overrides_of(request: HttpRequest) -> list[tuple[bytes, bytes]]:
+    """Return the headers and query parameters with which a request names another method or path."""
+    names = ((name.lower().replace(b"_", b"-"), value) for name, value in request.headers)
+    found = [(name, value) for name, value in names if name in _OTHER_RESOURCE]
+    if query := request.target.partition(b"?")[2]:
+        found += [(b"_method", it) for it in _METHOD_PARAMETER.findall(unquote_to_bytes(query))]
+    return found
 
 
 def with_credentials(request: HttpRequest, credentials: list[CredentialHeader]) -> HttpRequest:

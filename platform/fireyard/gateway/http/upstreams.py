@@ -3,21 +3,19 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from http import HTTPStatus
 from ipaddress import IPv4Address
 
 from fireyard.gateway.context import SandboxContext
-from fireyard.gateway.denial import DenialError
 from fireyard.gateway.http.http1 import Http1Upstream
 from fireyard.gateway.http.http2 import Http2Session, Http2Stream
 from fireyard.gateway.http.messages import HttpError
+from fireyard.gateway.outbound.by_name import dial_host
 from fireyard.gateway.quotas.rate_limiter import CONNECTION_BYTES
 from fireyard.gateway.transport.connection import Connection
 
 Host = str | IPv4Address
 
 _IDLE_CONNECTIONS = 8
-_ADDRESSES_TRIED = 3
 
 
 class Upstreams:
@@ -75,38 +73,15 @@ class Upstreams:
 
     async def _connect(self, host: Host, prefers_http2: bool) -> Http1Upstream | Http2Stream:
         await self._sandbox.rate_limiter.spend(CONNECTION_BYTES)
-        connection = await self._dial(host, prefers_http2)
+        connection = await dial_host(
+            self._sandbox, host, self._port, self.addresses, self._is_tls, prefers_http2
+        )
         self._connections.add(connection)
         if not connection.speaks_http2:
             return Http1Upstream(connection)
         session = Http2Session(connection, client_side=True)
         self._sessions[session] = asyncio.create_task(self._read(session))
         return Http2Stream(session)
-
-    async def _dial(self, host: Host, prefers_http2: bool) -> Connection:
-        dialer = self._sandbox.shared.dialer
-        found = (
-            await dialer.resolve(host, self._sandbox.resources) if isinstance(host, str) else [host]
-        )
-        if not (verdict := self._sandbox.router.evaluate(host, self._port)).is_allowed:
-            raise DenialError(verdict.rule)  # The policy changed while the name was resolved.
-        denial, tried = DenialError("the host has no IPv4 address", HTTPStatus.BAD_GATEWAY), 0
-        for address in found:
-            if reason := self._sandbox.router.find_denial_reason(address, self._port):
-                denial = DenialError(reason)
-            elif (tried := tried + 1) <= _ADDRESSES_TRIED:
-                self.addresses.add(address)
-                name = str(host) if self._is_tls else None
-                try:
-                    return await dialer.dial(
-                        self._sandbox.resources, address, self._port, name, prefers_http2
-                    )
-                except DenialError as error:
-                    denial = error
-        try:
-            raise denial
-        finally:
-            del denial  # Its traceback has this frame, and the cycle would outlive the request.
 
     async def _read(self, session: Http2Session) -> None:
         try:

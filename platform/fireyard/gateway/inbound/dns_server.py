@@ -71,6 +71,11 @@ async def _fill(sandbox: SandboxContext, reply: dns.message.Message) -> None:
     verdict = sandbox.router.evaluate(name, None)
     if not verdict.is_allowed:
         return _deny(sandbox, reply, attempt, verdict.rule)
+    if verdict.needs_approval:  # A name can carry data, so even the lookup waits for the approval.
+        sandbox.record_decision(attempt, True, verdict.rule)
+        if question.rdtype == RdataType.A:
+            _answer_with_gateway(reply)
+        return None
     try:
         found = await sandbox.shared.dialer.look_up(name, question.rdtype, sandbox.resources)
     except DenialError as error:
@@ -84,6 +89,8 @@ async def _fill(sandbox: SandboxContext, reply: dns.message.Message) -> None:
         records = [r for r, reason in zip(records, reasons, strict=True) if not reason]
         if not records:
             return _deny(sandbox, reply, attempt, str(reasons[0]))
+        for record in records:
+            sandbox.names.add(name, IPv4Address(record.address))
     sandbox.record_decision(attempt, True, verdict.rule)
     if found:
         ttl = min(found.ttl, _LONGEST_TTL)
@@ -98,6 +105,11 @@ def _deny(sandbox: SandboxContext, reply: dns.message.Message, attempt: Attempt,
         why = dns.edns.EDEOption(dns.edns.EDECode.BLOCKED, f"Fireyard: {rule}"[:200])
         reply.use_edns(0, options=[why])
     if question.rdtype == RdataType.A:
-        reply.answer.append(dns.rrset.from_text(question.name, 0, "IN", "A", GATEWAY_ADDRESS))
+        _answer_with_gateway(reply)
     else:
         reply.set_rcode(Rcode.REFUSED)
+
+
+def _answer_with_gateway(reply: dns.message.Message) -> None:
+    name = reply.question[0].name
+    reply.answer.append(dns.rrset.from_text(name, 0, "IN", "A", GATEWAY_ADDRESS))

@@ -10,17 +10,19 @@ from fireyard.gateway.denial import DenialError
 from fireyard.gateway.http.messages import HttpError
 from fireyard.gateway.http.proxy import Proxy
 from fireyard.gateway.inbound import dns_server
-from fireyard.gateway.inbound.sniffing import sniff_protocol
+from fireyard.gateway.inbound.sniffing import looks_like_http, sniff_protocol
+from fireyard.gateway.inbound.unparsed import (
+    SILENCE_BEFORE_DENYING,
+    SILENCE_BEFORE_DIALLING,
+    Unparsed,
+)
 from fireyard.gateway.journal import Attempt
 from fireyard.gateway.quotas.rate_limiter import REQUEST_BYTES
-from fireyard.gateway.routing import Action, SniffedProtocol
-from fireyard.gateway.transport.connection import Connection, copy
+from fireyard.gateway.routing import Action, Route, SniffedProtocol
+from fireyard.gateway.transport.connection import Connection
 from fireyard.model import limits
 
 _DNS_PORT = 53
-# A client that stays silent is waiting for its server to speak first, as with MySQL or SMTP.
-_SILENCE_BEFORE_DIALLING = 0.25
-_SILENCE_BEFORE_DENYING = 3
 _AFTER_GUEST_LEFT_SECONDS = 5
 _HANDSHAKE_SECONDS = 60
 # The tasks, frames and objects of one connection, apart from its two `Connection` objects.
@@ -28,7 +30,7 @@ _FLOW_BYTES = 8 * limits.KIB
 
 
 class Flow:
-    """Sniffs a guest connection's protocol, and then passes, inspects or denies it."""
+    """Sniffs a guest connection's protocol, and then copies, inspects or denies it."""
 
     def __init__(
         self, sandbox: SandboxContext, sock: socket.socket, denial: DenialError | None
@@ -43,9 +45,9 @@ class Flow:
         self._address = IPv4Address(address)
         self._sniffed = SniffedProtocol()
         self._guest: Connection | None = None
-        self._upstream: Connection | None = None
+        self._unparsed: Unparsed | None = None
         self._proxy: Proxy | None = None
-        self._is_passing = False
+        self._is_inside_tls = False
         self._claim = sandbox.memory.claim()
 
     async def run(self) -> None:
@@ -55,18 +57,19 @@ class Flow:
             async with asyncio.timeout(None) as self._deadline:
                 await self._serve()
                 async with asyncio.timeout(self._timeout):
-                    for connection in filter(None, (self._guest, self._upstream)):
+                    upstream = self._unparsed.upstream if self._unparsed else None
+                    for connection in filter(None, (self._guest, upstream)):
                         await connection.close()
+        except* DenialError as denials:  # Bytes have already passed, so no explanation is sent.
+            self._sandbox.record_decision(self._attempt, False, str(denials.exceptions[0]))
         except* (OSError, HttpError):
             pass  # One end disconnected, or violated its protocol.
 
     def recheck(self) -> bool:
         """Return whether the current settings allow the connection, and abort it if not."""
         reason = self._proxy.find_denial_reason() if self._proxy else None
-        if self._is_passing:
-            route = self._sandbox.router.route(self._address, self._port, self._sniffed)
-            if route.action != Action.PASS:
-                reason = route.rule or "the connection's requests must now be inspected"
+        if self._unparsed:
+            reason = self._unparsed.find_denial_reason(self._route())
         if reason:
             self._sandbox.record_decision(self._attempt, False, f"cut by a change: {reason}")
             self.abort()
@@ -74,7 +77,7 @@ class Flow:
 
     def abort(self) -> None:
         """Abort the connections to the guest and to the host, and discard unsent data."""
-        for part in (self._guest, self._upstream, self._proxy):
+        for part in (self._guest, self._unparsed, self._proxy):
             if part:
                 part.abort()
 
@@ -86,79 +89,83 @@ class Flow:
 
     @property
     def _attempt(self) -> Attempt:
-        sniffed = self._sniffed
-        return Attempt(sniffed.protocol, sniffed.server_name or str(self._address), self._port)
+        name = self._sniffed.server_name or (self._unparsed and self._unparsed.route.name)
+        return Attempt(self._sniffed.protocol, name or str(self._address), self._port)
+
+    def _route(self) -> Route:
+        """Route the connection under the current settings. A connection keeps its first name."""
+        router, chosen = self._sandbox.router, self._unparsed and self._unparsed.route
+        if chosen and chosen.action == Action.RELAY and self._is_inside_tls:
+            relay = router.find_relay(str(chosen.name), self._address, self._port)
+            return relay or Route(Action.DENY, "no entry allows this protocol")
+        names = [chosen.name] if chosen and chosen.name else self._sandbox.names.of(self._address)
+        return router.route(self._address, self._port, self._sniffed, names)
+
+    async def _find_route(self) -> Route:
+        """Like `_route`. If the address is unknown, look for it among the allowed names first."""
+        if (route := self._route()).action != Action.DENY or self._sniffed.protocol != "tcp":
+            return route
+        hosts = self._sandbox.router.list_relayed_hosts(self._port)
+        await self._sandbox.names.look_for(self._address, hosts)
+        return self._route()
 
     async def _serve(self) -> None:
         if self._port == _DNS_PORT:
             return None if self._denial else await self._answer_queries()
         try:
-            await self._sniff()
+            has_spoken = await self._sniff()
             if self._denial:
                 raise self._denial
-            route = self._sandbox.router.route(self._address, self._port, self._sniffed)
-            if route.action == Action.DENY:
-                raise DenialError(route.rule)
-            if route.action == Action.PASS:
-                return await self._pass(route.rule)
+            if (route := await self._find_route()).action == Action.DENY:
+                raise DenialError(route.rule if has_spoken else self._explain_silence(route))
+            if unparsed := self._follow(route):
+                await unparsed.dial()
         except DenialError as denial:
             return await self._deny(denial)
-        self._stop_passing()
+        if unparsed:
+            self._sandbox.record_decision(self._attempt, True, route.rule)
+            return await unparsed.join(await self._accept())
         return await self._speak_http(denial=None)
 
-    async def _sniff(self) -> None:
-        router = self._sandbox.router
-        may_pass = router.route(self._address, self._port, SniffedProtocol()).action == Action.PASS
-        if may_pass and not self._denial:
-            timeout: float = _SILENCE_BEFORE_DIALLING
-        else:
-            is_http = router.expects_http(self._port)
-            timeout = self._timeout if is_http else _SILENCE_BEFORE_DENYING
+    async def _sniff(self) -> bool:
+        """Identify the protocol. Return False if the guest has sent nothing."""
         reading = asyncio.create_task(sniff_protocol(self._socket, self._sandbox.rate_limiter))
-        waiting: list[asyncio.Task[object]] = [reading]
         try:
-            await asyncio.wait(waiting, timeout=timeout)
-            route = self._sandbox.router.route(self._address, self._port, SniffedProtocol())
-            if not (reading.done() or self._denial) and route.action == Action.PASS:
-                with suppress(DenialError):  # `_pass` dials again, and reports the error.
-                    waiting.append(asyncio.create_task(_until_host_speaks(await self._dial())))
-                timeout = _SILENCE_BEFORE_DENYING
-                await asyncio.wait(
-                    waiting,
-                    timeout=None if self._upstream else timeout,
-                    return_when=asyncio.FIRST_COMPLETED,
-                )
-            if reading.done():
+            await asyncio.wait([reading], timeout=SILENCE_BEFORE_DIALLING)
+            if not reading.done():
+                if not self._denial and (unparsed := self._follow(await self._find_route())):
+                    await unparsed.await_either(reading)
+                else:
+                    is_http = self._sandbox.router.expects_http(self._port)
+                    timeout = self._timeout if is_http else SILENCE_BEFORE_DENYING
+                    await asyncio.wait([reading], timeout=timeout)
+            if has_spoken := reading.done():
                 self._sniffed = reading.result()
+            return has_spoken
         finally:
-            for task in waiting:
-                task.cancel()
-            await asyncio.wait(waiting)
+            reading.cancel()
+            await asyncio.wait([reading])
 
-    async def _dial(self) -> Connection:
-        self._is_passing = True
-        if self._upstream is None:
-            self._upstream = await self._sandbox.shared.dialer.dial(
-                self._sandbox.resources, self._address, self._port
+    def _explain_silence(self, route: Route) -> str:
+        for name in self._sandbox.names.of(self._address):
+            if self._sandbox.router.evaluate(name, self._port).is_allowed:
+                return f"timed out: {name} is allowed, but the client sent nothing"
+        return route.rule
+
+    def _follow(self, route: Route | None) -> Unparsed | None:
+        """Prepare to copy bytes if the route says so, and drop any connection of another route."""
+        if self._unparsed and self._unparsed.route != route:
+            self._unparsed.abort()
+            self._unparsed = None
+        if route and route.copies_bytes and not self._unparsed:
+            self._unparsed = Unparsed(
+                self._sandbox, self._address, self._port, route, self._is_inside_tls
             )
-        return self._upstream
-
-    def _stop_passing(self) -> None:
-        if self._upstream:
-            self._upstream.abort()
-        self._upstream, self._is_passing = None, False
-
-    async def _pass(self, rule: str) -> None:
-        upstream = await self._dial()
-        self._sandbox.record_decision(self._attempt, True, rule)
-        guest = await self._accept()
-        async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(copy(guest, upstream))
-            tasks.create_task(copy(upstream, guest))
+        return self._unparsed
 
     async def _deny(self, denial: DenialError) -> None:
-        self._stop_passing()
         self._sandbox.record_decision(self._attempt, False, denial.rule)
+        self._follow(None)
         async with asyncio.timeout(self._timeout):
             if self._sniffed.protocol != "tcp":
                 return await self._speak_http(denial)
@@ -168,11 +175,32 @@ class Flow:
             return await guest.discard_briefly()
 
     async def _speak_http(self, denial: DenialError | None) -> None:
-        host = self._sniffed.server_name or self._address
-        is_tls = self._sniffed.protocol == "tls"
+        host, first = self._sniffed.server_name or self._address, b""
+        is_tls = self._is_inside_tls = self._sniffed.protocol == "tls"
         guest = await self._accept(host if is_tls else None, offers_http2=not denial)
-        self._proxy = Proxy(self._sandbox, host, self._port, is_tls, denial)
-        await self._proxy.serve(guest)
+        if isinstance(host, str) and not (denial or guest.has_chosen_http):
+            relay = self._sandbox.router.find_relay(host, self._address, self._port)
+            if unparsed := self._follow(relay):
+                first = await self._read_first(guest, unparsed)
+                if not looks_like_http(first):
+                    await unparsed.dial()
+                    self._sandbox.record_decision(self._attempt, True, unparsed.route.rule)
+                    return await unparsed.join(guest, first)
+                self._follow(None)
+        self._proxy = Proxy(self._sandbox, guest, host, self._port, is_tls, denial)
+        return await self._proxy.serve(first)
+
+    async def _read_first(self, guest: Connection, unparsed: Unparsed) -> bytes:
+        """Return the first bytes inside TLS, or nothing if the host speaks first."""
+        reading = asyncio.create_task(guest.read(may_be_large=False))
+        try:
+            await asyncio.wait([reading], timeout=SILENCE_BEFORE_DIALLING)
+            if not reading.done():
+                await unparsed.await_either(reading)
+            return reading.result() if reading.done() else b""
+        finally:
+            reading.cancel()
+            await asyncio.wait([reading])
 
     async def _answer_queries(self) -> None:
         guest, unread = await self._accept(), bytearray()
@@ -211,8 +239,3 @@ class Flow:
             async with asyncio.timeout(_HANDSHAKE_SECONDS):
                 await self._guest.start_tls(context)
         return self._guest
-
-
-async def _until_host_speaks(upstream: Connection) -> None:
-    with suppress(OSError):  # The flow was aborted.
-        await upstream.until_readable()

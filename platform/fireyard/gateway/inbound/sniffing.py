@@ -38,13 +38,18 @@ async def sniff_protocol(sock: socket.socket, rate_limiter: TrafficRateLimiter) 
     return found
 
 
+def looks_like_http(first: bytes) -> bool:
+    """Return whether a stream's first bytes begin an HTTP request."""
+    return _HTTP_REQUEST.match(first) is not None
+
+
 def _interpret(seen: bytes, earlier_length: int) -> SniffedProtocol | int:
     """Return the protocol, or the length of `seen` if more bytes are needed.
 
     Each attempt starts from the beginning, so that no memory is held between attempts.
     """
     if not seen.startswith(_TLS_HANDSHAKE):
-        return SniffedProtocol("http" if _HTTP_REQUEST.match(seen) else "tcp")
+        return SniffedProtocol("http" if looks_like_http(seen) else "tcp")
     incoming = ssl.MemoryBIO()
     incoming.write(seen)
     handshake = _READER.wrap_bio(incoming, ssl.MemoryBIO(), server_side=True)

@@ -23,7 +23,7 @@ from fireyard.gateway.settings import GatewaySettings
 from fireyard.gateway.transport.connection import Connection
 from fireyard.gateway.transport.resources import SandboxResources
 from fireyard.model import limits
-from fireyard.model.address_space import PLATFORM_RULE, AddressSpace
+from fireyard.model.address_space import PLATFORM_RULE, AddressSpace, is_this_host
 
 _CACHED_ANSWERS = 500
 _CACHED_RECORDS_PER_ANSWER = 16
@@ -101,7 +101,7 @@ class Dialer:
         With a `server_name`, use TLS and verify the host's certificate for that name.
         """
         reason = self.space.find_bar(address)
-        if reason or _is_this_host(address) or await self.platform.contains(address):
+        if reason or is_this_host(address) or await self.platform.contains(address):
             raise DenialError(reason or PLATFORM_RULE)
         return await self._connect(resources, address, port, server_name, offers_http2)
 
@@ -137,20 +137,6 @@ class Dialer:
 
 def _out_of_memory(resources: SandboxResources) -> DenialError:
     return DenialError(resources.memory.rule, HTTPStatus.TOO_MANY_REQUESTS, retry_after=1)
-
-
-def _is_this_host(address: IPv4Address) -> bool:
-    """Return whether the address belongs to this machine.
-
-    The kernel routes only from a local address. No packet is sent.
-    """
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        try:
-            probe.bind((str(address), 0))
-            probe.connect((str(address), 1))
-        except OSError:
-            return False
-    return True
 
 
 def _make_resolver(settings: GatewaySettings) -> dns.asyncresolver.Resolver:

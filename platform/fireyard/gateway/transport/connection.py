@@ -86,6 +86,16 @@ class Connection:
         """Whether the TLS handshake selected HTTP/2."""
         return self._tls is not None and self._tls.alpn_protocol == "h2"
 
+    @property
+    def has_chosen_http(self) -> bool:
+        """Whether the TLS handshake selected any version of HTTP."""
+        return self._tls is not None and self._tls.alpn_protocol is not None
+
+    @property
+    def has_peer_left(self) -> bool:
+        """Whether the peer has closed its side, even if some of its data is still unread."""
+        return self._has_ended or self._is_aborted or self._is_ready(select.POLLRDHUP)
+
     def claim(self, is_data: bool = False) -> MemoryClaim:
         """Return an empty claim on the sandbox's memory, which `abort` releases."""
         self._claims.append(claim := self.memory.claim(is_data=is_data))

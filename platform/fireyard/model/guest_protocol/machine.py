@@ -95,6 +95,13 @@ class MachineBecome(Call[EmptyReply], method="machine.become"):
 
 
 @dataclass(frozen=True, kw_only=True)
+class MachineEndConnections(Call[EmptyReply], method="machine.end_connections"):
+    """Abort the TCP connections that leave the VM. After a restore, their other ends are gone."""
+
+    own_address: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class MachineFlush(Call[EmptyReply], method="machine.flush"):
     """Write out and trim every filesystem. The call fails if a write to a drive was lost."""
 

@@ -48,16 +48,21 @@ class NumberedUse(CredentialUse):
     number: int
 
 
-class TakenUse(Model):
-    """The outcome of asking to use a credential, and where its value is."""
+class ValueSource(Model):
+    """Where a credential's value is."""
 
-    number: int
-    outcome: str
-    wait_seconds: float
     organisation: str
     sealed: Encrypted | None
     secret_id: str | None
     secret_key: str | None
+
+
+class TakenUse(ValueSource):
+    """The outcome of asking to use a credential."""
+
+    number: int
+    outcome: str
+    wait_seconds: float
 
 
 @dataclass(frozen=True)
@@ -222,6 +227,14 @@ async def list_owned_by(database: Database, *owner_ids: str) -> list[CredentialR
     """Return the live credentials of these organisations, projects or sandboxes."""
     query = f"{_ROWS} WHERE owner_id = ANY (:owner_ids) AND revoked_at IS NULL"
     return await database.all(CredentialRow, query, owner_ids=owner_ids)
+
+
+async def find_source(database: Database, credential_id: str) -> ValueSource | None:
+    """Return where a live credential's value is, for masking it. This records no use."""
+    query = """SELECT organisation.name AS organisation, sealed, secret_id, secret_key
+        FROM credentials JOIN organisations AS organisation ON organisation.id = organisation_id
+        WHERE credentials.id = :credential_id AND revoked_at IS NULL"""
+    return await database.one(ValueSource, query, credential_id=credential_id)
 
 
 async def take_use(

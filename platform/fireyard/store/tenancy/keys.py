@@ -82,8 +82,9 @@ async def create(
     created = await database.one(
         ApiKey,
         f"""WITH created AS (
-            INSERT INTO api_keys (id, project_id, name, role, hash, hint, created_by_key)
-            SELECT :id, project.id, :name, :role, :hash, :hint, :created_by_key
+            INSERT INTO api_keys (
+                id, project_id, name, role, can_approve, hash, hint, created_by_key
+            ) SELECT :id, project.id, :name, :role, :can_approve, :hash, :hint, :created_by_key
             FROM projects AS project JOIN organisations AS organisation
                 ON organisation.id = project.organisation_id
             WHERE organisation.name = :organisation AND project.name = :project
@@ -94,6 +95,7 @@ async def create(
         project=request.project,
         name=request.name,
         role=request.role,
+        can_approve=request.can_approve,
         hash=hash_api_key(key),
         hint=key[-4:],
         created_by_key=created_by_key,

@@ -317,7 +317,11 @@ class SandboxVm:
             is_generic = not request.restore and has_other_root(snapshot, request)
             warms_up = request.is_spare and not (request.restore or is_generic)
             self._live.channel = channel = await self._machines.restore(
-                self.vm, snapshot, is_new and not is_generic, request.release if warms_up else None
+                self.vm,
+                snapshot,
+                is_new and not is_generic,
+                request.release if warms_up else None,
+                had_network=request.restore is not None,
             )
             saved_disk_mib = (snapshot / ROOT_DISK_FILE).stat().st_size // limits.MIB
         if is_generic:
@@ -357,7 +361,7 @@ class SandboxVm:
         try:
             await self._machines.stop(self.vm.id)  # An earlier attempt may have been interrupted.
             self._live.channel = await self._machines.restore(
-                self.vm, self._hibernation_snapshot, as_new_sandbox=False
+                self.vm, self._hibernation_snapshot, as_new_sandbox=False, had_network=True
             )
             if self.record.is_paused:
                 await self._saver.pause()

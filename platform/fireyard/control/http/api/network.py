@@ -1,5 +1,6 @@
 """Routes for an organisation's network policies and the gateways' egress decisions."""
 
+import asyncio
 from contextlib import suppress
 from typing import Annotated
 
@@ -11,11 +12,15 @@ from fireyard.control.http.shared.dependencies import AnAdmin, TheCaller, TheSer
 from fireyard.control.http.shared.queries import NumberedQuery, page
 from fireyard.control.sandboxes.lookup import find_sandbox
 from fireyard.control.tenancy.lookup import find_organisation
+from fireyard.control.wiring import Services
+from fireyard.model import limits
 from fireyard.model.errors import UnavailableError
 from fireyard.model.fields import Name, Page
-from fireyard.model.network import EgressDecision, SetOrganisationNetwork
+from fireyard.model.network import EgressDecision, NetworkPolicy, SetOrganisationNetwork
+from fireyard.model.policy_suggestion import suggest_policy
 from fireyard.model.tenancy import Organisation
 from fireyard.store.egress import decisions
+from fireyard.store.lifecycle.sandbox_rows import SandboxRow
 
 router = APIRouter(prefix="/v1", tags=["network"])
 
@@ -56,10 +61,28 @@ async def list_egress_decisions(
         services.database, caller, sandbox_id, or_deleted=True, as_operator=True
     )
     if query.cursor is None:
-        with suppress(UnavailableError):  # The worker delivers the newest decisions later.
-            await services.workers.deliver_decisions(sandbox)
+        await _collect_decisions(services, sandbox)
     found = await decisions.list_after(
         services.database, sandbox.id, query.allowed, query.cursor or 0, query.limit + 1
     )
     listed = page(found, query.limit, lambda numbered: str(numbered.number))
     return Page(items=[item.decision for item in listed.items], next_cursor=listed.next_cursor)
+
+
+@router.get("/sandboxes/{sandbox_id}/egress/suggestion")
+async def suggest_network_policy(
+    services: TheServices, caller: TheCaller, sandbox_id: str
+) -> NetworkPolicy:
+    """Return the smallest policy that would have allowed all the traffic that a sandbox tried."""
+    sandbox = await find_sandbox(services.database, caller, sandbox_id, or_deleted=True)
+    await _collect_decisions(services, sandbox)
+    found = await decisions.list_after(
+        services.database, sandbox.id, None, 0, limits.KEPT_DECISIONS
+    )
+    tried = sorted((item.decision for item in found), key=lambda decision: decision.at)
+    return await asyncio.to_thread(suggest_policy, tried, services.egress.checks.space)
+
+
+async def _collect_decisions(services: Services, sandbox: SandboxRow) -> None:
+    with suppress(UnavailableError):  # The worker delivers the newest decisions later.
+        await services.workers.deliver_decisions(sandbox)

@@ -17,11 +17,11 @@ from fireyard.control.sandboxes.lookup import find_sandbox
 from fireyard.control.wiring import Services
 from fireyard.model import limits
 from fireyard.model.errors import AuthenticationError, Code, ForbiddenError
-from fireyard.model.gateway import CREDENTIALS_PATH
+from fireyard.model.gateway import APPROVALS_PATH, CREDENTIALS_PATH
 from fireyard.store.lifecycle.sandbox_rows import SandboxRow
 from fireyard.store.tenancy.keys import Caller
 
-_FOR_GATEWAYS = CREDENTIALS_PATH.partition("{")[0]
+_FOR_GATEWAYS = tuple(path.partition("{")[0] for path in (CREDENTIALS_PATH, APPROVALS_PATH))
 _FOR_WORKERS = "/internal/"
 
 
@@ -117,6 +117,17 @@ async def _audit(services: TheServices, caller: TheCaller, http: Request) -> Asy
 
 AUDITED_WITHOUT_BODY = Depends(_audit, scope="function")
 """For routers whose changes need no role, and whose bodies may hold secrets."""
+
+
+async def _audit_with_body(
+    services: TheServices, caller: TheCaller, http: Request
+) -> AsyncIterator[None]:
+    async with audited(services.database, caller, http, with_body=True):
+        yield
+
+
+AUDITED = Depends(_audit_with_body, scope="function")
+"""For routers that check their own permissions."""
 
 
 async def _operator_actions(services: TheServices) -> OperatorActions:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from fireyard.control.egress.enforcement import require_within
+from fireyard.control.egress.policy_checks import require_within
 from fireyard.control.http.e2b.common.wire import Body, Unsupported, invalid, only, translating
 from fireyard.control.http.e2b.network.header_rules import Rules
 from fireyard.model import limits
@@ -76,7 +76,7 @@ def _all_under(maximum: NetworkPolicy | None, deny: list[str]) -> SetNetwork:
         return SetNetwork(mode="internet", deny=deny)
     rules = EgressRules(maximum)
     allow = [e for e in maximum.allow if not rules.find_excess(NetworkPolicy(allow=[e]))]
-    return SetNetwork(mode=maximum.mode, allow=allow, deny=deny)
+    return SetNetwork(mode=maximum.mode, allow=allow, ask=maximum.ask, deny=deny)
 
 
 def _without(whole: Network, excluded: Network) -> Iterator[Network]:

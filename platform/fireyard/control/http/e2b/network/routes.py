@@ -2,7 +2,6 @@
 
 from fastapi import APIRouter
 
-from fireyard.control.egress.enforcement import require_within
 from fireyard.control.http.e2b.common import timeouts
 from fireyard.control.http.e2b.common.dependencies import TheCaller, TheSandbox
 from fireyard.control.http.e2b.network import header_rules
@@ -21,7 +20,7 @@ async def change_network(
 ) -> None:
     """Replace a sandbox's egress options and header rules, and apply them before responding."""
     network = to_policy(body, body.allow_internet_access, sandbox.network_ceiling)
-    require_within(sandbox.network_ceiling, network.policy, "network")
+    await services.egress.checks.require_usable(network.policy, sandbox.network_ceiling)
     headers = await header_rules.encrypt(services, header_rules.headers_of(body.rules))
     async with services.database.transaction() as transaction:
         changed = await native.update(

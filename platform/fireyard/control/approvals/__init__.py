@@ -1,0 +1,1 @@
+"""Requests that a gateway holds until a person answers."""
