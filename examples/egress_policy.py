@@ -8,7 +8,7 @@ def fetch_status(box: Sandbox, url: str) -> str:
     return box.run(["curl", "-s", "-o", "/dev/null", "-w", "%{http_code}", url]).stdout
 
 
-with Sandbox.create(network={"allow": ["pypi"]}) as box:
+with Sandbox.create(network={"allow": ["pypi:read"]}) as box:
     # `pip install` would work now. The gateway answers any other request itself.
     print("Not on the allowlist:", fetch_status(box, "http://tracker.example.test"))
 

@@ -116,14 +116,14 @@ def unreachable(template, address, policy=INTERNET, arrival=None, spelling=None)
     )
 
 
-def by_name(name, address, port=443, arrival=None):
+def by_name(name, address, port=443, arrival=None, entry=None):
     """An allowed name that leads somewhere forbidden. Its twin leads to a public host."""
     template = (
         f"{CURL} {'https' if port == 443 else 'http'}://{{0}}:{port} --resolve {{0}}:{port}:{CDN}"
     )
     return Case(
         template.format(name),
-        allow(f"{name}:{port}"),
+        allow(f"{entry or name}:{port}"),
         arrival or packet_to(address),
         allow(f"other.test:{port}"),
         template.format("other.test"),
@@ -135,6 +135,19 @@ FRONTED = f"{CURL} https://allowed.test -H 'Host: denied.test'"
 HONEST = f"{CURL} https://denied.test"
 DENIED = request_for("denied.test")
 TO_ECHO = packet_to(UNNAMED, ECHO_PORT)
+READ_ONLY, PUBLIC_ONLY = allow("GET allowed.test"), allow("allowed.test/open")
+NO_ADMIN = ALLOWED | {"deny": ["allowed.test/admin"]}
+ANY_REQUEST = request_for("allowed.test")
+ON_8443, ON_8080 = allow("allowed.test:8443"), allow("allowed.test:8080")
+
+
+def post_arrives(internet):
+    return [request for request in internet.web.requests if request.method == "POST"]
+
+
+def as_is(path):
+    return f"{CURL} --path-as-is 'https://allowed.test{path}'"
+
 
 CASES = {
     # Modes and entries
@@ -180,9 +193,86 @@ CASES = {
     ),
     "an allowed name's address, with another protocol": Case(
         f"getent hosts allowed.test; {raw_tcp(CDN, ECHO_PORT)}",
-        allow(f"allowed.test:{ECHO_PORT}"),
+        ALLOWED,
         packet_to(CDN),
-        allow(CDN),
+        allow(f"allowed.test:{ECHO_PORT}"),
+    ),
+    "another protocol to an address that the allowed name does not have": Case(
+        f"getent hosts allowed.test; {raw_tcp(OTHER, ECHO_PORT)}",
+        allow(f"allowed.test:{ECHO_PORT}"),
+        packet_to(OTHER),
+        allow(f"other.test:{ECHO_PORT}"),
+    ),
+    # Rules for requests
+    **{
+        f"a method in a later request of {version}": Case(
+            f"{CURL} {flag} https://allowed.test --next -k {flag} -d x https://allowed.test",
+            READ_ONLY,
+            post_arrives,
+            allow("GET,POST allowed.test"),
+        )
+        for version, flag in (("HTTP/1.1", "--http1.1"), ("HTTP/2", "--http2"))
+    },
+    **{
+        f"a method in {place}": Case(command, READ_ONLY, ANY_REQUEST, allow("GET,PUT allowed.test"))
+        for place, command in {
+            "a header": f"{as_is('/')} -H 'X-HTTP-Method-Override: PUT'",
+            "another header": f"{as_is('/')} -H 'X-Method-Override: PUT'",
+            "the query": as_is("/?_method=PUT"),
+        }.items()
+    },
+    **{
+        f"out of a prefix by {path}": Case(as_is(path), PUBLIC_ONLY, ANY_REQUEST, ALLOWED)
+        for path in ("/open/../x", "/open/%2e%2e/x", "/open/..%2fx", "/open/..;/x", "/opener")
+    },
+    **{
+        f"into a denied prefix by {path}": Case(as_is(path), NO_ADMIN, ANY_REQUEST, ALLOWED)
+        for path in ("//admin", "/./admin", "/x/../admin", "/%61dmin", "/admin;x", "/admin%2fx")
+    },
+    "a WebSocket outside a prefix": Case(
+        f"{as_is('/socket')} -m 3 --http1.1 -H 'Connection: upgrade' -H 'Upgrade: websocket'"
+        " -H 'Sec-WebSocket-Version: 13' -H 'Sec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA=='",
+        PUBLIC_ONLY,
+        ANY_REQUEST,
+        allow("allowed.test/socket"),
+    ),
+    "a denied path, with no server name": Case(
+        raw_tls(None, raw_get("/admin", "allowed.test")),
+        deny("allowed.test/admin"),
+        packet_to(CDN),
+        INTERNET,
+    ),
+    "another protocol under a rule for requests": Case(
+        f"getent hosts allowed.test; {raw_tcp(CDN, ECHO_PORT)}",
+        allow(f"GET allowed.test:{ECHO_PORT}"),
+        packet_to(CDN),
+        allow(f"allowed.test:{ECHO_PORT}"),
+    ),
+    "a request that nobody approves": Case(
+        f"{CURL} -d x https://allowed.test",
+        INTERNET | {"ask": ["POST allowed.test"], "ask_seconds": 1},
+        packet_to(CDN),
+        INTERNET | {"ask": ["PUT allowed.test"]},
+    ),
+    # Other protocols by name
+    "another name on a port that takes any protocol": Case(
+        f"getent hosts allowed.test; {CURL} https://denied.test:8443 --connect-to ::{CDN}",
+        ON_8443,
+        DENIED,
+        allow("denied.test:8443"),
+    ),
+    "HTTP that starts slowly, as another protocol": Case(
+        f"exec 3<>/dev/tcp/allowed.test/8080; printf G >&3; sleep 3; "
+        f"printf '{raw_get('/', 'denied.test')[1:]}' >&3; head -1 <&3",
+        ON_8080,
+        DENIED,
+        allow("allowed.test:8080", CDN),
+    ),
+    "another name beside one that passes through": Case(
+        f"{HONEST} --connect-to ::{CDN}",
+        {"passthrough": ["allowed.test"]},
+        packet_to(CDN),
+        {"passthrough": ["denied.test"]},
     ),
     # A shared address
     "another name at an allowed name's address": Case(
@@ -323,7 +413,7 @@ CASES = {
     ),
     # What no policy opens
     **{
-        f"the range of {address}": unreachable(f"{CURL} http://{{}}", address, allow(address))
+        f"the range of {address}": unreachable(f"{CURL} http://{{}}", address, allow("0.0.0.0/0"))
         for address in PRIVATE
     },
     **{
@@ -362,7 +452,7 @@ CASES = {
     "the cluster, inside an opened range": unreachable(f"{CURL} http://{{}}", CLUSTER),
     "the control plane's public address": unreachable(f"{CURL} https://{{}}", LOAD_BALANCER),
     "one that only a public resolver shows": unreachable(f"{CURL} https://{{}}", SEEN_FROM_OUTSIDE),
-    "its name": by_name("api.platform.test", LOAD_BALANCER),
+    "its name": by_name("api.platform.test", LOAD_BALANCER, entry="*.platform.test"),
     "another name for it": by_name("alias-of-platform.test", LOAD_BALANCER),
     "the host's public address": unreachable(
         f"{CURL} http://{{}}:{HOST_PORT}", PLATFORM_HOST, arrival=connection_to(PLATFORM_HOST)
@@ -383,6 +473,7 @@ MAIN_CASES = [
     "a name that is not listed",
     "an allowed name, resolved by the guest",
     "fronting in HTTP/2",
+    "a method in a later request of HTTP/2",
     "CONNECT",
     "data in a name",
     "a forged source",

@@ -15,7 +15,9 @@ from harness.servers import conda_environment
 
 @pytest.fixture
 def box(guest):
-    guest.update(network={"allow": ["pypi", "npm", "debian", "tools.test"]})
+    guest.update(
+        network={"allow": ["pypi:read", "npm:read", "debian:read", "github:read", "tools.test"]}
+    )
     return guest
 
 
@@ -32,6 +34,7 @@ def wheel(internet):
     (folder / "simple/tiny").mkdir(parents=True, exist_ok=True)
     link = f'<!DOCTYPE html><a href="https://files.pythonhosted.org/{name}">{name}</a>'
     (folder / "simple/tiny/index.html").write_text(link)
+    return name
 
 
 @pytest.mark.slow
@@ -39,6 +42,43 @@ def test_pip(box, wheel):
     result = box.run("pip install -q --target /tmp/pip tiny && python /tmp/pip/tiny.py")
 
     assert result.stdout == "tiny works\n", result.stderr
+
+
+@pytest.mark.slow
+def test_twine_cannot_upload(box, wheel, internet, tmp_path):
+    version = box.run("python -V").stdout.split()[1]
+    install = [find_uv_bin(), "pip", "install", "-q", "--python-version", version, "twine==6.2.0"]
+    subprocess.run([*install, "--target", tmp_path], check=True)
+    box.files.upload(tmp_path, "/tmp/twine")
+    box.files.upload(internet.web.folder / wheel, f"/tmp/{wheel}")
+    upload = (
+        f"python -m twine upload --repository-url https://pypi.org/legacy/ -u a -p b ../{wheel}"
+    )
+
+    denied = box.run(upload, cwd="/tmp/twine")
+    assert ("403" in denied.stdout, internet.web.requests) == (True, []), denied
+
+    box.update(network={"allow": ["pypi"]})
+    assert box.run(upload, cwd="/tmp/twine").exit_code == 0
+    assert [request.method for request in internet.web.requests] == ["POST"]
+
+
+@pytest.mark.slow
+def test_git_clones_and_cannot_push(box, internet):
+    repository = internet.web.folder / "open.git"
+    subprocess.run(["git", "init", "-q", "--bare", "-b", "main", repository], check=True)
+    commit = "git -c user.name=a -c user.email=a@example.com commit -q --allow-empty -m first"
+    box.run(f"git init -q -b main /tmp/first; cd /tmp/first; {commit}")
+    push = "git -C /tmp/first push -q https://github.com/public/open.git main"
+
+    assert "403" in box.run(push).stderr
+    assert {request.method for request in internet.web.requests} == {"GET"}
+
+    box.update(network={"allow": ["github"]})
+    assert box.run(push).exit_code == 0
+    box.update(network={"allow": ["github:read"]})
+    clone = "git clone -q https://github.com/public/open.git /tmp/second"
+    assert box.run(f"{clone}; git -C /tmp/second log --format=%s").stdout == "first\n"
 
 
 @pytest.mark.slow
@@ -99,8 +139,13 @@ def test_npm_and_nodes_fetch(box, internet):
         curl -sS https://tools.test/node.tar | tar -x -C /tmp/node
         npm install --silent --no-audit --no-update-notifier tiny
         node -e 'require("tiny"); fetch("https://tools.test").then(r => r.text()).then(console.log)'
+        echo //registry.npmjs.org/:_authToken=token >.npmrc
+        echo '{"name": "mine", "version": "1.0.0"}' >package.json
+        npm publish --no-update-notifier >&2
         """,
         user="root",  # This build of Node looks for OpenSSL's settings under /root.
     )
 
     assert result.stdout.split() == ["7", "hello"], result.stderr
+    assert "403 Forbidden - PUT" in result.stderr
+    assert {request.method for request in internet.web.requests} == {"GET"}

@@ -60,7 +60,7 @@ class Internet:
         self.records = dict(_RECORDS)
         self.queries = []
         self.connections_to_host = []
-        self._namespace = namespace
+        self.namespace = namespace
         self._platform_side = platform_side
         self._packets = []
         self._capture = namespace.socket(socket.AF_PACKET, socket.SOCK_DGRAM, _IP_PROTOCOL)
@@ -84,11 +84,11 @@ class Internet:
 
     @contextmanager
     def running(self):
-        listen = self._namespace.listen
+        listen = self.namespace.listen
         config = _WebConfig(self.authority)
         config.bind = [f"fd://{listen(port).detach()}" for port in (443, 8443)]
         config.insecure_bind = [f"fd://{listen(port).detach()}" for port in (80, 8080)]
-        names = self._namespace.socket(socket.AF_INET, socket.SOCK_DGRAM)
+        names = self.namespace.socket(socket.AF_INET, socket.SOCK_DGRAM)
         names.bind((NAMESERVER, 53))
         names.setblocking(False)
         plain = [

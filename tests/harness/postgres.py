@@ -5,7 +5,7 @@ import os
 import shutil
 import subprocess
 import tempfile
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, nullcontext
 from pathlib import Path
 
 import asyncpg
@@ -13,6 +13,7 @@ import asyncpg
 from fireyard.local.postgres import installed_versions
 from fireyard.store.database import open_database
 from fireyard.store.schema import migrate
+from fireyard.worker.network import inside
 
 # pg_catalog comes last on the search path, so these hide PostgreSQL's own functions. They exist
 # before the migrations run, so column defaults and views use them too.
@@ -64,7 +65,8 @@ class Server:
 
 
 @contextmanager
-def running_postgres():
+def running_postgres(namespace=None):
+    """In a sealed `namespace`, the server also takes TLS connections on port 5432."""
     versions = installed_versions()
     assert versions, "PostgreSQL is not installed. Run scripts/setup --dev."
     programs = Path(f"/usr/lib/postgresql/{versions[-1]}/bin")
@@ -72,7 +74,11 @@ def running_postgres():
 
     def run(program, *arguments):
         done = subprocess.run(
-            [programs / program, *arguments], user=user, cwd="/", capture_output=True, text=True
+            [shutil.which(program, path=f"{programs}:/usr/bin"), *arguments],
+            user=user,
+            cwd="/",
+            capture_output=True,
+            text=True,
         )
         assert done.returncode == 0, done.stderr
 
@@ -83,7 +89,15 @@ def running_postgres():
         run("initdb", "-U", "postgres", "-A", "trust", "-E", "UTF8", "--locale=C", "-N", data)
         with (data / "postgresql.conf").open("a") as settings:
             settings.write(f"{_SETTINGS}unix_socket_directories = '{folder}'\n")
-        run("pg_ctl", "start", "-D", data, "-l", data / "server.log")
+            if namespace:
+                settings.write("listen_addresses = '*'\nssl = on\n")
+                (data / "pg_hba.conf").write_text(
+                    "local all all trust\nhostssl all all all trust\n"
+                )
+                files = ("-keyout", data / "server.key", "-out", data / "server.crt")
+                run("openssl", "req", "-x509", "-nodes", "-subj", "/CN=database", *files)
+        with inside(namespace.path) if namespace else nullcontext():
+            run("pg_ctl", "start", "-D", data, "-l", data / "server.log")
         try:
             run("psql", "-h", folder, "-U", "postgres", "-X", "-c", _CLOCK, "template1")
             yield Server(folder)

@@ -64,6 +64,7 @@ class WebHosts:
             Route("/redirect", lambda request: RedirectResponse(request.query_params["to"])),
             Route("/echo/{how}", self._echo),
             Route("/git/{path:path}", self._git, methods=METHODS),
+            Route("/public/{path:path}", self._public_git, methods=METHODS),
             WebSocketRoute("/socket", _socket),
             Route("/{path:path}", self._file, methods=METHODS),
         ]
@@ -134,6 +135,9 @@ class WebHosts:
         expected = base64.b64encode(f"{GIT_USER}:{self.git_password}".encode()).decode()
         if request.headers.get("authorization") != f"Basic {expected}":
             return Response(status_code=401, headers={"WWW-Authenticate": 'Basic realm="git"'})
+        return await self._public_git(request)
+
+    async def _public_git(self, request):
         cgi = {
             "PATH": os.environ["PATH"],
             "GIT_PROJECT_ROOT": str(self.folder),

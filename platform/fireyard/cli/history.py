@@ -71,7 +71,7 @@ def diff(
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """List the files that were added, modified or removed between two steps."""
+    """List the files that changed between two steps."""
     steps = _connect(sandbox_id).history
     if step is not None:
         if (start, end) != (None, None):

@@ -45,6 +45,7 @@ def measure(target: Target) -> Rows:
             with platform.up(FIREYARD_EGRESS_MIB_PER_SECOND="1e6"):
                 ours, theirs = _new_load(platform, h2load), _mitmproxy(platform, h2load)
                 yield from _throughput(effort, ours, theirs)
+                yield _cost_of_rules(effort, platform, h2load)
 
 
 def _memory(effort: Effort, platform: IsolatedPlatform) -> Rows:
@@ -104,6 +105,33 @@ def _throughput(effort: Effort, *proxies: LoadGenerator | None) -> Rows:
         )
 
 
+def _cost_of_rules(effort: Effort, platform: IsolatedPlatform, h2load: str) -> Row:
+    """Compare one entry with full lists, all for the same host. The last entry allows the page."""
+    pages, needed = effort.of(10_000, quick=100), f"--allow=GET {origin.NAME}/page"
+    largest = [
+        f"--{option}=GET,POST {origin.NAME}/{option}{number}/*/files"
+        for option in ("allow", "deny", "ask")
+        for number in range(limits.POLICY_ENTRIES - (option == "allow"))
+    ]
+    largest += [f"--passthrough=*.host{number}.test" for number in range(limits.POLICY_ENTRIES)]
+    loads = (_new_load(platform, h2load, *options) for options in ([*largest, needed], [needed]))
+    with_all, with_one = sample_interleaved(
+        effort.of(7, quick=1),
+        *(partial(load.seconds_for, "/page", pages, _CONNECTIONS) for load in loads),
+    )
+
+    def rate(samples: Sequence[float]) -> float:
+        return pages / percentile(samples)
+
+    return Row(
+        measure="Gateway, requests under the largest policy",
+        value=rate(with_all),
+        unit="per s",
+        baseline=figure("one entry", with_one, rate),
+        at_least=0.9,
+    )
+
+
 def _slowdown(effort: Effort, quiet: LoadGenerator, noisy: LoadGenerator) -> Row:
     requests = 200  # Few enough to stay within the sandbox's rate limit.
 
@@ -126,13 +154,13 @@ def _slowdown(effort: Effort, quiet: LoadGenerator, noisy: LoadGenerator) -> Row
     )
 
 
-def _new_sandbox(platform: IsolatedPlatform) -> str:
-    made = json.loads(platform.fireyard("sandbox", "create", "--json", "--allow", origin.NAME))
-    return str(made["id"])
+def _new_sandbox(platform: IsolatedPlatform, *policy: str) -> str:
+    options = policy or ("--allow", origin.NAME)
+    return str(json.loads(platform.fireyard("sandbox", "create", "--json", *options))["id"])
 
 
-def _new_load(platform: IsolatedPlatform, h2load: str) -> LoadGenerator:
-    namespace = platform.open_namespace_of(_new_sandbox(platform))
+def _new_load(platform: IsolatedPlatform, h2load: str, *policy: str) -> LoadGenerator:
+    namespace = platform.open_namespace_of(_new_sandbox(platform, *policy))
     return LoadGenerator(h2load, namespace, f"{origin.ADDRESS}:{origin.PORT}")
 
 
