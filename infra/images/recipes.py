@@ -19,6 +19,8 @@ _EXCLUDED_SUFFIXES = (".pyc", ".orig", ".rej", ".swp", "~")
 _SNAPSHOTS = "http://snapshot.debian.org/archive"
 _DOWNLOAD = "/var/tmp/fireyard-sources.tar"
 _STEP_SECONDS = 3600
+# This is a symbolic link, which a search of its parent does not follow.
+_CONSOLE_RUNBOOKS = "platform/fireyard/control/http/console/static/runbooks"
 # The builder gets its credentials from instance metadata, and its sources from S3.
 _NEVER_PROXIED = ("localhost", "127.0.0.1", "169.254.169.254", ".amazonaws.com")
 
@@ -132,7 +134,8 @@ def host_recipe(parent_ami: str, config: BakeConfig) -> Recipe:
 def container_recipe(config: BakeConfig) -> Recipe:
     """Return the recipe of the container image that every platform component runs from."""
     files = read_sources(
-        "hostimage/container", "platform/fireyard", "pyproject.toml", "uv.lock", "LICENSE"
+        *("hostimage/container", "platform/fireyard", "pyproject.toml", "uv.lock", "LICENSE"),
+        *("hatch_build.py", "package-lock.json", _CONSOLE_RUNBOOKS),
     )
     files["README.md"] = b""  # Packaging needs the file, but edits must not cause a rebuild.
     suite, container = pins().debian.suite, PINS.container

@@ -10,6 +10,8 @@ from harness.waiting import eventually
 
 pytestmark = pytest.mark.slow
 
+ROWS = ".xterm-rows > div"
+
 
 @pytest.fixture
 def page(console, box):
@@ -19,46 +21,41 @@ def page(console, box):
 
 
 def grid(page):
-    return [line.rstrip() for line in page.locator(".grid .line").all_text_contents()]
+    return [line.replace("\xa0", " ").rstrip() for line in page.locator(ROWS).all_text_contents()]
 
 
 def shells(box):
     return [command for command in box.list_commands() if command.pty and not command.exit]
 
 
-def test_sequences_draw_what_xterm_would(console, page):
-    cases = {
-        r"abcdef\e[3D\e[K!": ["abc!"],
-        r"abcdef\r\e[2P\e[C\e[2@": ["c  def"],
-        r"abcdef\e[3G\e[2X\e[H\e[1K": [" b  ef"],
-        r"\e[3;4Hx\e[2Ay\e[B\e[3Dz\e[4H": ["    y", "  z", "   x"],
-        r"1\n2\n3\e[2H\e[Lnew\e[H\e[M": ["new", "2", "3"],
-        r"1\n2\n3\n4\e[2;3r\e[3H\nfive\e[r": ["1", "3", "five", "4"],
-        r"1\n2\e[H\eMtop": ["top", "1", "2"],
-        r"main\e[?1049hother\e[?1049l!": ["main!"],
-        r"a\tb\e7\e[2Hc\e8d": ["a       bd", "c"],
-        r"\e(0lqk\e(Bq-\e[3b": ["┌─┐q----"],
-        r"日本e\xcc\x81\e[7G|\xff": ["日本e\u0301 |\ufffd"],
-        r"\e]0;title\a\e]8;;javascript:1\e\\link\e]52;c;eA==\a\eP1\e\\": ["link"],
-        r"ok\e[2H\e[999999999999@\e[999999999999L\e[999999999999P": ["ok"],
-    }
-    for number, (output, expected) in enumerate(cases.items()):
-        console.enter(rf"printf '\e[H\e[2J{output}\e[9Hcase %d\n' {number}")
-        expect(console.line(f"case {number}")).to_be_visible()
-        assert grid(page)[:8] == [*expected, *[""] * 8][:8], output
-    assert "title" not in page.title()
-    assert page.locator(".terminal a").count() == 0
+def clipboard(console):
+    console.profile.grant_permissions(["clipboard-read", "clipboard-write"])
+    return console.page.evaluate("navigator.clipboard.readText()")
 
 
-def test_colours(console, page):
-    console.enter(r"printf '\e[31mA\e[38;5;208mB\e[0;1;48;2;1;2;3mC\e[0mD\n'")
+def test_colours_pass_the_content_security_policy(console, page):
+    console.enter(r"printf '\e[38;5;208mA\e[0;48;2;1;2;3mB\e[0m\n'")
 
-    a, b, c, d = (console.line("ABCD").locator("span").nth(n) for n in range(4))
-    expect(a).to_have_css("color", "rgb(240, 118, 110)")
-    expect(b).to_have_css("color", "rgb(255, 135, 0)")
-    expect(c).to_have_css("background-color", "rgb(1, 2, 3)")
-    expect(c).to_have_css("font-weight", "700")
-    expect(d).to_have_css("font-weight", "400")
+    a, b = (console.line("AB").locator("span").nth(n) for n in range(2))
+    expect(a).to_have_css("color", "rgb(255, 135, 0)")
+    expect(b).to_have_css("background-color", "rgb(1, 2, 3)")
+
+
+def test_copied_text_keeps_blank_and_wrapped_lines_and_keys_still_reach_the_shell(console, page):
+    console.enter(r"clear; printf 'first\n\n%0300d\nlast\n' 0; sleep 9999")
+    expect(console.line("last")).to_be_visible()
+    start, end = console.line("first").bounding_box(), console.line("last").bounding_box()
+    page.mouse.move(start["x"] + 1, start["y"] + 5)
+    page.mouse.down()
+    page.mouse.move(end["x"] + 200, end["y"] + 5)
+    page.mouse.up()
+
+    page.keyboard.press("Control+Shift+C")
+    assert clipboard(console) == f"first\n\n{'0' * 300}\nlast"
+
+    page.keyboard.press("Control+c")
+    console.enter("echo status $?")
+    expect(console.line("status 130")).to_be_visible()
 
 
 def test_keys_edit_complete_recall_and_interrupt(console, page, box):
@@ -85,7 +82,7 @@ def test_a_paste_cannot_end_its_bracket_and_run(console, page, box):
     console.profile.grant_permissions(["clipboard-read", "clipboard-write"])
     page.evaluate("text => navigator.clipboard.writeText(text)", "\x1b[201~touch /tmp/ran\n#end")
 
-    page.keyboard.press("Control+Shift+V")
+    page.keyboard.press("Control+v")
 
     expect(console.line("#end")).to_be_visible()
     assert not box.files.exists("/tmp/ran")
@@ -102,6 +99,10 @@ def test_the_guest_knows_the_size_and_long_lines_wrap_there(console, page, box):
 
     with page.expect_response(re.compile("/resize$")):
         page.set_viewport_size({"width": 700, "height": 800})
+    with page.expect_response(re.compile("/resize$")):
+        eventually(lambda: len(grid(page)[0]) < wide)
+        assert "".join(grid(page)).count("0") >= 200, "narrowing lost the end of the line"
+        page.set_viewport_size({"width": 800, "height": 800})
     _, narrow = measure("after")
     assert narrow < wide
     assert grid(page)[0] == "0" * narrow
@@ -113,24 +114,27 @@ def test_a_curses_program_draws_and_takes_arrow_keys(console, page):
         " s.addstr(3, 4, s.getkey()), s.getkey()))"
     )
     console.enter(f"python -c {shlex.quote(program)}; echo back")
-    expect(page.locator(".grid .line").nth(2)).to_have_text(re.compile("^│ +press +│$"))
+    expect(page.locator(ROWS).nth(2)).to_have_text(re.compile(r"^│\s+press\s+│\s*$"))
 
     page.keyboard.press("ArrowUp")
 
-    expect(page.locator(".grid .line").nth(3)).to_have_text(re.compile("^│ +KEY_UP +│$"))
+    expect(page.locator(ROWS).nth(3)).to_have_text(re.compile(r"^│\s+KEY_UP\s+│\s*$"))
     assert re.fullmatch("└─+┘", grid(page)[-1])
     page.keyboard.press("q")
     expect(console.line("back")).to_be_visible()
     assert "KEY_UP" not in "".join(grid(page))
 
 
-def test_scrollback_is_bounded_and_in_order(console, page):
-    console.enter("seq 30000")
+def test_leaving_the_page_of_a_suspended_sandbox_does_not_wake_it(console, page, box):
+    console.enter(r"printf '\e[?1004hreports focus\n'; cat")
+    expect(console.line("reports focus")).to_be_visible()
+    box.suspend()
 
-    expect(console.line("30000")).to_be_visible()
-    numbers = [int(line) for line in page.locator(".line").all_text_contents() if line.isdigit()]
-    assert 2000 <= len(numbers) < 2100
-    assert numbers == list(range(numbers[0], 30001))
+    page.keyboard.press("Shift+Tab")
+    with page.expect_response(re.compile("/signal$")) as hang_up:
+        console.go("sandboxes")
+
+    assert (hang_up.value.status, box.refresh().state) == (409, "suspended")
 
 
 def test_a_shell_outlives_a_restart_of_control_and_loses_nothing(platform, console, page):
@@ -151,8 +155,12 @@ def test_a_shell_outlives_a_restart_of_control_and_loses_nothing(platform, conso
 def test_a_shell_ends_by_exit_by_hanging_up_and_by_leaving(console, page, box):
     console.enter("exit 7")
     expect(console.panel("Terminal")).to_contain_text("ended with code 7")
+    console.open_shell()
+    expect(page.locator(".xterm-rows")).to_contain_text("exit 7")
+    console.button("Hang up").click()
+    eventually(lambda: not shells(box))
 
-    for leave in (console.button("Hang up").click, page.reload, lambda: console.go("sandboxes")):
+    for leave in (page.reload, lambda: console.go("sandboxes")):
         console.open_shell()
         assert len(shells(box)) == 1
         leave()

@@ -66,12 +66,32 @@ class Console:
         return self.panel(title).locator("tbody tr", has_text=containing)
 
     def confirm(self, verb):
-        self.page.get_by_role("dialog").get_by_role("button", name=verb).click()
-        expect(self.page.get_by_role("dialog")).to_have_count(0)
+        asking = self.page.get_by_role("dialog", name=re.compile(r"\?$"))
+        asking.get_by_role("button", name=verb).click()
+        failure = asking.get_by_text(f"{verb} failed.")
+        expect(asking.filter(has_not=self.page.get_by_text(f"{verb} failed."))).to_have_count(0)
+        assert not failure.count(), asking.inner_text()
+
+    def act(self, verb, subject, fields=()):
+        """Press a button, fill in its dialog, and confirm."""
+        self.button(f"{verb} {subject}").click()
+        for label, value in dict(fields).items():
+            field = self.dialog.get_by_label(re.compile(f"^{re.escape(label)}"))
+            field.check() if value is True else field.fill(value)
+        self.confirm(verb)
+
+    def tab(self, name):
+        self.page.get_by_role("link", name=name, exact=True).click()
+
+    @property
+    def dialog(self):
+        return self.page.get_by_role("dialog")
 
     def open_shell(self):
         self.button("Open a shell").click()
-        expect(self.page.locator(".terminal")).to_contain_text("$")
+        expect(
+            self.page.locator(".xterm-rows > div", has_text=re.compile(r"\S")).last
+        ).to_have_text(re.compile(r"\$\s*$"))
 
     def enter(self, command):
         self.page.keyboard.insert_text(command)
@@ -79,4 +99,6 @@ class Console:
 
     def line(self, text):
         """The terminal's lines that say exactly this."""
-        return self.page.locator(".line", has_text=re.compile(f"^{re.escape(text)} *$"))
+        return self.page.locator(
+            ".xterm-rows > div", has_text=re.compile(rf"^{re.escape(text)}\s*$")
+        )

@@ -20,7 +20,7 @@ class Project:
         self.folder, self.stack = folder, stack
         for name in ("infra", "hostimage", "platform"):
             shutil.copytree(REPOSITORY / name, folder / name)
-        for name in ("pyproject.toml", "uv.lock", "LICENSE"):
+        for name in ("pyproject.toml", "uv.lock", "LICENSE", "hatch_build.py", "package-lock.json"):
             shutil.copy(REPOSITORY / name, folder)
         self.env = os.environ | engine.prepare(folder, **stand_ins)
         self.env["PYTHONPATH"] = f"{folder}:{folder / 'platform'}:{REPOSITORY / 'tests'}"

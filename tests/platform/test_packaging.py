@@ -28,7 +28,7 @@ def sources(tmp_path_factory):
     for name in filter(None, listed.split("\0")):
         if (REPOSITORY / name).exists():
             (clone / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(REPOSITORY / name, clone / name)
+            shutil.copy(REPOSITORY / name, clone / name, follow_symlinks=False)
     git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com"]
     for step in (["init", "--quiet"], ["add", "--all"], ["commit", "--quiet", "--message=test"]):
         check(*git, *step, cwd=clone)

@@ -365,10 +365,11 @@ def kill(
     signal_name: Annotated[
         str, typer.Option("--signal", "-s", help="The signal to send, such as TERM.")
     ] = "KILL",
+    wake: Annotated[bool, typer.Option(help="Wake the sandbox if it is asleep.")] = True,
 ) -> None:
     """Signal a command and every process that it started."""
     name = cast("SignalName", "SIG" + signal_name.upper().removeprefix("SIG"))
-    fireyard.Sandbox.connect(sandbox_id).command(command_id).kill(name)
+    fireyard.Sandbox.connect(sandbox_id).command(command_id).kill(name, wake=wake)
 
 
 @app.command()

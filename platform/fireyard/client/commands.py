@@ -107,9 +107,13 @@ class AsyncCommand:
         """Close the command's stdin. On a terminal, this types Ctrl-D."""
         await self._send_input(b"", close=True)
 
-    async def kill(self, signal: SignalName = "SIGKILL") -> None:
-        """Send a signal, such as `"SIGTERM"`, to the command and every process that it started."""
-        await self._transport.send(Call("POST", f"{self._path}/signal", json={"signal": signal}))
+    async def kill(self, signal: SignalName = "SIGKILL", *, wake: bool = True) -> None:
+        """Send a signal, such as `"SIGTERM"`, to the command and every process that it started.
+
+        If `wake` is false and the sandbox is asleep, raise `ConflictError` (`sandbox_asleep`).
+        """
+        body = {"signal": signal} if wake else {"signal": signal, "wake": False}
+        await self._transport.send(Call("POST", f"{self._path}/signal", json=body))
 
     async def resize(self, cols: int, rows: int) -> None:
         """Change the size of the command's terminal.

@@ -114,6 +114,9 @@ class SendSignal(Request):
     """A request to signal a command and every process that the command started."""
 
     signal: SignalName = "SIGKILL"
+    wake: bool = Field(
+        True, description="If false, a sandbox that is asleep gets no signal and stays asleep."
+    )
 
 
 class Exit(Model):

@@ -164,6 +164,14 @@ class Alert(Model):
     runbook: str = Field(description="The page that says what to do.")
 
 
+class Move(Model):
+    """A sandbox that is being moved. Both hosts count the sandbox until the move ends."""
+
+    sandbox: str = Field(description="The sandbox's id.")
+    from_host: str
+    to_host: str
+
+
 class FleetStatus(Model):
     """The hosts, the warm pools and the autoscaler's state."""
 
@@ -183,5 +191,6 @@ class FleetStatus(Model):
     active_alerts: list[Alert] = Field(
         [], description="Every problem that the control plane sees, most urgent first."
     )
+    moves: list[Move] = Field([], description="The moves that are under way.")
     roll: RollInfo | None = Field(description="The latest roll, which may have ended.")
     events: list[FleetEvent] = Field(description="Recent events, newest first.")

@@ -339,6 +339,9 @@ class SandboxInfo(Model):
     parent: str | None = Field(
         description="The id of the sandbox that this sandbox was forked from."
     )
+    moving_to: str | None = Field(
+        None, description="Set while the sandbox is paused to be moved to this host."
+    )
     quarantine: Quarantine | None = Field(None, description="Set while the sandbox is quarantined.")
 
     @field_serializer("host")

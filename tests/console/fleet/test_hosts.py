@@ -34,7 +34,11 @@ def test_the_autoscalers_decision_and_a_lost_hosts_alert_are_shown(platform, con
     with platform.create() as box:
         with platform.cut_off(box.info.host):
             expect(console.rows("Fleet", box.info.host)).to_contain_text("lost")
-            expect(page.get_by_role("alert")).to_contain_text(f"Host {box.info.host} is silent")
+            alert = page.get_by_role("alert").filter(has_text=box.info.host).first
+            with console.profile.expect_page() as opened:
+                alert.get_by_role("link", name="Open the runbook").click()
+            expect(opened.value.locator("body")).to_contain_text("fireyard fleet fence")
+            opened.value.close()
         expect(page.get_by_role("alert")).to_have_count(0)
 
 
@@ -53,9 +57,57 @@ def test_a_drain_is_confirmed_and_undone_by_keyboard(platform, console):
 
         expect(console.rows("Fleet", host)).to_contain_text("cordoned")
         assert box.refresh().host not in (host, None)
+    expect(console.rows("Fleet", host)).to_contain_text("Drained")
+    expect(console.rows("Recent events").first).to_contain_text(f"drain of {host} has finished")
     console.button(f"Uncordon {host}").press("Enter")
     console.confirm("Uncordon")
     assert fleet.host(host).status == "in_service"
+
+
+def test_taking_the_last_host_out_of_service_is_warned_about(platform, console):
+    console.sign_in()
+    console.button("Cordon worker-1").click()
+    expect(console.dialog).not_to_contain_text("No host will be left")
+    console.confirm("Cordon")
+    expect(console.rows("Fleet", "worker-1")).to_contain_text("cordoned")
+
+    with platform.create():
+        console.button("Drain worker-2").click()
+        expect(console.dialog).to_contain_text("No host will be left in service")
+        expect(console.dialog).to_contain_text("1 sandbox cannot move now")
+        console.confirm("Drain")
+        expect(console.rows("Fleet", "worker-2")).to_contain_text("1 sandbox left")
+        console.button("Uncordon worker-2").click()
+        expect(console.dialog).to_contain_text("moves that have begun will finish")
+        console.confirm("Uncordon")
+    console.act("Uncordon", "worker-1")
+
+
+def test_a_lost_host_is_fenced_and_its_sandbox_recovered(platform, console):
+    console.sign_in()
+    with platform.create() as box:
+        box.run("echo kept >/tmp/file")
+        box.checkpoint()
+        with platform.cut_off(host := box.info.host):
+            console.act("Fence", host, {"I have checked": True})
+            expect(console.dialog).to_contain_text("1 sandbox can be recovered")
+            console.button("Close").click()
+            console.act("Recover", host)
+            expect(console.dialog.get_by_role("row", name=box.id)).to_contain_text("recovered")
+
+            assert box.run("cat /tmp/file").stdout == "kept\n"
+    eventually(lambda: platform.client.fleet.host(host).is_ready)
+    platform.client.fleet.uncordon(host)
+
+
+def test_the_busiest_sandbox_comes_first(platform, console):
+    with platform.create(), platform.create() as busy:
+        busy.start("yes >/dev/null")
+        console.sign_in("load")
+
+        expect(console.rows("Busiest sandboxes").first).to_contain_text(busy.id)
+        expect(console.rows("Busiest tenants", "default")).to_be_visible()
+        expect(console.panel("Demand")).to_contain_text("capacity now: 8 GiB")
 
 
 def test_pools(platform, console):

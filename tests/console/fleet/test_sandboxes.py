@@ -132,12 +132,30 @@ def test_a_user_is_offered_nothing_that_it_may_not_do(platform, console):
         page = console.sign_in(f"sandboxes/{box.id}", key)
         expect(console.button("Open a shell")).to_be_visible()
         expect(console.button("Quarantine")).to_have_count(0)
-    expect(page.get_by_role("navigation").get_by_role("link")).to_have_text(["Sandboxes"])
+    expect(page.get_by_role("navigation", name="Sections").get_by_role("link")).to_have_text(
+        ["Sandboxes", "Approvals", "Templates", "Volumes", "Credentials", "Usage"]
+    )
 
     for address, said in {
         "hosts": "This page is for operators.",
+        "keys": "This page is for admins.",
         "sandboxes/none": "There is no sandbox 'none'.",
         "sandboxes/..%2Fkeys": "There is no such page.",
     }.items():
         console.go(address)
         expect(page.get_by_role("main")).to_contain_text(said)
+
+
+def test_held_requests_are_denied_and_allowed(platform, console):
+    page = console.sign_in("approvals")
+    expect(page.get_by_text("No request is waiting.")).to_be_visible()
+    with platform.create(network={"ask": ["allowed.test"]}) as box:
+        for verb, reply in (("Deny", "a person denied"), ("Allow", "hello")):
+            sending = box.start(["curl", "-s", "-d", f"{MARKUP}\u202e", "http://allowed.test/x"])
+            expect(page.get_by_role("group")).to_contain_text(f"{MARKUP}\\u202e")
+            (held,) = platform.client.approvals.list()
+
+            console.act(verb, f"request {held.id}")
+
+            assert reply in sending.wait().stdout
+            expect(page.get_by_text("No request is waiting.")).to_be_visible()

@@ -7,7 +7,7 @@ from fireyard.control.sandboxes.save import begin_disk_save
 from fireyard.control.scheduling.scheduler import NoHostError
 from fireyard.control.wiring import Services
 from fireyard.model.hosts import Cause
-from fireyard.store.fleet import host_status
+from fireyard.store.fleet import autoscaler, host_status
 from fireyard.store.fleet.hosts import HostRow
 from fireyard.store.history import step_saves
 from fireyard.store.lifecycle import failed_disks, sandboxes
@@ -65,8 +65,11 @@ async def _evacuate(services: Services, host: HostRow) -> None:
     disks = await _store_failed_disks(services, host) if host.status == "draining" else []
     await host_status.note_problem(services.database, host, _describe(host, stuck, disks))
     is_drained = (host.status, host.cause, host.used_sandboxes) == ("draining", "operator", 0)
-    if is_drained and not (disks or await step_saves.has_uploads_on(services.database, host.name)):
-        await host_status.change_status(services.database, host, "cordoned", "operator")
+    if not is_drained or disks or await step_saves.has_uploads_on(services.database, host.name):
+        return
+    if await host_status.change_status(services.database, host, "cordoned", "operator"):
+        detail = f"The drain of {host.name} has finished."
+        await autoscaler.add_event(services.database, "status", detail, is_dry_run=False)
 
 
 async def _store_failed_disks(services: Services, host: HostRow) -> list[SandboxRow]:

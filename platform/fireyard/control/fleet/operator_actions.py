@@ -202,6 +202,8 @@ class OperatorActions:
                 detail = f"Host {name} is terminating ({host.cause}), which cannot be stopped."
                 raise ConflictError(Code.HOST_IS_ENDING, detail)
             if await host_status.change_status(self.database, host, status, cause):
+                detail = f"An operator set {name} to {status}."
+                await autoscaler.add_event(self.database, "status", detail, is_dry_run=False)
                 return await self.find_host(name)
 
 

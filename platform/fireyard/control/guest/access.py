@@ -27,14 +27,17 @@ class GuestAccess:
     egress: Egress
     settings: ControlSettings
 
-    async def reach(self, sandbox: SandboxRow, kind: type[Guest] = Guest) -> Guest:
-        """Return a client for a user's request. This counts as activity and wakes the sandbox."""
+    async def reach(
+        self, sandbox: SandboxRow, kind: type[Guest] = Guest, may_wake: bool = True
+    ) -> Guest:
+        """Return a client for a user's request. `may_wake` also counts the request as activity."""
         require_not_locked_out(sandbox)
         require_not_quarantined(sandbox)
-        if sandbox.idle.wake or sandbox.is_awake:
+        if may_wake and (sandbox.idle.wake or sandbox.is_awake):
             sandbox = await note_activity(self.database, sandbox)
         await self.history.await_captures(sandbox)  # The request's changes are the next step's.
-        sandbox = await self.egress.require_in_force(await self.resumer.wake(sandbox))
+        if may_wake:
+            sandbox = await self.egress.require_in_force(await self.resumer.wake(sandbox))
         return self.client_for(sandbox, kind)
 
     def client_for(self, sandbox: SandboxRow, kind: type[Guest] = Guest) -> Guest:

@@ -66,7 +66,7 @@ class _ReportedError(Model):
     field: str | None
 
 
-class _AsleepError(Exception):
+class _AsleepError(ConflictError):
     pass
 
 
@@ -103,11 +103,13 @@ class Guest:
         """Make a call that is safe to repeat, waking the sandbox if necessary."""
         return await self._exchange(call, Message(*call.to_wire()))
 
-    async def call_once(self, call: Call[ReplyT], idempotency_key: str | None = None) -> ReplyT:
+    async def call_once(
+        self, call: Call[ReplyT], idempotency_key: str | None = None, may_wake: bool = True
+    ) -> ReplyT:
         """Make a call that takes effect once, however often control or the client repeats it."""
         header, data = call.to_wire()
         once = derived_id(idempotency_key or new_id(), call.method, repr(header["arguments"]))
-        return await self._exchange(call, Message(header | {"once": once}, data))
+        return await self._exchange(call, Message(header | {"once": once}, data), may_wake)
 
     async def call_if_awake(self, call: Call[ReplyT]) -> ReplyT | None:
         """Make a call without waking the sandbox. If it is asleep, wait briefly and return None."""
@@ -135,7 +137,7 @@ class Guest:
                 await self._refresh()
             if not self.sandbox.is_awake:
                 if not may_wake:
-                    raise _AsleepError
+                    raise _AsleepError(Code.SANDBOX_ASLEEP, "The sandbox is not running now.")
                 await self._wake()
             sent_to = self.sandbox
             try:

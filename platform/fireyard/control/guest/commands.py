@@ -220,10 +220,16 @@ async def feed(stream: Stream, command_id: str, parts: AsyncIterator[bytes]) -> 
 
 
 async def send_signal(
-    guest: Guest, command_id: str, name: SignalName, idempotency_key: str | None
+    guest: Guest,
+    command_id: str,
+    name: SignalName,
+    idempotency_key: str | None,
+    may_wake: bool = True,
 ) -> None:
     """Send a signal to every process of a command."""
-    await guest.call_once(CommandSignal(command_id=command_id, name=name), idempotency_key)
+    await guest.call_once(
+        CommandSignal(command_id=command_id, name=name), idempotency_key, may_wake
+    )
 
 
 async def resize(guest: Guest, command_id: str, size: TerminalSize) -> None:

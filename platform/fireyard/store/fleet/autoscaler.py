@@ -7,7 +7,9 @@ from fireyard.model.fields import Model
 from fireyard.model.fleet import Decision, FleetEvent, Floor, GroupInfo, ScaleFleet, Switch
 from fireyard.store.database import Database
 
-EventKind = Literal["launch", "give_up", "retire", "recall", "drain", "terminate", "fence", "roll"]
+EventKind = Literal[
+    "launch", "give_up", "retire", "recall", "drain", "terminate", "fence", "roll", "status"
+]
 """Only `retire` (scale-in) counts towards the hourly limit on removing hosts."""
 
 _EVENTS_SHOWN = 20

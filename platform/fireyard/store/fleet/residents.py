@@ -1,6 +1,7 @@
 """Who has sandboxes on which hosts. These rows are small, because a query may cover the fleet."""
 
 from fireyard.model.fields import Model
+from fireyard.model.fleet import Move
 from fireyard.store.database import Database
 from fireyard.store.lifecycle.sandbox_rows import RESIDENT
 
@@ -12,6 +13,15 @@ class Resident(Model):
     organisation: str
     project: str
     host: str
+
+
+async def list_moves(database: Database) -> list[Move]:
+    """Return the moves that are under way."""
+    return await database.all(
+        Move,
+        """SELECT id AS sandbox, host AS from_host, next_host AS to_host
+        FROM sandboxes WHERE operation = 'move' ORDER BY id""",
+    )
 
 
 async def list_on(database: Database, hosts: list[str], organisation: str | None) -> list[Resident]:

@@ -186,6 +186,7 @@ def _rows_of(sandboxes: str) -> str:
             sandbox.save_again_at > now() IS NOT TRUE AS may_save, {SAVED_AT} AS saved_at,
             extract(epoch FROM now() - {SAVED_AT}) AS save_age_seconds,
             {CHECKPOINT_EVERY} AS save_interval,
+            CASE sandbox.operation WHEN 'move' THEN sandbox.next_host END AS moving_to,
             CASE WHEN sandbox.template LIKE '%@sha256:%' THEN sandbox.template END AS image
         FROM {sandboxes} AS sandbox
         JOIN projects AS project ON project.id = sandbox.project_id

@@ -19,6 +19,7 @@ from fireyard.control.http.shared.dependencies import (
     IdempotencyKey,
     TheCaller,
     TheGuest,
+    TheSandbox,
     TheServices,
 )
 from fireyard.control.http.shared.queries import RAW_BODY, QueryString
@@ -129,13 +130,15 @@ async def write_stdin(
 
 @router.post("/{command_id}/signal", status_code=204)
 async def signal_command(
-    guest: TheGuest,
+    services: TheServices,
+    sandbox: TheSandbox,
     command_id: CommandId,
     request: SendSignal,
     idempotency_key: IdempotencyKey = None,
 ) -> None:
     """Send a signal to every process of a command, including those that outlived the command."""
-    await commands.send_signal(guest, command_id, request.signal, idempotency_key)
+    guest = await services.guests.reach(sandbox, may_wake=request.wake)
+    await commands.send_signal(guest, command_id, request.signal, idempotency_key, request.wake)
 
 
 @router.post("/{command_id}/resize", status_code=204)

@@ -18,7 +18,7 @@ from fireyard.model.fleet import (
 )
 from fireyard.model.host_changes import RollPlan
 from fireyard.model.rotation import KeyStatus, PlatformKey, RotateKey
-from fireyard.store.fleet import autoscaler, pools, rolls, unmet_demand
+from fireyard.store.fleet import autoscaler, pools, residents, rolls, unmet_demand
 from fireyard.store.lifecycle import background_saves
 
 router = APIRouter(prefix="/v1/fleet", tags=["fleet"])
@@ -49,6 +49,7 @@ async def show_fleet(services: TheServices, _: AnOperator) -> FleetStatus:
         decision=row.decision,
         alerts=row.alerts,
         active_alerts=list_alerts(row.alerts, hosts, refused_mib, saves_behind, runbooks_url),
+        moves=await residents.list_moves(database),
         roll=await rolls.latest(database),
         events=await autoscaler.list_events(database),
     )

@@ -14,11 +14,14 @@ _MEDIA_TYPES = {
     ".html": "text/html",
     ".css": "text/css",
     ".js": "text/javascript",
+    ".mjs": "text/javascript",
+    ".md": "text/plain",
     ".svg": "image/svg+xml",
 }
 _POLICY = (
     "default-src 'none'",
-    *(f"{kind}-src 'self'" for kind in ("script", "style", "img", "connect")),
+    *(f"{kind}-src 'self'" for kind in ("script", "img", "connect")),
+    "style-src 'self' 'unsafe-inline'",  # xterm.js writes its own style sheets.
     "base-uri 'none'",
     "form-action 'none'",
     "frame-ancestors 'none'",
@@ -52,6 +55,6 @@ async def serve_console(http: Request) -> Response:
 def _files() -> dict[str, tuple[bytes, str]]:
     return {
         path.relative_to(_FOLDER).as_posix(): (path.read_bytes(), _MEDIA_TYPES[path.suffix])
-        for path in _FOLDER.rglob("*")
+        for path in (*_FOLDER.rglob("*"), *_FOLDER.glob("runbooks/*"))  # A link, in a checkout.
         if path.suffix in _MEDIA_TYPES
     }

@@ -27,7 +27,7 @@ export function path(parts, ...values) {
   return String.raw(parts, ...values.map(encodeURIComponent));
 }
 
-export function get(route, query = {}, signal = undefined) {
+export function get(route, query = {}, signal) {
   const pairs = Object.entries(query).flatMap(([name, values]) =>
     [values].flat().flatMap((value) => (value === null || value === "" ? [] : [[name, value]])),
   );
@@ -43,7 +43,7 @@ export async function call(method, route, options) {
 
 /** Yields the server-sent events of a route. EventSource cannot send a key. */
 export async function* events(route, lastId, signal) {
-  const response = await request("GET", route, { signal, headers: { "Last-Event-ID": lastId } });
+  const response = await request("GET", route, { signal, headers: lastId && { "Last-Event-ID": lastId } });
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let unfinished = "";
   for (;;) {
@@ -58,7 +58,7 @@ export async function* events(route, lastId, signal) {
   }
 }
 
-async function request(method, route, { json, key, headers, ...options } = {}) {
+export async function request(method, route, { json, key, headers, ...options } = {}) {
   const sentKey = key ?? sessionStorage.getItem(STORED_KEY);
   const response = await fetch(`/v1${route}`, {
     method,

@@ -1,10 +1,8 @@
 // What the list of hosts and a host's own page both show.
 
-import { call, path } from "./api.js";
-import { confirm } from "./confirm.js";
 import { h } from "./dom.js";
 import { count, size, words } from "./format.js";
-import { badge, button, meter, muted } from "./parts.js";
+import { badge, meter, muted } from "./parts.js";
 
 export function hostStatus(host) {
   const pressure = host.usage?.pressure ?? "none";
@@ -24,21 +22,4 @@ export function hostFill(host) {
   return h("span", { class: "fill" },
     meter(label, whole, { used, pooled }),
     h("span", null, size(used), muted(` of ${size(whole)}`)));
-}
-
-export function hostAction(host, refresh) {
-  if (["ending", "ended"].includes(host.status)) return null;
-  if (["termination", "spot"].includes(host.cause)) return null;
-  const action = (verb, route, consequence) => {
-    const act = () => call("POST", path`/hosts/${host.name}/${route}`).then(refresh);
-    const ask = () => confirm({ title: `${verb} ${host.name}?`, verb, consequence, act });
-    return button(verb, ask, { "aria-label": `${verb} ${host.name}` });
-  };
-  return h("span", { class: "actions" },
-    ["cordoned", "draining"].includes(host.status) &&
-      action("Uncordon", "uncordon", "It takes sandboxes again. A drain that is under way stops."),
-    host.status !== "draining" &&
-      action("Drain", "drain",
-        `It holds ${count(host.used_sandboxes, "sandbox", "sandboxes")}. They move to other ` +
-        "hosts with their memory and processes, and it takes no more until it is uncordoned."));
 }

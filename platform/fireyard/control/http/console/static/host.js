@@ -1,6 +1,9 @@
 import { get, path } from "./api.js";
+import { hostActions } from "./fleet/actions.js";
+import { drainProgress, eventsOf, heldBy } from "./fleet/drain.js";
 import { ago, number, size } from "./format.js";
-import { hostAction, hostFill, hostStatus } from "./host-parts.js";
+import { hostFill, hostStatus } from "./host-parts.js";
+import { events } from "./hosts.js";
 import { live } from "./live.js";
 import { Paging, empty, facts, heading, notice, panel } from "./parts.js";
 import { PAGE_ITEMS, sandboxTable } from "./sandbox-parts.js";
@@ -10,24 +13,28 @@ export function hostPage({ item: name, leaving }) {
   const load = (signal) => Promise.all([
     get(path`/hosts/${name}`, {}, signal),
     get(path`/hosts/${name}/sandboxes`, { cursor: paging.cursor, limit: PAGE_ITEMS }, signal),
+    get("/fleet", {}, signal),
   ]);
-  const view = live(leaving, load, ([host, { items, next_cursor }]) => [
-    heading(host.name, hostStatus(host), hostAction(host, view.refresh)),
+  const view = live(leaving, load, ([host, { items, next_cursor }, fleet]) => [
+    heading(host.name, hostStatus(host),
+      hostActions(host, fleet, view.refresh, { withRecover: true })),
+    drainProgress(host, fleet) && notice("", drainProgress(host, fleet)),
     host.problem && notice("warn", "Held up.", host.problem),
-    panel("Details", null, details(host)),
+    panel("Details", null, details(host, fleet)),
     panel("Sandboxes", null,
       items.length ? sandboxTable(items, { isOfHost: true }) : empty("No sandbox is on this host."),
       paging.controls(next_cursor, view.refresh)),
+    events(eventsOf(host, fleet)),
   ]);
   return [view.element];
 }
 
-function details(host) {
+function details(host, fleet) {
   const { usage, loads } = host;
   return facts({
     "Memory": hostFill(host),
     "Really used": usage && size(usage.written_memory_mib),
-    "Sandboxes": `${number(host.used_sandboxes)} of ${number(host.max_sandboxes)}`,
+    "Sandboxes": `${number(heldBy(host, fleet))} of ${number(host.max_sandboxes)}`,
     "Pooled VMs": host.pooled_vms,
     "Free disk": usage && size(usage.free_disk_mib),
     "Free metadata": usage && size(usage.free_metadata_mib),

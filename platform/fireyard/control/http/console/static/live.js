@@ -3,16 +3,20 @@
 import { h, patch } from "./dom.js";
 import { clock } from "./format.js";
 import { notice } from "./parts.js";
+import { changes } from "./widgets/changes.js";
 
-const REFRESH_MS = 4000;
+const AFTER_EVENT_MS = 300;
+const OFTEN = { periodMs: 4000, followsEvents: true };
+export const ON_EVENTS = { periodMs: 30_000, followsEvents: true };
+export const ON_REQUEST = { periodMs: 0, followsEvents: false };
 
 /**
  * Shows `draw(await load(signal))` until `leaving` aborts. After a failure that may pass, the last
  * good content stays, marked as old.
  */
-export function live(leaving, load, draw) {
+export function live(leaving, load, draw, { periodMs, followsEvents } = OFTEN) {
   const element = h("div", { class: "live" }, h("p", { class: "loading" }, "Loading…"));
-  let latest, timer, attempt;
+  let latest, timer, attempt, isLoading, isStale;
 
   async function refresh() {
     clearTimeout(timer);
@@ -21,6 +25,7 @@ export function live(leaving, load, draw) {
     attempt = new AbortController();
     const signal = AbortSignal.any([leaving, attempt.signal]);
     let failure;
+    [isLoading, isStale] = [true, false];
     try {
       const data = await load(signal);
       if (!signal.aborted) latest = { data, at: new Date().toISOString() };
@@ -28,15 +33,23 @@ export function live(leaving, load, draw) {
       failure = error;
     }
     if (signal.aborted) return;
-    if (failure && !failure.mayPass) latest = undefined;
-    schedule();
+    if (failure && !(failure.mayPass && periodMs)) latest = undefined;
+    isLoading = false;
+    if (periodMs) schedule(isStale ? AFTER_EVENT_MS : periodMs);
     patch(element, failure && explain(failure, latest), latest && draw(latest.data));
   }
 
-  function schedule() {
-    timer = setTimeout(() => (document.hidden ? schedule() : refresh()), REFRESH_MS);
+  function schedule(delayMs) {
+    clearTimeout(timer);
+    timer = setTimeout(() => (document.hidden ? schedule(periodMs) : refresh()), delayMs);
   }
 
+  function noteChange() {
+    if (!isLoading && !isStale) schedule(AFTER_EVENT_MS);
+    isStale = true;
+  }
+
+  if (followsEvents) changes.addEventListener("change", noteChange, { signal: leaving });
   leaving.addEventListener("abort", () => clearTimeout(timer));
   refresh();
   return { element, refresh };

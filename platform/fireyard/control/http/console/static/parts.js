@@ -3,7 +3,8 @@
 import { h } from "./dom.js";
 
 const TONES = {
-  running: "good", in_service: "good", allowed: "good",
+  running: "good", in_service: "good", allowed: "good", ready: "good", stored: "good", added: "good",
+  moving: "busy", building: "busy", modified: "busy", removed: "bad",
   creating: "busy", on_trial: "busy", draining: "busy",
   paused: "warn", cordoned: "warn", tight: "warn", short: "warn",
   failed: "bad", refused: "bad", quarantined: "bad", lost: "bad", silent: "bad", critical: "bad",

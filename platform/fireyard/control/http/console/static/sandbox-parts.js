@@ -10,7 +10,7 @@ const LABELS_IN_A_ROW = 3;
 
 export function sandboxState(sandbox) {
   return h("span", { class: "badges" },
-    badge(sandbox.state), sandbox.quarantine && badge("quarantined"));
+    badge(sandbox.moving_to ? "moving" : sandbox.state), sandbox.quarantine && badge("quarantined"));
 }
 
 export const machine = (sandbox) => `${sandbox.vcpus} vCPU, ${size(sandbox.memory_mib)}`;

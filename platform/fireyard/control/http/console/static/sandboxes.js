@@ -1,8 +1,9 @@
 import { get, path } from "./api.js";
 import { h } from "./dom.js";
-import { live } from "./live.js";
-import { Paging, choice, code, empty, heading, panel } from "./parts.js";
+import { ON_EVENTS, live } from "./live.js";
+import { Paging, choice, empty, heading, panel } from "./parts.js";
 import { PAGE_ITEMS, sandboxTable } from "./sandbox-parts.js";
+import { createAction } from "./sandbox/create.js";
 
 const STATES = ["creating", "running", "paused", "suspended", "failed", "deleted"];
 const SEARCH_CHARACTERS = 1024;
@@ -16,7 +17,7 @@ export function sandboxesPage({ identity, query, leaving }) {
   const view = live(leaving, load, ({ items, next_cursor }) => [
     items.length ? sandboxTable(items) : nothing(filter),
     paging.controls(next_cursor, view.refresh),
-  ]);
+  ], ON_EVENTS);
 
   function narrow(changes) {
     Object.assign(filter, changes);
@@ -43,11 +44,14 @@ export function sandboxesPage({ identity, query, leaving }) {
   const scope = identity.role === "admin"
     ? `Organisation ${identity.organisation}`
     : `Project ${identity.project}`;
-  return [heading("Sandboxes"), panel(scope, tools, view.element)];
+  return [
+    heading("Sandboxes", h("span", { class: "actions" }, createAction())),
+    panel(scope, tools, view.element),
+  ];
 }
 
 function nothing({ state, metadata }) {
   return state || metadata
     ? empty("No sandbox matches.", "Metadata must match exactly.")
-    : empty("There are no sandboxes.", code("fireyard sandbox create"), " makes one.");
+    : empty("There are no sandboxes.", "Choose Create to start a sandbox.");
 }

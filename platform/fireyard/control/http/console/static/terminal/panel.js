@@ -3,7 +3,10 @@
 import { h, patch } from "../dom.js";
 import { button, muted, panel } from "../parts.js";
 import { Shell } from "./shell.js";
-import { TerminalView } from "./view.js";
+import { openTerminal } from "./xterm-view.js";
+
+const KEYS = "Ctrl+Shift+C copies. Shift+Tab leaves the terminal.";
+const ASLEEP = "The sandbox is asleep. Typing wakes the sandbox.";
 
 /** `offer({refusal, note})` says why no shell can be opened, or what opening one will do. */
 export function terminalPanel(sandboxId, leaving) {
@@ -11,10 +14,11 @@ export function terminalPanel(sandboxId, leaving) {
   const body = h("div");
   let terms = { refusal: "Loading…" };
   let shell = null;
+  let view = null;
   let news = "";
 
   function draw() {
-    const hint = shell ? "Shift+Tab leaves the terminal." : (terms.refusal ?? terms.note);
+    const hint = shell ? (terms.isAsleep ? ASLEEP : KEYS) : (terms.refusal ?? terms.note);
     patch(tools,
       h("span", { role: "status" }, muted([news, hint].filter(Boolean).join(" "))),
       shell
@@ -27,17 +31,20 @@ export function terminalPanel(sandboxId, leaving) {
     draw();
   }
 
-  async function open() {
-    const opened = (shell = new Shell(tell));
-    const view = new TerminalView({
-      onInput: (text) => opened.write(text),
-      onResize: (size) => opened.resize(size),
+  async function run(opened) {
+    view ??= await openTerminal(body, {
+      leaving,
+      onInput: (text) => shell?.write(text),
+      onResize: (size) => shell?.resize(size),
     });
-    body.replaceChildren(view.element);
-    view.fit();
-    view.focus();
+    view.begin();
+    return opened.run(sandboxId, view.size(), view.write).finally(view.end);
+  }
+
+  async function open() {
+    shell = new Shell(tell);
     tell("Starting…");
-    const ending = await opened.run(sandboxId, view.size, (text) => view.write(text)).then(
+    const ending = await run(shell).then(
       (exit) => `The shell ended with code ${exit.exit_code}.`,
       (error) => (error.name === "AbortError" ? "Hung up." : error.message),
     );

@@ -52,7 +52,7 @@ export class Shell {
   hangUp() {
     this.#ending.abort();
     if (!this.#route) return;
-    const options = { json: { signal: "SIGHUP" }, keepalive: true };
+    const options = { json: { signal: "SIGHUP", wake: false }, keepalive: true };
     call("POST", `${this.#route}/signal`, options).catch(() => {}); // Nobody is left to tell.
     this.#route = null;
   }
