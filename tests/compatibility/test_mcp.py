@@ -204,3 +204,26 @@ async def test_the_server_does_not_hold_a_commands_output(platform, marked):
 
         assert ran["cut_bytes"] == 24 * 2**20 - 16_384
         assert peak_mib() - before < 12
+
+
+@pytest.mark.slow
+async def test_an_agent_finds_the_step_that_broke_a_check_and_forks_from_before_it(platform):
+    async with agent_of(platform, "--history") as agent:
+        box = {"sandbox_id": (await agent.call("create_sandbox"))["sandbox_id"]}
+        commands = ["echo good >state", "echo bad >state", "true"]
+        for command in commands:
+            await agent.run(**box, command=command)
+
+        logged = await agent.call("list_commands", **box)
+        steps = await agent.call("list_steps", **box, before=3)
+        found = await agent.call("bisect_steps", **box, command="grep good state", good_step=1)
+        diff = await agent.call("diff_steps", **box, from_step=1, to_step=2, patch=True)
+        (fork,) = (await agent.call("fork_sandbox", **box, step=1))["sandboxes"]
+
+        assert [entry["command"] for entry in logged["commands"]] == commands
+        assert [step["command"] for step in steps["steps"]] == [None, *commands[:2]]
+        assert (found["last_passing"], found["first_failing"]["step"]) == (1, 2)
+        assert "-good\n+bad" in diff["changes"][0]["patch"]
+        assert (await agent.run(fork["sandbox_id"], "cat state"))["stdout"] == "good\n"
+        for sandbox_id in (box["sandbox_id"], fork["sandbox_id"]):
+            await agent.call("delete_sandbox", sandbox_id=sandbox_id)

@@ -54,3 +54,26 @@ async def test_a_sandbox_that_is_deleted_while_it_moves_leaves_no_vm(control):
     await control.heartbeats()
     assert [worker.vms for worker in control.workers.values()] == [{}, {}]
     assert [host.used_sandboxes async for host in control.client.list_hosts()] == [0, 0]
+
+
+async def test_a_move_is_shown_while_it_lasts_and_the_drain_is_recorded(control):
+    box, destination, fleet = (
+        await control.create(),
+        control.workers["host-2"],
+        control.client.fleet,
+    )
+    await fleet.drain("host-1")
+    with destination.blocking("start"):
+        draining = asyncio.create_task(control.reconcile(evacuate_hosts, evacuate_hosts))
+        await until(lambda: destination.count("start"))
+
+        (move,) = (await fleet.status()).moves
+        assert (move.sandbox, move.from_host, move.to_host) == (box.id, "host-1", "host-2")
+        assert (await box.refresh()).moving_to == "host-2"
+
+    await draining
+    status = await fleet.status()
+    assert (status.moves, (await box.refresh()).moving_to) == ([], None)
+    assert [event.detail for event in status.events] == [
+        *("The drain of host-1 has finished.", "An operator set host-1 to draining.")
+    ]

@@ -116,3 +116,14 @@ async def test_sandboxes_that_are_overdue_but_protected_hold_up_no_other(start_c
 
     deleted = "SELECT array_agg(id) FROM sandboxes WHERE state = 'deleted'"
     assert await control.database.value(deleted) == [last]
+
+
+@pytest.mark.parametrize("change", ["pause", "suspend"])
+async def test_a_signal_that_may_not_wake_leaves_a_sandbox_asleep(control, change):
+    box = await control.create()
+    asleep = (await getattr(box, change)()).state
+
+    with pytest.raises(ConflictError, match="not running"):
+        await box.command("a" * 20).kill("SIGHUP", wake=False)
+
+    assert (await box.refresh()).state == asleep

@@ -54,7 +54,7 @@ def test_past_the_last_room_creates_are_refused_and_count_as_demand(platform, fl
 @pytest.mark.slow
 def test_a_floor_adds_a_host_and_afterwards_the_emptiest_is_drained_and_ended(platform, fleet):
     fleet.switch(growing="on", retiring="dry-run")
-    assert "4 host(s) until" in platform.cli("fleet", "scale", "--min", 4, "--until", "1h").stdout
+    assert "4 hosts until" in platform.cli("fleet", "scale", "--min", 4, "--until", "1h").stdout
     hosts = sorted(eventually(lambda: len(names := serving(fleet)) == 4 and names))
     boxes = {}
     for name, count in zip(hosts, (2, 1, 2, 2), strict=True):

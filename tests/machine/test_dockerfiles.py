@@ -108,7 +108,7 @@ def test_builds_wait_for_quota_unless_they_could_never_fit(platform):
         assert any("Waiting for quota" in entry.text for entry in templates.log(build.id))
 
     assert templates.wait(build.id).steps_run == 1
-    with pytest.raises(BuildFailedError, match=r"needs 2 sandbox\(es\) at once"):
+    with pytest.raises(BuildFailedError, match=r"needs 2 sandboxes at once"):
         templates.build("wide", dockerfile_text="FROM base AS a\nFROM base\nCOPY --from=a /srv /")
 
 

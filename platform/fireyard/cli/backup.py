@@ -12,6 +12,7 @@ import typer
 from fireyard.cli.display import cell, progress, show, tell
 from fireyard.cli.local import DataDirOption, find_data_dir
 from fireyard.cli.options import AsJson, new_group
+from fireyard.model.plurals import counted
 from fireyard.system.programs import HostError
 
 if TYPE_CHECKING:
@@ -45,9 +46,9 @@ def create(folder: Folder, data_dir: DataDirOption = None, as_json: AsJson = Fal
         f"({_megabytes(created.copied_bytes)})."
     )
     if saved := created.running_sandboxes - created.unsaved_sandboxes:
-        print(f"The backup has {saved:,} running sandbox(es) as of their last save.")
+        print(f"The backup has {counted(saved, 'running sandbox')} as of the last save.")
     if created.unsaved_sandboxes:
-        print(f"The backup lacks {created.unsaved_sandboxes:,} sandbox(es) that were never saved.")
+        print(f"The backup lacks {counted(created.unsaved_sandboxes, 'sandbox')} with no save.")
 
 
 @app.command()

@@ -16,6 +16,7 @@ from fireyard.cli.options import AsJson, Host, new_group
 from fireyard.cli.simulate import simulate
 from fireyard.cli.timing import parse_time
 from fireyard.cli.top import top
+from fireyard.model.plurals import counted
 
 if TYPE_CHECKING:
     from fireyard.model.rotation import KeyStatus
@@ -123,7 +124,7 @@ def drain(
         except fireyard.NotFoundError:
             return "ended", ""
         blocker = found.problem or ("" if found.is_ready else "The host is not sending heartbeats.")
-        return found.status, f"{found.used_sandboxes} sandbox(es) left. {blocker}".strip()
+        return found.status, f"{counted(found.used_sandboxes, 'sandbox')} left. {blocker}".strip()
 
     return _follow(poll, "draining", ("cordoned", "ending", "ended"), wait, as_json)
 
@@ -274,8 +275,8 @@ app.command()(simulate)
 
 
 def _describe_pending(found: "KeyStatus") -> str:
-    hosts = [f"host(s) {cell(found.hosts_behind)}"] if found.hosts_behind else []
-    gateways = [f"{found.sandboxes_behind} sandbox(es)"] if found.sandboxes_behind else []
+    hosts = [f"hosts {cell(found.hosts_behind)}"] if found.hosts_behind else []
+    gateways = [f"{counted(found.sandboxes_behind, 'sandbox')}"] if found.sandboxes_behind else []
     return f"Waiting for {' and '.join(hosts + gateways)}." if hosts or gateways else ""
 
 

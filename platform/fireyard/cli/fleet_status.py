@@ -15,6 +15,7 @@ import typer
 import fireyard
 from fireyard.cli.display import aligned, cell
 from fireyard.cli.options import AsJson
+from fireyard.model.plurals import counted
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
@@ -108,12 +109,12 @@ def _summarise(fleet: "fireyard.FleetStatus") -> list[tuple[str, str]]:
     vmms = Counter(f"{host.vmm} {host.vmm_version}" for host in fleet.hosts)
     lines = [
         ("headroom", headroom),
-        *(("vmm", f"{vmm} on {count} host(s)") for vmm, count in vmms.items()),
+        *(("vmm", f"{vmm} on {counted(count, 'host')}") for vmm, count in vmms.items()),
         ("switches", f"growing {fleet.growing}, retiring {fleet.retiring}"),
     ]
     if fleet.floor:
         until = cell(fleet.floor.until)
-        lines.append(("floor", f"at least {fleet.floor.hosts} host(s) until {until}"))
+        lines.append(("floor", f"at least {counted(fleet.floor.hosts, 'host')} until {until}"))
     if fleet.decision:
         lines.append(("decision", f"{cell(fleet.decision.at)}  {fleet.decision.reason}"))
     if fleet.roll:

@@ -9,6 +9,7 @@ import typer
 import fireyard
 from fireyard.cli.display import aligned, cell, show, show_table, table, tell
 from fireyard.cli.options import AsJson, Host
+from fireyard.model.plurals import counted
 
 DryRun = Annotated[
     bool, typer.Option("--dry-run", help="Show what would happen, and change nothing.")
@@ -66,11 +67,11 @@ def show_drain_plan(plan: "fireyard.DrainPlan", as_json: bool) -> None:
         print(table(plan.moves, "sandbox organisation project state memory_mib destination"))
         tenants = len({move.organisation for move in plan.moves})
         print(
-            f"\n{len(plan.moves)} sandbox(es) of {tenants} tenant(s) would move, and lose their "
-            "open connections."
+            f"\n{counted(len(plan.moves), 'sandbox')} of {counted(tenants, 'tenant')} would move, "
+            "with the loss of open connections."
         )
         if plan.failed_disks:
-            print(f"The disks of {plan.failed_disks} failed sandbox(es) would be stored.")
+            print(f"The disks of {counted(plan.failed_disks, 'failed sandbox')} would be stored.")
     _exit_on(plan.obstacles)
 
 
@@ -82,11 +83,12 @@ def show_roll_plan(plan: "fireyard.RollPlan", as_json: bool) -> None:
         batches = [[str(number), cell(hosts)] for number, hosts in enumerate(plan.batches, 1)]
         print(aligned([["BATCH", "HOSTS"], *batches]), end="\n\n")
         print(table(plan.tenants, "organisation sandboxes"))
+        moving = counted(sum(tenant.sandboxes for tenant in plan.tenants), "sandbox")
+        suspended = counted(plan.suspended_sandboxes, "suspended sandbox")
         print(
-            f"\n{sum(tenant.sandboxes for tenant in plan.tenants)} sandbox(es) would move, and "
-            "lose their open connections.\n"
-            f"The new hosts must be able to restore {plan.suspended_sandboxes} suspended "
-            f"sandbox(es) and {plan.checkpoints} checkpoint(s)."
+            f"\n{moving} would move, with the loss of open connections.\n"
+            f"The new hosts must be able to restore {suspended} and "
+            f"{counted(plan.checkpoints, 'checkpoint')}."
         )
     _exit_on(plan.obstacles)
 

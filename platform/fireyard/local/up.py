@@ -47,6 +47,7 @@ from fireyard.local.vmm_choice import VmmChoice, choose_vmm
 from fireyard.model.connection import Connection
 from fireyard.model.errors import UnavailableError
 from fireyard.model.local_hosts import read_hosts
+from fireyard.model.plurals import counted
 from fireyard.model.templates import BuiltTemplate
 from fireyard.objects import open_object_store
 from fireyard.serving.process import listen
@@ -151,7 +152,7 @@ class _Startup:
         )
         data.write_config(config)
         data.write_connection(connection)
-        with self.progress(f"Starting the control plane and {config.workers} worker(s)"):
+        with self.progress(f"Starting the control plane and {counted(config.workers, 'worker')}"):
             self._start_servers(config, connection)
         return Started(config, why_not_firecracker=choice.why_not_firecracker)
 

@@ -14,6 +14,7 @@ from fireyard.control.sandboxes.delete import Deleter
 from fireyard.model.builds import BUILD_LABEL
 from fireyard.model.errors import Code, FireyardError, RateLimitError
 from fireyard.model.ids import new_id
+from fireyard.model.plurals import counted
 from fireyard.model.sandboxes import CreateSandbox, MachineSize, SetIdle
 from fireyard.model.templates import TemplateVersion
 from fireyard.store.database import Database
@@ -97,7 +98,7 @@ class BuildSandboxes:
             except _QuotaFullError as full:
                 quota = await organisations.find(self.database, attempt.caller.organisation)
                 if not (quota and quota.can_ever_fit(full.sizes)):
-                    need = f"The build needs {len(full.sizes)} sandbox(es) at once."
+                    need = f"The build needs {counted(len(full.sizes), 'sandbox')} at once."
                     raise BuildError(None, f"{need} {full.__cause__}") from full
                 if not has_logged:
                     has_logged = True

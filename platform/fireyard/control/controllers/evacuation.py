@@ -7,6 +7,7 @@ from fireyard.control.sandboxes.save import begin_disk_save
 from fireyard.control.scheduling.scheduler import NoHostError
 from fireyard.control.wiring import Services
 from fireyard.model.hosts import Cause
+from fireyard.model.plurals import counted
 from fireyard.store.fleet import autoscaler, host_status
 from fireyard.store.fleet.hosts import HostRow
 from fireyard.store.history import step_saves
@@ -113,13 +114,14 @@ async def _begin(
 
 def _describe(host: HostRow, stuck: list[SandboxRow], disks: list[SandboxRow]) -> str | None:
     if failed := [sandbox for sandbox in stuck if not sandbox.may_save]:
-        return f"{len(failed)} sandbox(es) failed to move, such as {failed[0].id}."
+        return f"{counted(len(failed), 'sandbox')} failed to move, such as {failed[0].id}."
     if stuck:
-        return f"No host that can load them has room for {len(stuck)} sandbox(es)."
+        return f"No compatible host has room for {counted(len(stuck), 'sandbox')}."
     if failed := [sandbox for sandbox in disks if not sandbox.may_save]:
-        return (
-            f"Cannot store the disks of {len(failed)} failed sandbox(es), such as {failed[0].id}."
-        )
+        owners = counted(len(failed), "failed sandbox")
+        return f"Cannot store the disks of {owners}, such as {failed[0].id}."
     if host.status == "draining" and host.unknown_vms and not host.used_sandboxes:
-        return f"The host has {len(host.unknown_vms)} VM(s) that the database does not know."
+        return (
+            f"The host has {counted(len(host.unknown_vms), 'VM')} that the database does not know."
+        )
     return None

@@ -11,6 +11,7 @@ from fireyard.control.fleet.state import FleetState
 from fireyard.control.fleet.termination import terminate_hosts
 from fireyard.control.fleet.unrestorable import CANARY_CHECKPOINT
 from fireyard.control.wiring import Services
+from fireyard.model.plurals import counted
 from fireyard.store.fleet import autoscaler, host_status, outages, rolls, unmet_demand
 from fireyard.store.fleet.hosts import HostRow
 from fireyard.store.storage import snapshots
@@ -83,8 +84,8 @@ def _alerts_of(state: FleetState) -> dict[str, str]:
     for group in state.dependants if state.serving else []:
         if not any(host.can_load(group.traits) for host in present):
             alerts["snapshots_stranded"] = (
-                f"No host can load {group.sandboxes} suspended sandbox(es) and "
-                f"{group.checkpoints} checkpoint(s), which need {group.traits}."
+                f"No host can load {counted(group.sandboxes, 'suspended sandbox')} and "
+                f"{counted(group.checkpoints, 'checkpoint')}, which need {group.traits}."
             )
     for host in state.hosts:
         if host.problem and host.status in ("draining", "on_trial"):

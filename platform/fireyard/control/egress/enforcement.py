@@ -22,6 +22,7 @@ from fireyard.model.credentials import Binding, CredentialInfo
 from fireyard.model.errors import Code, NotFoundError, UnavailableError
 from fireyard.model.gateway import EgressSettings
 from fireyard.model.network import NetworkPolicy
+from fireyard.model.plurals import counted
 from fireyard.serving.fair_queue import FairQueue
 from fireyard.serving.retry import retry
 from fireyard.store.database import Database
@@ -158,7 +159,7 @@ class Egress:
         if enforcing:
             await asyncio.wait(enforcing)
         if failed := sum(task.exception() is not None for task in enforcing):
-            cause = f"the hosts of {failed} sandbox(es) have not confirmed it"
+            cause = f"the hosts of {counted(failed, 'sandbox')} have not confirmed it"
             raise UnconfirmedChangeError(Code.HOST_UNREACHABLE, cause)
 
     def push(self, sandbox: SandboxRow) -> asyncio.Task[SandboxRow]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from fireyard.model.fleet import Alert
+from fireyard.model.plurals import counted
 from fireyard.store.fleet.hosts import HostRow
 
 SAVE_GRACE_SECONDS = 300
@@ -67,7 +68,9 @@ def list_alerts(
     if refused_mib:
         found.append(("FleetFull", f"No host had room for {refused_mib} MiB in the last minute."))
     if saves_behind:
-        found.append(("SavesBehind", f"{saves_behind} sandbox(es) are late for a background save."))
+        found.append(
+            ("SavesBehind", f"Background saves are late for {counted(saves_behind, 'sandbox')}.")
+        )
     return [
         Alert(name=name, detail=detail, runbook=f"{runbooks_url}/{RUNBOOKS[name]}.md")
         for name, detail in sorted(found, key=lambda alert: list(RUNBOOKS).index(alert[0]))
@@ -76,7 +79,7 @@ def list_alerts(
 
 def _of_host(host: HostRow) -> Iterator[tuple[str, str]]:
     alerts = {
-        "lost": ("HostLost", f"is silent, and has {host.used_sandboxes} sandbox(es)."),
+        "lost": ("HostLost", f"is silent, and has {counted(host.used_sandboxes, 'sandbox')}."),
         "drain_stuck": ("DrainStuck", f"is not draining. {host.problem}"),
         "unknown_vms": ("UnknownVms", f"has unknown VMs: {' '.join(host.unknown_vms)}"),
         "no_gateway": ("GatewayDown", "has no gateway, so its sandboxes have no network."),

@@ -10,6 +10,7 @@ from fireyard.control.fleet.state import FleetState
 from fireyard.control.runtime.background import Background
 from fireyard.control.settings import ControlSettings
 from fireyard.model.fleet import Switch
+from fireyard.model.plurals import counted
 from fireyard.store.database import Database
 from fireyard.store.fleet import autoscaler
 from fireyard.store.fleet.autoscaler import EventKind
@@ -76,7 +77,7 @@ class ReconcileCycle:
         count = min(count, group.size_limit - group.desired)
         if count <= 0 or name in self.changed_groups:
             return
-        detail = f"Launch {count} host(s) in {name}, {purpose}."
+        detail = f"Launch {counted(count, 'host')} in {name}, {purpose}."
         if await self.may("launch", detail, self.state.fleet.growing):
             self.changed_groups.add(name)
             await self.cloud.resize(group, group.desired + count)

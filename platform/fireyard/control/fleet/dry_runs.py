@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from fireyard.control.scheduling.rank import rank_destinations
 from fireyard.model.host_changes import AffectedTenant, DrainPlan, PlannedMove, RollPlan
+from fireyard.model.plurals import counted
 from fireyard.store.fleet.autoscaler import FleetRow
 from fireyard.store.fleet.hosts import HostRow
 from fireyard.store.fleet.residents import Resident
@@ -31,7 +32,9 @@ def plan_drain(
     if not host.is_ready:
         obstacles.append(f"Host {host.name} is not sending heartbeats, so nothing can be moved.")
     if stuck := sum(move.destination is None for move in moves):
-        obstacles.append(f"No other host has room for {stuck} sandbox(es). Add a host first.")
+        obstacles.append(
+            f"No other host has room for {counted(stuck, 'sandbox')}. Add a host first."
+        )
     return DrainPlan(moves=moves, failed_disks=failed_disks, obstacles=obstacles)
 
 

@@ -16,6 +16,7 @@ from fireyard.model.errors import Code, ConflictError, InvalidRequestError, NotF
 from fireyard.model.fleet import ChangeRoll, RollInfo, ScaleFleet, StartRoll
 from fireyard.model.host_changes import DrainPlan, RecoveredSandbox, RecoverHost, RollPlan
 from fireyard.model.hosts import Cause, Fenced, HostStatus
+from fireyard.model.plurals import counted
 from fireyard.model.pools import PoolSpec
 from fireyard.model.sandboxes import State
 from fireyard.store.database import Database
@@ -97,8 +98,9 @@ class OperatorActions:
         host = await hosts.find(self.database, self.settings.host_silence_seconds, name)
         if host and host.used_sandboxes and not host.is_ready:
             detail = (
-                f"Host {name} is silent, but its {host.used_sandboxes} sandbox(es) may still be "
-                f"running. Confirm that the host is off, and run `fireyard fleet fence {name}`."
+                f"Host {name} is silent, but its {counted(host.used_sandboxes, 'sandbox')} may "
+                "still be running. Confirm that the host is off, and run "
+                f"`fireyard fleet fence {name}`."
             )
             raise ConflictError(Code.HOST_NOT_FENCED, detail)
         return await recover_host(self.database, self.resumer, name, request)

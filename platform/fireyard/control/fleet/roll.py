@@ -10,6 +10,7 @@ from fireyard.control.fleet.state import FleetState, Member
 from fireyard.control.fleet.unrestorable import count_unrestorable
 from fireyard.model.errors import FireyardError
 from fireyard.model.fleet import ChangeRoll, Stranded
+from fireyard.model.plurals import counted
 from fireyard.store.fleet import host_status, rolls
 from fireyard.store.fleet.hosts import HostRow
 from fireyard.store.fleet.rolls import Progress, RollRow
@@ -134,8 +135,8 @@ async def _fail(cycle: ReconcileCycle, roll: RollRow, cause: str) -> None:
     new = [m.host for m in state.members if m.host and m.is_serving and not _is_old(roll, m)]
     stranded = count_unrestorable(state.dependants, _old_hosts(state, roll), new)
     reason = (
-        f"{cause} Continuing would make {stranded.sandboxes} suspended sandbox(es) and "
-        f"{stranded.checkpoints} checkpoint(s) unrestorable."
+        f"{cause} Continuing would make {counted(stranded.sandboxes, 'suspended sandbox')} and "
+        f"{counted(stranded.checkpoints, 'checkpoint')} unrestorable."
     )
     log.error("the roll has stopped: %r", reason)
     await rolls.fail(cycle.database, reason, stranded)
@@ -157,7 +158,7 @@ async def _advance(cycle: ReconcileCycle, roll: RollRow) -> str | None:
         return f"Waiting: {why_stale}."
     for name in ("growing", "retiring"):
         if (switch := getattr(state.fleet, name)) != "on":
-            return f"Waiting: {name} is `{switch}`. It would replace {len(old)} host(s)."
+            return f"Waiting: {name} is `{switch}`. It would replace {counted(len(old), 'host')}."
     batch = [member for member in old if member.instance.id in roll.progress.leaving]
     if not batch:
         return await _begin_batch(cycle, roll, old)
@@ -167,7 +168,7 @@ async def _advance(cycle: ReconcileCycle, roll: RollRow) -> str | None:
 async def _begin_batch(cycle: ReconcileCycle, roll: RollRow, old: list[Member]) -> str:
     state = cycle.state
     if cycle.changed_groups:
-        return f"{len(old)} host(s) to go."
+        return f"{counted(len(old), 'host')} to go."
     room = {group.settings.name: group.size_limit - group.desired for group in state.groups}
     # An interrupted batch can leave a group above its maximum. Those hosts need no replacement.
     surplus = {
@@ -184,7 +185,7 @@ async def _begin_batch(cycle: ReconcileCycle, roll: RollRow, old: list[Member]) 
             leaving.append(member)
     if not leaving:
         cause = "their groups may have no more hosts" if joined else "none of them is ready"
-        return f"Waiting: {len(old)} host(s) are old, but {cause}."
+        return f"Waiting to replace {counted(len(old), 'host')}: {cause}."
     # A host that is already draining needs no replacement from the roll.
     needed = Counter(m.instance.group for m in leaving if m.host and m.host.status != "draining")
     awaited = {
@@ -216,7 +217,7 @@ async def _await_new(cycle: ReconcileCycle, roll: RollRow) -> str | None:
         lacking = roll.progress.awaited.get(name, 0) - _count_new(state, roll, name)
         if lacking > 0:
             await cycle.grow(group, lacking - state.booting(group), "for the roll")
-            waiting.append(f"{lacking} new host(s) in {name}")
+            waiting.append(f"{counted(lacking, 'new host')} in {name}")
     return f"Waiting for {', '.join(waiting)}." if waiting else None
 
 

@@ -8,6 +8,7 @@ from fireyard.control.fleet.cycle import ReconcileCycle
 from fireyard.control.fleet.state import FleetState, Member
 from fireyard.control.fleet.unrestorable import count_unrestorable
 from fireyard.model.fleet import Decision, Stranded
+from fireyard.model.plurals import counted
 from fireyard.planning.fleet import FleetView, GroupView, HostView, Plan
 from fireyard.planning.hosts import plan_hosts
 from fireyard.planning.state import Memory
@@ -181,6 +182,7 @@ async def _resize(cycle: ReconcileCycle, plan: Plan, group: Group) -> None:
     is_awaited = state.is_rolling and state.roll and name in state.roll.progress.awaited
     desired = max(least, group.desired - state.unfilled(group))
     if name in plan.give_up and not is_awaited and name not in cycle.changed_groups:
-        detail = f"Stop asking {name} for {group.desired - desired} host(s). {group.launch_error}"
+        unfilled = counted(group.desired - desired, "host")
+        detail = f"Stop asking {name} for {unfilled}. {group.launch_error}"
         if desired < group.desired and await cycle.may("give_up", detail, state.fleet.growing):
             await cycle.cloud.resize(group, desired)

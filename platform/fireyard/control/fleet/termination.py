@@ -8,6 +8,7 @@ from fireyard.control.fleet.cycle import ReconcileCycle
 from fireyard.control.fleet.fencing import fence
 from fireyard.control.fleet.state import FleetState, Member
 from fireyard.model.hosts import Cause
+from fireyard.model.plurals import counted
 from fireyard.store.fleet import host_status
 from fireyard.store.fleet.hosts import HostRow
 
@@ -96,7 +97,9 @@ async def _terminate_if_never_joined(cycle: ReconcileCycle, member: Member) -> N
 async def _terminate_if_lost(cycle: ReconcileCycle, member: Member, host: HostRow) -> None:
     """Terminate a lost host if that is safe. If its VMs may be alive, a person decides."""
     instance, holds = member.instance, _holdings(host)
-    cycle.alerts["host_lost"] = f"Host {host.name} is silent, and holds {holds} sandbox(es)."
+    cycle.alerts["host_lost"] = (
+        f"Host {host.name} is silent, and holds {counted(holds, 'sandbox')}."
+    )
     is_doomed = instance.notice is not None and instance.notice.cause != "maintenance"
     reboot_seconds = 0 if is_doomed else instance.reboot_seconds
     if (

@@ -17,6 +17,7 @@ from fireyard.control.tenancy.callers import Callers
 from fireyard.model import limits
 from fireyard.model.errors import QUOTA_IS_FULL, Code, FireyardError, RateLimitError
 from fireyard.model.ids import new_id
+from fireyard.model.plurals import counted
 from fireyard.model.sandboxes import CreateSandbox
 from fireyard.serving.retry import retry
 from fireyard.store.database import Database
@@ -111,7 +112,7 @@ class WaitingCreates:
         quota = await organisations.find(self.database, caller.organisation)
         if quota and not quota.can_ever_fit([place.size] * place.count):
             detail = (
-                f"{place.count} sandbox(es) with {place.size.vcpus} vCPU(s) and "
+                f"{counted(place.count, 'sandbox')} with {counted(place.size.vcpus, 'vCPU')} and "
                 f"{place.size.memory_mib} MiB of memory can never fit the organisation's quota. "
                 "Ask for less, or ask an operator to raise the quota."
             )

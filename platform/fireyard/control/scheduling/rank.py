@@ -8,6 +8,7 @@ from typing import TypeVar
 from fireyard.control.cloud.provider import GroupSettings
 from fireyard.model.errors import Code, ConflictError, InvalidRequestError, UnavailableError
 from fireyard.model.hosts import HostInfo
+from fireyard.model.plurals import counted
 from fireyard.model.sandboxes import MachineSize
 from fireyard.model.snapshots import SnapshotTraits
 from fireyard.store.fleet.hosts import HostRow
@@ -169,7 +170,7 @@ def why_none_has_room(hosts: Iterable[HostInfo], size: MachineSize) -> str:
         if host.usage and host.usage.short_of and room_for(host, size):
             return f"Host {host.name} lacks free {host.usage.short_of}."
     if any(_free_mib(h) >= size.memory_mib and not _room_by_vcpus(h, size) for h in serving):
-        return f"No host has {size.vcpus} vCPU(s) and {size.memory_mib} MiB free."
+        return f"No host has {counted(size.vcpus, 'vCPU')} and {size.memory_mib} MiB free."
     return f"No host has {size.memory_mib} MiB free." if serving else "No host is ready."
 
 

@@ -24,6 +24,7 @@ from fireyard.control.scheduling.ranking_cache import RankingCache
 from fireyard.control.settings import ControlSettings
 from fireyard.model.errors import Code, FireyardError, UnavailableError
 from fireyard.model.hosts import base_shape
+from fireyard.model.plurals import counted
 from fireyard.model.sandboxes import MachineSize
 from fireyard.store.database import Database
 from fireyard.store.fleet import cached_disks, hosts, unmet_demand
@@ -188,11 +189,11 @@ class Scheduler:
         )
 
     def _counted(self, attempt: Attempt[Result]) -> Attempt[Result]:
-        async def counted(host: HostRow) -> Result:
+        async def tracked(host: HostRow) -> Result:
             with self._counting([host]):
                 return await attempt(host)
 
-        return counted
+        return tracked
 
     @contextmanager
     def _counting(self, places: list[HostRow]) -> Iterator[None]:
@@ -212,7 +213,7 @@ class Scheduler:
             minutes = math.ceil(self._settings.host_boot_seconds / 60)
             return no_capacity_error(
                 "The fleet has scaled to no hosts. This request asks for a new host, which takes "
-                f"about {minutes} minute(s) to boot. Retry until the host is ready."
+                f"about {counted(minutes, 'minute')} to boot. Retry until the host is ready."
             )
         return no_capacity_error(why_none_has_room(able, size))
 

@@ -19,6 +19,7 @@ from fireyard.local.backup.index import DUMP_FILE, OBJECTS_FOLDER, STATE_FOLDER,
 from fireyard.local.backup.objects import NeededObject, ObjectCopier, list_needed_objects
 from fireyard.model.fields import Model
 from fireyard.model.ids import new_id
+from fireyard.model.plurals import counted
 from fireyard.objects import ObjectStore
 from fireyard.objects.folder import write_object
 from fireyard.store.database import Database, open_database
@@ -115,8 +116,8 @@ def _copy_one_moment(
         # The collector deletes only objects that no later moment needs, so these are damaged.
         if damaged := sorted(failed.keys() & failed_before.keys()):
             raise HostError(
-                f"No backup was made, because {len(damaged)} object(s) of the platform are "
-                f"damaged. For example, {damaged[0]} {failed[damaged[0]]}. "
+                f"No backup was made, because of damage to {counted(len(damaged), 'object')}. "
+                f"For example, {damaged[0]} {failed[damaged[0]]}. "
                 "Run `fireyard storage verify`, and follow runbooks/damaged-objects.md."
             )
         if are_files_unchanged and not failed:

@@ -10,7 +10,8 @@ import { checkbox, field, linesOf, numberOf, textArea, textOf } from "../widgets
 
 /** @param {string} [template] */
 export function createAction(template) {
-  return action("Create", template ? `a sandbox from ${template}` : "a sandbox", () => ({
+  const subject = template ? `a sandbox from ${template}` : "a sandbox";
+  return action(template ? "Start" : "Create", subject, () => ({
     consequence: "The sandbox starts at once, and counts against the organisation's quota.",
     fields: [
       field("Template", "template", { value: template ?? "", placeholder: "base" }),

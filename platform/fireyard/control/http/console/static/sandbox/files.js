@@ -18,18 +18,29 @@ import { bytes, visible } from "../widgets/text.js";
 // A browser holds the whole file before it saves the file.
 const DOWNLOAD_BYTES = 2 ** 30;
 const SAVE_MS = 60_000;
+const WAITING_MS = 250;
 
 /**
  * A request for files wakes a sandbox and counts as activity, so the list never refreshes itself.
  * @param {Tab} tab
  */
-export function filesTab({ id, sandbox, query, leaving, link, go }) {
+export function filesTab(tab) {
+  const isRunning = () => tab.sandbox()?.state === "running";
+  if (isRunning()) return browser(tab);
+  const waiting = panel("Files", null,
+    empty("The sandbox is not running.", "Resume the sandbox to see its files."));
+  const timer = setInterval(() => {
+    if (!isRunning()) return;
+    clearInterval(timer);
+    waiting.replaceWith(browser(tab));
+  }, WAITING_MS);
+  tab.leaving.addEventListener("abort", () => clearInterval(timer));
+  return waiting;
+}
+
+/** @param {Tab} tab */
+function browser({ id, query, leaving, link, go }) {
   const folder = query.get("path") ?? ".";
-  const reload = button("Refresh", () => go({ path: folder }));
-  if (sandbox()?.state !== "running") {
-    return panel("Files", reload,
-      empty("The sandbox is not running.", "Resume the sandbox, and then refresh."));
-  }
   /** @param {FileEntry} entry */
   function name(entry) {
     const text = h("bdi", null, visible(baseName(entry.path)));
@@ -63,7 +74,7 @@ export function filesTab({ id, sandbox, query, leaving, link, go }) {
   const tools = h("form", { role: "search", onsubmit },
     h("input", { name: "path", value: folder, "aria-label": "Directory", "data-key": "path" }),
     button("Up", () => go({ path: parentOf(folder) })),
-    reload,
+    button("Refresh", () => go({ path: folder })),
     uploadAction(id, folder, list.refresh));
   return panel("Files", tools, list.element);
 }
