@@ -61,6 +61,18 @@ async def test_concurrent_creates_convert_once_and_record_the_digest(control):
     assert (await control.create()).info.image is None
 
 
+async def test_a_retry_finds_its_sandbox_after_the_tag_is_gone(control):
+    request = {"json": {"image": IMAGE}, "headers": {"Idempotency-Key": "once"}}
+    first = await control.http.post("/v1/sandboxes", **request)
+    control.registry.clear()
+    await control.advance(3600)
+    asked = len(control.jobs)
+
+    again = await control.http.post("/v1/sandboxes", **request)
+
+    assert (again.json()["id"], len(control.jobs)) == (first.json()["id"], asked)
+
+
 async def test_two_replicas_convert_once(control):
     caller = await keys.authenticate(control.database, control.api_key)
     async with open_services(control.database, control.settings, Clock()) as other:

@@ -60,6 +60,8 @@ class Creator:
     ) -> SandboxRow:
         """Return a running sandbox. `source` overrides the request's template or checkpoint."""
         if request.image and not source:  # A conversion does not count against the objectives.
+            if earlier := await self._find_earlier(caller, request, idempotency_key):
+                return earlier  # A retry must not depend on the registry.
             source = await self.sources.for_create(caller, request)
         started = time.monotonic()
         try:
@@ -106,12 +108,17 @@ class Creator:
             failure: Exception = no_capacity_error("Another request has the same Idempotency-Key.")
         except (ForbiddenError, NotFoundError, UnavailableError) as error:
             failure = error  # If this is a retry, the first try may have succeeded.
+        if earlier := await self._find_earlier(caller, request, idempotency_key):
+            return earlier
+        raise failure
+
+    async def _find_earlier(
+        self, caller: Caller, request: CreateSandbox, idempotency_key: str | None
+    ) -> SandboxRow | None:
         earlier = await find_by_idempotency_key(
             self.database, caller.project_id, idempotency_key, fingerprint(request)
         )
-        if earlier is None:
-            raise failure
-        return await self._await_running(earlier)
+        return earlier and await self._await_running(earlier)
 
     async def _claim_or_start(self, new: NewSandbox) -> SandboxRow | None:
         """Return None if the idempotency key is taken."""
