@@ -63,6 +63,12 @@ def test_ssh_reaches_a_server_by_name(guest, internet, tmp_path):
     ]
     sshd += [f"-o{setting}" for setting in settings]
     log = tmp_path / "log"
+    # sshd wants an account and a directory of its own. Only its mount namespace gets them.
+    (tmp_path / "passwd").write_text("root::0:0::/:/bin/sh\nsshd:x:900:900::/:/bin/false\n")
+    mounts = (
+        f"mount --bind {tmp_path}/passwd /etc/passwd; mount -t tmpfs none /var; mkdir /var/empty"
+    )
+    sshd = ["unshare", "--mount", "sh", "-ec", f'{mounts}; exec "$@"', "sh", *sshd]
 
     with running([*internet.namespace.prefix, *sshd], log, lambda: "listening" in log.read_text()):
         ssh = "ssh -i /tmp/key -o StrictHostKeyChecking=no root@git.example.test"
@@ -123,7 +129,7 @@ def test_a_read_that_was_blocked_at_a_suspend_fails_at_the_resume(guest):
     guest.resume()
 
     assert "abort" in reading.wait().stderr
-    assert local.info().exit_code is None
+    assert local.info().exit is None
 
 
 def test_the_suggested_policy_allows_the_same_run_and_no_more(platform):
@@ -132,7 +138,7 @@ def test_the_suggested_policy_allows_the_same_run_and_no_more(platform):
         assert box.run(run).stdout == "hello\n" * 2
         box.run("curl -s https://b.test/upload -d x")
 
-        policy = box.suggest_network()
+        policy = platform.client.suggest_network(box.id)
         box.update(network=policy)
 
         assert policy.allow == ["GET a.test/v1", "POST b.test/upload"]

@@ -147,5 +147,5 @@ def test_npm_and_nodes_fetch(box, internet):
     )
 
     assert result.stdout.split() == ["7", "hello"], result.stderr
-    assert "403 Forbidden - PUT" in result.stderr
+    assert "allows only `npm:read` for this host. - PUT" in result.stderr
     assert {request.method for request in internet.web.requests} == {"GET"}

@@ -19,6 +19,7 @@ _DECODINGS = 4
 _LONGEST_PATH = 4 * limits.KIB
 _MOST_SEGMENTS = 128
 _SLASH = re.compile(r"[/\\]")
+_ENCODED_ALPHANUMERIC = re.compile(r"%(3\d|[46][1-9a-f]|[57][\da])", re.IGNORECASE)
 _END_OF_NAME = re.compile(r"[;?#\x00]")
 _DELIMITER = re.compile(r"[/\\;?#\x00]")
 # `..` in any spelling, and encodings that only some servers understand.
@@ -41,7 +42,7 @@ class RequestPath:
         if first or len(segments) < len(prefix) or self.readings is None:
             return False
         return all(
-            _is_plain(segment) if wanted == ANY_SEGMENT else unquote(segment) == wanted
+            _is_plain(segment) if wanted == ANY_SEGMENT else _spells(segment, wanted)
             for segment, wanted in zip(segments, prefix, strict=True)
         )
 
@@ -135,6 +136,11 @@ def _loose_name(segment: str) -> str:
     """Drop what some servers ignore: parameters, letter case, and trailing dots and spaces."""
     decoded = (_decodings(segment) or [segment])[-1] if "%" in segment else segment
     return _END_OF_NAME.split(decoded, 1)[0].strip().rstrip(". ").upper().lower()
+
+
+def _spells(segment: str, name: str) -> bool:
+    """No client needs to encode a letter or a digit, and some routers do not decode them."""
+    return unquote(segment) == name and not _ENCODED_ALPHANUMERIC.search(segment)
 
 
 def _is_plain(segment: str) -> bool:
