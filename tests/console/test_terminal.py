@@ -162,6 +162,6 @@ def test_a_shell_ends_by_exit_by_hanging_up_and_by_leaving(console, page, box):
 
     for leave in (page.reload, lambda: console.go("sandboxes")):
         console.open_shell()
-        assert len(shells(box)) == 1
+        eventually(lambda: len(shells(box)) == 1)
         leave()
         eventually(lambda: not shells(box))

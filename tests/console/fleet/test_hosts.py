@@ -52,7 +52,9 @@ def test_a_drain_is_confirmed_and_undone_by_keyboard(platform, console):
         expect(console.button(f"Drain {host}")).to_be_focused()
         assert fleet.host(host).status == "in_service"
 
-        for key in ("Enter", "Tab", "Enter"):
+        page.keyboard.press("Enter")
+        expect(console.dialog).to_contain_text("1 sandbox will pause and move")
+        for key in ("Tab", "Enter"):
             page.keyboard.press(key)
 
         expect(console.rows("Fleet", host)).to_contain_text("cordoned")

@@ -24,9 +24,11 @@ import { button } from "../parts.js";
 export function action(verb, subject, ask, style = "") {
   const label = `${verb} ${subject}`;
   async function open() {
+    const page = document.querySelector("main");
     try {
       const question = await ask();
-      if (document.querySelector("dialog[open]")) return; // A second click during `ask`.
+      // During `ask`, the user may have left the page, or clicked again.
+      if (!page?.isConnected || document.querySelector("dialog[open]")) return;
       confirm({ title: `${label}?`, verb, fields: null, ...question });
     } catch (error) {
       report(`Cannot ${verb.toLowerCase()} ${subject}`, messageOf(error));
