@@ -124,7 +124,7 @@ def test_the_boots_of_deleted_sandboxes_are_dropped(platform):
 
     before = bases()
     with ThreadPoolExecutor() as threads:
-        creates = [threads.submit(platform.create, disk_mib=5000 + n) for n in range(4)]
+        creates = [threads.submit(platform.create, memory_mib=258 + 2 * n) for n in range(4)]
         eventually(lambda: len(creating()) == 4 and platform.traces_of("base-*"))
         for sandbox in creating():
             platform.delete(sandbox.id)

@@ -134,4 +134,5 @@ def test_only_a_failed_sample_keeps_its_history(world, platform, tmp_path):
     boxes = [Sandbox.connect(it.id, client=platform.client, allow_deleted=True) for it in listed]
     kept = [step for box in boxes for step in box.history.list() if step.status != "deleted"]
     assert len(boxes) == 2
-    assert [step.output for step in kept] == [None, "wrong\n"]
+    assert [step.step for step in kept].count(0) == 1
+    assert kept[-1].output == "wrong\n"

@@ -24,6 +24,7 @@ from fireyard.model import limits
 from fireyard.serving.headers import Headers, end_to_end, values_of
 
 # A stream's window grows while its data is passed on, if the sandbox has memory to spare.
+_SMALLEST_WINDOW = SMALL_PIECE_BYTES
 _LARGEST_WINDOW = 512 * limits.KIB
 _CONNECTION_WINDOW = 2 * limits.MIB
 _FIRST_WINDOW = 65_535
@@ -97,13 +98,22 @@ class Http2Session:
         self._is_ending = False
         self._claim = connection.claim()
         self._claim.resize(_CONNECTION_BYTES)
-        # A client may send before it reads the settings, and httpx fails if a window then shrinks.
-        self.smallest_window = SMALL_PIECE_BYTES if client_side else _FIRST_WINDOW
         self.state.initiate_connection()
+        self._has_set_windows = False
+        if client_side:
+            self._set_windows()
+
+    def _set_windows(self) -> None:
+        self._has_set_windows = True
         self.state.update_settings(
-            {SettingCodes.INITIAL_WINDOW_SIZE: self.smallest_window, SettingCodes.ENABLE_PUSH: 0}
+            {SettingCodes.INITIAL_WINDOW_SIZE: _SMALLEST_WINDOW, SettingCodes.ENABLE_PUSH: 0}
         )
         self.state.increment_flow_control_window(_CONNECTION_WINDOW - _FIRST_WINDOW)
+
+    @property
+    def peer_knows_settings(self) -> bool:
+        """Whether the peer has acknowledged the gateway's smaller initial window."""
+        return self.state.local_settings.initial_window_size == _SMALLEST_WINDOW
 
     @property
     def has_room(self) -> bool:
@@ -167,6 +177,11 @@ class Http2Session:
             case events.RequestReceived():
                 stream = self.streams[event.stream_id] = Http2Stream(self, event.stream_id)
                 stream.claim_head(list(event.headers))
+                if not self._has_set_windows:
+                    # httpx sends its first body before it reads any settings, and fails if the
+                    # window then shrinks below zero. So the first stream keeps the default window.
+                    stream.resize_window(_FIRST_WINDOW)
+                    self._set_windows()
                 return stream, _read_request(list(event.headers), not event.stream_ended)
             case events.DataReceived():
                 # Only streams are held back, so that a slow stream never blocks another.
@@ -201,7 +216,7 @@ class Http2Stream:
         self._session = session
         self._state = session.state
         self._number = number
-        self._window = session.smallest_window
+        self._window = _SMALLEST_WINDOW
         self._unacknowledged = 0
         session.users.add(self)
         self._heads: list[Headers] = []
@@ -232,6 +247,10 @@ class Http2Stream:
             case events.DataReceived():
                 self._data += event.data
                 self._unacknowledged += event.flow_controlled_length
+                if not self._session.peer_knows_settings:
+                    # The peer still counts from the default window. h2 rejects even an empty frame
+                    # if the smaller window then leaves the stream in debt.
+                    self.resize_window(self._window + event.flow_controlled_length)
                 self._return_window()  # It may have been all padding.
             case events.TrailersReceived():
                 self._trailers = self.claim_head(list(event.headers))
@@ -360,21 +379,22 @@ class Http2Stream:
             if self._memory.has_spare:
                 window = min(2 * self._window, _LARGEST_WINDOW)
             else:
-                window = max(self._window - self._unacknowledged, self._session.smallest_window)
+                window = max(self._window - self._unacknowledged, _SMALLEST_WINDOW)
             self._window -= self._unacknowledged
             self._unacknowledged = 0
-            self._resize_window(window)
+            self.resize_window(window)
             self._session.flush_if_open()
         self._update_data_claim()
 
-    def _resize_window(self, window: int) -> None:
+    def resize_window(self, window: int) -> None:
+        """Let the peer send this many bytes, unless it may already send more."""
         if window > self._window:
             with suppress(H2Error, KeyError):  # The stream is over.
                 self._state.increment_flow_control_window(window - self._window, self._number)
             self._window = window
 
     def _update_data_claim(self) -> None:
-        promised = 0 if self._has_received_all else self._window - self._session.smallest_window
+        promised = 0 if self._has_received_all else self._window - _SMALLEST_WINDOW
         self._data_claim.resize(max(promised, self._data.__alloc__()) + len(self._unsent))
 
     async def _await_change(self) -> None:
