@@ -2,6 +2,7 @@ import asyncio
 
 import pytest
 
+from fireyard import Sandbox
 from harness.waiting import eventually
 
 
@@ -23,6 +24,17 @@ def test_commands_run_fail_and_time_out(e2b, create):
     assert commands.run(f"whoami; {euros}", user="root").stdout == "root\n€"
     assert len(commands.run("head -c 3000000 /dev/zero").stdout) == 3_000_000
     eventually(lambda: commands.list() == [])
+
+
+def test_a_command_is_logged_without_the_values_of_its_variables(platform, create):
+    sandbox = create()
+    sandbox.commands.run("echo $TOKEN", envs={"TOKEN": "private-value"})
+
+    (logged,) = Sandbox.connect(sandbox.sandbox_id, client=platform.client).command_log()
+
+    assert "echo $TOKEN" in logged.command
+    assert (logged.exit_code, "TOKEN" in logged.env_names) == (0, True)
+    assert "private-value" not in logged.model_dump_json()
 
 
 def test_a_background_command_is_listed_fed_rejoined_and_killed(e2b, create):
