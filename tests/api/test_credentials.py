@@ -23,7 +23,7 @@ GOOD = {"name": "good", "hosts": ["api.example.com"], "value": VALUE}
         ({"hosts": [f"https://me:{VALUE}@api.example.com/v1"]}, "hosts.0", "'api.example.com'"),
         ({"hosts": ["192.0.2.1"]}, "hosts.0", "give a name"),
         ({"hosts": ["*.com"]}, "hosts.0", "too wide"),
-        ({"path_prefix": "/a/../b"}, "path_prefix", "like /v1/files"),
+        ({"path_prefix": "/a/../b"}, "path_prefix", "without `.`, `..`"),
         ({"header": "Content-Length"}, "header", "belongs to HTTP"),
         ({"format": "Bearer"}, "format", "{value}"),
         ({"scope": "sandbox"}, "body", "go together"),

@@ -15,7 +15,7 @@ async def test_a_host_takes_no_more_than_its_vcpus(start_control):
     await control.add_worker(vcpus=8)
     first, _ = await control.create(vcpus=4), await control.create(vcpus=4)
 
-    with pytest.raises(UnavailableError, match=r"No host has 2 vCPU\(s\)"):
+    with pytest.raises(UnavailableError, match="No host has 2 vCPUs"):
         await control.create(vcpus=2)
     with pytest.raises(InvalidRequestError, match="the largest host has 8 vCPUs"):
         await control.create(vcpus=9)

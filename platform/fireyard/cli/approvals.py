@@ -25,7 +25,7 @@ def list_approvals(
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """List the requests that are waiting for an answer, newest first."""
+    """List the requests that wait for an answer, newest first."""
     found = fireyard.Client().approvals.list(sandbox=sandbox, include_closed=include_closed)
     shown = found if as_json else map(_with_short_body, found)
     show_table(shown, "id status sandbox expires_at method url body", as_json)

@@ -111,6 +111,10 @@ def test_the_busiest_sandbox_comes_first(platform, console):
         expect(console.rows("Busiest tenants", "default")).to_be_visible()
         expect(console.panel("Demand")).to_contain_text("capacity now: 8 GiB")
 
+        console.page.get_by_label("Ranking").press("ArrowDown")
+        expect(console.page).to_have_url(f"{console.url}#/load?sort=memory")
+        expect(console.page.get_by_label("Ranking")).to_be_focused()
+
 
 def test_pools(platform, console):
     console.sign_in("pools")

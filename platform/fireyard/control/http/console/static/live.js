@@ -41,7 +41,7 @@ export function live(leaving, load, draw, { periodMs, followsEvents } = OFTEN) {
 
   function schedule(delayMs) {
     clearTimeout(timer);
-    timer = setTimeout(() => (document.hidden ? schedule(periodMs) : refresh()), delayMs);
+    timer = setTimeout(() => (document.hidden ? schedule(delayMs) : refresh()), delayMs);
   }
 
   function noteChange() {

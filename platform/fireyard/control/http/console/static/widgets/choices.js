@@ -16,6 +16,9 @@ export function addressChoice({ page, name, label }, options, query) {
   const value = values.find((it) => it === query.get(name)) ?? values[0];
   const element = choice(label, options, value, (/** @type {string} */ chosen) => {
     const changed = new URLSearchParams({ ...Object.fromEntries(query), [name]: chosen });
+    const refocus = () => /** @type {HTMLElement | null} */ (
+      document.querySelector(`select[aria-label="${label}"]`))?.focus();
+    addEventListener("hashchange", refocus, { once: true });
     location.hash = `#/${page}?${changed}`;
   });
   return { value, element };
