@@ -33,7 +33,7 @@ def list_approvals(
 
 @app.command("show")
 def show_approval(approval_id: ApprovalId, as_json: AsJson = False) -> None:
-    """Show a held request, with its headers and the start of its body."""
+    """Show a held request, with its headers and some of its body."""
     approval = fireyard.Client().approvals.get(approval_id)
     if as_json:
         return show(approval, as_json)
