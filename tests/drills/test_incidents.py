@@ -8,7 +8,8 @@ import os
 import re
 import shutil
 import signal
-import threading
+import time
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import partial
 
@@ -105,19 +106,21 @@ def test_pool_exhausted(platform, paged):
 
 def test_slow_creates(platform, paged):
     first, second = (host.name for host in platform.client.list_hosts())
-    workers = [platform.process(name) for name in (first, second)]
     platform.client.pools.set("decoy", memory_mib=256, min_size=0, max_size=0)
     platform.sql("UPDATE pools SET misses = 10000, arrivals_seen = 10000")
 
-    def create_on_sluggish_hosts():
-        with platform.cut_off(first), platform.cut_off(second):
-            waking = threading.Timer(1.1, lambda: [it.resume() for it in workers])
-            waking.start()
-            box = platform.create()
-            waking.join()
-        box.delete()
+    def create_on_hosts_that_restore_slowly():
+        with ThreadPoolExecutor(1) as thread:
+            creating = thread.submit(platform.create)
+            while not wait([creating], timeout=0.02).done:
+                starting = platform.client.list_sandboxes(states=["creating"])
+                if any(sandbox.source == "snapshot" for sandbox in starting):
+                    with platform.cut_off(first), platform.cut_off(second):
+                        time.sleep(1.1)
+                    break
+        creating.result().delete()
 
-    with repeating(create_on_sluggish_hosts):
+    with repeating(create_on_hosts_that_restore_slowly):
         drill = paged("SlowCreates")
         latest = drill.paste("Diagnosis").splitlines()[-1]
         assert "Template base" in latest
