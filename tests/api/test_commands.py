@@ -260,6 +260,6 @@ def test_endless_buffered_output_is_refused_and_its_command_killed(api, box):
     reply = api.post(commands_of(box), json={"command": "yes"})
 
     assert_problem(reply, 413, "output_too_large")
-    with pytest.raises(TooLargeError, match="Stream its output"):
+    with pytest.raises(TooLargeError, match="stream the output"):
         box.run("yes")
     eventually(lambda: box.run("pgrep -x yes").exit_code == 1)
