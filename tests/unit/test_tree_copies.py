@@ -103,6 +103,24 @@ def test_a_cut_archive_fails_and_leaves_no_partial_file(tmp_path, length):
         assert (tmp_path / side / "a").read_text() == ("guest" if length == 1536 else "old")
 
 
+def test_a_cut_archive_leaves_no_partial_file_in_a_new_folder(tmp_path):
+    cut = forged(("t", DIRECTORY), ("t/whole", FILE), ("t/partial", FILE))[: 4 * 512 + 3]
+
+    _, report = run_program("unpack", tmp_path, cut)
+
+    assert report["code"] == "invalid_request"
+    assert os.listdir(tmp_path / "t") == ["whole"]
+
+
+def test_a_later_entry_replaces_an_earlier_one_in_a_new_folder(tmp_path):
+    twice = forged(("t/a", FILE), ("t/a", FILE), ("t/b", FILE), ("t/b", LINK, "a"))
+
+    run_program("unpack", tmp_path, twice)
+
+    assert (tmp_path / "t/a").read_text() == "guest"
+    assert os.readlink(tmp_path / "t/b") == "a"
+
+
 def test_an_error_in_the_stream_is_raised_as_itself(tmp_path):
     problem = ForbiddenError("permission_denied", "x" * 900 + ": Permission denied.").to_problem()
     report = ERROR_MARK + problem.model_dump_json().encode() + b"\n"

@@ -61,7 +61,8 @@ def receive(folder: str, silence_seconds: float) -> dict[str, int]:
             else:
                 path = os.path.join(folders.enter(parts[:-1]), *parts[-1:])
                 with naming(path):
-                    _create(path, entry, reader, folder)
+                    if not (folders.is_new and _write_new_file(path, entry, reader)):
+                        _create(path, entry, reader, folder)
                 counts["files"] += entry.kind != "symlink"
                 counts["bytes"] += entry.size
     return counts
@@ -78,19 +79,45 @@ def _create(path: str, entry: Entry, reader: Reader, folder: str) -> None:
     return set_time(path, entry)
 
 
+def _write_new_file(path: str, entry: Entry, reader: Reader) -> bool:
+    """Write a regular file with no staging, which costs more than a small file's content does.
+
+    Return False, and do nothing, if the entry is not a regular file or the path exists.
+    """
+    if entry.kind != "file":
+        return False
+    try:
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+    except FileExistsError:
+        return False
+    try:
+        with io.FileIO(descriptor, "w") as file:
+            _copy_content(reader, file)
+            os.fchmod(descriptor, entry.mode)
+            os.utime(descriptor, ns=(entry.modified_ns, entry.modified_ns))
+    except BaseException:
+        os.unlink(path)
+        raise
+    return True
+
+
 def _write_file(path: str, entry: Entry, reader: Reader) -> None:
     # Another user's file can be written, but its mode and time cannot be set.
     is_ours = True
     with suppress(FileNotFoundError):
         is_ours = os.geteuid() in (0, os.stat(path).st_uid)
     with closing(StagedWrite(path, entry.mode if is_ours else None)) as staged:
-        offset = 0
-        for part in reader.content():
-            write_at(staged.file, part, offset)
-            offset += len(part)
+        _copy_content(reader, staged.file)
         staged.commit()
     if is_ours:
         set_time(path, entry)
+
+
+def _copy_content(reader: Reader, file: io.FileIO) -> None:
+    offset = 0
+    for part in reader.content():
+        write_at(file, part, offset)
+        offset += len(part)
 
 
 def main(action: str, path_in_hex: str, silence_seconds: str, exclude: str) -> None:

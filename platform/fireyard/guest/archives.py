@@ -13,10 +13,9 @@ import stat
 import tarfile
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from itertools import takewhile
-from typing import IO
+from typing import IO, NamedTuple
 
 from .contents import read_unsized
 
@@ -44,8 +43,7 @@ class ReportedError(Exception):
     """The archive's sender stopped early. The argument is the JSON that follows `ERROR_MARK`."""
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(NamedTuple):  # Importing dataclasses would add a tenth to the start of each copy.
     """One file, directory or link in an archive."""
 
     name: str
@@ -252,17 +250,24 @@ class Folders:
         self._root = root
         self._follow_links = follow_links
         self._parts: list[str] = []
-        self._open: list[tuple[str, Entry | None]] = []
+        self._open: list[tuple[str, bool, Entry | None]] = []
+
+    @property
+    def is_new(self) -> bool:
+        """Whether the folder that was last entered did not exist before it was entered."""
+        return self._open[-1][1]
 
     def enter(self, parts: list[str], entry: Entry | None = None) -> str:
         """Make the folder at `parts` below the root, and return its path. `entry` describes it."""
+        if self._open and parts == self._parts:
+            return self._open[-1][0]
         shared = sum(takewhile(bool, map(operator.eq, self._parts, parts)))
         self._leave_until(shared + 1)
         self._parts = parts
         for depth in range(len(self._open), len(parts) + 1):
             path = os.path.join(self._open[-1][0], parts[depth - 1]) if depth else self._root
             described = entry if depth == len(parts) else None
-            self._open.append((path, described if self._make(path, described) else None))
+            self._open.append((path, self._make(path, described), described))
         return self._open[-1][0]
 
     def close(self) -> None:
@@ -282,8 +287,8 @@ class Folders:
 
     def _leave_until(self, depth: int) -> None:
         while len(self._open) > depth:
-            path, entry = self._open.pop()
-            if entry:
+            path, is_new, entry = self._open.pop()
+            if is_new and entry:
                 os.chmod(path, entry.mode)
                 set_time(path, entry)
 
