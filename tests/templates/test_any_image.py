@@ -108,6 +108,23 @@ def test_each_reason_why_an_image_cannot_run_is_named(platform, push, publish, t
         platform.create(image=publish(write_image(tmp_path, busybox_layer()), "secret")["image"])
 
 
+def test_a_private_image_is_pulled_with_a_stored_credential(platform, publish, tmp_path):
+    source = publish(write_image(tmp_path, busybox_layer(entry("name", b"ours"))), "team/own")
+    ((registry, login),) = source["logins"].items()
+    credentials = platform.client.credentials
+    stored = credentials.create(
+        "registry",
+        hosts=[registry],
+        path_prefix="/v2/team",
+        username=login["username"],
+        value=login["password"],
+    )
+
+    with platform.create(image=source["image"]) as box:
+        assert box.files.read("/name") == b"ours"
+    credentials.revoke(stored.id)
+
+
 def test_a_rate_limit_and_an_oversized_layer_are_named(platform):
     class Limiting(BaseHTTPRequestHandler):
         def do_GET(self):

@@ -127,9 +127,10 @@ def test_a_new_sandbox_has_its_server_up_at_any_size(platform, templates):
 )
 def test_a_template_that_does_not_start_gets_no_name(platform, templates, options, cause):
     options = {"start": "sleep 600"} | options
-    with pytest.raises(BuildFailedError, match=f"(?s)does not start.*{cause}"):
+    with pytest.raises(BuildFailedError, match=f"(?s)does not start.*{cause}") as failure:
         templates.build("stillborn", parent="base", **options)
 
+    assert "sandbox resume" not in str(failure.value)
     assert list(templates.list("stillborn")) == []
     assert list(platform.client.list_sandboxes(states=["failed"])) == []
 

@@ -85,8 +85,7 @@ class Builder:
         try:
             return await self._sandboxes.wait_for_quota(self._attempt, try_out)
         except ConflictError as error:
-            # The trial sandbox is gone, so advice on how to resume it does not apply.
-            cause = f"The template does not start. {error}".partition(" Run `fireyard sandbox")[0]
+            cause = f"The template does not start. {error}"
             if start and start.command and request.start is None:
                 cause += _WITHOUT_START
             raise BuildError(None, cause) from error

@@ -1,5 +1,6 @@
 """Checks that a sandbox is usable, with the errors that users see when it is not."""
 
+from fireyard.model.builds import BUILD_LABEL
 from fireyard.model.errors import Code, ConflictError, ForbiddenError, NotFoundError
 from fireyard.model.sandboxes import State
 from fireyard.store.lifecycle.sandbox_rows import SandboxRow, quarantined_error
@@ -14,9 +15,10 @@ def failed_error(sandbox: SandboxRow, what_happened: str = "failed") -> Conflict
     """Return the error for a request to a failed sandbox, with the commands that recover it."""
     resume = f"fireyard sandbox resume {sandbox.id}"
     sentences = [f"Sandbox {sandbox.id} {what_happened}.", sandbox.reason]
-    if sandbox.left_disk or sandbox.disk_snapshot_id or sandbox.operation == "stop":
+    is_kept = BUILD_LABEL not in sandbox.metadata  # A build deletes its own failed sandboxes.
+    if is_kept and (sandbox.left_disk or sandbox.disk_snapshot_id or sandbox.operation == "stop"):
         sentences.append(f"Run `{resume} --from-disk` to boot its disk as it was left.")
-    if sandbox.saved_at:
+    if is_kept and sandbox.saved_at:
         sentences.append(
             f"Run `{resume} --recover` to go back to {sandbox.saved_at:%F %T} UTC and lose later "
             "changes."
