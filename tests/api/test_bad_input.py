@@ -129,16 +129,18 @@ def test_what_does_not_exist_is_a_problem_too(api):
     assert_problem(api.put("/v1/sandboxes"), 405, "method_not_allowed")
 
 
-@pytest.mark.parametrize(
-    ("phases", "examples"),
-    [("fuzzing", "5"), pytest.param("coverage,fuzzing", "25", marks=pytest.mark.slow)],
-)
 @pytest.mark.slow
+@pytest.mark.timeout(3600)
 def test_no_generated_request_gets_a_server_error_or_an_undocumented_reply(
-    platform, box, tmp_path, phases, examples
+    platform, api, box, tmp_path
 ):
+    # A generated image would name a registry outside this machine.
+    schema = api.get("/openapi.json").json()
+    for name in ("CreateSandbox", "CreateBatch"):
+        del schema["components"]["schemas"][name]["properties"]["image"]
+    (tmp_path / "openapi.json").write_text(json.dumps(schema))
     # Creates pass validation and then meet the quota, so that no generated size is ever booted.
-    tenant = platform.new_tenant(f"fuzzed-{examples}", max_sandboxes=0).key
+    tenant = platform.new_tenant("fuzzed", max_sandboxes=0).key
     command = box.start("cat", stdin=True)
     command.kill()
 
@@ -151,10 +153,17 @@ def test_no_generated_request_gets_a_server_error_or_an_undocumented_reply(
         done = subprocess.run(
             [
                 *(sys.executable, "-c", "from schemathesis.cli import schemathesis as s; s()"),
-                *("run", f"{platform.url}/openapi.json", "-H", f"Authorization: Bearer {key}"),
-                *("--seed", "1", "--max-examples", examples, "--generation-database", "none"),
+                *(
+                    "run",
+                    "openapi.json",
+                    "--url",
+                    platform.url,
+                    "-H",
+                    f"Authorization: Bearer {key}",
+                ),
+                *("--seed", "1", "--max-examples", "25", "--generation-database", "none"),
                 *("--checks", f"{checks},response_schema_conformance", "--request-timeout", "60"),
-                *("--phases", phases, "--suppress-health-check", "all", *selection),
+                *("--phases", "coverage,fuzzing", "--suppress-health-check", "all", *selection),
             ],
             cwd=tmp_path,
             capture_output=True,
@@ -166,11 +175,12 @@ def test_no_generated_request_gets_a_server_error_or_an_undocumented_reply(
     fuzz(
         tenant,
         "--include-operation-id-regex",
-        "create_(sandbox|credential)|_network$|(fork|pause|suspend)_sandbox|create_checkpoint"
+        "create_(sandbox|batch|credential)|_network$|(fork|pause|suspend)_sandbox|create_checkpoint"
         "|(tag|delete)_template",
     )
-    # A watch never ends; and the others would take away or change what other tests use.
-    spared = "create_sandbox|delete_sandbox|watch_directory|revoke_key|change_quota"
+    # The first two never end. The others would take away or change what other tests use.
+    spared = "watch_directory|stream_events"
+    spared += "|create_(sandbox|batch)|delete_sandbox|revoke_key|change_quota"
     spared += "|change_organisation_network|create_credential|fork_sandbox|update_sandbox"
     spared += "|(pause|suspend)_sandbox|create_checkpoint|start_roll|(set|delete)_pool"
     spared += "|start_build|(tag|delete)_template"

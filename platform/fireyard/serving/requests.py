@@ -24,7 +24,7 @@ _RESPONSE_SECONDS = Histogram(
     buckets=SECONDS_BUCKETS,
 )
 _REQUEST_ID = re.compile(r"[A-Za-z0-9._:=-]{1,128}")
-_SANDBOX_ID = re.compile(r"/sandboxes/([a-z0-9]{1,64})(/|$)")
+_SANDBOX_ID = re.compile(r"/sandboxes/(?!batch$)([a-z0-9]{1,64})(/|$)")
 
 
 class ObserveRequests:
