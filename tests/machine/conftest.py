@@ -29,16 +29,30 @@ def internet(world):
     return world[1]
 
 
+def build_with_debian(platform, internet, name, *source, **size):
+    """Build a template that boots systemd, or import its prebuilt files if there are any."""
+    if folder := os.environ.get("FIREYARD_TEST_ARCHIVES"):
+        archive = f"{folder}/{name}.tar"
+        platform.client.templates.build(name, archive=archive, init="systemd", **size)
+    else:
+        internet.web.mirrored = PRESETS["debian"]
+        platform.cli("template", "build", name, *source)
+    return name
+
+
 @pytest.fixture(scope="package")
 def docker(platform, internet):
     """The name of the template that the recipe builds."""
-    if archive := os.environ.get("FIREYARD_TEST_DOCKER_ARCHIVE"):  # The recipe's files, prebuilt.
-        size = {"memory_mib": 1536, "disk_mib": 4096}
-        platform.client.templates.build("docker", archive=archive, init="systemd", **size)
-    else:
-        internet.web.mirrored = PRESETS["debian"]
-        platform.cli("template", "build", "docker", "--recipe", "docker")
-    return "docker"
+    size = {"memory_mib": 1536, "disk_mib": 4096}
+    return build_with_debian(platform, internet, "docker", "--recipe", "docker", **size)
+
+
+@pytest.fixture(scope="package")
+def systemd(platform, internet):
+    """The name of a template that only adds systemd to `base`."""
+    install = "apt-get update && apt-get install -y --no-install-recommends systemd dbus"
+    source = ("--parent", "base", "--init", "systemd", "--allow", "debian:read", "--run", install)
+    return build_with_debian(platform, internet, "systemd", *source)
 
 
 @pytest.fixture

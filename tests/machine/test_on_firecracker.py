@@ -11,8 +11,6 @@ from harness.layers import write_image
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3 * 3600)]
 
-TESTS = "tests/machine/test_docker.py tests/machine/test_systemd.py -k 'not benchmark'"
-
 
 def export_image(client, template, folder):
     """Save a template's files as an OCI archive, for a host that cannot reach Debian."""
@@ -32,17 +30,16 @@ def firecracker_dir():
     return require_firecracker()
 
 
-@pytest.fixture
-def archive(firecracker_dir, platform, docker, tmp_path):
-    return export_image(platform.client, docker, tmp_path)
+@pytest.mark.parametrize("subject", ["docker", "systemd"])
+def test_the_tests_pass_on_firecracker(firecracker_dir, platform, subject, request, tmp_path):
+    archive = export_image(platform.client, request.getfixturevalue(subject), tmp_path)
 
-
-def test_docker_and_systemd_work_on_firecracker(firecracker_dir, archive, tmp_path):
     with emulated_host(tmp_path, firecracker_dir) as host:
-        host.upload(archive, "/data/docker.tar")
+        host.upload(archive, f"/data/{subject}.tar")
         done = host.run(
-            "set -o pipefail; FIREYARD_TEST_DOCKER_ARCHIVE=/data/docker.tar"
-            f" python3 -m pytest --all {TESTS} -v --basetemp /data/tests | tee /data/tests.log"
+            "set -o pipefail; FIREYARD_TEST_ARCHIVES=/data python3 -m pytest --all -v"
+            f" tests/machine/test_{subject}.py -k 'not benchmark' --basetemp /data/tests"
+            " | tee /data/tests.log"
         )
 
     print(done.stdout)

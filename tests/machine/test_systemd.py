@@ -9,7 +9,7 @@ from harness.waiting import eventually
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
 
 SERVICE = """
-FROM docker
+FROM systemd
 COPY <<EOF /etc/systemd/system/counter.service
 [Service]
 ExecStartPre=sleep 3
@@ -18,8 +18,7 @@ ExecStart=sh -c 'echo counting; exec sleep infinity'
 WantedBy=multi-user.target
 EOF
 USER root
-RUN systemctl disable docker.service docker.socket containerd \\
-    && systemctl enable --now counter && touch /tmp/from-build
+RUN systemctl enable --now counter && touch /tmp/from-build
 USER user
 """
 
@@ -30,7 +29,7 @@ def counter_of(box):
 
 
 @pytest.fixture(scope="module")
-def template(platform, docker):
+def template(platform, systemd):
     platform.client.templates.build("service", dockerfile_text=SERVICE, vcpus=1, memory_mib=512)
     return "service"
 
