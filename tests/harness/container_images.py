@@ -85,8 +85,8 @@ def _outdated():
 
 
 @contextmanager
-def registry(folder, login=None):
-    """Yields its port. `login` is a user's name and password."""
+def registry(folder, login=None, tls=None):
+    """Yields its port. `login` is a user's name and password, and `tls` a PEM file with a key."""
     port = free_port()
     config = {
         "version": "0.1",
@@ -96,9 +96,12 @@ def registry(folder, login=None):
     if login:
         (folder / "users").write_bytes(run("htpasswd", "-Bbn", *login))
         config["auth"] = {"htpasswd": {"realm": "tests", "path": str(folder / "users")}}
+    if tls:
+        config["http"]["tls"] = {"certificate": str(tls), "key": str(tls)}
     (folder / "registry.yaml").write_text(json.dumps(config))
     command = ["docker-registry", "serve", folder / "registry.yaml"]
-    is_ready = servers.answers(f"http://127.0.0.1:{port}/v2/", auth=login)
+    url = f"{'https' if tls else 'http'}://127.0.0.1:{port}/v2/"
+    is_ready = servers.answers(url, auth=login, verify=False)
     with servers.running(command, folder / "registry.log", is_ready):
         yield port
 

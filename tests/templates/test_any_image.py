@@ -12,6 +12,7 @@ import pytest
 from fireyard import InvalidRequestError, NotFoundError, Sandbox
 from fireyard.bench.image_registry import open_registry
 from fireyard.model.limits import LAYER_BYTES, MIB
+from fireyard.serving.certificates import FOR_SERVER, Issuer, new_private_key, private_key_pem
 from harness import container_images
 from harness.layers import busybox_layer, entry, tar_of, write_image
 from harness.waiting import eventually
@@ -108,21 +109,28 @@ def test_each_reason_why_an_image_cannot_run_is_named(platform, push, publish, t
         platform.create(image=publish(write_image(tmp_path, busybox_layer()), "secret")["image"])
 
 
-def test_a_private_image_is_pulled_with_a_stored_credential(platform, publish, tmp_path):
-    source = publish(write_image(tmp_path, busybox_layer(entry("name", b"ours"))), "team/own")
-    ((registry, login),) = source["logins"].items()
-    credentials = platform.client.credentials
-    stored = credentials.create(
-        "registry",
-        hosts=[registry],
-        path_prefix="/v2/team",
-        username=login["username"],
-        value=login["password"],
-    )
+@pytest.mark.slow
+def test_a_private_image_is_pulled_over_tls_with_a_stored_credential(spare_platform, tmp_path):
+    name, login, key = "registry.localhost", ("puller", "correct horse"), new_private_key()
+    authority = Issuer.new_root("Test registry", new_private_key())
+    certificate = authority.certify(name, key.public_key(), FOR_SERVER)
+    (tmp_path / "tls.pem").write_text(certificate + private_key_pem(key))
+    (tmp_path / "ca.pem").write_text(authority.certificate)
+    platform = spare_platform(private_registries=name)
+    platform.env["SSL_CERT_FILE"] = str(tmp_path / "ca.pem")
+    platform.up()
 
-    with platform.create(image=source["image"]) as box:
-        assert box.files.read("/name") == b"ours"
-    credentials.revoke(stored.id)
+    with container_images.registry(tmp_path, login, tmp_path / "tls.pem") as port:
+        layout = write_image(tmp_path / "image", busybox_layer(entry("name", b"ours")))
+        container_images.push(layout, port, "team/app", login)
+        image = f"{name}:{port}/team/app"
+        with pytest.raises(NotFoundError, match="fireyard credential create"):
+            platform.create(image=image)
+
+        store = ("credential", "create", "registry", "--host", f"{name}:{port}")
+        platform.cli(*store, "--username", login[0], input=login[1])
+
+        assert platform.cli("run", "--image", image, "--", "cat", "/name").stdout == "ours"
 
 
 def test_a_rate_limit_and_an_oversized_layer_are_named(platform):
