@@ -169,8 +169,7 @@ def test_no_generated_request_gets_a_server_error_or_an_undocumented_reply(
             capture_output=True,
             text=True,
         )
-        print(done.stdout)
-        assert done.returncode == 0, done.stderr
+        assert done.returncode == 0, done.stdout + done.stderr
 
     fuzz(
         tenant,
@@ -178,8 +177,10 @@ def test_no_generated_request_gets_a_server_error_or_an_undocumented_reply(
         "create_(sandbox|batch|credential)|_network$|(fork|pause|suspend)_sandbox|create_checkpoint"
         "|(tag|delete)_template",
     )
-    # The first two never end. The others would take away or change what other tests use.
-    spared = "watch_directory|stream_events"
+    # Beside other routes, this route would be sent `cat` from their replies, and wait for input.
+    fuzz(platform.api_key, "--include-operation-id", "run_command")
+    # The next two never end. The others would take away or change what other tests use.
+    spared = "run_command|watch_directory|stream_events"
     spared += "|create_(sandbox|batch)|delete_sandbox|revoke_key|change_quota"
     spared += "|change_organisation_network|create_credential|fork_sandbox|update_sandbox"
     spared += "|(pause|suspend)_sandbox|create_checkpoint|start_roll|(set|delete)_pool"
