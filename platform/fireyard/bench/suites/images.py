@@ -10,8 +10,8 @@ from fireyard.bench.results import Figure, NotMeasurableError, Row, Rows, figure
 from fireyard.bench.storage_platform import open_storage_platform
 from fireyard.bench.target import POOLED_MIB, Target
 from fireyard.bench.timing import milliseconds, sample_interleaved
-from fireyard.model import limits
-from fireyard.model.errors import InvalidRequestError
+from fireyard.model.errors import NotFoundError
+from fireyard.system.programs import HostError
 
 _MB = 1_000_000
 _COMMAND = ["/bin/echo", "hello"]
@@ -42,9 +42,10 @@ def measure(target: Target) -> Rows:
 
 
 def _convert(target: Target, image: str) -> None:
-    """A disk that is too small for the image is refused only after the conversion."""
-    with suppress(InvalidRequestError):
-        target.create(image=image, disk_mib=limits.MIN_DISK_MIB).delete()
+    """Convert an image without starting it: a missing volume is found after the conversion."""
+    with suppress(NotFoundError):
+        target.create(image=image, volumes=[{"name": "bench-missing", "path": "/missing"}])
+        raise HostError(f"{image} has run, so its first start cannot be measured.")
 
 
 def _first_output(target: Target, images: list[str]) -> Row:
