@@ -100,6 +100,14 @@ def test_a_server_bound_only_to_loopback_is_reached_by_header_and_by_name(server
         assert reply.headers.get_list("set-cookie") == ["a=1", "b=2"]
 
 
+def test_a_server_gets_header_names_in_the_conventional_case(server, outside):
+    exposed = server.ports.expose(8000, public=True)
+
+    seen = outside.get("/", headers={"x-e2b-trace": "aB", **exposed.headers}).json()
+
+    assert (seen["Host"], seen["X-E2b-Trace"]) == ("localhost:8000", "aB")
+
+
 def test_a_port_is_private_unless_made_public_and_its_token_never_reaches_the_guest(
     platform, server, outside
 ):
@@ -136,7 +144,7 @@ def test_a_link_turns_its_token_into_a_cookie_that_other_pages_cannot_use(
     assert (opened.status_code, opened.headers["location"]) == (303, "/page?a=1")
     assert "HttpOnly" in opened.headers["set-cookie"]
     browser = host | {"Cookie": f"mine=1; {opened.headers['set-cookie'].partition(';')[0]}"}
-    assert outside.get("/page", headers=browser).json()["cookie"] == "mine=1"
+    assert outside.get("/page", headers=browser).json()["Cookie"] == "mine=1"
     for elsewhere in ({"Origin": "http://80-other.localhost"}, {"Sec-Fetch-Site": "same-site"}):
         assert_problem(outside.get("/page", headers=browser | elsewhere), 403, "forbidden")
     own_form = {"Origin": "null", "Sec-Fetch-Site": "same-origin"}

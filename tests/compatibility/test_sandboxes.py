@@ -191,7 +191,7 @@ def test_a_private_port_takes_its_own_token_and_the_guest_sees_none(platform, cr
     eventually(lambda: visit(platform, sandbox, **token).status_code == 200)
     heard = visit(platform, sandbox, **token, Copy=sandbox._envd_access_token).text
 
-    assert "host: app.test:8000" in heard
+    assert "Host: app.test:8000" in heard
     assert "fy1." not in heard
     assert [visit(platform, sandbox, **it).status_code for it in ({}, foreign)] == [403, 403]
     assert [visit(platform, other, port).status_code for port in (8000, 49999)] == [502, 403]

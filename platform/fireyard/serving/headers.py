@@ -25,6 +25,11 @@ def without(headers: Iterable[tuple[bytes, bytes]], names: Collection[bytes]) ->
     return [pair for pair in headers if pair[0].lower().replace(b"_", b"-") not in names]
 
 
+def capitalised(headers: Headers) -> Headers:
+    """Return the headers with their names in the conventional case, as in `Content-Length`."""
+    return [(b"-".join(map(bytes.capitalize, name.split(b"-"))), value) for name, value in headers]
+
+
 def end_to_end(headers: Headers) -> Headers:
     """Return the headers to forward: no hop-by-hop header, Host or HTTP/2 pseudo-header."""
     unwanted = _HOP_BY_HOP.union(values_of(headers, b"connection"))

@@ -12,7 +12,7 @@ from fireyard.control.http.ports.tunnel import Tunnel
 from fireyard.control.runtime.background import until_first_ends
 from fireyard.model import limits
 from fireyard.model.errors import Code, InvalidRequestError, RequestTimeoutError
-from fireyard.serving.headers import Headers, end_to_end, values_of, without
+from fireyard.serving.headers import Headers, capitalised, end_to_end, values_of, without
 
 _CONTROL_CHARACTER = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
 _COOKIE_DOMAIN = re.compile(rb";\s*domain\s*=[^;]*", re.IGNORECASE)
@@ -30,6 +30,8 @@ async def forward_http(request: PortRequest, tunnel: Tunnel, receive: Receive, s
     headers = [(b"host", request.host), *without(request.headers, {b"expect"})]
     if values_of(request.scope["headers"], b"transfer-encoding"):
         headers.append((b"transfer-encoding", b"chunked"))
+    # ASGI gives names in lower case, and simple servers look for the conventional case.
+    headers = capitalised(headers)
 
     async def upload() -> None:
         try:

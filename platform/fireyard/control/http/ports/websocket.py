@@ -14,7 +14,7 @@ from fireyard.control.http.ports.tunnel import Tunnel
 from fireyard.control.runtime.background import until_first_ends
 from fireyard.model import limits
 from fireyard.model.errors import Code, FireyardError, InvalidRequestError
-from fireyard.serving.headers import Headers
+from fireyard.serving.headers import Headers, capitalised
 
 _NORMAL, _GOING_AWAY, _TOO_BIG, _SERVER_ERROR = 1000, 1001, 1009, 1011
 # RFC 6455 reserves these close codes for local use, so they must not be sent.
@@ -55,7 +55,7 @@ async def _forward(
             host=request.host.decode(),
             target=request.target.decode(),
             subprotocols=request.scope["subprotocols"],
-            extra_headers=_without_handshake_headers(request.headers),
+            extra_headers=capitalised(_without_handshake_headers(request.headers)),
         )
         await tunnel.write(server.send(handshake))
     except (ValueError, LocalProtocolError) as error:
