@@ -18,6 +18,7 @@ from fireyard.packs.format1 import unpack_disk
 from fireyard.serving.metrics import serve_metrics
 from fireyard.serving.process import listen, prepare_process, serve
 from fireyard.serving.tracing import start_tracing
+from fireyard.system.allocator import set_heap_thresholds
 from fireyard.system.files import disable_copy_on_write
 from fireyard.system.programs import HostError
 from fireyard.worker.api import create_app
@@ -131,6 +132,8 @@ def main(action: str = "serve") -> None:
     if action not in actions:
         raise SystemExit(__doc__)
     prepare_process()
+    # Otherwise each transfer thread keeps the memory of the packs that it has handled.
+    set_heap_thresholds(largest_buffer_bytes=2 * limits.MIB, spare_bytes=4 * limits.MIB)
     settings = WorkerSettings.load_for_program()
     try:
         settings.worker_dir.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -1,22 +1,18 @@
 """Return the memory of deleted sandboxes to the operating system."""
 
 import asyncio
-import ctypes
 import gc
 
 from fireyard.model import limits
+from fireyard.system.allocator import set_heap_thresholds, trim_heap
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _TRIM_DELAY_SECONDS = 0.5
-
-_libc = ctypes.CDLL(None)
 
 
 def prepare_heap() -> None:
     """Tune the allocator and the garbage collector. Call this once, after start-up."""
     # By default malloc gives each large buffer back, and the next is faulted in page by page.
-    _libc.mallopt(_M_MMAP_THRESHOLD, 256 * limits.KIB)
-    _libc.mallopt(_M_TRIM_THRESHOLD, limits.MIB)
+    set_heap_thresholds(largest_buffer_bytes=256 * limits.KIB, spare_bytes=limits.MIB)
     gc.freeze()  # Later collections skip everything that was loaded at start-up.
 
 
@@ -35,4 +31,4 @@ class HeapTrimmer:
     def _trim(self) -> None:
         self._is_scheduled = False
         gc.collect()
-        _libc.malloc_trim(0)  # `free` returns only the top of the heap.
+        trim_heap()
