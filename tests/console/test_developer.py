@@ -105,7 +105,7 @@ def test_a_port_opens_and_the_charts_show_load(console, box):
     opened.value.close()
 
     console.tab("Metrics")
-    expect(console.page.get_by_role("img", name=re.compile(r"CPU: \d\d+% now"))).to_be_visible()
+    expect(console.page.get_by_role("img", name=re.compile(r"CPU: latest \d\d+%"))).to_be_visible()
 
 
 @pytest.mark.slow

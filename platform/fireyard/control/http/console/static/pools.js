@@ -30,7 +30,7 @@ function machine({ vcpus, memory_mib, disk_mib }) {
   const given = [
     vcpus && `${vcpus} vCPU`, memory_mib && size(memory_mib), disk_mib && `${size(disk_mib)} disk`,
   ];
-  return given.filter(Boolean).join(", ") || muted("its origin's");
+  return given.filter(Boolean).join(", ") || muted("same as the source");
 }
 
 function readiness({ ready, starting, target, problem }) {

@@ -25,7 +25,7 @@ export function chart({ title, points, format, limit }) {
     ? points.map(({ at, value }) =>
       `${(SIDE * (Date.parse(at) - Date.parse(first.at))) / span},${y(value)}`).join(" ")
     : `0,${y(last.value)} ${SIDE},${y(last.value)}`;
-  const summary = `${format(last.value)} now, peak ${format(peak)}`;
+  const summary = `latest ${format(last.value)}, peak ${format(peak)}`;
   const picture = shape("svg", {
     viewBox: `0 0 ${SIDE} ${SIDE}`, preserveAspectRatio: "none",
     role: "img", "aria-label": `${title}: ${summary}`,
