@@ -51,7 +51,7 @@ def run_suites(
                 not_measured[name] = str(error)
             except (FireyardError, HostError, OSError) as error:
                 failed[name] = str(error)
-            except KeyboardInterrupt:  # A whole run takes an hour, so keep what it has measured.
+            except KeyboardInterrupt:  # A whole run is slow, so keep what it has measured.
                 failed[name] = "The run was interrupted."
                 break
             finally:
