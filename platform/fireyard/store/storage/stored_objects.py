@@ -123,19 +123,24 @@ async def prolong(database: Database, object_id: str) -> None:
 
 async def note_disuse(database: Database, organisation_id: str | None = None) -> None:
     """Stop charging for objects that nothing refers to, and resume for those in use again."""
-    # Most rows are discarded snapshots, which never come back into use.
-    is_stale = f"""(unused_since IS NULL OR kind NOT IN ('snapshot', 'base'))
-        AND (unused_since IS NULL) <> {_IS_IN_USE}"""
-    query = f"SELECT array_agg(DISTINCT organisation_id) FROM stored_objects WHERE {is_stale}"
-    for owner in [organisation_id] if organisation_id else await database.value(query) or []:
+    # Each EXISTS must be a condition of its own. Inside an expression, PostgreSQL cannot make a
+    # join of it, and reads the whole view again for each object.
+    is_abandoned = f"unused_since IS NULL AND NOT {_IS_IN_USE}"
+    # Most unused rows are discarded snapshots, which never come back into use.
+    is_revived = f"unused_since IS NOT NULL AND kind NOT IN ('snapshot', 'base') AND {_IS_IN_USE}"
+    query = f"""SELECT ARRAY(
+        SELECT organisation_id FROM stored_objects WHERE {is_abandoned}
+        UNION SELECT organisation_id FROM stored_objects WHERE {is_revived}
+    )"""
+    for owner in [organisation_id] if organisation_id else await database.value(query):
         async with database.transaction() as transaction:
             await lock_organisation(transaction, owner)
-            await transaction.value(
-                f"""UPDATE stored_objects
-                SET unused_since = CASE WHEN unused_since IS NULL THEN now() END
-                WHERE organisation_id = :owner AND {is_stale}""",
-                owner=owner,
-            )
+            for since, condition in (("NULL", is_revived), ("now()", is_abandoned)):
+                await transaction.value(
+                    f"""UPDATE stored_objects SET unused_since = {since}
+                    WHERE organisation_id = :owner AND {condition}""",
+                    owner=owner,
+                )
 
 
 async def charge_for_lasting_saves(database: Database, stopped_seconds: float) -> None:
