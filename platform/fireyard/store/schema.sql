@@ -1290,14 +1290,15 @@ CREATE VIEW free_room AS
 CREATE VIEW objects_in_use (id) AS
     SELECT object_id FROM uploads
     UNION ALL SELECT version FROM volumes
-    UNION ALL SELECT unnest(id || volumes) FROM snapshots WHERE discarded_at IS NULL
+    UNION ALL SELECT id FROM snapshots WHERE discarded_at IS NULL
+    UNION ALL SELECT unnest(volumes) FROM snapshots WHERE discarded_at IS NULL AND volumes <> '{}'
     UNION ALL SELECT release ->> 'disk_sha256' FROM template_releases WHERE id IN (
         SELECT release_id FROM tags
-        UNION SELECT release_id FROM builds
-        UNION SELECT release_id FROM build_cache
-        UNION SELECT release_id FROM checkpoints
-        UNION SELECT release_id FROM sandboxes WHERE state <> 'deleted'
-        UNION SELECT release_id FROM sandboxes
+        UNION ALL SELECT release_id FROM builds
+        UNION ALL SELECT release_id FROM build_cache
+        UNION ALL SELECT release_id FROM checkpoints
+        UNION ALL SELECT release_id FROM sandboxes WHERE state <> 'deleted'
+        UNION ALL SELECT release_id FROM sandboxes
         WHERE id IN (SELECT sandbox_id FROM steps WHERE snapshot_id IS NOT NULL)
     );
 
