@@ -31,9 +31,9 @@ from harness.waiting import eventually
 
 UV = [sys.executable, "-m", "uv"]
 
-_PACKAGES = """btrfs-progs bubblewrap busybox-static curl debian-archive-keyring e2fsprogs iproute2
-    kmod linux-image-amd64 lz4 mmdebstrap nftables openssh-server postgresql procps python3 skopeo
-    systemd-sysv udev umoci""".split()  # noqa: SIM905
+_PACKAGES = """btrfs-progs bubblewrap busybox-static curl debian-archive-keyring e2fsprogs git
+    iproute2 kmod linux-image-amd64 lz4 mmdebstrap nftables openssh-server postgresql procps python3
+    skopeo systemd-sysv udev umoci""".split()  # noqa: SIM905
 _SETUP = """
 set -eu
 mkdir /payload /data

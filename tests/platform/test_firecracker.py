@@ -31,6 +31,15 @@ def test_firecracker_suspends_forks_and_rolls_back(host):
     assert done.returncode == 0
 
 
+def test_firecracker_restores_and_compares_steps(host):
+    done = host.run(
+        "python3 -m pytest tests/api/test_history.py -v --basetemp /data/tests --timeout 1800"
+    )
+
+    print(done.stdout)
+    assert done.returncode == 0
+
+
 def test_firecracker_moves_sandboxes_with_their_processes_alive(host):
     done = host.run(
         """set -ex
