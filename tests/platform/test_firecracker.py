@@ -15,29 +15,25 @@ def host(tmp_path_factory):
         yield host
 
 
-def test_firecracker_keeps_the_driver_contract(host):
-    done = host.run("python3 -m pytest tests/vmm -v --basetemp /data/tests --timeout 1800")
-
+def run_tests(host, paths):
+    done = host.run(f"python3 -m pytest {paths} -v --basetemp /data/tests --timeout 1800")
     print(done.stdout)
+    return done
+
+
+def test_firecracker_keeps_the_driver_contract(host):
+    done = run_tests(host, "tests/vmm")
+
     assert done.returncode == 0
     assert not re.search(r"\d+ skipped", done.stdout)
 
 
 def test_firecracker_suspends_forks_and_rolls_back(host):
-    files = "tests/api/test_suspend.py tests/api/test_forks.py"
-    done = host.run(f"python3 -m pytest {files} -v --basetemp /data/tests --timeout 1800")
-
-    print(done.stdout)
-    assert done.returncode == 0
+    assert run_tests(host, "tests/api/test_suspend.py tests/api/test_forks.py").returncode == 0
 
 
 def test_firecracker_restores_and_compares_steps(host):
-    done = host.run(
-        "python3 -m pytest tests/api/test_history.py -v --basetemp /data/tests --timeout 1800"
-    )
-
-    print(done.stdout)
-    assert done.returncode == 0
+    assert run_tests(host, "tests/api/test_history.py").returncode == 0
 
 
 def test_firecracker_moves_sandboxes_with_their_processes_alive(host):
