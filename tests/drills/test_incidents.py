@@ -53,7 +53,7 @@ def platform(tmp_path_factory):
         **SHORT_LIMITS,
     )
     with platform.cleaned_up():
-        platform.up("--workers", 2)
+        platform.up_with_workers(2)
         yield platform
 
 

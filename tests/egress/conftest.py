@@ -43,7 +43,7 @@ def world(tmp_path_factory):
         )
         stack.enter_context(forwarding(platform.port, ours))
         stack.enter_context(platform.cleaned_up())
-        platform.up("--workers", 2)
+        platform.up_with_workers(2)
         yield platform, internet, ours
     platform.assert_clean_logs("control", "gateway-1", "gateway-2", "worker-1", "worker-2")
 

@@ -30,7 +30,7 @@ def platform(tmp_path_factory, bucket):
     )
     platform.env = {k: v for k, v in platform.env.items() if not k.startswith("AWS_")} | bucket.env
     with platform.cleaned_up():
-        platform.up("--workers", 2)
+        platform.up_with_workers(2)
         with platform.create() as box:
             box.run("echo anchor >/dev/shm/note")
             box.checkpoint("anchor")

@@ -23,7 +23,7 @@ def platform(tmp_path_factory):
         **SHORT_LIMITS,
     )
     with platform.cleaned_up():
-        platform.up("--workers", 3)
+        platform.up_with_workers(3)
         platform.client.fleet.switch(growing="off")
         yield platform
     logs = (platform.data_dir / "logs").glob("*.log")

@@ -73,7 +73,7 @@ def platform_on_mock_aws(tmp_path_factory, **settings):
         cloud = Cloud(aws, tmp_path_factory.mktemp("on-aws"), **settings)
         is_over = threading.Event()
         with cloud.platform.cleaned_up(), ThreadPoolExecutor() as threads:
-            cloud.platform.up("--workers", 2)
+            cloud.platform.up_with_workers(2)
             running = threads.submit(cloud.run, is_over)
             try:
                 yield cloud

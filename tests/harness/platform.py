@@ -79,6 +79,15 @@ class Platform:
         self.client = Client(self.url, self.api_key, retry_seconds=PATIENCE_SECONDS)
         return done
 
+    def up_with_workers(self, count):
+        """Also waits for every host to report its boot snapshot.
+
+        Placement prefers hosts that have reported the snapshot. Until all have, sandboxes that are
+        created in a row may land on different hosts.
+        """
+        self.up("--workers", count)
+        eventually(lambda: all(it.usage and it.usage.bases for it in self.client.list_hosts()))
+
     @contextmanager
     def cleaned_up(self):
         try:

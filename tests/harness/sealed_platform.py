@@ -30,6 +30,6 @@ def sealed_platform(folder, workers=1, **settings):
         )
         stack.enter_context(forwarding(platform.port, ours))
         stack.enter_context(platform.cleaned_up())
-        platform.up("--workers", workers)
+        platform.up_with_workers(workers)
         yield platform, internet, ours
     platform.assert_clean_logs("control", "gateway-1", "worker-1")

@@ -41,7 +41,7 @@ def tight(tmp_path_factory):
         **SHORT_LIMITS,
     )
     with platform.cleaned_up():
-        platform.up("--workers", 2)
+        platform.up_with_workers(2)
         yield platform
     platform.assert_clean_logs("control", "worker-1", "worker-2")
 

@@ -74,7 +74,7 @@ def test_down_leaves_nothing_and_up_brings_everything_back(spare_platform, platf
 @pytest.mark.slow
 def test_each_worker_has_its_own_disk_and_a_full_fleet_gives_503(spare_platform):
     fleet = spare_platform(host_memory_mib=600)
-    fleet.up("--workers", 2)
+    fleet.up_with_workers(2)
     boxes = [fleet.create(), fleet.create()]
 
     assert {box.info.host for box in boxes} == {"worker-1", "worker-2"}

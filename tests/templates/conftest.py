@@ -11,7 +11,7 @@ def platform(tmp_path_factory):
     """Two hosts, and objects that are removed as soon as nothing needs them."""
     settings = SHORT_LIMITS | {"object_retention_seconds": 1, "host_silence_seconds": 8}
     with Platform(tmp_path_factory.mktemp("templates"), **settings).cleaned_up() as platform:
-        platform.up("--workers", 2)
+        platform.up_with_workers(2)
         yield platform
     platform.assert_clean_logs("control", "worker-1", "worker-2")
 

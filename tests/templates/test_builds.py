@@ -225,7 +225,7 @@ def test_a_deleted_template_leaves_the_object_store_once_nothing_needs_it(platfo
 @pytest.mark.slow
 def test_hosts_fetch_shared_templates_ahead_and_evict_only_what_is_unused(spare_platform):
     platform = spare_platform(template_cache_mib=1000, heartbeat_seconds=0.5, pools="{}")
-    platform.up("--workers", 2)
+    platform.up_with_workers(2)
     templates = platform.client.templates
 
     def build(name, **options):
