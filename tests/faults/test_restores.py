@@ -98,7 +98,12 @@ def test_a_suspend_repairs_every_object_that_it_depends_on(platform, bucket, wri
     platform.client.volumes.save("data")
     version = platform.sql("SELECT version FROM volumes")
     needed = platform.packs_of(platform.last_save_of(writer)) | platform.packs_of(version)
-    good = {key: bucket.read(key) for key in needed}
+    # Other tests need the template and the anchor. The collector deletes the other damaged packs.
+    lasting = platform.sql(
+        """SELECT id FROM stored_objects WHERE kind = 'disk'
+        UNION SELECT snapshot_id FROM checkpoints WHERE name = 'anchor'"""
+    )
+    good = {key: bucket.read(key) for it in lasting.split() for key in platform.packs_of(it)}
     for key in needed:
         content = bytearray(bucket.read(key))
         content[len(content) // 2] ^= 1
@@ -109,9 +114,9 @@ def test_a_suspend_repairs_every_object_that_it_depends_on(platform, bucket, wri
     forget_fetched(platform)
     with platform.full(home):
         assert writer.run("cat /dev/shm/note /data/note").stdout == "memory\nvolume\n"
-    for key in needed & bucket.list():  # Other tests need the template and the anchor.
-        bucket.write(key, good[key])
-    assert platform.client.verify_storage().damage == []
+    for key, content in good.items():
+        bucket.write(key, content)
+    eventually(lambda: platform.client.verify_storage().damage == [])
 
 
 @pytest.mark.slow
