@@ -54,21 +54,17 @@ def test_ssh_reaches_a_server_by_name(guest, internet, tmp_path):
     key = guest.run("ssh-keygen -qt ed25519 -N '' -f /tmp/key; cat /tmp/key.pub").stdout
     (tmp_path / "keys").write_text(key)
     subprocess.run(["ssh-keygen", "-qt", "ed25519", "-N", "", "-f", tmp_path / "host"], check=True)
-    settings = [f"AuthorizedKeysFile={tmp_path}/keys", "StrictModes=no", "PidFile=none"]
+    settings = ["AuthorizedKeysFile=/mnt/keys", "StrictModes=no", "PidFile=none"]
     prefix = conda_environment("openssh=10")  # It was installed under another path.
     settings += [f"Sshd{it.title()}Path={prefix}/libexec/sshd-{it}" for it in ("session", "auth")]
-    sshd = [
-        prefix / "bin/sshd",
-        "-De",
-        "-f/dev/null",
-        f"-h{tmp_path}/host",
-    ]
+    sshd = [prefix / "bin/sshd", "-De", "-f/dev/null", "-h/mnt/host"]
     sshd += [f"-o{setting}" for setting in settings]
     log = tmp_path / "log"
     # sshd wants an account and a directory of its own. Only its mount namespace gets them.
     (tmp_path / "passwd").write_text("root::0:0::/:/bin/sh\nsshd:x:900:900::/:/bin/false\n")
     mounts = (
-        f"mount --bind {tmp_path}/passwd /etc/passwd; mount -t tmpfs none /var; mkdir /var/empty"
+        f"mount --bind {tmp_path} /mnt; "  # The folder may be under /var, which is hidden next.
+        "mount --bind /mnt/passwd /etc/passwd; mount -t tmpfs none /var; mkdir /var/empty"
     )
     sshd = ["unshare", "--mount", "sh", "-ec", f'{mounts}; exec "$@"', "sh", *sshd]
 
