@@ -305,7 +305,7 @@ def test_a_fleet_of_fixed_size_is_left_alone(demand):
     plan = settled(fleet([0] * 3, demand, [fixed], retiring=["h0"], floor=9))
 
     assert plan == Plan(plan.reason, plan.forecast_mib)
-    assert plan.reason.endswith("Autoscaling is off: min = max = 2.")
+    assert plan.reason.endswith("Autoscaling is off, because min_size equals max_size.")
 
 
 def test_a_group_above_its_maximum_is_emptied_once_another_has_room():

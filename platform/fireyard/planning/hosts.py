@@ -22,8 +22,8 @@ def plan_hosts(view: FleetView, state: Memory, policy: ScalingPolicy) -> tuple[P
     forecast_mib, state = update_state(state, view, policy)
     draft = _Draft(view, forecast_mib)
     if not draft.excess and all(group.min_size == group.max_size for group in view.groups):
-        size = sum(group.max_size for group in view.groups)
-        return Plan(draft.explain(f"Autoscaling is off: min = max = {size}"), forecast_mib), state
+        reason = draft.explain("Autoscaling is off, because min_size equals max_size")
+        return Plan(reason, forecast_mib), state
 
     errors = {name: last.error for name, last in state.backoffs.items() if view.now < last.until}
     errors |= {group.name: str(group.launch_error) for group in view.groups if _has_failed(group)}
