@@ -132,10 +132,15 @@ def test_what_does_not_exist_is_a_problem_too(api):
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
 def test_no_generated_request_gets_a_server_error_or_an_undocumented_reply(
-    platform, api, box, tmp_path
+    spare_platform, tmp_path
 ):
+    # The fuzzer reuses names from replies, so it drains real hosts. No other test may share them.
+    platform = spare_platform()
+    platform.up()
+    box = platform.create()
+    with platform.http() as api:
+        schema = api.get("/openapi.json").json()
     # A generated image would name a registry outside this machine.
-    schema = api.get("/openapi.json").json()
     for name in ("CreateSandbox", "CreateBatch"):
         del schema["components"]["schemas"][name]["properties"]["image"]
     (tmp_path / "openapi.json").write_text(json.dumps(schema))
@@ -179,13 +184,13 @@ def test_no_generated_request_gets_a_server_error_or_an_undocumented_reply(
     )
     # Beside other routes, this route would be sent `cat` from their replies, and wait for input.
     fuzz(platform.api_key, "--include-operation-id", "run_command")
-    # The next two never end. The others would take away or change what other tests use.
+    # The next two never end. The others would take away or change what this test uses.
     spared = "run_command|watch_directory|stream_events"
     spared += "|create_(sandbox|batch)|delete_sandbox|revoke_key|change_quota"
     spared += "|change_organisation_network|create_credential|fork_sandbox|update_sandbox"
     spared += "|(pause|suspend)_sandbox|create_checkpoint|start_roll|(set|delete)_pool"
     spared += "|start_build|(tag|delete)_template"
     fuzz(platform.api_key, "--exclude-operation-id-regex", f"^({spared})$")
-    platform.client.fleet.switch(growing="on", retiring="on")
     assert box.run("echo alive").stdout == "alive\n"
     fuzz(platform.api_key, "--include-operation-id", "update_sandbox")
+    platform.assert_clean_logs("control", "gateway-1")
