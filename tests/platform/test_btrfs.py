@@ -20,12 +20,22 @@ def mounted(tmp_path):
     image.unlink()
 
 
+@pytest.mark.parametrize("flags", ["append", "direct"], ids=["in the page cache", "on the disk"])
+def test_a_write_uses_space_before_its_transaction_is_committed(mounted, flags):
+    data_disk = DataDisk(mounted)
+    before = data_disk.space().free_mib
+
+    write = ["dd", "if=/dev/zero", f"of={mounted}/file", "bs=4M", "count=25", f"oflag={flags}"]
+    subprocess.run(write, check=True, capture_output=True)
+
+    assert before - data_disk.space().free_mib >= 100
+    data_disk.commit()
+    assert before - data_disk.space().free_mib == pytest.approx(100, abs=10)
+
+
 def test_a_volume_whose_chunks_are_all_taken_has_little_metadata_left(mounted):
     data_disk = DataDisk(mounted)
     at_first = data_disk.space()
-    with (mounted / "unflushed").open("wb") as file:
-        file.write(bytes(100 << 20))
-    assert at_first.free_mib - data_disk.space().free_mib >= 100
 
     subprocess.run(
         ["fallocate", "-l", f"{data_disk.space().free_mib - 20}M", mounted / "all"], check=True

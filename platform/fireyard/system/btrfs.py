@@ -59,11 +59,19 @@ class DataDisk:
         self._control(_FS_INFO, info)
         self._sysfs = Path("/sys/fs/btrfs", str(uuid.UUID(bytes=bytes(info[16:32]))))
 
+    def free_bytes(self) -> int:
+        """Return the free space for data, counting the writes that `statfs` does not show yet.
+
+        A write is in `bytes_may_use` while it is in the page cache, and then in `bytes_reserved`
+        until its transaction is committed, up to half a minute later. Reading the counts in that
+        order cannot miss a write that is moving between them.
+        """
+        uncommitted = self._read("data/bytes_may_use") + self._read("data/bytes_reserved")
+        return max(0, shutil.disk_usage(self._folder).free - uncommitted)
+
     def space(self) -> DiskSpace:
-        """Measure the free space, counting writes that are still in the page cache."""
-        usage = shutil.disk_usage(self._folder)
-        # `usage` does not include writes that are still only in the page cache.
-        free = usage.free - self._read("data/bytes_may_use")
+        """Measure the size, and the free space for data and for metadata."""
+        total, free = shutil.disk_usage(self._folder).total, self.free_bytes()
         devices = sum(int(size.read_text()) for size in self._sysfs.glob("devices/*/size"))
         chunks = sum(self._read(f"{kind}/disk_total") for kind in ("data", "metadata", "system"))
         in_chunks = self._read("metadata/total_bytes") - self._read("metadata/bytes_used")
@@ -71,7 +79,7 @@ class DataDisk:
         metadata = (
             in_chunks - self._read("global_rsv_size") + (devices * _SECTOR_BYTES - chunks) // 2
         )
-        return DiskSpace(*(max(0, size) // limits.MIB for size in (usage.total, free, metadata)))
+        return DiskSpace(*(max(0, size) // limits.MIB for size in (total, free, metadata)))
 
     def commit(self) -> None:
         """Commit the filesystem's transaction, which frees the space of deleted files.

@@ -3,7 +3,6 @@
 import asyncio
 import hashlib
 import os
-import shutil
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, nullcontext, suppress
 from functools import partial
@@ -26,6 +25,7 @@ from fireyard.model.storage import PACK_FORMAT
 from fireyard.model.templates import TemplateVersion
 from fireyard.model.volumes import Drive
 from fireyard.serving.retry import retry
+from fireyard.system.btrfs import DataDisk
 from fireyard.system.cgroups import Cgroup
 from fireyard.system.files import begin_folder, commit_folder, remove_tree
 from fireyard.system.hardware import cpu_model
@@ -211,7 +211,7 @@ class Machines:
             lambda: sum(map(written_bytes, vm.cgroup.pids())) + released_bytes(vm)
         )
         needed_mib = min(vm.size.memory_mib, pages // limits.MIB + self.tuning.disk_reserve_mib)
-        if shutil.disk_usage(vm.folder).free < (self._reserved_mib + needed_mib) * limits.MIB:
+        if DataDisk(vm.folder).free_bytes() < (self._reserved_mib + needed_mib) * limits.MIB:
             raise HostError(f"its host's data disk has less than {needed_mib} MiB free")
         self._reserved_mib += needed_mib
         try:

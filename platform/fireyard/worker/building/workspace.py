@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import shutil
 import ssl
 from collections.abc import Sequence
 from contextlib import suppress
@@ -11,6 +10,7 @@ from pathlib import Path
 
 from fireyard.model import limits
 from fireyard.model.errors import Code, InvalidRequestError
+from fireyard.system.btrfs import DataDisk
 from fireyard.system.cgroups import Cgroup, CgroupLimits
 from fireyard.system.programs import HostError, log_tail, require_program
 from fireyard.worker.vmm.pages import disk_traffic_bytes
@@ -66,7 +66,7 @@ class Workspace:
         while not (await asyncio.wait([exited], timeout=_WATCH_SECONDS))[0]:
             if self._written_bytes() > most_bytes:
                 raise too_large(most_bytes)
-            if shutil.disk_usage(self.folder).free < self.reserve_bytes:
+            if DataDisk(self.folder).free_bytes() < self.reserve_bytes:
                 raise HostError("The host's data disk has no room to unpack the image.")
         if process.returncode != 0:
             raise unusable(log_tail(errors) or f"{command[0]} was killed.")

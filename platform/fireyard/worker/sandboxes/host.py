@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import shutil
 from collections import OrderedDict
 from contextlib import suppress
 from functools import partial
@@ -344,7 +343,7 @@ class SandboxHost:
             lacking = "room for another sandbox"
         elif used_mib + request.size.memory_mib > self.memory_mib:
             lacking = "free memory"
-        elif shutil.disk_usage(settings.worker_dir).free < settings.disk_reserve_mib * limits.MIB:
+        elif self._data_disk.free_bytes() < settings.disk_reserve_mib * limits.MIB:
             lacking = "free disk"
         elif short_of := self.monitor.usage.short_of:
             lacking = f"free {short_of}"
