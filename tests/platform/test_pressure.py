@@ -106,7 +106,8 @@ def test_when_every_clone_rewrites_its_disk_some_are_suspended_and_none_is_hurt(
     os.sync()
 
     with sampling(lambda: shutil.disk_usage(filler).free // MIB) as free, tight.http() as api:
-        write = "dd if=/dev/zero of=big bs=4M count=160 oflag=direct status=none"
+        # A freeze cuts a read of /dev/zero short, and only `fullblock` makes dd read the rest.
+        write = "dd if=/dev/zero of=big bs=4M count=160 iflag=fullblock oflag=direct status=none"
         commands = [box.start(f"{write} && stat -c %s big") for box in boxes]
         eventually(lambda: all(host.pressure != "none" for host in tight.client.list_hosts()))
         assert (
